@@ -1,0 +1,35 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint compat docs
+
+demo: .venv/.runtime
+	.venv/bin/ftmagic demo
+
+test: .venv/.dev
+	.venv/bin/python -m pytest
+
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+compat: .venv-compat/.test
+	.venv-compat/bin/python -m pytest -m "not full_stack"
+
+docs: .venv/.dev
+	.venv/bin/python docs/generate.py
+
+.venv/.runtime: pyproject.toml constraints/dev.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints/dev.txt --editable .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	.venv/bin/python -m pip install --quiet --constraint constraints/dev.txt --editable ".[dev]"
+	touch $@
+
+.venv-compat/.test: pyproject.toml constraints/compat.txt
+	$(PYTHON) -m venv .venv-compat
+	.venv-compat/bin/python -m pip install --quiet --constraint constraints/compat.txt --editable ".[test]"
+	touch $@

@@ -1,0 +1,59 @@
+"""Fine-tune a language model from one notebook cell.
+
+Public names are imported on first use, so that `%load_ext ftmagic` costs next to nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ftmagic.api.environment import Environment, environment
+    from ftmagic.api.finetune import check, plan, train
+    from ftmagic.api.report import Report
+    from ftmagic.api.run import Run, RunError
+    from ftmagic.recipe.schema import Recipe
+    from ftmagic.records.errors import DataError, FtmagicError, RecipeError
+
+__all__ = [
+    "DataError",
+    "Environment",
+    "FtmagicError",
+    "Recipe",
+    "RecipeError",
+    "Report",
+    "Run",
+    "RunError",
+    "check",
+    "environment",
+    "plan",
+    "train",
+]
+
+_NAMES_BY_MODULE = {
+    "api.environment": ("Environment", "environment"),
+    "api.finetune": ("check", "plan", "train"),
+    "api.report": ("Report",),
+    "api.run": ("Run", "RunError"),
+    "recipe.schema": ("Recipe",),
+    "records.errors": ("DataError", "FtmagicError", "RecipeError"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Register `%%finetune` and `%finetune`. Nothing is patched, so there is nothing to unload."""
+    from ftmagic.notebook.magics import FinetuneMagics
+
+    shell.register_magics(FinetuneMagics)

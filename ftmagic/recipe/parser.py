@@ -1,0 +1,193 @@
+"""YAML text to plain values, each with its line.
+
+Scalars stay text and the schema gives them their type. YAML's own guesses would turn `2e-4`
+into text, a column named `no` into false, and the commit `0123` into 83.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ftmagic.recipe.mistakes import mistake
+from ftmagic.recipe.values import OFF_WORDS, ON_WORDS
+from ftmagic.records.errors import RecipeError
+from ftmagic.records.findings import Finding
+from ftmagic.records.wording import did_you_mean, shortened
+
+MAX_CHARACTERS = 100_000
+MAX_DEPTH = 12
+MAX_VALUES = 5_000
+
+# The schema has no types for what stands under these, so their scalars are typed here.
+_FREE_FORM = ("trainer", "template_options")
+_VARIABLE = re.compile(r"\$([^\W\d]\w*)")
+_INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,30})")
+_DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+
+KeyPath = tuple[str, ...]
+
+
+@dataclass
+class Parsed:
+    values: dict[str, Any] = field(default_factory=dict)
+    lines: dict[str, int] = field(default_factory=dict)
+    """By dotted path."""
+    mistakes: list[Finding] = field(default_factory=list)
+    unresolved: set[str] = field(default_factory=set)
+    """Paths of unknown variables, about which the schema need not complain again."""
+    variable_names: dict[int, str] = field(default_factory=dict)
+    """By the id of the variable's value."""
+    quoted_variables: set[str] = field(default_factory=set)
+
+
+def read_recipe_file(path: Path) -> str:
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            return file.read(MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise RecipeError(
+            f"The recipe file `{shortened(str(path), 200)}` cannot be read: {error.strerror}.",
+            "Give the path of a YAML file, or its text as `key: value` lines.",
+        ) from None
+    except UnicodeDecodeError:
+        raise RecipeError(f"`{path}` is not UTF-8 text.", "Save it as UTF-8.") from None
+
+
+def parse(text: str, variables: Mapping[str, Any], first_line: int = 1) -> Parsed:
+    if len(text) > MAX_CHARACTERS:
+        raise _refusal(f"The recipe is longer than {MAX_CHARACTERS:,} characters.")
+    try:
+        _refuse_deep_nesting(text)
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise RecipeError.of([_syntax_mistake(error, text, first_line)]) from None
+    builder = _Builder(variables, first_line)
+    if isinstance(root, yaml.MappingNode):
+        builder.parsed.values = builder.build(root, ())
+    elif root is not None:
+        fix = "Start with `model: NAME`. For Python code, use a cell of its own."
+        problem = mistake(None, "A recipe is lines of `key: value`.", fix, first_line)
+        raise RecipeError.of([problem])
+    return builder.parsed
+
+
+def _refusal(message: str) -> RecipeError:
+    return RecipeError(message, "Put long values in notebook variables, and write `$name`.")
+
+
+def _refuse_deep_nesting(text: str) -> None:
+    # Events come from a loop; composing them recurses.
+    depth = 0
+    for event in yaml.parse(text, Loader=yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise _refusal(f"The recipe is nested more than {MAX_DEPTH} levels deep.")
+
+
+def _syntax_mistake(error: yaml.YAMLError, text: str, first_line: int) -> Finding:
+    if isinstance(error, yaml.reader.ReaderError):
+        line = first_line + text.count("\n", 0, error.position)
+        return mistake(None, "There is a control character here.", "Delete it.", line)
+    assert isinstance(error, yaml.MarkedYAMLError)
+    problem = error.problem or "unreadable"
+    # Where a bracket, quote or key was left open, the place that opened it is the one to mend.
+    left_open = re.search("flow|quoted|simple key", error.context or "")
+    mark = error.context_mark if left_open and error.context_mark else error.problem_mark
+    if "\\t" in problem:
+        fix = "Indent with spaces, not tabs."
+    elif "double-quoted" in (error.context or "") and "escape" in problem:
+        fix = "Put text with backslashes in single quotes."
+    elif left_open:
+        fix = "Close every bracket and quote, and put a colon and a space after each key."
+    else:
+        fix = (
+            "Write `key: value`, indent the keys of one map alike, and put text that holds "
+            "`: ` or starts with a symbol in quotes."
+        )
+    line = first_line + mark.line if mark else None
+    return mistake(None, f"This is not valid YAML: {problem}.", fix, line)
+
+
+class _Builder:
+    def __init__(self, variables: Mapping[str, Any], first_line: int) -> None:
+        self.parsed = Parsed()
+        self._variables = variables
+        self._first_line = first_line
+        self._built = 0
+
+    def build(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._built += 1
+        # Aliases can multiply a short text, or refer to themselves.
+        if self._built > MAX_VALUES or len(path) > MAX_DEPTH:
+            raise _refusal(
+                f"The recipe expands past {MAX_VALUES:,} values or {MAX_DEPTH} levels of nesting."
+            )
+        self.parsed.lines.setdefault(".".join(path), self._line(node))
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, (*path, str(index))) for index, item in enumerate(node.value)]
+        assert isinstance(node, yaml.ScalarNode)
+        return self._scalar(node, path)
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            line = self._line(key_node)
+            if not isinstance(key_node, yaml.ScalarNode):
+                self._note(path, "A key must be a word.", "Put text with braces in quotes.", line)
+                continue
+            key_path = (*path, key_node.value)
+            dotted = ".".join(key_path)
+            if key_node.value in values:
+                message = f"`{dotted}` is already set on line {self.parsed.lines[dotted]}."
+                self._note(key_path, message, "Keep one of the two.", line)
+                continue
+            self.parsed.lines[dotted] = line
+            values[key_node.value] = self.build(value_node, key_path)
+        return values
+
+    def _scalar(self, node: yaml.ScalarNode, path: KeyPath) -> Any:
+        text: str = node.value
+        variable = _VARIABLE.fullmatch(text)
+        if node.style:
+            if variable:
+                self.parsed.quoted_variables.add(text)
+            return text
+        if variable:
+            return self._variable(variable[1], path, self._line(node))
+        if text in ("", "~", "null"):
+            return None
+        return _typed(text) if path[0] in _FREE_FORM else text
+
+    def _variable(self, name: str, path: KeyPath, line: int) -> Any:
+        if name in self._variables:
+            value = self._variables[name]
+            self.parsed.variable_names[id(value)] = f"${name}"
+            return value
+        visible = (f"${known}" for known in self._variables if not known.startswith("_"))
+        fix = did_you_mean(f"${name}", visible) or (
+            "Run the cell that defines it first, or put the value in quotes if it is plain text."
+        )
+        self._note(path, f"There is no variable named `{name}`.", fix, line)
+        self.parsed.unresolved.add(".".join(path))
+        return None
+
+    def _note(self, path: KeyPath, message: str, fix: str, line: int) -> None:
+        self.parsed.mistakes.append(mistake(".".join(path), message, fix, line))
+
+    def _line(self, node: yaml.Node) -> int:
+        return self._first_line + int(node.start_mark.line)
+
+
+def _typed(text: str) -> bool | int | float | str | None:
+    if text.lower() in (*ON_WORDS, *OFF_WORDS):
+        return text.lower() in ON_WORDS
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _DECIMAL.fullmatch(text) else text

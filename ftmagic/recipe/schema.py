@@ -1,0 +1,282 @@
+"""Every recipe key: its type, its default, its help, and whether it is experiment or execution."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PrivateAttr,
+    ValidationError,
+)
+
+from ftmagic.recipe.mistakes import explain, key_of, locate
+from ftmagic.recipe.parser import parse, read_recipe_file
+from ftmagic.recipe.places import missing_places
+from ftmagic.recipe.sources import Columns, HeldOut, Section, Source, Sources
+from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, without_secrets
+from ftmagic.recipe.values import (
+    OFF_WORDS,
+    ON_WORDS,
+    Address,
+    Count,
+    Index,
+    Key,
+    Names,
+    Place,
+    Positive,
+    Text,
+    spelling,
+)
+from ftmagic.records.errors import RecipeError
+from ftmagic.records.wording import code
+
+_WHOLE = "a whole number above 0"
+
+
+def _choice(kind: Literal["experiment", "execution"], help: str, *choices: str) -> Key:
+    return Key(kind, code(choices, "or"), help, choices)
+
+
+def _for_the_template_alone(options: dict[str, Any]) -> dict[str, Any]:
+    reserved = (
+        "add_generation_prompt chat_template continue_final_message conversation messages "
+        "return_assistant_tokens_mask return_dict return_tensors tokenize tools"
+    )
+    if taken := sorted(options.keys() & reserved.split()):
+        raise ValueError(f"must not hold {code(taken)}, which ftmagic sets row by row.")
+    return options
+
+
+class Lora(Section):
+    r: Annotated[Count, Key("experiment", _WHOLE, "The adapters' rank.")] = 16
+    alpha: Annotated[
+        Positive, Key("experiment", "a number above 0", "Adapters are scaled by alpha / r.")
+    ] = 32
+    dropout: Annotated[
+        float,
+        Field(ge=0, lt=1),
+        Key("experiment", "a number from 0 to below 1", "Dropout on the adapters' input."),
+    ] = 0
+    targets: Annotated[
+        Names,
+        Field(min_length=1),
+        Key("experiment", "`all-linear` or a list of layer names", "Which layers get an adapter."),
+    ] = ("all-linear",)
+
+    @property
+    def all_linear(self) -> bool:
+        return self.targets == ("all-linear",)
+
+
+class Recipe(Section):
+    """What to train, on what, and how. Only `model` and `data` are required.
+
+    Raises `RecipeError` with every mistake at once.
+    """
+
+    method: Annotated[
+        Literal["sft"], spelling(), _choice("experiment", "Supervised fine-tuning.", "sft")
+    ] = "sft"
+    model: Annotated[
+        Place, Key("experiment", "a Hub id or a folder", "The causal language model to tune.")
+    ]
+    revision: Annotated[
+        Text | None, Key("experiment", "a branch, tag or commit", "The model's version on the Hub.")
+    ] = None
+    data: Annotated[
+        Sources,
+        Key(
+            "experiment",
+            "a file, a `$variable`, `{source: ...}` or a list of them",
+            "The rows to train on.",
+        ),
+    ]
+    eval_data: Annotated[
+        HeldOut,
+        Key(
+            "experiment",
+            "`auto`, `none`, a share between 0 and 1, or a source as in `data`",
+            "Held-out rows. `auto` takes 5% of `data`, at most 200 rows, and none below 100 rows.",
+        ),
+    ] = "auto"
+    columns: Annotated[
+        Columns | None,
+        Key(
+            "experiment",
+            "a map such as `{prompt: text, completion: category}`",
+            "Which column plays which role, where the shape is not recognised.",
+        ),
+    ] = None
+    system: Annotated[
+        Text | None,
+        Key("experiment", "text", "A system prompt for rows that have none, and for `generate`."),
+    ] = None
+    template_options: Annotated[
+        dict[str, JsonValue],
+        AfterValidator(_for_the_template_alone),
+        Key(
+            "experiment",
+            "a map of plain values, such as `{enable_thinking: on}`",
+            "Arguments of the chat template, the same in training and in `generate`.",
+        ),
+    ] = {}
+    train_on: Annotated[
+        Literal["auto", "answers", "last_answer", "everything"],
+        spelling(),
+        _choice(
+            "experiment",
+            "Which tokens carry loss. `auto` is the answers, and all of a plain text.",
+            *("auto", "answers", "last_answer", "everything"),
+        ),
+    ] = "auto"
+    max_length: Annotated[
+        Literal["auto"] | Annotated[Count, Field(ge=2)],
+        spelling(),
+        Key(
+            "experiment",
+            "`auto` or a number of tokens above 1",
+            "Longer rows are cut. `auto` is the longest row, within the model's limit.",
+        ),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["auto", "4bit", "none"],
+        spelling(none=OFF_WORDS, **{"4bit": ("4-bit", "4", "nf4")}),
+        _choice(
+            "experiment", "How frozen weights are stored. `auto` is NF4.", "auto", "4bit", "none"
+        ),
+    ] = "auto"
+    lora: Annotated[
+        Lora, Key("experiment", "a map such as `{r: 16, alpha: 32}`", "The adapters.")
+    ] = Lora()
+    epochs: Annotated[Positive, Key("experiment", "a number above 0", "Passes over the data.")] = 3
+    max_steps: Annotated[
+        Count | None, Key("experiment", _WHOLE, "A number of updates, in place of `epochs`.")
+    ] = None
+    learning_rate: Annotated[
+        Literal["auto"] | Positive,
+        spelling(),
+        Key(
+            "experiment",
+            "`auto` or a number above 0, such as `2e-4`",
+            "The starting rate, which falls linearly to 0. `auto` is 2e-4.",
+        ),
+    ] = "auto"
+    batch_size: Annotated[
+        Count, Key("experiment", _WHOLE, "Rows per update, however they are split to fit.")
+    ] = 8
+    seed: Annotated[
+        Index,
+        Key(
+            "experiment",
+            "a whole number from 0",
+            "Fixes the held-out rows, the order, the adapters' start and dropout.",
+        ),
+    ] = 42
+    precision: Annotated[
+        Literal["auto", "bf16", "fp16", "fp32"],
+        spelling(bf16=("bfloat16",), fp16=("float16",), fp32=("float32",)),
+        _choice(
+            "experiment",
+            "`auto` is bf16 where it is native, else fp16 on a CUDA GPU, else fp32.",
+            *("auto", "bf16", "fp16", "fp32"),
+        ),
+    ] = "auto"
+    checkpointing: Annotated[
+        Literal["auto", "on", "off"] | tuple[Index, ...],
+        spelling(on=ON_WORDS, off=(*OFF_WORDS, "none")),
+        Key(
+            "execution",
+            "`auto`, `on`, `off` or a list of layers such as `[0, 2]`",
+            "Which layers recompute to save memory. `auto` is off where memory is ample.",
+            ("auto", "on", "off"),
+        ),
+    ] = "auto"
+    output: Annotated[
+        Place | None,
+        Key(
+            "execution", "a folder", "Keeps runs, as `output/NAME/ID`. The default suits the host."
+        ),
+    ] = None
+    hub_endpoint: Annotated[
+        Address | None, Key("execution", "an address", "A mirror of the Hugging Face Hub.")
+    ] = None
+    trust_remote_code: Annotated[
+        bool, Key("execution", "`true` or `false`", "Run the Python code that comes with a model.")
+    ] = False
+    ignore: Annotated[
+        Names, Key("execution", "a list of finding ids", "Findings to let pass.")
+    ] = ()
+    trainer: Annotated[
+        dict[str, JsonValue],
+        BeforeValidator(lambda value: {} if value is None else value),
+        AfterValidator(without_secrets),
+        Key(
+            "experiment",
+            "a map of plain values, such as `{warmup_steps: 10}`",
+            "Other fields of TRL's `SFTConfig`, checked against the installed one.",
+        ),
+    ] = {}
+
+    _lines: dict[str, int] = PrivateAttr(default_factory=dict)
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise RecipeError.of(explain(error, Recipe)) from None
+
+    @classmethod
+    def from_yaml(
+        cls,
+        text_or_path: str | os.PathLike[str],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        first_line: int = 1,
+    ) -> Self:
+        """Read a recipe from YAML text or a file. A whole value `$name` is `variables[name]`."""
+        text = os.fspath(text_or_path)
+        if isinstance(text_or_path, os.PathLike) or ("\n" not in text and ": " not in text):
+            text = read_recipe_file(Path(text))
+        parsed = parse(text, variables or {}, first_line)
+        mistakes = missing_places(parsed.values, parsed.quoted_variables)
+        try:
+            recipe = cls(**parsed.values)
+        except RecipeError as error:
+            mistakes += error.findings
+        mistakes = [*parsed.mistakes, *locate(mistakes, parsed.lines, parsed.unresolved)]
+        if mistakes:
+            raise RecipeError.of(mistakes)
+        recipe._lines = parsed.lines
+        for source in (*recipe.data, *recipe.eval_sources):
+            source.name_after(parsed.variable_names.get(id(source.source)))
+        return recipe
+
+    @property
+    def eval_sources(self) -> tuple[Source, ...]:
+        return self.eval_data if isinstance(self.eval_data, tuple) else ()
+
+
+def lines_of(recipe: Recipe) -> dict[str, int]:
+    return recipe._lines
+
+
+def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The recipe as plain data, in two parts: its experiment keys and its execution keys."""
+    experiment: dict[str, Any] = {}
+    execution: dict[str, Any] = {}
+    for name, value in recipe.model_dump(mode="json").items():
+        is_experiment = key_of(Recipe.model_fields[name]).kind == "experiment"
+        (experiment if is_experiment else execution)[name] = value
+    fields = experiment["trainer"]
+    execution["trainer"] = {name: fields.pop(name) for name in EXECUTION_FIELDS if name in fields}
+    return experiment, execution
+
+
+def join_keys(experiment: dict[str, Any], execution: dict[str, Any]) -> Recipe:
+    trainer = experiment["trainer"] | execution["trainer"]
+    return Recipe(**experiment | execution | {"trainer": trainer})

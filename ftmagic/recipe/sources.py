@@ -1,0 +1,140 @@
+"""How a recipe names its data."""
+
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PrivateAttr,
+    Tag,
+    field_serializer,
+    field_validator,
+)
+
+from ftmagic.recipe.values import OFF_WORDS, Count, Encoding, Key, Text
+
+Column = Annotated[Text | None, Key("experiment", "a column's name", "")]
+
+
+class Section(BaseModel):
+    """A mapping within a recipe, or the recipe itself."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+
+class Columns(Section):
+    """Which column plays which role."""
+
+    prompt: Column = None
+    completion: Column = None
+    system: Column = None
+    text: Column = None
+    messages: Column = None
+    chosen: Column = None
+    rejected: Column = None
+
+    def by_role(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+
+class Source(Section):
+    source: Annotated[Any, Key("experiment", "a file or a `$variable`", "Where the rows are.")]
+    encoding: Annotated[
+        Encoding | None,
+        Key("experiment", "an encoding such as `cp1252`", "A text file's encoding, if misjudged."),
+    ] = None
+    limit: Annotated[
+        Count | None, Key("experiment", "a whole number above 0", "Take the first rows only.")
+    ] = None
+    columns: Annotated[
+        Columns | None,
+        Key("experiment", "a map from roles to columns", "As `columns`, for this source alone."),
+    ] = None
+
+    _variable: str | None = PrivateAttr(default=None)
+
+    @property
+    def label(self) -> str:
+        if isinstance(self.source, str):
+            return self.source
+        return self._variable or type(self.source).__name__
+
+    def name_after(self, variable: str | None) -> None:
+        self._variable = variable
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        yield from self.model_dump(exclude_none=True).items()
+
+    @field_validator("source")
+    @classmethod
+    def _can_hold_rows(cls, source: Any) -> Any:
+        if isinstance(source, os.PathLike):
+            return os.fspath(source)
+        if (
+            source is None
+            or isinstance(source, int | float)
+            or (type(source) is str and not source)
+        ):
+            raise ValueError("must name a file, or a `$variable` that holds a table.")
+        return source
+
+    @field_serializer("source")
+    def _store_the_label(self, source: Any) -> str:
+        # The rows themselves are in the run's snapshot.
+        return self.label
+
+
+def as_sources(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) and not _holds_rows(value) else [value]
+    # A DatasetDict is a dict too, so only a plain one is read as options.
+    return [
+        item if isinstance(item, Source) or type(item) is dict else {"source": item}
+        for item in items
+    ]
+
+
+def _holds_rows(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Tell a list of rows from a list of sources. Rows often have a `source` column too."""
+    first = items[0] if items else None
+    if type(first) is not dict:
+        return False
+    return (
+        "source" not in first
+        or len(first.keys() - Source.model_fields.keys()) > 1
+        or any(role in first for role in (*Columns.model_fields, "conversations"))
+    )
+
+
+def as_held_out(value: Any) -> Any:
+    if value is None or value is False:
+        return "none"
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if word in ("auto", "none", *OFF_WORDS):
+        return "auto" if word == "auto" else "none"
+    try:
+        return float(word[:-1]) / 100 if word.endswith("%") else float(word)
+    except ValueError:
+        return value
+
+
+def _held_out_kind(value: Any) -> str:
+    if isinstance(value, str) and value in ("auto", "none"):
+        return "<word>"
+    return "<share>" if isinstance(value, int | float) else "<sources>"
+
+
+Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(as_sources)]
+HeldOut = Annotated[
+    Annotated[str, Tag("<word>")]
+    | Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
+    | Annotated[Sources, Tag("<sources>")],
+    Discriminator(_held_out_kind),
+    BeforeValidator(as_held_out),
+]

@@ -1,0 +1,97 @@
+"""Fields of TRL's config that ftmagic treats specially under `trainer:`."""
+
+from typing import Any
+
+MICRO_BATCH_FIELD = "per_device_train_batch_size"
+LESS_MEMORY = (
+    f"Set `checkpointing: on`, or `trainer: {{{MICRO_BATCH_FIELD}: 1}}`; neither changes what "
+    "is learnt. If that is not enough, lower `max_length` or choose a smaller model."
+)
+
+# These change only how a run is carried out, so they do not identify it.
+EXECUTION_FIELDS = (
+    MICRO_BATCH_FIELD,
+    "eval_delay",
+    "eval_on_start",
+    "eval_steps",
+    "eval_strategy",
+    "pad_to_multiple_of",
+    "report_to",
+    "run_name",
+    "torch_empty_cache_steps",
+)
+
+
+def _each(names: str, text: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), text)
+
+
+# Setting one of these would contradict the recipe or what the panel shows. Each has its cure.
+OWNED_FIELDS = {
+    **_each("learning_rate", "Write `learning_rate:` at the top level."),
+    **_each("num_train_epochs", "Write `epochs:` at the top level."),
+    **_each("max_steps", "Write `max_steps:` at the top level."),
+    **_each("max_length", "Write `max_length:` at the top level."),
+    **_each("seed data_seed", "Write `seed:` at the top level."),
+    **_each("output_dir", "Write `output:` at the top level."),
+    **_each("trust_remote_code", "Write `trust_remote_code:` at the top level."),
+    **_each("bf16 fp16 bf16_full_eval fp16_full_eval", "Write `precision:` at the top level."),
+    **_each(
+        "gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing "
+        "activation_checkpointing_kwargs activation_offloading",
+        "Write `checkpointing:` at the top level.",
+    ),
+    **_each(
+        "gradient_accumulation_steps auto_find_batch_size",
+        "Write `batch_size:`, the rows per update, at the top level. They are split to fit.",
+    ),
+    **_each("assistant_only_loss completion_only_loss", "Write `train_on:` at the top level."),
+    **_each("dataset_text_field", "Write `columns: {text: NAME}` at the top level."),
+    **_each("model_init_kwargs", "Write `revision:`, `quantization:` or `precision:` instead."),
+    **_each("use_cpu no_cuda", "To train on the CPU, set `CUDA_VISIBLE_DEVICES` to empty text."),
+    **_each(
+        "packing packing_strategy eval_packing group_by_length train_sampling_strategy "
+        "dataloader_drop_last",
+        "Remove it: an update's rows depend only on the data, `seed` and `batch_size`.",
+    ),
+    **_each(
+        "chat_template_path eos_token pad_token truncation_mode dataset_kwargs",
+        "Remove it: rows are tokenized with the model's own tokenizer and template.",
+    ),
+    **_each(
+        "deepspeed fsdp fsdp_config parallelism_config accelerator_config local_rank ddp_backend",
+        "Remove it: a run is one process on one device.",
+    ),
+    **_each(
+        "push_to_hub load_best_model_at_end resume_from_checkpoint enable_jit_checkpoint",
+        "Remove it: the run folder keeps the last adapter, as `run.adapter`.",
+    ),
+}
+
+# Harmless, and common in pasted configs, so these draw a warning only.
+INERT_FIELDS = {
+    **_each(
+        "logging_steps logging_strategy logging_first_step logging_nan_inf_filter disable_tqdm",
+        "every update is recorded in `run.history`",
+    ),
+    **_each(
+        "save_steps save_strategy save_total_limit save_only_model",
+        "the adapter is saved when training ends or is interrupted",
+    ),
+    **_each("per_device_eval_batch_size", "held-out rows are split as training rows are"),
+    **_each(
+        "shuffle_dataset dataset_num_proc dataloader_num_workers dataloader_pin_memory "
+        "remove_unused_columns",
+        "ftmagic prepares and orders the rows",
+    ),
+}
+
+
+def without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
+    for name in ("hub_token", "push_to_hub_token", "token"):
+        if name in fields:
+            raise ValueError(
+                f"must not hold `{name}`, because a recipe is stored with its run. "
+                "Put the token in the `HF_TOKEN` environment variable."
+            )
+    return fields

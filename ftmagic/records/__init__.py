@@ -1,0 +1,1 @@
+"""Plain data that the kernel and the worker share."""

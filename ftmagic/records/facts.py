@@ -1,0 +1,253 @@
+"""What is known about a run. Decisions and checks read nothing else."""
+
+from typing import Any, Literal
+
+from ftmagic.records.base import Record
+
+EXAMPLES_KEPT = 3
+
+Precision = Literal["bf16", "fp16", "fp32"]
+Quantization = Literal["4bit", "none"]
+RuntimeName = Literal["databricks", "colab", "kaggle", "local"]
+Fault = Literal[
+    "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "rejected", "turn_lost",
+    "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate", "leaked",
+]  # fmt: skip
+
+
+class Runtime(Record):
+    name: RuntimeName
+    variant: str | None = None
+    version: str | None = None
+    job: bool | None = None
+    """Whether nobody is watching; None where the host does not say."""
+    evidence: list[str] = []
+
+
+class Host(Record):
+    """What the kernel sees without importing torch."""
+
+    runtime: Runtime
+    python: str = ""
+    system: str = ""
+    cores: int = 0
+    memory_bytes: int = 0
+    gpus: list[str] = []
+    versions: dict[str, str | None] = {}
+    launcher_variables: dict[str, str] = {}
+    autologging: list[str] = []
+    """The MLflow integrations that are switched on."""
+    hub_endpoint: str | None = None
+
+
+class Device(Record):
+    """The one device that a process trains on."""
+
+    kind: Literal["cuda", "mps", "cpu"]
+    name: str
+    total_bytes: int
+    free_bytes: int
+    capability: tuple[int, int] | None = None
+    bf16_instructions: bool = False
+    """For a CPU or an Apple GPU. A CUDA device is judged by its capability."""
+
+    @property
+    def torch_name(self) -> str:
+        return "cpu" if self.kind == "cpu" else f"{self.kind}:0"
+
+
+class Model(Record):
+    """Read from the config, before any weights are downloaded."""
+
+    name: str
+    commit: str | None = None
+    architecture: str
+    parameters: int
+    linear_parameters: int
+    """Those that 4-bit loading shrinks."""
+    adapter_parameters: int
+    layers: int
+    hidden_size: int
+    layer_width: int
+    """The outputs of one layer's linear maps, summed: what a token keeps for the backward pass."""
+    vocabulary: int
+    context: int | None = None
+    supports_checkpointing: bool = True
+    linear_names: list[str] = []
+    unmatched_targets: list[str] = []
+
+
+class SourceSummary(Record):
+    name: str
+    held_out: bool = False
+    shape: str
+    rows: int
+    columns: dict[str, str] = {}
+    """By role."""
+    unused_columns: list[str] = []
+    skipped: dict[str, int] = {}
+    """Lines that are not rows, by kind: empty ones, a title, a repeated header."""
+    encodings: list[str] = []
+    """Those other than UTF-8."""
+
+
+class Tally(Record):
+    """How many things have some fault, and which the first few are."""
+
+    count: int = 0
+    examples: list[str] = []
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+
+def tally(items: list[str]) -> Tally:
+    return Tally(count=len(items), examples=items[:EXAMPLES_KEPT])
+
+
+class Piece(Record):
+    """A stretch of a row's tokens."""
+
+    text: str
+    trained: bool
+    special: bool
+
+
+class Preview(Record):
+    origin: str
+    tokens: int
+    cut_tokens: int
+    pieces: list[Piece]
+
+
+class Histogram(Record):
+    """Row lengths before any cut. Bin `i` starts at `first + i * width` tokens."""
+
+    first: int
+    width: int
+    counts: list[int]
+
+
+class Template(Record):
+    """How conversations are written out. `generate` repeats it."""
+
+    own: bool = True
+    """False where the tokenizer had no chat template and was given a plain one."""
+    options: dict[str, Any] = {}
+    folds_system: bool = False
+    stop_ids: list[int] = []
+    stop_token: str = ""
+
+
+class Data(Record):
+    """The tokenized rows. Counts of rows and tokens are of what is trained on."""
+
+    rows: int
+    conversations: int = 0
+    eval_rows: int = 0
+    eval_reason: str = ""
+    tokens: int
+    trained_tokens: int
+    longest: int
+    """Before any cut."""
+    median: int = 0
+    longest_answer: int = 0
+    max_length: int
+    largest_token_id: int = 0
+    special_tokens: dict[int, str] = {}
+    """Those that the rows use."""
+    template: Template = Template()
+    rows_dropped: int = 0
+    faults: dict[Fault, Tally] = {}
+    """Over training and held-out rows alike."""
+    histogram: Histogram | None = None
+    previews: list[Preview] = []
+
+    def having(self, fault: Fault) -> Tally:
+        return self.faults.get(fault, Tally())
+
+
+class Memory(Record):
+    by_component: dict[str, int]
+    limit_bytes: int
+
+    @property
+    def predicted_bytes(self) -> int:
+        return sum(self.by_component.values())
+
+
+class Plan(Record):
+    """Every `auto` resolved. `reasons` is keyed by the setting's name."""
+
+    device: str
+    precision: Precision
+    quantization: Quantization
+    checkpointed: list[int]
+    learning_rate: float
+    batch_size: int
+    updates: int
+    updates_per_epoch: int
+    micro_batch_tokens: int
+    micro_batch_rows: int
+    memory: Memory
+    reasons: dict[str, str]
+
+
+class TrainerOptions(Record):
+    """The keys under `trainer:` that the installed TRL does not take as they stand."""
+
+    trl_version: str
+    unknown: dict[str, str] = {}
+    """Each with a suggestion, which may be empty."""
+    invalid: dict[str, str] = {}
+    """Each with the library's reason. The key is empty where only a combination is refused."""
+
+
+class Observed(Record):
+    """What the trial step saw."""
+
+    steps: int
+    skipped_steps: int = 0
+    """Steps that the loss scaler threw away while it found its scale."""
+    rows: int
+    row_length: int
+    losses: list[float]
+    seconds: float
+    layers: int
+    recomputed: list[int]
+    reentrant: bool = False
+    stored_bytes: dict[str, int]
+    """Frozen weights, by storage type."""
+    compute_dtypes: list[str]
+    autocast: str | None
+    adapter_dtypes: list[str]
+    scaler: bool
+    devices: list[str]
+    wrapper: str | None
+    trackers: list[str] = []
+    trainable_parameters: int
+    trainable_tensors: int
+    without_gradient: Tally = Tally()
+    not_finite: Tally = Tally()
+    unmoved: Tally = Tally()
+    peak_bytes: int
+    peak_method: str
+
+
+class Embeddings(Record):
+    untrained: list[str]
+    """Special tokens that the rows use, and whose vectors look as they were initialised."""
+
+
+class Facts(Record):
+    """Filled in from the top as the preflight goes on."""
+
+    host: Host
+    sources: list[SourceSummary] = []
+    device: Device | None = None
+    options: TrainerOptions | None = None
+    model: Model | None = None
+    data: Data | None = None
+    plan: Plan | None = None
+    embeddings: Embeddings | None = None
+    observed: Observed | None = None

@@ -1,0 +1,53 @@
+"""The report as JSON: what `Report.to_dict()` returns and a run folder keeps."""
+
+import json
+from typing import Any
+
+from ftmagic.records.base import Record
+from ftmagic.records.events import RunState
+
+
+def passed(state: RunState) -> bool:
+    """Whether everything that was asked for has been checked, without an error."""
+    return not state.errors and (state.training_began or state.status == "finished")
+
+
+def report_dict(state: RunState) -> dict[str, Any]:
+    facts = state.facts
+    return {
+        "ok": passed(state),
+        "runtime": facts.host.runtime.name,
+        "host": _plain(facts.host),
+        "device": _plain(facts.device),
+        "model": _plain(facts.model),
+        "settings": {name: _plain(value) for name, value in state.preflight.settings.items()},
+        "observed": _observed(state),
+        "memory": _memory(state),
+        "data": _data(state),
+        "findings": [_plain(finding) for finding in state.findings],
+    }
+
+
+def _observed(state: RunState) -> dict[str, Any]:
+    if observed := state.facts.observed:
+        return _plain(observed) | {"layers_recomputed": len(observed.recomputed)}
+    return dict.fromkeys(("layers", "layers_recomputed", "trainable_parameters", "peak_bytes"))
+
+
+def _memory(state: RunState) -> dict[str, Any]:
+    if plan := state.facts.plan:
+        return _plain(plan.memory) | {"predicted_bytes": plan.memory.predicted_bytes}
+    return dict.fromkeys(("predicted_bytes", "limit_bytes", "by_component"))
+
+
+def _data(state: RunState) -> dict[str, Any]:
+    sources = {"sources": [_plain(source) for source in state.facts.sources]}
+    if data := state.facts.data:
+        return _plain(data) | {"rows_truncated": data.having("cut").count} | sources
+    keys = ("rows", "rows_dropped", "rows_truncated", "tokens", "trained_tokens")
+    return dict.fromkeys(keys) | sources
+
+
+def _plain(record: Record | None) -> dict[str, Any]:
+    # Through text, so that a loss of NaN becomes a string and the result is strict JSON.
+    return dict(json.loads(record.model_dump_json())) if record else {}

@@ -1,0 +1,52 @@
+"""Numbers, lists and suggestions as messages spell them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(byte_count: float) -> str:
+    if byte_count >= 2**30:
+        return f"{byte_count / 2**30:.1f} GiB"
+    if byte_count >= 2**20:
+        return f"{byte_count / 2**20:.0f} MiB"
+    return f"{byte_count / 2**10:.0f} KiB"
+
+
+def magnitude(number: int) -> str:
+    for unit, suffix in ((10**9, "B"), (10**6, "M")):
+        if number >= unit:
+            return f"{number / unit:.3g}{suffix}"
+    return f"{number:,}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def listing(items: Iterable[object], last: str = "and", most: int = 12) -> str:
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words = [*words[:most], f"{len(words) - most:,} more"]
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def code(items: Iterable[object], last: str = "and", most: int = 12) -> str:
+    return listing((f"`{shortened(str(item))}`" for item in items), last, most)
+
+
+def shortened(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A question that names the nearest known word, or nothing where none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = difflib.get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0.65)
+    return f"Did you mean `{by_folded[nearest[0]]}`?" if nearest else ""

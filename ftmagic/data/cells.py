@@ -1,0 +1,86 @@
+"""A cell's value as text, or as the structure that it holds."""
+
+import json
+import math
+from datetime import date, datetime, time
+from typing import Any
+
+from ftmagic.data.table import MAX_DEPTH, TOO_DEEP, BadRow
+
+
+class TypedNumber(float):
+    """A JSON number that remembers its spelling, so that `1.50` arrives as typed."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def as_text(value: Any, column: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, TypedNumber):
+        return value.spelling
+    value = plain(value)
+    if isinstance(value, list | dict):
+        raise BadRow(
+            f"`{column}` holds a {'list' if isinstance(value, list) else 'map'}, not text.",
+            'Give each row its own record. From pandas, use `to_json(orient="records")`.',
+        )
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return "" if value is None else str(value)
+
+
+def plain(value: Any, depth: int = 1) -> Any:
+    """The value in JSON's types, from whatever pandas, numpy or Arrow made of it."""
+    if isinstance(value, str):
+        return value
+    if depth > MAX_DEPTH:
+        raise BadRow(*TOO_DEEP)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if is_blank(value):
+        return None
+    if isinstance(value, dict):
+        return {str(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, bytes | bytearray):
+        raise BadRow("a cell holds bytes, not text.", "Decode that column first.")
+    if isinstance(value, datetime) and value.time() == time() and value.tzinfo is None:
+        return str(value.date())
+    if isinstance(value, date | time):
+        return str(value)
+    return value if isinstance(value, int | float) else str(value)
+
+
+def as_structure(value: Any, column: str) -> Any:
+    """A list or map, also where a flat file or an API keeps it as JSON text."""
+    if not isinstance(value, str):
+        return plain(value)
+    if not value.strip():
+        return None
+    try:
+        return plain(json.loads(value))
+    except RecursionError:
+        raise BadRow(*TOO_DEEP) from None
+    except ValueError as error:
+        raise BadRow(
+            f"`{column}` is text that is not valid JSON ({error}).",
+            "Write it with `json.dumps`, or keep the rows as JSONL.",
+        ) from None
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every struct every key, so a tool's schema gains nulls that it never had."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

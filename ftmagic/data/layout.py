@@ -1,0 +1,132 @@
+"""Which column plays which role: recognised from the names, or as `columns:` says."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ftmagic.data.shapes import MESSAGES, PAIR, PREFERENCE, SHAPES, TEXT, Cells, Row, Shape
+from ftmagic.data.turns import looks_like_turns
+from ftmagic.records.errors import DataError
+from ftmagic.records.wording import code, did_you_mean
+
+# Beside any other column, `text` may as well be the prompt of a labelled set.
+_BOOKKEEPING = re.compile(
+    r"(.*_)?id|idx|index|url|source|meta(data)?|title|date|timestamp|lang(uage)?|unnamed:.*|__.*"
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: Shape
+    columns: Mapping[str, str]
+
+    def convert(self, record: Mapping[str, Any]) -> Row:
+        return self.shape.convert(Cells(record, self.columns))
+
+
+class UnclearColumns(DataError):
+    def __init__(self, message: str, guesses: Sequence[Mapping[str, str]]) -> None:
+        lines = " or ".join(f"`{columns_line(guess)}`" for guess in guesses)
+        super().__init__(message, f"Add a line to the recipe, such as {lines}.", id="columns")
+        self.guess = guesses[0]
+
+
+def folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def find_layout(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
+    return _as_asked(names, asked) if asked else _recognised(names)
+
+
+def clashing(names: Sequence[str], layout: Layout, asked: Mapping[str, str]) -> list[str]:
+    """Columns that could each be the one that a role means."""
+    for column in layout.columns.values():
+        twins = [name for name in names if folded(name) == folded(column)]
+        named_exactly = column in asked.values() and len({t.strip() for t in twins}) == len(twins)
+        if len(twins) > 1 and not named_exactly:
+            return twins
+    return []
+
+
+def unclear(source: str, record: Mapping[str, Any], asked: Mapping[str, str]) -> DataError:
+    """Why these columns make no shape, with a `columns:` line to paste."""
+    names = list(record)
+    columns = f"Its columns are {code(names, most=30)}."
+    for role, name in asked.items():
+        if not _match(names, name):
+            fix = f"{columns} {did_you_mean(name, names)}".rstrip()
+            return DataError(f"{source} has no column `{name}` for `{role}`.", fix, id="columns")
+    if asked:
+        fix = "Name `prompt` and `completion`, or `messages`, or `text`."
+        return DataError(f"{code(asked)} alone cannot make a row of {source}.", fix, id="columns")
+    return UnclearColumns(
+        f"It is not clear what to learn from {source}. {columns}", _guesses(record)
+    )
+
+
+def _match(names: Sequence[str], wanted: str) -> str | None:
+    if wanted in names:
+        return wanted
+    return next((name for name in names if folded(name) == folded(wanted)), None)
+
+
+def _assign(
+    names: Sequence[str], roles: Mapping[str, tuple[str, ...]], taken: Mapping[str, str]
+) -> dict[str, str]:
+    columns = dict(taken)
+    for role, spellings in roles.items():
+        free = [name for name in names if name not in columns.values()]
+        found = next(filter(None, (_match(free, spelling) for spelling in spellings)), None)
+        if found and role not in columns:
+            columns[role] = found
+    return columns
+
+
+def _recognised(names: Sequence[str]) -> Layout | None:
+    for shape in SHAPES:
+        columns = _assign(names, shape.required, {})
+        if columns.keys() != shape.required.keys():
+            continue
+        others = (name for name in names if name not in columns.values())
+        if shape is not TEXT or all(_BOOKKEEPING.fullmatch(folded(name)) for name in others):
+            return Layout(shape, _assign(names, shape.optional, columns))
+    return None
+
+
+def _as_asked(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
+    columns = {role: found for role, name in asked.items() if (found := _match(names, name))}
+    if len(columns) < len(asked):
+        return None
+    # A role that is left out may still be played by a column of its own name.
+    for completed in (columns, _assign(names, PAIR.required, columns)):
+        for shape in (PREFERENCE, MESSAGES, PAIR, TEXT):
+            if shape.required.keys() <= completed.keys() <= {*shape.required, *shape.optional}:
+                around = {role: (role,) for role in ("system", "tools") if role in shape.optional}
+                return Layout(shape, _assign(names, around, completed))
+    rest = _recognised([name for name in names if name not in columns.values()])
+    if rest and columns.keys() == {"system"} and "system" in rest.shape.optional:
+        return Layout(rest.shape, {**rest.columns, **columns})
+    return None
+
+
+def _guesses(record: Mapping[str, Any]) -> list[dict[str, str]]:
+    if turns := [name for name, value in record.items() if looks_like_turns(value)]:
+        return [{"messages": turns[0]}]
+    names = [name for name in record if not _BOOKKEEPING.fullmatch(folded(name))] or list(record)
+    text = _match(names, "text")
+    if len(names) == 1:
+        return [{"text": names[0]}]
+    prompt = text or names[0]
+    pair = {"prompt": prompt, "completion": [name for name in names if name != prompt][-1]}
+    return [pair, {"text": text}] if text else [pair]
+
+
+def columns_line(columns: Mapping[str, str]) -> str:
+    def quoted(name: str) -> str:
+        is_plain = re.fullmatch(r"\w[\w .-]*\w|\w", name) and name != "null"
+        return name if is_plain else json.dumps(name, ensure_ascii=False)
+
+    return "columns: {" + ", ".join(f"{r}: {quoted(name)}" for r, name in columns.items()) + "}"

@@ -1,0 +1,125 @@
+"""From a run's snapshot to an Arrow file of ids and labels, and the facts about it.
+
+Rows stream through. What stays in memory is a few numbers for each.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ftmagic.data.chat import ChatFormat, study_template, template_source
+from ftmagic.data.held_out import choose_held_out
+from ftmagic.data.ledger import Indices, Ledger
+from ftmagic.data.preview import histogram
+from ftmagic.data.shapes import Row
+from ftmagic.data.snapshot import read_snapshot
+from ftmagic.data.tokens import Labeller
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.facts import Data
+from ftmagic.records.folder import RunFolder
+
+_BATCH_ROWS = 500
+_BATCH_CHARACTERS = 1_000_000
+_SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())})
+
+
+@dataclass(frozen=True)
+class Prepared:
+    path: Path
+    lengths: NDArray[np.int32]
+    """Of every row in the file, after any cut."""
+    train: Indices
+    held_out: Indices
+    facts: Data
+
+
+def prepare(
+    recipe: Recipe,
+    folder: RunFolder,
+    tokenizer: Any,
+    *,
+    context: int | None,
+    model_stop_ids: Sequence[int],
+    path: Path,
+    progress: Callable[[int], None],
+) -> Prepared:
+    options = _template_options(recipe, tokenizer, folder.rows("train"))
+    chat = ChatFormat(tokenizer, study_template(tokenizer, options, model_stop_ids), recipe.system)
+    limit = context if recipe.max_length == "auto" else recipe.max_length
+    labeller, ledger = Labeller(chat, recipe.train_on, limit), Ledger(tokenizer)
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, _SCHEMA) as writer:
+        for batch in _batches(_all_rows(folder)):
+            examples = labeller.label(batch)
+            kept = [e for row, e in zip(batch, examples, strict=True) if ledger.enter(row, e)]
+            columns = {"input_ids": [e.ids for e in kept], "labels": [e.labels for e in kept]}
+            writer.write_batch(pa.RecordBatch.from_pydict(columns, _SCHEMA))
+            progress(len(ledger.full_lengths))
+    digests = np.frombuffer(ledger.digests, np.uint64)
+    if recipe.eval_sources:
+        is_held_out, reason = np.frombuffer(ledger.from_eval, np.bool_), "from `eval_data`"
+    else:
+        assert not isinstance(recipe.eval_data, tuple)
+        is_held_out, reason = choose_held_out(digests, recipe.eval_data, recipe.seed)
+    train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+    ledger.count_repeats(_all_rows(folder), train, held_out)
+    lengths = np.frombuffer(ledger.lengths, np.int32)
+    full_lengths = np.frombuffer(ledger.full_lengths, np.int32)
+    full_lengths = full_lengths[full_lengths > 0] if full_lengths.any() else full_lengths
+    longest = int(full_lengths.max())
+    facts = Data(
+        rows=len(train),
+        conversations=ledger.conversations,
+        eval_rows=len(held_out),
+        eval_reason=reason,
+        tokens=int(lengths[train].sum(dtype=np.int64)),
+        trained_tokens=int(np.frombuffer(ledger.trained, np.int32)[train].sum(dtype=np.int64)),
+        longest=longest,
+        median=int(np.median(full_lengths)),
+        longest_answer=ledger.longest_answer,
+        max_length=min(longest, limit or longest)
+        if recipe.max_length == "auto"
+        else recipe.max_length,
+        largest_token_id=max(ledger.token_ids, default=0),
+        special_tokens={i: text for i, text in ledger.controls.items() if i in ledger.token_ids},
+        template=chat.template,
+        rows_dropped=len(ledger.full_lengths) - len(lengths),
+        faults=ledger.tallies(),
+        histogram=histogram(full_lengths),
+        previews=ledger.previews(),
+    )
+    return Prepared(path, lengths, train, held_out, facts)
+
+
+def _template_options(recipe: Recipe, tokenizer: Any, rows: Path) -> dict[str, Any]:
+    """Thinking mode follows the data, unless the recipe sets it."""
+    options = dict(recipe.template_options)
+    if "enable_thinking" in template_source(tokenizer) and "enable_thinking" not in options:
+        with rows.open("rb") as file:
+            thinks = any(b"</think>" in line or b'"reasoning_content":' in line for line in file)
+        options["enable_thinking"] = thinks
+    return options
+
+
+def _all_rows(folder: RunFolder) -> Iterator[Row]:
+    held_out = read_snapshot(folder.rows("eval")) if folder.rows("eval").exists() else ()
+    return chain(read_snapshot(folder.rows("train")), (row | {"eval": True} for row in held_out))
+
+
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    characters = 0
+    for row in rows:
+        batch.append(row)
+        characters += len(row.get("text", ""))
+        characters += sum(len(turn["content"]) for turn in row.get("messages", ()))
+        if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,59 @@
+"""Rows of cells under a header, as in a CSV file or a sheet."""
+
+from collections.abc import Iterable, Sequence
+
+from ftmagic.data.table import HeaderTest, Records, Table
+from ftmagic.records.wording import counted
+
+HEADER_SEARCH_ROWS = 20
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def find_header(top: Sequence[Sequence[str]], fits: HeaderTest) -> tuple[bool, int]:
+    """Whether a row near the top names a known shape, and that row's index.
+
+    Failing that, the index is of the row that looks most like a header, for the error to list.
+    """
+    widths = [filled(cells) for cells in top]
+    usual = max(sorted(set(widths) - {0}, reverse=True), key=widths.count, default=0)
+    # A title such as "Text" fits too, but is narrower than the rows below it.
+    candidates = [index for index, width in enumerate(widths) if width >= min(usual, 2) and width]
+    for index in candidates:
+        if fits([cell.strip() for cell in top[index]]):
+            return True, index
+    return False, next((index for index in candidates if widths[index] >= usual), 0)
+
+
+def under_header(
+    rows: Iterable[tuple[int, Sequence[str]]], header_index: int, table: Table, overflow_fix: str
+) -> Records:
+    header: list[str] = []
+    for index, (number, cells) in enumerate(rows):
+        if index < header_index:
+            table.skipped["title line" if filled(cells) else "empty row"] += 1
+        elif index == header_index:
+            header_cells, header = cells, unique_names(cells)
+        elif cells == header_cells:
+            table.skipped["repeated header"] += 1
+        elif filled(cells[len(header) :]):
+            cause = (
+                f"there are {counted(len(cells), 'cell')}, "
+                f"but the header has {counted(len(header), 'column')}."
+            )
+            raise table.refuse(number, cause, overflow_fix)
+        else:
+            yield number, dict(zip(header, cells, strict=False))
+
+
+def unique_names(cells: Iterable[str]) -> list[str]:
+    """Each name once. A repeat gains a space, so that the two still count as one name twice."""
+    names: list[str] = []
+    for position, cell in enumerate(cells, 1):
+        name = cell.strip() or f"Unnamed: {position}"
+        while name in names:
+            name += " "
+        names.append(name)
+    return names

@@ -1,0 +1,103 @@
+"""One source's records as rows of the one shape, with an account of every line."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from ftmagic.data.cells import is_blank
+from ftmagic.data.layout import Layout, clashing, find_layout, unclear
+from ftmagic.data.shapes import Row
+from ftmagic.data.sources import open_tables
+from ftmagic.data.table import BadRow, Table
+from ftmagic.recipe.sources import Columns, Source
+from ftmagic.records.errors import DataError
+from ftmagic.records.facts import SourceSummary
+from ftmagic.records.wording import code
+
+_LAYOUTS_KEPT = 256
+
+
+class SourceRows:
+    """Iterate once for `(place, row)`; `summary()` then says what was read."""
+
+    def __init__(self, source: Source, columns: Columns | None = None) -> None:
+        self._source = source
+        asked = source.columns or columns
+        self._asked = asked.by_role() if asked else {}
+        self._tables: list[Table] = []
+        self._first: Layout | None = None
+        self._columns: dict[str, str] = {}
+        self._names: dict[str, None] = {}
+        self._count = 0
+
+    def __iter__(self) -> Iterator[tuple[str, Row]]:
+        for place, row in islice(self._all_rows(), self._source.limit):
+            self._count += 1
+            yield place, row
+        if not self._count:
+            raise DataError(f"{self._source.label} has no rows.", "Check that it is the right one.")
+
+    def summary(self, held_out: bool = False) -> SourceSummary:
+        assert self._first
+        return SourceSummary(
+            name=self._source.label,
+            held_out=held_out,
+            shape=self._first.shape.name,
+            rows=self._count,
+            columns=self._columns,
+            unused_columns=[name for name in self._names if name not in self._columns.values()],
+            skipped=sum((table.skipped for table in self._tables), Counter()),
+            encodings=sorted({table.encoding for table in self._tables if table.encoding}),
+        )
+
+    def _all_rows(self) -> Iterator[tuple[str, Row]]:
+        for table in open_tables(self._source, lambda names: bool(find_layout(names, self._asked))):
+            self._tables.append(table)
+            try:
+                yield from self._table_rows(table)
+            except OSError as error:
+                cause = f"{table.name} cannot be read: {error.strerror or error}."
+                raise DataError(cause, "Check the file and your right to read it.") from None
+
+    def _table_rows(self, table: Table) -> Iterator[tuple[str, Row]]:
+        layouts: dict[tuple[str, ...], Layout] = {}
+        first: Layout | None = None
+        for number, record in table.records:
+            if all(map(is_blank, record.values())):
+                table.skipped["empty row"] += 1
+                continue
+            try:
+                if (layout := layouts.get(tuple(record))) is None:
+                    record = {str(name): value for name, value in record.items()}
+                    layout = self._layout_of(record, first, table)
+                    first = first or layout
+                    if len(layouts) < _LAYOUTS_KEPT:
+                        layouts[tuple(record)] = layout
+                        self._names |= dict.fromkeys(record)
+                row = layout.convert(record)
+            except BadRow as fault:
+                raise table.refuse(number, fault.cause, fault.fix) from None
+            yield table.place(number), row
+
+    def _layout_of(self, record: Mapping[str, Any], first: Layout | None, table: Table) -> Layout:
+        names = list(record)
+        layout = find_layout(names, self._asked)
+        # Conversations of any spelling may share a file; a row that lost its answer may not.
+        if first and (layout is None or ("text" in layout.columns) != ("text" in first.columns)):
+            wanted = [first.columns[role] for role in first.shape.required]
+            if lacking := [name for name in wanted if name not in names]:
+                fix = "Give it the columns of the rows before it, or remove it."
+                raise BadRow(f"the row has no {code(lacking)}.", fix)
+            return Layout(first.shape, {r: n for r, n in first.columns.items() if n in names})
+        if layout is None:
+            raise unclear(table.name, record, self._asked)
+        if twins := clashing(names, layout, self._asked):
+            raise DataError(
+                f"{table.name} has more than one column named `{twins[0]}`.",
+                "Rename all but the one to train on.",
+                id="columns",
+            )
+        self._first = self._first or layout
+        self._columns = {**layout.columns, **self._columns}
+        return layout

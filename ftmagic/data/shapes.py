@@ -1,0 +1,144 @@
+"""The shapes that rows come in, and the one shape that they all become.
+
+A row is `{"messages": [...]}` with `tools` where it has any, or `{"text": ...}`. A preference
+pair is a conversation with `chosen` and `rejected` turns beside it.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ftmagic.data.cells import as_structure, as_text, plain
+from ftmagic.data.table import BadRow
+from ftmagic.data.turns import Message, looks_like_turns, message, read_tools, read_turns
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One record's values by role."""
+
+    record: Mapping[str, Any]
+    columns: Mapping[str, str]
+
+    def get(self, role: str) -> Any:
+        return self.record[self.columns[role]] if role in self.columns else None
+
+    def text(self, role: str) -> str:
+        return as_text(self.get(role), self.columns.get(role, role))
+
+    def turns(self, role: str, speaker: str) -> list[Message]:
+        """The cell's turns if it holds some, or else its text as one turn."""
+        value = self.get(role)
+        if not isinstance(value, str):
+            structure = plain(value)
+            if looks_like_turns(structure):
+                return read_turns(structure, self.columns[role])
+            if speaker == "assistant" and isinstance(structure, list | dict):
+                return [message(speaker, json.dumps(structure, ensure_ascii=False))]
+        return [message(speaker, self.text(role))]
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    required: Mapping[str, tuple[str, ...]]
+    """For each role, the column names that play it, best first."""
+    optional: Mapping[str, tuple[str, ...]]
+    convert: Callable[[Cells], Row]
+
+
+def _conversation(cells: Cells, messages: list[Message]) -> Row:
+    system = cells.text("system")
+    if system.strip() and not (messages and messages[0]["role"] == "system"):
+        messages = [message("system", system), *messages]
+    tools = read_tools(cells.get("tools"), "tools") if "tools" in cells.columns else None
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+
+def _history(cells: Cells) -> list[Message]:
+    pairs = as_structure(cells.get("history"), "history") or []
+    if looks_like_turns(pairs):
+        return read_turns(pairs, "history")
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise BadRow("`history` is not a list of pairs.", 'Write [["question", "answer"], ...].')
+    return [
+        message(role, as_text(text, "history"))
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _prompt(cells: Cells) -> list[Message]:
+    if "messages" in cells.columns:
+        return read_turns(cells.get("messages"), cells.columns["messages"])
+    if "prompt" not in cells.columns:
+        return []
+    turns = cells.turns("prompt", "user")
+    for turn in turns:
+        if turn["role"] == "assistant":
+            turn["weight"] = 0  # part of the prompt, so not an answer to learn
+    if (extra := cells.text("input")).strip():
+        turns[-1]["content"] = "\n".join(filter(None, (turns[-1]["content"], extra)))
+    return [*_history(cells), *turns] if "history" in cells.columns else turns
+
+
+def _from_messages(cells: Cells) -> Row:
+    return _conversation(cells, _prompt(cells))
+
+
+def _from_pair(cells: Cells) -> Row:
+    return _conversation(cells, _prompt(cells) + cells.turns("completion", "assistant"))
+
+
+def _from_preference(cells: Cells) -> Row:
+    chosen, rejected = (cells.turns(role, "assistant") for role in ("chosen", "rejected"))
+    # Some sets repeat the whole conversation in both answers.
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    row = _conversation(cells, chosen[:shared] or _prompt(cells))
+    return row | {"chosen": chosen[shared:], "rejected": rejected[shared:]}
+
+
+def _from_text(cells: Cells) -> Row:
+    return {"text": cells.text("text")}
+
+
+_AROUND = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+_BEFORE = {**_AROUND, "input": ("input", "context"), "history": ("history",)}
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_ANSWERS = ("completion", "output", "response", "answer")
+
+PREFERENCE = Shape(
+    "preference pairs",
+    {"chosen": ("chosen",), "rejected": ("rejected",)},
+    {"messages": _CONVERSATIONS, "prompt": ("prompt", "instruction", "question"), **_BEFORE},
+    _from_preference,
+)
+MESSAGES = Shape("messages", {"messages": ("messages",)}, _AROUND, _from_messages)
+PAIR = Shape(
+    "prompt and completion",
+    {"prompt": ("prompt", "input", "user"), "completion": (*_ANSWERS, "assistant")},
+    _BEFORE,
+    _from_pair,
+)
+TEXT = Shape("plain text", {"text": ("text",)}, {}, _from_text)
+
+# The first that fits is taken.
+SHAPES = (
+    PREFERENCE,
+    MESSAGES,
+    Shape("ShareGPT", {"messages": _CONVERSATIONS}, _AROUND, _from_messages),
+    Shape("Alpaca", {"prompt": ("instruction",), "completion": _ANSWERS}, _BEFORE, _from_pair),
+    Shape(
+        "question and answer",
+        {"prompt": ("question", "query"), "completion": _ANSWERS},
+        _BEFORE,
+        _from_pair,
+    ),
+    PAIR,
+    TEXT,
+)

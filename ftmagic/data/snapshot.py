@@ -1,0 +1,80 @@
+"""The copy of its rows that a run keeps: one JSON object a line, each with its place as `at`."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ftmagic.data.layout import columns_line
+from ftmagic.data.rows import SourceRows
+from ftmagic.data.shapes import Row
+from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_LONG
+from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.sources import Columns, Source
+from ftmagic.records.errors import DataError
+from ftmagic.records.facts import SourceSummary
+from ftmagic.records.folder import RunFolder
+
+_PROGRESS_EVERY = 2000
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def write_snapshot(
+    recipe: Recipe, folder: RunFolder, progress: Callable[[int], None]
+) -> list[SourceSummary]:
+    summaries = _write(recipe.data, recipe.columns, folder.rows("train"), False, progress)
+    if recipe.eval_sources:
+        summaries += _write(
+            recipe.eval_sources, recipe.columns, folder.rows("eval"), True, progress
+        )
+    return summaries
+
+
+def read_snapshot(path: Path) -> Iterator[Row]:
+    with path.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def encoded(row: Row, place: str) -> bytes:
+    line = _encode(row)
+    if len(line) > MAX_ROW_CHARACTERS:
+        raise DataError(f"{place}: {TOO_LONG[0]}", TOO_LONG[1])
+    try:
+        return line.encode() + b"\n"
+    except UnicodeEncodeError:
+        raise DataError(
+            f"{place}: the text holds half of a character, as when an emoji is cut in two.",
+            "Remove the lone `\\ud...` escape.",
+        ) from None
+
+
+def _write(
+    sources: Sequence[Source],
+    columns: Columns | None,
+    path: Path,
+    held_out: bool,
+    progress: Callable[[int], None],
+) -> list[SourceSummary]:
+    summaries, written = [], 0
+    with path.open("xb") as file:
+        for source in sources:
+            rows = SourceRows(source, columns)
+            for place, row in rows:
+                if "chosen" in row:
+                    raise _needs_one_answer(source, rows.summary().columns)
+                file.write(encoded(row | {"at": place}, place))
+                written += 1
+                if written % _PROGRESS_EVERY == 0:
+                    progress(written)
+            summaries.append(rows.summary(held_out))
+    return summaries
+
+
+def _needs_one_answer(source: Source, columns: dict[str, str]) -> DataError:
+    prompt = columns.get("messages") or columns.get("prompt")
+    chosen = columns["chosen"]
+    roles = {"prompt": prompt, "completion": chosen} if prompt else {"messages": chosen}
+    return DataError(
+        f"{source.label} holds preference pairs, and `method: sft` takes one answer a row.",
+        f"To train on the chosen answers, add `{columns_line(roles)}`.",
+        id="columns",
+    )

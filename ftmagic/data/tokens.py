@@ -1,0 +1,84 @@
+"""Rendered rows as token ids and labels."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ftmagic.data.chat import ChatFormat, opening_ids
+from ftmagic.data.shapes import Row
+from ftmagic.data.spans import Rendered, Renderer
+from ftmagic.records.facts import Fault
+
+NO_LOSS = -100
+
+
+@dataclass
+class Example:
+    ids: list[int]
+    labels: list[int]
+    full_length: int
+    longest_answer: int
+    is_chat: bool
+    faults: dict[Fault, str]
+
+    @property
+    def trained(self) -> int:
+        return len(self.labels) - self.labels.count(NO_LOSS)
+
+
+class Labeller:
+    def __init__(self, chat: ChatFormat, train_on: str, max_length: int | None) -> None:
+        self._tokenizer = chat.tokenizer
+        self._renderer = Renderer(chat, train_on)
+        self._max_length = max_length
+        self._stop_ids = set(chat.template.stop_ids)
+        self._bos: int | None = chat.tokenizer.bos_token_id
+        self._opening = opening_ids(chat.tokenizer)
+
+    def label(self, rows: Sequence[Row]) -> list[Example]:
+        rendered = [self._renderer.render(row) for row in rows]
+        # A template writes its own BOS. Letting the tokenizer add one too gives two.
+        encoded = self._tokenizer(
+            [row.text for row in rendered],
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            return_attention_mask=False,
+            verbose=False,
+        )
+        return list(map(self._example, rendered, encoded["input_ids"], encoded["offset_mapping"]))
+
+    def _example(
+        self, rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]]
+    ) -> Example:
+        faults = rendered.faults
+        if not rendered.is_chat and ids and ids[:1] != self._opening:
+            ids = self._opening + ids
+        if ids[:2] == [self._bos, self._bos]:
+            faults["double_bos"] = ""
+        labels = list(ids) if rendered.whole else [NO_LOSS] * len(ids)
+        longest_answer = 0
+        for start, end in rendered.spans:
+            first = bisect_right(offsets, start, key=lambda offset: offset[1])
+            last = bisect_left(offsets, end, key=lambda offset: offset[0])
+            # Some tokenizers give a lone space no width; it still belongs to the answer.
+            while first and offsets[first - 1][0] == start:
+                first -= 1
+            labels[first:last] = ids[first:last]
+            longest_answer = max(longest_answer, last - first)
+        labels[:1] = [NO_LOSS] * len(labels[:1])  # nothing predicts the first token
+        example = Example(ids, labels, len(ids), longest_answer, rendered.is_chat, faults)
+        if self._max_length and len(ids) > self._max_length:
+            self._cut(example, self._max_length)
+        return example
+
+    def _cut(self, example: Example, length: int) -> None:
+        had_labels = example.trained
+        next_label = example.labels[length]
+        example.ids, example.labels = example.ids[:length], example.labels[:length]
+        if had_labels and not example.trained:
+            example.faults["cut_away"] = ""
+        elif had_labels:
+            example.faults["cut"] = ""
+            last_label = example.labels[-1]
+            if NO_LOSS not in (last_label, next_label) and last_label not in self._stop_ids:
+                example.faults["no_stop"] = ""

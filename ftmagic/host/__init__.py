@@ -1,0 +1,1 @@
+"""The machine and the notebook service around it."""

@@ -1,0 +1,1 @@
+"""Decisions with their reasons, as pure functions of recorded facts."""

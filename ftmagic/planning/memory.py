@@ -1,0 +1,43 @@
+"""A rough estimate of peak memory. Weights and optimizer follow from shapes; the rest is a rule."""
+
+from ftmagic.records.facts import Model, Precision, Quantization
+
+# Four bits, plus an 8-bit scale for each block of 64, plus that scale's own.
+_NF4_BYTES = 0.516
+# A layer keeps about three values for each output of its linear maps, with LoRA on all of them.
+_KEPT_PER_OUTPUT = 3
+# TRL's head works through the vocabulary in slices, with a few fp32 copies of each.
+_HEAD_SLICE, _HEAD_COPIES = 32_768, 4
+
+
+def resident_bytes(
+    model: Model, precision: Precision, quantization: Quantization
+) -> dict[str, int]:
+    """What is held for the whole run, whatever the batch."""
+    width = _bytes_per_value(precision)
+    linear = model.linear_parameters * (_NF4_BYTES if quantization == "4bit" else width)
+    return {
+        "weights": round(linear + (model.parameters - model.linear_parameters) * width),
+        "adapters": model.adapter_parameters * 4,
+        "gradients": model.adapter_parameters * 4,
+        "optimizer": model.adapter_parameters * 8,
+    }
+
+
+def step_bytes(
+    model: Model, precision: Precision, tokens: int, checkpointed: int
+) -> dict[str, int]:
+    width = _bytes_per_value(precision)
+    # One checkpointed layer at a time is whole again, while it recomputes.
+    whole_layers = model.layers - checkpointed + (checkpointed > 0)
+    per_token = (
+        whole_layers * model.layer_width * _KEPT_PER_OUTPUT + checkpointed * model.hidden_size
+    )
+    return {
+        "activations": tokens * per_token * width,
+        "logits": tokens * min(model.vocabulary, _HEAD_SLICE) * 4 * _HEAD_COPIES,
+    }
+
+
+def _bytes_per_value(precision: Precision) -> int:
+    return 4 if precision == "fp32" else 2

@@ -1,0 +1,165 @@
+"""Each setting as asked, planned and observed, in one vocabulary so that they can be compared."""
+
+from collections.abc import Sequence
+
+from ftmagic.planning.decide import decide_precision
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.events import Setting
+from ftmagic.records.facts import Facts, Observed
+from ftmagic.records.wording import counted, listing, magnitude, size
+
+_ONE_PROCESS = "one process"
+
+
+def describe_settings(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
+    return {
+        "precision": _precision(recipe, facts),
+        "checkpointing": _checkpointing(recipe, facts),
+        "quantization": _quantization(recipe, facts),
+        "lora": _lora(recipe, facts),
+        "device_map": _device_map(facts),
+        "distribution": _distribution(facts),
+        "batch_size": _batch_size(recipe, facts),
+        "max_length": _max_length(recipe, facts),
+        "learning_rate": _learning_rate(recipe, facts),
+        "epochs": _epochs(recipe, facts),
+    }
+
+
+def layers_word(indices: Sequence[int], layers: int | None) -> str:
+    if not indices or len(indices) == layers:
+        return "on" if indices else "off"
+    return f"[{', '.join(map(str, indices))}]"
+
+
+def observed_precision(observed: Observed) -> str:
+    return " + ".join(sorted({*observed.compute_dtypes, observed.autocast or "fp32"}))
+
+
+def _precision(recipe: Recipe, facts: Facts) -> Setting:
+    planned, reason = decide_precision(recipe, facts.device) if facts.device else (None, "")
+    if not (seen := facts.observed):
+        return Setting(asked=recipe.precision, planned=planned, reason=reason)
+    return Setting(
+        asked=recipe.precision,
+        planned=planned,
+        reason=reason,
+        observed=observed_precision(seen),
+        detail=f"compute {listing(seen.compute_dtypes)}, autocast {seen.autocast or 'off'}, "
+        f"{'loss scaler on' if seen.scaler else 'no scaler'}",
+    )
+
+
+def _checkpointing(recipe: Recipe, facts: Facts) -> Setting:
+    asked, plan, seen = recipe.checkpointing, facts.plan, facts.observed
+    return Setting(
+        asked=asked if isinstance(asked, str) else layers_word(asked, None),
+        planned=layers_word(plan.checkpointed, facts.model.layers)
+        if plan and facts.model
+        else None,
+        reason=plan.reasons["checkpointing"] if plan else "",
+        observed=layers_word(seen.recomputed, seen.layers) if seen else None,
+        detail=f"{len(seen.recomputed)} of {seen.layers} layers recompute" if seen else "",
+    )
+
+
+def _quantization(recipe: Recipe, facts: Facts) -> Setting:
+    stored = facts.observed.stored_bytes if facts.observed else {}
+    is_auto = recipe.quantization == "auto"
+    return Setting(
+        asked=recipe.quantization,
+        planned=facts.plan.quantization if facts.plan else None,
+        reason="NF4 keeps frozen linear layers in a quarter of 16 bits" if is_auto else "as asked",
+        observed=("4bit" if "nf4" in stored else "none") if stored else None,
+        detail=", ".join(f"{size(count)} {kind}" for kind, count in stored.items()),
+    )
+
+
+def _lora(recipe: Recipe, facts: Facts) -> Setting:
+    lora, model, seen = recipe.lora, facts.model, facts.observed
+    targets = "every linear layer" if lora.all_linear else listing(lora.targets)
+    dropout = f", dropout {lora.dropout:g}" if lora.dropout else ""
+    return Setting(
+        asked=f"r {lora.r}, alpha {lora.alpha:g}",
+        planned=f"{magnitude(model.adapter_parameters)} in fp32" if model else None,
+        reason=f"on {targets}{dropout}; fp32, since 16 bits would round small updates away",
+        observed=f"{magnitude(seen.trainable_parameters)} in {listing(seen.adapter_dtypes)}"
+        if seen
+        else None,
+        detail=f"{seen.trainable_tensors - seen.unmoved.count} of {seen.trainable_tensors} "
+        "tensors moved"
+        if seen
+        else "",
+    )
+
+
+def _device_map(facts: Facts) -> Setting:
+    device = facts.device
+    if device is None:
+        return Setting(asked="auto")
+    where = f"the whole model on {device.name}"
+    return Setting(
+        asked="auto",
+        planned=device.torch_name,
+        reason=f"no GPU is usable, so {where}" if device.kind == "cpu" else where,
+        observed=listing(facts.observed.devices) if facts.observed else None,
+    )
+
+
+def _distribution(facts: Facts) -> Setting:
+    seen, stray = facts.observed, facts.host.launcher_variables
+    return Setting(
+        asked="auto",
+        planned=_ONE_PROCESS,
+        reason=f"{counted(len(stray), 'launcher variable')} hidden from the worker"
+        if stray
+        else "one device needs no DDP",
+        observed=(seen.wrapper or _ONE_PROCESS) if seen else None,
+        detail="no DDP wrapper" if seen and not seen.wrapper else "",
+    )
+
+
+def _batch_size(recipe: Recipe, facts: Facts) -> Setting:
+    plan, seen = facts.plan, facts.observed
+    return Setting(
+        asked=str(recipe.batch_size),
+        planned=str(plan.batch_size) if plan else None,
+        reason=plan.reasons["batch_size"] if plan else "",
+        detail=f"heaviest split: {counted(seen.rows, 'row')} × {seen.row_length:,} tokens"
+        if seen
+        else "",
+    )
+
+
+def _max_length(recipe: Recipe, facts: Facts) -> Setting:
+    asked, data = str(recipe.max_length), facts.data
+    if data is None:
+        return Setting(asked=asked)
+    reason = "as asked"
+    if recipe.max_length == "auto":
+        fits = data.longest <= data.max_length
+        reason = "the longest row, so none is cut" if fits else "the most that the model can read"
+    return Setting(asked=asked, planned=str(data.max_length), reason=reason)
+
+
+def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
+    asked = recipe.learning_rate
+    schedule = recipe.trainer.get("lr_scheduler_type", "linear")
+    return Setting(
+        asked=asked if asked == "auto" else f"{asked:g}",
+        planned=f"{facts.plan.learning_rate:g}" if facts.plan else None,
+        reason=f"{'the usual rate for LoRA' if asked == 'auto' else 'as asked'}; "
+        f"{schedule} schedule",
+    )
+
+
+def _epochs(recipe: Recipe, facts: Facts) -> Setting:
+    asked = counted(recipe.max_steps, "update") if recipe.max_steps else f"{recipe.epochs:g}"
+    if not (plan := facts.plan):
+        return Setting(asked=asked)
+    reason = f"{counted(plan.updates, 'update')}, at {plan.updates_per_epoch:,} an epoch"
+    return Setting(
+        asked=asked,
+        planned=f"{round(plan.updates / plan.updates_per_epoch, 3):g}",
+        reason=reason + ("; `max_steps` takes the place of `epochs`" if recipe.max_steps else ""),
+    )

@@ -1,0 +1,109 @@
+"""TRL's config: ftmagic's own fields, and the user's under `trainer:` checked against it."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import trl
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from trl import SFTConfig
+
+from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
+from ftmagic.records.facts import Device, Plan, TrainerOptions
+from ftmagic.records.wording import did_you_mean
+from ftmagic.training import libraries
+
+_EVALUATIONS = 5
+_RENAMED = {"evaluation_strategy": "eval_strategy", "warmup_ratio": "warmup_steps"}
+
+
+def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOptions:
+    unknown, invalid, valid = {}, {}, {}
+    fields = _field_types()
+    for name, value in recipe.trainer.items():
+        if name in OWNED_FIELDS:
+            continue
+        if name not in fields:
+            renamed = f"It is now `{_RENAMED[name]}`." if name in _RENAMED else ""
+            unknown[name] = renamed or did_you_mean(name, fields)
+            continue
+        try:
+            valid[name] = _typed(name, value)
+            _config(scratch, device.kind, {name: valid[name]} if _stands_alone(name) else {})
+        except (ValueError, ImportError, RuntimeError) as error:
+            invalid[name] = _reason(error)
+    if not invalid:
+        try:
+            _config(scratch, device.kind, valid)
+        except (ValueError, ImportError, RuntimeError) as error:
+            invalid[""] = _reason(error)
+    return TrainerOptions(trl_version=trl.__version__, unknown=unknown, invalid=invalid)
+
+
+def build_config(recipe: Recipe, plan: Plan, scratch: Path, has_held_out: bool) -> Any:
+    fields: dict[str, Any] = {
+        "max_steps": plan.updates,
+        "learning_rate": plan.learning_rate,
+        "seed": recipe.seed,
+        "bf16": plan.precision == "bf16",
+        "fp16": plan.precision == "fp16",
+        "eval_strategy": "steps",
+        "eval_steps": math.ceil(plan.updates / _EVALUATIONS),
+        "eval_on_start": True,
+        **{name: _typed(name, value) for name, value in recipe.trainer.items()},
+    }
+    if not has_held_out:
+        fields = {name: value for name, value in fields.items() if not name.startswith("eval_")}
+    return _config(scratch, plan.device, fields)
+
+
+def _config(scratch: Path, device: str, fields: dict[str, Any]) -> Any:
+    # TRL's defaults are not relied on: it turns on bf16 and checkpointing unasked, and before
+    # transformers 5 every installed tracker is reported to.
+    return SFTConfig(
+        **{
+            "output_dir": str(scratch / "trainer"),
+            "use_cpu": device == "cpu",
+            "bf16": False,
+            "report_to": "none",
+            "max_length": None,
+            "dataset_kwargs": {"skip_prepare_dataset": True},
+            "save_strategy": "no",
+            "logging_steps": 1,
+            "logging_nan_inf_filter": False,
+            "disable_tqdm": True,
+            **libraries.checkpointing_off_field(),
+            **{name: value for name, value in fields.items() if name not in INERT_FIELDS},
+        }
+    )
+
+
+def _field_types() -> dict[str, Any]:
+    return {field.name: field.type for field in dataclasses.fields(SFTConfig) if field.init}
+
+
+def _typed(name: str, value: Any) -> Any:
+    adapter: TypeAdapter[Any] = TypeAdapter(
+        _field_types()[name], config=ConfigDict(arbitrary_types_allowed=True)
+    )
+    if value is False and name.endswith("_strategy"):
+        value = "no"  # which the recipe read as a switch
+    typed = adapter.validate_python(value)
+    if name == MICRO_BATCH_FIELD and (type(value) is not int or value < 1):
+        raise ValueError("it must be a whole number above 0")
+    if name == "label_smoothing_factor" and typed and not libraries.smooths_labels_by_update():
+        raise ValueError("before transformers 5.15 its loss depends on how an update is split")
+    # A whole number stays one: `warmup_steps: 10` is a count, and 0.1 is a share.
+    return value if type(value) is int and isinstance(typed, float) else typed
+
+
+def _stands_alone(name: str) -> bool:
+    """Whether the config can judge this field without the others."""
+    return not name.startswith(("eval_", "dataloader_"))
+
+
+def _reason(error: Exception) -> str:
+    text = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    return f"{text[:1].lower()}{text[1:500].strip().removesuffix('.')}."

@@ -1,0 +1,101 @@
+"""The device that this process trains on, and how much memory a stretch of work takes on it."""
+
+import platform
+import subprocess
+import threading
+from types import TracebackType
+from typing import Self
+
+import psutil
+import torch
+
+from ftmagic.host.survey import host_memory
+from ftmagic.records.facts import Device
+from ftmagic.training.libraries import cpu_has_bf16
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    known = (name for name, each in DTYPES.items() if each == dtype)
+    return next(known, str(dtype).removeprefix("torch."))
+
+
+def find_device() -> Device:
+    if torch.cuda.is_available():
+        free, total = torch.cuda.mem_get_info(0)
+        return Device(
+            kind="cuda",
+            name=torch.cuda.get_device_name(0),
+            capability=torch.cuda.get_device_capability(0),
+            total_bytes=total,
+            free_bytes=free,
+        )
+    total, free = host_memory()
+    if torch.backends.mps.is_available():
+        query = ["sysctl", "-n", "machdep.cpu.brand_string"]
+        chip = subprocess.run(query, capture_output=True, text=True, check=True).stdout.strip()
+        usable = torch.mps.recommended_max_memory()
+        return Device(
+            kind="mps",
+            name=chip,
+            total_bytes=usable,
+            free_bytes=min(free, usable),
+            bf16_instructions=apple_gpu_has_bf16(chip, platform.mac_ver()[0]),
+        )
+    return Device(
+        kind="cpu",
+        name=f"the CPU ({torch.get_num_threads()} threads)",
+        total_bytes=total,
+        free_bytes=free,
+        bf16_instructions=cpu_has_bf16(),
+    )
+
+
+def apple_gpu_has_bf16(chip: str, macos: str) -> bool:
+    """The M1 family emulates it, and torch allows it from macOS 14."""
+    words = chip.split()
+    return words[:1] == ["Apple"] and "M1" not in words and int(macos.partition(".")[0]) >= 14
+
+
+class PeakMemory:
+    """CUDA's allocator counts its own peak. Elsewhere a thread samples it."""
+
+    _SAMPLE_SECONDS = 0.005
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._finished = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+        self.bytes = 0
+        self.method = {"cuda": "tensors", "mps": "Metal's allocations"}.get(
+            device.type, "the whole process"
+        )
+
+    def __enter__(self) -> Self:
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+        else:
+            self._sampler.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._device.type == "cuda":
+            self.bytes = torch.cuda.max_memory_allocated(self._device)
+        else:
+            self._finished.set()
+            self._sampler.join()
+
+    def _sample(self) -> None:
+        process = psutil.Process()
+        while True:
+            on_mps = self._device.type == "mps"
+            now = torch.mps.driver_allocated_memory() if on_mps else process.memory_info().rss
+            self.bytes = max(self.bytes, now)
+            if self._finished.wait(self._SAMPLE_SECONDS):
+                return

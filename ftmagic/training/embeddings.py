@@ -1,0 +1,45 @@
+"""Special tokens that a base model's pretraining never touched."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ftmagic.records.facts import Embeddings
+
+_NEAR_ZERO = 1e-2
+_SAME_DIRECTION = 0.9999
+_SLICE_ROWS = 8192
+
+
+@torch.no_grad()
+def inspect_embeddings(model: Any, special_tokens: Mapping[int, str]) -> Embeddings:
+    """An untrained row is still zero, or is one of many that were all pushed the same way."""
+    ids = list(special_tokens)
+    untrained = torch.zeros(len(ids), dtype=torch.bool)
+    if ids:
+        inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        untrained = _near_zero(inputs, ids) | _have_twins(outputs, ids)
+        # `padding_idx` zeroes one row on purpose, and that token is often also the stop token.
+        padding = model.get_input_embeddings().padding_idx
+        untrained &= torch.tensor([index != padding for index in ids])
+    flagged = zip(special_tokens.values(), untrained.tolist(), strict=True)
+    return Embeddings(untrained=[text for text, is_untrained in flagged if is_untrained])
+
+
+def _near_zero(weight: torch.Tensor, ids: list[int]) -> torch.Tensor:
+    norms = torch.cat([rows.float().norm(dim=1) for rows in weight.split(_SLICE_ROWS)])
+    return torch.lt(norms[ids], _NEAR_ZERO * norms.median()).cpu()
+
+
+def _have_twins(weight: torch.Tensor, ids: list[int]) -> torch.Tensor:
+    unit = torch.nn.functional.normalize
+    used = unit(weight[ids].float(), dim=1)
+    alike = torch.stack(
+        [
+            (used @ unit(rows.float(), dim=1).T > _SAME_DIRECTION).sum(dim=1)
+            for rows in weight.split(_SLICE_ROWS)
+        ]
+    )
+    # Itself and one more is a copy made on purpose, as when a new token starts from an old one.
+    return (alike.sum(dim=0) > 2).cpu()

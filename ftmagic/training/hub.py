@@ -1,0 +1,151 @@
+"""A model's files on local disk: its config and tokenizer first, its weights only when needed."""
+
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from ftmagic.host.secrets import scrubbed
+from ftmagic.recipe.places import model_folder
+from ftmagic.records.errors import FtmagicError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py"]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_POLL_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    commit: str | None = None
+    """None for a local folder."""
+    endpoint: str | None = None
+
+
+def fetch_description(name: str, revision: str | None, endpoint: str | None) -> ModelFiles:
+    if folder := model_folder(name):
+        files = ModelFiles(name, Path(folder))
+    else:
+        with _explained(name, revision, endpoint):
+            snapshot = hub.snapshot_download(
+                name,
+                revision=revision,
+                endpoint=endpoint,
+                allow_patterns=_SMALL_FILES,
+                ignore_patterns=["*/*"],
+            )
+        files = ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint)
+    if not (files.folder / "config.json").exists():
+        raise FtmagicError(
+            f"`{name}` has no `config.json`, so it is not a whole transformers model.",
+            "Name the original model, not a GGUF file or an adapter for it.",
+            id="model-unusable",
+        )
+    return files
+
+
+def fetch_weights(files: ModelFiles, progress: Callable[[int, int | None], None]) -> None:
+    """Download what the cache lacks, beside the description."""
+    if files.commit is None:
+        return
+    with _explained(files.name, files.commit, files.endpoint):
+        missing = [name for name in _weight_names(files) if not (files.folder / name).exists()]
+        if not missing:
+            return
+        total = sum(_size(files, name) for name in missing) or None
+        repository = files.folder.parent.parent
+        before = _bytes_under(repository)
+        with ThreadPoolExecutor(max_workers=4) as pool:
+            downloads = [
+                pool.submit(
+                    hub.hf_hub_download,
+                    files.name,
+                    name,
+                    revision=files.commit,
+                    endpoint=files.endpoint,
+                )
+                for name in missing
+            ]
+            progress(0, total)
+            # The cache is watched because the Hub client's own bars differ by version.
+            while wait(downloads, _POLL_SECONDS).not_done:
+                progress(_bytes_under(repository) - before, total)
+        for download in downloads:
+            download.result()
+
+
+def fetch_again(name: str, commit: str | None, endpoint: str | None) -> ModelFiles:
+    """The files that a run was trained on. Where they are cached, the Hub is not asked."""
+    cached = hub.try_to_load_from_cache(name, "config.json", revision=commit) if commit else None
+    if isinstance(cached, str):
+        files = ModelFiles(name, Path(cached).parent, commit, endpoint)
+    else:
+        files = fetch_description(name, commit, endpoint)
+    fetch_weights(files, lambda done, total: None)
+    return files
+
+
+def _weight_names(files: ModelFiles) -> list[str]:
+    """Only those that transformers would read: repositories often hold other formats too."""
+    for name in _WEIGHT_FILES:
+        if (index := files.folder / f"{name}.index.json").exists():
+            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if (files.folder / name).exists():
+            return [name]
+    for name in _WEIGHT_FILES:
+        with suppress(errors.EntryNotFoundError):
+            _size(files, name)
+            return [name]
+    raise FtmagicError(
+        f"`{files.name}` has no weights that transformers reads.",
+        "Choose a model with `model.safetensors`.",
+        id="model-unusable",
+    )
+
+
+def _size(files: ModelFiles, name: str) -> int:
+    url = hub.hf_hub_url(files.name, name, revision=files.commit, endpoint=files.endpoint)
+    return int(hub.get_hf_file_metadata(url, endpoint=files.endpoint).size or 0)
+
+
+def _bytes_under(repository: Path) -> int:
+    total = 0
+    for path in repository.glob("blobs/*"):
+        with suppress(FileNotFoundError):  # a finished download is renamed
+            total += path.stat().st_size
+    return total
+
+
+@contextmanager
+def _explained(name: str, revision: str | None, endpoint: str | None) -> Iterator[None]:
+    address = scrubbed(endpoint or hub.constants.ENDPOINT)
+    sign_in = "set `HF_TOKEN` to a token that may read it"
+    try:
+        yield
+    except FtmagicError:
+        raise
+    except errors.GatedRepoError:
+        fix = f"Accept its terms on its page, and {sign_in}."
+        raise FtmagicError(f"`{name}` is gated.", fix, id="gated-model") from None
+    except errors.RevisionNotFoundError:
+        fix = "Give a branch, tag or commit that it has, or remove `revision`."
+        message = f"`{name}` has no revision `{revision}`."
+        raise FtmagicError(message, fix, id="model-unavailable") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        message = f"`{name}` is neither a folder here nor a model on {address}."
+        fix = f"Check the spelling, `owner/name`. If it is private, {sign_in}."
+        raise FtmagicError(message, fix, id="model-unavailable") from None
+    except Exception as error:  # the client's HTTP library, and so its errors, differ by version
+        raise FtmagicError(
+            f"`{name}` could not be downloaded from {address}, and is not whole in the cache.",
+            "Check the name, the connection and the disk's space; or set `hub_endpoint` to a "
+            "mirror; or give a folder as `model`.",
+            id="model-unavailable",
+            evidence=scrubbed(f"{type(error).__name__}: {error.__cause__ or error}")[:600],
+        ) from None

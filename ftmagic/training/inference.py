@@ -1,0 +1,123 @@
+"""Using a run's result, in the user's own process."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
+from ftmagic.data.table import BadRow
+from ftmagic.data.turns import message, read_turns
+from ftmagic.planning.precision import best_precision, can_run
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import DataError
+from ftmagic.records.facts import Data, Facts
+from ftmagic.training import hub
+from ftmagic.training.device import find_device
+from ftmagic.training.loading import load_base
+from ftmagic.training.saving import greedy_config
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+_BATCH_PROMPTS = 16
+_FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
+
+
+@dataclass
+class Tuned:
+    model: Any
+    tokenizer: Any
+    system: str | None
+    data: Data
+    context: int | None
+
+    def generate(self, prompts: Sequence[Prompt], max_new_tokens: int | None) -> list[str]:
+        if max_new_tokens is None:
+            answer = self.data.longest_answer
+            max_new_tokens = max(_FEWEST_NEW_TOKENS, 2 * answer) if answer else _TEXT_NEW_TOKENS
+        encoded = [self._encode(prompt, number) for number, prompt in enumerate(prompts)]
+        by_length = sorted(range(len(encoded)), key=lambda index: -len(encoded[index]))
+        answers: dict[int, str] = {}
+        while by_length:
+            longest = len(encoded[by_length[0]])
+            room = min(max_new_tokens, (self.context or longest + max_new_tokens) - longest)
+            # A prompt that leaves less room than was asked for must not cut others short.
+            size = _BATCH_PROMPTS if room == max_new_tokens else 1
+            batch, by_length = by_length[:size], by_length[size:]
+            answers |= zip(batch, self._continue([encoded[i] for i in batch], room), strict=True)
+        return [answers[index] for index in range(len(encoded))]
+
+    def _encode(self, prompt: Prompt, number: int) -> list[int]:
+        if isinstance(prompt, str) and not self.data.conversations:
+            text, opening = prompt, opening_ids(self.tokenizer)
+        else:
+            chat = ChatFormat(self.tokenizer, self.data.template, self.system)
+            try:
+                is_text = isinstance(prompt, str)
+                turns = [message("user", str(prompt))] if is_text else read_turns(prompt, "it")
+                text, opening = chat.prompt(turns), []
+            except BadRow as fault:
+                raise DataError(f"Prompt {number}: {fault.cause}", fault.fix) from None
+            except TemplateRejects as error:
+                cause = f"The chat template refuses prompt {number}: {error}"
+                raise DataError(cause, "Order its turns as the template asks.") from None
+        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = ids if ids[:1] == opening else opening + ids
+        if self.context and len(ids) >= self.context:
+            cause = (
+                f"Prompt {number} has {len(ids):,} tokens, and the model reads {self.context:,}."
+            )
+            raise DataError(cause, "Shorten it.")
+        return ids or [self.tokenizer.eos_token_id]
+
+    @torch.no_grad()
+    def _continue(self, prompts: list[list[int]], new_tokens: int) -> list[str]:
+        width = max(map(len, prompts))
+        padded = [[self.tokenizer.pad_token_id] * (width - len(ids)) + ids for ids in prompts]
+        mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
+        output = self.model.generate(
+            input_ids=torch.tensor(padded, device=self.model.device),
+            attention_mask=torch.tensor(mask, device=self.model.device),
+            max_new_tokens=new_tokens,
+        )
+        return [self._decode(ids) for ids in output[:, width:].tolist()]
+
+    def _decode(self, ids: list[int]) -> str:
+        stops = self.data.template.stop_ids
+        end = next((position for position, token in enumerate(ids) if token in stops), len(ids))
+        text: str = self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        # Templates put a space or a line break before an answer; a plain text's is its own.
+        return text.strip() if self.data.conversations else text
+
+
+def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
+    """The base exactly as it was trained on, where this device can run that, and the adapter."""
+    assert facts.model
+    assert facts.plan
+    assert facts.data
+    device, precision = find_device(), facts.plan.precision
+    files = hub.fetch_again(recipe.model, facts.model.commit, recipe.hub_endpoint)
+    base = load_base(
+        files,
+        device=device.torch_name,
+        precision=precision if can_run(precision, device) else best_precision(device)[0],
+        quantization=facts.plan.quantization,
+        trust_remote_code=recipe.trust_remote_code,
+    )
+    tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=recipe.trust_remote_code)
+    base.generation_config = greedy_config(tokenizer, facts.data.template)
+    model = PeftModel.from_pretrained(base, str(adapter)).eval()
+    return Tuned(model, tokenizer, recipe.system, facts.data, facts.model.context)
+
+
+def return_freed_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()

@@ -1,0 +1,94 @@
+"""Where library versions differ, and every private name that ftmagic relies on."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import logging as transformers_logging
+
+
+def import_bitsandbytes() -> Any:
+    # On AVX512-BF16 CPUs the import asks the Hub for an inference kernel, and warns when it is
+    # refused. `keep_4bit_layout` means that the kernel is never called.
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        import bitsandbytes
+    finally:
+        logger.disabled = was_disabled
+    return bitsandbytes
+
+
+def keep_4bit_layout(model: torch.nn.Module) -> None:
+    """Stop bitsandbytes from repacking weights at the first forward pass in eval mode.
+
+    It does so on AVX512-BF16 CPUs, for a kernel without a backward pass. After one evaluation,
+    gradients would no longer flow through the frozen layers, and nothing would say so.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+def cpu_has_bf16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        flags = torch.cpu.get_capabilities()
+        has_instructions = any(flags.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    else:
+        has_instructions = torch.cpu._is_avx512_bf16_supported()
+    # Without oneDNN, as on a Mac, torch does not use the instructions.
+    return has_instructions and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
+
+def checkpointing_off_field() -> dict[str, bool]:
+    """The config's switch, under the name that this transformers reads."""
+    renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    return {"activation_checkpointing" if renamed else "gradient_checkpointing": False}
+
+
+def enable_checkpointing(model: Any) -> None:
+    # Always spelt out: where the key is missing, torch falls back to the reentrant kind.
+    options = {"use_reentrant": False}
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable(activation_checkpointing_kwargs=options)
+    else:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+
+
+def smooths_labels_by_update() -> bool:
+    """Before 5.15, label smoothing divides by a micro-batch's tokens, and not the update's."""
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 15)
+
+
+def detach_trl_metrics(trainer: Any) -> None:
+    """Give a shallow copy of a TRL trainer its own running metrics."""
+    if hasattr(trainer, "_metrics"):
+        trainer._metrics = copy.deepcopy(trainer._metrics)
+
+
+@contextmanager
+def loading_progress(report: Callable[[int, int], None]) -> Iterator[None]:
+    """Take the place of the bar that transformers draws. Version 4 has no hook, and no bar."""
+    if not hasattr(transformers_logging, "set_tqdm_hook"):
+        yield
+        return
+
+    def reporting(items: Any) -> Iterable[Any]:
+        for done, item in enumerate(items):
+            report(done, len(items))
+            yield item
+
+    def hook(make_bar: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if args and options.get("desc") == "Loading weights":
+            return reporting(args[0])
+        return make_bar(*args, **options)
+
+    previous = transformers_logging.set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)

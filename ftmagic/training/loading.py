@@ -1,0 +1,85 @@
+"""Weights onto the one device, and adapters onto the weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from peft import LoraConfig, get_peft_model
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
+
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.facts import Precision, Quantization
+from ftmagic.training import libraries
+from ftmagic.training.architecture import decoder_layers, linear_layers
+from ftmagic.training.device import DTYPES
+from ftmagic.training.hub import ModelFiles
+
+
+def load_base(
+    files: ModelFiles,
+    *,
+    device: str,
+    precision: Precision,
+    quantization: Quantization,
+    trust_remote_code: bool,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Any:
+    """Not `prepare_model_for_kbit_training`: it would widen embeddings and the head to fp32."""
+    libraries.import_bitsandbytes()
+    options = {}
+    if quantization == "4bit":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=DTYPES[precision],
+        )
+    try:
+        with libraries.loading_progress(progress):
+            model = AutoModelForCausalLM.from_pretrained(
+                files.folder,
+                dtype=DTYPES[precision],
+                # Never "auto", which spills to the CPU or the disk when memory is short.
+                device_map={"": device},
+                trust_remote_code=trust_remote_code,
+                **options,
+            )
+    except (OSError, SafetensorError) as error:
+        raise FtmagicError(
+            f"The weights of `{files.name}` are missing or damaged.",
+            f"Copy or download them again, into `{files.folder}`.",
+            id="model-unusable",
+            evidence=str(error)[:400],
+        ) from None
+    libraries.keep_4bit_layout(model)
+    # The adapter records this, and a cache path would mean nothing on another machine.
+    model.name_or_path = model.config.name_or_path = files.name
+    return model
+
+
+def attach_adapters(model: Any, recipe: Recipe) -> Any:
+    lora = recipe.lora
+    set_seed(recipe.seed)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules="all-linear" if lora.all_linear else list(lora.targets),
+        # GPT-2 stores its weights transposed, unless 4-bit loading has replaced those layers.
+        fan_in_fan_out=any(hasattr(module, "nf") for module in linear_layers(model).values()),
+    )
+    return get_peft_model(model, config, revision=recipe.revision)
+
+
+def checkpoint_layers(model: Any, chosen: Sequence[int]) -> None:
+    """Set on the model itself: the trainer's own switch would overwrite a choice of layers."""
+    if not chosen:
+        return
+    libraries.enable_checkpointing(model)
+    for index, layer in enumerate(decoder_layers(model)):
+        if index not in chosen:
+            for module in layer.modules():
+                if hasattr(module, "gradient_checkpointing"):
+                    module.gradient_checkpointing = False  # type: ignore[assignment]

@@ -1,0 +1,3 @@
+from ftmagic.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,90 @@
+"""`plan`, `check` and `train`: one flow, stopped at three points."""
+
+import re
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from ftmagic.api.report import Report
+from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, variable_for
+from ftmagic.host.storage import default_output
+from ftmagic.host.survey import survey_host
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.events import Goal, RunState
+from ftmagic.records.facts import Facts
+from ftmagic.runs.follow import run_worker
+from ftmagic.runs.launch import worker_environment
+from ftmagic.runs.start import create_run, first_preflight
+from ftmagic.views.live import LiveView, view_for_here
+
+
+def plan(recipe: Recipe) -> Report:
+    """Decide everything that can be decided before any weights are downloaded.
+
+    An error finding does not raise: look at `report.ok`.
+    """
+    return _report(recipe, "plan")
+
+
+def check(recipe: Recipe) -> Report:
+    """Load the model and run the trial step, but do not train.
+
+    An error finding does not raise: look at `report.ok`.
+    """
+    return _report(recipe, "check")
+
+
+def train(recipe: Recipe, name: str = "run") -> Run:
+    """Show the panel, train, and return the run. Raises `RunError` if it is refused or fails."""
+    run = carry_out(recipe, "train", name, view_for_here(variable_for(name), keeps_panel=True))
+    assert isinstance(run, Run)
+    return run
+
+
+def _report(recipe: Recipe, goal: Goal) -> Report:
+    try:
+        report = carry_out(recipe, goal, "run", view_for_here(None, keeps_panel=False))
+    except RunError as error:
+        report = error.result
+    assert isinstance(report, Report)
+    return report
+
+
+def carry_out(recipe: Recipe, goal: Goal, name: str, view: LiveView) -> Run | Report:
+    """What the functions, the magic and the CLI share. Its errors carry the `result`."""
+    _refuse_bad_arguments(recipe, name)
+    host = survey_host()
+    state = RunState(name, goal, recipe.model, first_preflight(recipe, Facts(host=host)))
+    with ExitStack() as stack:
+        stack.callback(view.close, state)
+        if goal != "train":
+            output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
+        elif recipe.output:
+            output = Path(recipe.output).expanduser().absolute()
+        else:
+            output = default_output(host.runtime.name)
+        attempt = create_run(recipe, output, state, view.show)
+        view.folder = attempt.run.path
+        release_held_model()
+        environ = worker_environment(host.runtime.name, recipe.hub_endpoint)
+        interrupted = run_worker(attempt, environ, state, view.show)
+    result = Run(attempt, state) if goal == "train" else Report(state)
+    if interrupted or state.status == "stopped":
+        raise Interrupted(result)
+    if state.errors:
+        raise RunError(result)
+    return result
+
+
+def _refuse_bad_arguments(recipe: object, name: str) -> None:
+    if not isinstance(recipe, Recipe):
+        raise FtmagicError(
+            f"A `Recipe` is needed here, not a {type(recipe).__name__}.",
+            "Make one with `Recipe(model=..., data=...)` or `Recipe.from_yaml(text_or_path)`.",
+        )
+    if not re.fullmatch(r"\w[\w.-]{0,79}", name):
+        raise FtmagicError(
+            f"`{name}` cannot name a run, because the name is also a folder's.",
+            "Use up to 80 letters, digits, `_`, `-` and `.`.",
+        )

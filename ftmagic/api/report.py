@@ -1,0 +1,49 @@
+"""`Report`: the preflight panel as an object."""
+
+from typing import Any
+
+from ftmagic.host.survey import survey_host
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.events import Ended, Preflight, RunState, Setting
+from ftmagic.records.facts import Facts
+from ftmagic.records.findings import Finding
+from ftmagic.records.report import passed, report_dict
+from ftmagic.views.html import panel_html
+from ftmagic.views.panel import build_panel
+from ftmagic.views.text import panel_text
+
+
+class Report:
+    """What was asked, planned and observed, and what the checks found."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+
+    @property
+    def ok(self) -> bool:
+        """Whether the checks ran to their end without an error."""
+        return passed(self._state)
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        return dict(self._state.preflight.settings)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._state.findings
+
+    def to_dict(self) -> dict[str, Any]:
+        return report_dict(self._state)
+
+    def __repr__(self) -> str:
+        return panel_text(build_panel(self._state))
+
+    def _repr_html_(self) -> str:
+        return panel_html(build_panel(self._state))
+
+
+def failure_report(error: FtmagicError) -> Report:
+    """For a recipe or data that was refused before there was a run to report on."""
+    preflight = Preflight(facts=Facts(host=survey_host()), settings={}, findings=[])
+    ended = Ended(status="failed", failures=error.findings)
+    return Report(RunState("", "plan", "", preflight, ended=ended))

@@ -1,0 +1,148 @@
+"""The `ftmagic` command."""
+
+import argparse
+import io
+import json
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ftmagic
+from ftmagic.api.finetune import carry_out
+from ftmagic.api.report import Report, failure_report
+from ftmagic.api.run import Interrupted, Run, RunError
+from ftmagic.data.layout import UnclearColumns
+from ftmagic.data.rows import SourceRows
+from ftmagic.data.snapshot import encoded
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.views.data import describe_source
+from ftmagic.views.live import TerminalView
+
+_FAILED, _INTERRUPTED = 1, 130
+_GOALS = {
+    "plan": "decide everything that needs no weights",
+    "check": "load the model and run the trial step",
+    "train": "check, then train",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(
+                encoding="utf-8"
+            )  # a pipe on Windows would refuse the panel's glyphs
+    try:
+        arguments.action(arguments)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except FtmagicError as error:
+        print(f"ftmagic: {error}", file=sys.stderr)
+        return _FAILED
+    except BrokenPipeError:  # as from `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("ftmagic", description="Fine-tune a language model.")
+    parser.add_argument("--version", action="version", version=ftmagic.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for goal, help in _GOALS.items():
+        command = commands.add_parser(goal, help=help, description=help)
+        command.add_argument("recipe", type=Path, help="a YAML file")
+        command.add_argument("--json", action="store_true", help="print the report as one object")
+        command.set_defaults(action=_carry_out, name="run")
+        if goal == "train":
+            command.add_argument("--name", default="run", help="the run's name (default: run)")
+
+    data = commands.add_parser("data", help="print a source's rows as they are understood")
+    data.add_argument("source", metavar="FILE", help="a file, a folder, a glob or a Hub id")
+    data.add_argument(
+        "--column", action="append", default=[], type=_role_and_name, metavar="ROLE=NAME",
+        help="as `columns` in a recipe; give it once for each role",
+    )  # fmt: skip
+    for option in ("encoding", "limit"):
+        data.add_argument(f"--{option}", help="as in a recipe's `data`")
+    data.set_defaults(action=_print_rows)
+
+    env = commands.add_parser("env", help="describe this host")
+    env.add_argument("--json", action="store_true", help="print one object")
+    env.set_defaults(action=_print_environment)
+
+    demo = commands.add_parser("demo", help="tune a small model on a bundled task")
+    demo.add_argument("--output", help="the folder that keeps the run")
+    demo.set_defaults(action=_demo)
+    return parser
+
+
+def _role_and_name(text: str) -> tuple[str, str]:
+    role, equals, name = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("write ROLE=NAME, such as prompt=question")
+    return role, name
+
+
+def _carry_out(arguments: argparse.Namespace) -> None:
+    view = TerminalView(None, True, results=sys.stderr if arguments.json else sys.stdout)
+    result: Run | Report | FtmagicError | None = None
+    try:
+        recipe = Recipe.from_yaml(arguments.recipe)
+        result = carry_out(recipe, arguments.command, arguments.name, view)
+    except (RunError, Interrupted) as error:
+        result = error.result
+        raise
+    except FtmagicError as error:
+        result = error
+        raise
+    finally:
+        if arguments.json and result is not None:
+            print(json.dumps(_as_json(result, arguments.command == "train"), indent=2))
+
+
+def _as_json(result: Run | Report | FtmagicError, trains: bool) -> dict[str, Any]:
+    outcome = {"status": "failed", "adapter": None, "path": None, "resumed_from": None}
+    if isinstance(result, FtmagicError):
+        report = failure_report(result)
+    elif isinstance(result, Run):
+        report = result.report
+        outcome |= {"status": result.status, "path": str(result.path)}
+        with suppress(FtmagicError):
+            outcome["adapter"] = str(result.adapter)
+    else:
+        report = result
+    return report.to_dict() | (outcome if trains else {})
+
+
+def _print_rows(arguments: argparse.Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("source", "encoding", "limit")}
+    # A recipe validates the options, in the words that its own mistakes have.
+    recipe = Recipe(model="unused", data=options, columns=dict(arguments.column) or None)
+    rows = SourceRows(recipe.data[0], recipe.columns)
+    try:
+        for place, row in rows:
+            sys.stdout.buffer.write(encoded(row, place))
+    except UnclearColumns as error:
+        flags = shlex.join(
+            word for role, name in error.guess.items() for word in ("--column", f"{role}={name}")
+        )
+        raise FtmagicError(str(error), f"For this command, that is `{flags}`.") from None
+    sys.stdout.flush()
+    print(describe_source(rows.summary()), file=sys.stderr)
+
+
+def _print_environment(arguments: argparse.Namespace) -> None:
+    host = ftmagic.environment()
+    print(json.dumps(host.to_dict(), indent=2) if arguments.json else host)
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from ftmagic.demo.show import show_demo
+
+    show_demo(arguments.output)

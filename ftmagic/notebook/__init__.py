@@ -1,0 +1,1 @@
+"""The magics: parse, call the API, display."""

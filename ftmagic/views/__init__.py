@@ -1,0 +1,1 @@
+"""Reports and runs as HTML and as text."""

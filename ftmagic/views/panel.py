@@ -1,0 +1,205 @@
+"""What the preflight panel says. The HTML and the text forms both lay out this."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ftmagic.records.events import RunState, Setting, Stage
+from ftmagic.records.facts import Facts, Runtime
+from ftmagic.records.findings import Finding
+from ftmagic.records.report import passed
+from ftmagic.records.wording import counted, listing, magnitude, size
+from ftmagic.views.data import DataSection, data_section
+
+Tone = Literal["ok", "warning", "error", "busy", "quiet"]
+
+LEVEL_WORDS = {
+    "error": "Error",
+    "warning": "Warning",
+    "fixed": "Fixed",
+    "ok": "Passed",
+    "not_checked": "Not checked",
+}
+_STAGE_WORDS = {
+    "reading": "Reading the data",
+    "starting": "Starting a fresh worker",
+    "inspecting": "Reading the model's config",
+    "tokenizing": "Tokenizing",
+    "downloading": "Downloading the weights",
+    "loading": "Loading the model",
+    "trial": "Running the trial step",
+}
+_SETTING_WORDS = {
+    "lora": "Adapters",
+    "device_map": "Device",
+    "batch_size": "Rows per update",
+    "max_length": "Longest row",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Tone
+    word: str
+    sentence: str
+    share: float | None = None
+    """How far along a busy stage is, where that is known."""
+
+
+@dataclass(frozen=True)
+class SettingRow:
+    label: str
+    setting: Setting
+    observed: str
+    match: Literal["same", "differs", "unknown"]
+
+
+@dataclass(frozen=True)
+class Strip:
+    recomputes: list[bool]
+    caption: str
+
+
+@dataclass(frozen=True)
+class MemoryBar:
+    used: int
+    limit: int
+    headline: str
+    parts: str
+
+
+@dataclass(frozen=True)
+class Panel:
+    verdict: Verdict
+    subject: str
+    runtime_evidence: str
+    settings: list[SettingRow]
+    strip: Strip | None
+    memory: MemoryBar | None
+    data: DataSection | None
+    notable: list[Finding]
+    passed: list[Finding]
+    not_checked: list[Finding]
+
+
+def build_panel(state: RunState) -> Panel:
+    facts, findings = state.facts, state.findings
+    is_busy = not state.ended and not state.training_began
+
+    def at(*levels: str) -> list[Finding]:
+        return [finding for level in levels for finding in findings if finding.level == level]
+
+    return Panel(
+        verdict=_busy(state.stage) if is_busy else _verdict(state),
+        subject=_subject(state),
+        runtime_evidence=listing(facts.host.runtime.evidence),
+        settings=[_row(name, each, is_busy) for name, each in state.preflight.settings.items()],
+        strip=_strip(facts),
+        memory=_memory(facts),
+        data=data_section(facts),
+        notable=at("error", "warning", "fixed"),
+        passed=at("ok"),
+        not_checked=[] if is_busy else at("not_checked"),
+    )
+
+
+def runtime_words(runtime: Runtime) -> str:
+    if runtime.name == "local":
+        return "local"
+    mode = {True: "job", False: "interactive", None: None}[runtime.job]
+    name = " ".join(filter(None, (runtime.name.capitalize(), runtime.version)))
+    return f"{name} ({details})" if (details := _joined(runtime.variant, mode, by=", ")) else name
+
+
+def stage_words(stage: Stage) -> str:
+    return _STAGE_WORDS.get(stage.name, "")
+
+
+def _joined(*parts: str | None, by: str = " · ") -> str:
+    return by.join(filter(None, parts))
+
+
+def _busy(stage: Stage) -> Verdict:
+    extent = ""
+    if stage.name == "downloading":
+        extent = _joined(size(stage.done), size(stage.total) if stage.total else None, by=" of ")
+    elif stage.total:
+        unit = {"tokenizing": "rows", "loading": "tensors", "trial": "steps"}[stage.name]
+        extent = f"{stage.done:,} of {stage.total:,} {unit}"
+    elif stage.done:
+        extent = counted(stage.done, "row")
+    share = min(stage.done / stage.total, 1) if stage.total else None
+    return Verdict("busy", "Checking", _joined(stage_words(stage), extent, by=": ") + "…", share)
+
+
+def _verdict(state: RunState) -> Verdict:
+    if errors := state.errors:
+        if state.training_began:
+            return Verdict("error", "Failed", "The trial step passed, but training then failed.")
+        verb = "stands" if len(errors) == 1 else "stand"
+        sentence = f"{counted(len(errors), 'error')} {verb} in the way. Nothing was trained."
+        return Verdict("error", "Will not work", sentence)
+    if not passed(state):
+        return Verdict("quiet", "Stopped", "The checks were interrupted. Nothing was trained.")
+    warnings = sum(f.level == "warning" and not f.ignored for f in state.findings)
+    ignored = sum(f.ignored for f in state.findings)
+    fixed = sum(f.level == "fixed" for f in state.findings)
+    counts = _joined(
+        counted(warnings, "warning") if warnings else None,
+        f"{counted(fixed, 'problem')} fixed" if fixed else None,
+        f"{counted(ignored, 'finding')} ignored" if ignored else None,
+        by=", ",
+    )
+    if state.facts.observed:
+        word, sentence = "Ready", "Two trial steps ran, and the adapters learn."
+    else:
+        word, sentence = "Planned", "No weights were loaded, so nothing is observed yet."
+    tone: Tone = "warning" if warnings else "ok" if state.facts.observed else "quiet"
+    return Verdict(tone, word, f"{sentence} {counts}." if counts else sentence)
+
+
+def _subject(state: RunState) -> str:
+    model, device = state.facts.model, state.facts.device
+    return _joined(
+        state.model,
+        f"{magnitude(model.parameters)} parameters" if model else None,
+        device.name.removeprefix("the ") if device else None,
+        runtime_words(state.facts.host.runtime),
+    )
+
+
+def _row(name: str, setting: Setting, is_busy: bool) -> SettingRow:
+    label = _SETTING_WORDS.get(name) or name.replace("_", " ").capitalize()
+    if setting.observed is not None:
+        is_same = setting.observed == setting.planned
+        return SettingRow(label, setting, setting.observed, "same" if is_same else "differs")
+    if name in ("batch_size", "max_length", "learning_rate", "epochs"):
+        return SettingRow(label, setting, "", "unknown")  # a trial cannot show these
+    return SettingRow(label, setting, "…" if is_busy else "not checked", "unknown")
+
+
+def _strip(facts: Facts) -> Strip | None:
+    if facts.observed:
+        chosen, layers, kind = facts.observed.recomputed, facts.observed.layers, "observed"
+    elif facts.plan and facts.model:
+        chosen, layers, kind = facts.plan.checkpointed, facts.model.layers, "planned"
+    else:
+        return None
+    caption = f"{len(chosen)} of {layers} recompute ({kind})"
+    return Strip([index in chosen for index in range(layers)], caption)
+
+
+def _memory(facts: Facts) -> MemoryBar | None:
+    if not facts.plan:
+        return None
+    memory, seen = facts.plan.memory, facts.observed
+    parts = ", ".join(f"{name} {size(count)}" for name, count in memory.by_component.items())
+    free, estimate = f"{size(memory.limit_bytes)} free", size(memory.predicted_bytes)
+    if seen:
+        headline = (
+            f"{size(seen.peak_bytes)} at the peak of the trial ({seen.peak_method}), of {free}"
+        )
+        return MemoryBar(
+            seen.peak_bytes, memory.limit_bytes, headline, f"Rough estimate {estimate}: {parts}"
+        )
+    headline = f"roughly {estimate} (estimated), of {free}"
+    return MemoryBar(memory.predicted_bytes, memory.limit_bytes, headline, parts)

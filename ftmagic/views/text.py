@@ -1,0 +1,121 @@
+"""The same views as plain text, for terminals, logs and front ends without HTML."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from ftmagic.records.facts import Host, Preview
+from ftmagic.records.findings import Finding
+from ftmagic.records.wording import counted, listing
+from ftmagic.views.data import DataSection
+from ftmagic.views.host import host_rows
+from ftmagic.views.panel import LEVEL_WORDS, Panel, Verdict
+from ftmagic.views.progress import Progress
+
+_WIDTH = 100
+_LABEL = 13
+# From a row or a column's name, these could move the cursor or recolour a terminal.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def verdict_text(verdict: Verdict) -> str:
+    return f"{verdict.word.upper()}  {verdict.sentence}"
+
+
+def panel_text(panel: Panel) -> str:
+    lines = [verdict_text(panel.verdict), panel.subject, "", *_settings(panel), ""]
+    if strip := panel.strip:
+        squares = "".join("■" if on else "□" for on in strip.recomputes)
+        lines += _labelled("Layers", f"{squares} {strip.caption}")
+    if memory := panel.memory:
+        lines += _labelled("Memory", memory.headline, memory.parts)
+    if panel.data:
+        lines += _data(panel.data)
+    lines.append("")
+    for finding in panel.notable:
+        lines += _finding(finding)
+    lines += _labelled("Passed", counted(len(panel.passed), "check"))
+    if panel.not_checked:
+        lines += _labelled("Not checked", listing((f.id for f in panel.not_checked), most=50))
+    return _safe(lines)
+
+
+def progress_line(progress: Progress) -> str:
+    return " · ".join(filter(None, (verdict_text(progress.verdict), progress.losses)))
+
+
+def progress_text(progress: Progress) -> str:
+    lines = [verdict_text(progress.verdict)]
+    if progress.losses:
+        curve = "".join(bar.glyph for bar in progress.curve)
+        lines += _labelled("Learning", f"{curve} {progress.losses}".strip())
+    if progress.adapter:
+        lines.append(f"{'Adapter':<{_LABEL}}{progress.adapter}")  # unwrapped, for copying
+        lines += _labelled("Next", *(f"{code}  # {why}" for code, why in progress.next_steps))
+    return _safe(lines)
+
+
+def host_text(host: Host) -> str:
+    return _safe(line for label, value in host_rows(host) for line in _labelled(label, value))
+
+
+def _safe(lines: Iterable[str]) -> str:
+    return _CONTROL.sub("\ufffd", "\n".join(line.rstrip() for line in lines))
+
+
+def _labelled(label: str, *paragraphs: str) -> list[str]:
+    wrapped = [
+        line
+        for paragraph in paragraphs
+        for source_line in paragraph.split("\n")
+        for line in textwrap.wrap(
+            source_line, _WIDTH - _LABEL, break_long_words=False, break_on_hyphens=False
+        )
+    ]
+    return [f"{'' if index else label:<{_LABEL}}{line}" for index, line in enumerate(wrapped)]
+
+
+def _settings(panel: Panel) -> Iterator[str]:
+    table: list[Sequence[str]] = [("Setting", "Asked", "Planned", "Observed")]
+    notes = ["Why"]
+    for row in panel.settings:
+        observed = row.observed + (" (differs)" if row.match == "differs" else "")
+        table.append((row.label, row.setting.asked, row.setting.planned or "–", observed))
+        seen = f" (seen: {row.setting.detail})" if row.setting.detail else ""
+        notes.append(row.setting.reason + seen)
+    widths = [max(len(cells[column]) for cells in table) + 2 for column in range(4)]
+    for cells, note in zip(table, notes, strict=True):
+        left = "".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
+        for line in textwrap.wrap(note, max(_WIDTH - len(left), 36)) or [""]:
+            yield left + line
+            left = " " * len(left)
+
+
+def _data(data: DataSection) -> list[str]:
+    lines = _labelled("Data", data.headline, *data.notes)
+    if lengths := data.lengths:
+        glyphs = (
+            ("|" if index == lengths.cut_before else "") + bar.glyph
+            for index, bar in enumerate(lengths.bars)
+        )
+        lines += _labelled("Lengths", f"{''.join(glyphs)} {lengths.caption}")
+    if data.previews:
+        intro = "As the model sees them; it learns what stands in ⟦ ⟧."
+        lines += _labelled("Rows", intro, *map(_preview, data.previews))
+    return lines
+
+
+def _preview(row: Preview) -> str:
+    text = "".join(f"⟦{piece.text}⟧" if piece.trained else piece.text for piece in row.pieces)
+    cut = f" [{counted(row.cut_tokens, 'token')} cut off]" if row.cut_tokens else ""
+    return f"{row.origin}: " + text.replace("⟧⟦", "").replace("\n", "\\n") + cut
+
+
+def _finding(finding: Finding) -> list[str]:
+    where = f"line {finding.line}: " if finding.line else ""
+    return _labelled(
+        "IGNORED" if finding.ignored else LEVEL_WORDS[finding.level].upper(),
+        f"{where}{finding.message} [{finding.id}]",
+        f"→ {finding.fix}" if finding.fix else "",
+        finding.evidence,
+    )

@@ -8,10 +8,11 @@ import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import ftmagic
+from ftmagic.api.environment import environment
 from ftmagic.api.finetune import carry_out
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ftmagic", description="Fine-tune a language model.")
-    parser.add_argument("--version", action="version", version=ftmagic.__version__)
+    parser.add_argument("--version", action="version", version=version("ftmagic"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for goal, help in _GOALS.items():
         command = commands.add_parser(goal, help=help, description=help)
@@ -138,7 +139,7 @@ def _print_rows(arguments: argparse.Namespace) -> None:
 
 
 def _print_environment(arguments: argparse.Namespace) -> None:
-    host = ftmagic.environment()
+    host = environment()
     print(json.dumps(host.to_dict(), indent=2) if arguments.json else host)
 
 

@@ -7,11 +7,11 @@ from ftmagic.records.wording import code, did_you_mean
 
 @check("lora-targets-unmatched", can_be_ignored=False)
 def targets_match(model: Model) -> Findings:
-    """Whether each LoRA target names a linear layer of the model."""
+    """Whether each LoRA target names a layer of the model."""
     for target in model.unmatched_targets:
         yield found(
             "error",
-            f"`{target}` is not a linear layer that can take an adapter in {model.architecture}.",
+            f"`{target}` is not a layer that can take an adapter in {model.architecture}.",
             f"{did_you_mean(target, model.linear_names)} Use `targets: all-linear`, or choose "
             f"from {code(model.linear_names)}.".lstrip(),
             key="lora.targets",

@@ -13,14 +13,14 @@ def no_stray_launcher(host: Host) -> Findings:
         return
     world_size = stray.get("WORLD_SIZE", "")
     if world_size.isdecimal() and int(world_size) > 1:
-        effect = f"can wait forever for {world_size} processes to join"
+        effect = f"could wait forever for {world_size} processes to join"
     elif "LOCAL_RANK" in stray:
-        effect = "wraps the model in DDP, even on one GPU"
+        effect = "would wrap the model in DDP, even on one GPU"
     else:
-        effect = "takes settings from outside the recipe"
+        effect = "could take settings from outside the recipe"
     yield found(
         "fixed",
-        f"Hid {code(stray)} from the worker. Where it sees that, a stock trainer {effect}.",
+        f"Hid {code(stray)} from the worker. Here a stock trainer {effect}.",
         evidence=" ".join(f"{name}={value}" for name, value in stray.items()),
     )
 

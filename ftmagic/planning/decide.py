@@ -8,7 +8,7 @@ from ftmagic.planning.updates import Schedule
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.facts import Data, Device, Memory, Model, Plan, Precision, Quantization
-from ftmagic.records.wording import counted, size
+from ftmagic.records.wording import size
 
 _LORA_RATE = 2e-4
 # The estimate is rough, so recomputation is spared only where memory is ample.
@@ -61,10 +61,10 @@ def _micro_batch(recipe: Recipe, device: Device, data: Data) -> tuple[int, int, 
     asked = recipe.trainer.get(MICRO_BATCH_FIELD)
     if isinstance(asked, int) and asked > 0:
         rows = min(rows, asked)
-        return rows * data.max_length, rows, f"computed {counted(rows, 'row')} at a time, as asked"
+        return rows * data.max_length, rows, f"rows per update, computed {rows} at a time as asked"
     is_large = device.kind == "cuda" and device.total_bytes >= _LARGE_GPU_BYTES
     tokens = _LARGE_GPU_TOKENS if is_large else _MICRO_BATCH_TOKENS[device.kind]
-    return tokens, rows, f"computed up to {tokens:,} tokens at a time; the split changes no loss"
+    return tokens, rows, f"rows per update, computed up to {tokens:,} tokens at a time"
 
 
 def _checkpointing(

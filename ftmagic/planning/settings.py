@@ -101,7 +101,7 @@ def _device_map(facts: Facts) -> Setting:
     return Setting(
         asked="auto",
         planned=device.torch_name,
-        reason=f"no GPU is usable, so {where}" if device.kind == "cpu" else where,
+        reason=where + ("; no GPU is usable" if device.kind == "cpu" else ""),
         observed=listing(facts.observed.devices) if facts.observed else None,
     )
 

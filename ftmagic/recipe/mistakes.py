@@ -83,7 +83,7 @@ def _explain_one(details: ErrorDetails, schema: type[BaseModel]) -> Finding:
         return mistake(dotted, f"`{shown}` has no value.", f"Give it {key.expects}.")
     if not isinstance(given, str | int | float):
         fix = "Put text that starts with a bracket in quotes." if key.expects == "text" else ""
-        kind = {dict: "map", tuple: "list"}.get(type(given), type(given).__name__)
+        kind = "map" if isinstance(given, dict) else type(given).__name__
         return mistake(dotted, f"`{shown}` must be {key.expects}, not this {kind}.", fix)
     message = f"`{shown}` must be {key.expects}, not `{shortened(str(given))}`."
     return mistake(dotted, message, did_you_mean(str(given), key.choices))

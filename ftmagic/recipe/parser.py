@@ -109,8 +109,8 @@ def _syntax_mistake(error: yaml.YAMLError, text: str, first_line: int) -> Findin
             "Write `key: value`, indent the keys of one map alike, and put text that holds "
             "`: ` or starts with a symbol in quotes."
         )
-    line = first_line + mark.line if mark else None
-    return mistake(None, f"This is not valid YAML: {problem}.", fix, line)
+    message = f"This is not valid YAML: {problem}."
+    return mistake(None, message, fix, first_line + mark.line if mark else None)
 
 
 class _Builder:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Model
 from ftmagic.training.hub import ModelFiles
@@ -32,27 +33,39 @@ def linear_layers(model: Any) -> dict[str, Any]:
     }
 
 
+def lora_config(model: Any, lora: Lora) -> Any:
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules="all-linear" if lora.all_linear else list(lora.targets),
+        # GPT-2 stores its weights transposed, unless 4-bit loading has replaced those layers.
+        fan_in_fan_out=any(isinstance(each, Conv1D) for each in linear_layers(model).values()),
+    )
+
+
 def describe_model(files: ModelFiles, recipe: Recipe) -> Model:
-    trust = {"trust_remote_code": recipe.trust_remote_code}
     with _explained(files.name):
-        config = AutoConfig.from_pretrained(files.folder, **trust)
-        with init_empty_weights():
-            model = AutoModelForCausalLM.from_config(config, **trust)
-    model.tie_weights()
-    text, layers, linears = config.get_text_config(), decoder_layers(model), linear_layers(model)
-    matches = {
-        target: [name for name in linears if f".{name}".endswith(f".{target}")]
-        for target in recipe.lora.targets
-    }
-    adapted = linears.keys() if recipe.lora.all_linear else set().union(*matches.values())
+        model = _empty_model(files, recipe)
+    text, layers = model.config.get_text_config(), decoder_layers(model)
+    linears = linear_layers(model)
     outputs = sum(getattr(module, "nf", None) or module.out_features for module in linears.values())
+
+    def is_matched(target: str) -> bool:
+        if recipe.lora.all_linear or any(f".{name}".endswith(f".{target}") for name in linears):
+            return True
+        # PEFT also reaches embeddings and fused experts.
+        alone = recipe.lora.model_copy(update={"targets": (target,)})
+        return _adapter_parameters(_empty_model(files, recipe), alone) > 0
+
     return Model(
         name=files.name,
         commit=files.commit,
         architecture=type(model).__name__,
         parameters=_parameter_count(model),
         linear_parameters=sum(module.weight.numel() for module in linears.values()),
-        adapter_parameters=sum(recipe.lora.r * sum(linears[name].weight.shape) for name in adapted),
+        adapter_parameters=_adapter_parameters(_empty_model(files, recipe), recipe.lora),
         layers=len(layers),
         hidden_size=text.hidden_size,
         layer_width=outputs // max(len(layers), 1),
@@ -60,13 +73,11 @@ def describe_model(files: ModelFiles, recipe: Recipe) -> Model:
         context=getattr(text, "max_position_embeddings", None),
         supports_checkpointing=model.supports_gradient_checkpointing,
         linear_names=list(dict.fromkeys(name.rpartition(".")[2] for name in linears)),
-        unmatched_targets=[
-            target for target, names in matches.items() if not names and not recipe.lora.all_linear
-        ],
+        unmatched_targets=[target for target in recipe.lora.targets if not is_matched(target)],
     )
 
 
-def load_tokenizer(files: ModelFiles, recipe: Recipe) -> Any:
+def load_tokenizer(files: ModelFiles, recipe: Recipe, vocabulary: int) -> Any:
     with _explained(files.name):
         tokenizer = AutoTokenizer.from_pretrained(
             files.folder, trust_remote_code=recipe.trust_remote_code
@@ -78,6 +89,9 @@ def load_tokenizer(files: ModelFiles, recipe: Recipe) -> Any:
             "Put the model's `tokenizer.json` beside it: `tokenizer.save_pretrained(folder)`.",
             id="model-unusable",
         )
+    # Padding is masked, so any token will do that has an embedding. One added later may have none.
+    if tokenizer.pad_token_id is None or tokenizer.pad_token_id >= vocabulary:
+        tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
 
 
@@ -86,6 +100,28 @@ def model_stop_ids(files: ModelFiles) -> list[int]:
         return []
     ids = GenerationConfig.from_pretrained(files.folder).eos_token_id
     return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def _empty_model(files: ModelFiles, recipe: Recipe) -> Any:
+    trust = {"trust_remote_code": recipe.trust_remote_code}
+    config = AutoConfig.from_pretrained(files.folder, **trust)
+    with init_empty_weights():
+        model = AutoModelForCausalLM.from_config(config, **trust)
+    model.tie_weights()
+    return model
+
+
+def _adapter_parameters(empty: Any, lora: Lora) -> int:
+    """As PEFT itself attaches them; 0 where it cannot, or where TRL would refuse the result."""
+    head = empty.get_output_embeddings()
+    try:
+        with init_empty_weights():
+            adapted = get_peft_model(empty, lora_config(empty, lora))
+    except ValueError:
+        return 0
+    if empty.get_output_embeddings() is not head:
+        return 0
+    return sum(p.numel() for p in adapted.parameters() if p.requires_grad)
 
 
 def _parameter_count(module: torch.nn.Module) -> int:

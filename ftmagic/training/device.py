@@ -11,6 +11,7 @@ import torch
 
 from ftmagic.host.survey import host_memory
 from ftmagic.records.facts import Device
+from ftmagic.records.wording import counted
 from ftmagic.training.libraries import cpu_has_bf16
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -45,7 +46,7 @@ def find_device() -> Device:
         )
     return Device(
         kind="cpu",
-        name=f"the CPU ({torch.get_num_threads()} threads)",
+        name=f"the CPU ({counted(torch.get_num_threads(), 'thread')})",
         total_bytes=total,
         free_bytes=free,
         bf16_instructions=cpu_has_bf16(),

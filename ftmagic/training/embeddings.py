@@ -28,7 +28,7 @@ def inspect_embeddings(model: Any, special_tokens: Mapping[int, str]) -> Embeddi
 
 
 def _near_zero(weight: torch.Tensor, ids: list[int]) -> torch.Tensor:
-    norms = torch.cat([rows.float().norm(dim=1) for rows in weight.split(_SLICE_ROWS)])
+    norms = torch.cat([rows.float().norm(dim=1) for rows in torch.split(weight, _SLICE_ROWS)])
     return torch.lt(norms[ids], _NEAR_ZERO * norms.median()).cpu()
 
 
@@ -38,7 +38,7 @@ def _have_twins(weight: torch.Tensor, ids: list[int]) -> torch.Tensor:
     alike = torch.stack(
         [
             (used @ unit(rows.float(), dim=1).T > _SAME_DIRECTION).sum(dim=1)
-            for rows in weight.split(_SLICE_ROWS)
+            for rows in torch.split(weight, _SLICE_ROWS)
         ]
     )
     # Itself and one more is a copy made on purpose, as when a new token starts from an old one.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
+from peft import get_peft_model
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
@@ -11,7 +11,7 @@ from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Precision, Quantization
 from ftmagic.training import libraries
-from ftmagic.training.architecture import decoder_layers, linear_layers
+from ftmagic.training.architecture import decoder_layers, lora_config
 from ftmagic.training.device import DTYPES
 from ftmagic.training.hub import ModelFiles
 
@@ -59,18 +59,8 @@ def load_base(
 
 
 def attach_adapters(model: Any, recipe: Recipe) -> Any:
-    lora = recipe.lora
     set_seed(recipe.seed)
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.r,
-        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules="all-linear" if lora.all_linear else list(lora.targets),
-        # GPT-2 stores its weights transposed, unless 4-bit loading has replaced those layers.
-        fan_in_fan_out=any(hasattr(module, "nf") for module in linear_layers(model).values()),
-    )
-    return get_peft_model(model, config, revision=recipe.revision)
+    return get_peft_model(model, lora_config(model, recipe.lora), revision=recipe.revision)
 
 
 def checkpoint_layers(model: Any, chosen: Sequence[int]) -> None:

@@ -1,6 +1,7 @@
 """TRL's supervised trainer, fed whole updates that it splits inside the step."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,15 +21,13 @@ class UpdateTrainer(SFTTrainer):
     """One batch is one update, and its loss is over all of that update's trained tokens."""
 
     def __init__(self, schedule: Schedule, splitter: Splitter, **arguments: Any) -> None:
-        # For a 4-bit model under bf16, TRL casts the adapters to bf16, where most of a small
-        # update rounds to nothing.
-        adapters = {p: p.data for p in arguments["model"].parameters() if p.requires_grad}
-        super().__init__(**arguments)
-        for parameter, data in adapters.items():
-            parameter.data = data.float()
+        with _keeping_fp32(arguments["model"]):
+            super().__init__(**arguments)
         self.remove_callback(PrinterCallback)
         # TRL's loss is already divided by the count that it is given, whatever the model.
         self.model_accepts_loss_kwargs = True
+        # TRL divides a mixture's router loss by this, also in an evaluation before any step.
+        self.current_gradient_accumulation_steps = 1
         self.schedule, self.splitter = schedule, splitter
         # Kept here because older trainers log the loss rounded to four places.
         self.last_loss = 0.0
@@ -55,7 +54,6 @@ class UpdateTrainer(SFTTrainer):
         self, model: torch.nn.Module, inputs: Update, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         micro_batches = inputs["micro_batches"]
-        # TRL averages a mixture's router loss over this many.
         self.current_gradient_accumulation_steps = len(micro_batches)
         step = super().training_step
         losses = [step(model, dict(batch), inputs["trained_tokens"]) for batch in micro_batches]
@@ -80,9 +78,7 @@ class UpdateTrainer(SFTTrainer):
                 total += self.compute_loss(self.model, inputs, num_items_in_batch=1).item()
         metrics = {"eval_loss": total / count}
         self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(
-            self.args, self.state, self.control, metrics
-        )
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
 
@@ -100,6 +96,15 @@ def build_trainer(
         train_dataset=dataset.select(rows.train, keep_in_memory=True),
         eval_dataset=held_out,
     )
+
+
+@contextmanager
+def _keeping_fp32(model: torch.nn.Module) -> Iterator[None]:
+    """Under 4 bits and bf16, TRL casts the adapters to bf16, where small updates round away."""
+    adapters = {p: p.data for p in model.parameters() if p.requires_grad}
+    yield
+    for parameter, data in adapters.items():
+        parameter.data = data.float()
 
 
 def _moved(value: Any, device: torch.device) -> Any:

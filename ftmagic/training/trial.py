@@ -35,9 +35,10 @@ def run_trial(
     """Observe `trainer` on `batch`. Afterwards it trains as if this had not happened."""
     model = trainer.model
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    has_scaler = trainer.accelerator.scaler is not None
     started = time.monotonic()
     with _undone(trainer, trainable) as before, watching(model) as seen:
-        steps = _StepWatcher(trainable, trainer.accelerator, progress)
+        steps = _StepWatcher(trainable, has_scaler, progress)
         stand_in = _stand_in(trainer, batch, steps)
         with PeakMemory(trainer.args.device) as peak:
             stand_in.train()
@@ -58,7 +59,7 @@ def run_trial(
         compute_dtypes=sorted(seen.compute_dtypes),
         autocast=seen.autocast,
         adapter_dtypes=sorted({dtype_name(p.dtype) for p in trainable.values()}),
-        scaler=trainer.accelerator.scaler is not None,
+        scaler=has_scaler,
         devices=sorted({str(p.device) for p in model.parameters()}),
         wrapper=type(wrapped).__name__ if "Parallel" in type(wrapped).__name__ else None,
         trackers=[kind.__name__ for kind in callbacks if ".integrations." in kind.__module__],
@@ -121,10 +122,10 @@ class _StepWatcher(TrainerCallback):
     def __init__(
         self,
         trainable: dict[str, torch.nn.Parameter],
-        accelerator: Any,
+        has_scaler: bool,
         progress: Callable[[int, int], None],
     ) -> None:
-        self._trainable, self._accelerator, self._progress = trainable, accelerator, progress
+        self._trainable, self._has_scaler, self._progress = trainable, has_scaler, progress
         self.applied = 0
         self.losses: list[float] = []
         self.with_gradient: set[str] = set()
@@ -137,7 +138,8 @@ class _StepWatcher(TrainerCallback):
         self.with_gradient = {name for name, grad in gradients.items() if grad.any()}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.applied += not self._accelerator.optimizer_step_was_skipped
+        # accelerate cannot tell: a fused optimizer, the default, skips inside its own kernel.
+        self.applied += not (self._has_scaler and self.not_finite)
         self._progress(self.applied, STEPS)
         if self.applied == STEPS:
             control.should_training_stop = True

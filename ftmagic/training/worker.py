@@ -49,7 +49,7 @@ def _carry_out(journal: Journal, scratch: Path) -> Ended:
 
     files = hub.fetch_description(recipe.model, recipe.revision, recipe.hub_endpoint)
     model = architecture.describe_model(files, recipe)
-    tokenizer = architecture.load_tokenizer(files, recipe)
+    tokenizer = architecture.load_tokenizer(files, recipe, model.vocabulary)
     rows = _tokenize(journal, files, model, tokenizer, scratch)
     plan = decide(recipe, device, model, rows.facts) if rows.facts.rows else None
     journal.learn(model=model, data=rows.facts, plan=plan)

@@ -28,12 +28,7 @@ _STAGE_WORDS = {
     "loading": "Loading the model",
     "trial": "Running the trial step",
 }
-_SETTING_WORDS = {
-    "lora": "Adapters",
-    "device_map": "Device",
-    "batch_size": "Rows per update",
-    "max_length": "Longest row",
-}
+_SETTING_WORDS = {"lora": "Adapters", "device_map": "Device"}
 
 
 @dataclass(frozen=True)

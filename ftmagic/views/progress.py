@@ -64,9 +64,12 @@ def _verdict(state: RunState) -> Verdict:
 
 
 def _losses(state: RunState) -> str:
-    series = {"Loss": state.steps, "held-out loss": state.held_out}
+    series = {
+        "loss": [step.loss for step in state.steps],
+        "held-out loss": [point.loss for point in state.held_out],
+    }
     parts = [
-        f"{name} {points[0].loss:.3f}" + (f" → {points[-1].loss:.3f}" if len(points) > 1 else "")
+        f"{name} {points[0]:.3f}" + (f" → {points[-1]:.3f}" if len(points) > 1 else "")
         for name, points in series.items()
         if points
     ]

@@ -1,0 +1,88 @@
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.mock_hub import MockHub
+from tests.support.tiny import colour_rows, make_model
+
+# Set before any library reads them. Whatever asks for the Hub gets the mock.
+HUB = MockHub()
+HOME = Path(tempfile.mkdtemp(prefix="ftmagic-tests-"))
+for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "MLFLOW_EXPERIMENT_NAME"):
+    os.environ.pop(name, None)
+os.environ.update(
+    HF_ENDPOINT=HUB.url,
+    HF_HOME=str(HOME / "huggingface"),
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    IPYTHONDIR=str(HOME / "ipython"),
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_TRACKING_URI=f"sqlite:///{HOME / 'mlflow.db'}",
+    DO_NOT_TRACK="true",
+    OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, which spin on a busy machine
+    SPARK_LOCAL_IP="127.0.0.1",
+)
+
+
+def pytest_unconfigure():
+    HUB.close()
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """A working directory of its own, and no variable left behind: trainers set a few."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def hub():
+    return HUB
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture
+def recipe(tiny_model):
+    """Makes a small recipe, in fp32 so that results are the same on every CPU."""
+    from ftmagic import Recipe
+
+    def make(**keys):
+        usual = {"model": tiny_model, "data": colour_rows(), "precision": "fp32", "max_steps": 4}
+        return Recipe(**usual | keys)
+
+    return make
+
+
+@pytest.fixture
+def in_process(monkeypatch, tmp_path):
+    """Call the worker as a function, so that torch is imported once for all tests."""
+    from ftmagic.training.worker import work
+
+    @contextmanager
+    def running_worker(attempt, environ):
+        work(attempt, tmp_path)
+        yield SimpleNamespace(poll=lambda: 0, wait=lambda seconds: 0, returncode=0)
+
+    monkeypatch.setattr("ftmagic.runs.follow.running_worker", running_worker)

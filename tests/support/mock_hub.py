@@ -1,0 +1,102 @@
+"""A Hugging Face Hub on loopback, serving folders as repositories."""
+
+import hashlib
+import json
+import re
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+_API = re.compile(r"/api/(model|dataset)s/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.*))?)?")
+_FILE = re.compile(r"/(?:(dataset)s/)?([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+@dataclass
+class Repository:
+    revisions: dict[str, Path]
+    token: str | None = None
+    """Where set, the repository is gated behind it."""
+
+    def resolve(self, revision):
+        for name, folder in self.revisions.items():
+            commit = hashlib.sha1(str(folder).encode()).hexdigest()
+            if revision in (name, commit):
+                return commit, folder
+        return None, None
+
+
+@dataclass
+class MockHub:
+    repositories: dict[str, Repository] = field(default_factory=dict)
+    downloads: list[str] = field(default_factory=list)
+
+    def __post_init__(self):
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def add(self, name, main, token=None, **other_revisions):
+        self.repositories[name] = Repository({"main": main, **other_revisions}, token)
+        return name
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        api, file = _API.fullmatch(path), _FILE.fullmatch(path)
+        match = api or file
+        repository = self.server.hub.repositories.get(match[2]) if match else None
+        if repository is None:
+            return self._refuse(404, "RepoNotFound")
+        commit, folder = repository.resolve((api[4] or "main") if api else file[3])
+        if commit is None:
+            return self._refuse(404, "RevisionNotFound")
+        files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+        if api:
+            return self._send(200, json.dumps(_listing(api, commit, files)).encode())
+        if repository.token and self.headers["Authorization"] != f"Bearer {repository.token}":
+            return self._refuse(401, "GatedRepo")
+        if file[4] not in files:
+            return self._refuse(404, "EntryNotFound")
+        body = files[file[4]].read_bytes()
+        if self.command == "GET":
+            self.server.hub.downloads.append(f"{file[2]}/{file[4]}")
+        return self._send(200, body, {"X-Repo-Commit": commit, "ETag": f'"{_blob_id(body)}"'})
+
+    do_HEAD = do_GET
+
+    def _refuse(self, status, code):
+        self._send(status, json.dumps({"error": code}).encode(), {"X-Error-Code": code})
+
+    def _send(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def _listing(api, commit, files):
+    if api[3] != "tree":
+        siblings = [{"rfilename": name} for name in files]
+        return {"id": api[2], "sha": commit, "siblings": siblings, "private": False, "tags": []}
+    return [
+        {"type": "file", "path": name, "size": p.stat().st_size, "oid": _blob_id(p.read_bytes())}
+        for name, p in files.items()
+        if name.startswith(api[5] or "")
+    ]
+
+
+def _blob_id(body):
+    return hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest()

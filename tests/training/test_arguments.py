@@ -1,0 +1,60 @@
+import dataclasses
+
+import pytest
+from trl import SFTConfig
+
+import ftmagic
+from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
+from ftmagic.training.arguments import _typed
+from tests.support.reports import complaints, finding
+from tests.support.tiny import colour_rows
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+def from_cell(model, text):
+    head = "model: $model\ndata: $rows\nprecision: fp32\nmax_steps: 4\n"
+    return ftmagic.Recipe.from_yaml(head + text, {"model": model, "rows": colour_rows()})
+
+
+def test_fields_reach_the_trainer(tiny_model):
+    fields = "warmup_steps: 2, lr_scheduler_type: constant_with_warmup, eval_strategy: no"
+    history = ftmagic.train(from_cell(tiny_model, f"eval_data: 0.2\ntrainer: {{{fields}}}")).history
+    assert history.learning_rate.tolist() == pytest.approx([0, 1e-4, 2e-4, 2e-4])
+    assert history.eval_loss.isna().all()
+
+
+def test_each_wrong_field_is_named_with_its_line_before_the_model_is_read():
+    text = (
+        "trainer:\n"
+        "  weight_dcay: 0.1\n"
+        "  max_grad_norm: high\n"
+        "  lr_scheduler_type: cosinus\n"
+        "  gradient_accumulation_steps: 4\n"
+        "  per_device_train_batch_size: 0\n"
+    )
+    report = ftmagic.plan(from_cell("never/asked-for", text))
+    wrong = [f for f in report.findings if f.level == "error"]
+    assert [(f.id, f.line) for f in wrong] == [("trainer-field", line) for line in range(6, 11)]
+    assert "`weight_decay`" in wrong[0].fix
+    assert "cosine" in wrong[2].message
+    assert "batch_size:" in wrong[3].fix
+
+
+def test_a_field_without_effect_warns_and_has_none(recipe):
+    run = ftmagic.train(recipe(trainer={"logging_steps": 3, "save_strategy": "epoch"}))
+    assert complaints(run.report) == ["trainer-field-inert"] * 2
+    assert run.history.step.tolist() == [1, 2, 3, 4]
+
+
+def test_the_config_judges_a_combination(recipe):
+    report = ftmagic.plan(recipe(trainer={"eval_strategy": "steps", "eval_steps": 2.5}))
+    assert "integer" in finding(report, "trainer-field").message
+
+
+def test_every_installed_field_takes_its_own_default():
+    fields = {field.name: field.default for field in dataclasses.fields(SFTConfig) if field.init}
+    assert {*EXECUTION_FIELDS, *INERT_FIELDS} <= fields.keys()
+    for name, default in fields.items():
+        if isinstance(default, bool | int | float | str):
+            assert _typed(name, default) == default, name

@@ -25,6 +25,7 @@ from ftmagic.views.data import describe_source
 from ftmagic.views.live import TerminalView
 
 _FAILED, _INTERRUPTED = 1, 130
+_SOURCE_OPTIONS = ("config", "split", "sheet", "encoding", "limit")
 _GOALS = {
     "plan": "decide everything that needs no weights",
     "check": "load the model and run the trial step",
@@ -69,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         "--column", action="append", default=[], type=_role_and_name, metavar="ROLE=NAME",
         help="as `columns` in a recipe; give it once for each role",
     )  # fmt: skip
-    for option in ("encoding", "limit"):
+    for option in _SOURCE_OPTIONS:
         data.add_argument(f"--{option}", help="as in a recipe's `data`")
     data.set_defaults(action=_print_rows)
 
@@ -122,10 +123,10 @@ def _as_json(result: Run | Report | FtmagicError, trains: bool) -> dict[str, Any
 
 
 def _print_rows(arguments: argparse.Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("source", "encoding", "limit")}
+    options = {name: getattr(arguments, name) for name in ("source", *_SOURCE_OPTIONS)}
     # A recipe validates the options, in the words that its own mistakes have.
     recipe = Recipe(model="unused", data=options, columns=dict(arguments.column) or None)
-    rows = SourceRows(recipe.data[0], recipe.columns)
+    rows = SourceRows(recipe.data[0], recipe)
     try:
         for place, row in rows:
             sys.stdout.buffer.write(encoded(row, place))

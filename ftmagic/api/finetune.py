@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ftmagic.api.report import Report
 from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, variable_for
+from ftmagic.host.children import child_environment
 from ftmagic.host.storage import default_output
 from ftmagic.host.survey import survey_host
 from ftmagic.recipe.schema import Recipe
@@ -14,7 +15,6 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
 from ftmagic.runs.follow import run_worker
-from ftmagic.runs.launch import worker_environment
 from ftmagic.runs.start import create_run, first_preflight
 from ftmagic.views.live import LiveView, view_for_here
 
@@ -67,8 +67,7 @@ def carry_out(recipe: Recipe, goal: Goal, name: str, view: LiveView) -> Run | Re
         attempt = create_run(recipe, output, state, view.show)
         view.folder = attempt.run.path
         release_held_model()
-        environ = worker_environment(host.runtime.name, recipe.hub_endpoint)
-        interrupted = run_worker(attempt, environ, state, view.show)
+        interrupted = run_worker(attempt, child_environment(recipe.hub_endpoint), state, view.show)
     result = Run(attempt, state) if goal == "train" else Report(state)
     if interrupted or state.status == "stopped":
         raise Interrupted(result)

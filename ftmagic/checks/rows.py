@@ -65,7 +65,7 @@ def answers_end_on_a_stop_token(data: Data, model: Model) -> Findings:
         "model to run on.",
         _longer_limit(data, model)
         if data.having("cut")
-        else "This template closes no turn but the last: set `train_on: last_answer`.",
+        else "This template leaves earlier turns open: set `train_on: last_answer`.",
         evidence=open_ended,
     )
 
@@ -97,6 +97,14 @@ def answers_have_text(data: Data) -> Findings:
         "Fill them in or remove them. If silence is meant, add `ignore: [empty-answers]`.",
         evidence=empty,
     )
+
+
+@check("empty-prompts")
+def prompts_have_text(data: Data) -> Findings:
+    """Whether any user turn is empty."""
+    if empty := data.having("empty_prompt"):
+        message = f"The prompt is empty in {counted(empty.count, 'row')}."
+        yield found("warning", message, "Fill them in or remove them.", evidence=empty)
 
 
 @check("duplicate-rows")

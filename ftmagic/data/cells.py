@@ -2,8 +2,10 @@
 
 import json
 import math
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from ftmagic.data.table import MAX_DEPTH, TOO_DEEP, BadRow
 
@@ -13,6 +15,17 @@ class TypedNumber(float):
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
+
+
+class Unreadable(str):
+    """A cell that is an error only if its column is used. It is text, so that it fits a grid."""
+
+    fix: str
+
+    def __new__(cls, what: str, fix: str) -> "Unreadable":
+        cell = super().__new__(cls, what)
+        cell.fix = fix
+        return cell
 
 
 def is_blank(value: Any) -> bool:
@@ -53,13 +66,13 @@ def plain(value: Any, depth: int = 1) -> Any:
         return {str(key): plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
-    if isinstance(value, bytes | bytearray):
-        raise BadRow("a cell holds bytes, not text.", "Decode that column first.")
     if isinstance(value, datetime) and value.time() == time() and value.tzinfo is None:
         return str(value.date())
-    if isinstance(value, date | time):
+    if isinstance(value, date | time | timedelta | Decimal | UUID):
         return str(value)
-    return value if isinstance(value, int | float) else str(value)
+    if not isinstance(value, str | int | float):
+        raise BadRow(f"a cell holds {type(value).__name__}, not text.", "Convert that column.")
+    return value
 
 
 def as_structure(value: Any, column: str) -> Any:

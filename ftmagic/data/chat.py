@@ -105,32 +105,28 @@ def study_template(
         bos = "{{ bos_token }}" if opening_ids(tokenizer) else ""
         tokenizer.chat_template = bos + _PLAIN_TEMPLATE
     chat = ChatFormat(tokenizer, Template(options=dict(options)), None)
-    turn_ends = _turn_ends(chat)
-    stop_ids = [*turn_ends, tokenizer.eos_token_id, *model_stop_ids]
+    last_end, earlier_end = _turn_end(chat, exchanges=1), _turn_end(chat, exchanges=2)
+    ends = (tokenizer.eos_token_id if last_end is None else last_end, earlier_end)
+    stop_ids = [id for id in (*ends, tokenizer.eos_token_id, *model_stop_ids) if id is not None]
     return Template(
         own=own,
         options=dict(options),
         folds_system=not _keeps_system(chat),
+        closes_turns=earlier_end is not None,
         stop_ids=list(dict.fromkeys(stop_ids)),
         stop_token=tokenizer.convert_ids_to_tokens(stop_ids[0]),
     )
 
 
-def _turn_ends(chat: ChatFormat) -> list[int]:
-    """The tokens that close the last answer and an earlier one. They differ in a few templates."""
-    exchange = [message("user", "Hello"), message("assistant", MARK)]
-    ids = {text: index for index, text in added_tokens(chat.tokenizer).items()}
-    control, ends = any_of(ids), []
-    for messages in (exchange, exchange * 2):
-        try:
-            after = chat.render(messages).partition(MARK)[2]
-        except TemplateRejects:
-            continue
-        if found := control.match(after.lstrip()):
-            ends.append(ids[found[0]])
-        elif not ends:
-            ends.append(chat.tokenizer.eos_token_id)
-    return ends
+def _turn_end(chat: ChatFormat, exchanges: int) -> int | None:
+    """The token after the first answer. A few templates have another for the last answer."""
+    try:
+        text = chat.render([message("user", "Hello"), message("assistant", MARK)] * exchanges)
+    except TemplateRejects:
+        return None
+    ids = {token: index for index, token in added_tokens(chat.tokenizer).items()}
+    found = any_of(ids).match(text.partition(MARK)[2].lstrip())
+    return ids[found[0]] if found else None
 
 
 def _keeps_system(chat: ChatFormat) -> bool:

@@ -51,10 +51,13 @@ def clashing(names: Sequence[str], layout: Layout, asked: Mapping[str, str]) -> 
     return []
 
 
-def unclear(source: str, record: Mapping[str, Any], asked: Mapping[str, str]) -> DataError:
+def unclear(
+    source: str, where: str, record: Mapping[str, Any], asked: Mapping[str, str]
+) -> DataError:
     """Why these columns make no shape, with a `columns:` line to paste."""
     names = list(record)
-    columns = f"Its columns are {code(names, most=30)}."
+    columns = f"{where.capitalize()} has the {'column' if len(names) == 1 else 'columns'} "
+    columns += f"{code(names, most=30)}."
     for role, name in asked.items():
         if not _match(names, name):
             fix = f"{columns} {did_you_mean(name, names)}".rstrip()

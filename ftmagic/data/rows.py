@@ -1,7 +1,8 @@
 """One source's records as rows of the one shape, with an account of every line."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -10,7 +11,8 @@ from ftmagic.data.layout import Layout, clashing, find_layout, unclear
 from ftmagic.data.shapes import Row
 from ftmagic.data.sources import open_tables
 from ftmagic.data.table import BadRow, Table
-from ftmagic.recipe.sources import Columns, Source
+from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 from ftmagic.records.facts import SourceSummary
 from ftmagic.records.wording import code
@@ -21,9 +23,9 @@ _LAYOUTS_KEPT = 256
 class SourceRows:
     """Iterate once for `(place, row)`; `summary()` then says what was read."""
 
-    def __init__(self, source: Source, columns: Columns | None = None) -> None:
-        self._source = source
-        asked = source.columns or columns
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        self._source, self._hub_endpoint = source, recipe.hub_endpoint
+        asked = source.columns or recipe.columns
         self._asked = asked.by_role() if asked else {}
         self._tables: list[Table] = []
         self._first: Layout | None = None
@@ -45,17 +47,23 @@ class SourceRows:
             held_out=held_out,
             shape=self._first.shape.name,
             rows=self._count,
+            part=f"{len(self._tables):,} files" if len(self._tables) > 1 else self._tables[0].part,
             columns=self._columns,
             unused_columns=[name for name in self._names if name not in self._columns.values()],
             skipped=sum((table.skipped for table in self._tables), Counter()),
             encodings=sorted({table.encoding for table in self._tables if table.encoding}),
         )
 
+    def _used_columns(self, names: Sequence[str]) -> list[str]:
+        layout = find_layout(names, self._asked)
+        return list(dict.fromkeys(layout.columns.values())) if layout else []
+
     def _all_rows(self) -> Iterator[tuple[str, Row]]:
-        for table in open_tables(self._source, lambda names: bool(find_layout(names, self._asked))):
+        for table in open_tables(self._source, self._used_columns, self._hub_endpoint):
             self._tables.append(table)
             try:
-                yield from self._table_rows(table)
+                with closing(table.records):
+                    yield from self._table_rows(table)
             except OSError as error:
                 cause = f"{table.name} cannot be read: {error.strerror or error}."
                 raise DataError(cause, "Check the file and your right to read it.") from None
@@ -70,17 +78,19 @@ class SourceRows:
             try:
                 if (layout := layouts.get(tuple(record))) is None:
                     record = {str(name): value for name, value in record.items()}
-                    layout = self._layout_of(record, first, table)
+                    layout = self._layout_of(record, first, table, number)
                     first = first or layout
                     if len(layouts) < _LAYOUTS_KEPT:
                         layouts[tuple(record)] = layout
-                        self._names |= dict.fromkeys(record)
+                        self._names |= dict.fromkeys([*record, *table.unread_columns])
                 row = layout.convert(record)
             except BadRow as fault:
                 raise table.refuse(number, fault.cause, fault.fix) from None
             yield table.place(number), row
 
-    def _layout_of(self, record: Mapping[str, Any], first: Layout | None, table: Table) -> Layout:
+    def _layout_of(
+        self, record: Mapping[str, Any], first: Layout | None, table: Table, number: int
+    ) -> Layout:
         names = list(record)
         layout = find_layout(names, self._asked)
         # Conversations of any spelling may share a file; a row that lost its answer may not.
@@ -91,7 +101,7 @@ class SourceRows:
                 raise BadRow(f"the row has no {code(lacking)}.", fix)
             return Layout(first.shape, {r: n for r, n in first.columns.items() if n in names})
         if layout is None:
-            raise unclear(table.name, record, self._asked)
+            raise unclear(table.name, f"{table.unit} {number}", record, self._asked)
         if twins := clashing(names, layout, self._asked):
             raise DataError(
                 f"{table.name} has more than one column named `{twins[0]}`.",

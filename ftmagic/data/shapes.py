@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ftmagic.data.cells import as_structure, as_text, plain
+from ftmagic.data.cells import Unreadable, as_structure, as_text, plain
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import Message, looks_like_turns, message, read_tools, read_turns
 
@@ -24,7 +24,10 @@ class Cells:
     columns: Mapping[str, str]
 
     def get(self, role: str) -> Any:
-        return self.record[self.columns[role]] if role in self.columns else None
+        value = self.record[self.columns[role]] if role in self.columns else None
+        if isinstance(value, Unreadable):
+            raise BadRow(f"`{self.columns[role]}` holds {value}.", value.fix)
+        return value
 
     def text(self, role: str) -> str:
         return as_text(self.get(role), self.columns.get(role, role))

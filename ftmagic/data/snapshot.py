@@ -1,15 +1,15 @@
 """The copy of its rows that a run keeps: one JSON object a line, each with its place as `at`."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ftmagic.data.layout import columns_line
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.shapes import Row
-from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_LONG
+from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG
 from ftmagic.recipe.schema import Recipe
-from ftmagic.recipe.sources import Columns, Source
+from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 from ftmagic.records.facts import SourceSummary
 from ftmagic.records.folder import RunFolder
@@ -21,11 +21,21 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 def write_snapshot(
     recipe: Recipe, folder: RunFolder, progress: Callable[[int], None]
 ) -> list[SourceSummary]:
-    summaries = _write(recipe.data, recipe.columns, folder.rows("train"), False, progress)
-    if recipe.eval_sources:
-        summaries += _write(
-            recipe.eval_sources, recipe.columns, folder.rows("eval"), True, progress
-        )
+    summaries, written = [], 0
+    for held_out, sources in ((False, recipe.data), (True, recipe.eval_sources)):
+        if not sources:
+            continue
+        with folder.rows("eval" if held_out else "train").open("xb") as file:
+            for source in sources:
+                rows = SourceRows(source, recipe)
+                for place, row in rows:
+                    if "chosen" in row:
+                        raise _needs_one_answer(source, rows.summary().columns)
+                    file.write(encoded(row | {"at": place}, place))
+                    written += 1
+                    if written % _PROGRESS_EVERY == 0:
+                        progress(written)
+                summaries.append(rows.summary(held_out))
     return summaries
 
 
@@ -40,33 +50,14 @@ def encoded(row: Row, place: str) -> bytes:
         raise DataError(f"{place}: {TOO_LONG[0]}", TOO_LONG[1])
     try:
         return line.encode() + b"\n"
-    except UnicodeEncodeError:
+    except UnicodeEncodeError as error:
+        if "\udc80" <= line[error.start] <= "\udcff":
+            cause = f"{place}: a byte here is not in the encoding of the rest."
+            raise DataError(cause, NAME_THE_ENCODING) from None
         raise DataError(
             f"{place}: the text holds half of a character, as when an emoji is cut in two.",
             "Remove the lone `\\ud...` escape.",
         ) from None
-
-
-def _write(
-    sources: Sequence[Source],
-    columns: Columns | None,
-    path: Path,
-    held_out: bool,
-    progress: Callable[[int], None],
-) -> list[SourceSummary]:
-    summaries, written = [], 0
-    with path.open("xb") as file:
-        for source in sources:
-            rows = SourceRows(source, columns)
-            for place, row in rows:
-                if "chosen" in row:
-                    raise _needs_one_answer(source, rows.summary().columns)
-                file.write(encoded(row | {"at": place}, place))
-                written += 1
-                if written % _PROGRESS_EVERY == 0:
-                    progress(written)
-            summaries.append(rows.summary(held_out))
-    return summaries
 
 
 def _needs_one_answer(source: Source, columns: dict[str, str]) -> DataError:

@@ -7,6 +7,7 @@ and runs through the next stop token.
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from ftmagic.data.chat import MARK, ChatFormat, TemplateRejects, added_tokens, any_of
 from ftmagic.data.shapes import Row
@@ -45,7 +46,9 @@ class Renderer:
             return Rendered(faults={"rejected": str(error)})
         if len(messages) < len(with_system):
             rendered.faults["system_folded"] = ""
-        for turn in messages:
+        for turn in with_system:
+            if turn["role"] == "user" and not turn["content"].strip():
+                rendered.faults["empty_prompt"] = ""
             if found := self._specials.search(turn["content"]):
                 rendered.faults["special_in_text"] = found[0]
         return rendered
@@ -78,6 +81,8 @@ class Renderer:
             if not as_in_use and index == len(messages) - 1:
                 rendered.faults["prompt_differs"] = ""
             self._add_span(rendered, turn, start, is_last=index == len(messages) - 1)
+            if "tool_calls" in turn and index + 1 < len(messages):
+                self._keep_out_result(rendered, messages, index + 1, tools)
         return rendered
 
     def _start(
@@ -95,20 +100,41 @@ class Renderer:
         return len(os.path.commonprefix([before, text])), False  # noqa: RUF071 - not paths
 
     def _add_span(self, rendered: Rendered, turn: Message, start: int, is_last: bool) -> None:
-        text, answer = rendered.text, _visible(turn["content"])
-        found = text.find(answer, start)
-        end = found + len(answer) if found >= 0 else start
-        stop = self._stops.search(text, end)
-        # Only a tool call, or an answer that the template rewrote, has more before its stop.
-        if stop and ("tool_calls" in turn or found < 0 or not text[end : stop.start()].strip()):
-            end = stop.end()
-        elif is_last:
-            kept = text[:end] if found >= 0 and "tool_calls" not in turn else text.rstrip()
-            rendered.text = kept + self._eos
-            end = len(rendered.text)
-        else:
-            rendered.faults["no_stop"] = ""
+        text = rendered.text
+        can_close = is_last or self._chat.template.closes_turns
+        end = self._end_of_stop(text, turn, start) if can_close else None
+        if end is None:
+            content = turn["content"].strip()
+            found = text.find(content, start)
+            is_copied = found >= 0 and "tool_calls" not in turn
+            end = found + len(content) if is_copied else start
+            if is_last:
+                rendered.text = (text[:end] if is_copied else text.rstrip()) + self._eos
+                end = len(rendered.text)
+            else:
+                rendered.faults["no_stop"] = ""
         rendered.spans.append((start, end))
+
+    def _keep_out_result(
+        self, rendered: Rendered, messages: list[Message], index: int, tools: list[Row] | None
+    ) -> None:
+        """Some templates write a tool's result inside the turn that called it."""
+        result = self._marked(messages, index, {"content": MARK}, tools).find(MARK)
+        start, end = rendered.spans[-1]
+        if start < result < end:
+            rendered.spans[-1] = start, result
+            rendered.faults["no_stop"] = ""
+
+    def _end_of_stop(self, text: str, turn: Message, start: int) -> int | None:
+        """Stop tokens may also stand inside the answer's text, and after its reasoning."""
+        inner = len(self._stops.findall(turn["content"])) + ("reasoning_content" in turn)
+        stops = list(islice(self._stops.finditer(text, start), inner + 1))
+        answer, calls = _visible(turn["content"]), turn.get("tool_calls")
+        for stop in stops[:-1]:
+            before = text[start : stop.start()].rstrip()
+            if calls[-1]["function"]["name"] in before if calls else before.endswith(answer):
+                return stop.end()
+        return stops[-1].end() if stops else None
 
     def _lost(
         self, messages: list[Message], tools: list[Row] | None, text: str, answers: list[int]
@@ -117,9 +143,9 @@ class Renderer:
         for index, turn in enumerate(messages):
             if "tool_calls" in turn:
                 calls = [_renamed(call) for call in turn["tool_calls"]]
-                if not self._shows(messages, index, {"tool_calls": calls}, tools):
+                if MARK not in self._marked(messages, index, {"tool_calls": calls}, tools):
                     yield "a tool call"
-            if _visible(turn["content"]) not in text and not self._shows(
+            if _visible(turn["content"]) not in text and MARK not in self._marked(
                 messages, index, {"content": MARK}, tools
             ):
                 yield f"a turn of the role {turn['role']}"
@@ -129,11 +155,11 @@ class Renderer:
         if answers and _reasoning(messages[answers[-1]]) not in text:
             yield "the reasoning"
 
-    def _shows(
+    def _marked(
         self, messages: list[Message], index: int, change: Message, tools: list[Row] | None
-    ) -> bool:
+    ) -> str:
         changed = [*messages[:index], messages[index] | change, *messages[index + 1 :]]
-        return MARK in self._chat.render(changed, tools)
+        return self._chat.render(changed, tools)
 
 
 def _renamed(call: Row) -> Row:

@@ -1,29 +1,42 @@
 """What every reader gives: records as they stand in a source, each with its place."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
 
-Records = Iterator[tuple[int, Mapping[str, Any]]]
-HeaderTest = Callable[[Sequence[str]], bool]
-"""Whether these column names make a shape. Readers of grids find the header by it."""
+Records = Generator[tuple[int, Mapping[str, Any]], None, None]
+UsedColumns = Callable[[Sequence[str]], list[str]]
+"""Of these names, those that a shape would read; none where they make no shape."""
 
 
 @dataclass
 class Table:
     name: str
+    options: Source
+    used_columns: UsedColumns
     unit: str = "line"
     """What the records' numbers count."""
-    records: Records = field(default_factory=lambda: iter(()))
+    records: Records = field(init=False)
     encoding: str | None = None
     """Only where it is not UTF-8."""
     skipped: Counter[str] = field(default_factory=Counter)
+
+    part: str | None = None
+    """The sheet or split that was read."""
+    unread_columns: list[str] = field(default_factory=list)
+
+    def narrowed(self, names: Sequence[str]) -> list[str] | None:
+        """The columns worth fetching from a columnar source; None where they make no shape."""
+        used = self.used_columns(names)
+        self.unread_columns = [name for name in names if used and name not in used]
+        return used or None
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
@@ -40,6 +53,9 @@ class BadRow(Exception):
         self.cause, self.fix = cause, fix
 
 
+NAME_THE_ENCODING = (
+    "Save it as UTF-8, or name its encoding: `data: {source: FILE, encoding: cp1252}`."
+)
 TOO_LONG = (
     f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.",
     "Split it into shorter rows, or look there for a quote or bracket that is never closed.",

@@ -55,6 +55,8 @@ class Labeller:
             ids = self._opening + ids
         if ids[:2] == [self._bos, self._bos]:
             faults["double_bos"] = ""
+        for start, _ in rendered.spans:
+            self._part_at(start, rendered.text, ids, offsets)
         labels = list(ids) if rendered.whole else [NO_LOSS] * len(ids)
         longest_answer = 0
         for start, end in rendered.spans:
@@ -70,6 +72,25 @@ class Labeller:
         if self._max_length and len(ids) > self._max_length:
             self._cut(example, self._max_length)
         return example
+
+    def _part_at(
+        self, start: int, text: str, ids: list[int], offsets: list[tuple[int, int]]
+    ) -> None:
+        """Split a token that holds both the prompt's end and the answer's start.
+
+        In use the prompt is tokenized alone, so the model would never meet such a token there.
+        """
+        index = bisect_right(offsets, start, key=lambda offset: offset[1])
+        if index == len(ids) or offsets[index][0] >= start:
+            return
+        begin, end = offsets[index]
+        spelling = self._tokenizer.convert_ids_to_tokens(ids[index])
+        if text[begin:start].isascii():  # so that a character is one letter of the spelling
+            # The model alone: the whole tokenizer might put a space before the second half.
+            tokenize = self._tokenizer.backend_tokenizer.model.tokenize
+            left, right = tokenize(spelling[: start - begin]), tokenize(spelling[start - begin :])
+            ids[index : index + 1] = [token.id for token in left + right]
+            offsets[index : index + 1] = [(begin, start)] * len(left) + [(start, end)] * len(right)
 
     def _cut(self, example: Example, length: int) -> None:
         had_labels = example.trained

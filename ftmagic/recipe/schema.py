@@ -92,7 +92,8 @@ class Recipe(Section):
         Sources,
         Key(
             "experiment",
-            "a file, a `$variable`, `{source: ...}` or a list of them",
+            "a source (a file, folder, glob, Hub id, `table:NAME` or `$variable`), "
+            "`{source: ..., limit: ...}`, or a list of either",
             "The rows to train on.",
         ),
     ]

@@ -43,7 +43,24 @@ class Columns(Section):
 
 
 class Source(Section):
-    source: Annotated[Any, Key("experiment", "a file or a `$variable`", "Where the rows are.")]
+    source: Annotated[
+        Any,
+        Key(
+            "experiment",
+            "a file, folder, glob, Hub id, `table:NAME` or `$variable`",
+            "Where the rows are.",
+        ),
+    ]
+    config: Annotated[
+        Text | None, Key("experiment", "a name", "A Hub data set's configuration.")
+    ] = None
+    split: Annotated[
+        Text | None,
+        Key("experiment", "a name", "Of a Hub data set or a `DatasetDict`; else `train`."),
+    ] = None
+    sheet: Annotated[
+        Text | None, Key("experiment", "a name", "Of a workbook in which several hold rows.")
+    ] = None
     encoding: Annotated[
         Encoding | None,
         Key("experiment", "an encoding such as `cp1252`", "A text file's encoding, if misjudged."),

@@ -10,8 +10,9 @@ Precision = Literal["bf16", "fp16", "fp32"]
 Quantization = Literal["4bit", "none"]
 RuntimeName = Literal["databricks", "colab", "kaggle", "local"]
 Fault = Literal[
-    "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "rejected", "turn_lost",
-    "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate", "leaked",
+    "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "empty_prompt", "rejected",
+    "turn_lost", "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate",
+    "leaked",
 ]  # fmt: skip
 
 
@@ -80,6 +81,8 @@ class Model(Record):
 class SourceSummary(Record):
     name: str
     held_out: bool = False
+    part: str | None = None
+    """Which sheet or split, or how many files."""
     shape: str
     rows: int
     columns: dict[str, str] = {}
@@ -135,6 +138,8 @@ class Template(Record):
     """False where the tokenizer had no chat template and was given a plain one."""
     options: dict[str, Any] = {}
     folds_system: bool = False
+    closes_turns: bool = True
+    """Whether a stop token follows an answer that is not the last."""
     stop_ids: list[int] = []
     stop_token: str = ""
 

@@ -6,31 +6,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from ftmagic.host.secrets import scrubbed
-from ftmagic.host.variables import single_process
-from ftmagic.records.facts import RuntimeName
 from ftmagic.records.folder import Attempt, write_once
 
 _LOG_BYTES_KEPT = 2**20
-
-
-def worker_environment(runtime: RuntimeName, hub_endpoint: str | None) -> dict[str, str]:
-    environ = single_process(os.environ)
-    # What `%pip` and `sys.path.append` have added exists only in this process.
-    paths = (os.fspath(entry) or "." for entry in sys.path)
-    environ["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in paths)
-    environ |= {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    if hub_endpoint:
-        environ["HF_ENDPOINT"] = hub_endpoint
-    if runtime == "colab" and "HF_TOKEN" not in environ:
-        # Colab hands its secrets to the kernel alone.
-        from huggingface_hub import get_token
-
-        if token := get_token():
-            environ["HF_TOKEN"] = token
-    return environ
 
 
 @contextmanager

@@ -55,7 +55,8 @@ def describe_source(source: SourceSummary) -> str:
         parts.append(f"read as {listing(source.encodings)} (set `encoding` if that is wrong)")
     if source.skipped:
         parts.append(f"skipped {listing(counted(n, kind) for kind, n in source.skipped.items())}")
-    return f"`{source.name}`: {'; '.join(parts)}."
+    part = f" ({source.part})" if source.part else ""
+    return f"`{source.name}`{part}: {'; '.join(parts)}."
 
 
 def _lengths(data: Data) -> Lengths | None:

@@ -64,6 +64,7 @@ CASES = [
     ("assistant-mask-empty", "warning", {}, faults(no_answer=2)),
     ("empty-answers", "warning", {}, faults(empty_answer=2)),
     ("empty-answers", "error", {}, faults(empty_answer=900)),
+    ("empty-prompts", "warning", {}, faults(empty_prompt=2)),
     ("duplicate-rows", "warning", {}, faults(duplicate=2)),
     ("eval-rows-in-training", "warning", {}, faults(leaked=2)),
     ("no-chat-template", "fixed", {}, {"data": {"template": Template(own=False)}}),

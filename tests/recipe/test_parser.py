@@ -206,9 +206,11 @@ def test_any_garbled_recipe_is_read_or_refused_with_a_line_inside_it():
         text = list(whole)
         for _ in range(rng.randint(1, 4)):
             text[rng.randrange(len(text))] = rng.choice("{}[]:,-#&*!|>'\"%$?\t\n \0é1")
+        found = []
         try:
             Recipe.from_yaml("".join(text) + "\n", {"rows": ROWS})
         except RecipeError as error:
-            refused += 1
-            assert all(1 <= (m.line or 1) <= text.count("\n") + 2 for m in error.findings)
+            found = error.findings
+        refused += bool(found)
+        assert all(1 <= (m.line or 1) <= text.count("\n") + 2 for m in found)
     assert refused > 1000

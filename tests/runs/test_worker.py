@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import ftmagic
-from ftmagic.runs.launch import worker_environment
+from ftmagic.host.children import child_environment
 from tests.support.kernels import events_hold, launcher_variables, wait_until, write_recipe
 from tests.support.mock_hub import MockHub
 from tests.support.reports import errors, finding
@@ -82,8 +82,9 @@ def test_the_token_the_mirror_and_the_path_reach_it_and_the_token_is_not_kept(
 
 def test_colabs_secret_is_handed_over(monkeypatch):
     monkeypatch.setattr("huggingface_hub.get_token", lambda: "from-the-vault")
-    assert worker_environment("colab", None)["HF_TOKEN"] == "from-the-vault"
-    assert "HF_TOKEN" not in worker_environment("local", None)
+    assert "HF_TOKEN" not in child_environment(None)
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "release")
+    assert child_environment(None)["HF_TOKEN"] == "from-the-vault"
 
 
 def test_a_broken_installation_is_reported_with_its_output(recipe, tmp_path, monkeypatch):

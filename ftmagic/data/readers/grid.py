@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ftmagic.data.table import HeaderTest, Records, Table
+from ftmagic.data.table import Records, Table, UsedColumns
 from ftmagic.records.wording import counted
 
 HEADER_SEARCH_ROWS = 20
@@ -12,7 +12,7 @@ def filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def find_header(top: Sequence[Sequence[str]], fits: HeaderTest) -> tuple[bool, int]:
+def find_header(top: Sequence[Sequence[str]], fits: UsedColumns) -> tuple[bool, int]:
     """Whether a row near the top names a known shape, and that row's index.
 
     Failing that, the index is of the row that looks most like a header, for the error to list.

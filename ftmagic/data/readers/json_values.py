@@ -8,15 +8,15 @@ from typing import Any, TextIO
 
 from ftmagic.data.cells import TypedNumber
 from ftmagic.data.readers.text import open_text
-from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, HeaderTest, Records, Table
+from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Records, Table, UsedColumns
 
 _CHUNK = 2**18
 _GAP = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(parse_float=TypedNumber)
 
 
-def read_json(path: Path, encoding: str | None, fits: HeaderTest, table: Table) -> Records:
-    with open_text(path, encoding, table) as file:
+def read_json(path: Path, table: Table) -> Records:
+    with open_text(path, table) as file:
         for index, (line, value) in enumerate(_values(file, table)):
             if not isinstance(value, dict):
                 raise table.refuse(
@@ -25,14 +25,14 @@ def read_json(path: Path, encoding: str | None, fits: HeaderTest, table: Table) 
                     "not an object.",
                     'Write each row as an object, such as {"messages": [...]} or {"text": "..."}.',
                 )
-            if index == 0 and (wrapped := _wrapped_rows(value, fits)):
+            if index == 0 and (wrapped := _wrapped_rows(value, table.used_columns)):
                 table.unit = "item"
                 yield from enumerate(wrapped, 1)
             else:
                 yield line, value
 
 
-def _wrapped_rows(value: dict[str, Any], fits: HeaderTest) -> list[dict[str, Any]] | None:
+def _wrapped_rows(value: dict[str, Any], fits: UsedColumns) -> list[dict[str, Any]] | None:
     """The rows of a document such as `{"version": 1, "data": [...]}`."""
     if fits(list(value)):
         return None

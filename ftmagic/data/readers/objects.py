@@ -3,14 +3,26 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ftmagic.data.readers.arrow import BATCH_ROWS, as_meant, batch_records, dataset_records
 from ftmagic.data.readers.grid import unique_names
+from ftmagic.data.readers.spark import read_spark
 from ftmagic.data.table import Records, Table
 from ftmagic.records.errors import DataError
 from ftmagic.records.wording import code
 
 
+def has_splits(value: Any) -> bool:
+    return bool(_kinds(value) & {"datasets.DatasetDict", "datasets.IterableDatasetDict"})
+
+
 def read_object(value: Any, table: Table) -> Records:
     """Rows are numbered from 0, as `iloc` and indexing count them."""
+    if "pyspark.DataFrame" in _kinds(value):
+        # Asked of the class, because a DataFrame answers to the names of its columns.
+        yield from read_spark(
+            value.to_spark() if hasattr(type(value), "to_spark") else value, table
+        )
+        return
     table.unit = "row"
     for number, record in enumerate(_records(value, table)):
         if not isinstance(record, Mapping):
@@ -27,15 +39,19 @@ def _records(value: Any, table: Table) -> Iterable[Any]:
     kinds = _kinds(value)
     if "pandas.DataFrame" in kinds:
         return _pandas_records(value)
-    if kinds & {"datasets.DatasetDict", "datasets.IterableDatasetDict"}:
-        return _dataset_records(_only_split(value, table))
+    if kinds & {"polars.DataFrame", "polars.LazyFrame"}:
+        return map(as_meant, value.lazy().collect().iter_rows(named=True))
+    if "pyarrow.Table" in kinds:
+        return batch_records(value.to_batches(BATCH_ROWS))
+    if has_splits(value):
+        return dataset_records(_chosen_split(value, table))
     if kinds & {"datasets.Dataset", "datasets.IterableDataset"}:
-        return _dataset_records(value)
+        return dataset_records(value)
     if isinstance(value, list | tuple):
         return value
     raise DataError(
         f"{table.name} is a {type(value).__name__}, which ftmagic cannot read as rows.",
-        "Give a pandas DataFrame, a datasets Dataset, a list of dicts or a file.",
+        "Give a DataFrame (pandas, polars or Spark), a Dataset, a list of dicts or a file.",
     )
 
 
@@ -45,21 +61,10 @@ def _pandas_records(frame: Any) -> Iterator[dict[str, Any]]:
         yield dict(zip(names, values, strict=True))
 
 
-def _only_split(splits: Any, table: Table) -> Any:
-    if len(splits) == 1:
-        return next(iter(splits.values()))
-    raise DataError(f"{table.name} holds the splits {code(splits)}.", "Give one of them.")
-
-
-def _dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
-    # A ClassLabel column holds numbers, and the answer that people mean is the label's name.
-    labels = {
-        column: feature.names
-        for column, feature in (dataset.features or {}).items()
-        if type(feature).__name__ == "ClassLabel"
-    }
-    for record in dataset.with_format(None):
-        for column, names in labels.items():
-            index = record[column]
-            record[column] = names[index] if index is not None and index >= 0 else None
-        yield record
+def _chosen_split(splits: Any, table: Table) -> Any:
+    split = table.options.split or ("train" if len(splits) != 1 else next(iter(splits)))
+    if split not in splits:
+        fix = f"Set `split` to {code(splits, 'or')}."
+        raise DataError(f"{table.name} has no split `{split}`.", fix)
+    table.part = f"split {split}"
+    return splits[split]

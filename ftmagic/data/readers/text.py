@@ -1,6 +1,10 @@
 """Text files: turning their bytes into lines, and plain text into rows."""
 
 import codecs
+import gzip
+import io
+import math
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,32 +12,31 @@ from typing import TextIO
 
 import charset_normalizer
 
-from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_LONG, Records, Table
+from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG, Records, Table
 from ftmagic.records.errors import DataError
 
 _SAMPLE_BYTES = 2**20
 # What Excel and Notepad write. Among every encoding there is, short files are often misjudged.
 _ENCODINGS = [
-    "utf_8", "utf_16", "cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256",
-    "cp932", "gb18030", "cp949", "cp950", "mac_roman",
+    "utf_8", "utf_16", "cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "cp950",
 ]  # fmt: skip
-_NAME_THE_ENCODING = (
-    "Save it as UTF-8, or name its encoding: `data: {source: FILE, encoding: cp1252}`."
-)
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None, table: Table) -> Iterator[TextIO]:
-    """The file as text with `\\n` line ends and no byte-order mark."""
-    name = codecs.lookup(encoding or _judge_encoding(path, table)).name
-    table.encoding = None if name.startswith("utf-8") else name
+def open_text(path: Path, table: Table) -> Iterator[TextIO]:
+    """The file as text, with `\\n` line ends and no byte-order mark."""
     try:
-        with path.open(encoding="utf-8-sig" if name == "utf-8" else name) as file:
-            yield file
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            encoding = table.options.encoding or _judge_encoding(file.read(_SAMPLE_BYTES), table)
+            name = codecs.lookup(encoding).name
+            table.encoding = None if name.startswith("utf-8") else name
+            file.seek(0)
+            # A stray byte becomes a lone surrogate, which the snapshot refuses by its line.
+            yield io.TextIOWrapper(file, table.encoding or "utf-8-sig", "surrogateescape")
     except UnicodeError:
-        with path.open(encoding=name.replace("utf-16", "utf-16-le"), errors="replace") as file:
-            line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
-        raise table.refuse(line, f"this is not {name} text.", _NAME_THE_ENCODING) from None
+        raise DataError(f"{table.name} is not {table.encoding} text.", NAME_THE_ENCODING) from None
+    except (EOFError, zlib.error):
+        raise DataError(f"{table.name} is cut short or damaged.", "Copy it again.") from None
 
 
 def bounded_lines(file: TextIO, table: Table) -> Iterator[str]:
@@ -43,19 +46,21 @@ def bounded_lines(file: TextIO, table: Table) -> Iterator[str]:
         yield line
 
 
-def read_lines(path: Path, encoding: str | None, table: Table) -> Records:
+def read_lines(path: Path, table: Table) -> Records:
     """A row of plain text for each line."""
-    with open_text(path, encoding, table) as file:
+    with open_text(path, table) as file:
         for number, line in enumerate(bounded_lines(file, table), 1):
             yield number, {"text": line.removesuffix("\n")}
 
 
-def _judge_encoding(path: Path, table: Table) -> str:
-    with path.open("rb") as file:
-        sample = file.read(_SAMPLE_BYTES)
+def _judge_encoding(sample: bytes, table: Table) -> str:
     if len(sample) == _SAMPLE_BYTES:
-        sample = sample.rpartition(b"\n")[0]  # not in the middle of a character
-    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS).best()
-    if match is None:
-        raise DataError(f"{table.name} does not look like text.", _NAME_THE_ENCODING)
-    return match.encoding
+        sample = sample.rpartition(b"\n")[0]  # so as not to end in the middle of a character
+    readings = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if not readings:
+        raise DataError(f"{table.name} is not text in a known encoding.", NAME_THE_ENCODING)
+    # Its own first choice can be a code page for valid UTF-8, and cp1250 for French.
+    return min(
+        readings,
+        key=lambda r: (r.encoding != "utf_8", r.chaos, "cp1252" not in r.could_be_from_charset),
+    ).encoding

@@ -1,0 +1,56 @@
+"""Spark DataFrames and tables, collected as Arrow. Serverless compute has no RDDs."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ftmagic.data.readers.arrow import BATCH_ROWS, batch_records
+from ftmagic.data.table import Records, Table
+from ftmagic.host.secrets import scrubbed
+from ftmagic.records.errors import DataError
+
+
+def spark_table(name: str) -> Any:
+    # A session that exists has imported pyspark, and ftmagic starts none of its own.
+    sessions = (
+        sys.modules[module].SparkSession.getActiveSession()
+        for module in ("pyspark.sql.session", "pyspark.sql.connect.session")
+        if module in sys.modules
+    )
+    session = next(filter(None, sessions), None)
+    if session is None:
+        raise DataError(
+            f"The table `{name}` needs a Spark session, and none is running.",
+            "Start one first, with `SparkSession.builder.getOrCreate()`.",
+        )
+    with _explained(f"the table `{name}`"):
+        return session.table(name)  # which parses a name, and never runs it as SQL
+
+
+def read_spark(frame: Any, table: Table) -> Records:
+    import pyarrow as pa
+
+    table.unit = "row"
+    with _explained(table.name):
+        if columns := table.narrowed(frame.columns):
+            frame = frame.select(*("`" + name.replace("`", "``") + "`" for name in columns))
+        # Where the columns make no shape, a few rows are enough for the error that says so.
+        if limit := (table.options.limit if columns else BATCH_ROWS):
+            frame = frame.limit(limit)
+        is_spark_4 = hasattr(type(frame), "toArrow")
+        collected = frame.toArrow() if is_spark_4 else pa.Table.from_pandas(frame.toPandas())
+    yield from enumerate(batch_records(collected.to_batches(BATCH_ROWS)))
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Py4J's, gRPC's and Spark's own errors share no base
+        reason = scrubbed(str(error)).strip().partition("\n")[0][:400]
+        raise DataError(
+            f"Spark could not read {what}: {reason}",
+            "Check its name and your right to read it. If it is too large for the driver, add "
+            "`limit`, or write it as Parquet and give that folder.",
+        ) from None

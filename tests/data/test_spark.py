@@ -1,0 +1,75 @@
+import shutil
+
+import pytest
+
+from ftmagic import DataError
+from tests.support.rows import chat, pairs, read
+
+pytestmark = [
+    pytest.mark.full_stack,
+    pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java"),
+]
+
+PAIRS = [("a", "007"), ("b", "NA"), ("c", "")]
+COLUMNS = {"prompt": "the.text", "completion": "team"}
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    from pyspark.sql import SparkSession
+
+    with pytest.raises(DataError, match="needs a Spark session"):
+        read("table:main.default.tickets")
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.ui.enabled": "false",
+        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+    }
+    session = SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
+    yield session
+    session.stop()
+
+
+@pytest.fixture
+def tickets(spark, monkeypatch):
+    frame = spark.sql(
+        "SELECT * FROM VALUES ('a', '007', X'00'), ('b', 'NA', X'01'), ('c', NULL, X'02') "
+        "AS t(`the.text`, team, photo)"
+    )
+    # As on serverless compute.
+    monkeypatch.setattr(type(frame), "rdd", property(lambda self: pytest.fail("an RDD was used")))
+    return frame
+
+
+def test_a_dataframe_is_read_without_rdds_and_without_its_other_columns(tickets):
+    from pyspark.sql.functions import raise_error
+
+    costly = tickets.repartition(1).withColumn("costly", raise_error("this column was computed"))
+    assert sorted(pairs(costly, columns=COLUMNS)) == PAIRS
+    assert read(costly, columns=COLUMNS)[1].unused_columns == ["photo", "costly"]
+    assert pairs(tickets, columns=COLUMNS, limit=2) == PAIRS[:2]
+    with pytest.raises(DataError, match=r"`the\.text`, `team` and `photo`"):
+        read(tickets)
+
+
+def test_a_table_by_its_three_part_name_and_as_parquet(tickets, tmp_path):
+    tickets.write.saveAsTable("default.tickets")
+    assert sorted(pairs("table:spark_catalog.default.tickets", columns=COLUMNS)) == PAIRS
+    tickets.repartition(2).write.parquet(str(tmp_path / "written"))
+    assert sorted(pairs("written", columns=COLUMNS)) == PAIRS
+
+
+@pytest.mark.usefixtures("spark")
+@pytest.mark.parametrize("name", ["default.absent", "(SELECT 'a' AS text)"])
+def test_a_name_that_is_no_table_is_refused_and_never_run(name):
+    with pytest.raises(DataError, match="Spark could not read"):
+        read(f"table:{name}")
+
+
+def test_conversations_in_structs(spark):
+    frame = spark.sql(
+        "SELECT array(named_struct('role', 'user', 'content', 'a'), "
+        "named_struct('role', 'assistant', 'content', 'b')) AS messages"
+    )
+    assert read(frame)[0] == [{"messages": chat("a", "b")}]

@@ -6,7 +6,7 @@ demo: .venv/.runtime
 	.venv/bin/ftmagic demo
 
 test: .venv/.dev
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses 2
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -15,7 +15,7 @@ lint: .venv/.dev
 	.venv/bin/lint-imports
 
 compat: .venv-compat/.test
-	.venv-compat/bin/python -m pytest -m "not full_stack"
+	.venv-compat/bin/python -m pytest --numprocesses 2 -m "not full_stack"
 
 docs: .venv/.dev
 	.venv/bin/python docs/generate.py

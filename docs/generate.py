@@ -9,7 +9,6 @@ from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.recipe.sources import Source
 
 DOCS = Path(__file__).parent
-KNOWN_FROM = {"observed": "trial", "embeddings": "loading"}
 
 
 def table(*rows):
@@ -36,12 +35,20 @@ def keys(section, with_kind=False):
 
 
 def checks():
-    rows = [("Id", "Establishes", "Known after", "Can be ignored")]
-    for check in CHECKS.values():
-        stage = next((KNOWN_FROM[name] for name in check.needs if name in KNOWN_FROM), "planning")
-        ignorable = "yes" if check.can_be_ignored else "no"
-        rows.append((f"`{check.id}`", check.question, stage, ignorable))
+    rows = [("Id", "Establishes", "Recipe", "Trainer", "Host")]
+    for id in sorted({check.id for check in CHECKS}):
+        named = [check for check in CHECKS if check.id == id]
+        cells = [when(named, route) for route in ("recipe", "trainer", "host")]
+        rows.append((f"`{id}`", named[0].question, *cells))
     return table(*rows)
+
+
+def when(checks, route):
+    for check in checks:
+        if route in check.routes:
+            is_observed = "observed" in check.needs
+            return ("trial" if is_observed else "yes") + ("" if check.can_be_ignored else ", fatal")
+    return ""
 
 
 def regenerated(text):

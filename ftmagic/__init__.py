@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ftmagic.api.environment import Environment, environment
     from ftmagic.api.finetune import check, plan, train
+    from ftmagic.api.guarding import guard
+    from ftmagic.api.models import load_model
     from ftmagic.api.report import Report
     from ftmagic.api.run import Run, RunError
     from ftmagic.recipe.schema import Recipe
@@ -25,6 +27,8 @@ __all__ = [
     "RunError",
     "check",
     "environment",
+    "guard",
+    "load_model",
     "plan",
     "train",
 ]
@@ -32,6 +36,8 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "api.environment": ("Environment", "environment"),
     "api.finetune": ("check", "plan", "train"),
+    "api.guarding": ("guard",),
+    "api.models": ("load_model",),
     "api.report": ("Report",),
     "api.run": ("Run", "RunError"),
     "recipe.schema": ("Recipe",),
@@ -53,7 +59,7 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Register `%%finetune` and `%finetune`. Nothing is patched, so there is nothing to unload."""
+    """Register `%%finetune` and `%finetune`. Loading patches nothing."""
     from ftmagic.notebook.magics import FinetuneMagics
 
     shell.register_magics(FinetuneMagics)

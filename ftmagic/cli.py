@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ftmagic.api.environment import environment
-from ftmagic.api.finetune import carry_out
+from ftmagic.api.finetune import carry_out, check
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError
 from ftmagic.data.layout import UnclearColumns
@@ -77,6 +77,10 @@ def _parser() -> argparse.ArgumentParser:
     env = commands.add_parser("env", help="describe this host")
     env.add_argument("--json", action="store_true", help="print one object")
     env.set_defaults(action=_print_environment)
+
+    doctor = commands.add_parser("doctor", help="try this host's libraries, device and Hub access")
+    doctor.add_argument("--json", action="store_true", help="print the report as one object")
+    doctor.set_defaults(action=_doctor)
 
     demo = commands.add_parser("demo", help="tune a small model on a bundled task")
     demo.add_argument("--output", help="the folder that keeps the run")
@@ -142,6 +146,13 @@ def _print_rows(arguments: argparse.Namespace) -> None:
 def _print_environment(arguments: argparse.Namespace) -> None:
     host = environment()
     print(json.dumps(host.to_dict(), indent=2) if arguments.json else host)
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    report = check()
+    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    if not report.ok:
+        raise RunError(report)
 
 
 def _demo(arguments: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +57,22 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def hub():
     return HUB
+
+
+@pytest.fixture
+def shell():
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    main = sys.modules["__main__"]
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell.run_cell("%load_ext ftmagic").raise_error()
+    yield shell
+    shell.run_cell("%finetune guard off")
+    InteractiveShell.clear_instance()
+    sys.modules["__main__"] = main
+    for name in ("last_exc", "last_value", "last_traceback", "last_type"):
+        vars(sys).pop(name, None)
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ftmagic.host.survey import survey_host
-from ftmagic.records.facts import Host, RuntimeName
+from ftmagic.records.host import Host, RuntimeName
 from ftmagic.views.html import host_html
 from ftmagic.views.text import host_text
 

@@ -2,13 +2,16 @@
 
 import re
 import tempfile
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+from ftmagic.api.doctor import check_host, check_trainer, is_trainer
 from ftmagic.api.report import Report
 from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, variable_for
 from ftmagic.host.children import child_environment
-from ftmagic.host.storage import default_output
+from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
@@ -27,12 +30,24 @@ def plan(recipe: Recipe) -> Report:
     return _report(recipe, "plan")
 
 
-def check(recipe: Recipe) -> Report:
-    """Load the model and run the trial step, but do not train.
+def check(subject: Any = None, *, ignore: Iterable[str] = ()) -> Report:
+    """Run the checks and the trial step of a `Recipe` or of any Trainer, but do not train.
 
-    An error finding does not raise: look at `report.ok`.
+    The Trainer then trains as if unchecked. Without an argument, check the host. An error finding
+    does not raise: look at `report.ok`.
     """
-    return _report(recipe, "check")
+    ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    if isinstance(subject, Recipe):
+        return _report(subject.model_copy(update={"ignore": (*subject.ignore, *ignore)}), "check")
+    view = view_for_here(None, keeps_panel=False)
+    if subject is None:
+        return check_host(view, ignore)
+    if is_trainer(subject):
+        return check_trainer(subject, view, ignore=ignore)
+    raise FtmagicError(
+        f"A `Recipe` or a Trainer can be checked, and this is a {type(subject).__name__}.",
+        "Pass the trainer once it is built, not its model or its arguments.",
+    )
 
 
 def train(recipe: Recipe, name: str = "run") -> Run:
@@ -55,15 +70,13 @@ def carry_out(recipe: Recipe, goal: Goal, name: str, view: LiveView) -> Run | Re
     """What the functions, the magic and the CLI share. Its errors carry the `result`."""
     _refuse_bad_arguments(recipe, name)
     host = survey_host()
-    state = RunState(name, goal, recipe.model, first_preflight(recipe, Facts(host=host)))
+    output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()
+    facts = Facts(host=host, storage=survey_storage(output, host.runtime.name))
+    state = RunState(name, goal, recipe.model, first_preflight(recipe, facts))
     with ExitStack() as stack:
         stack.callback(view.close, state)
         if goal != "train":
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
-        elif recipe.output:
-            output = Path(recipe.output).expanduser().absolute()
-        else:
-            output = default_output(host.runtime.name)
         attempt = create_run(recipe, output, state, view.show)
         view.folder = attempt.run.path
         release_held_model()

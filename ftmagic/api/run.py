@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from ftmagic.api.report import Report
+from ftmagic.checks.registry import crashes
 from ftmagic.recipe.schema import join_keys
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState, Status, Step
@@ -125,6 +126,9 @@ class RunError(FtmagicError):
         report = result.report if isinstance(result, Run) else result
         errors = [finding for finding in report.findings if finding.level == "error"]
         listed = "".join(f"\n  {error} [{error.id}]" for error in errors)
+        if report.to_dict()["trainer"] and not crashes(errors, "trainer"):
+            ids = ",".join(dict.fromkeys(error.id for error in errors))
+            listed += f"\nTo train all the same: `--ignore {ids}`, or `guard(ignore=[...])`."
         super().__init__(f"Stopped by {counted(len(errors), 'error')}:{listed}")
         self.result, self.findings = result, errors
 

@@ -1,19 +1,12 @@
 """Checks: recorded facts in, findings out. One file for each subject."""
 
-# Importing a subject registers its checks.
-from ftmagic.checks import (
-    adapters,
-    checkpointing,
-    devices,
-    host,
-    options,
-    precision,
-    rows,
-    template,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
 from ftmagic.checks.registry import run_checks
 
-__all__ = [
-    "adapters", "checkpointing", "devices", "host", "options", "precision", "rows", "run_checks",
-    "template",
-]  # fmt: skip
+__all__ = ["run_checks"]
+
+# Importing a subject registers its checks.
+for _subject in iter_modules(__path__):
+    import_module(f"{__name__}.{_subject.name}")

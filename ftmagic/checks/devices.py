@@ -1,56 +1,57 @@
-"""Where the model lives, and whether it fits."""
+"""Where the model lives, and whether the device can run it."""
+
+import re
 
 from ftmagic.checks.registry import Findings, check, found
-from ftmagic.records.facts import Device, Host, Observed, Plan
-from ftmagic.records.wording import listing, size
+from ftmagic.records.facts import Data, Device, Observed, Plan
+from ftmagic.records.host import Host
+from ftmagic.records.trainer import OwnTrainer
+from ftmagic.records.wording import listing
 
-
-@check("dataparallel-multi-gpu")
-def one_gpu_is_used(host: Host, device: Device) -> Findings:
-    """Whether several visible GPUs would put the trainer into DataParallel."""
-    if device.kind == "cuda" and len(host.gpus) > 1:
-        yield found(
-            "fixed",
-            f"Showed the worker only the first of {len(host.gpus)} GPUs. With all of them, a "
-            "stock trainer picks DataParallel, which TRL refuses.",
-            "To use another, name it first in `CUDA_VISIBLE_DEVICES`.",
-            evidence=listing(host.gpus),
-        )
+_LONG_ROW = 2048
 
 
 @check("gpu-unused")
 def gpu_is_usable(host: Host, device: Device) -> Findings:
-    """Whether torch can use the GPU that the driver lists."""
+    """Whether the GPU that the driver lists is used."""
     if host.gpus and device.kind != "cuda":
+        fix = "Install a CUDA build of torch that the driver supports, and restart the kernel."
         yield found(
             "warning",
-            f"This machine has a {host.gpus[0]}, but torch cannot use it, so the CPU would train.",
-            "Install a CUDA build of torch that the driver supports, and restart the kernel.",
+            f"This machine has a {host.gpus[0]}, but the CPU would train.",
+            fix,
+            in_code=f"Remove `use_cpu=True`, if it is there. Else torch cannot use the card. {fix}",
             evidence=f"torch {host.versions.get('torch')}",
         )
 
 
-@check("quantized-model-spills")
-def weights_fit(plan: Plan) -> Findings:
-    """Whether the weights, adapters and optimizer fit in the memory that is free."""
-    parts, free = plan.memory.by_component, plan.memory.limit_bytes
-    held = plan.memory.predicted_bytes - parts["activations"] - parts["logits"]
-    if held <= free:
-        yield found("ok", f"Weights, adapters and optimizer take {size(held)} of {size(free)}.")
+@check("gpu-arch-unsupported")
+def torch_has_kernels(device: Device) -> Findings:
+    """Whether this build of torch has code for the GPU."""
+    if not device.capability or not device.kernels:
         return
-    smaller = "Set `quantization: 4bit`, free" if plan.quantization == "none" else "Free"
-    yield found(
-        "error",
-        f"Weights, adapters and optimizer alone need {size(held)}, and {plan.device} has "
-        f"{size(free)} free.",
-        f"{smaller} the memory that other notebooks hold, or choose a smaller model.",
-        key="model",
-    )
+    built = [re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", name) for name in device.kernels]
+    # A binary runs on later cards of its own generation, and PTX on any later card.
+    if any(
+        (int(each[2]), int(each[3])) <= device.capability
+        and (each[1] == "compute" or int(each[2]) == device.capability[0])
+        for each in filter(None, built)
+    ):
+        yield found("ok", f"torch has code for the {device.name}.")
+    elif any(built):  # else a ROCm build, whose names say nothing of the capability
+        yield found(
+            "error",
+            f"This build of torch has no code for the {device.name}, though it reports CUDA as "
+            'available. The first product would fail with "no kernel image".',
+            "Choose another GPU (on Kaggle, the T4), or install a build of torch that lists it.",
+            evidence=f"the card is sm_{''.join(map(str, device.capability))}; torch has "
+            f"{listing(device.kernels)}",
+        )
 
 
-@check("device-map-conflict")
+@check("device-map-conflict", "recipe")
 def model_is_on_its_device(plan: Plan, observed: Observed) -> Findings:
-    """Whether every parameter is on the one planned device."""
+    """Whether every parameter is on the device that trains."""
     if observed.devices == [plan.device]:
         yield found("ok", f"Every parameter is on {plan.device}.")
     else:
@@ -61,15 +62,41 @@ def model_is_on_its_device(plan: Plan, observed: Observed) -> Findings:
         )
 
 
-@check("gc-reentrant-ddp")
-def no_wrapper(observed: Observed) -> Findings:
-    """Whether the model is wrapped for distribution, with reentrant checkpointing."""
-    if observed.wrapper is None:
-        yield found("ok", "The model trains unwrapped, in one process.")
+@check("device-map-conflict", can_be_ignored=False)
+def placement_suits_the_trainer(trainer: OwnTrainer, plan: Plan) -> Findings:
+    """Whether every parameter is on the device that trains."""
+    gpus = [name for name in trainer.placement if name not in ("cpu", "disk", "meta")]
+    fix = f'Load the model with `device_map={{"": "{plan.device}"}}`, or by `ftmagic.load_model`.'
+    if len(gpus) > 1 and trainer.distribution.is_distributed:
+        message = f"The model is split over {listing(gpus)}, which no distributed run accepts."
+        yield found("error", message, fix)
+    elif len(gpus) == 1 and gpus != [plan.device] and not trainer.moves_model:
+        yield found("error", f"The model is on {gpus[0]}, and the trainer on {plan.device}.", fix)
+    elif trainer.placement == [plan.device]:
+        yield found("ok", f"Every parameter is on {plan.device}.")
+
+
+@check("flash-attention-unsupported", can_be_ignored=False)
+def flash_attention_can_run(trainer: OwnTrainer, device: Device, plan: Plan) -> Findings:
+    """Whether FlashAttention, if chosen, can run on this device and in this precision."""
+    if "flash" not in (trainer.attention or ""):
         return
-    crash = ' With reentrant checkpointing, that can end in "ready only once".'
-    yield found(
-        "error" if observed.reentrant else "warning",
-        f"The model is wrapped in {observed.wrapper}.{crash if observed.reentrant else ''}",
-        "Remove whatever starts a process group when Python starts, such as a `sitecustomize`.",
-    )
+    fix = 'Load the model with `attn_implementation="sdpa"`.'
+    if not device.capability or device.capability < (8, 0):
+        message = f"FlashAttention needs an Ampere GPU or a later one, not {device.name}."
+        yield found("error", message, fix)
+    elif plan.precision == "fp32":
+        yield found("error", "FlashAttention runs only in 16 bits, and this run is fp32.", fix)
+    else:
+        yield found("ok", "FlashAttention can run here.")
+
+
+@check("eager-attention")
+def long_rows_avoid_eager_attention(trainer: OwnTrainer, data: Data) -> Findings:
+    """Whether long rows meet the attention whose memory grows with the square of their length."""
+    if trainer.attention == "eager" and trainer.has_sdpa and data.longest >= _LONG_ROW:
+        yield found(
+            "warning",
+            f"Eager attention keeps {data.longest:,} × {data.longest:,} scores for each head.",
+            'Load the model with `attn_implementation="sdpa"`, unless its makers advise eager.',
+        )

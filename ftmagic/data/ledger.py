@@ -14,7 +14,8 @@ from ftmagic.data.chat import added_tokens
 from ftmagic.data.preview import preview
 from ftmagic.data.shapes import Row
 from ftmagic.data.tokens import Example
-from ftmagic.records.facts import EXAMPLES_KEPT, Fault, Preview, Tally
+from ftmagic.records.facts import Fault, Preview
+from ftmagic.records.tally import EXAMPLES_KEPT, Tally
 from ftmagic.records.wording import shortened
 
 Indices = NDArray[np.intp]

@@ -4,17 +4,27 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+MODULE = "mlflow.utils.autologging_utils"
+
 
 def _utilities() -> Any:
-    return sys.modules.get("mlflow.utils.autologging_utils")
+    return sys.modules.get(MODULE)
 
 
-def active_integrations() -> list[str]:
+def _is_suspended() -> bool:
+    return bool(_utilities()._AUTOLOGGING_GLOBALLY_DISABLED)
+
+
+def configured_integrations() -> list[str]:
     """`mlflow` stands for the global `mlflow.autolog()`, which hooks libraries on import."""
     configs = _utilities().AUTOLOGGING_INTEGRATIONS if _utilities() else {}
     return sorted(name for name, config in configs.items() if not config.get("disable", True))
 
 
 def suspended() -> AbstractContextManager[object]:
-    """Pause autologging and leave its settings alone. MLflow's context does not nest."""
-    return _utilities().disable_autologging() if _utilities() else nullcontext()
+    """Pause autologging and leave its settings alone."""
+    # MLflow's own context does not nest: leaving an inner one would switch autologging back on.
+    if not _utilities() or _is_suspended():
+        return nullcontext()
+    context: AbstractContextManager[object] = _utilities().disable_autologging()
+    return context

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from ftmagic.records.facts import Runtime
+from ftmagic.records.host import Runtime
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,13 @@ class Signals:
     shell_module: str = ""
 
 
+def current_shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def read_signals() -> Signals:
     version_file = Path("/databricks/DBR_VERSION")
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     return Signals(
         environ=os.environ,
         databricks_version_file=version_file.read_text().strip() if version_file.exists() else None,

@@ -3,37 +3,54 @@
 import os
 import platform
 import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 
-from ftmagic.host.autologging import active_integrations
-from ftmagic.host.runtime import detect_runtime, read_signals
+from ftmagic.host.autologging import configured_integrations
+from ftmagic.host.holders import pinned_by_history
+from ftmagic.host.leftovers import process_group_size, real_launcher
+from ftmagic.host.runtime import current_shell, detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
-from ftmagic.host.variables import launcher_variables, visible_gpus
-from ftmagic.records.facts import Host
+from ftmagic.host.variables import folklore_variables, launcher_variables, visible_gpus
+from ftmagic.records.host import Host
 
 _LIBRARIES = (
     "ftmagic", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets",
     "ipython",
 )  # fmt: skip
+# Listed only where they are installed, since each can break the ones above.
+_NEIGHBOURS = ("torchao", "torchvision")
 
 
 def survey_host() -> Host:
+    versions = {name: _version(name) for name in _LIBRARIES}
+    versions |= {name: version for name in _NEIGHBOURS if (version := _version(name))}
+    gpus, driver = _gpus()
+    hub = sys.modules.get("huggingface_hub.constants")
     return Host(
         runtime=detect_runtime(read_signals()),
         python=platform.python_version(),
         system=f"{platform.system()} {platform.machine()}",
         cores=os.cpu_count() or 1,
         memory_bytes=host_memory()[0],
-        gpus=_gpus(),
-        versions={name: _version(name) for name in _LIBRARIES},
+        gpus=gpus,
+        driver=driver,
+        versions=versions,
+        stale_imports=_stale_imports(versions),
+        launcher=real_launcher(),
         launcher_variables={
             name: scrubbed(value) for name, value in launcher_variables(os.environ).items()
         },
-        autologging=active_integrations(),
+        folklore_variables=folklore_variables(os.environ),
+        process_group=process_group_size(),
+        autologging=configured_integrations(),
         hub_endpoint=scrubbed(os.environ.get("HF_ENDPOINT", "")) or None,
+        hub_endpoint_in_use=scrubbed(hub.ENDPOINT) if hub else None,
+        cuda_bytes=_cuda_bytes(),
+        pinned_bytes=sum(pinned_by_history(current_shell()).values()),
     )
 
 
@@ -55,19 +72,40 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _gpus() -> list[str]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+def _stale_imports(on_disk: dict[str, str | None]) -> dict[str, str]:
+    def release(version: str) -> str:
+        return version.partition("+")[0]  # a build's tag is not always in its metadata
+
+    # Through `vars`, which no lazy module answers by reading the disk.
+    modules = {name: vars(sys.modules[name]) for name in on_disk if name in sys.modules}
+    loaded = {name: str(names.get("__version__", "")) for name, names in modules.items()}
+    return {
+        name: version
+        for name, version in loaded.items()
+        if version and release(version) != release(on_disk[name] or version)
+    }
+
+
+def _cuda_bytes() -> int | None:
+    cuda = sys.modules.get("torch.cuda")
+    if not cuda or not cuda.is_initialized():
+        return None
+    return sum(map(cuda.memory_reserved, range(cuda.device_count())))
+
+
+def _gpus() -> tuple[list[str], str | None]:
+    """The visible cards' names, and the driver's version."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,driver_version,name", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=5, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return []
-    cards = [line.split(", ", 2) for line in listed.splitlines() if line.count(", ") >= 2]
+        return [], None
+    cards = [line.split(", ", 3) for line in listed.splitlines() if line.count(", ") >= 3]
     visible = visible_gpus(os.environ)
-    if visible is None:
-        return [name for _, _, name in cards]
-    return [
+    names = [
         name
-        for entry in visible
-        for index, uuid, name in cards
+        for entry in ([card[0] for card in cards] if visible is None else visible)
+        for index, uuid, _, name in cards
         if entry == index or uuid.startswith(entry)
     ]
+    return names, cards[0][2] if cards else None

@@ -1,23 +1,62 @@
-"""Environment variables that would turn one process into a distributed job."""
+"""Environment variables that would turn one process into a distributed job, and some that only
+people believe in."""
 
 from collections.abc import Mapping
 
 # accelerate's `PartialState` and torch's `env://` rendezvous read these.
-_LAUNCHER_NAMES = (
+_RANK_NAMES = (
     "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "LOCAL_WORLD_SIZE",
     "NODE_RANK", "GROUP_RANK", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
 )  # fmt: skip
+_RANK_PREFIXES = ("MV2_COMM_WORLD_", "OMPI_COMM_WORLD_")
+_STRATEGY_NAMES = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
 # `ACCELERATE_` also covers what an earlier `TrainingArguments` left behind, such as its precision.
-_LAUNCHER_PREFIXES = (
-    "ACCELERATE_", "FSDP_", "MV2_COMM_WORLD_", "OMPI_COMM_WORLD_", "PARALLELISM_CONFIG_",
-    "TORCHELASTIC_",
-)  # fmt: skip
+_SETTING_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_", "TORCHELASTIC_")
+
+# Each is set by its launcher alone: nobody copies one from a tutorial.
+_LAUNCHER_MARKS = {
+    "TORCHELASTIC_RUN_ID": "torchrun",
+    "CROSS_RANK": "the deepspeed launcher",
+    "PMIX_RANK": "mpirun",
+    "PMI_FD": "mpirun",
+    "SLURM_STEP_NUM_TASKS": "srun",
+}
+
+FOLKLORE = {
+    "ACCELERATE_USE_DDP": "no library reads it",
+    "ACCELERATE_DISABLE_RICH": "accelerate no longer reads it",
+    "DISABLE_MLFLOW_AUTOLOGGING": "MLflow does not read it",
+    "ACCELERATE_USE_FSDP": "false is its default, and DDP ignores it",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "it only hides warnings",
+}
+
+
+def rank_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that make a trainer distributed, and change nothing else."""
+    names = [name for name in _RANK_NAMES if name in environ]
+    names += sorted(name for name in environ if name.startswith(_RANK_PREFIXES))
+    names += [name for name in _STRATEGY_NAMES if _is_true(environ.get(name))]
+    return {name: environ[name] for name in names}
 
 
 def launcher_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    names = [name for name in _LAUNCHER_NAMES if name in environ]
-    names += sorted(name for name in environ if name.startswith(_LAUNCHER_PREFIXES))
-    return {name: environ[name] for name in names}
+    """The rank variables, and the settings that a launcher hands to its processes."""
+    settings = sorted(name for name in environ if name.startswith(_SETTING_PREFIXES))
+    return rank_variables(environ) | {name: environ[name] for name in settings}
+
+
+def named_launcher(environ: Mapping[str, str]) -> str | None:
+    """What started this process. `TorchDistributor` and `accelerate launch` go through torchrun."""
+    for mark, launcher in _LAUNCHER_MARKS.items():
+        # A notebook server is often itself a job of one task.
+        if environ.get(mark) and (launcher == "torchrun" or _has_peers(environ)):
+            return launcher
+    return None
+
+
+def folklore_variables(environ: Mapping[str, str]) -> list[str]:
+    real = rank_variables(environ)
+    return [name for name in FOLKLORE if name in environ and name not in real]
 
 
 def visible_gpus(environ: Mapping[str, str]) -> list[str] | None:
@@ -37,3 +76,13 @@ def single_process(environ: Mapping[str, str]) -> dict[str, str]:
     visible = visible_gpus(environ)
     cleaned["CUDA_VISIBLE_DEVICES"] = "0" if visible is None else "".join(visible[:1])
     return cleaned
+
+
+def _has_peers(environ: Mapping[str, str]) -> bool:
+    sizes = (environ.get(name, "") for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
+    is_peered = any(size.isdecimal() and int(size) > 1 for size in sizes)
+    return is_peered and environ.get("SLURM_STEP_NUM_TASKS") != "1"
+
+
+def _is_true(value: str | None) -> bool:
+    return (value or "").lower() in ("1", "true", "yes", "y", "on", "t")

@@ -3,43 +3,24 @@
 import argparse
 import inspect
 import keyword
-import shlex
-from typing import Any, NoReturn
+import operator
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
+from ftmagic.notebook.lines import read_cell_line, read_command
+
 # The cell's first line is the magic's own.
 _FIRST_BODY_LINE = 2
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}\n{self.format_usage().strip()}")
-
-    def read(self, line: str) -> argparse.Namespace:
-        try:
-            return self.parse_args(shlex.split(line, comments=True))
-        except ValueError as error:
-            self.error(str(error))
-
-
-def _cell_parser() -> _Parser:
-    # argparse applies % formatting to the usage line, so its percent signs are doubled.
-    parser = _Parser(usage="%%%%finetune [NAME] [--plan | --check]", add_help=False)
-    parser.add_argument("name", nargs="?", default="run")
-    parser.add_argument("-h", "--help", action="store_true")
-    goals = parser.add_mutually_exclusive_group()
-    for goal in ("plan", "check"):
-        goals.add_argument(f"--{goal}", dest="goal", action="store_const", const=goal)
-    return parser
+_COMMANDS = ("env", "doctor", "explain", "guard", "free")
 
 
 @magics_class
 class FinetuneMagics(Magics):
     @no_var_expand
     @cell_magic("finetune")
-    def finetune_cell(self, line: str, cell: str) -> None:
+    def finetune_cell(self, line: str, cell: str) -> Any:
         """Fine-tune a language model, and see before the first step that it will work.
 
             %%finetune router
@@ -47,25 +28,56 @@ class FinetuneMagics(Magics):
             data: $tickets
             columns: {prompt: text, completion: category}
 
-        Usage: %%finetune [NAME] [--plan | --check]
+        Usage: %%finetune [NAME] [--plan | --check | --python [--ignore ID,...]]
 
-          NAME      the variable that gets the Run, or with a flag the Report (default: run)
+          NAME      the variable that gets the Run (default: run), or with a flag the Report
           --plan    stop before any weights are downloaded
           --check   stop after the trial step
+          --python  the body is your own training code: run it guarded, with the panel first
 
         The body is a recipe in YAML. Only `model` and `data` are required, and a whole value
-        `$name` is that notebook variable. `%finetune env` describes this host.
+        `$name` is that notebook variable. `%%finetune explain` explains a pasted error.
         """
-        arguments = _cell_parser().read(line)
+        __tracebackhide__ = True
+        if line.split()[:1] == ["explain"]:
+            return self._explain(f"{line.strip().removeprefix('explain')}\n{cell}")
+        arguments = read_cell_line(line)
+        name = arguments.name
         if arguments.help:
-            self._print_help()
-            return
-        name, variables = arguments.name, self.shell.user_ns
-        if not name.isidentifier() or keyword.iskeyword(name):
+            return self._print_help()
+        if name and (not name.isidentifier() or keyword.iskeyword(name)):
             raise UsageError(f"`{name}` cannot name a variable. Use letters, digits and `_`.")
+        if arguments.mode == "python":
+            from ftmagic.notebook.own_code import run_guarded
 
+            return run_guarded(self.shell, cell, name, arguments.ignore)
+        return self._run_recipe(cell, name or "run", arguments)
+
+    @no_var_expand
+    @line_magic("finetune")
+    def finetune_line(self, line: str) -> Any:
+        """Usage: %finetune COMMAND
+
+        env                the runtime, and what it has set that matters to training
+        doctor [TRAINER]   check the Trainer in that variable, or without one the host
+        explain [TEXT]     the cause and cure of the last error, of a run, or of a message
+        guard on|off       run every cell as under `%%finetune --python`
+        free               release what old tracebacks and outputs hold, and name the rest
+        """
+        command, _, rest = line.strip().partition(" ")
+        if command in ("", "-h", "--help"):
+            return self._print_help()
+        if command not in _COMMANDS:
+            raise UsageError(f"`{command}` is no command.\n{inspect.getdoc(self.finetune_line)}")
+        if command == "explain":  # its text is not arguments, and need not pair its quotes
+            return self._explain(rest)
+        arguments = read_command(command, rest)
+        return self._print_help() if arguments.help else getattr(self, f"_{command}")(arguments)
+
+    def _run_recipe(self, cell: str, name: str, arguments: argparse.Namespace) -> None:
         from ftmagic.recipe.schema import Recipe
 
+        variables = self.shell.user_ns
         recipe = Recipe.from_yaml(f"{cell}\n", variables, first_line=_FIRST_BODY_LINE)
         if any(source.label == f"${name}" for source in (*recipe.data, *recipe.eval_sources)):
             raise UsageError(f"The run would replace your data in `{name}`. Give it another name.")
@@ -76,33 +88,46 @@ class FinetuneMagics(Magics):
 
         view = view_for_here(name, keeps_panel=True)
         try:
-            variables[name] = carry_out(recipe, arguments.goal or "train", name, view)
+            variables[name] = carry_out(recipe, arguments.mode or "train", name, view)
         except (RunError, Interrupted) as error:
             # Bound all the same, or later cells would go on using an earlier run.
             variables[name] = error.result
             raise
 
-    @no_var_expand
-    @line_magic("finetune")
-    def finetune_line(self, line: str) -> Any:
-        """Usage: %finetune env
-
-          env   the runtime, with its evidence, and what it has set that matters to training
-
-        To train, start a cell with `%%finetune`.
-        """
-        parser = _Parser(
-            usage="%%finetune env (to train, start a cell with %%%%finetune)", add_help=False
-        )
-        parser.add_argument("command", nargs="?", choices=["env"])
-        parser.add_argument("-h", "--help", action="store_true")
-        arguments = parser.read(line)
-        if arguments.help or not arguments.command:
-            return self._print_help()
-
+    def _env(self, arguments: argparse.Namespace) -> Any:
         from ftmagic.api.environment import environment
 
         return environment()
 
+    def _doctor(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.finetune import check
+
+        if not arguments.trainer:
+            return check(ignore=arguments.ignore)
+        first, _, attributes = arguments.trainer.removeprefix("$").partition(".")
+        try:
+            trainer = self.shell.user_ns[first]
+            trainer = operator.attrgetter(attributes)(trainer) if attributes else trainer
+        except (KeyError, AttributeError):
+            trainer = None
+        if trainer is None:
+            raise UsageError(f"No trainer is named `{arguments.trainer}`. Build it first.")
+        return check(trainer, ignore=arguments.ignore)
+
+    def _explain(self, text: str) -> Any:
+        from ftmagic.api.rescue import explain
+
+        return explain(self.shell, text.strip())
+
+    def _guard(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.notebook.own_code import switch_guard
+
+        return switch_guard(self.shell, arguments.switch, arguments.ignore)
+
+    def _free(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.rescue import free
+
+        return free(self.shell)
+
     def _print_help(self) -> None:
-        print(inspect.getdoc(self.finetune_cell))
+        print(*map(inspect.getdoc, (self.finetune_cell, self.finetune_line)), sep="\n\n")

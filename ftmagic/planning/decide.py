@@ -1,6 +1,7 @@
 """Resolve every `auto`. The rest is planned as asked, and the checks refuse the impossible."""
 
 import math
+from functools import partial
 
 from ftmagic.planning.memory import resident_bytes, step_bytes
 from ftmagic.planning.precision import best_precision
@@ -29,9 +30,14 @@ def decide(recipe: Recipe, device: Device, model: Model, data: Data) -> Plan:
     longest = min(data.longest, data.max_length)
     tokens = max(longest, min(most_tokens, most_rows * longest))
     resident = resident_bytes(model, precision, quantization)
-    unchecked = sum((resident | step_bytes(model, precision, tokens, 0)).values())
+    all_logits = bool(recipe.trainer.get("label_smoothing_factor"))
+    step = partial(step_bytes, model, precision, tokens, all_logits=all_logits)
+    unchecked = sum((resident | step(0)).values())
     checkpointed, checkpointing_reason = _checkpointing(recipe, device, model, unchecked)
     per_epoch = Schedule(data.rows, recipe.batch_size, recipe.seed).updates_per_epoch
+    # Rounded first, or 1.1 epochs of 10 updates would be 12.
+    updates = recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6)))
+    warmup = recipe.trainer.get("warmup_steps")
     return Plan(
         device=device.torch_name,
         precision=precision,
@@ -39,13 +45,13 @@ def decide(recipe: Recipe, device: Device, model: Model, data: Data) -> Plan:
         checkpointed=checkpointed,
         learning_rate=_LORA_RATE if recipe.learning_rate == "auto" else recipe.learning_rate,
         batch_size=recipe.batch_size,
-        # Rounded first, or 1.1 epochs of 10 updates would be 12.
-        updates=recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6))),
+        updates=updates,
+        warmup_updates=warmup if isinstance(warmup, int) else 0,
         updates_per_epoch=per_epoch,
         micro_batch_tokens=most_tokens,
         micro_batch_rows=most_rows,
         memory=Memory(
-            by_component=resident | step_bytes(model, precision, tokens, len(checkpointed)),
+            by_component=resident | step(len(checkpointed)),
             limit_bytes=device.free_bytes,
         ),
         reasons={

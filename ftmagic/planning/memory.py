@@ -25,7 +25,7 @@ def resident_bytes(
 
 
 def step_bytes(
-    model: Model, precision: Precision, tokens: int, checkpointed: int
+    model: Model, precision: Precision, tokens: int, checkpointed: int, *, all_logits: bool = False
 ) -> dict[str, int]:
     width = _bytes_per_value(precision)
     # One checkpointed layer at a time is whole again, while it recomputes.
@@ -33,9 +33,10 @@ def step_bytes(
     per_token = (
         whole_layers * model.layer_width * _KEPT_PER_OUTPUT + checkpointed * model.hidden_size
     )
+    entries = model.vocabulary if all_logits else min(model.vocabulary, _HEAD_SLICE)
     return {
         "activations": tokens * per_token * width,
-        "logits": tokens * min(model.vocabulary, _HEAD_SLICE) * 4 * _HEAD_COPIES,
+        "logits": tokens * entries * 4 * _HEAD_COPIES,
     }
 
 

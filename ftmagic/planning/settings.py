@@ -33,7 +33,15 @@ def layers_word(indices: Sequence[int], layers: int | None) -> str:
 
 
 def observed_precision(observed: Observed) -> str:
-    return " + ".join(sorted({*observed.compute_dtypes, observed.autocast or "fp32"}))
+    kinds = {*observed.compute_dtypes, *filter(None, [observed.autocast])}
+    return " + ".join(sorted(kinds)) or "fp32"
+
+
+def precision_detail(seen: Observed) -> str:
+    return (
+        f"compute {listing(seen.compute_dtypes) or 'not seen'}, autocast {seen.autocast or 'off'}, "
+        f"{'loss scaler on' if seen.scaler else 'no scaler'}"
+    )
 
 
 def _precision(recipe: Recipe, facts: Facts) -> Setting:
@@ -45,8 +53,7 @@ def _precision(recipe: Recipe, facts: Facts) -> Setting:
         planned=planned,
         reason=reason,
         observed=observed_precision(seen),
-        detail=f"compute {listing(seen.compute_dtypes)}, autocast {seen.autocast or 'off'}, "
-        f"{'loss scaler on' if seen.scaler else 'no scaler'}",
+        detail=precision_detail(seen),
     )
 
 

@@ -64,7 +64,8 @@ def why_absent(name: str) -> tuple[str, str]:
 def missing_places(values: Mapping[str, Any], quoted_variables: Collection[str]) -> list[Finding]:
     mistakes = []
     model, system = values.get("model"), values.get("system")
-    if isinstance(model, str) and model.startswith((".", "/", "~")) and not model_folder(model):
+    is_path = isinstance(model, str) and model.startswith((".", "/", "~"))
+    if is_path and not model_folder(str(model)) and not str(model).lower().endswith(".gguf"):
         fix = "Give the folder that holds `config.json`, or a Hub id such as `owner/name`."
         mistakes.append(mistake("model", f"There is no folder `{model}`.", fix))
     if isinstance(system, str) and os.path.isfile(system):

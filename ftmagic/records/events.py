@@ -13,7 +13,7 @@ Goal = Literal["plan", "check", "train"]
 Status = Literal["running", "finished", "stopped", "failed"]
 StageName = Literal[
     "reading", "starting", "inspecting", "tokenizing", "downloading", "loading", "trial",
-    "training", "stopping", "saving",
+    "training", "stopping", "saving", "examining", "collating", "trying",
 ]  # fmt: skip
 
 

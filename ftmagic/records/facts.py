@@ -3,58 +3,38 @@
 from typing import Any, Literal
 
 from ftmagic.records.base import Record
-
-EXAMPLES_KEPT = 3
+from ftmagic.records.host import Host, Installation, Storage
+from ftmagic.records.tally import Tally
+from ftmagic.records.trainer import NoTrial, OwnTrainer
 
 Precision = Literal["bf16", "fp16", "fp32"]
-Quantization = Literal["4bit", "none"]
-RuntimeName = Literal["databricks", "colab", "kaggle", "local"]
+Quantization = Literal["4bit", "8bit", "none"]
+Route = Literal["recipe", "trainer", "host"]
+"""What is looked at: a recipe, the user's own Trainer, or the host alone."""
 Fault = Literal[
     "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "empty_prompt", "rejected",
     "turn_lost", "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate",
-    "leaked",
+    "leaked", "stop_masked", "unknown_role", "string_arguments", "null_keys", "missing_cell",
 ]  # fmt: skip
-
-
-class Runtime(Record):
-    name: RuntimeName
-    variant: str | None = None
-    version: str | None = None
-    job: bool | None = None
-    """Whether nobody is watching; None where the host does not say."""
-    evidence: list[str] = []
-
-
-class Host(Record):
-    """What the kernel sees without importing torch."""
-
-    runtime: Runtime
-    python: str = ""
-    system: str = ""
-    cores: int = 0
-    memory_bytes: int = 0
-    gpus: list[str] = []
-    versions: dict[str, str | None] = {}
-    launcher_variables: dict[str, str] = {}
-    autologging: list[str] = []
-    """The MLflow integrations that are switched on."""
-    hub_endpoint: str | None = None
 
 
 class Device(Record):
     """The one device that a process trains on."""
 
     kind: Literal["cuda", "mps", "cpu"]
+    index: int = 0
     name: str
     total_bytes: int
     free_bytes: int
     capability: tuple[int, int] | None = None
+    kernels: list[str] = []
+    """The CUDA architectures that this build of torch has code for, such as `sm_75`."""
     bf16_instructions: bool = False
     """For a CPU or an Apple GPU. A CUDA device is judged by its capability."""
 
     @property
     def torch_name(self) -> str:
-        return "cpu" if self.kind == "cpu" else f"{self.kind}:0"
+        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
 
 
 class Model(Record):
@@ -63,9 +43,13 @@ class Model(Record):
     name: str
     commit: str | None = None
     architecture: str
+    family: str = ""
+    """The config's `model_type`."""
     parameters: int
     linear_parameters: int
     """Those that 4-bit loading shrinks."""
+    expert_parameters: int = 0
+    """Those of experts that are fused into one tensor, which it does not."""
     adapter_parameters: int
     layers: int
     hidden_size: int
@@ -76,6 +60,10 @@ class Model(Record):
     supports_checkpointing: bool = True
     linear_names: list[str] = []
     unmatched_targets: list[str] = []
+    stored_as: str | None = None
+    """How the checkpoint is already quantized, such as `awq` or `bitsandbytes nf4`."""
+    pickled: bool = False
+    """Whether the only weights are pickle files."""
 
 
 class SourceSummary(Record):
@@ -92,20 +80,6 @@ class SourceSummary(Record):
     """Lines that are not rows, by kind: empty ones, a title, a repeated header."""
     encodings: list[str] = []
     """Those other than UTF-8."""
-
-
-class Tally(Record):
-    """How many things have some fault, and which the first few are."""
-
-    count: int = 0
-    examples: list[str] = []
-
-    def __bool__(self) -> bool:
-        return self.count > 0
-
-
-def tally(items: list[str]) -> Tally:
-    return Tally(count=len(items), examples=items[:EXAMPLES_KEPT])
 
 
 class Piece(Record):
@@ -148,6 +122,8 @@ class Data(Record):
     """The tokenized rows. Counts of rows and tokens are of what is trained on."""
 
     rows: int
+    examined: int | None = None
+    """Set where only this many of the rows were looked at. Tokens and faults are then theirs."""
     conversations: int = 0
     eval_rows: int = 0
     eval_reason: str = ""
@@ -167,6 +143,10 @@ class Data(Record):
     """Over training and held-out rows alike."""
     histogram: Histogram | None = None
     previews: list[Preview] = []
+
+    @property
+    def rows_seen(self) -> int:
+        return self.examined or self.rows + self.eval_rows
 
     def having(self, fault: Fault) -> Tally:
         return self.faults.get(fault, Tally())
@@ -192,6 +172,7 @@ class Plan(Record):
     batch_size: int
     updates: int
     updates_per_epoch: int
+    warmup_updates: int = 0
     micro_batch_tokens: int
     micro_batch_rows: int
     memory: Memory
@@ -235,6 +216,11 @@ class Observed(Record):
     without_gradient: Tally = Tally()
     not_finite: Tally = Tally()
     unmoved: Tally = Tally()
+    rounded_away: Tally = Tally()
+    """16-bit tensors in which most values had a gradient and did not change."""
+    outside_optimizer: Tally = Tally()
+    packed_rows_leak: bool | None = None
+    """Whether one row of a packed batch changed the next. None where rows are not packed."""
     peak_bytes: int
     peak_method: str
 
@@ -247,7 +233,11 @@ class Embeddings(Record):
 class Facts(Record):
     """Filled in from the top as the preflight goes on."""
 
+    route: Route = "recipe"
     host: Host
+    storage: Storage | None = None
+    installation: Installation | None = None
+    trainer: OwnTrainer | None = None
     sources: list[SourceSummary] = []
     device: Device | None = None
     options: TrainerOptions | None = None
@@ -256,3 +246,4 @@ class Facts(Record):
     plan: Plan | None = None
     embeddings: Embeddings | None = None
     observed: Observed | None = None
+    no_trial: NoTrial | None = None

@@ -23,3 +23,7 @@ class Finding(Record):
     def __str__(self) -> str:
         where = f"line {self.line}: " if self.line else ""
         return f"{where}{self.message} {self.fix}".rstrip()
+
+
+def fixed(id: str, message: str, evidence: str = "") -> Finding:
+    return Finding(id=id, level="fixed", message=message, evidence=evidence)

@@ -20,6 +20,8 @@ def report_dict(state: RunState) -> dict[str, Any]:
         "host": _plain(facts.host),
         "device": _plain(facts.device),
         "model": _plain(facts.model),
+        "trainer": _plain(facts.trainer),
+        "installation": _plain(facts.installation),
         "settings": {name: _plain(value) for name, value in state.preflight.settings.items()},
         "observed": _observed(state),
         "memory": _memory(state),
@@ -31,7 +33,9 @@ def report_dict(state: RunState) -> dict[str, Any]:
 def _observed(state: RunState) -> dict[str, Any]:
     if observed := state.facts.observed:
         return _plain(observed) | {"layers_recomputed": len(observed.recomputed)}
-    return dict.fromkeys(("layers", "layers_recomputed", "trainable_parameters", "peak_bytes"))
+    trainable = state.facts.trainer and state.facts.trainer.trainable_parameters
+    unknown = dict.fromkeys(("layers", "layers_recomputed", "peak_bytes"))
+    return unknown | {"trainable_parameters": trainable}
 
 
 def _memory(state: RunState) -> dict[str, Any]:

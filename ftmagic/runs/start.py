@@ -19,7 +19,7 @@ from ftmagic.runs.follow import Show
 
 
 def first_preflight(recipe: Recipe, facts: Facts) -> Preflight:
-    findings = locate(run_checks(recipe, facts), lines_of(recipe))
+    findings = locate(run_checks(facts, recipe), lines_of(recipe))
     return Preflight(facts=facts, settings=describe_settings(recipe, facts), findings=findings)
 
 

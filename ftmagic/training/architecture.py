@@ -13,24 +13,75 @@ from transformers.pytorch_utils import Conv1D
 from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Model
-from ftmagic.training.hub import ModelFiles
+from ftmagic.training.hub import ModelFiles, stored_as, weight_names
 
 
 def decoder_layers(model: Any) -> list[torch.nn.Module]:
     """The stack of layers. A vision tower may have as many, but is the smaller."""
-    count = model.config.get_text_config().num_hidden_layers
-    stacks = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count]
+    count = getattr(text_config(model), "num_hidden_layers", None)
+    lists = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+    stacks = [each for each in lists if count in (len(each), None)]
     return list(max(stacks, key=_parameter_count, default=[]))
+
+
+# A Trainer also takes a plain torch module, which has none of these three.
+def text_config(model: Any) -> Any:
+    return _asked(getattr(model, "config", None), "get_text_config")
+
+
+def input_embeddings(model: Any) -> Any:
+    return _asked(model, "get_input_embeddings")
+
+
+def output_embeddings(model: Any) -> Any:
+    return _asked(model, "get_output_embeddings")
+
+
+def _asked(owner: Any, method: str) -> Any:
+    try:
+        return getattr(owner, method)()
+    except (AttributeError, NotImplementedError):
+        return None
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
     """Those that 4-bit loading and `all-linear` reach: all but the output head."""
+    head = output_embeddings(model)
+    heads = set(head.modules()) if head else set()
     return {
-        name: module
+        name.removesuffix(".base_layer"): module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
+        and module not in heads
+        and ".lora_" not in name
     }
+
+
+def summarize(model: Any, name: str) -> Model:
+    """From shapes alone, so that an empty model and a loaded one give the same."""
+    text, layers, linears = text_config(model), decoder_layers(model), linear_layers(model)
+    outputs = sum(getattr(module, "nf", None) or module.out_features for module in linears.values())
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    named = dict(model.named_parameters())
+    adapters = {key: p for key, p in named.items() if ".lora_" in key}
+    return Model(
+        name=name,
+        architecture=type(base).__name__,
+        family=getattr(text, "model_type", ""),
+        parameters=sum(_values(p) for key, p in named.items() if key not in adapters),
+        linear_parameters=sum(_values(module.weight) for module in linears.values()),
+        expert_parameters=sum(
+            p.numel() for k, p in named.items() if p.dim() == 3 and "expert" in k
+        ),
+        adapter_parameters=sum(p.numel() for p in adapters.values() if p.requires_grad),
+        layers=len(layers),
+        hidden_size=getattr(text, "hidden_size", 0),
+        layer_width=outputs // max(len(layers), 1),
+        vocabulary=len(getattr(input_embeddings(model), "weight", ())),
+        context=getattr(text, "max_position_embeddings", None),
+        supports_checkpointing=getattr(model, "supports_gradient_checkpointing", False),
+        linear_names=list(dict.fromkeys(key.rpartition(".")[2] for key in linears)),
+    )
 
 
 def lora_config(model: Any, lora: Lora) -> Any:
@@ -46,11 +97,10 @@ def lora_config(model: Any, lora: Lora) -> Any:
 
 
 def describe_model(files: ModelFiles, recipe: Recipe) -> Model:
+    stored = stored_as(files)
     with _explained(files.name):
         model = _empty_model(files, recipe)
-    text, layers = model.config.get_text_config(), decoder_layers(model)
     linears = linear_layers(model)
-    outputs = sum(getattr(module, "nf", None) or module.out_features for module in linears.values())
 
     def is_matched(target: str) -> bool:
         if recipe.lora.all_linear or any(f".{name}".endswith(f".{target}") for name in linears):
@@ -59,22 +109,14 @@ def describe_model(files: ModelFiles, recipe: Recipe) -> Model:
         alone = recipe.lora.model_copy(update={"targets": (target,)})
         return _adapter_parameters(_empty_model(files, recipe), alone) > 0
 
-    return Model(
-        name=files.name,
-        commit=files.commit,
-        architecture=type(model).__name__,
-        parameters=_parameter_count(model),
-        linear_parameters=sum(module.weight.numel() for module in linears.values()),
-        adapter_parameters=_adapter_parameters(_empty_model(files, recipe), recipe.lora),
-        layers=len(layers),
-        hidden_size=text.hidden_size,
-        layer_width=outputs // max(len(layers), 1),
-        vocabulary=model.get_input_embeddings().weight.shape[0],
-        context=getattr(text, "max_position_embeddings", None),
-        supports_checkpointing=model.supports_gradient_checkpointing,
-        linear_names=list(dict.fromkeys(name.rpartition(".")[2] for name in linears)),
-        unmatched_targets=[target for target in recipe.lora.targets if not is_matched(target)],
-    )
+    from_the_recipe = {
+        "commit": files.commit,
+        "adapter_parameters": _adapter_parameters(_empty_model(files, recipe), recipe.lora),
+        "unmatched_targets": [target for target in recipe.lora.targets if not is_matched(target)],
+        "stored_as": stored,
+        "pickled": weight_names(files)[0].endswith(".bin"),
+    }
+    return summarize(model, files.name).model_copy(update=from_the_recipe)
 
 
 def load_tokenizer(files: ModelFiles, recipe: Recipe, vocabulary: int) -> Any:
@@ -124,6 +166,12 @@ def _adapter_parameters(empty: Any, lora: Lora) -> int:
     return sum(p.numel() for p in adapted.parameters() if p.requires_grad)
 
 
+def _values(parameter: Any) -> int:
+    """A 4-bit weight packs two into a byte."""
+    state = getattr(parameter, "quant_state", None)
+    return int(state.shape.numel() if state else parameter.numel())
+
+
 def _parameter_count(module: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
@@ -132,7 +180,7 @@ def _parameter_count(module: torch.nn.Module) -> int:
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError, KeyError, ImportError, TypeError) as error:
+    except (ValueError, OSError, KeyError, ImportError, TypeError, AttributeError) as error:
         reason = str(error).strip().partition("\n")[0]
         if "trust_remote_code" in str(error):
             message = f"`{name}` comes with Python code of its own, which would run here."
@@ -140,7 +188,11 @@ def _explained(name: str) -> Iterator[None]:
         elif "AutoModelForCausalLM" in reason:
             message = f"`{name}` is not a causal language model."
             fix = "Choose one that writes text left to right, such as a Llama, Qwen or Gemma."
+        elif "does not recognize this architecture" in str(error):
+            message = f"`{name}` has an architecture that this transformers does not know."
+            fix = "It needs a newer transformers: `%pip install --upgrade transformers`."
+            raise FtmagicError(message, fix, id="version-mismatch", evidence=reason[:400]) from None
         else:
             message = f"transformers cannot read the config or the tokenizer of `{name}`."
-            fix = "Check that its files are whole. A new architecture needs a newer transformers."
+            fix = "Check that its files are whole."
         raise FtmagicError(message, fix, id="model-unusable", evidence=reason[:400]) from None

@@ -74,7 +74,7 @@ def _config(scratch: Path, device: str, fields: dict[str, Any]) -> Any:
             "logging_steps": 1,
             "logging_nan_inf_filter": False,
             "disable_tqdm": True,
-            **libraries.checkpointing_off_field(),
+            libraries.checkpointing_field(): False,
             **{name: value for name, value in fields.items() if name not in INERT_FIELDS},
         }
     )

@@ -22,18 +22,27 @@ def dtype_name(dtype: torch.dtype) -> str:
     return next(known, str(dtype).removeprefix("torch."))
 
 
-def find_device() -> Device:
+def find_device(index: int = 0) -> Device:
+    """The best that there is. `index` chooses among several GPUs."""
     if torch.cuda.is_available():
-        free, total = torch.cuda.mem_get_info(0)
+        return describe_device(torch.device("cuda", index))
+    return describe_device(torch.device("mps" if torch.backends.mps.is_available() else "cpu"))
+
+
+def describe_device(device: torch.device) -> Device:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
         return Device(
             kind="cuda",
-            name=torch.cuda.get_device_name(0),
-            capability=torch.cuda.get_device_capability(0),
+            index=device.index or 0,
+            name=torch.cuda.get_device_name(device),
+            capability=torch.cuda.get_device_capability(device),
+            kernels=torch.cuda.get_arch_list(),
             total_bytes=total,
             free_bytes=free,
         )
     total, free = host_memory()
-    if torch.backends.mps.is_available():
+    if device.type == "mps":
         query = ["sysctl", "-n", "machdep.cpu.brand_string"]
         chip = subprocess.run(query, capture_output=True, text=True, check=True).stdout.strip()
         usable = torch.mps.recommended_max_memory()

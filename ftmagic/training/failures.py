@@ -1,26 +1,25 @@
-"""An exception in the worker, as a finding."""
+"""An exception in the worker or in a trial step, as a finding."""
 
-import errno
 import traceback
 
-import torch
-
+from ftmagic.diagnosis.explain import diagnose, error_text, headline
+from ftmagic.diagnosis.memory import Load
 from ftmagic.host.secrets import scrubbed
-from ftmagic.recipe.trainer_keys import LESS_MEMORY
 from ftmagic.records.findings import Finding
 
+_TRACE_CHARACTERS = 6000
 
-def explain_failure(error: Exception) -> Finding:
-    text = scrubbed(str(error))
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        words in text for words in ("out of memory", "can't allocate memory")
-    ):
-        id, message, fix = "out-of-memory", "The device ran out of memory.", LESS_MEMORY
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        id, message = "output-unwritable", "A disk is full."
-        fix = "Free some space, or set `output` to a folder on another disk."
-    else:
-        id, message = "worker-failed", f"The worker raised {type(error).__name__}: {text[:300]}"
-        fix = "If the recipe has fields under `trainer`, try without them. Else report this trace."
-        text = scrubbed("".join(traceback.format_exception(error)))
-    return Finding(id=id, level="error", message=message, fix=fix, evidence=text[-6000:])
+
+def explain_failure(error: Exception, *, in_recipe: bool, load: Load | None = None) -> Finding:
+    text = error_text(error)
+    if known := diagnose(text, load=load, in_recipe=in_recipe):
+        return known
+    return Finding(
+        id="worker-failed",
+        level="error",
+        message=f"ftmagic does not know the cause of this error: {headline(text)}",
+        fix="If the recipe has fields under `trainer`, try without them. Else report this trace."
+        if in_recipe
+        else "Training would most likely fail in the same way. The trace is in the evidence.",
+        evidence=scrubbed("".join(traceback.format_exception(error)))[-_TRACE_CHARACTERS:],
+    )

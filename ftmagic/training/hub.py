@@ -10,6 +10,8 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from ftmagic.diagnosis.access import explain_access
+from ftmagic.diagnosis.explain import error_text
 from ftmagic.host.secrets import scrubbed
 from ftmagic.recipe.places import model_folder
 from ftmagic.records.errors import FtmagicError
@@ -29,6 +31,8 @@ class ModelFiles:
 
 
 def fetch_description(name: str, revision: str | None, endpoint: str | None) -> ModelFiles:
+    if name.lower().endswith(".gguf"):
+        raise _is_gguf(name)
     if folder := model_folder(name):
         files = ModelFiles(name, Path(folder))
     else:
@@ -42,12 +46,28 @@ def fetch_description(name: str, revision: str | None, endpoint: str | None) -> 
             )
         files = ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint)
     if not (files.folder / "config.json").exists():
-        raise FtmagicError(
+        raise _unusable(
+            files,
             f"`{name}` has no `config.json`, so it is not a whole transformers model.",
-            "Name the original model, not a GGUF file or an adapter for it.",
-            id="model-unusable",
+            "Name the original model, not an adapter for it.",
         )
     return files
+
+
+def stored_as(files: ModelFiles) -> str | None:
+    """How the checkpoint is already quantized, if it is."""
+    try:
+        config = json.loads((files.folder / "config.json").read_bytes())
+        how = config.get("quantization_config") or config.get("quantization")
+    except (ValueError, AttributeError):
+        return None  # transformers will say what is wrong with the file
+    if not isinstance(how, dict):
+        return None
+    if how.get("load_in_4bit"):
+        return f"bitsandbytes {how.get('bnb_4bit_quant_type', 'fp4')}"
+    if how.get("load_in_8bit"):
+        return "bitsandbytes int8"
+    return str(how.get("quant_method") or f"{how.get('bits')}-bit MLX")
 
 
 def fetch_weights(files: ModelFiles, progress: Callable[[int, int | None], None]) -> None:
@@ -55,7 +75,7 @@ def fetch_weights(files: ModelFiles, progress: Callable[[int, int | None], None]
     if files.commit is None:
         return
     with _explained(files.name, files.commit, files.endpoint):
-        missing = [name for name in _weight_names(files) if not (files.folder / name).exists()]
+        missing = [name for name in weight_names(files) if not (files.folder / name).exists()]
         if not missing:
             return
         total = sum(_size(files, name) for name in missing) or None
@@ -91,21 +111,37 @@ def fetch_again(name: str, commit: str | None, endpoint: str | None) -> ModelFil
     return files
 
 
-def _weight_names(files: ModelFiles) -> list[str]:
+def weight_names(files: ModelFiles) -> list[str]:
     """Only those that transformers would read: repositories often hold other formats too."""
     for name in _WEIGHT_FILES:
         if (index := files.folder / f"{name}.index.json").exists():
             return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if (files.folder / name).exists():
             return [name]
-    for name in _WEIGHT_FILES:
-        with suppress(errors.EntryNotFoundError):
+    for name in _WEIGHT_FILES if files.commit else ():
+        explained = _explained(files.name, files.commit, files.endpoint)
+        with explained, suppress(errors.EntryNotFoundError):
             _size(files, name)
             return [name]
-    raise FtmagicError(
-        f"`{files.name}` has no weights that transformers reads.",
-        "Choose a model with `model.safetensors`.",
-        id="model-unusable",
+    message = f"`{files.name}` has no weights that transformers reads."
+    raise _unusable(files, message, "Choose a model with `model.safetensors`.")
+
+
+def _unusable(files: ModelFiles, message: str, fix: str) -> FtmagicError:
+    names = [path.name for path in files.folder.glob("*")]
+    if files.commit:
+        with _explained(files.name, files.commit, files.endpoint):
+            names = hub.HfApi(files.endpoint).list_repo_files(files.name, revision=files.commit)
+    if any(name.lower().endswith(".gguf") for name in names):
+        return _is_gguf(files.name)
+    return FtmagicError(message, fix, id="model-unusable")
+
+
+def _is_gguf(name: str) -> FtmagicError:
+    return FtmagicError(
+        f"`{name}` is in GGUF, a format for running a model and not for training it.",
+        "Name the model that it was made from, which its page gives as the base model.",
+        id="checkpoint-not-trainable",
     )
 
 
@@ -122,27 +158,33 @@ def _bytes_under(repository: Path) -> int:
     return total
 
 
+def _refused(name: str, error: Exception) -> FtmagicError | None:
+    found = explain_access(error_text(error), hub.get_token() is not None, f"`{name}`")
+    evidence = scrubbed(f"{type(error).__name__}: {error.__cause__ or error}")[:300]
+    if found is None:
+        return None
+    return FtmagicError(found.message, found.fix, id=found.id, evidence=evidence)
+
+
 @contextmanager
 def _explained(name: str, revision: str | None, endpoint: str | None) -> Iterator[None]:
     address = scrubbed(endpoint or hub.constants.ENDPOINT)
-    sign_in = "set `HF_TOKEN` to a token that may read it"
     try:
         yield
     except FtmagicError:
         raise
-    except errors.GatedRepoError:
-        fix = f"Accept its terms on its page, and {sign_in}."
-        raise FtmagicError(f"`{name}` is gated.", fix, id="gated-model") from None
+    except errors.GatedRepoError as error:
+        raise _refused(name, error) or error from None
     except errors.RevisionNotFoundError:
         fix = "Give a branch, tag or commit that it has, or remove `revision`."
         message = f"`{name}` has no revision `{revision}`."
         raise FtmagicError(message, fix, id="model-unavailable") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         message = f"`{name}` is neither a folder here nor a model on {address}."
-        fix = f"Check the spelling, `owner/name`. If it is private, {sign_in}."
+        fix = "Check the spelling, `owner/name`. If it is private, set `HF_TOKEN`."
         raise FtmagicError(message, fix, id="model-unavailable") from None
     except Exception as error:  # the client's HTTP library, and so its errors, differ by version
-        raise FtmagicError(
+        raise _refused(name, error) or FtmagicError(
             f"`{name}` could not be downloaded from {address}, and is not whole in the cache.",
             "Check the name, the connection and the disk's space; or set `hub_endpoint` to a "
             "mirror; or give a folder as `model`.",

@@ -60,7 +60,7 @@ class Journal:
     def learn(self, **facts: Any) -> None:
         """Add facts and run the checks on all that is known. Raises `Refused` on an error."""
         known = self.state.facts.model_copy(update=facts)
-        findings = locate(run_checks(self.recipe, known), self._lines)
+        findings = locate(run_checks(known, self.recipe), self._lines)
         settings = describe_settings(self.recipe, known)
         self.record(Preflight(facts=known, settings=settings, findings=findings), at_once=True)
         if self.state.errors:

@@ -1,6 +1,5 @@
 """Where library versions differ, and every private name that ftmagic relies on."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -44,10 +43,22 @@ def cpu_has_bf16() -> bool:
     return has_instructions and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
-def checkpointing_off_field() -> dict[str, bool]:
+def will_repack(model: torch.nn.Module) -> bool:
+    modules = (m for m in model.modules() if getattr(m, "support_avx512bf16_for_cpu", False))
+    return any(p.device.type == "cpu" for module in modules for p in module.parameters())
+
+
+def checkpointing_field() -> str:
     """The config's switch, under the name that this transformers reads."""
     renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
-    return {"activation_checkpointing" if renamed else "gradient_checkpointing": False}
+    return "activation_checkpointing" if renamed else "gradient_checkpointing"
+
+
+def is_reentrant(options: Any) -> bool:
+    """Without options transformers chooses, and without that key among them torch does."""
+    if options:
+        return options.get("use_reentrant") is not False
+    return str(transformers.__version__).startswith("4.")
 
 
 def enable_checkpointing(model: Any) -> None:
@@ -62,12 +73,6 @@ def enable_checkpointing(model: Any) -> None:
 def smooths_labels_by_update() -> bool:
     """Before 5.15, label smoothing divides by a micro-batch's tokens, and not the update's."""
     return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 15)
-
-
-def detach_trl_metrics(trainer: Any) -> None:
-    """Give a shallow copy of a TRL trainer its own running metrics."""
-    if hasattr(trainer, "_metrics"):
-        trainer._metrics = copy.deepcopy(trainer._metrics)
 
 
 @contextmanager

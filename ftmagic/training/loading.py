@@ -13,7 +13,7 @@ from ftmagic.records.facts import Precision, Quantization
 from ftmagic.training import libraries
 from ftmagic.training.architecture import decoder_layers, lora_config
 from ftmagic.training.device import DTYPES
-from ftmagic.training.hub import ModelFiles
+from ftmagic.training.hub import ModelFiles, stored_as
 
 
 def load_base(
@@ -28,7 +28,7 @@ def load_base(
     """Not `prepare_model_for_kbit_training`: it would widen embeddings and the head to fp32."""
     libraries.import_bitsandbytes()
     options = {}
-    if quantization == "4bit":
+    if quantization == "4bit" and not stored_as(files):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -53,6 +53,9 @@ def load_base(
             evidence=str(error)[:400],
         ) from None
     libraries.keep_4bit_layout(model)
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):  # a checkpoint that is already NF4 brings its own
+            module.compute_dtype = DTYPES[precision]
     # The adapter records this, and a cache path would mean nothing on another machine.
     model.name_or_path = model.config.name_or_path = files.name
     return model

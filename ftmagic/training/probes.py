@@ -1,16 +1,18 @@
 """Hooks that watch a model while it runs. They read; they change nothing."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
-from ftmagic.training.architecture import decoder_layers, linear_layers
+from ftmagic.training.architecture import decoder_layers, input_embeddings, linear_layers
 from ftmagic.training.device import dtype_name
+from ftmagic.training.stand_in import random_streams_kept
 
 
 @dataclass
@@ -21,7 +23,8 @@ class Sightings:
     compute_dtypes: set[str] = field(default_factory=set)
     autocast: str | None = None
     input_shape: tuple[int, ...] = (0, 0)
-    in_forward: bool = False
+    has_graph: bool = False
+    """Whether the present pass through the model will be followed by a backward one."""
 
 
 @contextmanager
@@ -29,15 +32,17 @@ def watching(model: Any) -> Iterator[Sightings]:
     layers = decoder_layers(model)
     seen = Sightings(len(layers))
 
-    def set_in_forward(value: bool, *_: Any) -> None:
-        seen.in_forward = value
+    tracker = ModuleTracker()
 
-    # A layer recomputes if one of its children runs after the model's forward pass has returned.
+    def on_model(*_: Any) -> None:
+        seen.has_graph = torch.is_grad_enabled()
+
+    # A layer recomputes if one of its children runs within the backward pass.
     # A hook on the layer itself would miss it: transformers 5 checkpoints inside that call.
     def on_child(index: int, *_: Any) -> None:
-        if not seen.in_forward:
+        if tracker.is_bw:
             seen.recomputed.add(index)
-        elif not torch.is_grad_enabled():
+        elif seen.has_graph and not torch.is_grad_enabled():
             seen.reentrant = True  # only that kind runs its first pass without a graph
 
     def on_linear(module: Any, inputs: Any, output: torch.Tensor) -> None:
@@ -47,20 +52,46 @@ def watching(model: Any) -> Iterator[Sightings]:
             seen.autocast = dtype_name(torch.get_autocast_dtype(output.device.type))
 
     def on_tokens(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-        seen.input_shape = tuple(inputs[0].shape)
+        seen.input_shape = tuple(inputs[0].shape) if inputs else seen.input_shape
 
     with ExitStack() as hooks:
-        hooks.enter_context(model.register_forward_pre_hook(partial(set_in_forward, True)))
-        hooks.enter_context(model.register_forward_hook(partial(set_in_forward, False)))
-        hooks.enter_context(model.get_input_embeddings().register_forward_pre_hook(on_tokens))
+        hooks.enter_context(model.register_forward_pre_hook(on_model))
+        if embeddings := input_embeddings(model):
+            hooks.enter_context(embeddings.register_forward_pre_hook(on_tokens))
         for index, layer in enumerate(layers):
             for child in layer.children():
                 hooks.enter_context(child.register_forward_pre_hook(partial(on_child, index)))
         for name, linear in linear_layers(model).items():
             # A mixture's router computes in fp32 by design.
-            if not name.endswith((".gate", ".router")) and ".lora_" not in name:
+            if not name.endswith((".gate", ".router")):
                 hooks.enter_context(linear.register_forward_hook(on_linear))
         yield seen
+
+
+@torch.no_grad()
+def packed_rows_leak(trainer: Any, batch: Any) -> bool | None:
+    """Change the first of the rows that are packed together, and see whether the rest changes."""
+    positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
+    layers = decoder_layers(trainer.model)
+    if positions is None or positions.dim() != 2 or not layers:
+        return None
+    if len(starts := (positions[0] == 0).nonzero().flatten().tolist()) < 2:
+        return None
+    changed = batch["input_ids"].clone()
+    changed[0, : starts[1]] = (changed[0, : starts[1]] - 1).abs()
+    states: list[torch.Tensor] = []
+
+    def keep(module: Any, inputs: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        states.append(hidden[0, starts[1] :].float())
+
+    with layers[-1].register_forward_hook(keep):
+        for ids in (batch["input_ids"], changed):
+            with random_streams_kept(trainer.args.device):  # so that dropout is the same in both
+                inputs = trainer._prepare_inputs({**batch, "input_ids": ids})
+                trainer.compute_loss(trainer.model, inputs)
+    # Not exactly: a mixture's experts multiply in batches that depend on every token.
+    return bool((states[0] - states[-1]).abs().max() > 0.01 * states[0].abs().max())
 
 
 def stored_bytes(model: torch.nn.Module) -> dict[str, int]:

@@ -5,26 +5,24 @@ takes two, because `lora_B` starts at zero and so `lora_A` has no gradient on th
 """
 
 import copy
-import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl
-from transformers.trainer_callback import CallbackHandler
-from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
+from transformers import Trainer, TrainerCallback
 
-from ftmagic.records.facts import Observed, tally
-from ftmagic.training import libraries
+from ftmagic.records.facts import Observed
+from ftmagic.records.tally import tally
 from ftmagic.training.device import PeakMemory, dtype_name
-from ftmagic.training.probes import stored_bytes, watching
+from ftmagic.training.probes import packed_rows_leak, stored_bytes, watching
+from ftmagic.training.stand_in import standing_in
 
 STEPS = 2
 # A loss scaler starts at 2**16, and halves at each step that it throws away.
 _MOST_SKIPPED = 16
+_FEWEST_MOVED_SHARE = 0.25
 
 Weights = dict[str, torch.Tensor]
 
@@ -37,14 +35,21 @@ def run_trial(
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     has_scaler = trainer.accelerator.scaler is not None
     started = time.monotonic()
-    with _undone(trainer, trainable) as before, watching(model) as seen:
+    with standing_in(trainer) as stand_in, _weights_kept(trainable) as before:
         steps = _StepWatcher(trainable, has_scaler, progress)
-        stand_in = _stand_in(trainer, batch, steps)
-        with PeakMemory(trainer.args.device) as peak:
-            stand_in.train()
-        unmoved = [name for name, p in trainable.items() if torch.equal(p.cpu(), before[name])]
-        wrapped = stand_in.model_wrapped
+        total = stand_in.args.max_steps = STEPS + (_MOST_SKIPPED if has_scaler else 0)
+        stand_in.get_train_dataloader = lambda: [copy.copy(batch) for _ in range(total)]
+        stand_in.add_callback(steps)
+        with watching(model) as seen, PeakMemory(trainer.args.device) as peak:
+            Trainer.train(stand_in)  # not a subclass's, which may save or upload
+        moved = {name: _moved_share(p, before[name]) for name, p in trainable.items()}
+        held = {id(p) for group in stand_in.optimizer.param_groups for p in group["params"]}
+        wrapper = type(stand_in.model_wrapped).__name__
+        leak = packed_rows_leak(stand_in, batch)
+        # The stand-in is in a cycle, so its optimizer's state would wait for a collection.
+        stand_in.optimizer.state.clear()
     callbacks = map(type, trainer.callback_handler.callbacks)
+    coarse = (n for n in trainable if n in steps.dense and trainable[n].dtype != torch.float32)
     return Observed(
         steps=steps.applied,
         skipped_steps=len(steps.losses) - steps.applied,
@@ -61,61 +66,33 @@ def run_trial(
         adapter_dtypes=sorted({dtype_name(p.dtype) for p in trainable.values()}),
         scaler=has_scaler,
         devices=sorted({str(p.device) for p in model.parameters()}),
-        wrapper=type(wrapped).__name__ if "Parallel" in type(wrapped).__name__ else None,
+        wrapper=wrapper if "Parallel" in wrapper else None,
         trackers=[kind.__name__ for kind in callbacks if ".integrations." in kind.__module__],
         trainable_parameters=sum(p.numel() for p in trainable.values()),
         trainable_tensors=len(trainable),
         without_gradient=tally([name for name in trainable if name not in steps.with_gradient]),
         not_finite=tally(steps.not_finite),
-        unmoved=tally(unmoved),
+        unmoved=tally([name for name, share in moved.items() if not share]),
+        rounded_away=tally([name for name in coarse if moved[name] < _FEWEST_MOVED_SHARE]),
+        outside_optimizer=tally([name for name, p in trainable.items() if id(p) not in held]),
+        packed_rows_leak=leak,
         peak_bytes=peak.bytes,
         peak_method=peak.method,
     )
 
 
-def _stand_in(trainer: Any, batch: Any, watcher: TrainerCallback) -> Any:
-    """A shallow copy: the same class, model and accelerator, with bookkeeping of its own."""
-    stand_in, args = copy.copy(trainer), copy.copy(trainer.args)
-    args.max_steps = STEPS + (_MOST_SKIPPED if trainer.accelerator.scaler else 0)
-    args.gradient_accumulation_steps = 1
-    # A warm-up would make the first rate zero.
-    args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT, {}
-    args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
-    args.save_strategy = SaveStrategy.NO
-    args.logging_strategy, args.logging_steps = IntervalStrategy.STEPS, 1
-    args.logging_nan_inf_filter = False
-    stand_in.args, stand_in.control = args, TrainerControl()
-    stand_in.optimizer = stand_in.lr_scheduler = None
-    stand_in.callback_handler = CallbackHandler(
-        [DefaultFlowCallback(), watcher], trainer.model, trainer.processing_class, None, None
-    )
-    stand_in.get_train_dataloader = lambda: [copy.copy(batch) for _ in range(args.max_steps)]
-    libraries.detach_trl_metrics(stand_in)
-    return stand_in
+def _moved_share(now: torch.Tensor, before: torch.Tensor) -> float:
+    return int(torch.count_nonzero(now.detach().cpu() != before)) / max(now.numel(), 1)
 
 
 @contextmanager
-def _undone(trainer: Any, trainable: dict[str, torch.nn.Parameter]) -> Iterator[Weights]:
-    """Put back what the stand-in shares: weights, modes, the scaler and every random stream."""
-    accelerator, device = trainer.accelerator, trainer.args.device
+def _weights_kept(trainable: dict[str, torch.nn.Parameter]) -> Iterator[Weights]:
     before = {name: p.detach().to("cpu", copy=True) for name, p in trainable.items()}
-    modes = {module: module.training for module in trainer.model.modules()}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    scaler, accelerator.scaler = accelerator.scaler, copy.deepcopy(accelerator.scaler)
-    devices = [] if device.type == "cpu" else [device]
     try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-            yield before
+        yield before
     finally:
         for name, parameter in trainable.items():
             parameter.data.copy_(before[name])
-            parameter.grad = None
-        for module, mode in modes.items():
-            module.training = mode
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        accelerator.scaler = scaler
-        accelerator.free_memory()  # which lets go of the stand-in's optimizer
 
 
 class _StepWatcher(TrainerCallback):
@@ -129,13 +106,19 @@ class _StepWatcher(TrainerCallback):
         self.applied = 0
         self.losses: list[float] = []
         self.with_gradient: set[str] = set()
+        self.dense: set[str] = set()
+        """Those with a gradient in most values, which an embedding has not."""
         self.not_finite: list[str] = []
         """As of the last step: a scaler expects overflows until it has found its scale."""
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         gradients = {name: p.grad for name, p in self._trainable.items() if p.grad is not None}
         self.not_finite = [name for name, grad in gradients.items() if not grad.isfinite().all()]
-        self.with_gradient = {name for name, grad in gradients.items() if grad.any()}
+        nonzero = {name: int(torch.count_nonzero(grad)) for name, grad in gradients.items()}
+        self.with_gradient = {name for name, count in nonzero.items() if count}
+        self.dense = {
+            name for name, count in nonzero.items() if 2 * count > gradients[name].numel()
+        }
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # accelerate cannot tell: a fused optimizer, the default, skips inside its own kernel.

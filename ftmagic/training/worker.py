@@ -37,7 +37,7 @@ def work(attempt: Attempt, local_disk: Path) -> None:
     except FtmagicError as error:
         ended = Ended(status="failed", failures=error.findings)
     except Exception as error:
-        ended = Ended(status="failed", failures=[explain_failure(error)])
+        ended = Ended(status="failed", failures=[explain_failure(error, in_recipe=True)])
     journal.end(ended)
 
 

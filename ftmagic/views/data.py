@@ -25,7 +25,7 @@ class DataSection:
 
 
 def data_section(facts: Facts) -> DataSection | None:
-    if not facts.sources:
+    if not facts.sources and not facts.data:
         return None
     notes, data = [describe_source(source) for source in facts.sources], facts.data
     if data is None:
@@ -39,6 +39,8 @@ def data_section(facts: Facts) -> DataSection | None:
         f"{', '.join(counts)} ({data.eval_reason}). "
         f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
     )
+    if data.examined:
+        notes.append(f"Tokens, lengths and faults are those of {counted(data.examined, 'row')}.")
     if options := data.template.options:
         pairs = code(f"{name}: {value}" for name, value in options.items())
         notes.append(f"The template gets {pairs}, in training and in `generate`.")
@@ -70,6 +72,7 @@ def _lengths(data: Data) -> Lengths | None:
         label = f"{counted(histogram.counts[index], 'row')} of {span} tokens"
         bars.append(Bar(share, label, marked=high > data.max_length))
     cut_before = next((index for index, bar in enumerate(bars) if bar.marked), None)
-    cut = "none is cut" if cut_before is None else f"cut at {data.max_length:,}"
+    is_cut = cut_before is not None or data.having("cut")
+    cut = f"cut at {data.max_length:,}" if is_cut else "none is cut"
     caption = f"{histogram.first:,} to {data.longest:,} tokens a row, median {data.median:,}; {cut}"
     return Lengths(bars, cut_before, caption)

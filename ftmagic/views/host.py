@@ -1,8 +1,28 @@
-"""What `%finetune env` says."""
+"""What `%finetune env`, and the doctor without a trainer, say of the host."""
 
-from ftmagic.records.facts import Host
+from ftmagic.planning.precision import best_precision
+from ftmagic.records.facts import Facts
+from ftmagic.records.host import Host, Runtime
 from ftmagic.records.wording import code, counted, listing, size
-from ftmagic.views.panel import runtime_words
+
+
+def runtime_words(runtime: Runtime) -> str:
+    if runtime.name == "local":
+        return "local"
+    mode = {True: "job", False: "interactive", None: None}[runtime.job]
+    name = " ".join(filter(None, (runtime.name.capitalize(), runtime.version)))
+    details = ", ".join(filter(None, (runtime.variant, mode)))
+    return f"{name} ({details})" if details else name
+
+
+def doctor_rows(facts: Facts) -> list[tuple[str, str]]:
+    """What its findings do not already say."""
+    rows = [row for row in host_rows(facts.host) if row[0] in ("Machine", "Hub", "Versions")]
+    if device := facts.device:
+        precision, reason = best_precision(device)
+        free = f"{size(device.free_bytes)} of {size(device.total_bytes)} free"
+        rows[1:1] = [("Device", f"{device.name}, {free}"), ("Precision", f"{precision}: {reason}")]
+    return rows
 
 
 def host_rows(host: Host) -> list[tuple[str, str]]:

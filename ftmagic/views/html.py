@@ -1,20 +1,28 @@
 """Static HTML: no script, everything escaped, and readable with the stylesheet stripped."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from ftmagic.records.facts import Host
+from ftmagic.records.findings import Finding
+from ftmagic.records.host import Host
 from ftmagic.views.host import host_rows
-from ftmagic.views.panel import LEVEL_WORDS, Panel
+from ftmagic.views.panel import LEVEL_WORDS, Panel, Verdict
 from ftmagic.views.progress import Progress
 
 
 def panel_html(panel: Panel) -> str:
-    return _render("panel.html", panel=panel, level_words=LEVEL_WORDS)
+    return _render("panel.html", panel=panel)
+
+
+def note_html(
+    verdict: Verdict, findings: Sequence[Finding], rows: Sequence[tuple[str, str]]
+) -> str:
+    return _render("note.html", verdict=verdict, findings=findings, rows=rows)
 
 
 def progress_html(progress: Progress) -> str:
@@ -27,7 +35,8 @@ def host_html(host: Host) -> str:
 
 def _prose(text: str) -> Markup:
     """Escape first; only then do backticks become markup."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+    marked = re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text)))
+    return Markup(marked.replace("\n", "<br>"))
 
 
 @cache
@@ -40,6 +49,7 @@ def _templates() -> Environment:
         undefined=StrictUndefined,
     )
     environment.filters["prose"] = _prose
+    environment.globals["level_words"] = LEVEL_WORDS
     return environment
 
 

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
+from ftmagic.host.runtime import current_shell
 from ftmagic.records.events import RunState
 from ftmagic.views.html import panel_html, progress_html
 from ftmagic.views.panel import build_panel
@@ -48,6 +49,13 @@ class LiveView:
     def close(self, state: RunState) -> None:
         """The last drawing. Without `state.ended`, the run never started and an error follows."""
         raise NotImplementedError
+
+
+class SilentView(LiveView):
+    def draw(self, state: RunState) -> None:
+        pass
+
+    close = draw
 
 
 class NotebookView(LiveView):
@@ -111,8 +119,7 @@ class TerminalView(LiveView):
 
 
 def view_for_here(variable: str | None, keeps_panel: bool) -> LiveView:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     # Not by the class's name, which is another on Databricks and on Colab.
-    if getattr(shell, "kernel", None) is not None:
+    if getattr(current_shell(), "kernel", None) is not None:
         return NotebookView(variable, keeps_panel)
     return TerminalView(variable, keeps_panel, sys.stdout)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftmagic.records.events import RunState, Setting, Stage
-from ftmagic.records.facts import Facts, Runtime
+from ftmagic.records.facts import Facts
 from ftmagic.records.findings import Finding
 from ftmagic.records.report import passed
 from ftmagic.records.wording import counted, listing, magnitude, size
 from ftmagic.views.data import DataSection, data_section
+from ftmagic.views.host import doctor_rows, runtime_words
 
-Tone = Literal["ok", "warning", "error", "busy", "quiet"]
+Tone = Literal["ok", "warning", "error", "fixed", "busy", "quiet"]
 
 LEVEL_WORDS = {
     "error": "Error",
@@ -27,6 +28,9 @@ _STAGE_WORDS = {
     "downloading": "Downloading the weights",
     "loading": "Loading the model",
     "trial": "Running the trial step",
+    "examining": "Reading the trainer",
+    "collating": "Collating its rows",
+    "trying": "Trying the libraries, the device and the Hub in a fresh process",
 }
 _SETTING_WORDS = {"lora": "Adapters", "device_map": "Device"}
 
@@ -67,6 +71,7 @@ class Panel:
     verdict: Verdict
     subject: str
     runtime_evidence: str
+    host: list[tuple[str, str]]
     settings: list[SettingRow]
     strip: Strip | None
     memory: MemoryBar | None
@@ -87,6 +92,7 @@ def build_panel(state: RunState) -> Panel:
         verdict=_busy(state.stage) if is_busy else _verdict(state),
         subject=_subject(state),
         runtime_evidence=listing(facts.host.runtime.evidence),
+        host=doctor_rows(facts) if facts.route == "host" else [],
         settings=[_row(name, each, is_busy) for name, each in state.preflight.settings.items()],
         strip=_strip(facts),
         memory=_memory(facts),
@@ -95,14 +101,6 @@ def build_panel(state: RunState) -> Panel:
         passed=at("ok"),
         not_checked=[] if is_busy else at("not_checked"),
     )
-
-
-def runtime_words(runtime: Runtime) -> str:
-    if runtime.name == "local":
-        return "local"
-    mode = {True: "job", False: "interactive", None: None}[runtime.job]
-    name = " ".join(filter(None, (runtime.name.capitalize(), runtime.version)))
-    return f"{name} ({details})" if (details := _joined(runtime.variant, mode, by=", ")) else name
 
 
 def stage_words(stage: Stage) -> str:
@@ -118,7 +116,7 @@ def _busy(stage: Stage) -> Verdict:
     if stage.name == "downloading":
         extent = _joined(size(stage.done), size(stage.total) if stage.total else None, by=" of ")
     elif stage.total:
-        unit = {"tokenizing": "rows", "loading": "tensors", "trial": "steps"}[stage.name]
+        unit = {"loading": "tensors", "trial": "steps"}.get(stage.name, "rows")
         extent = f"{stage.done:,} of {stage.total:,} {unit}"
     elif stage.done:
         extent = counted(stage.done, "row")
@@ -131,7 +129,8 @@ def _verdict(state: RunState) -> Verdict:
         if state.training_began:
             return Verdict("error", "Failed", "The trial step passed, but training then failed.")
         verb = "stands" if len(errors) == 1 else "stand"
-        sentence = f"{counted(len(errors), 'error')} {verb} in the way. Nothing was trained."
+        sentence = f"{counted(len(errors), 'error')} {verb} in the way."
+        sentence += "" if state.facts.route == "host" else " Nothing was trained."
         return Verdict("error", "Will not work", sentence)
     if not passed(state):
         return Verdict("quiet", "Stopped", "The checks were interrupted. Nothing was trained.")
@@ -144,17 +143,26 @@ def _verdict(state: RunState) -> Verdict:
         f"{counted(ignored, 'finding')} ignored" if ignored else None,
         by=", ",
     )
-    if state.facts.observed:
-        word, sentence = "Ready", "Two trial steps ran, and the adapters learn."
+    facts = state.facts
+    if facts.observed:
+        learners = "adapters" if facts.model and facts.model.adapter_parameters else "weights"
+        is_still = facts.observed.unmoved.count == facts.observed.trainable_tensors
+        word = "Ready"
+        sentence = f"Two trial steps ran, and the {learners} {'do not ' * is_still}learn."
+    elif facts.installation:
+        word, sentence = "Ready", "The libraries import, and a 4-bit product runs."
+    elif facts.no_trial:
+        word, sentence = "Partly checked", facts.no_trial.reason
     else:
         word, sentence = "Planned", "No weights were loaded, so nothing is observed yet."
-    tone: Tone = "warning" if warnings else "ok" if state.facts.observed else "quiet"
+    tone: Tone = "warning" if warnings else "ok" if word == "Ready" else "quiet"
     return Verdict(tone, word, f"{sentence} {counts}." if counts else sentence)
 
 
 def _subject(state: RunState) -> str:
     model, device = state.facts.model, state.facts.device
     return _joined(
+        state.facts.trainer.name if state.facts.trainer else None,
         state.model,
         f"{magnitude(model.parameters)} parameters" if model else None,
         device.name.removeprefix("the ") if device else None,
@@ -180,7 +188,7 @@ def _strip(facts: Facts) -> Strip | None:
     else:
         return None
     caption = f"{len(chosen)} of {layers} recompute ({kind})"
-    return Strip([index in chosen for index in range(layers)], caption)
+    return Strip([index in chosen for index in range(layers)], caption) if layers else None
 
 
 def _memory(facts: Facts) -> MemoryBar | None:

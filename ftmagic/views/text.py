@@ -4,8 +4,9 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from ftmagic.records.facts import Host, Preview
+from ftmagic.records.facts import Preview
 from ftmagic.records.findings import Finding
+from ftmagic.records.host import Host
 from ftmagic.records.wording import counted, listing
 from ftmagic.views.data import DataSection
 from ftmagic.views.host import host_rows
@@ -23,7 +24,8 @@ def verdict_text(verdict: Verdict) -> str:
 
 
 def panel_text(panel: Panel) -> str:
-    lines = [verdict_text(panel.verdict), panel.subject, "", *_settings(panel), ""]
+    lines = [verdict_text(panel.verdict), panel.subject, ""]
+    lines += [*_settings(panel), ""] if panel.settings else _rows(panel.host)
     if strip := panel.strip:
         squares = "".join("■" if on else "□" for on in strip.recomputes)
         lines += _labelled("Layers", f"{squares} {strip.caption}")
@@ -56,7 +58,18 @@ def progress_text(progress: Progress) -> str:
 
 
 def host_text(host: Host) -> str:
-    return _safe(line for label, value in host_rows(host) for line in _labelled(label, value))
+    return _safe(_rows(host_rows(host)))
+
+
+def note_text(
+    verdict: Verdict, findings: Sequence[Finding], rows: Sequence[tuple[str, str]]
+) -> str:
+    listed = [line for finding in findings for line in _finding(finding)]
+    return _safe([verdict_text(verdict), *listed, *_rows(rows)])
+
+
+def _rows(rows: Sequence[tuple[str, str]]) -> list[str]:
+    return [line for label, value in rows for line in _labelled(label, value)]
 
 
 def _safe(lines: Iterable[str]) -> str:

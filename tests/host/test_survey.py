@@ -10,7 +10,8 @@ from ftmagic.host.variables import single_process
 @pytest.fixture
 def pair_of_t4s(tmp_path, monkeypatch):
     script = tmp_path / "nvidia-smi"
-    script.write_text("#!/bin/sh\necho '0, GPU-aaa, Tesla T4'\necho '1, GPU-bbb, Tesla T4 B'\n")
+    cards = "0, GPU-aaa, 535.54.03, Tesla T4\n1, GPU-bbb, 535.54.03, Tesla T4 B"
+    script.write_text(f"#!/bin/sh\necho '{cards}'\n")
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -30,7 +31,7 @@ def pair_of_t4s(tmp_path, monkeypatch):
 def test_the_worker_gets_the_first_visible_gpu(monkeypatch, visible, listed, for_worker):
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert survey_host().gpus == listed
+    assert (survey_host().gpus, survey_host().driver) == (listed, "535.54.03")
     assert single_process(os.environ)["CUDA_VISIBLE_DEVICES"] == for_worker
 
 

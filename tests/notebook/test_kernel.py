@@ -79,7 +79,8 @@ def test_the_quickstart_under_nbclient():
     notebook = execute(nbformat.read(QUICKSTART, as_version=4))
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert "FINISHED" in "".join(map(shown, code))
-    assert [out.text for cell in code for out in cell.outputs if out.output_type == "stream"] == []
+    printed = [out.text for cell in code for out in cell.outputs if out.output_type == "stream"]
+    assert [text for text in printed if "Support for Transformers" not in text] == []  # PEFT's
 
 
 @pytest.mark.full_stack

@@ -1,8 +1,6 @@
 import pandas as pd
 import pytest
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 
 import ftmagic
 from tests.support.tiny import colour_rows
@@ -12,13 +10,9 @@ pytestmark = pytest.mark.usefixtures("in_process")
 BODY = "\nmodel: $model\ndata: $table\nmax_steps: 2\nprecision: fp32\n"
 
 
-@pytest.fixture
-def shell(tiny_model):
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+@pytest.fixture(autouse=True)
+def variables(shell, tiny_model):
     shell.push({"model": str(tiny_model), "table": pd.DataFrame(colour_rows())})
-    shell.run_cell("%load_ext ftmagic").raise_error()
-    yield shell
-    InteractiveShell.clear_instance()
 
 
 def test_a_cell_trains_and_binds_the_run(shell, capsys):

@@ -9,6 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+WITHOUT_TERMS, FINE_GRAINED = "of-an-account-without-access", "too-narrow"
+
+_FINE_GRAINED_REFUSAL = (
+    "Please enable access to public gated repositories in your fine-grained token settings."
+)
 _API = re.compile(r"/api/(model|dataset)s/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.*))?)?")
 _FILE = re.compile(r"/(?:(dataset)s/)?([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
@@ -55,6 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         api, file = _API.fullmatch(path), _FILE.fullmatch(path)
         match = api or file
+        token = (self.headers["Authorization"] or "").removeprefix("Bearer ")
+        if path == "/api/whoami-v2":
+            known = token in (each.token for each in self.server.hub.repositories.values())
+            return self._send(200, b'{"name": "tests"}') if known else self._refuse(401, "Invalid")
         repository = self.server.hub.repositories.get(match[2]) if match else None
         if repository is None:
             return self._refuse(404, "RepoNotFound")
@@ -64,8 +73,10 @@ class _Handler(BaseHTTPRequestHandler):
         files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
         if api:
             return self._send(200, json.dumps(_listing(api, commit, files)).encode())
-        if repository.token and self.headers["Authorization"] != f"Bearer {repository.token}":
-            return self._refuse(401, "GatedRepo")
+        if repository.token and token == FINE_GRAINED:
+            return self._send(403, b"", {"X-Error-Message": _FINE_GRAINED_REFUSAL})
+        if repository.token and token != repository.token:
+            return self._refuse(403 if token == WITHOUT_TERMS else 401, "GatedRepo")
         if file[4] not in files:
             return self._refuse(404, "EntryNotFound")
         body = files[file[4]].read_bytes()

@@ -11,13 +11,14 @@ from ftmagic.records.facts import (
     Device,
     Embeddings,
     Facts,
-    Host,
     Model,
     Observed,
-    Runtime,
     SourceSummary,
+    Template,
     TrainerOptions,
 )
+from ftmagic.records.host import Host, HubAccess, Installation, Runtime, Storage
+from ftmagic.records.trainer import Adapters, Checkpointing, OwnTrainer
 
 GIB = 2**30
 
@@ -37,6 +38,27 @@ NEW_CPU = OLD_CPU.model_copy(update={"bf16_instructions": True})
 M1 = Device(kind="mps", name="Apple M1 Max", total_bytes=48 * GIB, free_bytes=40 * GIB)
 
 HOST = Host(runtime=Runtime(name="local"))
+STORAGE = Storage(path="/runs", lasting=True, free_bytes=500 * GIB)
+OWN_TRAINER = OwnTrainer(
+    name="SFTTrainer",
+    checkpointing=Checkpointing(reads_on=True, will_enable=True),
+    adapters=Adapters(tensors=448, trainable=448, rank=16, alpha=32, targets=["q_proj"]),
+    flagged_precision="fp16",
+    mixed_precision="fp16",
+    quantized_compute="fp16",
+    trainable_dtypes=["fp32"],
+    placement=["cuda:0"],
+    moves_model=False,
+    attention="sdpa",
+    has_sdpa=True,
+    checkpoints_kept=2,
+)
+INSTALLATION = Installation(
+    torch_cuda="12.8",
+    product_error=0.09,
+    cache=STORAGE,
+    hub=HubAccess(endpoint="https://huggingface.co", token="accepted"),
+)
 LLAMA_7B = Model(
     name="llama-7b",
     architecture="LlamaForCausalLM",
@@ -52,7 +74,7 @@ LLAMA_7B = Model(
 )
 DATA = Data(
     rows=1000, conversations=1000, tokens=600_000, trained_tokens=200_000, longest=1024,
-    max_length=1024,
+    max_length=1024, template=Template(stop_ids=[2], stop_token="</s>"),
 )  # fmt: skip
 
 
@@ -85,6 +107,7 @@ def healthy_facts(asked=None, on=T4, **changes):
     )
     parts = {
         "host": HOST,
+        "storage": STORAGE,
         "device": on,
         "options": TrainerOptions(trl_version="1.20.0"),
         "model": LLAMA_7B,
@@ -97,7 +120,26 @@ def healthy_facts(asked=None, on=T4, **changes):
     return Facts(sources=[SourceSummary(name="rows.jsonl", shape="messages", rows=1000)], **changed)
 
 
+def trainer_facts(**changes):
+    """The same run, as the user's own trainer."""
+    facts = healthy_facts(**changes)
+    parts = facts.plan.memory.by_component
+    memory = facts.plan.memory.model_copy(update={"by_component": {"trained": GIB // 8} | parts})
+    own = {
+        "route": "trainer",
+        "plan": facts.plan.model_copy(update={"memory": memory}),
+        "trainer": OWN_TRAINER.model_copy(update=changes.get("trainer")),
+    }
+    return facts.model_copy(update=own | changes.get("facts", {}))
+
+
+def host_facts(**changes):
+    facts = healthy_facts(**changes)
+    installation = INSTALLATION.model_copy(update=changes.get("installation"))
+    return Facts(route="host", host=facts.host, device=facts.device, installation=installation)
+
+
 def notable(asked, facts):
     """The findings that are neither passes nor unchecked, by id."""
-    findings = run_checks(asked, facts)
+    findings = run_checks(facts, asked)
     return {f.id: f for f in findings if f.level not in ("ok", "not_checked")}

@@ -3,10 +3,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import ftmagic
 from ftmagic.training.hub import fetch_description, fetch_weights
-from tests.support.mock_hub import MockHub
+from tests.support.mock_hub import FINE_GRAINED, WITHOUT_TERMS, MockHub
 from tests.support.reports import errors, finding
 from tests.support.tiny import make_model
 
@@ -79,6 +80,7 @@ def test_a_model_that_cannot_be_had_says_why(recipe, hub, tiny_model, keys, id, 
         ("config.json", '{"model_type": "unheard-of"}', "newer transformers"),
         ("config.json", '{"model_type": "x", "auto_map": {"AutoConfig": "a.B"}}', "trust_remote"),
         ("tokenizer*", None, "tokenizer"),
+        ("model.safetensors", None, "no weights"),
         ("model.safetensors", "cut short", "missing or damaged"),
     ],
 )
@@ -87,8 +89,66 @@ def test_a_folder_that_is_no_usable_model_says_why(recipe, tiny_model, name, con
     for path in list(folder.glob(name)):
         path.write_text(content) if content else path.unlink()
     report = ftmagic.check(recipe(model=folder))
-    assert errors(report) == ["model-unusable"]
-    assert words in str(finding(report, "model-unusable"))
+    (id,) = errors(report)
+    assert id == ("version-mismatch" if "newer" in words else "model-unusable")
+    assert words in str(finding(report, id))
+
+
+@pytest.mark.parametrize(
+    ("token", "words"),
+    [
+        (None, "the token is at fault: none is set"),
+        ("expired", "the token is at fault: it was sent, and refused"),
+        (WITHOUT_TERMS, "the terms are at fault"),
+        (FINE_GRAINED, "the token is at fault: it is a fine-grained one"),
+    ],
+)
+def test_a_gated_model_says_what_is_at_fault(recipe, hub, tiny_model, monkeypatch, token, words):
+    name = hub.add(f"tests/gated-{token}", tiny_model, token="the-right-one")
+    if token:
+        monkeypatch.setenv("HF_TOKEN", token)
+    assert words in finding(ftmagic.plan(recipe(model=name)), "gated-model").message
+
+
+def test_a_hub_that_does_not_answer_is_the_networks_fault(recipe):
+    gone = MockHub()
+    gone.close()
+    report = ftmagic.plan(recipe(model="tests/far-away", hub_endpoint=gone.url))
+    assert "the network is at fault" in finding(report, "hub-unreachable").message
+
+
+@pytest.mark.parametrize("kind", ["awq", "gguf", "gguf-with-config"])
+def test_what_cannot_be_trained_is_refused_before_the_download(recipe, hub, tiny_model, kind):
+    folder = shutil.copytree(tiny_model, Path(kind).absolute())
+    config = json.loads((folder / "config.json").read_text())
+    if kind == "awq":
+        config["quantization_config"] = {"quant_method": "awq", "bits": 4}
+        (folder / "config.json").write_text(json.dumps(config))
+    else:
+        (folder / "model.safetensors").rename(folder / "model-Q4_K_M.gguf")
+    if kind == "gguf":
+        (folder / "config.json").unlink()
+    name = hub.add(f"tests/{kind}", folder)
+    assert errors(ftmagic.check(recipe(model=name))) == ["checkpoint-not-trainable"]
+    assert not [path for path in hub.downloads if path.startswith(f"{name}/model")]
+
+
+def test_a_checkpoint_that_is_already_nf4_trains_in_this_devices_precision(recipe, tiny_model):
+    model, tokenizer = ftmagic.load_model(tiny_model, precision="fp32")
+    base = model.unload()
+    base.config.quantization_config.bnb_4bit_compute_dtype = torch.bfloat16
+    for part in (base, tokenizer):
+        part.save_pretrained("nf4")
+    report = ftmagic.check(recipe(model="nf4"))
+    assert (report.ok, report.settings["precision"].observed) == (True, "fp32")
+    refused = ftmagic.plan(recipe(model="nf4", quantization="none"))
+    assert errors(refused) == ["checkpoint-not-trainable"]
+
+
+def test_pickled_weights_draw_a_warning(recipe, tiny_model):
+    folder = shutil.copytree(tiny_model, Path("pickled"))
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert finding(ftmagic.plan(recipe(model=folder)), "pickle-weights").level == "warning"
 
 
 def test_remote_code_runs_only_when_trusted(recipe, tiny_model, tmp_path):

@@ -1,0 +1,97 @@
+"""The panel for the user's own Trainer, and for the host alone."""
+
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ftmagic.api.report import Report
+from ftmagic.checks import run_checks
+from ftmagic.host.children import child_environment
+from ftmagic.host.secrets import scrubbed
+from ftmagic.host.survey import survey_host
+from ftmagic.records.events import Ended, Event, Preflight, RunState, Stage
+from ftmagic.records.facts import Device, Facts
+from ftmagic.records.findings import Finding
+from ftmagic.records.host import Host, Installation
+from ftmagic.views.live import LiveView
+
+_SELFTEST_SECONDS = 300
+
+
+def is_trainer(subject: object) -> bool:
+    module = sys.modules.get("transformers.trainer")
+    return module is not None and isinstance(subject, module.Trainer)
+
+
+def check_trainer(
+    trainer: Any,
+    view: LiveView,
+    *,
+    ignore: Collection[str] = (),
+    host: Host | None = None,
+    cures: Sequence[Finding] = (),
+    resumes: bool = False,
+) -> Report:
+    from ftmagic.inspection.examine import examine
+
+    host = host or survey_host()
+    model = getattr(trainer.model, "name_or_path", "") or type(trainer.model).__name__
+    state = _first_state(Facts(route="trainer", host=host), model, Stage(name="examining"))
+    cured = {each.id for each in cures}
+
+    def tell(event: Event) -> None:
+        if isinstance(event, Preflight):
+            kept = [f for f in event.findings if f.level != "ok" or f.id not in cured]
+            event = event.model_copy(update={"findings": [*cures, *kept]})
+        state.apply(event)
+        view.show(state)
+
+    try:
+        view.show(state)
+        examine(trainer, host, ignore, resumes, tell)
+        state.apply(Ended(status="failed" if state.errors else "finished"))
+    finally:
+        view.close(state)
+    return Report(state)
+
+
+def check_host(view: LiveView, ignore: Collection[str] = ()) -> Report:
+    facts = Facts(route="host", host=survey_host())
+    state = _first_state(facts, "", Stage(name="trying"))
+    try:
+        view.show(state)
+        installation, device = _try_installation()
+        facts = facts.model_copy(update={"installation": installation, "device": device})
+        state.apply(Preflight(facts=facts, settings={}, findings=run_checks(facts, ignore=ignore)))
+        state.apply(Ended(status="failed" if state.errors else "finished"))
+    finally:
+        view.close(state)
+    return Report(state)
+
+
+def _first_state(facts: Facts, model: str, stage: Stage) -> RunState:
+    return RunState("", "check", model, Preflight(facts=facts, settings={}, findings=[]), stage)
+
+
+def _try_installation() -> tuple[Installation, Device | None]:
+    command = [sys.executable, "-P", "-m", "ftmagic.training.selftest"]
+    try:
+        result = subprocess.run(
+            command,
+            env=child_environment(None),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=_SELFTEST_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return Installation(product_failure=f"No result within {_SELFTEST_SECONDS} s."), None
+    if result.returncode:
+        failure = f"The process died with code {result.returncode}.\n{result.stderr[-2000:]}"
+        return Installation(product_failure=scrubbed(failure)), None
+    installation, device = result.stdout.splitlines()[-2:]
+    return (
+        Installation.model_validate_json(installation),
+        None if device == "-" else Device.model_validate_json(device),
+    )

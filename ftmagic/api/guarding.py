@@ -1,0 +1,162 @@
+"""`guard()`: the user's own code, with the host kept away and the panel before `train()`."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+from ftmagic.api.doctor import check_trainer
+from ftmagic.api.report import Report
+from ftmagic.api.run import RunError
+from ftmagic.checks.distribution import spelt_out
+from ftmagic.checks.host import autologged
+from ftmagic.host import autologging, leftovers
+from ftmagic.host.environ import restored_environment
+from ftmagic.host.imports import once_imported
+from ftmagic.host.survey import survey_host
+from ftmagic.host.variables import rank_variables
+from ftmagic.host.wrappers import bypassed
+from ftmagic.records.findings import Finding, fixed
+from ftmagic.records.wording import code
+from ftmagic.views.live import SilentView, view_for_here
+
+
+class Guard:
+    """`report` is the panel of the last `train()` inside it."""
+
+    def __init__(self, ignore: Iterable[str] = ()) -> None:
+        self.ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+        self.report: Report | None = None
+
+    def __enter__(self) -> Self:
+        global _shield
+        _shield = _shield or _Shield()
+        _shield.guards.append(self)
+        try:
+            _shield.clean()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        global _shield
+        if _shield and self in _shield.guards:
+            _shield.guards.remove(self)
+            if not _shield.guards:
+                lowered, _shield = _shield, None
+                lowered.close()
+
+
+def guard(*, ignore: Iterable[str] = ()) -> Guard:
+    """Use as `with ftmagic.guard():` around code that builds a Trainer, trains it, or both.
+
+    Stray launcher variables, MLflow autologging and the host's wrappers are kept away from it.
+    `train()` first shows the panel, and raises `RunError` on an error that `ignore` does not list.
+    """
+    return Guard(ignore)
+
+
+def hide_new_variables() -> None:
+    """For a guard that spans cells, one of which may have set them again."""
+    if _shield:
+        _shield.hide()
+
+
+class _Shield:
+    """What all open guards share. The first raises it, and the last lowers it."""
+
+    def __init__(self) -> None:
+        self.guards: list[Guard] = []
+        self._cures: list[Finding] = []
+        self._is_training = False
+        with ExitStack() as stack:
+            self._hidden = stack.enter_context(restored_environment())
+            stack.enter_context(once_imported(autologging.MODULE, autologging.suspended))
+            stack.enter_context(once_imported("transformers.trainer", self._intercepting))
+            self.close = stack.pop_all().close
+
+    def hide(self) -> None:
+        if not leftovers.real_launcher():
+            self._hidden.hide(rank_variables(os.environ))
+
+    def clean(self) -> None:
+        if leftovers.real_launcher() or self._is_training:
+            return
+        self.hide()
+        if wrappers := leftovers.hooked_wrappers():
+            leftovers.unhook(wrappers)
+            self._note("leftover-ddp-hooks", "Removed the DDP hooks of an earlier attempt.")
+        if leftovers.end_process_group():
+            self._note("leftover-process-group", "Closed the process group of an earlier attempt.")
+        if leftovers.make_accelerate_single():
+            self._note("accelerator-state-reset", "Reset accelerate from DDP to one process.")
+
+    def _note(self, id: str, message: str) -> None:
+        self._cures.append(fixed(id, message))
+
+    @contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        """Not by replacing `Trainer.train`: MLflow saves what it finds there, and puts it back."""
+        kind = sys.modules["transformers.trainer"].Trainer
+
+        def attribute(trainer: Any, name: str) -> Any:
+            found = object.__getattribute__(trainer, name)
+            return self._guarded(trainer, found) if name == "train" else found
+
+        kind.__getattribute__ = attribute
+        try:
+            yield
+        finally:
+            del kind.__getattribute__
+
+    def _guarded(self, trainer: Any, unguarded: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(unguarded)
+        def train(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if self._is_training or not self.guards:
+                return unguarded(*args, **kwargs)
+            resumes = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))
+            self._preflight(trainer, resumes)
+            self._is_training = True
+            try:
+                with autologging.suspended(), bypassed(type(trainer)):
+                    return object.__getattribute__(trainer, "train")(*args, **kwargs)
+            finally:
+                self._is_training = False
+
+        return train
+
+    def _preflight(self, trainer: Any, resumes: bool) -> None:
+        from ftmagic.inspection.cures import cure
+
+        if not trainer.is_deepspeed_enabled:  # on one GPU, it is given a rank on purpose
+            self.clean()
+        cures = [*self._standing_cures(), *self._cures, *cure(trainer)]
+        self._cures = []
+        is_first_rank = not leftovers.real_launcher() or trainer.args.process_index == 0
+        report = check_trainer(
+            trainer,
+            view_for_here(None, keeps_panel=True) if is_first_rank else SilentView(None, False),
+            ignore={id for each in self.guards for id in each.ignore},
+            host=survey_host().model_copy(update={"autologging": []}),
+            cures=cures,
+            resumes=resumes,
+        )
+        for each in self.guards:
+            each.report = report
+        if not report.ok:
+            raise RunError(report)
+
+    def _standing_cures(self) -> Iterator[Finding]:
+        if hidden := self._hidden.variables:
+            message = f"Hid {code(hidden)}: no launcher is running. They return after the guard."
+            yield fixed("stray-distributed-env", message, spelt_out(hidden))
+        if integrations := autologging.configured_integrations():
+            message = "Suspended MLflow autologging until the guard ends."
+            yield fixed("mlflow-autologging", message, autologged(integrations))
+
+
+_shield: _Shield | None = None

@@ -1,0 +1,42 @@
+"""`load_model`: a recipe's loading, for the user's own training code."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ftmagic.api.run import release_held_model
+from ftmagic.host.leftovers import real_launcher
+from ftmagic.recipe.schema import Recipe
+
+
+def load_model(
+    name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    quantization: str = "auto",
+    precision: str = "auto",
+    lora: Mapping[str, Any] | None = None,
+    seed: int = 42,
+    hub_endpoint: str | None = None,
+    trust_remote_code: bool = False,
+) -> tuple[Any, Any]:
+    """A model in 4 bits with fresh fp32 LoRA adapters, whole on this process's device, and its
+    tokenizer. The arguments are the recipe's keys of the same names.
+
+    Checkpointing is left to the trainer's arguments.
+    """
+    recipe = Recipe(
+        model=name,
+        data="unused",
+        revision=revision,
+        quantization=quantization,
+        precision=precision,
+        lora=lora or {},
+        seed=seed,
+        hub_endpoint=hub_endpoint,
+        trust_remote_code=trust_remote_code,
+    )
+    from ftmagic.training.own_model import load_for_training
+
+    release_held_model()
+    return load_for_training(recipe, int(os.environ.get("LOCAL_RANK", 0)) if real_launcher() else 0)

@@ -1,0 +1,1 @@
+"""From an error that has happened to its real cause and cure."""

@@ -1,0 +1,64 @@
+"""What an accidentally distributed attempt leaves in the process. Nothing here imports torch."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakSet
+
+from ftmagic.host.variables import named_launcher
+
+_unhooked: "WeakSet[Any]" = WeakSet()
+
+
+def process_group_size() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return None
+
+
+def real_launcher() -> str | None:
+    """Peers that have joined are proof of a launch, whatever started them."""
+    joined = (process_group_size() or 0) > 1
+    return named_launcher(os.environ) or ("another launcher" if joined else None)
+
+
+def end_process_group() -> bool:
+    # DeepSpeed and vLLM open a group of one on purpose.
+    if process_group_size() is None or {"deepspeed.comm", "vllm"} & sys.modules.keys():
+        return False
+    sys.modules["torch.distributed"].destroy_process_group()
+    return True
+
+
+def make_accelerate_single() -> bool:
+    """Decide accelerate's shared state anew. Arguments and trainers that exist all see it."""
+    state = sys.modules.get("accelerate.state")
+    shared = state.PartialState._shared_state if state else {}
+    if not state or shared.get("distributed_type", "NO") in ("NO", "DEEPSPEED", "XLA"):
+        return False
+    on_cpu, full = shared["_cpu"], dict(state.AcceleratorState._shared_state)
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.PartialState(cpu=on_cpu)
+    if full:
+        kept = full["_mixed_precision"], on_cpu, full["dynamo_plugin"]
+        state.AcceleratorState(*kept, _from_accelerator=True)
+    return True
+
+
+def hooked_wrappers() -> list[Any]:
+    """Every DDP wrapper that is alive, in a traceback too: its hooks sit on the parameters."""
+    module = sys.modules.get("torch.nn.parallel.distributed")
+    if not module:
+        return []
+    # By `type`, because `isinstance` asks objects for `__class__`, and lazy ones then import.
+    alive = (o for o in gc.get_objects() if issubclass(type(o), module.DistributedDataParallel))
+    return [each for each in alive if "reducer" in vars(each) and each not in _unhooked]
+
+
+def unhook(wrappers: Iterable[Any]) -> None:
+    for wrapper in wrappers:
+        wrapper._remove_autograd_hooks()
+        _unhooked.add(wrapper)

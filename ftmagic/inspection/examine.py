@@ -1,0 +1,116 @@
+"""A Trainer's facts, in the order in which they can be had. Nothing about the trainer changes."""
+
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ftmagic.checks.registry import crashes, run_checks
+from ftmagic.diagnosis.last_error import load_of
+from ftmagic.host.storage import survey_storage
+from ftmagic.host.survey import host_memory
+from ftmagic.inspection.batches import NoBatches, Sample, sample_rows
+from ftmagic.inspection.labels import describe_rows
+from ftmagic.inspection.model import read_model, read_plan, writes_text
+from ftmagic.inspection.trainer import read_trainer
+from ftmagic.planning.own_settings import describe_own_settings
+from ftmagic.records.events import Event, Preflight, Stage
+from ftmagic.records.facts import Embeddings, Facts
+from ftmagic.records.host import Host
+from ftmagic.records.trainer import NoTrial
+from ftmagic.training.architecture import input_embeddings
+from ftmagic.training.device import describe_device
+from ftmagic.training.embeddings import inspect_embeddings
+from ftmagic.training.failures import explain_failure
+from ftmagic.training.stand_in import standing_in
+from ftmagic.training.trial import STEPS, run_trial
+
+_NOT_RUN = "The trial step was not run."
+
+
+def examine(
+    trainer: Any, host: Host, ignore: Collection[str], resumes: bool, tell: Callable[[Event], None]
+) -> None:
+    facts = Facts(route="trainer", host=host)
+
+    def learn(**more: Any) -> bool:
+        """Whether it is safe to go on."""
+        nonlocal facts
+        facts = facts.model_copy(update=more)
+        findings = run_checks(facts, ignore=ignore)
+        tell(Preflight(facts=facts, settings=describe_own_settings(facts), findings=findings))
+        return not crashes(findings, "trainer")
+
+    own, model = read_trainer(trainer), read_model(trainer.model)
+    device = describe_device(trainer.args.device) if not own.distribution.state_is_lost else None
+    if not learn(trainer=own, model=model, device=device) or device is None:
+        learn(no_trial=NoTrial(reason=f"{_NOT_RUN} It would crash."))
+        return
+
+    sample, no_trial = _sample(trainer, tell)
+    plan = read_plan(trainer, own, model, device, sample and sample.heaviest)
+    data = describe_rows(trainer, sample) if sample and writes_text(trainer.model) else None
+    can_go_on = learn(
+        trainer=read_trainer(trainer, plan.updates, resumes),
+        storage=survey_storage(Path(trainer.args.output_dir), host.runtime.name, probe=True),
+        plan=plan,
+        data=data,
+    )
+    if not can_go_on:
+        no_trial = NoTrial(reason=f"{_NOT_RUN} It would crash.")
+    elif sharded_by := own.distribution.sharded_by:
+        no_trial = NoTrial(reason=f"{_NOT_RUN} What {sharded_by} does to a model cannot be undone.")
+    elif plan.memory.by_component["trained"] > host_memory()[1] / 2:
+        no_trial = NoTrial(reason=f"{_NOT_RUN} The host cannot hold a copy of the trained weights.")
+    if no_trial or not sample:
+        learn(no_trial=no_trial)
+        return
+
+    if data:
+        learn(embeddings=_embeddings(trainer.model, data.special_tokens))
+    tell(Stage(name="trial", total=STEPS))
+    try:
+        with _quiet():
+            observed = run_trial(
+                trainer, sample.heaviest, lambda n, of: tell(Stage(name="trial", done=n, total=of))
+            )
+    except Exception as error:
+        failure = explain_failure(error, in_recipe=False, load=load_of(trainer))
+        learn(no_trial=NoTrial(reason="The trial step failed.", failure=failure))
+    else:
+        learn(observed=observed)
+
+
+def _sample(trainer: Any, tell: Callable[[Event], None]) -> tuple[Sample | None, NoTrial | None]:
+    try:
+        with _quiet(), standing_in(trainer) as stand_in:
+            sample = sample_rows(
+                stand_in, lambda n, of: tell(Stage(name="collating", done=n, total=of))
+            )
+    except NoBatches as reason:
+        return None, NoTrial(reason=f"{_NOT_RUN} {reason}")
+    except Exception as error:
+        failure = explain_failure(error, in_recipe=False)
+        return None, NoTrial(reason="The trainer could not make a batch.", failure=failure)
+    return (sample, None) if sample.rows else (None, NoTrial(reason=f"{_NOT_RUN} It has no rows."))
+
+
+def _embeddings(model: Any, special_tokens: dict[int, str]) -> Embeddings:
+    """Rows that are being trained may start from anything."""
+    is_trained = any(p.requires_grad for p in input_embeddings(model).parameters())
+    return inspect_embeddings(model, {} if is_trained else special_tokens)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The real run will say the same, once."""
+    logger = logging.getLogger("transformers.trainer")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.disabled = was_disabled

@@ -1,0 +1,149 @@
+"""What a built Trainer will do, read from the fields that it really reads."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import torch.utils.checkpoint
+from transformers import modeling_utils
+
+from ftmagic.host.leftovers import hooked_wrappers
+from ftmagic.host.wrappers import wrappers_of
+from ftmagic.inspection.model import read_adapters
+from ftmagic.records.trainer import Checkpointing, Distribution, Evaluation, OwnTrainer
+from ftmagic.training import libraries
+from ftmagic.training.architecture import decoder_layers, text_config
+from ftmagic.training.device import dtype_name
+
+_NUMBER = re.compile(r"[-+]?\d[\d_.]*(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def read_trainer(trainer: Any, updates: int = 0, resumes: bool = False) -> OwnTrainer:
+    args, model, state = trainer.args, trainer.model, trainer.state
+    parameters = list(model.parameters())
+    device_map = getattr(model, "hf_device_map", None) or {}
+    is_cut_short = 0 < state.global_step < state.max_steps and not trainer.model_init
+    return OwnTrainer(
+        name=type(trainer).__name__,
+        wrappers=wrappers_of(type(trainer)),
+        checkpointing=_checkpointing(trainer),
+        distribution=_distribution(trainer),
+        adapters=read_adapters(model),
+        evaluation=_evaluation(trainer),
+        flagged_precision="fp16" if args.fp16 else "bf16" if args.bf16 else None,
+        mixed_precision=None if (kind := _mixed_precision(trainer)) == "no" else kind,
+        quantized_compute=next(
+            (dtype_name(t) for m in model.modules() if (t := getattr(m, "compute_dtype", None))),
+            None,
+        ),
+        trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+        trainable_dtypes=sorted({dtype_name(p.dtype) for p in parameters if p.requires_grad}),
+        placement=sorted({str(p.device) for p in parameters} | {*device_map.values()} & {"disk"}),
+        moves_model=len(set(device_map.values())) < 2 and not getattr(model, "is_quantized", False),
+        attention=getattr(text_config(model), "_attn_implementation", None),
+        has_sdpa=getattr(model, "_supports_sdpa", False),
+        packing=args.packing_strategy if getattr(args, "packing", False) else None,
+        is_supervised=is_trl(trainer, "SFTTrainer") or not is_trl(trainer),
+        will_repack=libraries.will_repack(model),
+        numbers_as_text=_numbers_as_text(args),
+        checkpoints_kept=_checkpoints_kept(args, updates),
+        steps_taken=state.global_step if is_cut_short and not resumes else 0,
+    )
+
+
+def is_trl(trainer: Any, name: str = "") -> bool:
+    kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
+    return any(name in ("", kind.__name__) for kind in kinds)
+
+
+def checkpointing_options(args: Any) -> dict[str, Any]:
+    return dict(getattr(args, f"{libraries.checkpointing_field()}_kwargs") or {})
+
+
+def _checkpointing(trainer: Any) -> Checkpointing:
+    args, field = trainer.args, libraries.checkpointing_field()
+    options, will_enable = checkpointing_options(args), bool(getattr(args, field))
+    layers = decoder_layers(trainer.model)
+    flagged = {i: m for i, m in enumerate(layers) if getattr(m, "gradient_checkpointing", False)}
+    for_torch = {k: v for k, v in options.items() if k not in ("every_n_layers", "offload")}
+    if not will_enable and flagged:
+        function = getattr(next(iter(flagged.values())), "_gradient_checkpointing_func", None)
+        for_torch = {"use_reentrant": getattr(function, "keywords", {}).get("use_reentrant")}
+    functions = (torch.utils.checkpoint.checkpoint, modeling_utils.checkpoint)
+    modules = (str(getattr(each, "__module__", "")) for each in functions)
+    return Checkpointing(
+        reads_on=bool(args.gradient_checkpointing),
+        will_enable=will_enable,
+        field=field,
+        on_model=list(flagged),
+        reentrant=libraries.is_reentrant(for_torch),
+        offload=bool(will_enable and options.get("offload"))
+        or getattr(args, "activation_offloading", False),
+        options_ignored=will_enable and (args.gradient_checkpointing_kwargs or options) != options,
+        function_from=next((name for name in modules if not name.startswith("torch.")), None),
+    )
+
+
+def _mixed_precision(trainer: Any) -> str:
+    shared = vars(trainer.accelerator.state)
+    flagged = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no"
+    return str(getattr(trainer.args, "mixed_precision", shared.get("_mixed_precision", flagged)))
+
+
+def _distribution(trainer: Any) -> Distribution:
+    # Every accelerator's `state` is one dict, which each new `TrainingArguments` empties.
+    shared = vars(trainer.accelerator.state)
+    handler = trainer.accelerator.ddp_handler
+    is_wrapped = isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    is_distributed = shared.get("distributed_type", "NO") != "NO"
+    sharded_by = "DeepSpeed" if trainer.is_deepspeed_enabled else None
+    sharded_by = sharded_by or ("FSDP" if trainer.is_fsdp_enabled else None)
+    own = set(map(id, trainer.model.parameters()))
+    is_replaced = shared.get("_mixed_precision") != _mixed_precision(trainer) and not sharded_by
+    return Distribution(
+        is_distributed=is_distributed or is_wrapped,
+        processes=shared.get("num_processes", 1),
+        gpus=trainer.args.n_gpu,
+        sharded_by=sharded_by,
+        finds_unused=bool(handler and handler.find_unused_parameters),
+        static_graph=bool(handler and handler.static_graph),
+        state_is_lost="distributed_type" not in shared or is_replaced,
+        old_wrappers=sum(
+            each is not trainer.model_wrapped and not own.isdisjoint(map(id, each.parameters()))
+            for each in hooked_wrappers()
+        ),
+    )
+
+
+def _evaluation(trainer: Any) -> Evaluation | None:
+    args, held_out = trainer.args, trainer.eval_dataset
+    if held_out is None or (args.eval_strategy == "no" and not args.eval_on_start):
+        return None
+    sets = held_out.values() if isinstance(held_out, dict) else [held_out]
+    is_reduced = trainer.preprocess_logits_for_metrics or args.batch_eval_metrics
+    is_reduced = (
+        is_reduced or args.prediction_loss_only or getattr(args, "predict_with_generate", 0)
+    )
+    return Evaluation(
+        rows=max((len(each) for each in sets if hasattr(each, "__len__")), default=0),
+        batch_size=args.per_device_eval_batch_size,
+        keeps_logits=trainer.compute_metrics is not None and not is_reduced,
+    )
+
+
+def _numbers_as_text(args: Any) -> dict[str, str]:
+    numeric = (f.name for f in dataclasses.fields(args) if type(f.default) in (int, float))
+    values = {name: getattr(args, name, None) for name in numeric}
+    return {k: v for k, v in values.items() if isinstance(v, str) and _NUMBER.fullmatch(v.strip())}
+
+
+def _checkpoints_kept(args: Any, updates: int) -> int:
+    if args.save_strategy == "no" or not updates:
+        return 0
+    saves = math.ceil(args.num_train_epochs)
+    if args.save_strategy == "steps":
+        every = args.save_steps if args.save_steps >= 1 else math.ceil(updates * args.save_steps)
+        saves = math.ceil(updates / max(every, 1))
+    # The new one is written before the oldest is removed.
+    return int(min(saves, args.save_total_limit + 1) if args.save_total_limit else saves)

@@ -1,0 +1,102 @@
+"""What is read from the user's own Trainer before it runs."""
+
+from ftmagic.records.base import Record
+from ftmagic.records.findings import Finding
+
+
+class Wrapper(Record):
+    """Something that stands in the place of `Trainer.train`."""
+
+    name: str
+    can_be_bypassed: bool
+
+
+class Checkpointing(Record):
+    reads_on: bool = False
+    """`args.gradient_checkpointing`, which is what people look at."""
+    will_enable: bool = False
+    """The field that `train()` reads."""
+    field: str = "gradient_checkpointing"
+    on_model: list[int] = []
+    """The layers that were switched on before `train()`."""
+    reentrant: bool = False
+    offload: bool = False
+    options_ignored: bool = False
+    """The options under the old name differ from those that `train()` reads."""
+    function_from: str | None = None
+    """The module whose function has replaced torch's `checkpoint`."""
+
+    @property
+    def is_active(self) -> bool:
+        return self.will_enable or bool(self.on_model)
+
+
+class Distribution(Record):
+    is_distributed: bool = False
+    processes: int = 1
+    gpus: int = 0
+    """More than one means DataParallel, or for a quantized model only its batch size."""
+    sharded_by: str | None = None
+    finds_unused: bool = False
+    static_graph: bool = False
+    state_is_lost: bool = False
+    """Newer training arguments have wiped or replaced accelerate's shared state."""
+    old_wrappers: int = 0
+    """DDP wrappers of earlier attempts whose hooks are still on the parameters."""
+
+
+class Adapters(Record):
+    tensors: int = 0
+    trainable: int = 0
+    rank: int | None = None
+    alpha: float | None = None
+    targets: list[str] = []
+    """The layer names that have one."""
+    wrapped_twice: bool = False
+    grown_embeddings: int = 0
+    """Rows more than the base has, or fewer if negative."""
+
+
+class Evaluation(Record):
+    rows: int
+    batch_size: int
+    keeps_logits: bool
+
+
+class OwnTrainer(Record):
+    name: str
+    wrappers: list[Wrapper] = []
+    checkpointing: Checkpointing = Checkpointing()
+    distribution: Distribution = Distribution()
+    adapters: Adapters = Adapters()
+    evaluation: Evaluation | None = None
+    """None where `train()` does not evaluate."""
+    flagged_precision: str | None = None
+    """What `args.bf16` and `args.fp16` say."""
+    mixed_precision: str | None = None
+    """What the accelerator was built with."""
+    quantized_compute: str | None = None
+    trainable_parameters: int = 0
+    trainable_dtypes: list[str] = []
+    placement: list[str] = []
+    """The parameters' devices, with `disk` and `meta`."""
+    moves_model: bool = True
+    """Whether the trainer will put every parameter on its device."""
+    attention: str | None = None
+    has_sdpa: bool = False
+    packing: str | None = None
+    is_supervised: bool = True
+    will_repack: bool = False
+    """Whether bitsandbytes would repack the 4-bit weights at the first evaluation."""
+    numbers_as_text: dict[str, str] = {}
+    checkpoints_kept: int = 0
+    steps_taken: int = 0
+    """By an earlier `train()` that did not finish, where this one does not resume."""
+
+
+class NoTrial(Record):
+    """Why nothing was observed."""
+
+    reason: str
+    failure: Finding | None = None
+    """What the trial raised, explained."""

@@ -1,0 +1,37 @@
+"""Loading a model into the user's own process, behind the checks that need no data."""
+
+from typing import Any
+
+from ftmagic.checks import run_checks
+from ftmagic.host.survey import survey_host
+from ftmagic.planning.decide import decide
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.facts import Data, Facts
+from ftmagic.training import architecture, hub, loading
+from ftmagic.training.device import find_device
+from ftmagic.training.stand_in import random_streams_kept
+
+# The plan's weights and precision do not depend on the rows.
+_ANY_ROWS = Data(rows=1, tokens=2, trained_tokens=1, longest=2, max_length=2)
+
+
+def load_for_training(recipe: Recipe, gpu: int) -> tuple[Any, Any]:
+    device = find_device(gpu)
+    files = hub.fetch_description(recipe.model, recipe.revision, recipe.hub_endpoint)
+    model = architecture.describe_model(files, recipe)
+    plan = decide(recipe, device, model, _ANY_ROWS)
+    facts = Facts(host=survey_host(), device=device, model=model, plan=plan)
+    if errors := [each for each in run_checks(facts, recipe) if each.level == "error"]:
+        raise FtmagicError(errors[0].message, errors[0].fix, id=errors[0].id)
+    tokenizer = architecture.load_tokenizer(files, recipe, model.vocabulary)
+    hub.fetch_weights(files, lambda done, total: None)
+    base = loading.load_base(
+        files,
+        device=plan.device,
+        precision=plan.precision,
+        quantization=plan.quantization,
+        trust_remote_code=recipe.trust_remote_code,
+    )
+    with random_streams_kept(base.device):
+        return loading.attach_adapters(base, recipe).train(), tokenizer

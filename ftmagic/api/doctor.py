@@ -13,7 +13,7 @@ from ftmagic.host.survey import survey_host
 from ftmagic.records.events import Ended, Event, Preflight, RunState, Stage
 from ftmagic.records.facts import Device, Facts
 from ftmagic.records.findings import Finding
-from ftmagic.records.host import Host, Installation
+from ftmagic.records.host import Installation
 from ftmagic.views.live import LiveView
 
 _SELFTEST_SECONDS = 300
@@ -29,13 +29,12 @@ def check_trainer(
     view: LiveView,
     *,
     ignore: Collection[str] = (),
-    host: Host | None = None,
     cures: Sequence[Finding] = (),
     resumes: bool = False,
 ) -> Report:
     from ftmagic.inspection.examine import examine
 
-    host = host or survey_host()
+    host = survey_host()
     model = getattr(trainer.model, "name_or_path", "") or type(trainer.model).__name__
     state = _first_state(Facts(route="trainer", host=host), model, Stage(name="examining"))
     cured = {each.id for each in cures}

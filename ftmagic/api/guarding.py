@@ -15,7 +15,6 @@ from ftmagic.checks.host import autologged
 from ftmagic.host import autologging, leftovers
 from ftmagic.host.environ import restored_environment
 from ftmagic.host.imports import once_imported
-from ftmagic.host.survey import survey_host
 from ftmagic.host.variables import rank_variables
 from ftmagic.host.wrappers import bypassed
 from ftmagic.records.findings import Finding, fixed
@@ -141,7 +140,6 @@ class _Shield:
             trainer,
             view_for_here(None, keeps_panel=True) if is_first_rank else SilentView(None, False),
             ignore={id for each in self.guards for id in each.ignore},
-            host=survey_host().model_copy(update={"autologging": []}),
             cures=cures,
             resumes=resumes,
         )

@@ -42,7 +42,7 @@ def no_stray_launcher(host: Host, trainer: OwnTrainer | None = None) -> Findings
     elif trainer and trainer.distribution.sharded_by:
         return  # on one GPU, DeepSpeed is given those variables on purpose
     elif stray:
-        message = f"No launcher is running, yet {code(stray)} is set. A trainer {_effect(stray)}."
+        message = f"Found {code(stray)}, and no launcher. A stock trainer {_effect(stray)}."
         yield found("warning", message, USE_A_GUARD, evidence=spelt_out(stray))
     elif trainer and trainer.distribution.is_distributed:
         message = "This trainer was built while launcher variables were set, and still uses DDP."

@@ -22,7 +22,7 @@ _FIGURES = {
 # What CUDA itself takes in a process, at most.
 _CONTEXT_BYTES = 2**30
 # For each parameter, as NF4 with a 16-bit head and LoRA's state; and room for a short step.
-_QLORA_BYTES, _STEP_BYTES = 0.7, 3 * 2**30
+_QLORA_BYTES, _STEP_BYTES = 0.85, 3 * 2**30
 
 
 @dataclass(frozen=True)

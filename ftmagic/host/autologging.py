@@ -21,6 +21,10 @@ def configured_integrations() -> list[str]:
     return sorted(name for name, config in configs.items() if not config.get("disable", True))
 
 
+def active_integrations() -> list[str]:
+    return [] if _utilities() and _is_suspended() else configured_integrations()
+
+
 def suspended() -> AbstractContextManager[object]:
     """Pause autologging and leave its settings alone."""
     # MLflow's own context does not nest: leaving an inner one would switch autologging back on.

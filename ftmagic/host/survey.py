@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from ftmagic.host.autologging import configured_integrations
+from ftmagic.host.autologging import active_integrations
 from ftmagic.host.holders import pinned_by_history
 from ftmagic.host.leftovers import process_group_size, real_launcher
 from ftmagic.host.runtime import current_shell, detect_runtime, read_signals
@@ -46,7 +46,7 @@ def survey_host() -> Host:
         },
         folklore_variables=folklore_variables(os.environ),
         process_group=process_group_size(),
-        autologging=configured_integrations(),
+        autologging=active_integrations(),
         hub_endpoint=scrubbed(os.environ.get("HF_ENDPOINT", "")) or None,
         hub_endpoint_in_use=scrubbed(hub.ENDPOINT) if hub else None,
         cuda_bytes=_cuda_bytes(),

@@ -45,7 +45,8 @@ def examine(
 
     own, model = read_trainer(trainer), read_model(trainer.model)
     device = describe_device(trainer.args.device) if not own.distribution.state_is_lost else None
-    if not learn(trainer=own, model=model, device=device) or device is None:
+    learn(trainer=own, model=model, device=device)
+    if device is None or own.numbers_as_text:  # then not even a batch can be made
         learn(no_trial=NoTrial(reason=f"{_NOT_RUN} It would crash."))
         return
 

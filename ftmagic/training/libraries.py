@@ -1,4 +1,4 @@
-"""Where library versions differ, and every private name that ftmagic relies on."""
+"""Where library versions differ."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator

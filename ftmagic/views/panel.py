@@ -130,7 +130,7 @@ def _verdict(state: RunState) -> Verdict:
             return Verdict("error", "Failed", "The trial step passed, but training then failed.")
         verb = "stands" if len(errors) == 1 else "stand"
         sentence = f"{counted(len(errors), 'error')} {verb} in the way."
-        sentence += "" if state.facts.route == "host" else " Nothing was trained."
+        sentence += " Nothing was trained." if state.facts.route == "recipe" else ""
         return Verdict("error", "Will not work", sentence)
     if not passed(state):
         return Verdict("quiet", "Stopped", "The checks were interrupted. Nothing was trained.")

@@ -13,6 +13,7 @@ from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import listing
 from ftmagic.training import libraries
+from ftmagic.training.architecture import input_embeddings
 from ftmagic.training.device import describe_device
 
 
@@ -38,6 +39,9 @@ def cure(trainer: Any) -> Iterator[Finding]:
             "gc-reentrant-ddp",
             "Made checkpointing non-reentrant, which gives the same gradients and works under DDP.",
         )
+    elif _cuts_the_graph(trainer, own):
+        _stop_reentering(trainer, own)
+        yield fixed("gc-no-grads", "Made checkpointing non-reentrant, so that gradients pass it.")
     if unscalable(own, describe_device(trainer.args.device)):
         for parameter in trainer.model.parameters():
             parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
@@ -71,6 +75,16 @@ def _rebuild_accelerator(trainer: Any, own: OwnTrainer) -> None:
         model.forward = vars(model).pop("_original_forward")
     while hasattr(trainer.optimizer, "optimizer"):
         trainer.optimizer = trainer.optimizer.optimizer
+
+
+def _cuts_the_graph(trainer: Any, own: OwnTrainer) -> bool:
+    """Reentrant checkpointing passes no gradient where its input needs none."""
+    state, embeddings = own.checkpointing, input_embeddings(trainer.model)
+    if not (state.is_active and state.reentrant and embeddings):
+        return False
+    is_fed = embeddings._forward_hooks or any(p.requires_grad for p in embeddings.parameters())
+    # transformers 5 adds that hook itself, as it switches checkpointing on.
+    return not is_fed and not (state.will_enable and not libraries.is_reentrant(None))
 
 
 def _stop_reentering(trainer: Any, own: OwnTrainer) -> None:

@@ -94,7 +94,9 @@ def _mixed_precision(trainer: Any) -> str:
 def _distribution(trainer: Any) -> Distribution:
     # Every accelerator's `state` is one dict, which each new `TrainingArguments` empties.
     shared = vars(trainer.accelerator.state)
-    handler = trainer.accelerator.ddp_handler
+    handler, asked = trainer.accelerator.ddp_handler, trainer.args.ddp_find_unused_parameters
+    # transformers 4 decides only in `train()`. A PEFT model is no `PreTrainedModel`.
+    by_default = asked is None and not isinstance(trainer.model, modeling_utils.PreTrainedModel)
     is_wrapped = isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     is_distributed = shared.get("distributed_type", "NO") != "NO"
     sharded_by = "DeepSpeed" if trainer.is_deepspeed_enabled else None
@@ -106,7 +108,7 @@ def _distribution(trainer: Any) -> Distribution:
         processes=shared.get("num_processes", 1),
         gpus=trainer.args.n_gpu,
         sharded_by=sharded_by,
-        finds_unused=bool(handler and handler.find_unused_parameters),
+        finds_unused=handler.find_unused_parameters if handler else bool(asked or by_default),
         static_graph=bool(handler and handler.static_graph),
         state_is_lost="distributed_type" not in shared or is_replaced,
         old_wrappers=sum(

@@ -109,6 +109,16 @@ def test_state_that_newer_arguments_wiped_is_given_back(tiny_model):
     assert fixes(guard) == {"accelerator-state-reset"}
 
 
+def test_checkpointing_that_cuts_the_graph_is_made_non_reentrant(tiny_model):
+    def has_learnt(trainer):
+        return all(p.any() for name, p in trainer.model.named_parameters() if "lora_B" in name)
+
+    (stock := own.with_a_cut_graph(tiny_model)).train()
+    with ftmagic.guard() as guard:
+        (guarded := own.with_a_cut_graph(tiny_model)).train()
+    assert (has_learnt(stock), has_learnt(guarded), fixes(guard)) == (False, True, {"gc-no-grads"})
+
+
 @pytest.mark.parametrize("wraps", [False, True])
 def test_a_hosts_wrapper_is_bypassed_and_put_back(tiny_model, monkeypatch, wraps):
     calls = []

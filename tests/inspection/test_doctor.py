@@ -86,7 +86,8 @@ def test_it_leaves_flags_callbacks_and_files_alone(tiny_model, tmp_path):
 
 
 def test_checkpointing_set_after_construction_reads_on_and_is_off(tiny_model):
-    trainer = sft_trainer(tiny_model, gradient_checkpointing=False)
+    options = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    trainer = sft_trainer(tiny_model, gradient_checkpointing=False, **options)
     trainer.args.gradient_checkpointing = True
     report = ftmagic.check(trainer)
     setting = report.settings["checkpointing"]
@@ -100,13 +101,14 @@ def test_checkpointing_set_after_construction_reads_on_and_is_off(tiny_model):
 
 
 def test_checkpointing_left_on_by_kbit_preparation_reads_off_and_is_on(tiny_model):
-    model = with_lora(prepare_model_for_kbit_training(base_model(tiny_model, four_bit=True)))
+    base = base_model(tiny_model, four_bit=True)
+    model = with_lora(prepare_model_for_kbit_training(base, True, {"use_reentrant": True}))
     trainer = sft_trainer(tiny_model, model, gradient_checkpointing=False)
     report = ftmagic.check(trainer)
     setting = report.settings["checkpointing"]
     assert (setting.asked, setting.observed) == ("off", "on")
     assert complaints(report) == ["gc-silently-on"]
-    assert report.to_dict()["observed"]["reentrant"] is own.IS_TRANSFORMERS_4
+    assert report.to_dict()["observed"]["reentrant"]
     exec(finding(report, "gc-silently-on").fix.split("`")[1])
     assert complaints(ftmagic.check(trainer)) == []
 
@@ -135,13 +137,6 @@ def stale(folder):
     trainer = sft_trainer(folder)
     SFTConfig("other", use_cpu=True, bf16=False)
     return trainer
-
-
-def cut_graph(folder):
-    model = with_lora(base_model(folder), modules_to_save=["model.norm"])
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    model.disable_input_require_grads()
-    return plain_trainer(folder, model)
 
 
 def optimizer_built_too_early(folder):
@@ -192,7 +187,7 @@ def widened(folder):
     [
         ("adapter-keys-missing", wrapped_twice),
         ("accelerator-state-reset", stale),
-        ("gc-no-grads", cut_graph),
+        ("gc-no-grads", own.with_a_cut_graph),
         ("weights-do-not-move", optimizer_built_too_early),
         ("vocab-resize-mismatch", resized),
         ("yaml-number-as-string", text_rate),

@@ -13,7 +13,7 @@ ONLY_ONCE = "Expected to mark a variable ready only once"
 
 HOST = f"""
 import os, sys, mlflow
-sys.path.append({str(ROOT)!r})
+sys.path.insert(0, {str(ROOT)!r})
 from tests.support.own import REENTRANT, Trainer, base_model, patch_like_databricks, sft_trainer
 from tests.support.own import with_lora
 from mlflow.utils.autologging_utils import AUTOLOGGING_INTEGRATIONS
@@ -74,7 +74,7 @@ def test_the_line_on_top_of_a_script_that_has_yet_to_import(tiny_model, monkeypa
     for name, value in launcher_variables(world_size=2).items():
         monkeypatch.setenv(name, value)
     script = (
-        f"import sys; sys.path.append({str(ROOT)!r})\n"
+        f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
         "print('imported early:', 'huggingface_hub' in sys.modules or 'torch' in sys.modules)\n"
         "from tests.support.own import sft_trainer\n"
         f"sft_trainer({str(tiny_model)!r}).train()"

@@ -81,6 +81,13 @@ def plain_trainer(folder, model=None, parts=None, **arguments):
     return Trainer(model, TrainingArguments("out", **_USUAL | arguments), **usual | (parts or {}))
 
 
+def with_a_cut_graph(folder):
+    model = with_lora(base_model(folder), modules_to_save=["model.norm"])
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.get_input_embeddings()._forward_hooks.clear()
+    return plain_trainer(folder, model)
+
+
 def losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ftmagic.api.guarding import guard
     from ftmagic.api.models import load_model
     from ftmagic.api.report import Report
-    from ftmagic.api.run import Run, RunError
+    from ftmagic.api.run import Run, RunError, open_run
     from ftmagic.recipe.schema import Recipe
     from ftmagic.records.errors import DataError, FtmagicError, RecipeError
 
@@ -29,6 +29,7 @@ __all__ = [
     "environment",
     "guard",
     "load_model",
+    "open_run",
     "plan",
     "train",
 ]
@@ -39,7 +40,7 @@ _NAMES_BY_MODULE = {
     "api.guarding": ("guard",),
     "api.models": ("load_model",),
     "api.report": ("Report",),
-    "api.run": ("Run", "RunError"),
+    "api.run": ("Run", "RunError", "open_run"),
     "recipe.schema": ("Recipe",),
     "records.errors": ("DataError", "FtmagicError", "RecipeError"),
 }

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ftmagic.api.environment import environment
+from ftmagic.api.exporting import FORMATS
 from ftmagic.api.finetune import carry_out, check
+from ftmagic.api.listing import list_runs
 from ftmagic.api.report import Report, failure_report
-from ftmagic.api.run import Interrupted, Run, RunError
+from ftmagic.api.run import Interrupted, Run, RunError, follow_run, open_run
 from ftmagic.data.layout import UnclearColumns
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.snapshot import encoded
@@ -60,9 +62,12 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(goal, help=help, description=help)
         command.add_argument("recipe", type=Path, help="a YAML file")
         command.add_argument("--json", action="store_true", help="print the report as one object")
-        command.set_defaults(action=_carry_out, name="run")
+        command.set_defaults(action=_carry_out, name="run", background=False, fresh=False)
         if goal == "train":
             command.add_argument("--name", default="run", help="the run's name (default: run)")
+            command.add_argument("--background", action="store_true", help="return at once")
+            command.add_argument("--fresh", action="store_true", help="do not reuse an earlier run")
+    _add_run_commands(commands)
 
     data = commands.add_parser("data", help="print a source's rows as they are understood")
     data.add_argument("source", metavar="FILE", help="a file, a folder, a glob or a Hub id")
@@ -88,6 +93,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_run_commands(commands: Any) -> None:
+    runs = commands.add_parser("runs", help="list the runs")
+    runs.add_argument("output", nargs="?", help="a folder that keeps runs")
+    runs.set_defaults(action=lambda arguments: print(list_runs(arguments.output)))
+
+    attach = commands.add_parser("attach", help="follow a run, and complete its MLflow record")
+    attach.set_defaults(action=lambda asked: follow_run(open_run(asked.run), keeps_panel=True))
+    stop = commands.add_parser("stop", help="save a checkpoint and stop a run")
+    stop.set_defaults(action=lambda arguments: open_run(arguments.run).stop())
+    export = commands.add_parser("export", help="write a run's model for use elsewhere")
+    export.set_defaults(action=_export)
+    for command in (attach, stop, export):
+        command.add_argument("run", help="a run's name or folder")
+    export.add_argument("format", choices=FORMATS)
+    export.add_argument("to", nargs="?", help="a new folder (default: in the run's)")
+    export.add_argument("--name", help="register an MLflow model under this name")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    print(repr(open_run(arguments.run).export(arguments.format, arguments.to, name=arguments.name)))
+
+
 def _role_and_name(text: str) -> tuple[str, str]:
     role, equals, name = text.partition("=")
     if not equals:
@@ -100,7 +127,8 @@ def _carry_out(arguments: argparse.Namespace) -> None:
     result: Run | Report | FtmagicError | None = None
     try:
         recipe = Recipe.from_yaml(arguments.recipe)
-        result = carry_out(recipe, arguments.command, arguments.name, view)
+        options = {"background": arguments.background, "fresh": arguments.fresh}
+        result = carry_out(recipe, arguments.command, arguments.name, view, **options)
     except (RunError, Interrupted) as error:
         result = error.result
         raise
@@ -113,12 +141,18 @@ def _carry_out(arguments: argparse.Namespace) -> None:
 
 
 def _as_json(result: Run | Report | FtmagicError, trains: bool) -> dict[str, Any]:
-    outcome = {"status": "failed", "adapter": None, "path": None, "resumed_from": None}
+    outcome: dict[str, Any] = {
+        "status": "failed",
+        "adapter": None,
+        "path": None,
+        "resumed_from": None,
+    }
     if isinstance(result, FtmagicError):
         report = failure_report(result)
     elif isinstance(result, Run):
         report = result.report
         outcome |= {"status": result.status, "path": str(result.path)}
+        outcome["resumed_from"] = result._state.began_after or None
         with suppress(FtmagicError):
             outcome["adapter"] = str(result.adapter)
     else:

@@ -2,9 +2,7 @@ import os
 import shutil
 import sys
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +12,13 @@ from tests.support.tiny import colour_rows, make_model
 # Set before any library reads them. Whatever asks for the Hub gets the mock.
 HUB = MockHub()
 HOME = Path(tempfile.mkdtemp(prefix="ftmagic-tests-"))
-for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "MLFLOW_EXPERIMENT_NAME"):
+for name in (
+    "HF_TOKEN",
+    "HF_HUB_CACHE",
+    "HF_HUB_OFFLINE",
+    "MLFLOW_EXPERIMENT_NAME",
+    "MLFLOW_TRACKING_URI",
+):
     os.environ.pop(name, None)
 os.environ.update(
     HF_ENDPOINT=HUB.url,
@@ -24,11 +28,15 @@ os.environ.update(
     HF_HUB_DISABLE_XET="1",
     IPYTHONDIR=str(HOME / "ipython"),
     MLFLOW_DISABLE_TELEMETRY="true",
-    MLFLOW_TRACKING_URI=f"sqlite:///{HOME / 'mlflow.db'}",
+    XDG_STATE_HOME=str(HOME / "state"),
     DO_NOT_TRACK="true",
     OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, which spin on a busy machine
     SPARK_LOCAL_IP="127.0.0.1",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=7, help="moments at which a run is killed")
 
 
 def pytest_unconfigure():
@@ -93,13 +101,22 @@ def recipe(tiny_model):
 
 
 @pytest.fixture
-def in_process(monkeypatch, tmp_path):
+def in_process(monkeypatch):
     """Call the worker as a function, so that torch is imported once for all tests."""
+    from ftmagic.training.journal import Journal
     from ftmagic.training.worker import work
 
-    @contextmanager
-    def running_worker(attempt, environ):
-        work(attempt, tmp_path)
-        yield SimpleNamespace(poll=lambda: 0, wait=lambda seconds: 0, returncode=0)
+    monkeypatch.setattr(
+        "ftmagic.runs.start.start_worker", lambda attempt, *_: work(Journal(attempt))
+    )
 
-    monkeypatch.setattr("ftmagic.runs.follow.running_worker", running_worker)
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Workers that are real processes, and start at once because they need import nothing."""
+    from tests.support.forks import Forks
+
+    forks = Forks()
+    monkeypatch.setattr("ftmagic.runs.start.start_worker", forks.start_worker)
+    yield forks
+    forks.end_all()

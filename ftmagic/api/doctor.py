@@ -30,7 +30,7 @@ def check_trainer(
     *,
     ignore: Collection[str] = (),
     cures: Sequence[Finding] = (),
-    resumes: bool = False,
+    resumes: object = None,
 ) -> Report:
     from ftmagic.inspection.examine import examine
 

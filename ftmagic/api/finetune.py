@@ -10,15 +10,16 @@ from typing import Any
 from ftmagic.api.doctor import check_host, check_trainer, is_trainer
 from ftmagic.api.report import Report
 from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, variable_for
-from ftmagic.host.children import child_environment
+from ftmagic.api.tracked import Tracked
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
-from ftmagic.runs.follow import run_worker
-from ftmagic.runs.start import create_run, first_preflight
+from ftmagic.runs.continuing import resolve_parent
+from ftmagic.runs.index import remember_output
+from ftmagic.runs.start import Order, first_preflight, resume_run, start_run
 from ftmagic.views.live import LiveView, view_for_here
 
 
@@ -50,9 +51,16 @@ def check(subject: Any = None, *, ignore: Iterable[str] = ()) -> Report:
     )
 
 
-def train(recipe: Recipe, name: str = "run") -> Run:
-    """Show the panel, train, and return the run. Raises `RunError` if it is refused or fails."""
-    run = carry_out(recipe, "train", name, view_for_here(variable_for(name), keeps_panel=True))
+def train(
+    recipe: Recipe, name: str = "run", *, background: bool = False, fresh: bool = False
+) -> Run:
+    """Show the panel, train, and return the run. Raises `RunError` if it is refused or fails.
+
+    Where the recipe has a run of that name already, that one is shown, joined or resumed, unless
+    `fresh` is set. With `background`, this returns at once, and the run outlives this process.
+    """
+    view = view_for_here(variable_for(name), keeps_panel=True)
+    run = carry_out(recipe, "train", name, view, background=background, fresh=fresh)
     assert isinstance(run, Run)
     return run
 
@@ -66,22 +74,45 @@ def _report(recipe: Recipe, goal: Goal) -> Report:
     return report
 
 
-def carry_out(recipe: Recipe, goal: Goal, name: str, view: LiveView) -> Run | Report:
+def carry_out(
+    recipe: Recipe,
+    goal: Goal,
+    name: str,
+    view: LiveView,
+    *,
+    background: bool = False,
+    fresh: bool = False,
+) -> Run | Report:
     """What the functions, the magic and the CLI share. Its errors carry the `result`."""
     _refuse_bad_arguments(recipe, name)
+    recipe, parent = resolve_parent(recipe)
+    release_held_model()
     host = survey_host()
     output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()
     facts = Facts(host=host, storage=survey_storage(output, host.runtime.name))
-    state = RunState(name, goal, recipe.model, first_preflight(recipe, facts))
+    waiting = RunState(name, goal, recipe.model, first_preflight(recipe, facts))
     with ExitStack() as stack:
-        stack.callback(view.close, state)
         if goal != "train":
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
-        attempt = create_run(recipe, output, state, view.show)
-        view.folder = attempt.run.path
-        release_held_model()
-        interrupted = run_worker(attempt, child_environment(recipe.hub_endpoint), state, view.show)
-    result = Run(attempt, state) if goal == "train" else Report(state)
+        order = Order(recipe, parent, goal, output, fresh, background)
+        try:
+            watch = start_run(order, waiting, view.show)
+        except BaseException:
+            view.close(waiting)
+            raise
+        if goal == "train":
+            remember_output(output)
+        tracked = Tracked(watch, recipe.tracking if goal == "train" else "none")
+        if background and not watch.state.ended:
+            tracked.leave(view)
+            return Run(tracked)
+        was_running = watch.state.was_found and not watch.state.ended
+        interrupted = tracked.follow(view, interrupt_stops=True)
+        if was_running and watch.went_silent and not interrupted:
+            tracked = Tracked(resume_run(order, watch, waiting.preflight), recipe.tracking)
+            interrupted = tracked.follow(view, interrupt_stops=True)
+    state = tracked.watch.state
+    result = Run(tracked) if goal == "train" else Report(state)
     if interrupted or state.status == "stopped":
         raise Interrupted(result)
     if state.errors:

@@ -117,7 +117,7 @@ class _Shield:
             __tracebackhide__ = True
             if self._is_training or not self.guards:
                 return unguarded(*args, **kwargs)
-            resumes = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))
+            resumes = args[0] if args else kwargs.get("resume_from_checkpoint")
             self._preflight(trainer, resumes)
             self._is_training = True
             try:
@@ -128,7 +128,7 @@ class _Shield:
 
         return train
 
-    def _preflight(self, trainer: Any, resumes: bool) -> None:
+    def _preflight(self, trainer: Any, resumes: object) -> None:
         from ftmagic.inspection.cures import cure
 
         if not trainer.is_deepspeed_enabled:  # on one GPU, it is given a rank on purpose

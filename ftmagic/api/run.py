@@ -1,24 +1,29 @@
 """`Run`: a training run, and using what it made."""
 
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from ftmagic.api.report import Report
+from ftmagic.api.tracked import Tracked
 from ftmagic.checks.registry import crashes
-from ftmagic.recipe.schema import join_keys
+from ftmagic.recipe.schema import Recipe, join_keys
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState, Status, Step
-from ftmagic.records.folder import Attempt
 from ftmagic.records.wording import counted
+from ftmagic.runs.follow import ask_to_stop
+from ftmagic.runs.index import find_run
 from ftmagic.views.html import progress_html
+from ftmagic.views.live import view_for_here
 from ftmagic.views.progress import Progress, build_progress
 from ftmagic.views.text import progress_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from ftmagic.api.exporting import Export
     from ftmagic.training.inference import Prompt, Tuned
 
 # The one model that ftmagic keeps in this process between calls of `generate`, by its adapter.
@@ -32,8 +37,14 @@ def release_held_model() -> None:
 
 
 class Run:
-    def __init__(self, attempt: Attempt, state: RunState) -> None:
-        self._attempt, self._state = attempt, state
+    """It reads its folder anew at each use, so it keeps up with a run in the background."""
+
+    def __init__(self, tracked: Tracked) -> None:
+        self._tracked = tracked
+
+    @property
+    def name(self) -> str:
+        return self._tracked.watch.manifest.name
 
     @property
     def status(self) -> Status:
@@ -42,7 +53,7 @@ class Run:
     @property
     def path(self) -> Path:
         """The run's folder."""
-        return self._attempt.run.path
+        return self._tracked.watch.folder.path
 
     @property
     def report(self) -> Report:
@@ -50,24 +61,40 @@ class Run:
 
     @property
     def adapter(self) -> Path:
-        """A folder that PEFT loads. For a stopped run, the adapter as far as it got."""
-        ended = self._state.ended
-        if not ended or not ended.adapter:
-            raise FtmagicError(
-                f"The run `{self._state.name}` has no adapter, because it {self.status}.",
-                "Its `report` says why. Run the cell again.",
-            )
-        return self.path / ended.adapter
+        """A folder that PEFT loads. For a run that did not finish, its last checkpoint."""
+        state = self._state
+        if not state.ended:
+            message = f"The run `{self.name}` has no adapter yet, because it is still running."
+            raise FtmagicError(message, "Call its `wait()` or its `stop()` first.")
+        if not state.ended.adapter:
+            message = f"The run `{self.name}` has no adapter, because it {state.status}."
+            raise FtmagicError(message, "Its `report` says why. Run the cell again.")
+        return self.path / state.ended.adapter
 
     @property
     def history(self) -> "pd.DataFrame":
         """A row for each update. `eval_loss` is filled where the held-out rows were scored."""
         import pandas as pd
 
-        columns = [name for name in Step.model_fields if name != "kind"]
-        history = pd.DataFrame([step.model_dump() for step in self._state.steps], columns=columns)
-        held_out = {point.step: point.loss for point in self._state.held_out}
+        state = self._state
+        columns = [name for name in Step.model_fields if name not in ("kind", "at")]
+        history = pd.DataFrame([step.model_dump() for step in state.steps], columns=columns)
+        held_out = {point.step: point.loss for point in state.held_out}
         return history.assign(eval_loss=history["step"].map(held_out).astype(float))
+
+    def wait(self) -> Self:
+        """Show the run until it ends, and complete its MLflow record. Raises `RunError` if it has
+        failed. An interrupt leaves it running."""
+        follow_run(self, keeps_panel=False)
+        return self
+
+    def stop(self) -> Self:
+        """Finish the present update, save a checkpoint and stop. An interrupt ends it at once."""
+        if self.status == "running":
+            ask_to_stop(self._tracked.watch)
+            view = view_for_here(variable_for(self.name), keeps_panel=False)
+            self._tracked.follow(view, interrupt_stops=True)
+        return self
 
     @overload
     def generate(self, prompts: str, *, max_new_tokens: int | None = None) -> str: ...  # type: ignore[overload-overlap]
@@ -92,14 +119,48 @@ class Run:
         answers = tuned_model(self).generate(listed, max_new_tokens)
         return answers[0] if isinstance(prompts, str) else answers
 
+    def compare(self, data: Any = None, *, limit: int = 20) -> "pd.DataFrame":
+        """The base's, the tuned and the reference answers side by side, with exact matches.
+
+        `data` is a source as in a recipe, or a list of prompts. The default is the held-out rows.
+        """
+        from ftmagic.api.comparing import compare
+
+        return compare(self, data, limit)
+
     def load(self) -> tuple[Any, Any]:
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""
         tuned = tuned_model(self)
         _held.clear()
         return tuned.model, tuned.tokenizer
 
+    def export(
+        self, format: str, to: str | os.PathLike[str] | None = None, *, name: str | None = None
+    ) -> "Export":
+        """Write the `adapter`, a `merged` 16-bit model or an `mlflow` model, and try the result.
+
+        `to` is a new or empty folder, by default in the run's. An MLflow model is registered under
+        `name`, which may also stand in the place of `to`.
+        """
+        from ftmagic.api.exporting import export
+
+        return export(self, format, to, name)
+
+    @property
+    def _state(self) -> RunState:
+        return self._tracked.state
+
+    @property
+    def _recipe(self) -> Recipe:
+        watch = self._tracked.watch
+        return join_keys(watch.manifest.experiment, watch.request.execution)
+
     def _progress(self) -> Progress:
-        return build_progress(self._state, self.path, variable_for(self._state.name))
+        return build_progress(self._state, self.path, variable_for(self.name))
+
+    def __fspath__(self) -> str:
+        """This is what lets a recipe take `model: $run`."""
+        return str(self.path)
 
     def __repr__(self) -> str:
         return progress_text(self._progress())
@@ -108,15 +169,29 @@ class Run:
         return progress_html(self._progress())
 
 
+def open_run(name_or_path: str | os.PathLike[str]) -> Run:
+    """The latest run of that name, or the run in that folder. Opening starts nothing."""
+    watch = find_run(name_or_path)
+    return Run(Tracked(watch, watch.request.execution["tracking"]))
+
+
+def follow_run(run: Run, *, keeps_panel: bool) -> None:
+    view = view_for_here(variable_for(run.name), keeps_panel)
+    if run._tracked.follow(view, interrupt_stops=False):
+        raise Interrupted(run)
+    if run.status == "failed":
+        raise RunError(run)
+
+
 def tuned_model(run: Run) -> "Tuned":
-    if run.adapter not in _held:
+    if (adapter := run.adapter) not in _held:
         from ftmagic.training.inference import load_tuned
 
         release_held_model()
-        attempt = run._attempt
-        recipe = join_keys(attempt.run.manifest().experiment, attempt.request().execution)
-        _held[run.adapter] = load_tuned(run.adapter, recipe, run._state.facts)
-    return _held[run.adapter]
+        facts = run._state.trained
+        assert facts
+        _held[adapter] = load_tuned(adapter, run._recipe, facts)
+    return _held[adapter]
 
 
 class RunError(FtmagicError):
@@ -137,7 +212,8 @@ class Interrupted(KeyboardInterrupt):
     """Still an interrupt, so that `except Exception` around a sweep does not swallow it."""
 
     def __init__(self, result: Run | Report) -> None:
-        super().__init__("The run was stopped.")
+        status = result.status if isinstance(result, Run) else "stopped"
+        super().__init__(f"The run is {'still ' * (status == 'running')}{status}.")
         self.result = result
 
     def _render_traceback_(self) -> list[str]:

@@ -11,7 +11,7 @@ from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted, listing, size
 
 # Gemma 3's activations pass fp16's largest number on ordinary text.
-_OVERFLOWING_FAMILIES = ("gemma3",)
+OVERFLOWING_FAMILIES = ("gemma3",)
 _NOTABLE_BYTES = 256 * 2**20
 _TO_FP32 = (
     "After building the trainer: `for p in trainer.model.parameters(): p.data = p.data.float() if "
@@ -175,7 +175,7 @@ def numbers_are_finite(observed: Observed) -> Findings:
 @check("fp16-overflow-family")
 def family_survives_fp16(model: Model, plan: Plan) -> Findings:
     """Whether the model is of a family that is known to overflow fp16."""
-    if plan.precision == "fp16" and model.family.startswith(_OVERFLOWING_FAMILIES):
+    if plan.precision == "fp16" and model.family.startswith(OVERFLOWING_FAMILIES):
         yield found(
             "warning",
             f"{model.architecture} is known to overflow fp16, also on rows that a trial passes.",

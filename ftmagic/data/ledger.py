@@ -38,7 +38,7 @@ class Ledger:
         self.trained = array("i")
         self.digests = array("Q")
         self.from_eval = array("B")
-        self._row_numbers = array("i")
+        self.row_numbers = array("i")
 
         self._counts: Counter[Fault] = Counter()
         self._examples: dict[Fault, list[str]] = defaultdict(list)
@@ -59,7 +59,7 @@ class Ledger:
         self.conversations += example.is_chat
         if example.faults.keys() & _UNUSABLE:
             return False
-        self._row_numbers.append(len(self.full_lengths) - 1)
+        self.row_numbers.append(len(self.full_lengths) - 1)
         self.lengths.append(len(example.ids))
         self.trained.append(example.trained)
         self.digests.append(_digest(row))
@@ -84,7 +84,7 @@ class Ledger:
         wanted: dict[int, Fault] = {}
         for fault, indices in repeats.items():
             self._counts[fault] = len(indices)
-            wanted |= {self._row_numbers[index]: fault for index in indices[:EXAMPLES_KEPT]}
+            wanted |= {self.row_numbers[index]: fault for index in indices[:EXAMPLES_KEPT]}
         for number, row in zip(range(max(wanted, default=-1) + 1), rows, strict=False):
             if number in wanted:
                 self._examples[wanted[number]].append(row["at"])

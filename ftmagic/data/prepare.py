@@ -5,7 +5,6 @@ Rows stream through. What stays in memory is a few numbers for each.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,14 @@ from ftmagic.data.held_out import choose_held_out
 from ftmagic.data.ledger import Indices, Ledger
 from ftmagic.data.preview import histogram
 from ftmagic.data.shapes import Row
-from ftmagic.data.snapshot import read_snapshot
+from ftmagic.data.snapshot import all_rows
 from ftmagic.data.tokens import Labeller
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Data
 from ftmagic.records.folder import RunFolder
 
 _BATCH_ROWS = 500
+_HELD_OUT_NOTED = 200
 _BATCH_CHARACTERS = 1_000_000
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())})
 
@@ -54,7 +54,7 @@ def prepare(
     limit = context if recipe.max_length == "auto" else recipe.max_length
     labeller, ledger = Labeller(chat, recipe.train_on, limit), Ledger(tokenizer)
     with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, _SCHEMA) as writer:
-        for batch in _batches(_all_rows(folder)):
+        for batch in _batches(all_rows(folder)):
             examples = labeller.label(batch)
             kept = [e for row, e in zip(batch, examples, strict=True) if ledger.enter(row, e)]
             columns = {"input_ids": [e.ids for e in kept], "labels": [e.labels for e in kept]}
@@ -67,7 +67,7 @@ def prepare(
         assert not isinstance(recipe.eval_data, tuple)
         is_held_out, reason = choose_held_out(digests, recipe.eval_data, recipe.seed)
     train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-    ledger.count_repeats(_all_rows(folder), train, held_out)
+    ledger.count_repeats(all_rows(folder), train, held_out)
     lengths = np.frombuffer(ledger.lengths, np.int32)
     full_lengths = np.frombuffer(ledger.full_lengths, np.int32)
     full_lengths = full_lengths[full_lengths > 0] if full_lengths.any() else full_lengths
@@ -77,6 +77,7 @@ def prepare(
         conversations=ledger.conversations,
         eval_rows=len(held_out),
         eval_reason=reason,
+        held_out_numbers=[ledger.row_numbers[index] for index in held_out[:_HELD_OUT_NOTED]],
         tokens=int(lengths[train].sum(dtype=np.int64)),
         trained_tokens=int(np.frombuffer(ledger.trained, np.int32)[train].sum(dtype=np.int64)),
         longest=longest,
@@ -104,11 +105,6 @@ def _template_options(recipe: Recipe, tokenizer: Any, rows: Path) -> dict[str, A
             thinks = any(b"</think>" in line or b'"reasoning_content":' in line for line in file)
         options["enable_thinking"] = thinks
     return options
-
-
-def _all_rows(folder: RunFolder) -> Iterator[Row]:
-    held_out = read_snapshot(folder.rows("eval")) if folder.rows("eval").exists() else ()
-    return chain(read_snapshot(folder.rows("train")), (row | {"eval": True} for row in held_out))
 
 
 def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:

@@ -1,7 +1,9 @@
 """The copy of its rows that a run keeps: one JSON object a line, each with its place as `at`."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from ftmagic.data.layout import columns_line
@@ -20,28 +22,38 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 def write_snapshot(
     recipe: Recipe, folder: RunFolder, progress: Callable[[int], None]
-) -> list[SourceSummary]:
-    summaries, written = [], 0
+) -> tuple[list[SourceSummary], str]:
+    """Also returns a digest of the rows, which does not depend on where they came from."""
+    summaries, written, digest = [], 0, hashlib.sha256()
+    (folder.path / "data").mkdir(parents=True)
     for held_out, sources in ((False, recipe.data), (True, recipe.eval_sources)):
         if not sources:
             continue
         with folder.rows("eval" if held_out else "train").open("xb") as file:
+            digest.update(b"\n")
             for source in sources:
                 rows = SourceRows(source, recipe)
                 for place, row in rows:
                     if "chosen" in row:
                         raise _needs_one_answer(source, rows.summary().columns)
-                    file.write(encoded(row | {"at": place}, place))
+                    line = encoded(row | {"at": place}, place)
+                    file.write(line)
+                    digest.update(line[: line.rindex(b',"at":"')])
                     written += 1
                     if written % _PROGRESS_EVERY == 0:
                         progress(written)
                 summaries.append(rows.summary(held_out))
-    return summaries
+    return summaries, digest.hexdigest()
 
 
 def read_snapshot(path: Path) -> Iterator[Row]:
     with path.open("rb") as file:
         yield from map(json.loads, file)
+
+
+def all_rows(folder: RunFolder) -> Iterator[Row]:
+    held_out = read_snapshot(folder.rows("eval")) if folder.rows("eval").exists() else ()
+    return chain(read_snapshot(folder.rows("train")), (row | {"eval": True} for row in held_out))
 
 
 def encoded(row: Row, place: str) -> bytes:

@@ -26,7 +26,7 @@ def show_demo(output: str | None) -> None:
     print(f"%%finetune demo\n{_RECIPE}", flush=True)
     variables = {"orders": training_rows(_ROWS), "system": SYSTEM, "output": output}
     recipe = Recipe.from_yaml(f"{_RECIPE}output: $output", variables)
-    run = carry_out(recipe, "train", "demo", TerminalView(None, True, sys.stdout))
+    run = carry_out(recipe, "train", "demo", TerminalView(None, True, sys.stdout), fresh=True)
     assert isinstance(run, Run)
 
     print("\nAsking about orders that it has not seen…\n", flush=True)

@@ -228,6 +228,13 @@ KNOWN = [
         "Restart, build the trainer, and run `%finetune doctor trainer`, which checks both.",
     ),
     Known(
+        "merge-into-4bit",
+        r"Merge lora module to [48]-bit linear may get different generations",
+        "Merging into quantized weights rounds most of the tuning away.",
+        "Call `dequantize()` on the base that was trained on, attach the adapter, and then merge. "
+        '`run.export("merged")` does so.',
+    ),
+    Known(
         "checkpoint-incomplete",
         r"No such file or directory: .{0,300}trainer_state\.json",
         "The newest checkpoint was cut off while it was saved, and the trainer takes it unchecked.",
@@ -248,10 +255,12 @@ KNOWN = [
     ),
     Known(
         "output-unwritable",
-        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing",
-        "A disk is full. A trainer keeps every checkpoint by default, and downloads are cached.",
-        "Free some space, pass `save_total_limit=1`, or move `output_dir` or `HF_HOME`.",
-        in_recipe="Free some space, or set `output` to a folder on another disk.",
+        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing|"
+        r"inline_container\S* \. unexpected pos",
+        "A disk is full.",
+        "A trainer keeps every checkpoint by default: pass `save_total_limit=1`. Or free some "
+        "space, or move `output_dir` or `HF_HOME`.",
+        in_recipe="Free some space, and run the cell again: it goes on from the last checkpoint.",
     ),
     Known(
         "output-unwritable",

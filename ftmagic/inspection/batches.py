@@ -54,10 +54,22 @@ def sample_rows(stand_in: Any, progress: Callable[[int, int], None]) -> Sample:
         indices = _chosen(dataset, batch_size)
     rows = []
     for index in indices:
-        rows.append(_row(index, collate([fetch(index)])))
+        rows.append(_row(index, _alone(fetch(index), collate, batch_size)))
         progress(len(rows), len(indices))
     longest = sorted(rows, key=lambda row: (_has_loss(row), len(row.ids)))[-batch_size:]
     return Sample(rows, total, collate([fetch(row.index) for row in longest]) if rows else None)
+
+
+def _alone(item: Any, collate: Callable[[list[Any]], Any], batch_size: int) -> Any:
+    try:
+        return collate([copy.copy(item)])
+    except (ValueError, IndexError):  # a collator that mixes rows needs several
+        return collate([copy.copy(item) for _ in range(batch_size)])
+
+
+def _has_tensors(batch: Any) -> bool:
+    values = batch.values() if isinstance(batch, Mapping) else ()
+    return any(torch.is_tensor(each) or _has_tensors(each) for each in values)
 
 
 def _restartable(stream: Any) -> Any:
@@ -82,8 +94,8 @@ def _chosen(dataset: Any, batch_size: int) -> list[int]:
 
 
 def _row(index: int, batch: Any) -> Row:
-    if not isinstance(batch, Mapping) or not any(map(torch.is_tensor, batch.values())):
-        raise NoBatches("The trainer makes its tensors itself, as one that generates does.")
+    if not _has_tensors(batch):
+        raise NoBatches("Its batches are no mapping of tensors, as where a trainer generates.")
     ids, labels, mask = map(batch.get, ("input_ids", "labels", "attention_mask"))
     if ids is None or ids.dim() != 2:
         return Row(index, [], None)

@@ -31,7 +31,11 @@ _NOT_RUN = "The trial step was not run."
 
 
 def examine(
-    trainer: Any, host: Host, ignore: Collection[str], resumes: bool, tell: Callable[[Event], None]
+    trainer: Any,
+    host: Host,
+    ignore: Collection[str],
+    resumes: object,
+    tell: Callable[[Event], None],
 ) -> None:
     facts = Facts(route="trainer", host=host)
 

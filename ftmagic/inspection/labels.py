@@ -17,6 +17,7 @@ from ftmagic.records.tally import Tally, tally
 
 # A template may put a line break or two after its stop token.
 _TAIL = 4
+_SHORTEST_BLOCK = 16
 _FIRST_PREVIEWS = 2
 
 
@@ -35,9 +36,10 @@ def describe_rows(trainer: Any, sample: Sample) -> Data | None:
     is_packed = getattr(trainer.args, "packing", False)
     limit = None if is_packed else getattr(trainer.args, "max_length", None)
     # Blocks of running text end wherever the count ran out.
+    (length, *others) = {len(row.ids) for row in rows}
+    is_even = not others and length >= _SHORTEST_BLOCK and length != limit and len(rows) > 1
     are_blocks = is_packed or (
-        len({len(row.ids) for row in rows}) == 1
-        and any(set(stops) & set(_trained(row)[:-_TAIL]) for row in rows)
+        is_even and all(row.labels[1:] == row.ids[1:] for row in rows if row.labels)
     )
     places: dict[Fault, list[str]] = defaultdict(list)
     conversations = 0

@@ -11,6 +11,8 @@ from transformers import modeling_utils
 from ftmagic.host.leftovers import hooked_wrappers
 from ftmagic.host.wrappers import wrappers_of
 from ftmagic.inspection.model import read_adapters
+from ftmagic.inspection.saved import read_checkpoint
+from ftmagic.inspection.tracking import read_mlflow
 from ftmagic.records.trainer import Checkpointing, Distribution, Evaluation, OwnTrainer
 from ftmagic.training import libraries
 from ftmagic.training.architecture import decoder_layers, text_config
@@ -19,11 +21,14 @@ from ftmagic.training.device import dtype_name
 _NUMBER = re.compile(r"[-+]?\d[\d_.]*(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def read_trainer(trainer: Any, updates: int = 0, resumes: bool = False) -> OwnTrainer:
+def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnTrainer:
+    """`resumes` is what `train()` was given as `resume_from_checkpoint`."""
     args, model, state = trainer.args, trainer.model, trainer.state
     parameters = list(model.parameters())
     device_map = getattr(model, "hf_device_map", None) or {}
-    is_cut_short = 0 < state.global_step < state.max_steps and not trainer.model_init
+    is_cut_short = (
+        trainer.is_in_train and state.global_step < state.max_steps and not trainer.model_init
+    )
     return OwnTrainer(
         name=type(trainer).__name__,
         wrappers=wrappers_of(type(trainer)),
@@ -48,6 +53,8 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: bool = False) -> OwnTr
         will_repack=libraries.will_repack(model),
         numbers_as_text=_numbers_as_text(args),
         checkpoints_kept=_checkpoints_kept(args, updates),
+        resumes_from=read_checkpoint(trainer, resumes),
+        mlflow=read_mlflow(trainer) if updates else None,
         steps_taken=state.global_step if is_cut_short and not resumes else 0,
     )
 

@@ -6,6 +6,15 @@ from typing import NoReturn
 
 from IPython.core.error import UsageError
 
+_USAGES = {
+    "doctor": "[TRAINER] [--ignore ID,...]",
+    "guard": "on|off [--ignore ID,...]",
+    "runs": "[OUTPUT]",
+    "attach": "NAME",
+    "stop": "NAME",
+    "export": "NAME [adapter|merged|mlflow] [TO] [--name REGISTERED]",
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, usage: str) -> None:
@@ -27,25 +36,38 @@ class _Parser(argparse.ArgumentParser):
 
 
 def read_cell_line(line: str) -> argparse.Namespace:
-    parser = _Parser("%%finetune [NAME] [--plan | --check | --python [--ignore ID,...]]")
+    modes = "--plan | --check | --background | --python [--ignore ID,...]"
+    parser = _Parser(f"%%finetune [NAME] [--fresh] [{modes}]")
+    parser.add_argument("--fresh", action="store_true")
     parser.add_argument("name", nargs="?")
     parser.add_ignore()
-    modes = parser.add_mutually_exclusive_group()
-    for mode in ("plan", "check", "python"):
-        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
+    group = parser.add_mutually_exclusive_group()
+    for mode in ("plan", "check", "background", "python"):
+        group.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
     arguments = parser.read(line)
     if arguments.ignore and arguments.mode != "python":
         parser.error("`--ignore` goes with `--python`. A recipe has the key `ignore`.")
+    if arguments.fresh and arguments.mode == "python":
+        parser.error("`--fresh` is for a recipe.")
     return arguments
 
 
 def read_command(command: str, rest: str) -> argparse.Namespace:
-    usages = {"doctor": "[TRAINER] [--ignore ID,...]", "guard": "on|off [--ignore ID,...]"}
-    parser = _Parser(f"%finetune {command} {usages.get(command, '')}")
-    if command == "doctor":
-        parser.add_argument("trainer", nargs="?")
-    if command == "guard":
-        parser.add_argument("switch", nargs="?", choices=["on", "off"])
-    if command in usages:
-        parser.add_ignore()
+    parser = _Parser(f"%finetune {command} {_USAGES.get(command, '')}")
+    match command:
+        case "doctor":
+            parser.add_argument("trainer", nargs="?")
+            parser.add_ignore()
+        case "guard":
+            parser.add_argument("switch", nargs="?", choices=["on", "off"])
+            parser.add_ignore()
+        case "runs":
+            parser.add_argument("output", nargs="?")
+        case "attach" | "stop":
+            parser.add_argument("run", nargs="?", default="run")
+        case "export":
+            parser.add_argument("run", nargs="?", default="run")
+            parser.add_argument("format", nargs="?", default="merged")
+            parser.add_argument("to", nargs="?")
+            parser.add_argument("--name")
     return parser.read(rest)

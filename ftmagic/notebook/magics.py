@@ -13,7 +13,18 @@ from ftmagic.notebook.lines import read_cell_line, read_command
 
 # The cell's first line is the magic's own.
 _FIRST_BODY_LINE = 2
-_COMMANDS = ("env", "doctor", "explain", "guard", "free")
+_COMMANDS = (
+    "env",
+    "doctor",
+    "explain",
+    "guard",
+    "free",
+    "runs",
+    "attach",
+    "stop",
+    "chat",
+    "export",
+)
 
 
 @magics_class
@@ -28,12 +39,15 @@ class FinetuneMagics(Magics):
             data: $tickets
             columns: {prompt: text, completion: category}
 
-        Usage: %%finetune [NAME] [--plan | --check | --python [--ignore ID,...]]
+        Usage: %%finetune [NAME] [FLAGS]
 
-          NAME      the variable that gets the Run (default: run), or with a flag the Report
-          --plan    stop before any weights are downloaded
-          --check   stop after the trial step
-          --python  the body is your own training code: run it guarded, with the panel first
+          NAME          the variable that gets the Run or the Report (default: run)
+          --plan        stop before any weights are downloaded
+          --check       stop after the trial step
+          --background  return at once; the run outlives the kernel
+          --fresh       start anew; without it, the cell shows, joins or resumes its earlier run
+          --python      the body is your own training code: run it guarded, with the panel first
+          --ignore IDS  with --python, findings to let pass
 
         The body is a recipe in YAML. Only `model` and `data` are required, and a whole value
         `$name` is that notebook variable. `%%finetune explain` explains a pasted error.
@@ -63,14 +77,20 @@ class FinetuneMagics(Magics):
         explain [TEXT]     the cause and cure of the last error, of a run, or of a message
         guard on|off       run every cell as under `%%finetune --python`
         free               release what old tracebacks and outputs hold, and name the rest
+          runs [OUTPUT]      list the runs
+          attach NAME        show a run as it goes, bind it, and complete its MLflow record
+          stop NAME          save a checkpoint and stop
+          chat NAME [TEXT]   talk to a run's model
+          export NAME [FORMAT] [TO] [--name REGISTERED]
+                             write it as adapter, merged (the default) or mlflow
         """
         command, _, rest = line.strip().partition(" ")
         if command in ("", "-h", "--help"):
             return self._print_help()
         if command not in _COMMANDS:
             raise UsageError(f"`{command}` is no command.\n{inspect.getdoc(self.finetune_line)}")
-        if command == "explain":  # its text is not arguments, and need not pair its quotes
-            return self._explain(rest)
+        if command in ("explain", "chat"):  # their text is not arguments, and need not pair quotes
+            return getattr(self, f"_{command}")(rest)
         arguments = read_command(command, rest)
         return self._print_help() if arguments.help else getattr(self, f"_{command}")(arguments)
 
@@ -87,8 +107,10 @@ class FinetuneMagics(Magics):
         from ftmagic.views.live import view_for_here
 
         view = view_for_here(name, keeps_panel=True)
+        goal: Any = arguments.mode if arguments.mode in ("plan", "check") else "train"
+        options = {"background": arguments.mode == "background", "fresh": arguments.fresh}
         try:
-            variables[name] = carry_out(recipe, arguments.mode or "train", name, view)
+            variables[name] = carry_out(recipe, goal, name, view, **options)
         except (RunError, Interrupted) as error:
             # Bound all the same, or later cells would go on using an earlier run.
             variables[name] = error.result
@@ -128,6 +150,42 @@ class FinetuneMagics(Magics):
         from ftmagic.api.rescue import free
 
         return free(self.shell)
+
+    def _runs(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.listing import list_runs
+
+        return list_runs(arguments.output)
+
+    def _attach(self, arguments: argparse.Namespace) -> None:
+        from ftmagic.api.report import Report
+        from ftmagic.api.run import Run, follow_run, variable_for
+
+        run = self._named(arguments.run)
+        variable = variable_for(run.name)
+        if isinstance(self.shell.user_ns.get(variable, run), Run | Report):
+            self.shell.user_ns[variable] = run
+        follow_run(run, keeps_panel=True)
+
+    def _stop(self, arguments: argparse.Namespace) -> Any:
+        return self._named(arguments.run).stop()
+
+    def _chat(self, text: str) -> Any:
+        from ftmagic.notebook.chat import chat
+
+        name, _, message = text.strip().partition(" ")
+        return chat(self._named(name or "run"), message.strip())
+
+    def _export(self, arguments: argparse.Namespace) -> Any:
+        return self._named(arguments.run).export(
+            arguments.format, arguments.to, name=arguments.name
+        )
+
+    def _named(self, name: str) -> Any:
+        """The run in that variable, or else the latest of that name, or in that folder."""
+        from ftmagic.api.run import Run, open_run
+
+        held = self.shell.user_ns.get(name.removeprefix("$"))
+        return held if isinstance(held, Run) else open_run(name)
 
     def _print_help(self) -> None:
         print(*map(inspect.getdoc, (self.finetune_cell, self.finetune_line)), sep="\n\n")

@@ -20,7 +20,8 @@ def run_guarded(shell: Any, cell: str, name: str | None, ignore: Iterable[str]) 
     source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)
     file_name = shell.compile.cache(source, shell.execution_count, raw_code=source)
     tree = shell.transform_ast(shell.compile.ast_parse(source, file_name))
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    is_shown = tree.body and not source.rstrip().endswith(";")
+    last = tree.body.pop() if is_shown and isinstance(tree.body[-1], ast.Expr) else None
     guard = Guard(ignore)
     try:
         with guard:

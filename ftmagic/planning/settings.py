@@ -46,6 +46,8 @@ def precision_detail(seen: Observed) -> str:
 
 def _precision(recipe: Recipe, facts: Facts) -> Setting:
     planned, reason = decide_precision(recipe, facts.device) if facts.device else (None, "")
+    if plan := facts.plan:
+        planned, reason = plan.precision, plan.reasons["precision"]
     if not (seen := facts.observed):
         return Setting(asked=recipe.precision, planned=planned, reason=reason)
     return Setting(

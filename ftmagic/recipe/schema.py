@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -24,12 +25,14 @@ from ftmagic.recipe.values import (
     ON_WORDS,
     Address,
     Count,
+    Duration,
     Index,
     Key,
     Names,
     Place,
     Positive,
     Text,
+    seconds_in,
     spelling,
 )
 from ftmagic.records.errors import RecipeError
@@ -83,7 +86,12 @@ class Recipe(Section):
         Literal["sft"], spelling(), _choice("experiment", "Supervised fine-tuning.", "sft")
     ] = "sft"
     model: Annotated[
-        Place, Key("experiment", "a Hub id or a folder", "The causal language model to tune.")
+        Place,
+        Key(
+            "experiment",
+            "a Hub id, a folder or a `$run`",
+            "The causal language model to tune, or a run whose adapter is tuned further.",
+        ),
     ]
     revision: Annotated[
         Text | None, Key("experiment", "a branch, tag or commit", "The model's version on the Hub.")
@@ -203,6 +211,24 @@ class Recipe(Section):
             "execution", "a folder", "Keeps runs, as `output/NAME/ID`. The default suits the host."
         ),
     ] = None
+    save_every: Annotated[
+        Duration | Count,
+        spelling(),
+        Key(
+            "execution",
+            "a time such as `5min`, or a number of updates",
+            "How often a checkpoint is saved.",
+        ),
+    ] = "5min"
+    tracking: Annotated[
+        Literal["auto", "mlflow", "none"],
+        spelling(none=OFF_WORDS, mlflow=ON_WORDS),
+        _choice(
+            "execution",
+            "`auto` is MLflow on Databricks, or where a tracking URI is set.",
+            *("auto", "mlflow", "none"),
+        ),
+    ] = "auto"
     hub_endpoint: Annotated[
         Address | None, Key("execution", "an address", "A mirror of the Hugging Face Hub.")
     ] = None
@@ -260,6 +286,17 @@ class Recipe(Section):
     @property
     def eval_sources(self) -> tuple[Source, ...]:
         return self.eval_data if isinstance(self.eval_data, tuple) else ()
+
+    @property
+    def save_interval(self) -> tuple[int | None, float | None]:
+        """In updates, or else in seconds."""
+        every = self.save_every
+        return (every, None) if isinstance(every, int) else (None, seconds_in(every))
+
+
+def as_yaml(recipe: Recipe) -> str:
+    keys = recipe.model_dump(mode="json", exclude_defaults=True)
+    return yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
 
 
 def lines_of(recipe: Recipe) -> dict[str, int]:

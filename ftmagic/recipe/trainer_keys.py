@@ -64,7 +64,7 @@ OWNED_FIELDS = {
     ),
     **_each(
         "push_to_hub load_best_model_at_end resume_from_checkpoint enable_jit_checkpoint",
-        "Remove it: the run folder keeps the last adapter, as `run.adapter`.",
+        "Remove it: running the cell again resumes, and `run.adapter` is the last adapter.",
     ),
 }
 
@@ -76,7 +76,7 @@ INERT_FIELDS = {
     ),
     **_each(
         "save_steps save_strategy save_total_limit save_only_model",
-        "the adapter is saved when training ends or is interrupted",
+        "`save_every` says when checkpoints are saved",
     ),
     **_each("per_device_eval_batch_size", "held-out rows are split as training rows are"),
     **_each(

@@ -1,6 +1,7 @@
 """The kinds of value that recipe keys take, read as people write them."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -9,6 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 ON_WORDS = ("on", "true", "yes")
 OFF_WORDS = ("off", "false", "no")
+
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hours?)")
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,17 @@ def _public_address(address: str) -> str:
     return address.rstrip("/")
 
 
+def seconds_in(duration: str) -> float | None:
+    found = _DURATION.fullmatch(duration)
+    return float(found[1]) * _SECONDS[found[2][0]] if found else None
+
+
+def _duration(text: str) -> str:
+    if not seconds_in(text):
+        raise ValueError("must be a time such as `30s`, `5min` or `1h`, or a number of updates.")
+    return text
+
+
 def _text_encoding(name: str) -> str:
     try:
         "a".encode(name)
@@ -83,4 +98,5 @@ Text = Annotated[str, Field(min_length=1)]
 Place = Annotated[Text, BeforeValidator(_path_as_text)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
 Address = Annotated[str, AfterValidator(_public_address)]
+Duration = Annotated[str, AfterValidator(_duration)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]

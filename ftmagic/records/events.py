@@ -1,7 +1,7 @@
 """What a worker tells whoever follows it, and the state that those events add up to."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -9,11 +9,14 @@ from ftmagic.records.base import Record
 from ftmagic.records.facts import Facts
 from ftmagic.records.findings import Finding
 
+PULSE_SECONDS = 30.0
+"""A living worker writes at least about this often."""
+
 Goal = Literal["plan", "check", "train"]
 Status = Literal["running", "finished", "stopped", "failed"]
 StageName = Literal[
     "reading", "starting", "inspecting", "tokenizing", "downloading", "loading", "trial",
-    "training", "stopping", "saving", "examining", "collating", "trying",
+    "training", "evaluating", "checkpointing", "saving", "examining", "collating", "trying",
 ]  # fmt: skip
 
 
@@ -52,12 +55,31 @@ class Step(Record):
     grad_norm: float | None
     tokens: int
     """Since training began, padding not counted."""
+    at: float = 0
 
 
 class HeldOut(Record):
     kind: Literal["held_out"] = "held_out"
     step: int
     loss: float
+    at: float = 0
+
+
+class Began(Record):
+    """Training goes on after this update. What an earlier attempt did beyond it is void."""
+
+    kind: Literal["began"] = "began"
+    step: int
+
+
+class Saved(Record):
+    kind: Literal["saved"] = "saved"
+    step: int
+
+
+class Pulse(Record):
+    kind: Literal["pulse"] = "pulse"
+    at: float
 
 
 class Ended(Record):
@@ -68,7 +90,9 @@ class Ended(Record):
     """Relative to the run folder. Its files are whole once this event exists."""
 
 
-Event = Annotated[Stage | Preflight | Step | HeldOut | Ended, Field(discriminator="kind")]
+Event = Annotated[
+    Stage | Preflight | Began | Step | HeldOut | Saved | Pulse | Ended, Field(discriminator="kind")
+]
 
 
 @dataclass
@@ -81,11 +105,41 @@ class RunState:
     steps: list[Step] = field(default_factory=list)
     held_out: list[HeldOut] = field(default_factory=list)
     ended: Ended | None = None
+    began_after: int | None = None
+    """The update after which the present attempt took up training."""
+    trained: Facts | None = None
+    """Those of the last attempt that got as far as training."""
+    execution: dict[str, Any] = field(default_factory=dict)
+    trained_execution: dict[str, Any] = field(default_factory=dict)
+    saved_step: int | None = None
+    heard_at: float = 0
+    stage_began: float = 0
+
+    # These are known only to whoever follows the run.
+    notices: list[Finding] = field(default_factory=list)
+    tracking: Finding | None = None
+    is_stopping: bool = False
+    was_found: bool = False
+    """The recipe had this run already, so nothing was started."""
+
+    def begin_attempt(self, preflight: Preflight, execution: dict[str, Any], at: float) -> None:
+        self.execution = execution
+        self.preflight, self.stage, self.heard_at = preflight, Stage(name="starting"), at
+        self.ended, self.began_after, self.is_stopping = None, None, False
 
     def apply(self, event: Event) -> None:
         match event:
+            case Pulse():
+                self.heard_at = event.at
+            case Began():
+                self.began_after, self.trained = event.step, self.facts
+                self.trained_execution, self.saved_step = self.execution, event.step or None
+                self.steps = [each for each in self.steps if each.step <= event.step]
+                self.held_out = [p for p in self.held_out if event.step and p.step <= event.step]
+            case Saved():
+                self.saved_step = event.step
             case Stage():
-                self.stage = event
+                self.stage, self.stage_began = event, self.heard_at
             case Preflight():
                 self.preflight = event
             case Step():
@@ -105,11 +159,12 @@ class RunState:
 
     @property
     def training_began(self) -> bool:
-        return self.stage.name in ("training", "stopping", "saving")
+        return self.began_after is not None
 
     @property
     def findings(self) -> list[Finding]:
-        return [*(self.ended.failures if self.ended else ()), *self.preflight.findings]
+        failures = self.ended.failures if self.ended else ()
+        return [*failures, *self.notices, *filter(None, [self.tracking]), *self.preflight.findings]
 
     @property
     def errors(self) -> list[Finding]:

@@ -127,6 +127,8 @@ class Data(Record):
     conversations: int = 0
     eval_rows: int = 0
     eval_reason: str = ""
+    held_out_numbers: list[int] = []
+    """Of the first few, counted through the snapshot's training rows and then its held-out ones."""
     tokens: int
     trained_tokens: int
     longest: int
@@ -230,6 +232,16 @@ class Embeddings(Record):
     """Special tokens that the rows use, and whose vectors look as they were initialised."""
 
 
+class Resume(Record):
+    step: int
+    """0 where no checkpoint is whole."""
+    torn: list[int] = []
+    replanned_because: str | None = None
+    precision: Precision | None = None
+    trained_tokens: int = 0
+    """This and `precision` are as the run had them before."""
+
+
 class Facts(Record):
     """Filled in from the top as the preflight goes on."""
 
@@ -244,6 +256,7 @@ class Facts(Record):
     model: Model | None = None
     data: Data | None = None
     plan: Plan | None = None
+    resume: Resume | None = None
     embeddings: Embeddings | None = None
     observed: Observed | None = None
     no_trial: NoTrial | None = None

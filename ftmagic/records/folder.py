@@ -1,25 +1,33 @@
 """The run folder: the only thing that the kernel and the worker share.
 
 Each file is created once, written front to back and never touched again, because Volumes and
-Drive cannot append, seek or be trusted to rename. docs/runs.md describes the layout.
+Drive cannot append, seek or be trusted to rename. docs/run-folder.md describes the layout.
 """
 
-import secrets
-import shutil
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
 from ftmagic.records.base import Record
-from ftmagic.records.events import Event, Goal, Preflight, RunState
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.events import Event, Goal, Preflight
+from ftmagic.records.files import write_once
 
 FORMAT_VERSION = 1
 
 _EVENTS = TypeAdapter(list[Event], config={"ser_json_inf_nan": "strings"})
+
+
+class Start(Record):
+    """The adapter of another run that this one continues from."""
+
+    run: str
+    digest: str
 
 
 class Manifest(Record):
@@ -27,10 +35,23 @@ class Manifest(Record):
 
     format: int = FORMAT_VERSION
     name: str
+    uid: str
+    fingerprint: str
     created: datetime
     ftmagic_version: str
     experiment: dict[str, Any]
     """The recipe's keys that change what is learnt."""
+    start: Start | None = None
+
+
+class Process(Record):
+    """An id alone can pass to another process."""
+
+    pid: int
+    started: float
+    """Seconds after the machine's start, which no change of the clock moves."""
+    attempt: str = ""
+    """For a worker: the folder that it writes to, so that a copy is not taken for running."""
 
 
 class Request(Record):
@@ -42,35 +63,17 @@ class Request(Record):
     lines: dict[str, int]
     """Where each key stood in the cell, for findings to point at."""
     preflight: Preflight
-    parent_pid: int
-
-
-def write_once(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("xb") as file:
-        file.write(content)
-
-
-def copy_once(source: Path, destination: Path) -> None:
-    """Copy a folder's files, contents only: mounts refuse links, modes and times."""
-    for path in sorted(source.rglob("*")):
-        if path.is_file():
-            target = destination / path.relative_to(source)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("rb") as reader, target.open("xb") as writer:
-                shutil.copyfileobj(reader, writer)
+    at: float
+    machine: str
+    kernel: Process
+    background: bool
+    scratch: str
+    """A folder on that machine's own disk."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-
-    @classmethod
-    def create(cls, output: Path, name: str) -> Self:
-        run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-        path = output / name / run_id
-        (path / "data").mkdir(parents=True)
-        return cls(path)
 
     def rows(self, part: Literal["train", "eval"]) -> Path:
         return self.path / "data" / f"{part}.jsonl"
@@ -79,15 +82,42 @@ class RunFolder:
     def adapter(self) -> Path:
         return self.path / "adapter"
 
+    @property
+    def starting_adapter(self) -> Path:
+        return self.path / "start"
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
     def write_manifest(self, manifest: Manifest) -> None:
         write_once(self.path / "run.json", manifest.model_dump_json(indent=1).encode())
 
     def manifest(self) -> Manifest:
-        return Manifest.model_validate_json((self.path / "run.json").read_bytes())
+        try:
+            fields = json.loads((self.path / "run.json").read_bytes())
+            if fields["format"] <= FORMAT_VERSION:
+                return Manifest.model_validate(fields)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            raise self.damaged("its `run.json` cannot be read") from None
+        raise FtmagicError(
+            f"The run in `{self.path}` has format {fields['format']}, and this ftmagic reads up "
+            f"to {FORMAT_VERSION}.",
+            "Upgrade ftmagic.",
+            id="run-unreadable",
+        )
 
-    def new_attempt(self, request: Request) -> "Attempt":
-        number = len(list(self.path.glob("attempts/*"))) + 1
-        attempt = Attempt(self.path / "attempts" / f"{number:03d}")
+    def damaged(self, cause: str) -> FtmagicError:
+        message = f"`{self.path}` is not a whole run: {cause}."
+        return FtmagicError(message, "Copy the folder again, or run its cell.", id="run-unreadable")
+
+    def attempt(self, number: int) -> "Attempt":
+        return Attempt(self.path / "attempts" / f"{number:03d}")
+
+    def claim_attempt(self, number: int, request: Request) -> "Attempt":
+        """Raises `FileExistsError` where another kernel was first."""
+        attempt = self.attempt(number)
+        attempt.path.mkdir(parents=True)
         write_once(attempt.path / "request.json", request.model_dump_json(indent=1).encode())
         return attempt
 
@@ -103,6 +133,14 @@ class Attempt:
         return RunFolder(self.path.parent.parent)
 
     @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    @property
+    def following(self) -> "Attempt":
+        return self.run.attempt(self.number + 1)
+
+    @property
     def log(self) -> Path:
         return self.path / "worker.log"
 
@@ -110,18 +148,21 @@ class Attempt:
     def report(self) -> Path:
         return self.path / "report.json"
 
-    @property
-    def unfinished_adapter(self) -> Path:
-        return self.path / "adapter"
+    def request(self) -> Request | None:
+        """None while it is being written, or if its kernel died doing so."""
+        try:
+            return Request.model_validate_json((self.path / "request.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
 
-    def request(self) -> Request:
-        return Request.model_validate_json((self.path / "request.json").read_bytes())
+    def write_worker(self, process: Process) -> None:
+        write_once(self.path / "worker.json", process.model_dump_json().encode())
 
-    def initial_state(self) -> RunState:
-        manifest, request = self.run.manifest(), self.request()
-        return RunState(
-            manifest.name, request.goal, manifest.experiment["model"], request.preflight
-        )
+    def worker(self) -> Process | None:
+        try:
+            return Process.model_validate_json((self.path / "worker.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
 
     def request_stop(self) -> None:
         if not self.stop_requested:
@@ -140,11 +181,14 @@ class EventWriter:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._written = len(list(attempt.path.glob("events/*.json")))
+        self._next = 1
 
     def write(self, events: Sequence[Event]) -> None:
-        self._written += 1
-        write_once(self._attempt.segment(self._written), _EVENTS.dump_json(list(events)))
+        # A full disk may leave a torn segment or none, and readers stop at a gap.
+        while self._attempt.segment(self._next).exists():
+            self._next += 1
+        write_once(self._attempt.segment(self._next), _EVENTS.dump_json(list(events)))
+        self._next += 1
 
 
 class EventReader:

@@ -63,6 +63,21 @@ class Evaluation(Record):
     keeps_logits: bool
 
 
+class SavedCheckpoint(Record):
+    path: str
+    lacks: list[str] = []
+    last_whole: str | None = None
+    step: int
+    updates: int
+
+
+class MlflowUse(Record):
+    scheme: str
+    problem: str | None = None
+    open_run_has_parameters: bool = False
+    parameters: int = 0
+
+
 class OwnTrainer(Record):
     name: str
     wrappers: list[Wrapper] = []
@@ -90,6 +105,8 @@ class OwnTrainer(Record):
     """Whether bitsandbytes would repack the 4-bit weights at the first evaluation."""
     numbers_as_text: dict[str, str] = {}
     checkpoints_kept: int = 0
+    resumes_from: SavedCheckpoint | None = None
+    mlflow: MlflowUse | None = None
     steps_taken: int = 0
     """By an earlier `train()` that did not finish, where this one does not resume."""
 

@@ -1,21 +1,55 @@
-"""From a recipe to a run folder that a worker can take over."""
+"""From a recipe to a run that is under way: a new one, or the one that this recipe already has."""
 
+import hashlib
 import os
+import platform
 import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
+
+from filelock import FileLock
 
 from ftmagic.checks import run_checks
 from ftmagic.data.snapshot import write_snapshot
+from ftmagic.host.children import child_environment
+from ftmagic.host.processes import identify
+from ftmagic.host.scratch import make_scratch
 from ftmagic.planning.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, lines_of, split_keys
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import Preflight, RunState, Stage
+from ftmagic.records.events import Goal, Preflight, RunState, Stage
 from ftmagic.records.facts import Facts
-from ftmagic.records.folder import Attempt, Manifest, Request, RunFolder
+from ftmagic.records.files import copy_once, write_once
+from ftmagic.records.folder import Manifest, Request, RunFolder, Start
+from ftmagic.runs.continuing import Parent
 from ftmagic.runs.follow import Show
+from ftmagic.runs.identity import experiment_of, fingerprint
+from ftmagic.runs.launch import start_worker
+from ftmagic.runs.watch import Watch
+
+_ID_CHARACTERS = 10
+
+
+@dataclass(frozen=True)
+class Order:
+    recipe: Recipe
+    parent: Parent | None
+    goal: Goal
+    output: Path
+    fresh: bool
+    background: bool
+
+    @property
+    def start(self) -> Start | None:
+        return self.parent.start if self.parent else None
 
 
 def first_preflight(recipe: Recipe, facts: Facts) -> Preflight:
@@ -23,49 +57,126 @@ def first_preflight(recipe: Recipe, facts: Facts) -> Preflight:
     return Preflight(facts=facts, settings=describe_settings(recipe, facts), findings=findings)
 
 
-def create_run(recipe: Recipe, output: Path, state: RunState, show: Show) -> Attempt:
-    """Write the recipe, its rows and the first request. Where that fails, no folder is left."""
-    try:
-        folder = RunFolder.create(output, state.name)
-        try:
-            return _fill(folder, recipe, state, show)
-        except BaseException:
-            shutil.rmtree(folder.path, ignore_errors=True)
-            raise
-    except OSError as error:
-        raise FtmagicError(
-            f"A run cannot be written to `{output}`: {error.strerror}.",
-            "Set `output` to a folder that has space and that you may write to.",
-            id="output-unwritable",
-        ) from None
+def start_run(order: Order, state: RunState, show: Show) -> Watch:
+    """`state` is only for showing, until there is a run. Bad data leaves no folder."""
+    with _writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as local:
+        staged = RunFolder(Path(local))
+        digest = _read_rows(order.recipe, staged, state, show)
+        with _writing_to(order.output), _alone(order):
+            key = fingerprint(order.recipe, digest, order.start)
+            existing = None if order.fresh else _existing(order, state.name, digest, key)
+            if existing is None:
+                return _launch(order, _create(order, state, staged, key), 1, state.preflight)
+            if existing.state.status in ("running", "finished"):
+                existing.state.was_found = True
+                return existing
+            return _launch(order, existing.folder, existing.next_number, state.preflight)
 
 
-def _fill(folder: RunFolder, recipe: Recipe, state: RunState, show: Show) -> Attempt:
+def resume_run(order: Order, watch: Watch, preflight: Preflight) -> Watch:
+    with _writing_to(order.output), _alone(order):
+        watch.refresh()
+        if watch.state.status in ("running", "finished"):
+            return watch
+        return _launch(order, watch.folder, watch.next_number, preflight)
+
+
+def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -> str:
     def reading(rows: int) -> None:
         state.apply(Stage(name="reading", done=rows))
         show(state)
 
     reading(0)
-    facts = state.facts.model_copy(update={"sources": write_snapshot(recipe, folder, reading)})
-    state.apply(first_preflight(recipe, facts))
+    sources, digest = write_snapshot(recipe, staged, reading)
+    state.apply(first_preflight(recipe, state.facts.model_copy(update={"sources": sources})))
     state.apply(Stage(name="starting"))
-    experiment, execution = split_keys(recipe)
-    # The run must find its model from any working directory.
-    experiment["model"] = model_folder(recipe.model) or recipe.model
-    folder.write_manifest(
-        Manifest(
-            name=state.name,
-            created=datetime.now(UTC),
-            ftmagic_version=facts.host.versions["ftmagic"] or "unknown",
-            experiment=experiment,
-        )
+    return digest
+
+
+def _existing(order: Order, name: str, rows_digest: str, key: str) -> Watch | None:
+    if order.parent and order.goal == "train" and (made := order.parent.watch.manifest).start:
+        # A cell with `model: $run` binds `run` anew, so on a rerun it names its own result.
+        as_before = fingerprint(order.recipe, rows_digest, made.start)
+        if (made.name, made.fingerprint) == (name, as_before):
+            return order.parent.watch
+    watches = []
+    for path in (order.output / name).glob(f"{key[:_ID_CHARACTERS]}*"):
+        with suppress(FtmagicError):  # cut off as it was made
+            watches.append(Watch(RunFolder(path)))
+    alike = [each for each in watches if each.manifest.fingerprint == key]
+    newest = max(alike, key=lambda each: each.manifest.created, default=None)
+    if newest and newest.state.status == "finished":
+        return newest if (newest.folder.adapter / "adapter_model.safetensors").exists() else None
+    return newest
+
+
+def _create(order: Order, state: RunState, staged: RunFolder, key: str) -> RunFolder:
+    for number in count(1):
+        run_id = key[:_ID_CHARACTERS] + (f"-{number}" if number > 1 else "")
+        folder = RunFolder(order.output / state.name / run_id)
+        folder.path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            folder.path.mkdir()
+            break
+    manifest = Manifest(
+        name=state.name,
+        uid=uuid.uuid4().hex,
+        fingerprint=key,
+        created=datetime.now(UTC),
+        ftmagic_version=state.facts.host.versions["ftmagic"] or "unknown",
+        experiment=experiment_of(order.recipe),
+        start=order.start,
     )
-    return folder.new_attempt(
-        Request(
-            goal=state.goal,
-            execution=execution,
-            lines=lines_of(recipe),
-            preflight=state.preflight,
-            parent_pid=os.getpid(),
-        )
+    try:
+        copy_once(staged.path, folder.path)
+        for path in order.parent.adapter.glob("adapter_*") if order.parent else ():
+            write_once(folder.starting_adapter / path.name, path.read_bytes())
+        folder.write_manifest(manifest)
+    except BaseException:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        raise
+    return folder
+
+
+def _launch(order: Order, folder: RunFolder, number: int, preflight: Preflight) -> Watch:
+    scratch = make_scratch()
+    request = Request(
+        goal=order.goal,
+        execution=split_keys(order.recipe)[1],
+        lines=lines_of(order.recipe),
+        preflight=preflight,
+        at=time.time(),
+        machine=platform.node(),
+        kernel=identify(os.getpid()),
+        background=order.background,
+        scratch=str(scratch),
     )
+    try:
+        attempt = folder.claim_attempt(number, request)
+    except FileExistsError:  # a kernel on another machine was first, and is writing its request
+        scratch.rmdir()
+        time.sleep(1)
+        (watch := Watch(folder)).state.was_found = True
+        return watch
+    worker = start_worker(attempt, scratch, child_environment(order.recipe.hub_endpoint))
+    return Watch(folder, worker)
+
+
+def _alone(order: Order) -> AbstractContextManager[object]:
+    """Among this machine's kernels. The lock is on local disk, since mounts have none."""
+    if order.goal != "train":
+        return nullcontext()
+    name = hashlib.sha256(os.fsencode(f"{Path.home()} {order.output.resolve()}"))
+    return FileLock(Path(tempfile.gettempdir(), f"ftmagic-{name.hexdigest()[:16]}.lock"))
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FtmagicError(
+            f"A run cannot be written to `{folder}`: {error.strerror}.",
+            "Set `output` to a folder that has space and that you may write to.",
+            id="output-unwritable",
+        ) from None

@@ -1,16 +1,21 @@
-"""`python -m ftmagic.training ATTEMPT SCRATCH` is the worker process."""
+"""`python -m ftmagic.training ATTEMPT` is the worker process."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
 from ftmagic.host.variables import launcher_variables
 from ftmagic.records.folder import Attempt
+from ftmagic.training.journal import Journal
 
 # The launcher has done this, but a host's `sitecustomize` has run since.
 for name in launcher_variables(os.environ):
     del os.environ[name]
 
+journal = Journal(Attempt(Path(sys.argv[1])))
+signal.signal(signal.SIGTERM, lambda *_: setattr(journal, "terminated", True))
+
 from ftmagic.training.worker import work  # noqa: E402
 
-work(Attempt(Path(sys.argv[1])), Path(sys.argv[2]))
+work(journal)

@@ -20,6 +20,7 @@ def explain_failure(error: Exception, *, in_recipe: bool, load: Load | None = No
         message=f"ftmagic does not know the cause of this error: {headline(text)}",
         fix="If the recipe has fields under `trainer`, try without them. Else report this trace."
         if in_recipe
-        else "Training would most likely fail in the same way. The trace is in the evidence.",
+        else "Training would fail in the same way, unless the code relies on a callback, which the "
+        "trial leaves out. Then ignore `trial-failed`.",
         evidence=scrubbed("".join(traceback.format_exception(error)))[-_TRACE_CHARACTERS:],
     )

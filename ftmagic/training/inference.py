@@ -24,7 +24,7 @@ from ftmagic.training.saving import greedy_config
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
-_BATCH_PROMPTS = 16
+BATCH_PROMPTS = 16
 _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
 
 
@@ -36,23 +36,44 @@ class Tuned:
     data: Data
     context: int | None
 
-    def generate(self, prompts: Sequence[Prompt], max_new_tokens: int | None) -> list[str]:
-        if max_new_tokens is None:
-            answer = self.data.longest_answer
-            max_new_tokens = max(_FEWEST_NEW_TOKENS, 2 * answer) if answer else _TEXT_NEW_TOKENS
-        encoded = [self._encode(prompt, number) for number, prompt in enumerate(prompts)]
+    @property
+    def usual_new_tokens(self) -> int:
+        answer = self.data.longest_answer
+        return max(_FEWEST_NEW_TOKENS, 2 * answer) if answer else _TEXT_NEW_TOKENS
+
+    def can_answer(self, prompt: Prompt, tools: Any) -> bool:
+        """A row that was cut for training, or left out, may not fit the model or its template."""
+        try:
+            return bool(self._encode(prompt, 0, tools))
+        except DataError:
+            return False
+
+    @torch.no_grad()
+    def next_logits(self, prompt: Prompt, tools: Any) -> torch.Tensor:
+        ids = torch.tensor([self._encode(prompt, 0, tools)], device=self.model.device)
+        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        output = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        logits: torch.Tensor = output.logits[0][0].float().cpu()
+        return logits
+
+    def generate(
+        self, prompts: Sequence[Prompt], max_new_tokens: int | None, tools: Sequence[Any] = ()
+    ) -> list[str]:
+        """`tools`, if given, has an entry for each prompt."""
+        max_new_tokens = max_new_tokens or self.usual_new_tokens
+        encoded = [self._encode(p, n, tools[n] if tools else None) for n, p in enumerate(prompts)]
         by_length = sorted(range(len(encoded)), key=lambda index: -len(encoded[index]))
         answers: dict[int, str] = {}
         while by_length:
             longest = len(encoded[by_length[0]])
             room = min(max_new_tokens, (self.context or longest + max_new_tokens) - longest)
             # A prompt that leaves less room than was asked for must not cut others short.
-            size = _BATCH_PROMPTS if room == max_new_tokens else 1
+            size = BATCH_PROMPTS if room == max_new_tokens else 1
             batch, by_length = by_length[:size], by_length[size:]
             answers |= zip(batch, self._continue([encoded[i] for i in batch], room), strict=True)
         return [answers[index] for index in range(len(encoded))]
 
-    def _encode(self, prompt: Prompt, number: int) -> list[int]:
+    def _encode(self, prompt: Prompt, number: int, tools: Any) -> list[int]:
         if isinstance(prompt, str) and not self.data.conversations:
             text, opening = prompt, opening_ids(self.tokenizer)
         else:
@@ -60,7 +81,7 @@ class Tuned:
             try:
                 is_text = isinstance(prompt, str)
                 turns = [message("user", str(prompt))] if is_text else read_turns(prompt, "it")
-                text, opening = chat.prompt(turns), []
+                text, opening = chat.prompt(turns, tools), []
             except BadRow as fault:
                 raise DataError(f"Prompt {number}: {fault.cause}", fault.fix) from None
             except TemplateRejects as error:

@@ -1,23 +1,27 @@
 """The worker's voice: facts are judged, and events are written to the run folder."""
 
 import json
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-import psutil
-
 from ftmagic.checks import run_checks
+from ftmagic.checks.watchdog import notices
+from ftmagic.host.processes import living
 from ftmagic.planning.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.schema import join_keys
-from ftmagic.records.events import Ended, Event, Preflight, Stage, StageName
-from ftmagic.records.folder import Attempt, EventWriter, write_once
+from ftmagic.records.events import PULSE_SECONDS, Ended, Event, Preflight, Pulse, Stage, StageName
+from ftmagic.records.files import write_once
+from ftmagic.records.folder import Attempt, EventWriter
+from ftmagic.records.history import History
 from ftmagic.records.report import report_dict
 
 # Segments come less often as a run goes on, so that a day's run leaves thousands of files and
 # not a hundred thousand.
-_SHORTEST_GAP, _LONGEST_GAP, _GAP_SHARE = 0.4, 30.0, 0.01
+_SHORTEST_GAP, _GAP_SHARE = 0.4, 0.01
 
 
 class Refused(Exception):
@@ -28,39 +32,53 @@ class StopRequested(Exception):
     pass
 
 
+class Superseded(Exception):
+    """Another machine took this worker for dead, and has resumed the run."""
+
+
 class Journal:
     def __init__(self, attempt: Attempt) -> None:
-        request = attempt.request()
-        self.attempt = attempt
-        self.recipe = join_keys(attempt.run.manifest().experiment, request.execution)
-        self.state = attempt.initial_state()
-        self._lines, self._parent_pid = request.lines, request.parent_pid
-        self._writer = EventWriter(attempt)
+        history = History(attempt.run)
+        self.attempt, self.manifest, self.state = attempt, history.manifest, history.state
+        self.request = history.request
+        self.recipe = join_keys(self.manifest.experiment, self.request.execution)
+        self.terminated = False
+        """Set by the signal that a host sends before it shuts down."""
+        self._writer, self._lock = EventWriter(attempt), threading.RLock()
         self._waiting: list[Event] = []
         self._began = self._written_at = time.monotonic()
+        self._over = threading.Event()
+        threading.Thread(target=self._keep_pulse, daemon=True).start()
 
     @property
     def should_stop(self) -> bool:
-        return self.attempt.stop_requested or not _is_alive(self._parent_pid)
+        self.assert_still_in_charge()
+        is_orphaned = not self.request.background and not living(self.request.kernel)
+        return self.terminated or is_orphaned or self.attempt.stop_requested
+
+    def assert_still_in_charge(self) -> None:
+        if self.attempt.following.path.exists():
+            raise Superseded
 
     def begin(self, stage: StageName, total: int | None = None) -> None:
-        if stage != "saving" and self.should_stop:
+        if not self.state.training_began and self.should_stop:
             raise StopRequested
         self.record(Stage(name=stage, total=total), at_once=True)
 
     def progress(self, stage: StageName) -> Callable[[int, int | None], None]:
         def report(done: int, total: int | None) -> None:
-            if self._waiting and isinstance(self._waiting[-1], Stage):
-                self._waiting.pop()
             is_new = self.state.stage.name != stage
-            self.record(Stage(name=stage, done=done, total=total), at_once=is_new)
+            with self._lock:
+                if self._waiting and isinstance(self._waiting[-1], Stage):
+                    self._waiting.pop()
+                self.record(Stage(name=stage, done=done, total=total), at_once=is_new)
 
         return report
 
     def learn(self, **facts: Any) -> None:
         """Add facts and run the checks on all that is known. Raises `Refused` on an error."""
         known = self.state.facts.model_copy(update=facts)
-        findings = locate(run_checks(known, self.recipe), self._lines)
+        findings = locate(run_checks(known, self.recipe), self.request.lines)
         settings = describe_settings(self.recipe, known)
         self.record(Preflight(facts=known, settings=settings, findings=findings), at_once=True)
         if self.state.errors:
@@ -68,21 +86,31 @@ class Journal:
 
     def record(self, event: Event, *, at_once: bool = False) -> None:
         self.state.apply(event)
-        self._waiting.append(event)
-        now = time.monotonic()
-        gap = min(max(_GAP_SHARE * (now - self._began), _SHORTEST_GAP), _LONGEST_GAP)
-        if at_once or now - self._written_at >= gap:
-            self._writer.write(self._waiting)
-            self._waiting, self._written_at = [], now
+        with self._lock:
+            self._waiting.append(event)
+            now = time.monotonic()
+            gap = min(max(_GAP_SHARE * (now - self._began), _SHORTEST_GAP), PULSE_SECONDS)
+            if at_once or now - self._written_at >= gap:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            self._writer.write([Pulse(at=time.time()), *self._waiting])
+            self._waiting, self._written_at = [], time.monotonic()
 
     def end(self, ended: Ended) -> None:
+        self._over.set()
         self.state.apply(ended)
-        write_once(self.attempt.report, json.dumps(report_dict(self.state), indent=1).encode())
+        self.state.notices = notices(self.state, time.time())
+        with suppress(OSError):  # on a full disk, the last event matters more
+            report = json.dumps(report_dict(self.state), indent=1)
+            write_once(self.attempt.report, report.encode())
         self.record(ended, at_once=True)
 
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
+    def _keep_pulse(self) -> None:
+        """Another machine cannot see this process, and takes silence for its death."""
+        while not self._over.wait(PULSE_SECONDS / 3):
+            with self._lock, suppress(OSError):
+                is_due = time.monotonic() - self._written_at >= PULSE_SECONDS
+                if is_due and not self._over.is_set():
+                    self.flush()

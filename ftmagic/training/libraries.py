@@ -76,6 +76,16 @@ def smooths_labels_by_update() -> bool:
 
 
 @contextmanager
+def without_progress_bars() -> Iterator[None]:
+    was_on = transformers_logging.is_progress_bar_enabled()
+    transformers_logging._tqdm_active = False  # its public switch also sets the Hub's
+    try:
+        yield
+    finally:
+        transformers_logging._tqdm_active = was_on
+
+
+@contextmanager
 def loading_progress(report: Callable[[int, int], None]) -> Iterator[None]:
     """Take the place of the bar that transformers draws. Version 4 has no hook, and no bar."""
     if not hasattr(transformers_logging, "set_tqdm_hook"):

@@ -1,10 +1,12 @@
 """Weights onto the one device, and adapters onto the weights."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from peft import get_peft_model
+from peft import get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
 from ftmagic.recipe.schema import Recipe
@@ -64,6 +66,10 @@ def load_base(
 def attach_adapters(model: Any, recipe: Recipe) -> Any:
     set_seed(recipe.seed)
     return get_peft_model(model, lora_config(model, recipe.lora), revision=recipe.revision)
+
+
+def load_adapter_weights(model: Any, folder: Path) -> None:
+    set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
 
 
 def checkpoint_layers(model: Any, chosen: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Facts
 from ftmagic.training import architecture, hub, loading
 from ftmagic.training.device import find_device
-from ftmagic.training.stand_in import random_streams_kept
+from ftmagic.training.streams import random_streams_kept
 
 # The plan's weights and precision do not depend on the rows.
 _ANY_ROWS = Data(rows=1, tokens=2, trained_tokens=1, longest=2, max_length=2)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from ftmagic.training.architecture import decoder_layers, input_embeddings, linear_layers
 from ftmagic.training.device import dtype_name
-from ftmagic.training.stand_in import random_streams_kept
+from ftmagic.training.streams import random_streams_kept
 
 
 @dataclass
@@ -59,7 +60,9 @@ def watching(model: Any) -> Iterator[Sightings]:
         if embeddings := input_embeddings(model):
             hooks.enter_context(embeddings.register_forward_pre_hook(on_tokens))
         for index, layer in enumerate(layers):
-            for child in layer.children():
+            # T5 keeps a layer's parts in a list, which is itself never called.
+            groups = (c if isinstance(c, torch.nn.ModuleList) else [c] for c in layer.children())
+            for child in chain.from_iterable(groups):
                 hooks.enter_context(child.register_forward_pre_hook(partial(on_child, index)))
         for name, linear in linear_layers(model).items():
             # A mixture's router computes in fp32 by design.

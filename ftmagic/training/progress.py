@@ -1,31 +1,49 @@
-"""The callback that reports each update, and ends training when asked to."""
+"""The callback that reports and watches each update, saves checkpoints, and stops when asked."""
 
-import math
+import shutil
 import time
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerCallback
 
+from ftmagic.checks.watchdog import Watchdog
+from ftmagic.records import checkpoints
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import HeldOut, Step
+from ftmagic.records.events import HeldOut, Saved, Step
 from ftmagic.training.journal import Journal
 from ftmagic.training.sft import UpdateTrainer
 
 
 class Progress(TrainerCallback):
     def __init__(self, trainer: UpdateTrainer, journal: Journal) -> None:
-        self._trainer, self._journal = trainer, journal
-        self._began = time.monotonic()
-        self.stopped_early = False
+        self._trainer, self._journal, self._watchdog = trainer, journal, Watchdog()
+        self._parameters = [p for p in trainer.model.parameters() if p.requires_grad]
+        self._saved_at = time.monotonic()
+        earlier = journal.state.steps[-1] if journal.state.steps else None
+        self._began = time.monotonic() - (earlier.seconds if earlier else 0)
+        trainer.tokens_seen = earlier.tokens if earlier else 0
+        self._gradient_norm = 0.0
+        self.stopped_at: Path | None = None
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        self._gradient_norm = float(torch.nn.utils.get_total_norm(gradients))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step >= state.max_steps:
             control.should_evaluate = args.eval_strategy != "no"
         elif self._journal.should_stop:
-            self.stopped_early = control.should_training_stop = True
+            control.should_training_stop = control.should_save = True
             control.should_evaluate = False
+        else:
+            steps, seconds = self._journal.recipe.save_interval
+            is_late = seconds and time.monotonic() - self._saved_at >= seconds
+            control.should_save = bool(is_late or (steps and state.global_step % steps == 0))
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
+        """The trainer logs before it evaluates and saves, so a bad update is never saved."""
         if "loss" not in logs:
             return
         step = Step(
@@ -36,15 +54,33 @@ class Progress(TrainerCallback):
             learning_rate=logs["learning_rate"],
             grad_norm=logs.get("grad_norm"),
             tokens=self._trainer.tokens_seen,
+            at=time.time(),
         )
-        self._journal.record(step, at_once=control.should_evaluate)
-        # A scaler throws such a step away. Without one, the adapters are NaN from here on.
-        if not math.isfinite(step.loss) and self._trainer.accelerator.scaler is None:
-            raise FtmagicError(
-                f"The loss became {step.loss} at update {step.step}.",
-                "Lower `learning_rate`, or set `precision: fp32`.",
-                id="loss-not-finite",
-            )
+        self._journal.record(step)
+        is_scaled = self._trainer.accelerator.scaler is not None
+        if fault := self._watchdog.judge(step.step, step.loss, self._gradient_norm, is_scaled):
+            raise FtmagicError(fault.message, fault.fix, id=fault.id)
+        if control.should_evaluate:
+            self._journal.begin("evaluating")
+
+    def on_train_begin(self, args: Any, *others: Any, **kwargs: Any) -> None:
+        if args.eval_on_start:
+            self._journal.begin("evaluating")
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
-        self._journal.record(HeldOut(step=state.global_step, loss=metrics["eval_loss"]))
+        point = HeldOut(step=state.global_step, loss=metrics["eval_loss"], at=time.time())
+        self._journal.record(point)
+        self._journal.begin("training")
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        journal, staged = self._journal, Path(args.output_dir, f"checkpoint-{state.global_step}")
+        journal.assert_still_in_charge()
+        # Written at once, so that the history up to a checkpoint is never lost with a worker.
+        journal.begin("checkpointing")
+        saved = checkpoints.publish(staged, journal.attempt, state.global_step)
+        shutil.rmtree(staged)
+        self._saved_at = time.monotonic()
+        journal.record(Saved(step=state.global_step))
+        journal.begin("training")
+        if control.should_training_stop:
+            self.stopped_at = saved.path

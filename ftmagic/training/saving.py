@@ -6,7 +6,6 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ftmagic.records.facts import Template
-from ftmagic.records.folder import copy_once
 
 
 def greedy_config(tokenizer: Any, template: Template) -> Any:
@@ -19,13 +18,12 @@ def greedy_config(tokenizer: Any, template: Template) -> Any:
     )
 
 
-def save_adapter(
-    model: Any, tokenizer: Any, template: Template, scratch: Path, destination: Path
-) -> None:
-    # safetensors seeks and renames, so it writes to local disk and whole files are copied.
-    staged = scratch / "adapter"
+def save_adapter(model: Any, tokenizer: Any, template: Template, local_folder: Path) -> None:
+    """safetensors seeks and renames, so this goes to local disk, and whole files are copied on."""
+    config = model.peft_config["default"]
+    if isinstance(config.target_modules, set):  # whose order differs from process to process
+        config.target_modules = sorted(config.target_modules)
     # Left on "auto", PEFT would ask the Hub whether the vocabulary has changed.
-    model.save_pretrained(staged, save_embedding_layers=False)
-    tokenizer.save_pretrained(staged)
-    greedy_config(tokenizer, template).save_pretrained(staged)
-    copy_once(staged, destination)
+    model.save_pretrained(local_folder, save_embedding_layers=False)
+    tokenizer.save_pretrained(local_folder)
+    greedy_config(tokenizer, template).save_pretrained(local_folder)

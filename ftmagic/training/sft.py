@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from trl import SFTTrainer
 from ftmagic.data.prepare import Prepared
 from ftmagic.data.tokens import NO_LOSS
 from ftmagic.planning.updates import Schedule, Splitter
+from ftmagic.records.facts import Template
+from ftmagic.training.saving import save_adapter
 
 Update = dict[str, Any]
 
@@ -20,7 +23,9 @@ Update = dict[str, Any]
 class UpdateTrainer(SFTTrainer):
     """One batch is one update, and its loss is over all of that update's trained tokens."""
 
-    def __init__(self, schedule: Schedule, splitter: Splitter, **arguments: Any) -> None:
+    def __init__(
+        self, schedule: Schedule, splitter: Splitter, template: Template, **arguments: Any
+    ) -> None:
         with _keeping_fp32(arguments["model"]):
             super().__init__(**arguments)
         self.remove_callback(PrinterCallback)
@@ -28,7 +33,7 @@ class UpdateTrainer(SFTTrainer):
         self.model_accepts_loss_kwargs = True
         # TRL divides a mixture's router loss by this, also in an evaluation before any step.
         self.current_gradient_accumulation_steps = 1
-        self.schedule, self.splitter = schedule, splitter
+        self.schedule, self.splitter, self.template = schedule, splitter, template
         # Kept here because older trainers log the loss rounded to four places.
         self.last_loss = 0.0
         self.tokens_seen = 0
@@ -41,6 +46,13 @@ class UpdateTrainer(SFTTrainer):
             "tokens": sum(lengths),
             "trained_tokens": sum(lengths) - sum(row["labels"].count(NO_LOSS) for row in rows),
         }
+
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        """So a checkpoint is also an adapter that can be used, and holds no pickled arguments."""
+        save_adapter(self.model, self.processing_class, self.template, Path(output_dir))
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL writes one at each checkpoint. An export gets one of ftmagic's."""
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         return _EpochLoader(
@@ -90,6 +102,7 @@ def build_trainer(
     return UpdateTrainer(
         schedule,
         splitter,
+        rows.facts.template,
         model=model,
         args=config,
         processing_class=tokenizer,

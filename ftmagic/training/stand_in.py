@@ -1,21 +1,21 @@
 """A second trainer on the same model, and putting back all that the two share."""
 
 import copy
-import random
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import DefaultFlowCallback, TrainerControl
+from transformers import DefaultFlowCallback, Trainer, TrainerControl
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
 
 from ftmagic.host import autologging
 from ftmagic.host.leftovers import unhook
 from ftmagic.host.wrappers import bypassed
+from ftmagic.training.streams import random_streams_kept
 
 # Deep enough for TRL's running metrics: lists, in a dict for each mode, in a dict.
 _BOOKKEEPING_DEPTH = 3
@@ -32,7 +32,7 @@ def standing_in(trainer: Any) -> Iterator[Any]:
     with ExitStack() as stack:
         stack.enter_context(autologging.suspended())
         stack.enter_context(bypassed(type(trainer)))
-        stack.enter_context(random_streams_kept(trainer.args.device))
+        stack.enter_context(random_streams_kept(trainer.args.device, vars(trainer).values()))
         stack.enter_context(_modules_kept(trainer.model))
         stack.enter_context(_accelerator_kept(trainer.accelerator))
         stand_in = _copy_of(trainer)
@@ -44,18 +44,6 @@ def standing_in(trainer: Any) -> Iterator[Any]:
             unhook([wrapper] if is_ddp and wrapper is not trainer.model_wrapped else [])
 
 
-@contextmanager
-def random_streams_kept(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 def _copy_of(trainer: Any) -> Any:
     stand_in = copy.copy(trainer)
     for name, value in vars(trainer).items():
@@ -63,8 +51,9 @@ def _copy_of(trainer: Any) -> Any:
             setattr(stand_in, name, _own(value, _BOOKKEEPING_DEPTH))
     args = stand_in.args = copy.copy(trainer.args)
     args.gradient_accumulation_steps = 1
-    # A warm-up would make the first rate zero.
+    # A warm-up would make the first rate zero, in the arguments or in a subclass.
     args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT, {}
+    stand_in.create_scheduler = partial(Trainer.create_scheduler, stand_in)
     args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
     args.save_strategy, args.push_to_hub = SaveStrategy.NO, False
     args.logging_strategy, args.logging_steps = IntervalStrategy.STEPS, 1
@@ -72,7 +61,7 @@ def _copy_of(trainer: Any) -> Any:
     args.dataloader_num_workers, args.dataloader_persistent_workers = 0, False
     args.dataloader_prefetch_factor = None
     stand_in.control, stand_in.state = TrainerControl(), copy.copy(trainer.state)
-    stand_in.data_collator = copy.copy(trainer.data_collator)  # it may have a random stream
+    stand_in.data_collator = copy.copy(trainer.data_collator)  # it may yet make a random stream
     stand_in.model_init = stand_in.lr_scheduler = None
     stand_in.optimizer = trainer.optimizer and _fresh_optimizer(trainer.optimizer)
     stand_in.callback_handler = CallbackHandler(

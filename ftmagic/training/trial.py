@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
+from ftmagic.host.survey import host_memory
 from ftmagic.records.facts import Observed
 from ftmagic.records.tally import tally
 from ftmagic.training.device import PeakMemory, dtype_name
@@ -22,6 +23,8 @@ from ftmagic.training.stand_in import standing_in
 STEPS = 2
 # A loss scaler starts at 2**16, and halves at each step that it throws away.
 _MOST_SKIPPED = 16
+# A loss that is ramped up gives no gradient at first.
+_MOST_IDLE = 1
 _FEWEST_MOVED_SHARE = 0.25
 
 Weights = dict[str, torch.Tensor]
@@ -34,10 +37,11 @@ def run_trial(
     model = trainer.model
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     has_scaler = trainer.accelerator.scaler is not None
+    kept = {**trainable, **_tensors_beside_the_model(trainer)}
     started = time.monotonic()
-    with standing_in(trainer) as stand_in, _weights_kept(trainable) as before:
+    with standing_in(trainer) as stand_in, _weights_kept(kept) as before:
         steps = _StepWatcher(trainable, has_scaler, progress)
-        total = stand_in.args.max_steps = STEPS + (_MOST_SKIPPED if has_scaler else 0)
+        total = stand_in.args.max_steps = STEPS + (_MOST_SKIPPED if has_scaler else _MOST_IDLE)
         stand_in.get_train_dataloader = lambda: [copy.copy(batch) for _ in range(total)]
         stand_in.add_callback(steps)
         with watching(model) as seen, PeakMemory(trainer.args.device) as peak:
@@ -85,8 +89,23 @@ def _moved_share(now: torch.Tensor, before: torch.Tensor) -> float:
     return int(torch.count_nonzero(now.detach().cpu() != before)) / max(now.numel(), 1)
 
 
+def _tensors_beside_the_model(trainer: Any) -> Weights:
+    """What a subclass may change in a step, such as a moving average or a teacher."""
+    tensors: Weights = {}
+    for name, value in vars(trainer).items():
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+        elif isinstance(value, torch.nn.Module) and name not in (
+            "model",
+            "model_wrapped",
+            "ref_model",
+        ):
+            tensors |= value.state_dict(prefix=f"{name}/")
+    return tensors if sum(each.nbytes for each in tensors.values()) < host_memory()[1] / 4 else {}
+
+
 @contextmanager
-def _weights_kept(trainable: dict[str, torch.nn.Parameter]) -> Iterator[Weights]:
+def _weights_kept(trainable: Weights) -> Iterator[Weights]:
     before = {name: p.detach().to("cpu", copy=True) for name, p in trainable.items()}
     try:
         yield before
@@ -122,7 +141,9 @@ class _StepWatcher(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # accelerate cannot tell: a fused optimizer, the default, skips inside its own kernel.
-        self.applied += not (self._has_scaler and self.not_finite)
+        is_skipped = self._has_scaler and self.not_finite
+        is_idle = not self.with_gradient and state.global_step <= _MOST_IDLE
+        self.applied += not (is_skipped or is_idle)
         self._progress(self.applied, STEPS)
         if self.applied == STEPS:
             control.should_training_stop = True

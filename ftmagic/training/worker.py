@@ -1,44 +1,51 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
-import tempfile
+import shutil
 from pathlib import Path
 from typing import Any
 
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.host import autologging
-from ftmagic.planning.decide import decide
+from ftmagic.host.scratch import put_away
 from ftmagic.planning.updates import Schedule, Splitter, heaviest_micro_batch
+from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import Ended
+from ftmagic.records.events import Began, Ended
 from ftmagic.records.facts import Model, Plan
+from ftmagic.records.files import copy_once
 from ftmagic.records.folder import Attempt
 from ftmagic.training import architecture, hub, loading
 from ftmagic.training.arguments import build_config, review_options
 from ftmagic.training.device import find_device
 from ftmagic.training.embeddings import inspect_embeddings
 from ftmagic.training.failures import explain_failure
-from ftmagic.training.journal import Journal, Refused, StopRequested
+from ftmagic.training.journal import Journal, Refused, StopRequested, Superseded
 from ftmagic.training.progress import Progress
-from ftmagic.training.saving import save_adapter
+from ftmagic.training.resuming import newest_whole, plan_attempt
 from ftmagic.training.sft import UpdateTrainer, build_trainer
 from ftmagic.training.trial import STEPS, run_trial
 
 
-def work(attempt: Attempt, local_disk: Path) -> None:
+def work(journal: Journal) -> None:
     """Carry out an attempt's request. However it goes, the last event says so."""
-    journal = Journal(attempt)
+    attempt, scratch = journal.attempt, Path(journal.request.scratch)
     try:
-        with autologging.suspended(), tempfile.TemporaryDirectory(dir=local_disk) as scratch:
-            ended = _carry_out(journal, Path(scratch))
+        with autologging.suspended():
+            ended = _carry_out(journal, scratch)
     except Refused:
         ended = Ended(status="failed")
-    except StopRequested:
+    except (StopRequested, Superseded):
         ended = Ended(status="stopped")
     except FtmagicError as error:
         ended = Ended(status="failed", failures=error.findings)
     except Exception as error:
         ended = Ended(status="failed", failures=[explain_failure(error, in_recipe=True)])
+    if not ended.adapter and (whole := newest_whole(journal)[0]):
+        ended = ended.model_copy(update={"adapter": _relative(whole.path, attempt)})
+    put_away(scratch, attempt.log)
     journal.end(ended)
+    for each in checkpoints_of(attempt.run) if ended.status == "finished" else ():
+        each.remove()
 
 
 def _carry_out(journal: Journal, scratch: Path) -> Ended:
@@ -47,13 +54,17 @@ def _carry_out(journal: Journal, scratch: Path) -> Ended:
     device = find_device()
     journal.learn(device=device, options=review_options(recipe, device, scratch))
 
-    files = hub.fetch_description(recipe.model, recipe.revision, recipe.hub_endpoint)
+    # A branch may have moved on since the run began.
+    begun_on = journal.state.trained and journal.state.trained.model
+    revision = begun_on.commit if begun_on else recipe.revision
+    files = hub.fetch_description(recipe.model, revision, recipe.hub_endpoint)
     model = architecture.describe_model(files, recipe)
     tokenizer = architecture.load_tokenizer(files, recipe, model.vocabulary)
     rows = _tokenize(journal, files, model, tokenizer, scratch)
-    plan = decide(recipe, device, model, rows.facts) if rows.facts.rows else None
-    journal.learn(model=model, data=rows.facts, plan=plan)
-    assert plan, "a check refuses a run without rows"
+    if not rows.facts.rows:
+        journal.learn(model=model, data=rows.facts)  # which a check refuses
+    plan, resume, checkpoint = plan_attempt(journal, device, model, rows.facts)
+    journal.learn(model=model, data=rows.facts, plan=plan, resume=resume)
     if journal.state.goal == "plan":
         return Ended(status="finished")
 
@@ -66,7 +77,7 @@ def _carry_out(journal: Journal, scratch: Path) -> Ended:
     journal.learn(observed=run_trial(trainer, batch, journal.progress("trial")))
     if journal.state.goal == "check":
         return Ended(status="finished")
-    return _train(journal, trainer, rows, plan, scratch)
+    return _train(journal, trainer, checkpoint)
 
 
 def _tokenize(
@@ -107,8 +118,12 @@ def _load(
     )
     journal.learn(embeddings=inspect_embeddings(base, rows.facts.special_tokens))
     loading.checkpoint_layers(base, plan.checkpointed)
+    model = loading.attach_adapters(base, recipe)
+    if journal.manifest.start:
+        copy_once(journal.attempt.run.starting_adapter, scratch / "start")
+        loading.load_adapter_weights(model, scratch / "start")
     return build_trainer(
-        loading.attach_adapters(base, recipe),
+        model,
         tokenizer,
         build_config(recipe, plan, scratch, has_held_out=len(rows.held_out) > 0),
         rows,
@@ -117,18 +132,31 @@ def _load(
     )
 
 
-def _train(
-    journal: Journal, trainer: UpdateTrainer, rows: Prepared, plan: Plan, scratch: Path
-) -> Ended:
-    attempt = journal.attempt
-    journal.begin("training", plan.updates)
+def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | None) -> Ended:
+    attempt, scratch = journal.attempt, Path(journal.request.scratch)
+    if journal.should_stop:
+        raise StopRequested
+    local = None
+    if checkpoint:
+        # safetensors maps its files into memory, which a mount may refuse.
+        copy_once(checkpoint.path, local := scratch / "resumed")
+        trainer.args.eval_on_start = False
+    journal.record(Began(step=checkpoint.step if checkpoint else 0))
+    journal.begin("training")
     progress = Progress(trainer, journal)
     trainer.add_callback(progress)
-    trainer.train()
+    trainer.train(resume_from_checkpoint=local and str(local))
+    if progress.stopped_at:
+        return Ended(status="stopped", adapter=_relative(progress.stopped_at, attempt))
+
     journal.begin("saving")
-    adapter = attempt.unfinished_adapter if progress.stopped_early else attempt.run.adapter
-    save_adapter(trainer.model, trainer.processing_class, rows.facts.template, scratch, adapter)
-    return Ended(
-        status="stopped" if progress.stopped_early else "finished",
-        adapter=adapter.relative_to(attempt.run.path).as_posix(),
-    )
+    journal.assert_still_in_charge()
+    trainer.save_model(str(scratch / "adapter"))
+    # No event names one that is there, so it was cut off as it was copied.
+    shutil.rmtree(attempt.run.adapter, ignore_errors=True)
+    copy_once(scratch / "adapter", attempt.run.adapter)
+    return Ended(status="finished", adapter=_relative(attempt.run.adapter, attempt))
+
+
+def _relative(path: Path, attempt: Attempt) -> str:
+    return path.relative_to(attempt.run.path).as_posix()

@@ -13,6 +13,7 @@ from ftmagic.records.host import Host
 from ftmagic.views.host import host_rows
 from ftmagic.views.panel import LEVEL_WORDS, Panel, Verdict
 from ftmagic.views.progress import Progress
+from ftmagic.views.table import Table
 
 
 def panel_html(panel: Panel) -> str:
@@ -20,9 +21,12 @@ def panel_html(panel: Panel) -> str:
 
 
 def note_html(
-    verdict: Verdict, findings: Sequence[Finding], rows: Sequence[tuple[str, str]]
+    verdict: Verdict,
+    findings: Sequence[Finding],
+    rows: Sequence[tuple[str, str]],
+    table: Table | None,
 ) -> str:
-    return _render("note.html", verdict=verdict, findings=findings, rows=rows)
+    return _render("note.html", verdict=verdict, findings=findings, rows=rows, table=table)
 
 
 def progress_html(progress: Progress) -> str:

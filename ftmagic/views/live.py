@@ -14,14 +14,18 @@ from ftmagic.views.text import panel_text, progress_line, progress_text, verdict
 
 Bundle = dict[str, str]
 
+_NOTHING = {"text/plain": "", "text/html": ""}
+
 
 def panel_bundle(state: RunState) -> Bundle:
     panel = build_panel(state)
     return {"text/plain": panel_text(panel), "text/html": panel_html(panel)}
 
 
-def progress_bundle(state: RunState, folder: Path, variable: str | None) -> Bundle:
-    progress = build_progress(state, folder, variable)
+def progress_bundle(
+    state: RunState, folder: Path, variable: str | None, *, is_live: bool = True
+) -> Bundle:
+    progress = build_progress(state, folder, variable, is_live=is_live)
     return {"text/plain": progress_text(progress), "text/html": progress_html(progress)}
 
 
@@ -34,13 +38,14 @@ class LiveView:
         self.variable, self.keeps_panel = variable, keeps_panel
         self.folder = Path()
         self._drawn_at = 0.0
-        self._drawn_stage = ""
+        self._drawn_stage: object = ""
 
     def show(self, state: RunState) -> None:
         now = time.monotonic()
-        is_due = state.stage.name != self._drawn_stage or now - self._drawn_at >= self.gap_seconds
+        stage = ("training", state.is_stopping) if state.training_began else state.stage.name
+        is_due = stage != self._drawn_stage or now - self._drawn_at >= self.gap_seconds
         if is_due and not state.ended:
-            self._drawn_at, self._drawn_stage = now, state.stage.name
+            self._drawn_at, self._drawn_stage = now, stage
             self.draw(state)
 
     def draw(self, state: RunState) -> None:
@@ -50,12 +55,16 @@ class LiveView:
         """The last drawing. Without `state.ended`, the run never started and an error follows."""
         raise NotImplementedError
 
+    def leave(self, state: RunState) -> None:
+        """The last drawing of a run that goes on."""
+        raise NotImplementedError
+
 
 class SilentView(LiveView):
     def draw(self, state: RunState) -> None:
         pass
 
-    close = draw
+    close = leave = draw
 
 
 class NotebookView(LiveView):
@@ -72,7 +81,13 @@ class NotebookView(LiveView):
         if state.ended and self.keeps_panel:
             self.draw(state)
         else:
-            self._put("panel", {"text/plain": "", "text/html": ""})
+            for slot in self._outputs:
+                self._put(slot, _NOTHING)
+
+    def leave(self, state: RunState) -> None:
+        if not state.training_began and "panel" in self._outputs:
+            self._put("panel", _NOTHING)
+        self._put("progress", progress_bundle(state, self.folder, self.variable, is_live=False))
 
     def _put(self, slot: str, bundle: Bundle) -> None:
         # IPython's own `display`: on Databricks the notebook's is another function.
@@ -98,7 +113,7 @@ class TerminalView(LiveView):
     def draw(self, state: RunState) -> None:
         if state.training_began:
             self._print_panel(state)
-            line = progress_line(build_progress(state, self.folder, self.variable))
+            line = progress_line(build_progress(state, self.folder, self.variable, is_live=True))
         else:
             line = verdict_text(build_panel(state).verdict)
         if line != self._last_line:
@@ -109,8 +124,11 @@ class TerminalView(LiveView):
         if state.ended:
             self._print_panel(state)
         if state.training_began:
-            summary = progress_text(build_progress(state, self.folder, self.variable))
-            print(f"\n{summary}", file=self._results, flush=True)
+            self.leave(state)
+
+    def leave(self, state: RunState) -> None:
+        summary = progress_text(build_progress(state, self.folder, self.variable))
+        print(f"\n{summary}", file=self._results, flush=True)
 
     def _print_panel(self, state: RunState) -> None:
         if not self._panel_is_out:
@@ -122,4 +140,4 @@ def view_for_here(variable: str | None, keeps_panel: bool) -> LiveView:
     # Not by the class's name, which is another on Databricks and on Colab.
     if getattr(current_shell(), "kernel", None) is not None:
         return NotebookView(variable, keeps_panel)
-    return TerminalView(variable, keeps_panel, sys.stdout)
+    return TerminalView(variable if current_shell() else None, keeps_panel, sys.stdout)

@@ -1,4 +1,4 @@
-"""A short answer: a verdict, perhaps findings, perhaps a few labelled rows."""
+"""A short answer: a verdict, and perhaps findings, labelled rows or a table."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ftmagic.records.findings import Finding
 from ftmagic.views.html import note_html
 from ftmagic.views.panel import Verdict
+from ftmagic.views.table import Table
 from ftmagic.views.text import note_text
 
 
@@ -14,9 +15,10 @@ class Note:
     verdict: Verdict
     findings: Sequence[Finding] = ()
     rows: Sequence[tuple[str, str]] = ()
+    table: Table | None = None
 
     def __repr__(self) -> str:
-        return note_text(self.verdict, self.findings, self.rows)
+        return note_text(self.verdict, self.findings, self.rows, self.table)
 
     def _repr_html_(self) -> str:
-        return note_html(self.verdict, self.findings, self.rows)
+        return note_html(self.verdict, self.findings, self.rows, self.table)

@@ -130,10 +130,11 @@ def _verdict(state: RunState) -> Verdict:
             return Verdict("error", "Failed", "The trial step passed, but training then failed.")
         verb = "stands" if len(errors) == 1 else "stand"
         sentence = f"{counted(len(errors), 'error')} {verb} in the way."
-        sentence += " Nothing was trained." if state.facts.route == "recipe" else ""
+        is_untrained = state.facts.route == "recipe" and not state.trained
+        sentence += " Nothing was trained." if is_untrained else ""
         return Verdict("error", "Will not work", sentence)
     if not passed(state):
-        return Verdict("quiet", "Stopped", "The checks were interrupted. Nothing was trained.")
+        return Verdict("quiet", "Stopped", "The checks were interrupted.")
     warnings = sum(f.level == "warning" and not f.ignored for f in state.findings)
     ignored = sum(f.ignored for f in state.findings)
     fixed = sum(f.level == "fixed" for f in state.findings)
@@ -155,6 +156,9 @@ def _verdict(state: RunState) -> Verdict:
         word, sentence = "Partly checked", facts.no_trial.reason
     else:
         word, sentence = "Planned", "No weights were loaded, so nothing is observed yet."
+    if (resume := facts.resume) and resume.step:
+        plan = f"a new plan: {why}" if (why := resume.replanned_because) else "the stored plan"
+        sentence += f" Resuming after update {resume.step:,}, with {plan}."
     tone: Tone = "warning" if warnings else "ok" if word == "Ready" else "quiet"
     return Verdict(tone, word, f"{sentence} {counts}." if counts else sentence)
 

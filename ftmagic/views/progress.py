@@ -10,6 +10,7 @@ from ftmagic.views.bars import Bar, shares
 from ftmagic.views.panel import Verdict
 
 _CURVE_BARS = 40
+_PAUSES = {"evaluating": "scoring the held-out rows", "checkpointing": "saving a checkpoint"}
 
 
 @dataclass(frozen=True)
@@ -17,50 +18,74 @@ class Progress:
     verdict: Verdict
     losses: str
     curve: list[Bar]
+    remarks: list[tuple[str, str]]
     adapter: str | None
     next_steps: list[tuple[str, str]]
     """Code, and what it does."""
 
 
-def build_progress(state: RunState, folder: Path, variable: str | None) -> Progress:
+def build_progress(
+    state: RunState, folder: Path, variable: str | None, *, is_live: bool = False
+) -> Progress:
     """`variable` is the run's name in a notebook; a shell has none."""
     adapter = state.ended.adapter if state.ended else None
+    verdict = _verdict(state)
+    if not state.ended and not is_live:
+        verdict = Verdict("fixed", "Running", f"In the background. {verdict.sentence}")
     return Progress(
-        verdict=_verdict(state),
+        verdict=verdict,
         losses=_losses(state),
         curve=_curve(state),
+        remarks=_remarks(state),
         adapter=str(folder / adapter) if adapter else None,
-        next_steps=_next_steps(state, variable) if adapter else [],
+        next_steps=[] if is_live and not state.ended else _next_steps(state, variable),
     )
 
 
 def _verdict(state: RunState) -> Verdict:
-    steps, total = state.steps, state.facts.plan.updates if state.facts.plan else 0
+    steps, plan = state.steps, (state.trained or state.facts).plan
+    total = plan.updates if plan else 0
     done, seconds = (steps[-1].step, steps[-1].seconds) if steps else (0, 0.0)
     where = f"update {done:,} of {total:,}"
     if state.status == "finished":
         return Verdict("ok", "Finished", f"{counted(done, 'update')} in {duration(seconds)}.")
-    if state.ended and not state.training_began:
+    if state.ended and not state.trained:
         word = state.status.capitalize()
         return Verdict("error" if state.errors else "quiet", word, "Nothing was trained.")
     if state.ended and state.status == "stopped":
-        saved = "The adapter so far is saved." if state.ended.adapter else "No adapter was saved."
-        return Verdict("warning", "Stopped", f"Interrupted after {where}. {saved}")
+        return Verdict("warning", "Stopped", f"After {where}. Run the cell again to resume.")
     if state.ended:
         return Verdict("error", "Failed", f"After {where}: {state.errors[0].message}")
+    if not state.training_began:
+        return Verdict("busy", "Checking", "Training starts once the checks have passed.")
     share = done / total if total else None
-    if state.stage.name == "stopping":
+    if state.is_stopping:
         sentence = "Finishing this update, then saving. Interrupt again to stop at once."
         return Verdict("busy", "Stopping", sentence, share)
     if state.stage.name == "saving":
         return Verdict("busy", "Saving", "Writing the adapter…", share)
     parts = [where.capitalize()]
-    if len(steps) > 1:
-        # From the first update on, which leaves out the opening evaluation and the warm-up.
-        elapsed = max(seconds - steps[0].seconds, 1e-9)
-        parts.append(f"{(steps[-1].tokens - steps[0].tokens) / elapsed:,.0f} tokens/s")
-        parts.append(f"about {duration(elapsed / (len(steps) - 1) * (total - done))} left")
+    # From this attempt's first update on, which leaves out the opening evaluation and the warm-up.
+    if len(timed := steps[state.began_after :]) > 1:
+        elapsed = max(seconds - timed[0].seconds, 1e-9)
+        parts.append(f"{(timed[-1].tokens - timed[0].tokens) / elapsed:,.0f} tokens/s")
+        parts.append(f"about {duration(elapsed / (len(timed) - 1) * (total - done))} left")
+    parts += filter(None, [_PAUSES.get(state.stage.name)])
     return Verdict("busy", "Training", " · ".join(parts), share)
+
+
+def _remarks(state: RunState) -> list[tuple[str, str]]:
+    remarks = [("Warning", notice.message) for notice in state.notices]
+    if state.was_found:
+        did = "finished this run before" if state.ended else "has this run under way"
+        remarks.append(("Not new", f"This recipe {did}. `--fresh` starts another."))
+    if state.began_after:
+        remarks.append(("Resumed", f"after update {state.began_after:,}"))
+    if state.saved_step and state.status != "finished":
+        remarks.append(("Checkpoint", f"of update {state.saved_step:,}"))
+    if tracking := state.tracking:
+        remarks.append(("MLflow", f"{tracking.message} {tracking.evidence}".strip()))
+    return remarks
 
 
 def _losses(state: RunState) -> str:
@@ -89,12 +114,20 @@ def _curve(state: RunState) -> list[Bar]:
 
 
 def _next_steps(state: RunState, variable: str | None) -> list[tuple[str, str]]:
+    command = "%finetune" if variable else "ftmagic"
+    if not state.ended:
+        waiting = [(f"{variable}.wait()", "in a job: wait, and raise if it fails")]
+        return [
+            (f"{command} attach {state.name}", "watch it, also after a restart"),
+            (f"{command} stop {state.name}", "save a checkpoint and stop"),
+            *(waiting if variable else ()),
+        ]
+    if not state.ended.adapter:
+        return []
     if variable is None:
-        is_4bit = state.facts.plan and state.facts.plan.quantization == "4bit"
-        base = "the base model, loaded in NF4 as it was trained" if is_4bit else "the base model"
-        return [("PeftModel.from_pretrained(base, ADAPTER)", f"puts it on {base}")]
+        return [(f"ftmagic export {state.name} merged FOLDER", "a model that needs no ftmagic")]
     return [
-        (f'{variable}.generate(["your prompt"])', "try it"),
-        (f"{variable}.history", "every update's loss, as a DataFrame"),
-        (f"model, tokenizer = {variable}.load()", "use it in your own code"),
+        (f"{variable}.compare()", "answers before and after, side by side"),
+        (f'{variable}.generate(["your prompt"])', f"or %finetune chat {state.name}"),
+        (f'{variable}.export("merged", "my-model")', "a model that needs no ftmagic"),
     ]

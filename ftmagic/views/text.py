@@ -12,9 +12,10 @@ from ftmagic.views.data import DataSection
 from ftmagic.views.host import host_rows
 from ftmagic.views.panel import LEVEL_WORDS, Panel, Verdict
 from ftmagic.views.progress import Progress
+from ftmagic.views.table import Table
 
 _WIDTH = 100
-_LABEL = 13
+_LABEL = 14
 # From a row or a column's name, these could move the cursor or recolour a terminal.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -43,7 +44,8 @@ def panel_text(panel: Panel) -> str:
 
 
 def progress_line(progress: Progress) -> str:
-    return " · ".join(filter(None, (verdict_text(progress.verdict), progress.losses)))
+    warnings = (text for label, text in progress.remarks if label == "Warning")
+    return " · ".join(filter(None, (verdict_text(progress.verdict), progress.losses, *warnings)))
 
 
 def progress_text(progress: Progress) -> str:
@@ -51,9 +53,10 @@ def progress_text(progress: Progress) -> str:
     if progress.losses:
         curve = "".join(bar.glyph for bar in progress.curve)
         lines += _labelled("Learning", f"{curve} {progress.losses}".strip())
+    lines += _rows(progress.remarks)
     if progress.adapter:
         lines.append(f"{'Adapter':<{_LABEL}}{progress.adapter}")  # unwrapped, for copying
-        lines += _labelled("Next", *(f"{code}  # {why}" for code, why in progress.next_steps))
+    lines += _labelled("Next", *(f"{code}  # {why}" for code, why in progress.next_steps))
     return _safe(lines)
 
 
@@ -62,10 +65,25 @@ def host_text(host: Host) -> str:
 
 
 def note_text(
-    verdict: Verdict, findings: Sequence[Finding], rows: Sequence[tuple[str, str]]
+    verdict: Verdict,
+    findings: Sequence[Finding],
+    rows: Sequence[tuple[str, str]],
+    table: Table | None,
 ) -> str:
     listed = [line for finding in findings for line in _finding(finding)]
-    return _safe([verdict_text(verdict), *listed, *_rows(rows)])
+    return _safe([verdict_text(verdict), *listed, *_rows(rows), *(_table(table) if table else ())])
+
+
+def _table(table: Table) -> list[str]:
+    """In columns where they fit, else as one record after another."""
+    cells = [table.headings, *([" ".join(cell.split()) for cell in row] for row in table.cells)]
+    widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
+    if sum(widths) <= 1.5 * _WIDTH:
+        lines = ["".join(map(str.ljust, row, widths)) for row in cells]
+    else:
+        records = (_rows(list(zip(table.headings, row, strict=True))) for row in cells[1:])
+        lines = [line for record in records for line in (*record, "")]
+    return ["", *lines, *filter(None, [table.footer])]
 
 
 def _rows(rows: Sequence[tuple[str, str]]) -> list[str]:

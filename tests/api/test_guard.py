@@ -3,8 +3,10 @@
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -152,6 +154,26 @@ def test_an_error_finding_stops_it_unless_ignored(tiny_model):
     assert trainer.state.global_step == 0
     with ftmagic.guard(ignore=["adapter-keys-missing"]):
         assert trainer.train().global_step == 3
+
+
+@pytest.mark.parametrize("lost", ["trainer_state.json", "optimizer.pt"])
+def test_a_torn_checkpoint_is_refused_and_the_last_whole_one_named(tiny_model, lost):
+    def build():
+        return sft_trainer(tiny_model, save_strategy="steps", save_steps=1)
+
+    (unbroken := build()).train()
+    shutil.rmtree("out/checkpoint-3")
+    Path("out/checkpoint-2", lost).unlink()
+    with pytest.raises(ftmagic.RunError, match="out/checkpoint-1'") as caught, ftmagic.guard():
+        build().train(resume_from_checkpoint=True)
+    assert [each.id for each in caught.value.findings] == ["checkpoint-incomplete"]
+    with suppress(FileNotFoundError):  # the fault: a crash, or else other weights
+        (stock := build()).train(resume_from_checkpoint="out/checkpoint-2")
+    assert not torch.equal(weights(stock), weights(unbroken))
+    with ftmagic.guard() as guard:
+        (resumed := build()).train("out/checkpoint-1")
+    assert complaints(guard.report) == []
+    assert torch.equal(weights(resumed), weights(unbroken))
 
 
 def test_a_subclasss_own_train_runs_once_after_the_panel(tiny_model, capsys):

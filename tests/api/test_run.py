@@ -123,9 +123,11 @@ def test_the_run_folder_needs_no_append_rename_or_overwrite(recipe, tmp_path, mo
 
     monkeypatch.setattr(io, "open", volume_open)
     monkeypatch.setattr(builtins, "open", volume_open)
-    run = ftmagic.train(recipe(output=volume, eval_data=colour_rows()[:2]))
+    run = ftmagic.train(recipe(output=volume, eval_data=colour_rows()[:2], save_every=1))
     # Every file came through one exclusive `open`, so none was renamed into place either.
-    assert sorted(opened) == sorted(path for path in volume.rglob("*") if path.is_file())
+    kept = [path for path in opened if "checkpoints" not in path.parts]
+    assert sorted(kept) == sorted(path for path in volume.rglob("*") if path.is_file())
+    assert len(set(opened)) == len(opened) > len(kept)
     assert json.loads((run.path / "run.json").read_text())["format"] == 1
     assert json.loads((run.path / "attempts/001/report.json").read_text()) == run.report.to_dict()
 

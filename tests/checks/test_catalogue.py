@@ -11,11 +11,11 @@ from ftmagic.checks import run_checks
 from ftmagic.checks.installation import SUPPORTED
 from ftmagic.checks.registry import CHECKS
 from ftmagic.records.base import Record
-from ftmagic.records.facts import Facts, Memory, Template
+from ftmagic.records.facts import Facts, Memory, Resume, Template
 from ftmagic.records.findings import Finding
 from ftmagic.records.host import Runtime
 from ftmagic.records.tally import Tally
-from ftmagic.records.trainer import Evaluation, NoTrial, Wrapper
+from ftmagic.records.trainer import Evaluation, MlflowUse, NoTrial, SavedCheckpoint, Wrapper
 from tests.support.recorded import (
     GIB,
     HOST,
@@ -40,6 +40,7 @@ def faults(**counts):
 
 TIGHT = Memory(by_component={"weights": 9, "activations": 0, "logits": 0}, limit_bytes=8)
 MANY_LOGITS = Memory(by_component={"weights": 1, "activations": 0, "logits": 5}, limit_bytes=8)
+RESUME = Resume(step=4, precision="fp16", trained_tokens=200_000)
 COLAB = {"runtime": Runtime(name="colab")}
 
 # id, level, recipe keys, changes to healthy facts
@@ -114,6 +115,14 @@ CASES = [
     ("output-unwritable", "error", {}, {"storage": {"refuses": "write"}}),
     ("output-unwritable", "warning", {}, {"storage": {"free_bytes": GIB // 2}}),
     ("checkpoint-not-trainable", "error", {}, {"model": {"stored_as": "gptq"}}),
+    ("checkpoint-incomplete", "fixed", {}, {"resume": Resume(step=0, torn=[4])}),
+    ("resume-stale-run", "error", {}, {"resume": Resume(step=4, trained_tokens=7)}),
+    (
+        "resume-stale-run",
+        "warning",
+        {},
+        {"resume": RESUME.model_copy(update={"precision": "bf16"})},
+    ),
     ("pickle-weights", "warning", {}, {"model": {"pickled": True}}),
 ]
 
@@ -196,6 +205,15 @@ TRAINER_CASES = [
         {"facts": {"observed": None, "no_trial": NoTrial(reason="It failed.", failure=FAILURE)}},
     ),
     ("yaml-number-as-string", "error", own(numbers_as_text={"learning_rate": "2e-4"})),
+    (
+        "checkpoint-incomplete",
+        "error",
+        own(resumes_from=SavedCheckpoint(path="c", lacks=["optimizer.pt"], step=4, updates=375)),
+    ),
+    ("resume-stale-run", "warning", own(resumes_from=SavedCheckpoint(path="c", step=4, updates=9))),
+    ("mlflow-active-run", "warning", own(mlflow=MlflowUse(scheme="", open_run_has_parameters=1))),
+    ("mlflow-file-store", "error", own(mlflow=MlflowUse(scheme="", problem="maintenance mode"))),
+    ("mlflow-param-limits", "warning", own(mlflow=MlflowUse(scheme="azureml", parameters=230))),
     ("restart-on-trained-weights", "warning", own(steps_taken=3)),
 ]
 
@@ -257,7 +275,9 @@ def test_every_check_has_a_case_on_a_route_of_its_own():
     assert [c.id for c in CHECKS if not any((c.id, route) in covered for route in c.routes)] == []
 
 
-@pytest.mark.parametrize("facts", [healthy_facts(), trainer_facts(), host_facts()])
+@pytest.mark.parametrize(
+    "facts", [healthy_facts(), healthy_facts(resume=RESUME), trainer_facts(), host_facts()]
+)
 def test_what_is_healthy_draws_nothing(facts):
     asked = recipe() if facts.route == "recipe" else None
     assert {finding.level for finding in run_checks(facts, asked)} == {"ok"}

@@ -129,8 +129,8 @@ def test_several_sources_make_one_snapshot(tmp_path):
     own = {"source": "tickets.csv", "columns": {"prompt": "body", "completion": "team"}}
     rows = [{"source": "web", "text": "e"}]
     recipe = Recipe(model="unused", data=[RECORDS, own, rows], eval_data=pd.DataFrame(RECORDS))
-    folder = RunFolder.create(tmp_path, "run")
-    summaries = write_snapshot(recipe, folder, lambda done: None)
+    folder = RunFolder(tmp_path)
+    summaries, _ = write_snapshot(recipe, folder, lambda done: None)
     assert [(s.rows, s.held_out) for s in summaries] == [
         (2, False),
         (1, False),

@@ -1,16 +1,21 @@
 """`ftmagic.check(trainer)` on real trainers: healthy ones, and flags that lie."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from peft import PeftModel, prepare_model_for_kbit_training
 from transformers import (
     AutoConfig,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     Trainer,
     TrainerCallback,
     TrainingArguments,
+    get_linear_schedule_with_warmup,
 )
 from trl import DPOConfig, DPOTrainer, SFTConfig
 
@@ -42,6 +47,44 @@ def with_own_optimizer(folder):
     return plain_trainer(folder, model, {"optimizers": (optimizer, schedule)})
 
 
+def with_own_streams(folder):
+    class Augmented(torch.utils.data.Dataset):
+        def __init__(self):
+            self.chance = random.Random(0)
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return {"input_ids": [self.chance.randrange(5, 99) for _ in range(4)]}
+
+    def mixing(rows):
+        first, _ = random.sample(rows, 2)
+        ids = torch.tensor(
+            [[*row["input_ids"], int(noise.integers(5, 99))] for row in (first, *rows)]
+        )
+        return {"input_ids": ids, "labels": ids}
+
+    noise = np.random.default_rng(0)
+    return plain_trainer(folder, parts={"train_dataset": Augmented(), "data_collator": mixing})
+
+
+def subclassed(folder):
+    class Theirs(Trainer):
+        def create_scheduler(self, num_training_steps, optimizer=None):
+            self.lr_scheduler = get_linear_schedule_with_warmup(
+                self.optimizer, 2, num_training_steps
+            )
+
+        def compute_loss(self, *args, **kwargs):
+            loss = super().compute_loss(*args, **kwargs) * min(1, self.state.global_step)
+            return loss + self.average.mul_(0.9).add_(loss.detach()).clone()
+
+    trainer = plain_trainer(folder)
+    trainer.__class__, trainer.average = Theirs, torch.tensor(0.0)
+    return trainer
+
+
 def streamed(folder):
     rows = Dataset.from_list(own.conversations()).to_iterable_dataset().shuffle(seed=1)
     return sft_trainer(folder, rows=rows)
@@ -55,8 +98,18 @@ def streamed(folder):
         lambda folder: plain_trainer(folder, base_model(folder), bf16=True, warmup_steps=2),
         with_own_optimizer,
         streamed,
+        with_own_streams,
+        subclassed,
     ],
-    ids=["sft", "packed", "full tuning in bf16", "own optimizer", "streamed"],
+    ids=[
+        "sft",
+        "packed",
+        "full tuning in bf16",
+        "own optimizer",
+        "streamed",
+        "own streams",
+        "subclassed",
+    ],
 )
 def test_a_trainer_then_trains_as_if_unchecked(tiny_model, build):
     def outcome(trainer):
@@ -66,7 +119,8 @@ def test_a_trainer_then_trains_as_if_unchecked(tiny_model, build):
 
     unchecked = outcome(build(tiny_model))
     trainer = build(tiny_model)
-    assert ftmagic.check(trainer).to_dict()["observed"]["steps"] == 2
+    observed = ftmagic.check(trainer).to_dict()["observed"]
+    assert (observed["steps"], observed["without_gradient"]["count"]) == (2, 0)
     assert outcome(trainer) == unchecked
 
 
@@ -241,6 +295,19 @@ def test_a_classifier_and_a_bare_module_are_checked_too(tiny_model):
         assert (complaints(report), report.to_dict()["observed"]["steps"]) == ([], 2), report
         assert finding(report, "pad-is-eos").level == "not_checked"
     assert not bare.norm.running_mean.any()
+
+
+def test_t5s_layers_are_seen_to_recompute():
+    shape = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 2, "num_heads": 2}
+    config = AutoConfig.for_model("t5", vocab_size=50, decoder_start_token_id=0, **shape)
+    arguments = TrainingArguments(
+        "out", use_cpu=True, report_to="none", gradient_checkpointing=True
+    )
+    rows = [{"input_ids": [i, 2, 3], "labels": [4, i]} for i in range(8)]
+    report = ftmagic.check(
+        Trainer(AutoModelForSeq2SeqLM.from_config(config), arguments, None, rows)
+    )
+    assert (complaints(report), report.settings["checkpointing"].observed) == ([], "on")
 
 
 def test_a_preference_trainer_is_tried_and_trains_as_if_unchecked(tiny_model):

@@ -48,6 +48,10 @@ def test_a_stop_token_masked_as_padding(tiny_model):
 def test_rows_without_a_stop_token(tiny_model):
     report = ftmagic.check(with_stock_collator(tiny_model, "<|im_end|>", texts(end="")))
     assert complaints(report) == ["stop-token-not-trained"]
+    blocks = [{"input_ids": ids, "labels": ids} for ids in ([*range(5, 45)], [*range(9, 49)])]
+    assert (
+        complaints(ftmagic.check(plain_trainer(tiny_model, parts={"train_dataset": blocks}))) == []
+    )
 
 
 def test_rows_that_trl_cuts_or_drops_are_counted(tiny_model):

@@ -54,7 +54,8 @@ def test_an_expected_failure_stops_run_all_without_a_traceback(cell):
 @pytest.mark.full_stack
 def test_it_trains_on_a_simulated_databricks_host(cell, monkeypatch):
     stray = launcher_variables(world_size=1)
-    for name, value in {"DATABRICKS_RUNTIME_VERSION": "17.3", **stray}.items():
+    host = {"DATABRICKS_RUNTIME_VERSION": "17.3", "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}
+    for name, value in (host | stray).items():
         monkeypatch.setenv(name, value)
     notebook = execute(
         [
@@ -71,7 +72,7 @@ def test_it_trains_on_a_simulated_databricks_host(cell, monkeypatch):
     for kind in ("text/plain", "text/html"):
         for words in ("Databricks 17.3", "MLflow autologging away", *stray):
             assert words in shown(training, kind)
-    assert shown(after).endswith("finished None [] 0\n")
+    assert shown(after).endswith("finished None [] 1\n")
 
 
 @pytest.mark.usefixtures("tiny_stands_in")

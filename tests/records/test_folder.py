@@ -3,7 +3,8 @@ import math
 import pytest
 
 from ftmagic.records.events import Ended, HeldOut
-from ftmagic.records.folder import Attempt, EventReader, EventWriter, write_once
+from ftmagic.records.files import write_once
+from ftmagic.records.folder import Attempt, EventReader, EventWriter
 
 
 def test_a_file_is_never_written_twice(tmp_path):

@@ -96,7 +96,7 @@ def test_a_broken_installation_is_reported_with_its_output(recipe, tmp_path, mon
     assert "libcudnn is missing" in finding(report, "worker-failed").evidence
 
 
-def test_an_interrupt_in_training_keeps_the_adapter_so_far(long_run):
+def test_an_interrupt_in_training_saves_a_checkpoint(long_run):
     cli, worker = long_run
     wait_until(lambda: events_hold('"kind":"step"'))
     os.killpg(cli.pid, signal.SIGINT)
@@ -129,4 +129,5 @@ def test_a_worker_whose_parent_dies_saves_and_exits(long_run):
     wait_until(lambda: events_hold('"kind":"step"'))
     cli.kill()
     wait_until(lambda: is_gone(worker))
-    assert list(Path().glob("ftmagic-runs/run/*/attempts/001/adapter/adapter_model.safetensors"))
+    assert list(Path().glob("ftmagic-runs/run/*/attempts/001/checkpoints/*/whole.json"))
+    assert ftmagic.open_run("run").status == "stopped"

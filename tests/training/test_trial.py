@@ -109,10 +109,10 @@ def test_losses_are_identical_with_and_without_it(recipe, monkeypatch):
     with monkeypatch.context() as patch:
         # The fault: with nothing put back, the same trial does change the run.
         patch.setattr(torch.random, "fork_rng", lambda *args, **kwargs: nullcontext())
-        assert ftmagic.train(asked).history.loss.tolist() != tried.history.loss.tolist()
+        assert ftmagic.train(asked, fresh=True).history.loss.tolist() != tried.history.loss.tolist()
     monkeypatch.setattr(worker, "run_trial", lambda *args: healthy_facts().observed)
     monkeypatch.setattr("ftmagic.training.journal.run_checks", lambda *args: [])
-    untried = ftmagic.train(asked)
+    untried = ftmagic.train(asked, fresh=True)
     assert tried.history.drop(columns="seconds").equals(untried.history.drop(columns="seconds"))
     weights = [(run.adapter / "adapter_model.safetensors").read_bytes() for run in (tried, untried)]
     assert weights[0] == weights[1]

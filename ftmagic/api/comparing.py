@@ -1,0 +1,106 @@
+"""`run.compare()`: did it work?"""
+
+from itertools import islice
+from statistics import median
+from typing import Any
+
+import pandas as pd
+
+from ftmagic.api.run import Run, tuned_model
+from ftmagic.data.questions import Question, questions_in, questions_of_run
+from ftmagic.data.rows import SourceRows
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.wording import counted
+from ftmagic.views.note import Note
+from ftmagic.views.panel import Verdict
+from ftmagic.views.table import Table
+
+# Longer answers can be right in many wordings.
+_SHORT_CHARACTERS = 80
+_ROWS_SHOWN = 20
+
+
+class Comparison(pd.DataFrame):
+    """`attrs` has the held-out losses and the shares of exact matches. Slices are plain frames."""
+
+    _metadata = ["note"]
+    note: Note
+
+    def __repr__(self) -> str:
+        return repr(self.note)
+
+    def _repr_html_(self) -> str:
+        return self.note._repr_html_()
+
+
+def compare(run: Run, data: Any, limit: int) -> pd.DataFrame:
+    if limit < 1:
+        raise FtmagicError("`limit` must be 1 or more.", "Leave it out for the default.")
+    questions, origin = _questions(run, data, limit)
+    tuned = tuned_model(run)
+    if data is None:
+        questions = [each for each in questions if tuned.can_answer(each.prompt, each.tools)]
+    prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
+    after = tuned.generate(prompts, None, tools)
+    with tuned.model.disable_adapter():
+        before = tuned.generate(prompts, None, tools)
+    references = [each.reference for each in questions]
+    frame = Comparison(
+        {
+            "prompt": [q.shown for q in questions],
+            "base": before,
+            "tuned": after,
+            "reference": references,
+        }
+    )
+    known = [each.strip() for each in references if each is not None]
+    rows = []
+    if len(points := run._state.held_out) > 1:
+        frame.attrs["held_out_loss"] = {"base": points[0].loss, "tuned": points[-1].loss}
+        rows.append(("Held-out loss", f"{points[0].loss:.3f} before, {points[-1].loss:.3f} after"))
+    if known and median(map(len, known)) <= _SHORT_CHARACTERS:
+        for side in ("base", "tuned"):
+            pairs = zip(frame[side], references, strict=True)
+            frame[f"{side}_exact"] = [r is not None and a.strip() == r.strip() for a, r in pairs]
+        right = {side: int(frame[f"{side}_exact"].sum()) for side in ("base", "tuned")}
+        frame.attrs["exact_match"] = {side: count / len(known) for side, count in right.items()}
+        shares = f"{right['base']} of {len(known)} before, {right['tuned']} of {len(known)} after"
+        rows.append(("Exactly right", shares))
+    verdict = Verdict("fixed", "Compared", f"{counted(len(frame), origin[0])}{origin[1]}.")
+    frame.note = Note(verdict, rows=rows, table=_table(frame, bool(known)))
+    return frame
+
+
+def _questions(run: Run, data: Any, limit: int) -> tuple[list[Question], tuple[str, str]]:
+    if data is None:
+        run.adapter  # noqa: B018  # which says why, if nothing was trained
+        facts = run._state.trained
+        assert facts
+        assert facts.data
+        questions, is_held_out = questions_of_run(run._tracked.watch.folder, facts.data, limit)
+        flattering = ("training row", ", because none is held out. They flatter the tuned model")
+        return questions, ("held-out row", "") if is_held_out else flattering
+    items = data.tolist() if isinstance(data, pd.Series) else data
+    if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
+        return [Question(text) for text in items[:limit]], ("prompt", "")
+    trained = run._recipe
+    columns = trained.data[0].columns or trained.columns
+    recipe = Recipe(model="unused", data=data, columns=columns, hub_endpoint=trained.hub_endpoint)
+    rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
+    return questions_in(islice(rows, limit)), ("row", "")
+
+
+def _table(frame: pd.DataFrame, has_references: bool) -> Table:
+    def cell(row: Any, name: str) -> str:
+        is_exact = row.get(f"{name}_exact")
+        return ("" if is_exact is None else "✓ " if is_exact else "✗ ") + (row[name] or "")
+
+    names = ["prompt", "base", "tuned", *(["reference"] if has_references else [])]
+    shown = frame.head(_ROWS_SHOWN).fillna("").to_dict("records")
+    more = len(frame) - len(shown)
+    return Table(
+        [name.capitalize() for name in names],
+        [[cell(row, name) for name in names] for row in shown],
+        f"and {counted(more, 'more row')}, in this DataFrame" if more else "",
+    )

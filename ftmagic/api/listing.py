@@ -1,0 +1,44 @@
+"""`%finetune runs`."""
+
+from pathlib import Path
+
+from ftmagic.records.wording import code, counted
+from ftmagic.runs.index import known_outputs, runs_under
+from ftmagic.runs.watch import Watch
+from ftmagic.views.note import Note
+from ftmagic.views.panel import Verdict
+from ftmagic.views.table import Table
+
+_HEADINGS = ("Run", "Status", "Model", "Updates", "Loss", "Held-out", "Started")
+_MOST_SHOWN = 50
+
+
+def list_runs(output: str | None) -> Note:
+    outputs = [Path(output).expanduser().absolute()] if output else known_outputs()
+    watches = runs_under(outputs)
+    if not watches:
+        sentence = f"None is in {code(outputs, 'or')}. Give another `output` as an argument."
+        return Note(Verdict("quiet", "No runs", sentence))
+    more = len(watches[_MOST_SHOWN:])
+    table = Table(
+        _HEADINGS, [_row(w) for w in watches[:_MOST_SHOWN]], f"and {more:,} older" * bool(more)
+    )
+    places = dict.fromkeys(each.folder.path.parent.parent for each in watches)
+    rows = [("" if index else "In", f"`{place}`") for index, place in enumerate(places)]
+    return Note(
+        Verdict("quiet", counted(len(watches), "run"), "The latest first."), (), rows, table
+    )
+
+
+def _row(watch: Watch) -> list[str]:
+    state, plan = watch.state, (watch.state.trained or watch.state.facts).plan
+    done = state.steps[-1].step if state.steps else 0
+    return [
+        f"{state.name}/{watch.folder.path.name}",
+        state.status,
+        state.model,
+        f"{done:,} of {plan.updates:,}" if plan else "",
+        f"{state.steps[-1].loss:.3f}" if state.steps else "",
+        f"{state.held_out[-1].loss:.3f}" if state.held_out else "",
+        f"{watch.manifest.created.astimezone():%Y-%m-%d %H:%M}",
+    ]

@@ -1,0 +1,92 @@
+"""What is watched while a run trains: faults that stop it, and signs that are only reported."""
+
+import math
+from itertools import pairwise
+from statistics import median
+
+from ftmagic.records.events import RunState
+from ftmagic.records.findings import Finding
+from ftmagic.records.wording import counted, duration
+
+_MOST_WITHOUT_GRADIENT = 10
+# A scaler starts at 2**16 and halves at each skip, so by then it is far below 1.
+_MOST_SKIPPED = 24
+# Less than this is noise: a share of the best loss, and on top of that an amount.
+_RISE_SHARE, _RISE_AMOUNT = 0.05, 0.02
+_STALL_FACTOR, _SHORTEST_STALL = 10, 180
+_RECENT_STEPS = 50
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._without_gradient = self._skipped = 0
+
+    def judge(self, step: int, loss: float, gradient_norm: float, scaled: bool) -> Finding | None:
+        """The reason to stop after this update, if there is one."""
+        is_finite = math.isfinite(loss) and math.isfinite(gradient_norm)
+        self._skipped = 0 if is_finite else self._skipped + 1
+        self._without_gradient = self._without_gradient + 1 if gradient_norm == 0 else 0
+        # A scaler throws such an update away. Without one, the adapters are NaN from here on.
+        if not is_finite and not scaled:
+            what = "gradient" if math.isfinite(loss) else "loss"
+            message = f"The {what} was not finite at update {step:,}."
+            fix = "Lower `learning_rate`, or set `precision: fp32`."
+            return Finding(id="loss-not-finite", level="error", message=message, fix=fix)
+        if self._skipped >= _MOST_SKIPPED:
+            return Finding(
+                id="scaler-keeps-skipping",
+                level="error",
+                message=f"The loss scaler threw away {self._skipped} updates in a row, up to "
+                f"{step:,}. No scale keeps this model within fp16.",
+                fix="Set `precision: fp32`, or use a GPU with bf16.",
+            )
+        if self._without_gradient >= _MOST_WITHOUT_GRADIENT:
+            return Finding(
+                id="gradients-zero",
+                level="error",
+                message=f"Every gradient was zero for {self._without_gradient} updates, up to "
+                f"{step:,}, so nothing is being learnt.",
+                fix="If the loss is 0, the rows are learnt by heart: lower `epochs`. Else lower "
+                "`learning_rate`, which may have saturated the model.",
+            )
+        return None
+
+
+def notices(state: RunState, now: float) -> list[Finding]:
+    return [each for each in (_rising(state), _stalled(state, now)) if each]
+
+
+def _rising(state: RunState) -> Finding | None:
+    if not state.held_out:
+        return None
+    best, last = min(state.held_out, key=lambda point: point.loss), state.held_out[-1]
+    if last.loss <= best.loss * (1 + _RISE_SHARE) + _RISE_AMOUNT:
+        return None
+    return Finding(
+        id="held-out-loss-rising",
+        level="warning",
+        message=f"The held-out loss has risen from {best.loss:.3f} at update {best.step:,} to "
+        f"{last.loss:.3f} at {last.step:,}.",
+        fix=f"The model is learning its rows by heart. Add rows, or try `max_steps: {best.step}`."
+        if best.step
+        else "Lower `learning_rate`, and check that `eval_data` is like `data`.",
+    )
+
+
+def _stalled(state: RunState, now: float) -> Finding | None:
+    recent = state.steps[-_RECENT_STEPS:]
+    if state.ended or state.stage.name != "training" or len(recent) < 3:
+        return None
+    usual = median(after.seconds - before.seconds for before, after in pairwise(recent))
+    waited = now - max(recent[-1].at, state.stage_began)
+    if waited < max(_STALL_FACTOR * usual, _SHORTEST_STALL):
+        return None
+    return Finding(
+        id="step-stalled",
+        level="warning",
+        # In whole minutes, since each change redraws the panel.
+        message=f"Update {recent[-1].step + 1:,} has taken over "
+        f"{counted(int(waited // 60), 'minute')}, and one usually takes {duration(usual)}.",
+        fix="Look for swapping, or another job on the device. Interrupt twice and run the cell "
+        "again to resume from the last checkpoint.",
+    )

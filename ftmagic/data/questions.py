@@ -1,0 +1,53 @@
+"""Rows turned back into what was asked and what was answered, for trying a model on."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ftmagic.data.shapes import Row
+from ftmagic.data.snapshot import all_rows
+from ftmagic.records.facts import Data
+from ftmagic.records.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: Any
+    """A text, or the turns before the answer."""
+    reference: str | None = None
+    tools: Any = None
+
+    @property
+    def shown(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else str(self.prompt[-1]["content"])
+
+
+def questions_of_run(folder: RunFolder, data: Data, limit: int) -> tuple[list[Question], bool]:
+    """The held-out rows, else a spread of training rows; and whether they are held out."""
+    spread = range(0, data.rows, max(data.rows // limit, 1))
+    wanted = set((data.held_out_numbers or spread)[:limit])
+    rows = islice(enumerate(all_rows(folder)), max(wanted) + 1)
+    chosen = (row for number, row in rows if number in wanted)
+    return questions_in(chosen), bool(data.held_out_numbers)
+
+
+def questions_in(rows: Iterable[Row]) -> list[Question]:
+    return [question for row in rows if (question := _question(row))]
+
+
+def _question(row: Row) -> Question | None:
+    if "text" in row:
+        text = row["text"]
+        middle = text.rfind(" ", 1, len(text) // 2 + 1)
+        middle = middle if middle > 0 else len(text) // 2
+        return Question(text[:middle], text[middle:])
+    turns = row.get("messages", [])
+    answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index]
+    if not answers:
+        return Question(turns, None, row.get("tools")) if turns else None
+    answer = turns[answers[-1]]
+    calls = [call["function"] for call in answer.get("tool_calls", ())]
+    reference = answer["content"] or (json.dumps(calls, ensure_ascii=False) if calls else "")
+    return Question(turns[: answers[-1]], reference, row.get("tools"))

@@ -1,0 +1,61 @@
+"""The model card of an export."""
+
+import json
+
+import yaml
+
+from ftmagic.recipe.schema import Recipe, as_yaml
+from ftmagic.records.events import RunState
+from ftmagic.records.folder import Manifest
+from ftmagic.records.wording import counted
+
+_LOADING = {
+    "adapter": "Load the base as it was trained ({base}), then "
+    "`PeftModel.from_pretrained(base, PATH)`. A base that is stored otherwise is another model, "
+    "and may answer differently.",
+    "merged": "`AutoModelForCausalLM.from_pretrained(PATH)`. The adapter is merged into the base "
+    "as it was trained on ({base}), and saved in 16 bits.",
+    "mlflow": "`mlflow.pyfunc.load_model(PATH).predict(prompts)` takes a list or a column of "
+    "strings, and applies the system prompt and the template. The base was {base} in training.",
+}
+
+
+def model_card(format: str, recipe: Recipe, state: RunState, manifest: Manifest) -> str:
+    facts = state.trained
+    assert facts and facts.model and facts.plan and facts.data  # noqa: PT018
+    header = {"library_name": "peft" if format == "adapter" else "transformers"}
+    header |= {"base_model": recipe.model} if facts.model.commit else {}
+    stored = "NF4 with double quantization" if facts.plan.quantization == "4bit" else "unquantized"
+    done = state.saved_step if state.status != "finished" else facts.plan.updates
+    losses = [point.loss for point in state.held_out]
+    versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
+    commit = f" at `{facts.model.commit}`" if facts.model.commit else ""
+    lines = [
+        f"---\n{yaml.safe_dump(header | {'pipeline_tag': 'text-generation'})}---",
+        f"# {state.name}",
+        f"`{recipe.model}`{commit}, tuned with "
+        f"LoRA on {counted(facts.data.rows, 'row')} for {done:,} of "
+        f"{counted(facts.plan.updates, 'update')}. The base's licence applies.",
+        f"It continues the run `{manifest.start.run}`." if manifest.start else "",
+        f"The held-out loss went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses[1:] else "",
+        "## Use",
+        _LOADING[format].format(base=f"{stored}, computing in {facts.plan.precision}"),
+        "The tokenizer has the chat template, and `generation_config.json` the stop tokens.",
+        f"It was trained behind this system prompt:\n\n{_block(recipe.system)}"
+        if recipe.system
+        else "",
+        "The template has no system turn: that text and an empty line open the first user turn."
+        if recipe.system and facts.data.template.folds_system
+        else "",
+        f"Give the template these options:\n\n{_block(json.dumps(options))}"
+        if (options := facts.data.template.options)
+        else "",
+        f"## Recipe\n\n{_block(as_yaml(recipe))}",
+        f"## Versions\n\nPython {facts.host.python}, {versions}.",
+    ]
+    return "\n\n".join(filter(None, lines)) + "\n"
+
+
+def _block(text: str) -> str:
+    """Indented, since no text can close that as it could a fence."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

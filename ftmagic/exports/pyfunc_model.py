@@ -1,0 +1,65 @@
+"""The code of an exported MLflow model. It is copied into the export, and runs without ftmagic."""
+
+from typing import Any
+
+import mlflow
+import pandas as pd
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+class TunedModel(mlflow.pyfunc.PythonModel):
+    def load_context(self, context: Any) -> None:
+        folder, self.settings = context.artifacts["model"], context.model_config
+        trust = {"trust_remote_code": self.settings["trust_remote_code"]}
+        # A CPU is slow in 16 bits, and a GPU before Ampere in bf16.
+        has_gpu = torch.cuda.is_available()
+        is_native = has_gpu and (
+            self.settings["dtype"] == "fp16" or torch.cuda.get_device_capability()[0] >= 8
+        )
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left", **trust)
+        self.model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype="auto" if is_native else torch.float32, **trust
+        ).to("cuda" if has_gpu else "cpu")
+
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+        # Without annotations: MLflow would make a second signature of them.
+        prompts = [self.text_of(str(each)) for each in pd.DataFrame(model_input).iloc[:, 0]]
+        most, rows = (params or {}).get("max_new_tokens"), self.settings["batch_size"]
+        batches = (prompts[start : start + rows] for start in range(0, len(prompts), rows))
+        return [answer for batch in batches for answer in self.answer(batch, most)]
+
+    def text_of(self, prompt: str) -> str:
+        settings, system = self.settings, self.settings["system"]
+        if not settings["conversations"]:
+            return str(settings["opening"] + prompt.removeprefix(settings["opening"]))
+        turns = [{"role": "user", "content": prompt}]
+        if system and settings["folds_system"]:
+            turns = [{"role": "user", "content": f"{system}\n\n{prompt}"}]
+        elif system:
+            turns.insert(0, {"role": "system", "content": system})
+        options = {"add_generation_prompt": True, "tokenize": False, **settings["template_options"]}
+        return str(self.tokenizer.apply_chat_template(turns, **options))
+
+    def answer(self, texts: list[str], most: int | None) -> list[str]:
+        inputs = self.tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt")
+        width, context = inputs["input_ids"].shape[1], self.settings["context"]
+        most = int(most or self.settings["max_new_tokens"])
+        if context and width >= context:
+            raise ValueError(f"A prompt has {width} tokens, and the model reads {context}.")
+        output = self.model.generate(
+            input_ids=inputs["input_ids"].to(self.model.device),
+            attention_mask=inputs["attention_mask"].to(self.model.device),
+            max_new_tokens=min(most, context - width) if context else most,
+        )
+        answers = []
+        for ids in output[:, width:].tolist():
+            ends = (at for at, token in enumerate(ids) if token in self.settings["stop_ids"])
+            text = self.tokenizer.decode(
+                ids[: next(ends, None)], clean_up_tokenization_spaces=False
+            )
+            answers.append(text.strip() if self.settings["conversations"] else text)
+        return answers
+
+
+mlflow.models.set_model(TunedModel())

@@ -1,0 +1,178 @@
+"""Writing an export to local disk, loading it again, and measuring how far it is from the run."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ftmagic.checks.precision import OVERFLOWING_FAMILIES
+from ftmagic.data.questions import Question
+from ftmagic.exports.card import model_card
+from ftmagic.exports.merging import merged_copy
+from ftmagic.exports.pyfunc import load_pyfunc, save_pyfunc, serving_settings
+from ftmagic.host.survey import host_memory
+from ftmagic.planning.precision import can_run
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.events import RunState
+from ftmagic.records.facts import Facts, Precision
+from ftmagic.records.files import copy_once
+from ftmagic.records.folder import Manifest
+from ftmagic.records.wording import size
+from ftmagic.training.device import DTYPES, find_device
+from ftmagic.training.inference import Tuned, load_tuned, return_freed_memory
+from ftmagic.training.libraries import without_progress_bars
+from ftmagic.training.saving import greedy_config
+
+# What a checkpoint holds beside its adapter.
+_TRAINER_STATE = ("*.pt", "*.pth", "trainer_state.json", "whole.json")
+_NEW_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Subject:
+    adapter: Path
+    recipe: Recipe
+    state: RunState
+    manifest: Manifest
+    questions: list[Question]
+
+    @property
+    def facts(self) -> Facts:
+        assert self.state.trained
+        return self.state.trained
+
+
+@dataclass(frozen=True)
+class _Behaviour:
+    answers: list[str]
+    logits: torch.Tensor
+
+
+def write_export(
+    format: str,
+    subject: Subject,
+    folder: Path,
+    trained: Callable[[], Tuned],
+    release: Callable[[], None],
+) -> tuple[int, int, float, float]:
+    """Returns the prompts, the same answers, the largest change of a logit, and the tuning's."""
+    if format != "adapter":
+        _refuse_without_memory(subject.facts)
+    tuned = trained()
+    # An MLflow model takes single strings.
+    asked = (
+        [Question(q.shown) for q in subject.questions] if format == "mlflow" else subject.questions
+    )
+    questions = [each for each in asked if tuned.can_answer(each.prompt, each.tools)]
+    subject = dataclasses.replace(subject, questions=questions or [Question("Hello")])
+    expected = _behaviour(tuned, subject.questions)
+    with tuned.model.disable_adapter():
+        effect = _distance(expected.logits, _logits(tuned, subject.questions))
+    release()  # merging takes the model apart, and two of them may not fit
+    with without_progress_bars():
+        if format == "adapter":
+            copy_once(subject.adapter, folder)
+            for path in (path for pattern in _TRAINER_STATE for path in folder.glob(pattern)):
+                path.unlink()
+        else:
+            _write_merged(
+                tuned, subject, folder if format == "merged" else folder.with_name("model")
+            )
+        tuned.model = None
+        return_freed_memory()
+        actual = _LOAD_AND_TRY[format](tuned, subject, folder)
+    return_freed_memory()
+    card = model_card(format, subject.recipe, subject.state, subject.manifest)
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    same = sum(map(str.__eq__, expected.answers, actual.answers))
+    return len(subject.questions), same, _distance(expected.logits, actual.logits), effect
+
+
+def _saved_precision(facts: Facts) -> Precision:
+    """fp16 keeps three more bits of each weight, where the model stays within its range."""
+    assert facts.plan
+    assert facts.model
+    needs_range = facts.plan.precision == "bf16" or facts.model.family.startswith(
+        OVERFLOWING_FAMILIES
+    )
+    return "bf16" if needs_range else "fp16"
+
+
+def _refuse_without_memory(facts: Facts) -> None:
+    assert facts.model
+    needed, free = 2 * facts.model.parameters, host_memory()[1]
+    if needed > free:
+        raise FtmagicError(
+            f"Merging builds the 16-bit model in the host's memory: {size(needed)}, and "
+            f"{size(free)} is free.",
+            "Export the `adapter`, or open the run on a larger machine with `ftmagic.open_run`.",
+            id="merge-into-4bit",
+        )
+
+
+def _write_merged(tuned: Tuned, subject: Subject, folder: Path) -> None:
+    plain = merged_copy(tuned.model, DTYPES[_saved_precision(subject.facts)])
+    plain.generation_config = greedy_config(tuned.tokenizer, tuned.data.template)
+    plain.save_pretrained(folder)
+    tuned.tokenizer.save_pretrained(folder)
+
+
+def _try_adapter(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
+    return _behaviour(load_tuned(folder, subject.recipe, subject.facts), subject.questions)
+
+
+def _try_merged(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
+    assert subject.facts.model
+    device, saved = find_device(), _saved_precision(subject.facts)
+    parameters = subject.facts.model.parameters
+    fits = 2.4 * parameters < device.free_bytes
+    # Where 16 bits would be emulated and memory allows, widening is faster, and changes no weight.
+    widens = not (fits and can_run(saved, device)) and 4.8 * parameters < host_memory()[1]
+    trust = {"trust_remote_code": subject.recipe.trust_remote_code}
+    model = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32 if widens else "auto",
+        device_map={"": device.torch_name if fits and not widens else "cpu"},
+        **trust,
+    )
+    tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
+    return _behaviour(
+        dataclasses.replace(like, model=model, tokenizer=tokenizer), subject.questions
+    )
+
+
+def _try_mlflow(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
+    merged, saved = folder.with_name("model"), _saved_precision(subject.facts)
+    save_pyfunc(merged, serving_settings(like, saved, subject.recipe.trust_remote_code), folder)
+    shutil.rmtree(merged)
+    loaded = load_pyfunc(folder)
+    prompts = [each.prompt for each in subject.questions]
+    answers = loaded.predict(prompts, params={"max_new_tokens": _NEW_TOKENS})
+    inner = dataclasses.replace(like, model=loaded.unwrap_python_model().model)
+    return _Behaviour(list(answers), _logits(inner, subject.questions))
+
+
+_LOAD_AND_TRY: dict[str, Callable[[Tuned, Subject, Path], _Behaviour]] = {
+    "adapter": _try_adapter,
+    "merged": _try_merged,
+    "mlflow": _try_mlflow,
+}
+
+
+def _behaviour(tuned: Tuned, questions: list[Question]) -> _Behaviour:
+    prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
+    return _Behaviour(tuned.generate(prompts, _NEW_TOKENS, tools), _logits(tuned, questions))
+
+
+def _logits(tuned: Tuned, questions: list[Question]) -> torch.Tensor:
+    return torch.stack([tuned.next_logits(each.prompt, each.tools) for each in questions])
+
+
+def _distance(first: Any, second: Any) -> float:
+    return float((first - second).abs().max())

@@ -1,0 +1,22 @@
+"""Telling a process from a later one with the same id."""
+
+import psutil
+
+from ftmagic.records.folder import Process
+
+# The machine's start is known to a second or so.
+_TOLERANCE = 2.0
+
+
+def identify(pid: int, attempt: str = "") -> Process:
+    started = psutil.Process(pid).create_time() - psutil.boot_time()
+    return Process(pid=pid, started=started, attempt=attempt)
+
+
+def living(process: Process) -> psutil.Process | None:
+    try:
+        is_same = abs(identify(process.pid).started - process.started) < _TOLERANCE
+        found = psutil.Process(process.pid)
+        return found if is_same and found.status() != psutil.STATUS_ZOMBIE else None
+    except psutil.Error:
+        return None

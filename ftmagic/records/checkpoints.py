@@ -1,0 +1,66 @@
+"""A run's checkpoints. One counts only once its list of files, written last, matches them."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from ftmagic.records.files import copy_once, digest_of, files_under, write_once
+from ftmagic.records.folder import Attempt, RunFolder
+
+# The one before the newest is for a mount that loses what it had not yet uploaded.
+KEPT = 2
+
+_LIST = "whole.json"
+_SIZES_AND_DIGESTS = TypeAdapter(dict[str, tuple[int, str]])
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name)
+
+    def is_whole(self, *, thoroughly: bool = False) -> bool:
+        try:
+            listed = _SIZES_AND_DIGESTS.validate_json((self.path / _LIST).read_bytes())
+            return all(
+                (self.path / name).stat().st_size == size
+                and (not thoroughly or digest_of(self.path / name) == digest)
+                for name, (size, digest) in listed.items()
+            )
+        except (OSError, ValidationError):
+            return False
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def checkpoints_of(run: RunFolder) -> list[Checkpoint]:
+    """Newest first, whole or not."""
+    paths = (path for path in run.path.glob("attempts/*/checkpoints/*") if path.name.isdecimal())
+    return sorted(map(Checkpoint, paths), key=lambda each: (each.step, each.path), reverse=True)
+
+
+def publish(staged: Path, attempt: Attempt, step: int) -> Checkpoint:
+    """Copy a checkpoint from local disk, and only then prune the older ones."""
+    checkpoint = Checkpoint(attempt.path / "checkpoints" / f"{step:06d}")
+    listed = {
+        path.relative_to(staged).as_posix(): (path.stat().st_size, digest_of(path))
+        for path in files_under(staged)
+    }
+    try:
+        copy_once(staged, checkpoint.path)
+        write_once(checkpoint.path / _LIST, _SIZES_AND_DIGESTS.dump_json(listed, indent=1))
+    except OSError:
+        checkpoint.remove()  # on a full disk, that makes room to say so
+        raise
+    every = checkpoints_of(attempt.run)
+    kept = [each for each in every if each.step <= step and each.is_whole()][:KEPT]
+    for each in every:
+        if each not in kept:
+            each.remove()
+    return checkpoint

@@ -1,0 +1,49 @@
+"""What makes two requests the same run: the experiment keys, the model and the rows."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from ftmagic.recipe.places import model_folder
+from ftmagic.recipe.schema import Recipe, split_keys
+from ftmagic.records.folder import Start
+
+# These say where the rows came from. The rows themselves stand in for them.
+_ABOUT_SOURCES = ("data", "columns")
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".py")
+# Reading a whole model would take minutes on a mount. Any tuning changes weights all over.
+_SAMPLES, _SAMPLE_BYTES = 256, 2**16
+
+
+def experiment_of(recipe: Recipe) -> dict[str, Any]:
+    """The run must find its model from any working directory."""
+    return split_keys(recipe)[0] | {"model": model_folder(recipe.model) or recipe.model}
+
+
+def fingerprint(recipe: Recipe, rows_digest: str, start: Start | None) -> str:
+    # Keys at their default are left out, so that a release which adds one finds older runs.
+    defaults = split_keys(Recipe(model="unused", data="unused"))[0]
+    keys = {
+        name: value
+        for name, value in experiment_of(recipe).items()
+        if name not in _ABOUT_SOURCES and value != defaults[name]
+    }
+    if recipe.eval_sources:
+        del keys["eval_data"]
+    folder = model_folder(recipe.model)
+    parts = [keys, rows_digest, folder and _folder_digest(Path(folder)), start and start.digest]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _folder_digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in _MODEL_FILES and path.is_file():
+            length = path.stat().st_size
+            digest.update(f"{path.name} {length}".encode())
+            with path.open("rb") as file:
+                for start in range(0, length, max(length // _SAMPLES, _SAMPLE_BYTES)):
+                    file.seek(start)
+                    digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,63 @@
+"""Finding runs again, after the variables that held them have gone."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_state_path
+
+from ftmagic.host.runtime import detect_runtime, read_signals
+from ftmagic.host.storage import default_output
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.folder import RunFolder
+from ftmagic.records.wording import code, did_you_mean, shortened
+from ftmagic.runs.watch import Watch
+
+
+def remember_output(output: Path) -> None:
+    """For this working directory, so that one project's `run` is not another's."""
+    with suppress(OSError):  # a read-only home costs only the lookup by name
+        _notes().mkdir(parents=True, exist_ok=True)
+        (_notes() / _digest(output)).write_bytes(os.fsencode(output))
+
+
+def known_outputs() -> list[Path]:
+    noted = [Path(os.fsdecode(note.read_bytes())) for note in _notes().glob("*")]
+    return list(dict.fromkeys([default_output(detect_runtime(read_signals()).name), *noted]))
+
+
+def runs_under(outputs: list[Path], pattern: str = "*/*") -> list[Watch]:
+    """The most recently started first. Folders that are no whole run are left out."""
+    watches = []
+    for path in (path for output in outputs for path in output.glob(pattern)):
+        with suppress(FtmagicError):
+            watches.append(Watch(RunFolder(path)))
+    return sorted(watches, key=lambda each: -each.request.at)
+
+
+def find_run(name_or_path: str | os.PathLike[str]) -> Watch:
+    """A run's folder, the folder of all runs of a name, a name, or `NAME/ID`."""
+    asked = os.fspath(name_or_path)
+    outputs = known_outputs()
+    places = [Path(asked).expanduser().absolute(), *(output / asked for output in outputs)]
+    places = [place for place in places if os.path.isdir(place)]  # noqa: PTH112  # of any length
+    if exact := next((place for place in places if RunFolder(place).exists), None):
+        return Watch(RunFolder(exact))
+    if watches := runs_under(places, "*"):
+        return watches[0]
+    names = sorted({path.parent.parent.name for o in outputs for path in o.glob("*/*/run.json")})
+    listed = f"The runs here are {code(names)}. " if names else ""
+    raise FtmagicError(
+        f"No run is named `{shortened(asked, 200)}`.",
+        did_you_mean(asked, names) or f"{listed}For one from elsewhere, give `OUTPUT/NAME`.",
+        id="run-unreadable",
+    )
+
+
+def _notes() -> Path:
+    return user_state_path("ftmagic") / "outputs" / _digest(Path.cwd())
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]

@@ -1,0 +1,181 @@
+"""A run's one MLflow run. Each sync adds what the store lacks, so it can be repeated at will.
+
+Only `MlflowClient` is used, which leaves the user's active run alone.
+"""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ftmagic.host.secrets import scrubbed
+from ftmagic.recipe.schema import as_yaml, join_keys
+from ftmagic.records.events import RunState
+from ftmagic.records.files import write_once
+from ftmagic.records.folder import RunFolder
+from ftmagic.records.history import History
+from ftmagic.records.report import report_dict
+from ftmagic.records.wording import shortened
+
+_STATUSES = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+_METRICS = ("loss", "learning_rate", "grad_norm", "epoch", "tokens")
+_UID_TAG, _RECORDED_TAG = "ftmagic.uid", "ftmagic.recorded"
+# What the strictest servers take. The recipe is attached whole.
+_BATCH, _MOST_PARAMETERS, _LONGEST_VALUE = 900, 100, 250
+_PING_SECONDS = 5
+
+
+class Unreachable(Exception):
+    pass
+
+
+def ping(uri: str) -> None:
+    if not uri.startswith(("http://", "https://")):
+        return
+    import requests
+
+    try:
+        requests.get(f"{uri.rstrip('/')}/health", timeout=_PING_SECONDS, allow_redirects=False)
+    except requests.exceptions.SSLError:
+        pass  # it answered, and MLflow may have been told to trust it
+    except requests.RequestException:
+        raise Unreachable(f"{scrubbed(uri)} does not answer.") from None
+
+
+class MlflowRecord:
+    def __init__(self, folder: RunFolder, uri: str, users_run: Any) -> None:
+        self._folder, self.uri, self._users_run = folder, uri, users_run
+        self._client: Any = None
+        self._logged: dict[str, set[int]] = {}
+        self._status, self._recorded = "", ""
+        self.run_id: str | None = None
+
+    def forget(self) -> None:
+        """After a failure, only the store knows what it has."""
+        self._client = None
+
+    def sync(self, history: History, render: Callable[[RunState], str]) -> None:
+        from mlflow.entities import Metric, RunStatus
+
+        ping(self.uri)
+        if self._client is None:
+            self._connect(history)
+        state, client, status = history.state, self._client, _STATUSES[history.state.status]
+        missing = [point for point in _points(state) if point[3] not in self._logged[point[0]]]
+        for start in range(0, len(missing), _BATCH):
+            batch = missing[start : start + _BATCH]
+            client.log_batch(self.run_id, [Metric(*point) for point in batch], synchronous=True)
+            for name, _, _, step in batch:
+                self._logged[name].add(step)
+        outcome = f"attempt {history.attempt.number} {state.status}"
+        if state.ended and self._recorded != outcome:
+            self._log_outcome(history, render)
+            client.set_tag(self.run_id, _RECORDED_TAG, outcome, synchronous=True)
+            self._recorded = outcome
+        if self._status != status:
+            end_time = round(state.heard_at * 1000) if state.ended else None
+            store = client._tracking_client.store  # `set_terminated` prints, from this thread
+            store.update_run_info(self.run_id, RunStatus.from_string(status), end_time, None)
+            self._status = status
+
+    def _connect(self, history: History) -> None:
+        import mlflow
+        from mlflow.entities import Param
+
+        client = mlflow.MlflowClient(self.uri)
+        run = self._find(client, history) or self._create(client, history)
+        self.run_id, self._status = run.info.run_id, run.info.status
+        self._recorded = run.data.tags.get(_RECORDED_TAG, "")
+        with suppress(OSError):  # a run that was only opened may be read-only
+            write_once(self._note(run.info.run_id), b"")
+        if not run.data.params:
+            parameters = [Param(*pair) for pair in _flat(history.manifest.experiment)]
+            client.log_batch(self.run_id, params=parameters[:_MOST_PARAMETERS], synchronous=True)
+        self._logged = {
+            name: {point.step for point in client.get_metric_history(self.run_id, name)}
+            if name in run.data.metrics
+            else set()
+            for name in (*_METRICS, "eval_loss")
+        }
+        self._client = client
+
+    def _note(self, run_id: str) -> Path:
+        """The name says it all, so that a note is never half written."""
+        store = hashlib.sha256(scrubbed(self.uri).encode()).hexdigest()[:12]
+        return self._folder.path / "mlflow" / f"{store}-{run_id}"
+
+    def _find(self, client: Any, history: History) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        pattern = self._note("*")
+        for note in pattern.parent.glob(pattern.name):
+            try:
+                run = client.get_run(note.name.partition("-")[2])
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+            else:
+                if run.info.lifecycle_stage == "active":
+                    return run
+        # The answer to a request that made it may have been lost.
+        query = f"tags.`{_UID_TAG}` = '{history.manifest.uid}'"
+        return next(iter(client.search_runs([self._experiment()], query, max_results=1)), None)
+
+    def _create(self, client: Any, history: History) -> Any:
+        manifest = history.manifest
+        tags = {_UID_TAG: manifest.uid, "ftmagic.path": str(self._folder.path)}
+        tags |= {"mlflow.parentRunId": self._users_run.info.run_id} if self._users_run else {}
+        began = round(manifest.created.timestamp() * 1000)
+        return client.create_run(self._experiment(), began, tags, manifest.name)
+
+    def _experiment(self) -> str:
+        if self._users_run:
+            return str(self._users_run.info.experiment_id)
+        # The one that `start_run` would take: set in code, by a variable, or the notebook's own.
+        from mlflow.tracking.fluent import _get_experiment_id
+
+        return str(_get_experiment_id())
+
+    def _log_outcome(self, history: History, render: Callable[[RunState], str]) -> None:
+        from mlflow.entities import RunTag
+
+        state, client = history.state, self._client
+        recipe = join_keys(history.manifest.experiment, history.request.execution)
+        texts = {
+            "recipe.yaml": as_yaml(recipe),
+            "report.json": json.dumps(report_dict(state), indent=1),
+            "report.html": f'<meta charset="utf-8">{render(state)}',
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in texts.items():
+                Path(folder, name).write_text(text, encoding="utf-8")
+            client.log_artifacts(self.run_id, folder)
+        if state.status == "finished":
+            client.log_artifacts(self.run_id, str(self._folder.adapter), "adapter")
+        # Tags, because a resumed run may be planned anew, and a parameter cannot change.
+        seen = {name: s.observed or s.planned for name, s in state.preflight.settings.items()}
+        tags = [RunTag(f"ftmagic.{name}", value) for name, value in seen.items() if value]
+        client.log_batch(self.run_id, tags=tags, synchronous=True)
+
+
+def _points(state: RunState) -> Iterator[tuple[str, float, int, int]]:
+    """Name, value, time and step. With the event's own time, a repeat is the very same row."""
+    for step in state.steps:
+        for name in _METRICS:
+            if (value := getattr(step, name)) is not None:
+                yield name, value, round(step.at * 1000), step.step
+    for point in state.held_out:
+        yield "eval_loss", point.loss, round(point.at * 1000), point.step
+
+
+def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in keys.items():
+        if isinstance(value, dict) and not prefix:
+            yield from _flat(value, f"{name}.")
+        elif value is not None:
+            items = value if isinstance(value, list) else [value]
+            words = (each.get("source", each) if isinstance(each, dict) else each for each in items)
+            yield prefix + name, shortened(scrubbed(", ".join(map(str, words))), _LONGEST_VALUE)

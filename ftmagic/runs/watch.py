@@ -1,0 +1,104 @@
+"""A run as it stands now, with a worker that has died shown as dead."""
+
+import platform
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ftmagic.checks.watchdog import notices
+from ftmagic.diagnosis.explain import diagnose
+from ftmagic.host.processes import living
+from ftmagic.host.scratch import put_away
+from ftmagic.recipe.trainer_keys import LESS_MEMORY
+from ftmagic.records.checkpoints import checkpoints_of
+from ftmagic.records.events import PULSE_SECONDS, Ended
+from ftmagic.records.findings import Finding
+from ftmagic.records.folder import EventWriter, RunFolder
+from ftmagic.records.history import History
+
+SILENCE_SECONDS = 4 * PULSE_SECONDS
+# From a kernel's request to its worker's start.
+_LAUNCH_SECONDS = 30
+_SIGKILL = 9
+_RESUME = "Run the cell again to go on from the last checkpoint."
+
+
+class Watch(History):
+    """`child` is the worker, where this process started it and so learns its exit code."""
+
+    def __init__(self, folder: RunFolder, child: subprocess.Popen[bytes] | None = None) -> None:
+        self._child, self._presumed = child, False
+        super().__init__(folder)
+        self.refresh()
+
+    @property
+    def is_here(self) -> bool:
+        return self.request.machine == platform.node()
+
+    @property
+    def went_silent(self) -> bool:
+        return self._presumed and not self.is_here and self.state.status == "failed"
+
+    def worker(self) -> psutil.Process | None:
+        known = self.attempt.worker() if self.is_here else None
+        is_ours = known and known.attempt == str(self.attempt.path.resolve())
+        return living(known) if known and is_ours else None
+
+    def refresh(self) -> None:
+        if self._presumed and not self.is_here:  # it may only have been slow to report
+            self.state.ended, self._presumed = None, False
+        self.catch_up()
+        if not self.state.ended and not self._is_alive():
+            attempt = self.attempt
+            self.catch_up()  # whatever it wrote just before it went
+            if not self.state.ended and self.attempt == attempt:
+                self._record_death()
+        self.state.notices = notices(self.state, time.time())
+
+    def _is_alive(self) -> bool:
+        if not self.is_here:
+            return time.time() - self.state.heard_at < SILENCE_SECONDS
+        if self.attempt.worker() is None:
+            is_recent = time.time() - self.request.at < _LAUNCH_SECONDS
+            return is_recent and living(self.request.kernel) is not None
+        return self.worker() is not None
+
+    def _record_death(self) -> None:
+        known = self.attempt.worker()
+        is_ours = self.is_here and (not known or known.attempt == str(self.attempt.path.resolve()))
+        log = put_away(Path(self.request.scratch), self.attempt.log) if is_ours else ""
+        with suppress(OSError):
+            log = log or self.attempt.log.read_text(encoding="utf-8")
+        is_child = self._child and known and self._child.pid == known.pid
+        code = self._child.wait() if self._child and is_child else None
+        whole = next((each for each in checkpoints_of(self.folder) if each.is_whole()), None)
+        is_asked = self.attempt.stop_requested
+        ended = Ended(
+            status="stopped" if is_asked else "failed",
+            failures=[] if is_asked else [_death(code, log)],
+            adapter=whole.path.relative_to(self.folder.path).as_posix() if whole else None,
+        )
+        self.state.apply(ended)
+        self._presumed = not is_child
+        if is_child:
+            with suppress(OSError):  # a full disk may be why it died
+                EventWriter(self.attempt).write([ended])
+
+
+def _death(exit_code: int | None, log: str) -> Finding:
+    """A worker that could not say why it ended."""
+    evidence = log[-3000:].strip()
+    if exit_code == -_SIGKILL:
+        message = "The worker was killed, which most often means that the host ran out of memory."
+        fix = f"{_RESUME} If it happens again: {LESS_MEMORY}"
+    elif "Traceback" in evidence and (known := diagnose(evidence, in_recipe=True)):
+        return known
+    elif exit_code is None:
+        message, fix = "The worker is gone: it was killed, or its machine stopped.", _RESUME
+    else:
+        message = f"The worker exited with code {exit_code} before it could report."
+        fix = "Its last output is in the evidence. `%finetune doctor` tries the installation."
+    return Finding(id="worker-failed", level="error", message=message, fix=fix, evidence=evidence)

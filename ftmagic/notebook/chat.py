@@ -30,9 +30,7 @@ class Chat:
     def note(self, trouble: str = "") -> Note:
         name = self._run.name
         rows = [("You" if t["role"] == "user" else name, t["content"]) for t in self._turns]
-        sentence = (
-            f"`%finetune chat {name} MESSAGE` goes on, and `%finetune chat {name}` starts anew."
-        )
+        sentence = f'`%finetune chat {name} "MESSAGE"` goes on; without one, it starts anew.'
         verdict = (
             Verdict("error", "Not sent", trouble) if trouble else Verdict("quiet", "Chat", sentence)
         )

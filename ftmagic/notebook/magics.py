@@ -4,6 +4,7 @@ import argparse
 import inspect
 import keyword
 import operator
+import re
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -53,8 +54,9 @@ class FinetuneMagics(Magics):
         `$name` is that notebook variable. `%%finetune explain` explains a pasted error.
         """
         __tracebackhide__ = True
-        if line.split()[:1] == ["explain"]:
-            return self._explain(f"{line.strip().removeprefix('explain')}\n{cell}")
+        command, _, rest = line.strip().partition(" ")
+        if command == "explain" or (command == "chat" and rest.strip()[:1] not in ("", "-")):
+            return self.finetune_line(f"{command} {rest} \n{cell}")
         arguments = read_cell_line(line)
         name = arguments.name
         if arguments.help:
@@ -80,7 +82,7 @@ class FinetuneMagics(Magics):
           runs [OUTPUT]      list the runs
           attach NAME        show a run as it goes, bind it, and complete its MLflow record
           stop NAME          save a checkpoint and stop
-          chat NAME [TEXT]   talk to a run's model
+          chat NAME ["TEXT"] talk to a run's model
           export NAME [FORMAT] [TO] [--name REGISTERED]
                              write it as adapter, merged (the default) or mlflow
         """
@@ -173,7 +175,9 @@ class FinetuneMagics(Magics):
         from ftmagic.notebook.chat import chat
 
         name, _, message = text.strip().partition(" ")
-        return chat(self._named(name or "run"), message.strip())
+        # IPython takes a line that ends in `?` for a call for help, so a question needs quotes.
+        quoted = re.fullmatch(r"([\"'])(.*)\1", message.strip(), re.DOTALL)
+        return chat(self._named(name or "run"), quoted[2] if quoted else message.strip())
 
     def _export(self, arguments: argparse.Namespace) -> Any:
         return self._named(arguments.run).export(

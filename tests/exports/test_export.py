@@ -138,8 +138,8 @@ def test_compare_and_chat(recipe, shell):
     assert run.compare(pd.DataFrame(colour_rows())).tuned_exact.all()
 
     shell.push({"run": run})
-    shell.run_cell("%finetune chat run sky?")
-    said = shell.run_cell("%finetune chat run and what's the snow's?").result.table.rows
+    shell.run_cell('%finetune chat run "sky?"')
+    said = shell.run_cell("%%finetune chat run\nand what's the snow's?").result.table.rows
     assert (len(said), said[1]) == (4, ("run", "blue as can be"))
 
     from ftmagic.notebook.chat import Chat, chat_box

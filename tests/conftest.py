@@ -1,7 +1,9 @@
+import gc
 import os
 import shutil
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -85,6 +87,9 @@ def shell():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    import_module("ftmagic.training.worker")
+    gc.collect()
+    gc.freeze()  # trainers collect often, which otherwise takes most of a tiny run's time
     return make_model(tmp_path_factory.mktemp("tiny-llama"))
 
 

@@ -1,5 +1,6 @@
 """A run that is followed from here: shown in a view, and fed to MLflow."""
 
+from ftmagic.host.runtime import current_shell
 from ftmagic.records.events import RunState
 from ftmagic.runs.follow import ask_to_stop, follow
 from ftmagic.runs.tracking import Tracker, wants_tracking
@@ -27,7 +28,8 @@ class Tracked:
     def leave(self, view: LiveView) -> None:
         """Go on in the background."""
         view.folder = self.watch.folder.path
-        self.track()
+        if current_shell():  # a script may exit in the middle of a write; `wait` catches up
+            self.track()
         view.leave(self.watch.state)
 
     def follow(self, view: LiveView, *, interrupt_stops: bool) -> bool:

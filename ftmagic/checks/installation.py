@@ -62,7 +62,7 @@ def loaded_is_installed(host: Host, installation: Installation | None = None) ->
         yield found("ok", "The libraries that are loaded are those on disk.")
 
 
-@check("old-torchao")
+@check("old-torchao", "trainer", "host")
 def torchao_suits_peft(host: Host) -> Findings:
     """Whether the host's torchao is older than PEFT accepts, as Colab's and Kaggle's is."""
     torchao, peft = host.versions.get("torchao"), host.versions.get("peft")

@@ -1,10 +1,10 @@
 """`model: $run`: a new run that starts from another's adapter."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from ftmagic.recipe.mistakes import locate, mistake
+from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, join_keys, lines_of
 from ftmagic.records.errors import RecipeError
 from ftmagic.records.files import digest_of
@@ -25,8 +25,7 @@ class Parent:
 
 def resolve_parent(recipe: Recipe) -> tuple[Recipe, Parent | None]:
     """Where `model` is a run: the recipe with that run's base in its place."""
-    folder = RunFolder(Path(recipe.model).expanduser().absolute())
-    if not os.path.isfile(folder.path / "run.json"):  # noqa: PTH113  # any name is no such file
+    if not (path := model_folder(recipe.model)) or not (folder := RunFolder(Path(path))).exists:
         return recipe, None
     watch = Watch(folder)
     earlier, state = join_keys(watch.manifest.experiment, watch.request.execution), watch.state
@@ -35,15 +34,15 @@ def resolve_parent(recipe: Recipe) -> tuple[Recipe, Parent | None]:
         for key in _FIXED
         if key in recipe.model_fields_set and getattr(recipe, key) != getattr(earlier, key)
     ]
-    if not (state.ended and state.ended.adapter and state.trained and state.trained.model):
+    saved, base = state.ended and state.ended.adapter, state.trained and state.trained.model
+    if not (saved and base):
         cause = f"The run in `model` has no adapter to continue from: its status is {state.status}."
         mistakes.append(mistake("model", cause, "Wait for it, or run its cell again."))
-    if mistakes:
+    if mistakes or not (saved and base):
         raise RecipeError.of(locate(mistakes, lines_of(recipe)))
-    assert state.ended and state.ended.adapter and state.trained and state.trained.model  # noqa: PT018
     keys = {key: getattr(earlier, key) for key in _INHERITED if key not in recipe.model_fields_set}
-    keys |= {"model": earlier.model, "revision": state.trained.model.commit}
-    adapter = folder.path / state.ended.adapter
+    keys |= {"model": earlier.model, "revision": base.commit}
+    adapter = folder.path / saved
     start = Start(
         run=f"{state.name}/{folder.path.name}",
         digest=digest_of(adapter / "adapter_model.safetensors"),

@@ -9,8 +9,6 @@ from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, split_keys
 from ftmagic.records.folder import Start
 
-# These say where the rows came from. The rows themselves stand in for them.
-_ABOUT_SOURCES = ("data", "columns")
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".py")
 # Reading a whole model would take minutes on a mount. Any tuning changes weights all over.
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
@@ -23,17 +21,17 @@ def experiment_of(recipe: Recipe) -> dict[str, Any]:
 
 def fingerprint(recipe: Recipe, rows_digest: str, start: Start | None) -> str:
     # Keys at their default are left out, so that a release which adds one finds older runs.
-    defaults = split_keys(Recipe(model="unused", data="unused"))[0]
-    keys = {
-        name: value
-        for name, value in experiment_of(recipe).items()
-        if name not in _ABOUT_SOURCES and value != defaults[name]
-    }
-    if recipe.eval_sources:
-        del keys["eval_data"]
+    experiment, stated = (
+        experiment_of(recipe),
+        recipe.model_dump(mode="json", exclude_defaults=True),
+    )
+    # These say where the rows came from. The rows themselves stand in for them.
+    about_sources = {"data", "columns", *(["eval_data"] if recipe.eval_sources else [])}
+    keys = {name: stated[name] for name in (stated.keys() & experiment.keys()) - about_sources}
+    keys |= {name: experiment[name] for name in ("model", "trainer")}
     folder = model_folder(recipe.model)
     parts = [keys, rows_digest, folder and _folder_digest(Path(folder)), start and start.digest]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def _folder_digest(folder: Path) -> str:

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.util import find_spec
 
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
@@ -43,11 +42,11 @@ class Tracker:
     @classmethod
     def of(cls, folder: RunFolder, render: Callable[[RunState], str]) -> "Tracker":
         """One for each run and store, so that attaching twice does not write twice."""
-        if not find_spec("mlflow"):
-            (tracker := cls(folder, render)).problem = "MLflow is not installed."
+        try:
+            import mlflow
+        except Exception as error:
+            (tracker := cls(folder, render)).problem = f"`import mlflow` fails: {error}"
             return tracker
-        import mlflow
-
         tracker = _trackers.setdefault((folder, mlflow.get_tracking_uri()), cls(folder, render))
         if not (tracker._thread and tracker._thread.is_alive()):
             # The user's open run is known only to the thread that opened it.

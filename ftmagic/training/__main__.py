@@ -1,5 +1,6 @@
 """`python -m ftmagic.training ATTEMPT` is the worker process."""
 
+import gc
 import os
 import signal
 import sys
@@ -18,4 +19,5 @@ signal.signal(signal.SIGTERM, lambda *_: setattr(journal, "terminated", True))
 
 from ftmagic.training.worker import work  # noqa: E402
 
+gc.freeze()  # the trainer collects often, and would go through every imported object each time
 work(journal)

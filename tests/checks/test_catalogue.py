@@ -110,7 +110,6 @@ CASES = [
     ("folklore-variables", "warning", {}, {"host": {"folklore_variables": ["ACCELERATE_USE_DDP"]}}),
     ("version-mismatch", "warning", {}, {"host": {"versions": {"trl": "0.24.0"}}}),
     ("version-mismatch", "warning", {}, {"host": {"versions": {"transformers": "6.0.0rc1"}}}),
-    ("old-torchao", "warning", {}, {"host": {"versions": {"torchao": "0.10.0", "peft": "0.22.0"}}}),
     ("ephemeral-output", "warning", {}, {"host": COLAB, "storage": {"lasting": False}}),
     ("output-unwritable", "error", {}, {"storage": {"refuses": "write"}}),
     ("output-unwritable", "warning", {}, {"storage": {"free_bytes": GIB // 2}}),
@@ -229,6 +228,7 @@ SMALL_CACHE = STORAGE.model_copy(update={"free_bytes": GIB})
 HOST_CASES = [
     ("notebook-install-broken", "warning", {"host": STALE}),
     ("notebook-install-broken", "error", {"installation": {"import_errors": {"peft": "broken"}}}),
+    ("old-torchao", "warning", {"host": {"versions": {"torchao": "0.10.0", "peft": "0.22.0"}}}),
     ("driver-too-old", "error", {"host": {"driver": "470.82.01"}}),
     ("4bit-product-wrong", "error", {"installation": {"product_error": 1.0}}),
     ("4bit-product-wrong", "error", {"installation": {"product_failure": "no kernel image"}}),

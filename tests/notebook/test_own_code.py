@@ -84,8 +84,12 @@ def test_the_line_on_top_of_a_script_that_has_yet_to_import(tiny_model, monkeypa
         f"%%finetune report --python\n{script}",
         "print(dict(os.environ) == before, report.settings['distribution'].observed)",
         GUARDED + "\n!echo shell escapes work\n1 / 0",
+        "import gc, torch, weakref\ndef fail(model):\n    global held\n"
+        "    held = weakref.ref(model)\n    1 / 0\nfail(torch.nn.Linear(9, 9))",
+        "gc.collect()\nprint(held() is None)\n%finetune free\nprint(held() is None)",
     ]
-    _, training, after, failing = execute(cells, allow_errors=True).cells
+    _, training, after, failing, _, freed = execute(cells, allow_errors=True).cells
+    assert shown(freed).split() == ["False", "True"]
     assert "imported early: False" in shown(training)
     assert shown(after) == "True one process\n"
     assert "shell escapes work" in shown(failing)

@@ -1,6 +1,7 @@
 """Workers forked from a server that has imported the stack once, and faults to put into them."""
 
 import errno
+import gc
 import multiprocessing
 import os
 import shutil
@@ -43,6 +44,7 @@ def _work(attempt, scratch, environ, faults):
     from ftmagic.training.journal import Journal
     from ftmagic.training.worker import work
 
+    gc.freeze()
     os.environ.update(environ)
     with log_in(scratch).open("wb") as log:
         os.dup2(log.fileno(), 1)

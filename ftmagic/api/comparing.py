@@ -12,6 +12,7 @@ from ftmagic.data.rows import SourceRows
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.wording import counted
+from ftmagic.views.live import working
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
 from ftmagic.views.table import Table
@@ -38,13 +39,14 @@ def compare(run: Run, data: Any, limit: int) -> pd.DataFrame:
     if limit < 1:
         raise FtmagicError("`limit` must be 1 or more.", "Leave it out for the default.")
     questions, origin = _questions(run, data, limit)
-    tuned = tuned_model(run)
-    if data is None:
-        questions = [each for each in questions if tuned.can_answer(each.prompt, each.tools)]
-    prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
-    after = tuned.generate(prompts, None, tools)
-    with tuned.model.disable_adapter():
-        before = tuned.generate(prompts, None, tools)
+    with working("Comparing", f"Asking both models {counted(len(questions), 'question')}…"):
+        tuned = tuned_model(run)
+        if data is None:
+            questions = [each for each in questions if tuned.can_answer(each.prompt, each.tools)]
+        prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
+        after = tuned.generate(prompts, None, tools)
+        with tuned.model.disable_adapter():
+            before = tuned.generate(prompts, None, tools)
     references = [each.reference for each in questions]
     frame = Comparison(
         {

@@ -14,6 +14,7 @@ from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import copy_once, files_under
 from ftmagic.records.wording import code, did_you_mean, size
+from ftmagic.views.live import working
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
 
@@ -80,8 +81,17 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
     if format == "mlflow" and name is None and isinstance(to, str) and _is_a_name(to):
         to, name = None, to
     _refuse_bad_arguments(format, name)
-    adapter, state = run.adapter, run._state
+    run.adapter  # noqa: B018  # which says why, if there is none
     destination = _destination(run, format, to)
+    outcome = _write(run, format, destination)
+    is_logged = format == "mlflow" and (name is not None or to is None)
+    uri = _log_and_register(run, destination, name) if is_logged else None
+    return Export(format, destination, *outcome, uri)
+
+
+@working("Exporting", "Writing the model, then loading it again to compare…")
+def _write(run: Run, format: str, destination: Path) -> tuple[int, int, float, float]:
+    adapter, state = run.adapter, run._state
     assert state.trained
     assert state.trained.data
     questions, _ = questions_of_run(run._tracked.watch.folder, state.trained.data, _PROMPTS_TRIED)
@@ -102,9 +112,7 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
             f"It is made in `{tempfile.gettempdir()}` first, so both places need room.",
             id="output-unwritable",
         ) from None
-    is_logged = format == "mlflow" and (name is not None or to is None)
-    uri = _log_and_register(run, destination, name) if is_logged else None
-    return Export(format, destination, *outcome, uri)
+    return outcome
 
 
 def _is_a_name(text: str) -> bool:

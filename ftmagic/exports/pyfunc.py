@@ -1,10 +1,15 @@
 """A merged model, packed as an MLflow model with a signature."""
 
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ftmagic.data.chat import opening_ids
+from ftmagic.host.environ import restored_environment
 from ftmagic.training.inference import BATCH_PROMPTS, Tuned
 
 _REQUIREMENTS = ("torch", "transformers", "jinja2", "pandas")
@@ -27,6 +32,16 @@ def serving_settings(tuned: Tuned, dtype: str, trust_remote_code: bool) -> dict[
     }
 
 
+@contextmanager
+def quiet_mlflow() -> Iterator[None]:
+    """Without its advice on signatures, which the model has, and its bar for a local copy."""
+    with restored_environment(), warnings.catch_warnings():
+        os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
+        warnings.filterwarnings("ignore", category=UserWarning, module="mlflow")
+        yield
+
+
+@quiet_mlflow()
 def save_pyfunc(merged: Path, settings: dict[str, Any], folder: Path) -> None:
     import mlflow
     from mlflow.models import ModelSignature

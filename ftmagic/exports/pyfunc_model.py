@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 class TunedModel(mlflow.pyfunc.PythonModel):
+    _skip_type_hint_validation = True  # the model is saved with a signature of its own
+
     def load_context(self, context: Any) -> None:
         folder, self.settings = context.artifacts["model"], context.model_config
         trust = {"trust_remote_code": self.settings["trust_remote_code"]}
@@ -22,8 +24,7 @@ class TunedModel(mlflow.pyfunc.PythonModel):
             folder, dtype="auto" if is_native else torch.float32, **trust
         ).to("cuda" if has_gpu else "cpu")
 
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
-        # Without annotations: MLflow would make a second signature of them.
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> list[str]:
         prompts = [self.text_of(str(each)) for each in pd.DataFrame(model_input).iloc[:, 0]]
         most, rows = (params or {}).get("max_new_tokens"), self.settings["batch_size"]
         batches = (prompts[start : start + rows] for start in range(0, len(prompts), rows))

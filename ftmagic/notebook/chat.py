@@ -3,8 +3,8 @@
 from typing import Any
 
 from ftmagic.api.run import Run
-from ftmagic.host.runtime import current_shell
 from ftmagic.records.errors import FtmagicError
+from ftmagic.views.live import has_front_end
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
 from ftmagic.views.table import Table
@@ -44,8 +44,7 @@ def chat(run: Run, message: str) -> Any:
         conversation.say(message)
         return conversation.note()
     conversation.clear()
-    has_widgets = getattr(current_shell(), "kernel", None) is not None
-    return chat_box(conversation) if has_widgets else conversation.note()
+    return chat_box(conversation) if has_front_end() else conversation.note()
 
 
 def chat_box(conversation: Chat) -> Any:

@@ -2,13 +2,16 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from ftmagic.host.runtime import current_shell
 from ftmagic.records.events import RunState
 from ftmagic.views.html import panel_html, progress_html
-from ftmagic.views.panel import build_panel
+from ftmagic.views.note import Note
+from ftmagic.views.panel import Verdict, build_panel
 from ftmagic.views.progress import build_progress
 from ftmagic.views.text import panel_text, progress_line, progress_text, verdict_text
 
@@ -136,8 +139,29 @@ class TerminalView(LiveView):
             print(f"\n{panel_text(build_panel(state))}\n", file=self._results, flush=True)
 
 
-def view_for_here(variable: str | None, keeps_panel: bool) -> LiveView:
+@contextmanager
+def working(word: str, sentence: str) -> Iterator[None]:
+    """For what takes a while in this process, and has no steps to count."""
+    note = Note(Verdict("busy", word, sentence))
+    if not has_front_end():
+        print(note, file=sys.stderr, flush=True)
+        yield
+        return
+    from IPython.display import display
+
+    handle = display(note, display_id=True)
+    try:
+        yield
+    finally:
+        handle.update(_NOTHING, raw=True)
+
+
+def has_front_end() -> bool:
     # Not by the class's name, which is another on Databricks and on Colab.
-    if getattr(current_shell(), "kernel", None) is not None:
+    return getattr(current_shell(), "kernel", None) is not None
+
+
+def view_for_here(variable: str | None, keeps_panel: bool) -> LiveView:
+    if has_front_end():
         return NotebookView(variable, keeps_panel)
     return TerminalView(variable if current_shell() else None, keeps_panel, sys.stdout)

@@ -77,8 +77,7 @@ def _verdict(state: RunState) -> Verdict:
 def _remarks(state: RunState) -> list[tuple[str, str]]:
     remarks = [("Warning", notice.message) for notice in state.notices]
     if state.was_found:
-        did = "finished this run before" if state.ended else "has this run under way"
-        remarks.append(("Not new", f"This recipe {did}. `--fresh` starts another."))
+        remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
     if state.began_after:
         remarks.append(("Resumed", f"after update {state.began_after:,}"))
     if state.saved_step and state.status != "finished":

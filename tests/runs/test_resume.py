@@ -234,7 +234,7 @@ class TestWhichRunARecipeHas:
         capsys.readouterr()
         again = ftmagic.train(recipe(data="rows.jsonl", epochs=3, checkpointing="on", save_every=9))
         assert (again.path, files()) == (first.path, before)
-        assert "finished this run before" in capsys.readouterr().out
+        assert "had this run already" in capsys.readouterr().out
 
     def test_a_change_or_fresh_gives_a_new_one(self, recipe, tiny_model):
         model = shutil.copytree(tiny_model, Path("model"))

@@ -101,14 +101,23 @@ def _add_run_commands(commands: Any) -> None:
     attach = commands.add_parser("attach", help="follow a run, and complete its MLflow record")
     attach.set_defaults(action=lambda asked: follow_run(open_run(asked.run), keeps_panel=True))
     stop = commands.add_parser("stop", help="save a checkpoint and stop a run")
-    stop.set_defaults(action=lambda arguments: open_run(arguments.run).stop())
+    stop.set_defaults(action=_stop)
     export = commands.add_parser("export", help="write a run's model for use elsewhere")
     export.set_defaults(action=_export)
     for command in (attach, stop, export):
         command.add_argument("run", help="a run's name or folder")
     export.add_argument("format", choices=FORMATS)
-    export.add_argument("to", nargs="?", help="a new folder (default: in the run's)")
+    export.add_argument(
+        "to", nargs="?", help="a new folder; for mlflow, ./FOLDER or a name to register"
+    )
     export.add_argument("--name", help="register an MLflow model under this name")
+
+
+def _stop(arguments: argparse.Namespace) -> None:
+    run = open_run(arguments.run)
+    if run.status != "running":
+        print(f"{run.name}/{run.path.name} is not running: it has {run.status}.")
+    run.stop()
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -1,14 +1,17 @@
 """`run.compare()`: did it work?"""
 
+import sys
 from itertools import islice
 from statistics import median
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ftmagic.api.run import Run, tuned_model
 from ftmagic.data.questions import Question, questions_in, questions_of_run
 from ftmagic.data.rows import SourceRows
+from ftmagic.recipe.places import matching_paths
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.wording import counted
@@ -25,20 +28,25 @@ _ROWS_SHOWN = 20
 class Comparison(pd.DataFrame):
     """`attrs` has the held-out losses and the shares of exact matches. Slices are plain frames."""
 
-    _metadata = ["note"]
+    _metadata = ["note", "as_made"]
     note: Note
+    as_made: pd.DataFrame
+
+    @property
+    def _shown(self) -> Any:
+        return self.note if self.equals(self.as_made) else pd.DataFrame(self)
 
     def __repr__(self) -> str:
-        return repr(self.note)
+        return repr(self._shown)
 
-    def _repr_html_(self) -> str:
-        return self.note._repr_html_()
+    def _repr_html_(self) -> Any:
+        return self._shown._repr_html_()
 
 
-def compare(run: Run, data: Any, limit: int) -> pd.DataFrame:
-    if limit < 1:
-        raise FtmagicError("`limit` must be 1 or more.", "Leave it out for the default.")
-    questions, origin = _questions(run, data, limit)
+def compare(run: Run, data: Any, limit: int | None) -> pd.DataFrame:
+    if limit is not None and limit < 1:
+        raise FtmagicError("`limit` must be 1 or more.", "For every row, give `None`.")
+    questions, origin = _questions(run, data, limit or sys.maxsize)
     with working("Comparing", f"Asking both models {counted(len(questions), 'question')}…"):
         tuned = tuned_model(run)
         if data is None:
@@ -58,9 +66,9 @@ def compare(run: Run, data: Any, limit: int) -> pd.DataFrame:
     )
     known = [each.strip() for each in references if each is not None]
     rows = []
-    if len(points := run._state.held_out) > 1:
-        frame.attrs["held_out_loss"] = {"base": points[0].loss, "tuned": points[-1].loss}
-        rows.append(("Held-out loss", f"{points[0].loss:.3f} before, {points[-1].loss:.3f} after"))
+    if losses := run._state.held_out_change:
+        frame.attrs["held_out_loss"] = {"before": losses[0], "after": losses[1]}
+        rows.append(("Held-out loss", f"{losses[0]:.3f} before this run, {losses[1]:.3f} after"))
     if known and median(map(len, known)) <= _SHORT_CHARACTERS:
         for side in ("base", "tuned"):
             pairs = zip(frame[side], references, strict=True)
@@ -70,6 +78,7 @@ def compare(run: Run, data: Any, limit: int) -> pd.DataFrame:
         shares = f"{right['base']} of {len(known)} before, {right['tuned']} of {len(known)} after"
         rows.append(("Exactly right", shares))
     verdict = Verdict("fixed", "Compared", f"{counted(len(frame), origin[0])}{origin[1]}.")
+    frame.as_made = frame.copy()
     frame.note = Note(verdict, rows=rows, table=_table(frame, bool(known)))
     return frame
 
@@ -83,9 +92,8 @@ def _questions(run: Run, data: Any, limit: int) -> tuple[list[Question], tuple[s
         questions, is_held_out = questions_of_run(run._tracked.watch.folder, facts.data, limit)
         flattering = ("training row", ", because none is held out. They flatter the tuned model")
         return questions, ("held-out row", "") if is_held_out else flattering
-    items = data.tolist() if isinstance(data, pd.Series) else data
-    if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
-        return [Question(text) for text in items[:limit]], ("prompt", "")
+    if (prompts := _as_prompts(data)) is not None:
+        return [Question(prompt) for prompt in prompts[:limit]], ("prompt", "")
     trained = run._recipe
     columns = trained.data[0].columns or trained.columns
     recipe = Recipe(model="unused", data=data, columns=columns, hub_endpoint=trained.hub_endpoint)
@@ -93,10 +101,22 @@ def _questions(run: Run, data: Any, limit: int) -> tuple[list[Question], tuple[s
     return questions_in(islice(rows, limit)), ("row", "")
 
 
+def _as_prompts(data: Any) -> list[Any] | None:
+    """What `generate` would take, as against a source of rows."""
+    if isinstance(data, str):
+        return [data] if " " in data and not matching_paths(data) else None
+    is_column = isinstance(data, pd.Series | np.ndarray)
+    items = data.tolist() if is_column else data
+    is_listed = isinstance(items, list | tuple) and all(isinstance(i, str | list) for i in items)
+    return list(items) if is_column or is_listed else None
+
+
 def _table(frame: pd.DataFrame, has_references: bool) -> Table:
     def cell(row: Any, name: str) -> str:
         is_exact = row.get(f"{name}_exact")
-        return ("" if is_exact is None else "✓ " if is_exact else "✗ ") + (row[name] or "")
+        return ("" if is_exact is None else "✓\u00a0" if is_exact else "✗\u00a0") + (
+            row[name] or ""
+        )
 
     names = ["prompt", "base", "tuned", *(["reference"] if has_references else [])]
     shown = frame.head(_ROWS_SHOWN).fillna("").to_dict("records")

@@ -26,6 +26,7 @@ _PROMPTS_TRIED = 8
 class Export:
     """It can stand wherever a path can."""
 
+    run: str
     format: str
     path: Path
     prompts: int
@@ -60,6 +61,7 @@ class Export:
         }
         total = size(sum(path.stat().st_size for path in files_under(self.path)))
         rows = [
+            ("Run", f"`{self.run}`"),
             ("Path", f"`{self.path}` ({total})"),
             ("Logits", logits),
             ("Load", f"`{loading[self.format]}`"),
@@ -86,7 +88,7 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
     outcome = _write(run, format, destination)
     is_logged = format == "mlflow" and (name is not None or to is None)
     uri = _log_and_register(run, destination, name) if is_logged else None
-    return Export(format, destination, *outcome, uri)
+    return Export(run._tracked.watch.folder.label, format, destination, *outcome, uri)
 
 
 @working("Exporting", "Writing the model, then loading it again to compare…")

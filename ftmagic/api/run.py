@@ -12,8 +12,10 @@ from ftmagic.checks.registry import crashes
 from ftmagic.recipe.schema import Recipe, join_keys
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState, Status, Step
+from ftmagic.records.folder import ADAPTER_WEIGHTS
 from ftmagic.records.wording import counted
 from ftmagic.runs.follow import ask_to_stop
+from ftmagic.runs.identity import refuse_another_base
 from ftmagic.runs.index import find_run
 from ftmagic.views.html import progress_html
 from ftmagic.views.live import view_for_here
@@ -69,6 +71,9 @@ class Run:
         if not state.ended.adapter:
             message = f"The run `{self.name}` has no adapter, because it {state.status}."
             raise FtmagicError(message, "Its `report` says why. Run the cell again.")
+        if not (self.path / state.ended.adapter / ADAPTER_WEIGHTS).exists():
+            message = f"The adapter of the run `{self.name}` has been removed from `{self.path}`."
+            raise FtmagicError(message, "Put it back, or run the cell again.")
         return self.path / state.ended.adapter
 
     @property
@@ -119,7 +124,7 @@ class Run:
         answers = tuned_model(self).generate(listed, max_new_tokens)
         return answers[0] if isinstance(prompts, str) else answers
 
-    def compare(self, data: Any = None, *, limit: int = 20) -> "pd.DataFrame":
+    def compare(self, data: Any = None, *, limit: int | None = 20) -> "pd.DataFrame":
         """The base's, the tuned and the reference answers side by side, with exact matches.
 
         `data` is a source as in a recipe, or a list of prompts. The default is the held-out rows.
@@ -187,6 +192,7 @@ def tuned_model(run: Run) -> "Tuned":
     if (adapter := run.adapter) not in _held:
         from ftmagic.training.inference import load_tuned
 
+        refuse_another_base(run._tracked.watch.manifest)
         release_held_model()
         facts = run._state.trained
         assert facts

@@ -26,8 +26,7 @@ def model_card(format: str, recipe: Recipe, state: RunState, manifest: Manifest)
     header = {"library_name": "peft" if format == "adapter" else "transformers"}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
     stored = "NF4 with double quantization" if facts.plan.quantization == "4bit" else "unquantized"
-    done = state.saved_step if state.status != "finished" else facts.plan.updates
-    losses = [point.loss for point in state.held_out]
+    done, losses = state.adapter_step, state.held_out_change
     versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
     commit = f" at `{facts.model.commit}`" if facts.model.commit else ""
     lines = [
@@ -37,7 +36,7 @@ def model_card(format: str, recipe: Recipe, state: RunState, manifest: Manifest)
         f"LoRA on {counted(facts.data.rows, 'row')} for {done:,} of "
         f"{counted(facts.plan.updates, 'update')}. The base's licence applies.",
         f"It continues the run `{manifest.start.run}`." if manifest.start else "",
-        f"The held-out loss went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses[1:] else "",
+        f"The held-out loss went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses else "",
         "## Use",
         _LOADING[format].format(base=f"{stored}, computing in {facts.plan.precision}"),
         "The tokenizer has the chat template, and `generation_config.json` the stop tokens.",

@@ -30,6 +30,11 @@ def merged_copy(tuned: Any, dtype: torch.dtype) -> Any:
                 weight += module.get_delta_weight("default")
                 base.set_submodule(name, layer)
             folded[name] = weight.to("cpu", dtype)
+    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    if hasattr(embeddings, "base_layer") and head.weight is embeddings.base_layer.weight:
+        # The adapter changes what is read, and must not land in the head too.
+        head.weight = torch.nn.Parameter(head.weight.clone())
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
     # What is left is not quantized, and PEFT merges that exactly.
     base = tuned.merge_and_unload()
 

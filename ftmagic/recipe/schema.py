@@ -19,7 +19,7 @@ from ftmagic.recipe.mistakes import explain, key_of, locate
 from ftmagic.recipe.parser import parse, read_recipe_file
 from ftmagic.recipe.places import missing_places
 from ftmagic.recipe.sources import Columns, HeldOut, Section, Source, Sources
-from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, without_secrets
+from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS, without_secrets
 from ftmagic.recipe.values import (
     OFF_WORDS,
     ON_WORDS,
@@ -311,7 +311,8 @@ def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
         is_experiment = key_of(Recipe.model_fields[name]).kind == "experiment"
         (experiment if is_experiment else execution)[name] = value
     fields = experiment["trainer"]
-    execution["trainer"] = {name: fields.pop(name) for name in EXECUTION_FIELDS if name in fields}
+    names = (name for name in (*EXECUTION_FIELDS, *INERT_FIELDS) if name in fields)
+    execution["trainer"] = {name: fields.pop(name) for name in names}
     return experiment, execution
 
 

@@ -45,19 +45,27 @@ def checkpoints_of(run: RunFolder) -> list[Checkpoint]:
     return sorted(map(Checkpoint, paths), key=lambda each: (each.step, each.path), reverse=True)
 
 
-def publish(staged: Path, attempt: Attempt, step: int) -> Checkpoint:
-    """Copy a checkpoint from local disk, and only then prune the older ones."""
-    checkpoint = Checkpoint(attempt.path / "checkpoints" / f"{step:06d}")
+def copy_whole(staged: Path, destination: Path) -> Checkpoint:
+    """From local disk, with the list of files last. The finished adapter is copied so too."""
+    checkpoint = Checkpoint(destination)
     listed = {
         path.relative_to(staged).as_posix(): (path.stat().st_size, digest_of(path))
         for path in files_under(staged)
     }
     try:
-        copy_once(staged, checkpoint.path)
-        write_once(checkpoint.path / _LIST, _SIZES_AND_DIGESTS.dump_json(listed, indent=1))
+        copy_once(staged, destination)
+        write_once(
+            destination / _LIST, _SIZES_AND_DIGESTS.dump_json(listed, indent=1), durably=True
+        )
     except OSError:
         checkpoint.remove()  # on a full disk, that makes room to say so
         raise
+    return checkpoint
+
+
+def publish(staged: Path, attempt: Attempt, step: int) -> Checkpoint:
+    """Only once the new one is whole are the older ones pruned."""
+    checkpoint = copy_whole(staged, attempt.path / "checkpoints" / f"{step:06d}")
     every = checkpoints_of(attempt.run)
     kept = [each for each in every if each.step <= step and each.is_whole()][:KEPT]
     for each in every:

@@ -158,6 +158,19 @@ class RunState:
         return self.ended.status if self.ended else "running"
 
     @property
+    def adapter_step(self) -> int:
+        """The update after which the run's adapter, or its last checkpoint, was saved."""
+        name = ((self.ended and self.ended.adapter) or "").rpartition("/")[2]
+        return int(name) if name.isdecimal() else len(self.steps)
+
+    @property
+    def held_out_change(self) -> tuple[float, float] | None:
+        """Before the first update, and with that adapter; where both were scored."""
+        losses = {point.step: point.loss for point in self.held_out}
+        before, after = losses.get(0), losses.get(self.adapter_step)
+        return None if before is None or after is None else (before, after)
+
+    @property
     def training_began(self) -> bool:
         return self.began_after is not None
 

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-def write_once(path: Path, content: bytes) -> None:
+def write_once(path: Path, content: bytes, *, durably: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as file:
         file.write(content)
+        if durably:
+            _reach_the_disk(file)
 
 
 def copy_once(source: Path, destination: Path) -> None:

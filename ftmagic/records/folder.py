@@ -19,6 +19,7 @@ from ftmagic.records.events import Event, Goal, Preflight
 from ftmagic.records.files import write_once
 
 FORMAT_VERSION = 1
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _EVENTS = TypeAdapter(list[Event], config={"ser_json_inf_nan": "strings"})
 
@@ -41,6 +42,8 @@ class Manifest(Record):
     ftmagic_version: str
     experiment: dict[str, Any]
     """The recipe's keys that change what is learnt."""
+    model_digest: str | None = None
+    """Of a model in a folder."""
     start: Start | None = None
 
 
@@ -85,6 +88,10 @@ class RunFolder:
     @property
     def starting_adapter(self) -> Path:
         return self.path / "start"
+
+    @property
+    def label(self) -> str:
+        return f"{self.path.parent.name}/{self.path.name}"
 
     @property
     def exists(self) -> bool:

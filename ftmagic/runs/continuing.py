@@ -8,7 +8,8 @@ from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, join_keys, lines_of
 from ftmagic.records.errors import RecipeError
 from ftmagic.records.files import digest_of
-from ftmagic.records.folder import RunFolder, Start
+from ftmagic.records.folder import ADAPTER_WEIGHTS, RunFolder, Start
+from ftmagic.runs.identity import fingerprint, refuse_another_base
 from ftmagic.runs.watch import Watch
 
 # The adapter fits only the base that it was trained on, and keeps its shape.
@@ -17,34 +18,40 @@ _INHERITED = (*_FIXED, "hub_endpoint", "trust_remote_code")
 
 
 @dataclass(frozen=True)
-class Parent:
-    watch: Watch
+class StartingPoint:
     adapter: Path
     start: Start
 
 
-def resolve_parent(recipe: Recipe) -> tuple[Recipe, Parent | None]:
+def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
     """Where `model` is a run: the recipe with that run's base in its place."""
     if not (path := model_folder(recipe.model)) or not (folder := RunFolder(Path(path))).exists:
         return recipe, None
     watch = Watch(folder)
-    earlier, state = join_keys(watch.manifest.experiment, watch.request.execution), watch.state
-    mistakes = [
+    earlier = join_keys(watch.manifest.experiment, watch.request.execution)
+    if mistakes := [
         mistake(key, f"`{key}` differs from that of the run in `model`.", "Remove it.")
         for key in _FIXED
         if key in recipe.model_fields_set and getattr(recipe, key) != getattr(earlier, key)
-    ]
-    saved, base = state.ended and state.ended.adapter, state.trained and state.trained.model
-    if not (saved and base):
-        cause = f"The run in `model` has no adapter to continue from: its status is {state.status}."
-        mistakes.append(mistake("model", cause, "Wait for it, or run its cell again."))
-    if mistakes or not (saved and base):
+    ]:
         raise RecipeError.of(locate(mistakes, lines_of(recipe)))
+    refuse_another_base(watch.manifest)
+    base = watch.state.trained and watch.state.trained.model
     keys = {key: getattr(earlier, key) for key in _INHERITED if key not in recipe.model_fields_set}
-    keys |= {"model": earlier.model, "revision": base.commit}
-    adapter = folder.path / saved
-    start = Start(
-        run=f"{state.name}/{folder.path.name}",
-        digest=digest_of(adapter / "adapter_model.safetensors"),
-    )
-    return recipe.model_copy(update=keys), Parent(watch, adapter, start)
+    keys |= {"model": earlier.model, "revision": base.commit if base else earlier.revision}
+    return recipe.model_copy(update=keys), watch
+
+
+def starting_point(parent: Watch, recipe: Recipe, name: str, rows_digest: str) -> StartingPoint:
+    made, state = parent.manifest, parent.state
+    # A cell with `model: $run` binds `run` anew, so on a rerun it names its own result.
+    is_own = (made.name, made.fingerprint) == (name, fingerprint(recipe, rows_digest, made.start))
+    if made.start and is_own:
+        return StartingPoint(parent.folder.starting_adapter, made.start)
+    saved = state.ended and state.ended.adapter
+    if not saved or not (weights := parent.folder.path / saved / ADAPTER_WEIGHTS).exists():
+        cause = f"The run in `model` has no adapter to continue from: its status is {state.status}."
+        problem = mistake("model", cause, "Wait for it, or run the cell that made it again.")
+        raise RecipeError.of(locate([problem], lines_of(recipe)))
+    start = Start(run=parent.folder.label, digest=digest_of(weights))
+    return StartingPoint(weights.parent, start)

@@ -7,7 +7,8 @@ from typing import Any
 
 from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, split_keys
-from ftmagic.records.folder import Start
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.folder import Manifest, Start
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".py")
 # Reading a whole model would take minutes on a mount. Any tuning changes weights all over.
@@ -29,14 +30,26 @@ def fingerprint(recipe: Recipe, rows_digest: str, start: Start | None) -> str:
     about_sources = {"data", "columns", *(["eval_data"] if recipe.eval_sources else [])}
     keys = {name: stated[name] for name in (stated.keys() & experiment.keys()) - about_sources}
     keys |= {name: experiment[name] for name in ("model", "trainer")}
-    folder = model_folder(recipe.model)
-    parts = [keys, rows_digest, folder and _folder_digest(Path(folder)), start and start.digest]
+    parts = [keys, rows_digest, model_digest(recipe.model), start and start.digest]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _folder_digest(folder: Path) -> str:
+def refuse_another_base(manifest: Manifest) -> None:
+    model = manifest.experiment["model"]
+    if manifest.model_digest and model_digest(model) != manifest.model_digest:
+        raise FtmagicError(
+            f"The base in `{model}` is gone or has changed since the run `{manifest.name}` was "
+            "trained on it, and the adapter fits no other.",
+            "Put that model back, or train again.",
+            id="model-unusable",
+        )
+
+
+def model_digest(model: str) -> str | None:
+    if not (folder := model_folder(model)):
+        return None
     digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
+    for path in sorted(Path(folder).iterdir()):
         if path.suffix in _MODEL_FILES and path.is_file():
             length = path.stat().st_size
             digest.update(f"{path.name} {length}".encode())

@@ -45,7 +45,9 @@ def find_run(name_or_path: str | os.PathLike[str]) -> Watch:
     if exact := next((place for place in places if RunFolder(place).exists), None):
         return Watch(RunFolder(exact))
     if watches := runs_under(places, "*"):
-        return watches[0]
+        return next((each for each in watches if each.state.status == "running"), watches[0])
+    for manifest in (path for place in places for path in place.glob("*/run.json")):
+        return Watch(RunFolder(manifest.parent))  # which says why it cannot be read
     names = sorted({path.parent.parent.name for o in outputs for path in o.glob("*/*/run.json")})
     listed = f"The runs here are {code(names)}. " if names else ""
     raise FtmagicError(

@@ -28,10 +28,10 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Goal, Preflight, RunState, Stage
 from ftmagic.records.facts import Facts
 from ftmagic.records.files import copy_once, write_once
-from ftmagic.records.folder import Manifest, Request, RunFolder, Start
-from ftmagic.runs.continuing import Parent
-from ftmagic.runs.follow import Show
-from ftmagic.runs.identity import experiment_of, fingerprint
+from ftmagic.records.folder import ADAPTER_WEIGHTS, Manifest, Request, RunFolder
+from ftmagic.runs.continuing import StartingPoint, starting_point
+from ftmagic.runs.follow import Show, ask_to_stop, follow
+from ftmagic.runs.identity import experiment_of, fingerprint, model_digest
 from ftmagic.runs.launch import start_worker
 from ftmagic.runs.watch import Watch
 
@@ -41,15 +41,11 @@ _ID_CHARACTERS = 10
 @dataclass(frozen=True)
 class Order:
     recipe: Recipe
-    parent: Parent | None
+    parent: Watch | None
     goal: Goal
     output: Path
     fresh: bool
     background: bool
-
-    @property
-    def start(self) -> Start | None:
-        return self.parent.start if self.parent else None
 
 
 def first_preflight(recipe: Recipe, facts: Facts) -> Preflight:
@@ -62,11 +58,18 @@ def start_run(order: Order, state: RunState, show: Show) -> Watch:
     with _writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as local:
         staged = RunFolder(Path(local))
         digest = _read_rows(order.recipe, staged, state, show)
+        point = (
+            starting_point(order.parent, order.recipe, state.name, digest) if order.parent else None
+        )
+        key = fingerprint(order.recipe, digest, point.start if point else None)
         with _writing_to(order.output), _alone(order):
-            key = fingerprint(order.recipe, digest, order.start)
-            existing = None if order.fresh else _existing(order, state.name, digest, key)
+            existing = None if order.fresh else _existing(order.output / state.name, key)
             if existing is None:
-                return _launch(order, _create(order, state, staged, key), 1, state.preflight)
+                return _launch(order, _create(order, state, staged, key, point), 1, state.preflight)
+            if existing.is_winding_down:  # as just after a kernel's restart
+                ask_to_stop(existing)
+                if follow(existing, lambda _: show(state), interrupt_stops=False):
+                    raise KeyboardInterrupt
             if existing.state.status in ("running", "finished"):
                 existing.state.was_found = True
                 return existing
@@ -93,24 +96,21 @@ def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -
     return digest
 
 
-def _existing(order: Order, name: str, rows_digest: str, key: str) -> Watch | None:
-    if order.parent and order.goal == "train" and (made := order.parent.watch.manifest).start:
-        # A cell with `model: $run` binds `run` anew, so on a rerun it names its own result.
-        as_before = fingerprint(order.recipe, rows_digest, made.start)
-        if (made.name, made.fingerprint) == (name, as_before):
-            return order.parent.watch
+def _existing(runs: Path, key: str) -> Watch | None:
     watches = []
-    for path in (order.output / name).glob(f"{key[:_ID_CHARACTERS]}*"):
+    for path in runs.glob(f"{key[:_ID_CHARACTERS]}*"):
         with suppress(FtmagicError):  # cut off as it was made
             watches.append(Watch(RunFolder(path)))
     alike = [each for each in watches if each.manifest.fingerprint == key]
     newest = max(alike, key=lambda each: each.manifest.created, default=None)
     if newest and newest.state.status == "finished":
-        return newest if (newest.folder.adapter / "adapter_model.safetensors").exists() else None
+        return newest if (newest.folder.adapter / ADAPTER_WEIGHTS).exists() else None
     return newest
 
 
-def _create(order: Order, state: RunState, staged: RunFolder, key: str) -> RunFolder:
+def _create(
+    order: Order, state: RunState, staged: RunFolder, key: str, point: StartingPoint | None
+) -> RunFolder:
     for number in count(1):
         run_id = key[:_ID_CHARACTERS] + (f"-{number}" if number > 1 else "")
         folder = RunFolder(order.output / state.name / run_id)
@@ -125,11 +125,12 @@ def _create(order: Order, state: RunState, staged: RunFolder, key: str) -> RunFo
         created=datetime.now(UTC),
         ftmagic_version=state.facts.host.versions["ftmagic"] or "unknown",
         experiment=experiment_of(order.recipe),
-        start=order.start,
+        model_digest=model_digest(order.recipe.model),
+        start=point.start if point else None,
     )
     try:
         copy_once(staged.path, folder.path)
-        for path in order.parent.adapter.glob("adapter_*") if order.parent else ():
+        for path in point.adapter.glob("adapter_*") if point else ():
             write_once(folder.starting_adapter / path.name, path.read_bytes())
         folder.write_manifest(manifest)
     except BaseException:

@@ -36,6 +36,7 @@ class Tracker:
     def __init__(self, folder: RunFolder, render: Callable[[RunState], str]) -> None:
         self._folder, self._render = folder, render
         self._thread: threading.Thread | None = None
+        self._is_asked = False
         self.record: MlflowRecord | None = None
         self.problem: str | None = None
 
@@ -48,6 +49,7 @@ class Tracker:
             (tracker := cls(folder, render)).problem = f"`import mlflow` fails: {error}"
             return tracker
         tracker = _trackers.setdefault((folder, mlflow.get_tracking_uri()), cls(folder, render))
+        tracker._is_asked = True
         if not (tracker._thread and tracker._thread.is_alive()):
             # The user's open run is known only to the thread that opened it.
             record = MlflowRecord(folder, mlflow.get_tracking_uri(), mlflow.active_run())
@@ -94,12 +96,13 @@ class Tracker:
         with suppress(Exception):  # the run's folder was removed
             watch, due = Watch(self._folder), 0.0
             while True:
+                self._is_asked = False
                 watch.refresh()
                 has_ended = watch.state.ended is not None
                 if has_ended or time.monotonic() >= due:
                     self._sync(record, watch)
                     due = time.monotonic() + (_RETRY_SECONDS if self.problem else _SYNC_SECONDS)
-                if has_ended:
+                if has_ended and not self._is_asked:  # as by a resume, during that last sync
                     return
                 time.sleep(_POLL_SECONDS)
 

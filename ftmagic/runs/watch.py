@@ -13,7 +13,7 @@ from ftmagic.diagnosis.explain import diagnose
 from ftmagic.host.processes import living
 from ftmagic.host.scratch import put_away
 from ftmagic.recipe.trainer_keys import LESS_MEMORY
-from ftmagic.records.checkpoints import checkpoints_of
+from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.events import PULSE_SECONDS, Ended
 from ftmagic.records.findings import Finding
 from ftmagic.records.folder import EventWriter, RunFolder
@@ -42,6 +42,14 @@ class Watch(History):
     def went_silent(self) -> bool:
         return self._presumed and not self.is_here and self.state.status == "failed"
 
+    @property
+    def is_winding_down(self) -> bool:
+        """Still running, but asked to stop, or in the foreground of a kernel that has gone."""
+        is_orphaned = (
+            self.is_here and not self.request.background and not living(self.request.kernel)
+        )
+        return not self.state.ended and (is_orphaned or self.attempt.stop_requested)
+
     def worker(self) -> psutil.Process | None:
         known = self.attempt.worker() if self.is_here else None
         is_ours = known and known.attempt == str(self.attempt.path.resolve())
@@ -50,7 +58,9 @@ class Watch(History):
     def refresh(self) -> None:
         if self._presumed and not self.is_here:  # it may only have been slow to report
             self.state.ended, self._presumed = None, False
+        attempt = self.attempt
         self.catch_up()
+        self._presumed = self._presumed and self.attempt == attempt
         if not self.state.ended and not self._is_alive():
             attempt = self.attempt
             self.catch_up()  # whatever it wrote just before it went
@@ -69,6 +79,7 @@ class Watch(History):
     def _record_death(self) -> None:
         known = self.attempt.worker()
         is_ours = self.is_here and (not known or known.attempt == str(self.attempt.path.resolve()))
+        is_ours = is_ours and self.folder.exists
         log = put_away(Path(self.request.scratch), self.attempt.log) if is_ours else ""
         with suppress(OSError):
             log = log or self.attempt.log.read_text(encoding="utf-8")
@@ -81,9 +92,11 @@ class Watch(History):
             failures=[] if is_asked else [_death(code, log)],
             adapter=whole.path.relative_to(self.folder.path).as_posix() if whole else None,
         )
+        if self.state.stage.name == "saving" and Checkpoint(self.folder.adapter).is_whole():
+            ended = Ended(status="finished", adapter=self.folder.adapter.name)  # bar its last word
         self.state.apply(ended)
         self._presumed = not is_child
-        if is_child:
+        if is_child and self.attempt.request() == self.request:  # unless the folder was removed
             with suppress(OSError):  # a full disk may be why it died
                 EventWriter(self.attempt).write([ended])
 

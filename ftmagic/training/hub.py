@@ -49,7 +49,7 @@ def fetch_description(name: str, revision: str | None, endpoint: str | None) -> 
         raise _unusable(
             files,
             f"`{name}` has no `config.json`, so it is not a whole transformers model.",
-            "Name the original model, not an adapter for it.",
+            "Name the original model. To go on from a run's adapter, write `model: $run`.",
         )
     return files
 

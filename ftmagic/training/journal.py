@@ -33,7 +33,7 @@ class StopRequested(Exception):
 
 
 class Superseded(Exception):
-    """Another machine took this worker for dead, and has resumed the run."""
+    """The run's folder is gone, or another machine took this worker for dead and resumed it."""
 
 
 class Journal:
@@ -56,8 +56,15 @@ class Journal:
         is_orphaned = not self.request.background and not living(self.request.kernel)
         return self.terminated or is_orphaned or self.attempt.stop_requested
 
+    @property
+    def has_its_folder(self) -> bool:
+        try:
+            return self.manifest.uid.encode() in (self.attempt.run.path / "run.json").read_bytes()
+        except FileNotFoundError:
+            return False
+
     def assert_still_in_charge(self) -> None:
-        if self.attempt.following.path.exists():
+        if self.attempt.following.path.exists() or not self.has_its_folder:
             raise Superseded
 
     def begin(self, stage: StageName, total: int | None = None) -> None:
@@ -95,7 +102,8 @@ class Journal:
 
     def flush(self) -> None:
         with self._lock:
-            self._writer.write([Pulse(at=time.time()), *self._waiting])
+            if self.has_its_folder:
+                self._writer.write([Pulse(at=time.time()), *self._waiting])
             self._waiting, self._written_at = [], time.monotonic()
 
     def end(self, ended: Ended) -> None:

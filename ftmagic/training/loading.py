@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Precision, Quantization
+from ftmagic.records.folder import ADAPTER_WEIGHTS
 from ftmagic.training import libraries
 from ftmagic.training.architecture import decoder_layers, lora_config
 from ftmagic.training.device import DTYPES
@@ -69,7 +70,7 @@ def attach_adapters(model: Any, recipe: Recipe) -> Any:
 
 
 def load_adapter_weights(model: Any, folder: Path) -> None:
-    set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
+    set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))
 
 
 def checkpoint_layers(model: Any, chosen: Sequence[int]) -> None:

@@ -8,7 +8,7 @@ from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.host import autologging
 from ftmagic.host.scratch import put_away
 from ftmagic.planning.updates import Schedule, Splitter, heaviest_micro_batch
-from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
+from ftmagic.records.checkpoints import Checkpoint, checkpoints_of, copy_whole
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Began, Ended
 from ftmagic.records.facts import Model, Plan
@@ -40,6 +40,9 @@ def work(journal: Journal) -> None:
         ended = Ended(status="failed", failures=error.findings)
     except Exception as error:
         ended = Ended(status="failed", failures=[explain_failure(error, in_recipe=True)])
+    if not journal.has_its_folder:  # writing would bring it back, or mix with a new run's
+        shutil.rmtree(scratch, ignore_errors=True)
+        return
     if not ended.adapter and (whole := newest_whole(journal)[0]):
         ended = ended.model_copy(update={"adapter": _relative(whole.path, attempt)})
     put_away(scratch, attempt.log)
@@ -154,7 +157,7 @@ def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | No
     trainer.save_model(str(scratch / "adapter"))
     # No event names one that is there, so it was cut off as it was copied.
     shutil.rmtree(attempt.run.adapter, ignore_errors=True)
-    copy_once(scratch / "adapter", attempt.run.adapter)
+    copy_whole(scratch / "adapter", attempt.run.adapter)
     return Ended(status="finished", adapter=_relative(attempt.run.adapter, attempt))
 
 

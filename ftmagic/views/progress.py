@@ -38,7 +38,7 @@ def build_progress(
         curve=_curve(state),
         remarks=_remarks(state),
         adapter=str(folder / adapter) if adapter else None,
-        next_steps=[] if is_live and not state.ended else _next_steps(state, variable),
+        next_steps=[] if is_live and not state.ended else _next_steps(state, folder, variable),
     )
 
 
@@ -112,19 +112,21 @@ def _curve(state: RunState) -> list[Bar]:
     ]
 
 
-def _next_steps(state: RunState, variable: str | None) -> list[tuple[str, str]]:
+def _next_steps(state: RunState, folder: Path, variable: str | None) -> list[tuple[str, str]]:
     command = "%finetune" if variable else "ftmagic"
+    # A notebook's variable holds this very run. In a shell, a name alone means the latest.
+    name = state.name if variable else f"{state.name}/{folder.name}"
     if not state.ended:
         waiting = [(f"{variable}.wait()", "in a job: wait, and raise if it fails")]
         return [
-            (f"{command} attach {state.name}", "watch it, also after a restart"),
-            (f"{command} stop {state.name}", "save a checkpoint and stop"),
+            (f"{command} attach {name}", "watch it, also after a restart"),
+            (f"{command} stop {name}", "save a checkpoint and stop"),
             *(waiting if variable else ()),
         ]
     if not state.ended.adapter:
         return []
     if variable is None:
-        return [(f"ftmagic export {state.name} merged FOLDER", "a model that needs no ftmagic")]
+        return [(f"ftmagic export {name} merged FOLDER", "a model that needs no ftmagic")]
     return [
         (f"{variable}.compare()", "answers before and after, side by side"),
         (f'{variable}.generate(["your prompt"])', f"or %finetune chat {state.name}"),

@@ -91,6 +91,7 @@ def test_merging_into_the_4_bit_or_the_original_weights_would_lose_the_tuning(re
         ("gpt2", {}),
         ("gpt2", {"quantization": "none"}),
         ("gemma2", {"lora": {"targets": ["q_proj"]}}),
+        ("gemma2", {"lora": {"targets": ["q_proj", "embed_tokens"]}}),
         ("phi3", {"data": [{"text": "sky is blue"}, {"text": "z" * 600}]}),
     ],
 )
@@ -130,10 +131,14 @@ def test_compare_and_chat(recipe, shell):
     table = run.compare()
     assert table.reference.tolist() == [row["completion"] for row in held_out]
     assert table.attrs["exact_match"] == {"base": 0, "tuned": 0.75}
-    assert table.attrs["held_out_loss"]["base"] == run._state.held_out[0].loss
+    assert table.attrs["held_out_loss"]["before"] == run._state.held_out[0].loss
     assert "0 of 4 before, 3 of 4 after" in repr(table)
     assert "&lt;script&gt;{{ x }}" in table._repr_html_()
     assert type(table[~table.tuned_exact]) is pd.DataFrame
+    table["mine"] = 1
+    assert "mine" in table._repr_html_()
+    for one in (PROMPTS[4], [[{"role": "user", "content": PROMPTS[4]}]], pd.Series(PROMPTS[4:5])):
+        assert run.compare(one, limit=None).tuned.tolist() == [ANSWERS[4]]
     assert run.compare(PROMPTS, limit=2).tuned.tolist() == ANSWERS[:2]
     assert run.compare(pd.DataFrame(colour_rows())).tuned_exact.all()
 

@@ -168,7 +168,8 @@ def test_python_gets_the_same_errors():
 def test_execution_keys_do_not_identify_a_run():
     kinds = {name: key_of(field).kind for name, field in Recipe.model_fields.items()}
     execution = {name for name, kind in kinds.items() if kind == "execution"}
-    assert execution == {"checkpointing", "output", "hub_endpoint", "trust_remote_code", "ignore"}
+    how = {"checkpointing", "output", "save_every", "tracking", "hub_endpoint", "trust_remote_code"}
+    assert execution == {*how, "ignore"}
     plain = split_keys(read("trainer: {weight_decay: 0.1}"))[0]
     leaner = "checkpointing: on\ntrainer: {weight_decay: 0.1, per_device_train_batch_size: 1}"
     assert split_keys(read(leaner))[0] == plain

@@ -200,6 +200,37 @@ def test_a_dead_worker_is_not_running_and_waiting_raises(recipe, forked):
     ).exists()
 
 
+def test_a_run_whose_kernel_has_gone_is_resumed_and_not_joined(recipe, forked, unbroken):
+    first = paused(forked, recipe(**KEYS))
+    request = first.path / "attempts/001/request.json"
+    fields = json.loads(request.read_text())
+    gone = {"background": False, "kernel": fields["kernel"] | {"started": -99}}
+    request.write_text(json.dumps(fields | gone))
+    threading.Timer(1, Path("go").touch).start()
+    run = ftmagic.train(recipe(**KEYS))
+    assert (run._state.began_after, outcome(run)) == (5, unbroken)
+
+
+def test_a_worker_whose_folder_was_deleted_exits_and_leaves_a_new_run_alone(recipe, forked):
+    first = paused(forked, recipe(**KEYS))
+    shutil.rmtree(first.path)
+    run = ftmagic.train(recipe(**KEYS))
+    files = sorted(run.path.rglob("*"))
+    Path("go").touch()
+    forked.started[0].join(60)
+    assert (run.path, forked.started[0].exitcode) == (first.path, 0)
+    assert sorted(run.path.rglob("*")) == files
+
+
+def test_a_stopped_runs_card_tells_of_its_checkpoint(recipe, forked):
+    forked.faults = [(forks.kill_at, "list", 2)]
+    export = failing(recipe(**KEYS)).export("adapter")
+    card = (export.path / "README.md").read_text()
+    assert "2 of 11 updates" in card
+    assert "held-out loss" not in card  # which was scored after update 3
+    assert not list(export.path.glob("*.pt"))
+
+
 def test_stop_saves_and_waits(recipe, forked):
     run = paused(forked, recipe(**KEYS))
     threading.Timer(1, Path("go").touch).start()
@@ -232,7 +263,8 @@ class TestWhichRunARecipeHas:
         first, before = ftmagic.train(recipe()), files()
         Path("rows.jsonl").write_text("\n".join(map(json.dumps, colour_rows())))
         capsys.readouterr()
-        again = ftmagic.train(recipe(data="rows.jsonl", epochs=3, checkpointing="on", save_every=9))
+        how = {"checkpointing": "on", "save_every": 9, "trainer": {"logging_steps": 5}}
+        again = ftmagic.train(recipe(data="rows.jsonl", epochs=3, **how))
         assert (again.path, files()) == (first.path, before)
         assert "had this run already" in capsys.readouterr().out
 
@@ -250,6 +282,14 @@ class TestWhichRunARecipeHas:
         runs.append(ftmagic.train(recipe(model=model, max_steps=1)))
         assert len({run.path for run in runs}) == 5
         assert all(run.adapter.exists() for run in runs)
+        with pytest.raises(ftmagic.FtmagicError, match="gone or has changed"):
+            runs[0].generate(["a"])
+
+    def test_a_finished_one_survives_the_loss_of_its_last_event(self, recipe, monkeypatch):
+        run = ftmagic.train(recipe())
+        max(run.path.glob("attempts/001/events/*")).write_text("")
+        monkeypatch.setattr("ftmagic.runs.watch._LAUNCH_SECONDS", 0)
+        assert ftmagic.open_run(run.path).adapter == ftmagic.train(recipe()).adapter == run.adapter
 
     def test_one_is_found_by_name_or_folder_or_says_why_not(self, recipe):
         run = ftmagic.train(recipe(output="elsewhere"), name="router")
@@ -260,7 +300,7 @@ class TestWhichRunARecipeHas:
         for text, words in (('{"format": 99}', "Upgrade"), ("{", "not a whole run")):
             (run.path / "run.json").write_text(text)
             with pytest.raises(ftmagic.FtmagicError, match=words):
-                ftmagic.open_run(run.path)
+                ftmagic.open_run("router")
 
     def test_another_continues_from_its_adapter(self, recipe, shell):
         first = ftmagic.train(
@@ -279,5 +319,8 @@ class TestWhichRunARecipeHas:
         assert "line 7: `lora` differs" in str(
             shell.run_cell(cell + "\nlora: {r: 8}").error_in_exec
         )
+        shell.run_cell(cell.replace("finetune", "finetune --fresh")).raise_error()
+        assert shell.user_ns["run"].path != second.path
+        assert shell.user_ns["run"].history.loss.equals(second.history.loss)
         shutil.rmtree(first.path)
         assert len(second.generate(["sky?"])) == 1

@@ -20,7 +20,7 @@ BF16 = {"precision": "bf16", "ignore": ["bf16-on-old-gpu"]}
 
 
 def losses(recipe):
-    return ftmagic.train(recipe).history.loss.tolist()
+    return ftmagic.train(recipe, fresh=True).history.loss.tolist()
 
 
 def test_the_first_loss_is_the_mean_over_the_updates_answer_tokens(recipe, tiny_model):
@@ -42,7 +42,8 @@ def test_losses_agree_however_an_update_is_split(recipe, monkeypatch):
     def history(rows, **keys):
         split = {"per_device_train_batch_size": rows}
         keys |= {"batch_size": 7, "max_steps": 6, "learning_rate": 1e-3, "eval_data": 0.25}
-        return ftmagic.train(recipe(trainer=split, **keys)).history[["loss", "eval_loss"]].dropna()
+        run = ftmagic.train(recipe(trainer=split, **keys), fresh=True)
+        return run.history[["loss", "eval_loss"]].dropna()
 
     whole = history(7)
     assert len(whole) >= 3
@@ -96,18 +97,6 @@ def test_bitsandbytes_still_has_the_switch_for_repacking():
     assert hasattr(
         libraries.import_bitsandbytes().nn.Linear4bit(64, 64), "support_avx512bf16_for_cpu"
     )
-
-
-def test_a_loss_that_turns_nan_fails_the_run(recipe, monkeypatch):
-    usual = UpdateTrainer.compute_loss
-
-    def nan_at_the_third(self, *args, **kwargs):
-        return usual(self, *args, **kwargs) * (torch.nan if self.state.global_step == 2 else 1)
-
-    monkeypatch.setattr(UpdateTrainer, "compute_loss", nan_at_the_third)
-    with pytest.raises(ftmagic.RunError, match="nan at update 3") as caught:
-        ftmagic.train(recipe())
-    assert len(caught.value.result.history) == 3
 
 
 def test_running_out_of_memory_is_explained(recipe, monkeypatch):

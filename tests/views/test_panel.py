@@ -75,7 +75,7 @@ def test_it_shows_progress_before_anything_is_known(stage, words):
 
 
 def test_progress_gives_the_loss_and_the_time_left_and_then_what_to_do_next():
-    state = state_of(healthy_facts(), stage=Stage(name="training"))
+    state = state_of(healthy_facts(), stage=Stage(name="training"), began_after=0)
     for number in range(1, 76):
         rest = {"epoch": 0, "learning_rate": 0, "grad_norm": 0, "tokens": 100 * number}
         state.apply(Step(step=number, loss=3 / number, seconds=30 + 2 * number, **rest))

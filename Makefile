@@ -1,4 +1,5 @@
 PYTHON ?= python3
+ON_TWO_CORES = --numprocesses 2 --dist worksteal
 
 .PHONY: demo test lint compat docs
 
@@ -6,7 +7,7 @@ demo: .venv/.runtime
 	.venv/bin/ftmagic demo
 
 test: .venv/.dev
-	.venv/bin/python -m pytest --numprocesses 2
+	.venv/bin/python -m pytest $(ON_TWO_CORES)
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -15,7 +16,7 @@ lint: .venv/.dev
 	.venv/bin/lint-imports
 
 compat: .venv-compat/.test
-	.venv-compat/bin/python -m pytest --numprocesses 2 -m "not full_stack"
+	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) --kills 3 -m "not full_stack"
 
 docs: .venv/.dev
 	.venv/bin/python docs/generate.py

@@ -17,7 +17,10 @@ for name in launcher_variables(os.environ):
 journal = Journal(Attempt(Path(sys.argv[1])))
 signal.signal(signal.SIGTERM, lambda *_: setattr(journal, "terminated", True))
 
+# Imports and the trainer both collect often, and would go through every imported object each time.
+gc.disable()
 from ftmagic.training.worker import work  # noqa: E402
 
-gc.freeze()  # the trainer collects often, and would go through every imported object each time
+gc.freeze()
+gc.enable()
 work(journal)

@@ -8,7 +8,7 @@ import ftmagic
 from tests.support.kernels import events_hold, wait_until, write_recipe
 from tests.support.tiny import colour_rows
 
-BODY = "max_steps: 400\nbatch_size: 2\nlora: {dropout: 0.2}\n"
+BODY = "max_steps: 120\nbatch_size: 2\nlora: {dropout: 0.2}\n"
 
 
 def say(client, cell):

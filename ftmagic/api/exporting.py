@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 
 from ftmagic.api.run import Run, release_held_model, tuned_model
@@ -13,7 +12,7 @@ from ftmagic.data.questions import questions_of_run
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import copy_once, files_under
-from ftmagic.records.wording import code, did_you_mean, size
+from ftmagic.records.wording import code, did_you_mean, numbered, size
 from ftmagic.views.live import working
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
@@ -133,8 +132,8 @@ def _refuse_bad_arguments(format: str, name: str | None) -> None:
 
 def _destination(run: Run, format: str, to: str | os.PathLike[str] | None) -> Path:
     if to is None:
-        names = (format + (f"-{number}" if number > 1 else "") for number in count(1))
-        return next(path for name in names if not (path := run.path / "exports" / name).exists())
+        paths = (run.path / "exports" / name for name in numbered(format))
+        return next(path for path in paths if not path.exists())
     path = Path(to).expanduser().absolute()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         message = f"`{path}` exists, and an export overwrites nothing."

@@ -34,7 +34,7 @@ def _row(watch: Watch) -> list[str]:
     state, plan = watch.state, (watch.state.trained or watch.state.facts).plan
     done = state.steps[-1].step if state.steps else 0
     return [
-        f"{state.name}/{watch.folder.path.name}",
+        watch.folder.label,
         state.status,
         state.model,
         f"{done:,} of {plan.updates:,}" if plan else "",

@@ -1,10 +1,11 @@
 """An MLflow model that is on disk, into its run and into the registry."""
 
-from itertools import count
 from pathlib import Path
 
 import mlflow
 from mlflow.exceptions import MlflowException
+
+from ftmagic.records.wording import numbered
 
 _UNITY_CATALOG = "databricks-uc"
 
@@ -12,8 +13,7 @@ _UNITY_CATALOG = "databricks-uc"
 def log_and_register(folder: Path, run_id: str, name: str | None) -> str:
     client = mlflow.MlflowClient()
     taken = {each.path for each in client.list_artifacts(run_id)}
-    places = ("model" + (f"-{number}" if number > 1 else "") for number in count(1))
-    place = next(each for each in places if each not in taken)
+    place = next(each for each in numbered("model") if each not in taken)
     client.log_artifacts(run_id, str(folder), place)
     if name is None:
         return f"runs:/{run_id}/{place}"

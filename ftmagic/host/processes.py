@@ -2,7 +2,7 @@
 
 import psutil
 
-from ftmagic.records.folder import Process
+from ftmagic.records.folder import Process, Request
 
 # The machine's start is known to a second or so.
 _TOLERANCE = 2.0
@@ -11,6 +11,11 @@ _TOLERANCE = 2.0
 def identify(pid: int, attempt: str = "") -> Process:
     started = psutil.Process(pid).create_time() - psutil.boot_time()
     return Process(pid=pid, started=started, attempt=attempt)
+
+
+def is_orphaned(request: Request) -> bool:
+    """In the foreground of a kernel that has gone. Only its own machine can tell."""
+    return not request.background and not living(request.kernel)
 
 
 def living(process: Process) -> psutil.Process | None:

@@ -34,7 +34,7 @@ def column_faults(
         faults["unknown_role"] = shortened(str(unknown[0]))
     elif is_whole and (lost := _lost_turn(turns, calls, text)):
         faults["turn_lost"] = lost
-    elif is_whole and turns and _prompt_differs(columns, ids, tokenizer):
+    elif is_whole and turns and _prompt_differs(columns, text, tokenizer):
         faults["prompt_differs"] = ""
     if any(isinstance(each, str) and json.dumps(each)[1:-1] in text for each in arguments):
         faults["string_arguments"] = ""
@@ -58,7 +58,7 @@ def _lost_turn(turns: list[dict[str, Any]], calls: list[dict[str, Any]], text: s
     return "a tool call" if is_lost else None
 
 
-def _prompt_differs(columns: dict[str, Any], ids: list[int], tokenizer: Any) -> bool:
+def _prompt_differs(columns: dict[str, Any], text: str, tokenizer: Any) -> bool:
     if not isinstance(columns.get("prompt"), list) or columns.get("tools"):
         return False
     options = columns.get("chat_template_kwargs") or {}
@@ -68,7 +68,7 @@ def _prompt_differs(columns: dict[str, Any], ids: list[int], tokenizer: Any) -> 
         )
     except (TemplateError, ValueError):  # the trainer was given a template of its own
         return False
-    return not _letters(tokenizer.decode(ids)).startswith(_letters(asked))
+    return not _letters(text).startswith(_letters(asked))
 
 
 def _letters(text: str) -> str:

@@ -8,7 +8,7 @@ from ftmagic.checks.distribution import marks_twice
 from ftmagic.checks.precision import unscalable
 from ftmagic.host.autologging import configured_integrations
 from ftmagic.host.leftovers import hooked_wrappers, real_launcher, unhook
-from ftmagic.inspection.trainer import checkpointing_options, read_trainer
+from ftmagic.inspection.trainer import read_trainer
 from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import listing
@@ -73,8 +73,7 @@ def _rebuild_accelerator(trainer: Any, own: OwnTrainer) -> None:
     vars(model).pop("_is_accelerate_prepared", None)
     if "_original_forward" in vars(model):
         model.forward = vars(model).pop("_original_forward")
-    while hasattr(trainer.optimizer, "optimizer"):
-        trainer.optimizer = trainer.optimizer.optimizer
+    trainer.optimizer = libraries.bare_optimizer(trainer.optimizer)
 
 
 def _cuts_the_graph(trainer: Any, own: OwnTrainer) -> bool:
@@ -91,7 +90,7 @@ def _stop_reentering(trainer: Any, own: OwnTrainer) -> None:
     if not own.checkpointing.will_enable:
         libraries.enable_checkpointing(trainer.model)
         return
-    options = checkpointing_options(trainer.args) | {"use_reentrant": False}
+    options = libraries.checkpointing_options(trainer.args) | {"use_reentrant": False}
     for field in {own.checkpointing.field, "gradient_checkpointing"}:
         setattr(trainer.args, f"{field}_kwargs", options)
 

@@ -12,6 +12,7 @@ from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Quanti
 from ftmagic.records.trainer import Adapters, OwnTrainer
 from ftmagic.training.architecture import input_embeddings, linear_layers, summarize
 from ftmagic.training.device import dtype_name
+from ftmagic.training.libraries import checkpointing_options
 from ftmagic.training.probes import stored_bytes
 
 _PRECISIONS: dict[str | None, Precision] = {"bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
@@ -54,7 +55,7 @@ def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch
     quantization: Quantization = "8bit" if "int8" in frozen else "none"
     quantization = "4bit" if {"nf4", "fp4"} & frozen.keys() else quantization
     precision = _precision(trainer, own, device)
-    options = getattr(args, f"{own.checkpointing.field}_kwargs", None) or {}
+    options = checkpointing_options(args)
     every = range(0, model.layers, options.get("every_n_layers", 1))
     checkpointed = list(every) if own.checkpointing.reads_on else []
 

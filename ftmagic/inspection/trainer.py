@@ -64,13 +64,9 @@ def is_trl(trainer: Any, name: str = "") -> bool:
     return any(name in ("", kind.__name__) for kind in kinds)
 
 
-def checkpointing_options(args: Any) -> dict[str, Any]:
-    return dict(getattr(args, f"{libraries.checkpointing_field()}_kwargs") or {})
-
-
 def _checkpointing(trainer: Any) -> Checkpointing:
     args, field = trainer.args, libraries.checkpointing_field()
-    options, will_enable = checkpointing_options(args), bool(getattr(args, field))
+    options, will_enable = libraries.checkpointing_options(args), bool(getattr(args, field))
     layers = decoder_layers(trainer.model)
     flagged = {i: m for i, m in enumerate(layers) if getattr(m, "gradient_checkpointing", False)}
     for_torch = {k: v for k, v in options.items() if k not in ("every_n_layers", "offload")}

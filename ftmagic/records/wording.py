@@ -1,7 +1,8 @@
 """Numbers, lists and suggestions as messages spell them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import count
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
@@ -43,6 +44,12 @@ def code(items: Iterable[object], last: str = "and", most: int = 12) -> str:
 
 def shortened(text: str, most: int = 60) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def numbered(name: str) -> Iterator[str]:
+    """The name, and then `name-2`, `name-3` and so on, for taking the first that is free."""
+    yield name
+    yield from (f"{name}-{number}" for number in count(2))
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

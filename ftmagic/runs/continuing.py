@@ -45,9 +45,9 @@ def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
 def starting_point(parent: Watch, recipe: Recipe, name: str, rows_digest: str) -> StartingPoint:
     made, state = parent.manifest, parent.state
     # A cell with `model: $run` binds `run` anew, so on a rerun it names its own result.
-    is_own = (made.name, made.fingerprint) == (name, fingerprint(recipe, rows_digest, made.start))
-    if made.start and is_own:
-        return StartingPoint(parent.folder.starting_adapter, made.start)
+    start = made.start if made.name == name else None
+    if start and made.fingerprint == fingerprint(recipe, rows_digest, start):
+        return StartingPoint(parent.folder.starting_adapter, start)
     saved = state.ended and state.ended.adapter
     if not saved or not (weights := parent.folder.path / saved / ADAPTER_WEIGHTS).exists():
         cause = f"The run in `model` has no adapter to continue from: its status is {state.status}."

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,9 +28,11 @@ from ftmagic.records.events import Goal, Preflight, RunState, Stage
 from ftmagic.records.facts import Facts
 from ftmagic.records.files import copy_once, write_once
 from ftmagic.records.folder import ADAPTER_WEIGHTS, Manifest, Request, RunFolder
+from ftmagic.records.wording import numbered
 from ftmagic.runs.continuing import StartingPoint, starting_point
 from ftmagic.runs.follow import Show, ask_to_stop, follow
 from ftmagic.runs.identity import experiment_of, fingerprint, model_digest
+from ftmagic.runs.index import runs_under
 from ftmagic.runs.launch import start_worker
 from ftmagic.runs.watch import Watch
 
@@ -97,10 +98,7 @@ def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -
 
 
 def _existing(runs: Path, key: str) -> Watch | None:
-    watches = []
-    for path in runs.glob(f"{key[:_ID_CHARACTERS]}*"):
-        with suppress(FtmagicError):  # cut off as it was made
-            watches.append(Watch(RunFolder(path)))
+    watches = runs_under([runs], f"{key[:_ID_CHARACTERS]}*")
     alike = [each for each in watches if each.manifest.fingerprint == key]
     newest = max(alike, key=lambda each: each.manifest.created, default=None)
     if newest and newest.state.status == "finished":
@@ -111,8 +109,7 @@ def _existing(runs: Path, key: str) -> Watch | None:
 def _create(
     order: Order, state: RunState, staged: RunFolder, key: str, point: StartingPoint | None
 ) -> RunFolder:
-    for number in count(1):
-        run_id = key[:_ID_CHARACTERS] + (f"-{number}" if number > 1 else "")
+    for run_id in numbered(key[:_ID_CHARACTERS]):
         folder = RunFolder(order.output / state.name / run_id)
         folder.path.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):

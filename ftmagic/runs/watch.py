@@ -10,7 +10,7 @@ import psutil
 
 from ftmagic.checks.watchdog import notices
 from ftmagic.diagnosis.explain import diagnose
-from ftmagic.host.processes import living
+from ftmagic.host.processes import is_orphaned, living
 from ftmagic.host.scratch import put_away
 from ftmagic.recipe.trainer_keys import LESS_MEMORY
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
@@ -45,10 +45,8 @@ class Watch(History):
     @property
     def is_winding_down(self) -> bool:
         """Still running, but asked to stop, or in the foreground of a kernel that has gone."""
-        is_orphaned = (
-            self.is_here and not self.request.background and not living(self.request.kernel)
-        )
-        return not self.state.ended and (is_orphaned or self.attempt.stop_requested)
+        is_left = self.is_here and is_orphaned(self.request)
+        return not self.state.ended and (is_left or self.attempt.stop_requested)
 
     def worker(self) -> psutil.Process | None:
         known = self.attempt.worker() if self.is_here else None

@@ -9,7 +9,7 @@ from typing import Any
 
 from ftmagic.checks import run_checks
 from ftmagic.checks.watchdog import notices
-from ftmagic.host.processes import living
+from ftmagic.host.processes import is_orphaned
 from ftmagic.planning.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.schema import join_keys
@@ -53,8 +53,7 @@ class Journal:
     @property
     def should_stop(self) -> bool:
         self.assert_still_in_charge()
-        is_orphaned = not self.request.background and not living(self.request.kernel)
-        return self.terminated or is_orphaned or self.attempt.stop_requested
+        return self.terminated or is_orphaned(self.request) or self.attempt.stop_requested
 
     @property
     def has_its_folder(self) -> bool:

@@ -54,6 +54,17 @@ def checkpointing_field() -> str:
     return "activation_checkpointing" if renamed else "gradient_checkpointing"
 
 
+def checkpointing_options(args: Any) -> dict[str, Any]:
+    return dict(getattr(args, f"{checkpointing_field()}_kwargs") or {})
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    """Without accelerate's wrappers, of which each `train()` may add one."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def is_reentrant(options: Any) -> bool:
     """Without options transformers chooses, and without that key among them torch does."""
     if options:

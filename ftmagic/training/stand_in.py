@@ -15,6 +15,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy, Scheduler
 from ftmagic.host import autologging
 from ftmagic.host.leftovers import unhook
 from ftmagic.host.wrappers import bypassed
+from ftmagic.training.libraries import bare_optimizer
 from ftmagic.training.streams import random_streams_kept
 
 # Deep enough for TRL's running metrics: lists, in a dict for each mode, in a dict.
@@ -81,8 +82,7 @@ def _own(value: Any, depth: int) -> Any:
 
 def _fresh_optimizer(optimizer: Any) -> Any:
     """The user's own, without its state. `copy` would drop what a subclass adds."""
-    while hasattr(optimizer, "optimizer"):  # accelerate's wrappers
-        optimizer = optimizer.optimizer
+    optimizer = bare_optimizer(optimizer)
     fresh = object.__new__(type(optimizer))
     vars(fresh).update(vars(optimizer))
     vars(fresh).pop("step", None)  # a scheduler's patch, bound to the original

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 ON_TWO_CORES = --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint compat docs
+.PHONY: demo test lint compat docs screenshots
 
 demo: .venv/.runtime
 	.venv/bin/ftmagic demo
@@ -20,6 +20,9 @@ compat: .venv-compat/.test
 
 docs: .venv/.dev
 	.venv/bin/python docs/generate.py
+
+screenshots: .venv/.dev
+	.venv/bin/python docs/screenshots.py
 
 .venv/.runtime: pyproject.toml constraints/dev.txt
 	$(PYTHON) -m venv .venv

@@ -60,7 +60,15 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Register `%%finetune` and `%finetune`. Loading patches nothing."""
+    """Register `%%finetune`, `%finetune` and their completion. Loading patches nothing."""
+    from ftmagic.notebook import completion
     from ftmagic.notebook.magics import FinetuneMagics
 
     shell.register_magics(FinetuneMagics)
+    completion.register(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from ftmagic.notebook import completion
+
+    completion.unregister(shell)

@@ -15,7 +15,7 @@ from typing import Any
 from ftmagic.api.environment import environment
 from ftmagic.api.exporting import FORMATS
 from ftmagic.api.finetune import carry_out, check
-from ftmagic.api.listing import list_runs
+from ftmagic.api.listing import show_runs
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError, follow_run, open_run
 from ftmagic.data.layout import UnclearColumns
@@ -24,7 +24,7 @@ from ftmagic.data.snapshot import encoded
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.views.data import describe_source
-from ftmagic.views.live import TerminalView
+from ftmagic.views.lines import LineView
 
 _FAILED, _INTERRUPTED = 1, 130
 _SOURCE_OPTIONS = ("config", "split", "sheet", "encoding", "limit")
@@ -94,9 +94,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_run_commands(commands: Any) -> None:
-    runs = commands.add_parser("runs", help="list the runs")
-    runs.add_argument("output", nargs="?", help="a folder that keeps runs")
-    runs.set_defaults(action=lambda arguments: print(list_runs(arguments.output)))
+    runs = commands.add_parser("runs", help="list the runs, or compare those named")
+    runs.add_argument("runs", nargs="*", metavar="RUN", help="or a folder that keeps runs")
+    runs.set_defaults(action=lambda arguments: print(show_runs(arguments.runs)[0]))
 
     attach = commands.add_parser("attach", help="follow a run, and complete its MLflow record")
     attach.set_defaults(action=lambda asked: follow_run(open_run(asked.run), keeps_panel=True))
@@ -132,7 +132,7 @@ def _role_and_name(text: str) -> tuple[str, str]:
 
 
 def _carry_out(arguments: argparse.Namespace) -> None:
-    view = TerminalView(None, True, results=sys.stderr if arguments.json else sys.stdout)
+    view = LineView(None, True, sys.stderr if arguments.json else sys.stdout, sys.stderr)
     result: Run | Report | FtmagicError | None = None
     try:
         recipe = Recipe.from_yaml(arguments.recipe)

@@ -125,3 +125,12 @@ def forked(monkeypatch):
     monkeypatch.setattr("ftmagic.runs.start.start_worker", forks.start_worker)
     yield forks
     forks.end_all()
+
+
+@pytest.fixture
+def warm():
+    """A `python` that has imported the stack already. See `WarmPython`."""
+    from tests.support.warm import WarmPython
+
+    with WarmPython(Path(tempfile.mkdtemp(dir=HOME))) as python:
+        yield python

@@ -15,7 +15,7 @@ from ftmagic.recipe.places import matching_paths
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.wording import counted
-from ftmagic.views.live import working
+from ftmagic.views.audience import working
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
 from ftmagic.views.table import Table

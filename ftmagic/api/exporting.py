@@ -13,7 +13,7 @@ from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import copy_once, files_under
 from ftmagic.records.wording import code, did_you_mean, numbered, size
-from ftmagic.views.live import working
+from ftmagic.views.audience import working
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
 

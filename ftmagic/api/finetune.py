@@ -20,7 +20,8 @@ from ftmagic.records.facts import Facts
 from ftmagic.runs.continuing import resolve_parent
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.start import Order, first_preflight, resume_run, start_run
-from ftmagic.views.live import LiveView, view_for_here
+from ftmagic.views.audience import view_for_here
+from ftmagic.views.live import LiveView
 
 
 def plan(recipe: Recipe) -> Report:

@@ -19,7 +19,8 @@ from ftmagic.host.variables import rank_variables
 from ftmagic.host.wrappers import bypassed
 from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.wording import code
-from ftmagic.views.live import SilentView, view_for_here
+from ftmagic.views.audience import view_for_here
+from ftmagic.views.live import SilentView
 
 
 class Guard:

@@ -1,11 +1,14 @@
 """`%finetune runs`."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ftmagic.records.wording import code, counted
-from ftmagic.runs.index import known_outputs, runs_under
+from ftmagic.runs.index import find_runs, known_outputs, runs_under
 from ftmagic.runs.watch import Watch
 from ftmagic.views.note import Note
+from ftmagic.views.overlay import Overlay, build_overlay
 from ftmagic.views.panel import Verdict
 from ftmagic.views.table import Table
 
@@ -13,9 +16,22 @@ _HEADINGS = ("Run", "Status", "Model", "Updates", "Loss", "Held-out", "Started")
 _MOST_SHOWN = 50
 
 
-def list_runs(output: str | None) -> Note:
-    outputs = [Path(output).expanduser().absolute()] if output else known_outputs()
+def show_runs(asked: Sequence[str | os.PathLike[str]]) -> tuple[Note | Overlay, list[Watch]]:
+    """A list of the runs in an `output`, or in all that are known; or those named, overlaid."""
+    outputs = [Path(each).expanduser().absolute() for each in asked] or known_outputs()
+    if asked and not all(map(_is_an_output, outputs)):
+        named = {watch.folder: watch for each in asked for watch in find_runs(each)}
+        return build_overlay(list(named.values())), []
     watches = runs_under(outputs)
+    return _listed(watches, outputs), watches
+
+
+def _is_an_output(path: Path) -> bool:
+    is_folder = os.path.isdir(path)  # noqa: PTH112  # of any length
+    return is_folder and not any(path.glob("run.json")) and not any(path.glob("*/run.json"))
+
+
+def _listed(watches: list[Watch], outputs: list[Path]) -> Note:
     if not watches:
         sentence = f"None is in {code(outputs, 'or')}. Give another `output` as an argument."
         return Note(Verdict("quiet", "No runs", sentence))

@@ -17,8 +17,8 @@ from ftmagic.records.wording import counted
 from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.identity import refuse_another_base
 from ftmagic.runs.index import find_run
+from ftmagic.views.audience import view_for_here
 from ftmagic.views.html import progress_html
-from ftmagic.views.live import view_for_here
 from ftmagic.views.progress import Progress, build_progress
 from ftmagic.views.text import progress_text
 
@@ -180,9 +180,11 @@ def open_run(name_or_path: str | os.PathLike[str]) -> Run:
     return Run(Tracked(watch, watch.request.execution["tracking"]))
 
 
-def follow_run(run: Run, *, keeps_panel: bool) -> None:
+def follow_run(run: Run, *, keeps_panel: bool, background: bool = False) -> None:
     view = view_for_here(variable_for(run.name), keeps_panel)
-    if run._tracked.follow(view, interrupt_stops=False):
+    if background and run.status == "running":
+        run._tracked.leave(view)
+    elif run._tracked.follow(view, interrupt_stops=False):
         raise Interrupted(run)
     if run.status == "failed":
         raise RunError(run)

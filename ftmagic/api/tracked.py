@@ -1,13 +1,25 @@
 """A run that is followed from here: shown in a view, and fed to MLflow."""
 
+import threading
+from contextlib import suppress
+
 from ftmagic.host.runtime import current_shell
+from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState
+from ftmagic.records.folder import RunFolder
 from ftmagic.runs.follow import ask_to_stop, follow
 from ftmagic.runs.tracking import Tracker, wants_tracking
 from ftmagic.runs.watch import Watch
 from ftmagic.views.html import panel_html
 from ftmagic.views.live import LiveView
 from ftmagic.views.panel import build_panel
+
+# One for each run, or every rerun of a cell would leave a thread that redraws an output long gone.
+_background_views: dict[RunFolder, LiveView] = {}
+
+
+class _Replaced(Exception):
+    pass
 
 
 class Tracked:
@@ -30,7 +42,7 @@ class Tracked:
         view.folder = self.watch.folder.path
         if current_shell():  # a script may exit in the middle of a write; `wait` catches up
             self.track()
-        view.leave(self.watch.state)
+        self._hand_over(view, self.watch.state)
 
     def follow(self, view: LiveView, *, interrupt_stops: bool) -> bool:
         """To the run's end and its record's. Returns whether the user interrupted."""
@@ -50,8 +62,33 @@ class Tracked:
                 ask_to_stop(watch)
                 follow(watch, view.show, interrupt_stops=True)
         state = self._with_tracking(watch.state)
-        (view.close if state.ended else view.leave)(state)
+        if state.ended:
+            view.close(state)
+        else:
+            self._hand_over(view, state)
         return interrupted
+
+    def _hand_over(self, view: LiveView, state: RunState) -> None:
+        if next_view := view.hand_over(state):
+            _background_views[self.watch.folder] = next_view
+            threading.Thread(target=self._go_on_showing, args=(next_view,), daemon=True).start()
+
+    def _go_on_showing(self, view: LiveView) -> None:
+        watch = self.watch
+
+        def show(state: RunState) -> None:
+            if _background_views[watch.folder] is not view:
+                raise _Replaced
+            view.show(self._with_tracking(state))
+
+        # An error would be printed under whichever cell is running.
+        with suppress(_Replaced, FtmagicError, OSError):
+            watch = watch.twin()  # since the `Run` reads its own, from another thread
+            while follow(watch, show, interrupt_stops=True) and not watch.state.ended:
+                pass  # a worker on another machine stops in its own time
+            if self._tracker:
+                self._tracker.wait()
+        (view.close if watch.state.ended else view.leave)(self._with_tracking(watch.state))
 
     def _with_tracking(self, state: RunState) -> RunState:
         state.tracking = self._tracker.finding if self._tracker else None

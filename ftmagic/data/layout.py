@@ -66,7 +66,7 @@ def unclear(
         fix = "Name `prompt` and `completion`, or `messages`, or `text`."
         return DataError(f"{code(asked)} alone cannot make a row of {source}.", fix, id="columns")
     return UnclearColumns(
-        f"It is not clear what to learn from {source}. {columns}", _guesses(record)
+        f"It is not clear what to learn from {source}. {columns}", guesses(record)
     )
 
 
@@ -115,7 +115,7 @@ def _as_asked(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
     return None
 
 
-def _guesses(record: Mapping[str, Any]) -> list[dict[str, str]]:
+def guesses(record: Mapping[str, Any]) -> list[dict[str, str]]:
     if turns := [name for name, value in record.items() if looks_like_turns(value)]:
         return [{"messages": turns[0]}]
     names = [name for name in record if not _BOOKKEEPING.fullmatch(folded(name))] or list(record)

@@ -7,7 +7,7 @@ from ftmagic.api.run import Run, tuned_model
 from ftmagic.demo.orders import SYSTEM, UNSEEN, training_rows
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.wording import shortened
-from ftmagic.views.live import TerminalView
+from ftmagic.views.lines import LineView
 
 _RECIPE = """\
 model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -26,7 +26,8 @@ def show_demo(output: str | None) -> None:
     print(f"%%finetune demo\n{_RECIPE}", flush=True)
     variables = {"orders": training_rows(_ROWS), "system": SYSTEM, "output": output}
     recipe = Recipe.from_yaml(f"{_RECIPE}output: $output", variables)
-    run = carry_out(recipe, "train", "demo", TerminalView(None, True, sys.stdout), fresh=True)
+    view = LineView(None, True, sys.stdout, sys.stderr)
+    run = carry_out(recipe, "train", "demo", view, fresh=True)
     assert isinstance(run, Run)
 
     print("\nAsking about orders that it has not seen…\n", flush=True)

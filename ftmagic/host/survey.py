@@ -28,7 +28,7 @@ _NEIGHBOURS = ("torchao", "torchvision")
 def survey_host() -> Host:
     versions = {name: _version(name) for name in _LIBRARIES}
     versions |= {name: version for name in _NEIGHBOURS if (version := _version(name))}
-    gpus, driver = _gpus()
+    gpus, gpu_bytes, driver = _gpus()
     hub = sys.modules.get("huggingface_hub.constants")
     return Host(
         runtime=detect_runtime(read_signals()),
@@ -37,6 +37,7 @@ def survey_host() -> Host:
         cores=os.cpu_count() or 1,
         memory_bytes=host_memory()[0],
         gpus=gpus,
+        gpu_bytes=gpu_bytes,
         driver=driver,
         versions=versions,
         stale_imports=_stale_imports(versions),
@@ -93,19 +94,21 @@ def _cuda_bytes() -> int | None:
     return sum(map(cuda.memory_reserved, range(cuda.device_count())))
 
 
-def _gpus() -> tuple[list[str], str | None]:
-    """The visible cards' names, and the driver's version."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,driver_version,name", "--format=csv,noheader"]
+def _gpus() -> tuple[list[str], int | None, str | None]:
+    """The visible cards' names, the first one's memory, and the driver's version."""
+    fields = "--query-gpu=index,uuid,driver_version,memory.total,name"
+    query = ["nvidia-smi", fields, "--format=csv,noheader,nounits"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=5, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return [], None
-    cards = [line.split(", ", 3) for line in listed.splitlines() if line.count(", ") >= 3]
+        return [], None, None
+    cards = [line.split(", ", 4) for line in listed.splitlines() if line.count(", ") >= 4]
     visible = visible_gpus(os.environ)
-    names = [
-        name
+    seen = [
+        (name, mib)
         for entry in ([card[0] for card in cards] if visible is None else visible)
-        for index, uuid, _, name in cards
+        for index, uuid, _, mib, name in cards
         if entry == index or uuid.startswith(entry)
     ]
-    return names, cards[0][2] if cards else None
+    memory = int(seen[0][1]) * 2**20 if seen and seen[0][1].isdigit() else None
+    return [name for name, _ in seen], memory, cards[0][2] if cards else None

@@ -4,7 +4,7 @@ from typing import Any
 
 from ftmagic.api.run import Run
 from ftmagic.records.errors import FtmagicError
-from ftmagic.views.live import has_front_end
+from ftmagic.views.audience import has_front_end
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
 from ftmagic.views.table import Table

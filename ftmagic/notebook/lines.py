@@ -6,11 +6,18 @@ from typing import NoReturn
 
 from IPython.core.error import UsageError
 
+_MODES = ("plan", "check", "background", "python")
+CELL_FLAGS = (*(f"--{mode}" for mode in _MODES), "--fresh", "--ignore")
+COMMANDS = (
+    "form", "cell", "runs", "attach", "stop", "chat", "export", "env", "doctor", "explain", "guard",
+    "free",
+)  # fmt: skip
 _USAGES = {
+    "form": "[TABLE | RECIPE | RUN]",
     "doctor": "[TRAINER] [--ignore ID,...]",
     "guard": "on|off [--ignore ID,...]",
-    "runs": "[OUTPUT]",
-    "attach": "NAME",
+    "runs": "[OUTPUT | RUN...]",
+    "attach": "NAME [--background]",
     "stop": "NAME",
     "export": "NAME [adapter|merged|mlflow] [TO] [--name REGISTERED]",
 }
@@ -42,7 +49,7 @@ def read_cell_line(line: str) -> argparse.Namespace:
     parser.add_argument("name", nargs="?")
     parser.add_ignore()
     group = parser.add_mutually_exclusive_group()
-    for mode in ("plan", "check", "background", "python"):
+    for mode in _MODES:
         group.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
     arguments = parser.read(line)
     if arguments.ignore and arguments.mode != "python":
@@ -61,9 +68,14 @@ def read_command(command: str, rest: str) -> argparse.Namespace:
         case "guard":
             parser.add_argument("switch", nargs="?", choices=["on", "off"])
             parser.add_ignore()
+        case "form":
+            parser.add_argument("subject", nargs="?")
         case "runs":
-            parser.add_argument("output", nargs="?")
-        case "attach" | "stop":
+            parser.add_argument("runs", nargs="*")
+        case "attach":
+            parser.add_argument("run", nargs="?", default="run")
+            parser.add_argument("--background", action="store_true")
+        case "stop":
             parser.add_argument("run", nargs="?", default="run")
         case "export":
             parser.add_argument("run", nargs="?", default="run")

@@ -10,35 +10,28 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from ftmagic.notebook.lines import read_cell_line, read_command
+from ftmagic.notebook.lines import COMMANDS, read_cell_line, read_command
 
 # The cell's first line is the magic's own.
 _FIRST_BODY_LINE = 2
-_COMMANDS = (
-    "env",
-    "doctor",
-    "explain",
-    "guard",
-    "free",
-    "runs",
-    "attach",
-    "stop",
-    "chat",
-    "export",
-)
 
 
 @magics_class
 class FinetuneMagics(Magics):
+    _latest_form: Any = None
+
     @no_var_expand
     @cell_magic("finetune")
     def finetune_cell(self, line: str, cell: str) -> Any:
-        """Fine-tune a language model, and see before the first step that it will work.
+        """
+        %%finetune router
+        model: HuggingFaceTB/SmolLM2-135M-Instruct
+        data:
+          - {prompt: I was charged twice., completion: billing}
+          - {prompt: My parcel is late., completion: delivery}
 
-            %%finetune router
-            model: HuggingFaceTB/SmolLM2-135M-Instruct
-            data: $tickets
-            columns: {prompt: text, completion: category}
+        Fine-tune a language model, and see before the first step that it will work. For your own
+        rows write `data: $tickets`, and `columns: {prompt: text, completion: category}`.
 
         Usage: %%finetune [NAME] [FLAGS]
 
@@ -51,7 +44,8 @@ class FinetuneMagics(Magics):
           --ignore IDS  with --python, findings to let pass
 
         The body is a recipe in YAML. Only `model` and `data` are required, and a whole value
-        `$name` is that notebook variable. `%%finetune explain` explains a pasted error.
+        `$name` is that notebook variable. Tab completes keys and values. `%finetune` alone opens
+        a form, and `%%finetune explain` explains a pasted error.
         """
         __tracebackhide__ = True
         command, _, rest = line.strip().partition(" ")
@@ -72,24 +66,26 @@ class FinetuneMagics(Magics):
     @no_var_expand
     @line_magic("finetune")
     def finetune_line(self, line: str) -> Any:
-        """Usage: %finetune COMMAND
+        """Open the form, or with a command:
 
-        env                the runtime, and what it has set that matters to training
-        doctor [TRAINER]   check the Trainer in that variable, or without one the host
-        explain [TEXT]     the cause and cure of the last error, of a run, or of a message
-        guard on|off       run every cell as under `%%finetune --python`
-        free               release what old tracebacks and outputs hold, and name the rest
-          runs [OUTPUT]      list the runs
-          attach NAME        show a run as it goes, bind it, and complete its MLflow record
-          stop NAME          save a checkpoint and stop
-          chat NAME ["TEXT"] talk to a run's model
-          export NAME [FORMAT] [TO] [--name REGISTERED]
-                             write it as adapter, merged (the default) or mlflow
+        form [FROM]           open the form on a table, a `Recipe`, a YAML file or a run
+        cell                  put the form's cell into the notebook
+        runs [OUTPUT|RUN...]  list the runs, or overlay those named and show how they differ
+        attach NAME           show a run as it goes and bind it; --background returns at once
+        stop NAME             save a checkpoint and stop
+        chat NAME ["TEXT"]    talk to a run's model
+        export NAME [FORMAT] [TO] [--name REGISTERED]
+                              write it as adapter, merged (the default) or mlflow
+        env                   the runtime, and what it has set that matters to training
+        doctor [TRAINER]      check the Trainer in that variable, or without one the host
+        explain [TEXT]        the cause and cure of the last error, of a run, or of a message
+        guard on|off          run every cell as under `%%finetune --python`
+        free                  release what old tracebacks and outputs hold, and name the rest
         """
-        command, _, rest = line.strip().partition(" ")
-        if command in ("", "-h", "--help"):
+        command, _, rest = (line.strip() or "form").partition(" ")
+        if command in ("-h", "--help"):
             return self._print_help()
-        if command not in _COMMANDS:
+        if command not in COMMANDS:
             raise UsageError(f"`{command}` is no command.\n{inspect.getdoc(self.finetune_line)}")
         if command in ("explain", "chat"):  # their text is not arguments, and need not pair quotes
             return getattr(self, f"_{command}")(rest)
@@ -106,7 +102,7 @@ class FinetuneMagics(Magics):
 
         from ftmagic.api.finetune import carry_out
         from ftmagic.api.run import Interrupted, RunError
-        from ftmagic.views.live import view_for_here
+        from ftmagic.views.audience import view_for_here
 
         view = view_for_here(name, keeps_panel=True)
         goal: Any = arguments.mode if arguments.mode in ("plan", "check") else "train"
@@ -117,6 +113,25 @@ class FinetuneMagics(Magics):
             # Bound all the same, or later cells would go on using an earlier run.
             variables[name] = error.result
             raise
+
+    def _form(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.views.audience import has_front_end
+
+        if not has_front_end():
+            print("The form needs a notebook. Here, write a cell:\n")
+            return self._print_help()
+        from ftmagic.form.form import Form
+        from ftmagic.form.opening import open_draft
+
+        self._latest_form = Form(open_draft(arguments.subject, self.shell.user_ns))
+        return self._latest_form.display()
+
+    def _cell(self, arguments: argparse.Namespace) -> None:
+        if not self._latest_form:
+            raise UsageError("No form has written a cell yet. `%finetune` opens one.")
+        cell = self._latest_form.draft.cell().rstrip("\n")
+        self.shell.set_next_input(cell)
+        print(cell)  # for a host that takes no cell from its kernel
 
     def _env(self, arguments: argparse.Namespace) -> Any:
         from ftmagic.api.environment import environment
@@ -154,9 +169,21 @@ class FinetuneMagics(Magics):
         return free(self.shell)
 
     def _runs(self, arguments: argparse.Namespace) -> Any:
-        from ftmagic.api.listing import list_runs
+        from ftmagic.api.listing import show_runs
+        from ftmagic.api.run import Run
+        from ftmagic.views.audience import is_watched
 
-        return list_runs(arguments.output)
+        held = [self.shell.user_ns.get(name.removeprefix("$")) for name in arguments.runs]
+        named = zip(held, arguments.runs, strict=True)
+        shown, listed = show_runs([run if isinstance(run, Run) else name for run, name in named])
+        if len(listed) < 2 or not is_watched():
+            return shown
+        from IPython.display import display
+
+        from ftmagic.notebook.run_picker import RunPicker
+
+        display(shown)
+        return RunPicker(listed).display()
 
     def _attach(self, arguments: argparse.Namespace) -> None:
         from ftmagic.api.report import Report
@@ -166,7 +193,7 @@ class FinetuneMagics(Magics):
         variable = variable_for(run.name)
         if isinstance(self.shell.user_ns.get(variable, run), Run | Report):
             self.shell.user_ns[variable] = run
-        follow_run(run, keeps_panel=True)
+        follow_run(run, keeps_panel=True, background=arguments.background)
 
     def _stop(self, arguments: argparse.Namespace) -> Any:
         return self._named(arguments.run).stop()

@@ -72,7 +72,7 @@ def _explain_one(details: ErrorDetails, schema: type[BaseModel]) -> Finding:
         elif section and part in section.model_fields:
             field = section.model_fields[str(part)]
             path.append(str(part))
-            key, section = key_of(field), _section_in(field.annotation)
+            key, section = key_of(field), section_in(field.annotation)
     dotted, shown = ".".join(path), _shown(path)
     if details["type"] == "missing":
         return mistake(dotted, f"`{path[-1]}` is missing.", f"Add it, with {key.expects}.")
@@ -105,7 +105,7 @@ def _shown(path: list[str]) -> str:
     return ".".join(part for part in path if not part.isdigit() and part != "source")
 
 
-def _section_in(annotation: Any) -> type[BaseModel] | None:
+def section_in(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_section_in, get_args(annotation))), None)
+    return next(filter(None, map(section_in, get_args(annotation))), None)

@@ -23,8 +23,9 @@ MAX_DEPTH = 12
 MAX_VALUES = 5_000
 
 # The schema has no types for what stands under these, so their scalars are typed here.
-_FREE_FORM = ("trainer", "template_options")
-_VARIABLE = re.compile(r"\$([^\W\d]\w*)")
+FREE_FORM = ("trainer", "template_options")
+VARIABLE = re.compile(r"\$([^\W\d]\w*)")
+NO_VALUE = ("", "~", "null")
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,30})")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
@@ -154,16 +155,16 @@ class _Builder:
 
     def _scalar(self, node: yaml.ScalarNode, path: KeyPath) -> Any:
         text: str = node.value
-        variable = _VARIABLE.fullmatch(text)
+        variable = VARIABLE.fullmatch(text)
         if node.style:
             if variable:
                 self.parsed.quoted_variables.add(text)
             return text
         if variable:
             return self._variable(variable[1], path, self._line(node))
-        if text in ("", "~", "null"):
+        if text in NO_VALUE:
             return None
-        return _typed(text) if path[0] in _FREE_FORM else text
+        return typed(text) if path[0] in FREE_FORM else text
 
     def _variable(self, name: str, path: KeyPath, line: int) -> Any:
         if name in self._variables:
@@ -185,7 +186,7 @@ class _Builder:
         return self._first_line + int(node.start_mark.line)
 
 
-def _typed(text: str) -> bool | int | float | str | None:
+def typed(text: str) -> bool | int | float | str | None:
     if text.lower() in (*ON_WORDS, *OFF_WORDS):
         return text.lower() in ON_WORDS
     if _INTEGER.fullmatch(text):

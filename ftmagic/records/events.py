@@ -55,6 +55,8 @@ class Step(Record):
     grad_norm: float | None
     tokens: int
     """Since training began, padding not counted."""
+    memory_bytes: int | None = None
+    """On CUDA the peak of tensors so far; elsewhere what the worker holds now."""
     at: float = 0
 
 
@@ -112,6 +114,7 @@ class RunState:
     execution: dict[str, Any] = field(default_factory=dict)
     trained_execution: dict[str, Any] = field(default_factory=dict)
     saved_step: int | None = None
+    saved_at: float = 0
     heard_at: float = 0
     stage_began: float = 0
 
@@ -137,7 +140,7 @@ class RunState:
                 self.steps = [each for each in self.steps if each.step <= event.step]
                 self.held_out = [p for p in self.held_out if event.step and p.step <= event.step]
             case Saved():
-                self.saved_step = event.step
+                self.saved_step, self.saved_at = event.step, self.heard_at
             case Stage():
                 self.stage, self.stage_began = event, self.heard_at
             case Preflight():

@@ -25,6 +25,8 @@ class Host(Record):
     cores: int = 0
     memory_bytes: int = 0
     gpus: list[str] = []
+    gpu_bytes: int | None = None
+    """Of the first."""
     driver: str | None = None
     versions: dict[str, str | None] = {}
     """As on disk."""

@@ -37,17 +37,22 @@ def runs_under(outputs: list[Path], pattern: str = "*/*") -> list[Watch]:
 
 
 def find_run(name_or_path: str | os.PathLike[str]) -> Watch:
+    watches = find_runs(name_or_path)
+    return next((each for each in watches if each.state.status == "running"), watches[0])
+
+
+def find_runs(name_or_path: str | os.PathLike[str]) -> list[Watch]:
     """A run's folder, the folder of all runs of a name, a name, or `NAME/ID`."""
     asked = os.fspath(name_or_path)
     outputs = known_outputs()
     places = [Path(asked).expanduser().absolute(), *(output / asked for output in outputs)]
     places = [place for place in places if os.path.isdir(place)]  # noqa: PTH112  # of any length
     if exact := next((place for place in places if RunFolder(place).exists), None):
-        return Watch(RunFolder(exact))
+        return [Watch(RunFolder(exact))]
     if watches := runs_under(places, "*"):
-        return next((each for each in watches if each.state.status == "running"), watches[0])
+        return watches
     for manifest in (path for place in places for path in place.glob("*/run.json")):
-        return Watch(RunFolder(manifest.parent))  # which says why it cannot be read
+        return [Watch(RunFolder(manifest.parent))]  # which says why it cannot be read
     names = sorted({path.parent.parent.name for o in outputs for path in o.glob("*/*/run.json")})
     listed = f"The runs here are {code(names)}. " if names else ""
     raise FtmagicError(

@@ -13,7 +13,7 @@ from typing import Any
 
 from ftmagic.host.secrets import scrubbed
 from ftmagic.recipe.schema import as_yaml, join_keys
-from ftmagic.records.events import RunState
+from ftmagic.records.events import HeldOut, RunState, Step
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.history import History
@@ -50,7 +50,7 @@ class MlflowRecord:
         self._folder, self.uri, self._users_run = folder, uri, users_run
         self._client: Any = None
         self._logged: dict[str, set[int]] = {}
-        self._status, self._recorded = "", ""
+        self._status, self._recorded, self._steps_logged = "", "", 0
         self.run_id: str | None = None
 
     def forget(self) -> None:
@@ -64,12 +64,14 @@ class MlflowRecord:
         if self._client is None:
             self._connect(history)
         state, client, status = history.state, self._client, _STATUSES[history.state.status]
-        missing = [point for point in _points(state) if point[3] not in self._logged[point[0]]]
+        points = _points(state.steps[self._steps_logged :], state.held_out)
+        missing = [point for point in points if point[3] not in self._logged[point[0]]]
         for start in range(0, len(missing), _BATCH):
             batch = missing[start : start + _BATCH]
             client.log_batch(self.run_id, [Metric(*point) for point in batch], synchronous=True)
             for name, _, _, step in batch:
                 self._logged[name].add(step)
+        self._steps_logged = len(state.steps)
         outcome = f"attempt {history.attempt.number} {state.status}"
         if state.ended and self._recorded != outcome:
             self._log_outcome(history, render)
@@ -100,7 +102,7 @@ class MlflowRecord:
             else set()
             for name in (*_METRICS, "eval_loss")
         }
-        self._client = client
+        self._client, self._steps_logged = client, 0
 
     def _note(self, run_id: str) -> Path:
         """The name says it all, so that a note is never half written."""
@@ -161,13 +163,13 @@ class MlflowRecord:
         client.log_batch(self.run_id, tags=tags, synchronous=True)
 
 
-def _points(state: RunState) -> Iterator[tuple[str, float, int, int]]:
+def _points(steps: list[Step], held_out: list[HeldOut]) -> Iterator[tuple[str, float, int, int]]:
     """Name, value, time and step. With the event's own time, a repeat is the very same row."""
-    for step in state.steps:
+    for step in steps:
         for name in _METRICS:
             if (value := getattr(step, name)) is not None:
                 yield name, value, round(step.at * 1000), step.step
-    for point in state.held_out:
+    for point in held_out:
         yield "eval_loss", point.loss, round(point.at * 1000), point.step
 
 

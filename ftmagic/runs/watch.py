@@ -34,6 +34,11 @@ class Watch(History):
         super().__init__(folder)
         self.refresh()
 
+    def twin(self) -> "Watch":
+        twin = Watch(self.folder, self._child)
+        twin.state.was_found = self.state.was_found
+        return twin
+
     @property
     def is_here(self) -> bool:
         return self.request.machine == platform.node()

@@ -1,19 +1,17 @@
 """What a model is made of, read from an empty copy that has shapes and no weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.recipe.schema import Lora, Recipe
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Model
 from ftmagic.training.hub import ModelFiles, stored_as, weight_names
+from ftmagic.training.unreadable import reading_model
 
 
 def decoder_layers(model: Any) -> list[torch.nn.Module]:
@@ -98,7 +96,7 @@ def lora_config(model: Any, lora: Lora) -> Any:
 
 def describe_model(files: ModelFiles, recipe: Recipe) -> Model:
     stored = stored_as(files)
-    with _explained(files.name):
+    with reading_model(files.name):
         model = _empty_model(files, recipe)
     linears = linear_layers(model)
 
@@ -117,31 +115,6 @@ def describe_model(files: ModelFiles, recipe: Recipe) -> Model:
         "pickled": weight_names(files)[0].endswith(".bin"),
     }
     return summarize(model, files.name).model_copy(update=from_the_recipe)
-
-
-def load_tokenizer(files: ModelFiles, recipe: Recipe, vocabulary: int) -> Any:
-    with _explained(files.name):
-        tokenizer = AutoTokenizer.from_pretrained(
-            files.folder, trust_remote_code=recipe.trust_remote_code
-        )
-    # Without its files, transformers 5 builds an empty tokenizer and says nothing.
-    if not getattr(tokenizer, "is_fast", False) or not tokenizer.tokenize("a"):
-        raise FtmagicError(
-            f"`{files.name}` has no tokenizer that tells where each token stands in the text.",
-            "Put the model's `tokenizer.json` beside it: `tokenizer.save_pretrained(folder)`.",
-            id="model-unusable",
-        )
-    # Padding is masked, so any token will do that has an embedding. One added later may have none.
-    if tokenizer.pad_token_id is None or tokenizer.pad_token_id >= vocabulary:
-        tokenizer.pad_token = tokenizer.eos_token
-    return tokenizer
-
-
-def model_stop_ids(files: ModelFiles) -> list[int]:
-    if not (files.folder / "generation_config.json").exists():
-        return []
-    ids = GenerationConfig.from_pretrained(files.folder).eos_token_id
-    return [ids] if isinstance(ids, int) else list(ids or [])
 
 
 def _empty_model(files: ModelFiles, recipe: Recipe) -> Any:
@@ -174,25 +147,3 @@ def _values(parameter: Any) -> int:
 
 def _parameter_count(module: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError, KeyError, ImportError, TypeError, AttributeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        if "trust_remote_code" in str(error):
-            message = f"`{name}` comes with Python code of its own, which would run here."
-            fix = "Read that code, and if you trust it, set `trust_remote_code: true`."
-        elif "AutoModelForCausalLM" in reason:
-            message = f"`{name}` is not a causal language model."
-            fix = "Choose one that writes text left to right, such as a Llama, Qwen or Gemma."
-        elif "does not recognize this architecture" in str(error):
-            message = f"`{name}` has an architecture that this transformers does not know."
-            fix = "It needs a newer transformers: `%pip install --upgrade transformers`."
-            raise FtmagicError(message, fix, id="version-mismatch", evidence=reason[:400]) from None
-        else:
-            message = f"transformers cannot read the config or the tokenizer of `{name}`."
-            fix = "Check that its files are whole."
-        raise FtmagicError(message, fix, id="model-unusable", evidence=reason[:400]) from None

@@ -68,6 +68,14 @@ def apple_gpu_has_bf16(chip: str, macos: str) -> bool:
     return words[:1] == ["Apple"] and "M1" not in words and int(macos.partition(".")[0]) >= 14
 
 
+def memory_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    return int(psutil.Process().memory_info().rss)
+
+
 class PeakMemory:
     """CUDA's allocator counts its own peak. Elsewhere a thread samples it."""
 
@@ -102,10 +110,7 @@ class PeakMemory:
             self._sampler.join()
 
     def _sample(self) -> None:
-        process = psutil.Process()
         while True:
-            on_mps = self._device.type == "mps"
-            now = torch.mps.driver_allocated_memory() if on_mps else process.memory_info().rss
-            self.bytes = max(self.bytes, now)
+            self.bytes = max(self.bytes, memory_in_use(self._device))
             if self._finished.wait(self._SAMPLE_SECONDS):
                 return

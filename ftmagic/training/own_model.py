@@ -11,6 +11,7 @@ from ftmagic.records.facts import Data, Facts
 from ftmagic.training import architecture, hub, loading
 from ftmagic.training.device import find_device
 from ftmagic.training.streams import random_streams_kept
+from ftmagic.training.tokenizer import load_tokenizer
 
 # The plan's weights and precision do not depend on the rows.
 _ANY_ROWS = Data(rows=1, tokens=2, trained_tokens=1, longest=2, max_length=2)
@@ -24,7 +25,7 @@ def load_for_training(recipe: Recipe, gpu: int) -> tuple[Any, Any]:
     facts = Facts(host=survey_host(), device=device, model=model, plan=plan)
     if errors := [each for each in run_checks(facts, recipe) if each.level == "error"]:
         raise FtmagicError(errors[0].message, errors[0].fix, id=errors[0].id)
-    tokenizer = architecture.load_tokenizer(files, recipe, model.vocabulary)
+    tokenizer = load_tokenizer(files, recipe.trust_remote_code, model.vocabulary)
     hub.fetch_weights(files, lambda done, total: None)
     base = loading.load_base(
         files,

@@ -12,6 +12,7 @@ from ftmagic.checks.watchdog import Watchdog
 from ftmagic.records import checkpoints
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import HeldOut, Saved, Step
+from ftmagic.training.device import memory_in_use
 from ftmagic.training.journal import Journal
 from ftmagic.training.sft import UpdateTrainer
 
@@ -54,6 +55,7 @@ class Progress(TrainerCallback):
             learning_rate=logs["learning_rate"],
             grad_norm=logs.get("grad_norm"),
             tokens=self._trainer.tokens_seen,
+            memory_bytes=memory_in_use(args.device),
             at=time.time(),
         )
         self._journal.record(step)

@@ -23,6 +23,7 @@ from ftmagic.training.journal import Journal, Refused, StopRequested, Superseded
 from ftmagic.training.progress import Progress
 from ftmagic.training.resuming import newest_whole, plan_attempt
 from ftmagic.training.sft import UpdateTrainer, build_trainer
+from ftmagic.training.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.training.trial import STEPS, run_trial
 
 
@@ -62,7 +63,7 @@ def _carry_out(journal: Journal, scratch: Path) -> Ended:
     revision = begun_on.commit if begun_on else recipe.revision
     files = hub.fetch_description(recipe.model, revision, recipe.hub_endpoint)
     model = architecture.describe_model(files, recipe)
-    tokenizer = architecture.load_tokenizer(files, recipe, model.vocabulary)
+    tokenizer = load_tokenizer(files, recipe.trust_remote_code, model.vocabulary)
     rows = _tokenize(journal, files, model, tokenizer, scratch)
     if not rows.facts.rows:
         journal.learn(model=model, data=rows.facts)  # which a check refuses
@@ -94,7 +95,7 @@ def _tokenize(
         journal.attempt.run,
         tokenizer,
         context=model.context,
-        model_stop_ids=architecture.model_stop_ids(files),
+        model_stop_ids=model_stop_ids(files),
         path=scratch / "rows.arrow",
         progress=lambda done: report(done, total),
     )

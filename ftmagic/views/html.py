@@ -17,7 +17,7 @@ from ftmagic.views.table import Table
 
 
 def panel_html(panel: Panel) -> str:
-    return _render("panel.html", panel=panel)
+    return render("panel.html", panel=panel)
 
 
 def note_html(
@@ -26,15 +26,20 @@ def note_html(
     rows: Sequence[tuple[str, str]],
     table: Table | None,
 ) -> str:
-    return _render("note.html", verdict=verdict, findings=findings, rows=rows, table=table)
+    return render("note.html", verdict=verdict, findings=findings, rows=rows, table=table)
 
 
 def progress_html(progress: Progress) -> str:
-    return _render("progress.html", progress=progress)
+    return render("progress.html", progress=progress)
 
 
 def host_html(host: Host) -> str:
-    return _render("host.html", rows=host_rows(host))
+    return render("host.html", rows=host_rows(host))
+
+
+def snippet(name: str, *values: Any) -> str:
+    """A macro of `snippets.html`."""
+    return str(getattr(_templates().get_template("snippets.html").module, name)(*values))
 
 
 def _prose(text: str) -> Markup:
@@ -57,5 +62,5 @@ def _templates() -> Environment:
     return environment
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(values)

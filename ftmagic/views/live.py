@@ -1,23 +1,22 @@
-"""Showing a run as it goes: redrawn in place in a notebook, line by line elsewhere."""
+"""Showing a run as it goes. Each front end has a view, and all of them keep the same pace."""
 
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from ftmagic.host.runtime import current_shell
 from ftmagic.records.events import RunState
 from ftmagic.views.html import panel_html, progress_html
-from ftmagic.views.note import Note
-from ftmagic.views.panel import Verdict, build_panel
-from ftmagic.views.progress import build_progress
-from ftmagic.views.text import panel_text, progress_line, progress_text, verdict_text
+from ftmagic.views.panel import build_panel
+from ftmagic.views.progress import Control, build_progress
+from ftmagic.views.text import panel_text, progress_text
 
 Bundle = dict[str, str]
 
-_NOTHING = {"text/plain": "", "text/html": ""}
+NOTHING = {"text/plain": "", "text/html": ""}
+# Databricks redraws with a flicker, and every front end queues what it cannot draw in time.
+_MESSAGES, _WITHIN_SECONDS = 2, 1.05
 
 
 def panel_bundle(state: RunState) -> Bundle:
@@ -26,16 +25,16 @@ def panel_bundle(state: RunState) -> Bundle:
 
 
 def progress_bundle(
-    state: RunState, folder: Path, variable: str | None, *, is_live: bool = True
+    state: RunState, folder: Path, variable: str | None, control: Control = "none"
 ) -> Bundle:
-    progress = build_progress(state, folder, variable, is_live=is_live)
+    progress = build_progress(state, folder, variable, control)
     return {"text/plain": progress_text(progress), "text/html": progress_html(progress)}
 
 
 class LiveView:
     """`show` may be called at any rate. `keeps_panel` is off where the caller returns a report."""
 
-    gap_seconds = 0.5
+    gap_seconds = _WITHIN_SECONDS / _MESSAGES
 
     def __init__(self, variable: str | None, keeps_panel: bool) -> None:
         self.variable, self.keeps_panel = variable, keeps_panel
@@ -62,6 +61,11 @@ class LiveView:
         """The last drawing of a run that goes on."""
         raise NotImplementedError
 
+    def hand_over(self, state: RunState) -> "LiveView | None":
+        """As `leave`, but it may give a view in which a thread is to go on showing the run."""
+        self.leave(state)
+        return None
+
 
 class SilentView(LiveView):
     def draw(self, state: RunState) -> None:
@@ -70,98 +74,22 @@ class SilentView(LiveView):
     close = leave = draw
 
 
-class NotebookView(LiveView):
-    def __init__(self, variable: str | None, keeps_panel: bool) -> None:
-        super().__init__(variable, keeps_panel)
-        self._outputs: dict[str, tuple[Any, Bundle]] = {}
+class Messenger:
+    """Sends the front end what has changed, and never more than two messages a second."""
 
-    def draw(self, state: RunState) -> None:
-        self._put("panel", panel_bundle(state))
-        if state.training_began:
-            self._put("progress", progress_bundle(state, self.folder, self.variable))
+    def __init__(self) -> None:
+        self._sent_at: deque[float] = deque(maxlen=_MESSAGES)
+        self._shown: dict[str, Any] = {}
 
-    def close(self, state: RunState) -> None:
-        if state.ended and self.keeps_panel:
-            self.draw(state)
-        else:
-            for slot in self._outputs:
-                self._put(slot, _NOTHING)
-
-    def leave(self, state: RunState) -> None:
-        if not state.training_began and "panel" in self._outputs:
-            self._put("panel", _NOTHING)
-        self._put("progress", progress_bundle(state, self.folder, self.variable, is_live=False))
-
-    def _put(self, slot: str, bundle: Bundle) -> None:
-        # IPython's own `display`: on Databricks the notebook's is another function.
-        from IPython.display import display
-
-        handle, shown = self._outputs.get(slot, (None, None))
-        if handle is None:
-            handle = display(bundle, raw=True, display_id=True)
-        elif bundle != shown:  # a redraw folds whatever the reader has opened
-            handle.update(bundle, raw=True)
-        self._outputs[slot] = handle, bundle
-
-
-class TerminalView(LiveView):
-    gap_seconds = 10
-
-    def __init__(self, variable: str | None, keeps_panel: bool, results: TextIO) -> None:
-        super().__init__(variable, keeps_panel)
-        self._results = results
-        self._last_line = ""
-        self._panel_is_out = not keeps_panel
-
-    def draw(self, state: RunState) -> None:
-        if state.training_began:
-            self._print_panel(state)
-            line = progress_line(build_progress(state, self.folder, self.variable, is_live=True))
-        else:
-            line = verdict_text(build_panel(state).verdict)
-        if line != self._last_line:
-            self._last_line = line
-            print(line, file=sys.stderr, flush=True)
-
-    def close(self, state: RunState) -> None:
-        if state.ended:
-            self._print_panel(state)
-        if state.training_began:
-            self.leave(state)
-
-    def leave(self, state: RunState) -> None:
-        summary = progress_text(build_progress(state, self.folder, self.variable))
-        print(f"\n{summary}", file=self._results, flush=True)
-
-    def _print_panel(self, state: RunState) -> None:
-        if not self._panel_is_out:
-            self._panel_is_out = True
-            print(f"\n{panel_text(build_panel(state))}\n", file=self._results, flush=True)
-
-
-@contextmanager
-def working(word: str, sentence: str) -> Iterator[None]:
-    """For what takes a while in this process, and has no steps to count."""
-    note = Note(Verdict("busy", word, sentence))
-    if not has_front_end():
-        print(note, file=sys.stderr, flush=True)
-        yield
-        return
-    from IPython.display import display
-
-    handle = display(note, display_id=True)
-    try:
-        yield
-    finally:
-        handle.update(_NOTHING, raw=True)
-
-
-def has_front_end() -> bool:
-    # Not by the class's name, which is another on Databricks and on Colab.
-    return getattr(current_shell(), "kernel", None) is not None
-
-
-def view_for_here(variable: str | None, keeps_panel: bool) -> LiveView:
-    if has_front_end():
-        return NotebookView(variable, keeps_panel)
-    return TerminalView(variable if current_shell() else None, keeps_panel, sys.stdout)
+    def send(self, slot: str, value: Any, deliver: Callable[[Any], None], *, surely: bool) -> None:
+        """A message that comes too early is dropped, or with `surely` waits for its turn."""
+        if self._shown.get(slot) == value:  # a redraw folds whatever the reader has opened
+            return
+        if len(self._sent_at) == _MESSAGES:
+            early = self._sent_at[0] + _WITHIN_SECONDS - time.monotonic()
+            if early > 0 and not surely:
+                return
+            time.sleep(max(early, 0))
+        deliver(value)
+        self._shown[slot] = value
+        self._sent_at.append(time.monotonic())

@@ -2,22 +2,35 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from typing import Literal
 
 from ftmagic.records.events import RunState
-from ftmagic.records.wording import counted, duration
+from ftmagic.records.wording import counted, duration, size
 from ftmagic.views.bars import Bar, shares
+from ftmagic.views.chart import Chart, build_chart, held_out_curve, means, training_curve
 from ftmagic.views.panel import Verdict
 
-_CURVE_BARS = 40
+_SKETCH_BARS = 40
 _PAUSES = {"evaluating": "scoring the held-out rows", "checkpointing": "saving a checkpoint"}
+
+Control = Literal["interrupt", "button", "none"]
+"""How the reader stops what is shown. With none, this is a snapshot that no one redraws."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str = ""
 
 
 @dataclass(frozen=True)
 class Progress:
     verdict: Verdict
-    losses: str
-    curve: list[Bar]
+    figures: list[Figure]
+    chart: Chart | None
+    sketch: str
+    """The training loss in glyphs, for wherever the chart cannot be drawn."""
     remarks: list[tuple[str, str]]
     adapter: str | None
     next_steps: list[tuple[str, str]]
@@ -25,26 +38,29 @@ class Progress:
 
 
 def build_progress(
-    state: RunState, folder: Path, variable: str | None, *, is_live: bool = False
+    state: RunState, folder: Path, variable: str | None, control: Control = "none"
 ) -> Progress:
     """`variable` is the run's name in a notebook; a shell has none."""
-    adapter = state.ended.adapter if state.ended else None
-    verdict = _verdict(state)
+    adapter, plan = state.ended and state.ended.adapter, (state.trained or state.facts).plan
+    total, is_live = plan.updates if plan else 0, control != "none" and not state.ended
+    verdict = _verdict(state, total, control)
     if not state.ended and not is_live:
         verdict = Verdict("fixed", "Running", f"In the background. {verdict.sentence}")
+    training = training_curve(state.steps)
+    sketched = shares([loss for _, loss in means(training.line, _SKETCH_BARS)])
     return Progress(
         verdict=verdict,
-        losses=_losses(state),
-        curve=_curve(state),
+        figures=_figures(state),
+        chart=build_chart([training, held_out_curve(state.held_out)], total),
+        sketch="".join(Bar(share).glyph for share in sketched),
         remarks=_remarks(state),
         adapter=str(folder / adapter) if adapter else None,
-        next_steps=[] if is_live and not state.ended else _next_steps(state, folder, variable),
+        next_steps=[] if is_live else _next_steps(state, folder, variable),
     )
 
 
-def _verdict(state: RunState) -> Verdict:
-    steps, plan = state.steps, (state.trained or state.facts).plan
-    total = plan.updates if plan else 0
+def _verdict(state: RunState, total: int, control: Control) -> Verdict:
+    steps = state.steps
     done, seconds = (steps[-1].step, steps[-1].seconds) if steps else (0, 0.0)
     where = f"update {done:,} of {total:,}"
     if state.status == "finished":
@@ -60,18 +76,49 @@ def _verdict(state: RunState) -> Verdict:
         return Verdict("busy", "Checking", "Training starts once the checks have passed.")
     share = done / total if total else None
     if state.is_stopping:
-        sentence = "Finishing this update, then saving. Interrupt again to stop at once."
-        return Verdict("busy", "Stopping", sentence, share)
+        again = " Interrupt again to stop at once." * (control == "interrupt")
+        return Verdict("busy", "Stopping", f"Finishing this update, then saving.{again}", share)
     if state.stage.name == "saving":
         return Verdict("busy", "Saving", "Writing the adapter…", share)
     parts = [where.capitalize()]
-    # From this attempt's first update on, which leaves out the opening evaluation and the warm-up.
-    if len(timed := steps[state.began_after :]) > 1:
-        elapsed = max(seconds - timed[0].seconds, 1e-9)
-        parts.append(f"{(timed[-1].tokens - timed[0].tokens) / elapsed:,.0f} tokens/s")
-        parts.append(f"about {duration(elapsed / (len(timed) - 1) * (total - done))} left")
+    if rates := _rates(state):
+        parts.append(f"about {duration((total - done) / rates[0])} left")
     parts += filter(None, [_PAUSES.get(state.stage.name)])
     return Verdict("busy", "Training", " · ".join(parts), share)
+
+
+def _rates(state: RunState) -> tuple[float, float] | None:
+    """Updates and tokens a second, from this attempt's first update on, so without the warm-up."""
+    first = state.began_after or 0
+    if len(state.steps) < first + 2:
+        return None
+    since, last = state.steps[first], state.steps[-1]
+    elapsed = max(last.seconds - since.seconds, 1e-9)
+    return (last.step - since.step) / elapsed, (last.tokens - since.tokens) / elapsed
+
+
+def _figures(state: RunState) -> list[Figure]:
+    figures = [
+        Figure(label, f"{series[-1].loss:.3f}", f"from {series[0].loss:.3f}" * (len(series) > 1))
+        for label, series in (("Loss", state.steps), ("Held-out loss", state.held_out))
+        if series
+    ]
+    if not state.steps:
+        return figures
+    last, facts = state.steps[-1], state.trained or state.facts
+    if rates := _rates(state):
+        figures.append(Figure("Speed", f"{rates[1]:,.0f} tokens/s", f"at epoch {last.epoch:.2f}"))
+    if last.memory_bytes and facts.plan:
+        limit = f"of {size(facts.plan.memory.limit_bytes)}"
+        figures.append(Figure("Memory", size(last.memory_bytes), limit))
+    if state.saved_step and state.status != "finished":
+        ago = f"{duration(state.heard_at - state.saved_at)} ago" * (not state.ended)
+        figures.append(Figure("Last save", f"update {state.saved_step:,}", ago))
+    elif not state.ended:
+        every = state.execution.get("save_every", "")
+        due = counted(every, "update") if isinstance(every, int) else every
+        figures.append(Figure("Last save", "none yet", f"every {due}" if due else ""))
+    return figures
 
 
 def _remarks(state: RunState) -> list[tuple[str, str]]:
@@ -80,36 +127,9 @@ def _remarks(state: RunState) -> list[tuple[str, str]]:
         remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
     if state.began_after:
         remarks.append(("Resumed", f"after update {state.began_after:,}"))
-    if state.saved_step and state.status != "finished":
-        remarks.append(("Checkpoint", f"of update {state.saved_step:,}"))
     if tracking := state.tracking:
         remarks.append(("MLflow", f"{tracking.message} {tracking.evidence}".strip()))
     return remarks
-
-
-def _losses(state: RunState) -> str:
-    series = {
-        "loss": [step.loss for step in state.steps],
-        "held-out loss": [point.loss for point in state.held_out],
-    }
-    parts = [
-        f"{name} {points[0]:.3f}" + (f" → {points[-1]:.3f}" if len(points) > 1 else "")
-        for name, points in series.items()
-        if points
-    ]
-    text = " · ".join(parts)
-    return text[:1].upper() + text[1:]
-
-
-def _curve(state: RunState) -> list[Bar]:
-    steps = state.steps
-    width = max(1, -(-len(steps) // _CURVE_BARS))
-    groups = [steps[start : start + width] for start in range(0, len(steps), width)]
-    means = [fmean(step.loss for step in group) for group in groups]
-    return [
-        Bar(share, f"update {group[-1].step:,}: {mean:.3f}")
-        for share, mean, group in zip(shares(means), means, groups, strict=True)
-    ]
 
 
 def _next_steps(state: RunState, folder: Path, variable: str | None) -> list[tuple[str, str]]:

@@ -45,15 +45,14 @@ def panel_text(panel: Panel) -> str:
 
 def progress_line(progress: Progress) -> str:
     warnings = (text for label, text in progress.remarks if label == "Warning")
-    return " · ".join(filter(None, (verdict_text(progress.verdict), progress.losses, *warnings)))
+    figures = (f"{each.label.lower()} {each.value}" for each in progress.figures)
+    return " · ".join((verdict_text(progress.verdict), *figures, *warnings))
 
 
 def progress_text(progress: Progress) -> str:
     lines = [verdict_text(progress.verdict)]
-    if progress.losses:
-        curve = "".join(bar.glyph for bar in progress.curve)
-        lines += _labelled("Learning", f"{curve} {progress.losses}".strip())
-    lines += _rows(progress.remarks)
+    figures = [(each.label, f"{each.value} {each.detail}") for each in progress.figures]
+    lines += _rows([("Learning", progress.sketch), *figures, *progress.remarks])
     if progress.adapter:
         lines.append(f"{'Adapter':<{_LABEL}}{progress.adapter}")  # unwrapped, for copying
     lines += _labelled("Next", *(f"{code}  # {why}" for code, why in progress.next_steps))

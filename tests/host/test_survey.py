@@ -10,7 +10,7 @@ from ftmagic.host.variables import single_process
 @pytest.fixture
 def pair_of_t4s(tmp_path, monkeypatch):
     script = tmp_path / "nvidia-smi"
-    cards = "0, GPU-aaa, 535.54.03, Tesla T4\n1, GPU-bbb, 535.54.03, Tesla T4 B"
+    cards = "0, GPU-aaa, 535.54.03, 15360, Tesla T4\n1, GPU-bbb, 535.54.03, 15360, Tesla T4 B"
     script.write_text(f"#!/bin/sh\necho '{cards}'\n")
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
@@ -32,6 +32,7 @@ def test_the_worker_gets_the_first_visible_gpu(monkeypatch, visible, listed, for
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert (survey_host().gpus, survey_host().driver) == (listed, "535.54.03")
+    assert survey_host().gpu_bytes == (15 * 2**30 if listed else None)
     assert single_process(os.environ)["CUDA_VISIBLE_DEVICES"] == for_worker
 
 

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import nbformat
 import pytest
 
 from tests.support.kernels import execute, launcher_variables, shown
@@ -94,12 +93,3 @@ def test_the_line_on_top_of_a_script_that_has_yet_to_import(tiny_model, monkeypa
     assert shown(after) == "True one process\n"
     assert "shell escapes work" in shown(failing)
     assert "----> 4" in re.sub(r"\x1b\[[\d;]*m", "", "".join(failing.outputs[-1].traceback))
-
-
-def test_the_example_notebook(hub, tiny_model):
-    hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
-    notebook = execute(nbformat.read(ROOT / "notebooks" / "own_code.ipynb", as_version=4))
-    *_, failing, explained, doctor, cured, _ = (c for c in notebook.cells if c.cell_type == "code")
-    assert ONLY_ONCE in raised(failing)
-    assert all("[gc-reentrant-ddp]" in shown(cell) for cell in (explained, doctor))
-    assert "TrainOutput(global_step=4" in shown(cured)

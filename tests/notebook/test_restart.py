@@ -19,7 +19,8 @@ def say(client, cell):
     return "".join(c.get("text") or c.get("data", {}).get("text/plain", "") for c in contents)
 
 
-def test_a_foreground_run_resumes_and_a_background_one_goes_on(tiny_model):
+def test_a_foreground_run_resumes_and_a_background_one_goes_on(tiny_model, warm):
+    warm.for_workers()
     recipe = Path(write_recipe(tiny_model, colour_rows(), BODY)).read_text()
     manager, client = start_new_kernel()
 

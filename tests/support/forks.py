@@ -17,18 +17,19 @@ from ftmagic.host.scratch import log_in
 
 MOMENTS = ("backward", "local save", "copy", "list", "prune", "event", "adapter")
 
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["ftmagic.training.worker", "ipykernel.kernelapp"])
+
 
 class Forks:
     """`faults` is for the next worker alone: pairs of a function here, and its arguments."""
 
     def __init__(self):
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["ftmagic.training.worker"])
         self.faults, self.always, self.started = [], [], []
 
     def start_worker(self, attempt, scratch, environ):
         faults, self.faults = [*self.always, *self.faults], []
-        process = self._context.Process(target=_work, args=(attempt, scratch, environ, faults))
+        process = SERVER.Process(target=_work, args=(attempt, scratch, environ, faults))
         process.start()
         self.started.append(process)
         attempt.write_worker(identify(process.pid, str(attempt.path.resolve())))

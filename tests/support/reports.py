@@ -1,3 +1,10 @@
+import re
+
+from ftmagic.records.events import RunState
+from ftmagic.runs.start import first_preflight
+from tests.support.recorded import recipe
+
+
 def finding(report, id):
     """The first finding with this id, errors and warnings before passes."""
     found = [each for each in report.findings if each.id == id]
@@ -11,3 +18,15 @@ def errors(report):
 
 def complaints(report):
     return [each.id for each in report.findings if each.level in ("error", "warning")]
+
+
+def state_of(facts, asked=None, **fields):
+    return RunState(
+        "router", "train", "llama-7b", first_preflight(asked or recipe(), facts), **fields
+    )
+
+
+def both_forms(bundle):
+    """The text, and the HTML as a reader sees it with the stylesheet gone."""
+    unstyled = re.sub(r"<style>.*?</style>|<[^>]+>", "", bundle["text/html"], flags=re.DOTALL)
+    return [" ".join(form.lower().split()) for form in (bundle["text/plain"], unstyled)]

@@ -1,28 +1,12 @@
-import re
-from pathlib import Path
-
 import pytest
 
-from ftmagic.records.events import Ended, RunState, Stage, Step
+from ftmagic.records.events import Ended, Stage
 from ftmagic.records.facts import Facts
-from ftmagic.runs.start import first_preflight
-from ftmagic.views import live
-from ftmagic.views.live import NotebookView, panel_bundle, progress_bundle
+from ftmagic.views.live import panel_bundle
 from tests.support.recorded import HOST, healthy_facts, recipe
+from tests.support.reports import both_forms, state_of
 
 FINISHED = Ended(status="finished", adapter="adapter")
-
-
-def state_of(facts, asked=None, **fields):
-    return RunState(
-        "router", "train", "llama-7b", first_preflight(asked or recipe(), facts), **fields
-    )
-
-
-def both_forms(bundle):
-    """The text, and the HTML as a reader sees it with the stylesheet gone."""
-    unstyled = re.sub(r"<style>.*?</style>|<[^>]+>", "", bundle["text/html"], flags=re.DOTALL)
-    return [" ".join(form.lower().split()) for form in (bundle["text/plain"], unstyled)]
 
 
 def test_both_forms_say_everything_in_words():
@@ -72,36 +56,3 @@ def test_it_shows_progress_before_anything_is_known(stage, words):
     for form in both_forms(panel_bundle(state_of(Facts(host=HOST), stage=stage))):
         assert form.startswith("checking")
         assert words in form
-
-
-def test_progress_gives_the_loss_and_the_time_left_and_then_what_to_do_next():
-    state = state_of(healthy_facts(), stage=Stage(name="training"), began_after=0)
-    for number in range(1, 76):
-        rest = {"epoch": 0, "learning_rate": 0, "grad_norm": 0, "tokens": 100 * number}
-        state.apply(Step(step=number, loss=3 / number, seconds=30 + 2 * number, **rest))
-    for form in both_forms(progress_bundle(state, Path("kept"), "router")):
-        assert "update 75 of 375 · 50 tokens/s · about 10 min 0 s left" in form
-        assert "3.000 → 0.040" in form
-    state.apply(FINISHED)
-    for form in both_forms(progress_bundle(state, Path("kept"), "router")):
-        assert "router.generate(" in form
-
-
-def test_the_panel_appears_at_once_and_redraws_are_throttled(monkeypatch):
-    sent, clock = [], [100.0]
-
-    class Handle:
-        def __init__(self, bundle, **options):
-            sent.append(bundle)
-
-        update = __init__
-
-    monkeypatch.setattr("IPython.display.display", Handle)
-    monkeypatch.setattr(live.time, "monotonic", lambda: clock[0])
-    view, state = NotebookView("run", keeps_panel=True), state_of(Facts(host=HOST))
-    for rows in range(100):
-        state.apply(Stage(name="reading", done=rows))
-        view.show(state)
-        assert sent
-        clock[0] += 0.125
-    assert len(sent) == 25

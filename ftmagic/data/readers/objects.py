@@ -8,11 +8,44 @@ from ftmagic.data.readers.grid import unique_names
 from ftmagic.data.readers.spark import read_spark
 from ftmagic.data.table import Records, Table
 from ftmagic.records.errors import DataError
-from ftmagic.records.wording import code
+from ftmagic.records.wording import code, counted
+
+_SPLITS = {"datasets.DatasetDict", "datasets.IterableDatasetDict"}
+# Their rows and columns are known without running a query.
+_IN_MEMORY = {"pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "datasets.Dataset"}
+_LAZY = {"pyspark.DataFrame", "polars.LazyFrame", "datasets.IterableDataset"}
 
 
 def has_splits(value: Any) -> bool:
-    return bool(_kinds(value) & {"datasets.DatasetDict", "datasets.IterableDatasetDict"})
+    return bool(_kinds(value) & _SPLITS)
+
+
+def is_table(value: Any) -> bool:
+    is_records = type(value) is list and value and isinstance(value[0], dict)
+    return bool(is_records or _kinds(value) & (_SPLITS | _IN_MEMORY | _LAZY))
+
+
+def tables_in(variables: Mapping[str, Any]) -> list[str]:
+    """The names of those that hold rows, the newest first."""
+    named = list(variables.items())
+    return [name for name, value in reversed(named) if name[0] != "_" and is_table(value)]
+
+
+def describe_table(value: Any) -> str:
+    if type(value) is list or _kinds(value) & _IN_MEMORY:
+        return counted(len(value), "row")
+    return "Spark" if "pyspark.DataFrame" in _kinds(value) else type(value).__name__
+
+
+def column_names(value: Any) -> list[str]:
+    """Empty where finding them would take a query."""
+    if type(value) is list:
+        return list(map(str, value[0])) if is_table(value) else []
+    if not _kinds(value) & _IN_MEMORY:
+        return []
+    return list(
+        map(str, value.column_names if hasattr(type(value), "column_names") else value.columns)
+    )
 
 
 def read_object(value: Any, table: Table) -> Records:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ftmagic.data.readers.arrow import BATCH_ROWS, batch_records
@@ -13,12 +13,11 @@ from ftmagic.records.errors import DataError
 
 def spark_table(name: str) -> Any:
     # A session that exists has imported pyspark, and ftmagic starts none of its own.
-    sessions = (
-        sys.modules[module].SparkSession.getActiveSession()
-        for module in ("pyspark.sql.session", "pyspark.sql.connect.session")
-        if module in sys.modules
-    )
-    session = next(filter(None, sessions), None)
+    session = None
+    for module in ("pyspark.sql.session", "pyspark.sql.connect.session"):
+        with suppress(Exception):  # its error for "none" differs by version
+            # Not `getActiveSession`, which knows only this thread's, and the form uses another.
+            session = session or sys.modules[module].SparkSession.active()
     if session is None:
         raise DataError(
             f"The table `{name}` needs a Spark session, and none is running.",

@@ -1,0 +1,61 @@
+# Databricks notebook source
+# MAGIC %md
+# MAGIC # From a table to a registered model
+# MAGIC The job installs ftmagic. On other compute, install it first: see `docs/databricks.md`.
+
+# COMMAND ----------
+
+# MAGIC %load_ext ftmagic
+
+# COMMAND ----------
+
+# DBTITLE 1,Job parameters
+defaults = {
+    "table": "main.default.ftmagic_tickets",
+    "prompt_column": "text",
+    "answer_column": "team",
+    "model": "Qwen/Qwen3-1.7B",
+    "epochs": "3",
+    "output": "/Volumes/main/default/ftmagic/runs",
+    "registered_name": "main.default.ticket_router",
+}
+for name, default in defaults.items():
+    dbutils.widgets.text(name, default)
+
+prompt_column = dbutils.widgets.get("prompt_column")
+answer_column = dbutils.widgets.get("answer_column")
+model = dbutils.widgets.get("model")
+epochs = dbutils.widgets.get("epochs")
+output = dbutils.widgets.get("output")
+
+# COMMAND ----------
+
+# DBTITLE 1,The rows
+# A run is known by its rows in their order, which a table does not keep. Sorted, a retry resumes.
+table = spark.table(dbutils.widgets.get("table"))
+rows = table.orderBy(table[prompt_column], table[answer_column])
+
+# COMMAND ----------
+
+# DBTITLE 1,Check, then train
+# MAGIC %%finetune router
+# MAGIC model: $model
+# MAGIC data: $rows
+# MAGIC columns: {prompt: $prompt_column, completion: $answer_column}
+# MAGIC epochs: $epochs
+# MAGIC output: $output
+
+# COMMAND ----------
+
+# DBTITLE 1,Before and after
+router.compare(limit=5)
+
+# COMMAND ----------
+
+# DBTITLE 1,Register
+registered = router.export("mlflow", name=dbutils.widgets.get("registered_name"))
+registered
+
+# COMMAND ----------
+
+dbutils.notebook.exit(registered.uri)

@@ -1,0 +1,74 @@
+"""Take the README's pictures in real JupyterLab, of a real run. Run it as `make screenshots`.
+
+With a folder as its argument it writes there instead, in both themes and at two widths.
+"""
+
+import os
+import re
+import sys
+import tempfile
+from contextlib import chdir
+from itertools import product
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
+
+from playwright.sync_api import expect  # noqa: E402
+
+from tests.support.lab import jupyter_lab  # noqa: E402
+
+HEIGHT = 3600
+DATA = """\
+%load_ext ftmagic
+import pandas as pd
+from ftmagic.demo.orders import training_rows
+orders = pd.DataFrame(training_rows(120)).set_axis(["said", "ticket"], axis=1)"""
+
+
+def take(folder, looks):
+    with jupyter_lab(height=HEIGHT, scale=1 if len(looks) > 1 else 1.5) as lab:
+
+        def picture(name, element):
+            for theme, width in looks:
+                lab.page.set_viewport_size({"width": width, "height": HEIGHT})
+                lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+                expect(lab.page.locator("body")).to_have_attribute(
+                    "data-jp-theme-name", f"JupyterLab {theme}"
+                )
+                expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
+                lab.page.wait_for_timeout(500)
+                suffix = f"-{theme.lower()}-{width}" * (len(looks) > 1)
+                # By its box, since a live view is replaced at each redraw.
+                box = element.evaluate("element => element.getBoundingClientRect().toJSON()")
+                clip = {side: box[side] for side in ("x", "y", "width", "height")}
+                lab.page.screenshot(path=folder / f"{name}{suffix}.png", clip=clip)
+
+        lab.open([DATA, "%finetune"])
+        lab.run(0)
+        lab.run(1)
+        form = lab.output(1).locator(".ftm-form")
+        for label, text in (("System prompt", "Write the ticket."), ("Name", "barista")):
+            form.get_by_label(label).fill(text)
+            form.get_by_label(label).blur()
+        expect(form.locator(".ftm-indented pre")).to_contain_text("Write the ticket.")
+        expect(form.locator(".ftm-cell")).to_contain_text("barista")
+        picture("form", form)
+
+        form.get_by_role("button", name="Train").click()
+        results = lab.output(1).locator(".ftm-results")
+        expect(results).to_contain_text("Ready", timeout=900_000)
+        picture("panel", results.locator("> *").nth(1))
+        expect(results).to_contain_text(re.compile(r"Update 3\d"), timeout=900_000)
+        picture("live", results.locator("> *").nth(0))
+        form.get_by_role("button", name="Stop").click()
+        expect(form).to_contain_text("Train resumes it")
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1] if sys.argv[1:] else ROOT / "docs" / "images").absolute()
+    target.mkdir(exist_ok=True)
+    every_look = list(product(("Light", "Dark"), (1400, 700)))
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        os.environ["XDG_STATE_HOME"] = scratch
+        take(target, every_look if sys.argv[1:] else [("Light", 1100)])

@@ -1,0 +1,51 @@
+"""A look at a source's first records, before anyone has said which column plays which role."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ftmagic.data.cells import is_blank
+from ftmagic.data.layout import find_layout, guesses
+from ftmagic.data.sources import open_tables
+from ftmagic.recipe.sources import Source
+from ftmagic.records.errors import DataError
+
+_RECORDS = 20
+
+
+@dataclass(frozen=True)
+class Peek:
+    names: list[str]
+    records: list[dict[str, Any]]
+    recognised: dict[str, str] | None
+    """By role, where the names alone make a shape."""
+    guess: dict[str, str]
+
+
+def peek(source: Source, asked: Mapping[str, str]) -> Peek:
+    """`asked` only helps to find the header, under a title or on one of several sheets."""
+    limited = source.model_copy(update={"limit": min(source.limit or _RECORDS, _RECORDS)})
+    try:
+        with closing(_records(limited, asked)) as all_records:
+            records = list(islice(all_records, limited.limit))
+    except OSError as error:
+        cause = f"{source.label} cannot be read: {error.strerror or error}."
+        raise DataError(cause, "Check the file and your right to read it.") from None
+    if not records:
+        raise DataError(f"{source.label} has no rows.", "Check that it is the right one.")
+    names = list(dict.fromkeys(name for record in records for name in record))
+    layout = find_layout(list(records[0]), {})
+    return Peek(names, records, dict(layout.columns) if layout else None, guesses(records[0])[0])
+
+
+def _records(source: Source, asked: Mapping[str, str]) -> Generator[dict[str, Any], None, None]:
+    def all_if_a_shape(names: Sequence[str]) -> list[str]:
+        return list(names) if find_layout(names, asked) else []
+
+    for table in open_tables(source, all_if_a_shape, None):
+        with closing(table.records):
+            for _, record in table.records:
+                if not all(map(is_blank, record.values())):
+                    yield {str(name): value for name, value in record.items()}

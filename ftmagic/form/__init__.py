@@ -1,0 +1,1 @@
+"""The form: widgets that write a `%%finetune` cell, and run it."""

@@ -1,0 +1,120 @@
+"""Plan, Check, Train and Stop."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import ipywidgets as widgets
+
+from ftmagic.api.finetune import carry_out
+from ftmagic.api.run import Interrupted, RunError
+from ftmagic.form.draft import Draft
+from ftmagic.form.editor import Editor
+from ftmagic.form.errands import attempt
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.events import Goal, RunState
+from ftmagic.records.findings import Finding
+from ftmagic.views.html import snippet
+from ftmagic.views.live import NOTHING, Bundle, LiveView
+from ftmagic.views.monitor import Monitor, stop_button
+from ftmagic.views.note import Note
+from ftmagic.views.panel import Verdict
+
+_GOALS: dict[Goal, str] = {
+    "plan": "Decide everything that needs no weights",
+    "check": "Load the model and run two trial steps",
+    "train": "Check, then train in the background",
+}
+_OUTCOMES = {"stopped": "Stopped. Train resumes it.", "finished": "The result is in `{name}`."}
+
+
+class _Job(Monitor):
+    def __init__(
+        self, name: str, keep: Callable[[Bundle], None], on_end: Callable[[RunState], None]
+    ) -> None:
+        super().__init__(name, keep)
+        self._on_end = on_end
+
+    def hand_over(self, state: RunState) -> LiveView:
+        return self
+
+    def close(self, state: RunState) -> None:
+        super().close(state)
+        self._on_end(state)
+
+    def leave(self, state: RunState) -> None:
+        super().leave(state)
+        self._on_end(state)
+
+
+class Actions:
+    def __init__(self, draft: Draft, editor: Editor, keep: Callable[[Bundle], None]) -> None:
+        self._draft, self._editor, self._keep = draft, editor, keep
+        self._job: _Job | None = None
+        self.cell = ""
+        """As it stood when the last job began."""
+        self._outcome = ""
+        self._findings: list[Finding] = []
+        self._buttons = {
+            goal: widgets.Button(description=goal.capitalize(), tooltip=help)
+            for goal, help in _GOALS.items()
+        }
+        self._buttons["train"].button_style = "primary"
+        for goal, button in self._buttons.items():
+            button.on_click(lambda _, goal=goal: editor.apply(partial(self._start, goal)))
+        self._stop = stop_button(lambda: self._job.stop() if self._job else None)
+        self._status = widgets.HTML().add_class("ftm-note")
+        controls = [*self._buttons.values(), self._stop, self._status]
+        self.box = widgets.HBox(controls).add_class("ftm-row").add_class("ftm-actions")
+        self.results = widgets.VBox().add_class("ftm-results")
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Of the last job, for as long as the form says what it said then."""
+        return self._findings if self.cell == self._draft.cell() else []
+
+    def refresh(self, obstacle: str) -> None:
+        for button in self._buttons.values():
+            button.disabled = bool(self._job or obstacle)
+        self._stop.disabled = not self._job
+        is_outdated = self.cell and self.cell != self._draft.cell()
+        below = "What stands below is of earlier settings." if is_outdated else self._outcome
+        self._status.value = snippet("quiet", obstacle or below)
+
+    def _start(self, goal: Goal) -> None:
+        if self._job or self._draft.mistakes():  # the notebook's variables may have changed
+            return
+        recipe, name, cell = self._draft.read(), self._draft.name, self._draft.cell()
+        job = _Job(
+            name, self._keep, lambda state: self._editor.apply(partial(self._end, job, state))
+        )
+        self._job, self.cell, self._outcome, self._findings = job, cell, "", []
+        self.results.children = (job.progress, job.panel)
+        threading.Thread(target=self._work, args=(job, recipe, goal, name), daemon=True).start()
+
+    def _work(self, job: _Job, recipe: Recipe, goal: Goal, name: str) -> None:
+        def work() -> None:
+            with suppress(KeyboardInterrupt):  # Stop, while the rows were being read
+                try:
+                    result = carry_out(recipe, goal, name, job, background=goal == "train")
+                except (RunError, Interrupted) as error:
+                    result = error.result
+                if goal == "train":
+                    self._draft.variables[name] = result
+
+        if failures := attempt(work)[1]:
+            note = Note(Verdict("error", "Will not work", "Nothing was started."), failures)
+            job.put(job.panel, NOTHING | {"text/html": note._repr_html_()})
+            self._editor.apply(partial(self._fail, job, failures))
+
+    def _end(self, job: _Job, state: RunState) -> None:
+        if job is self._job:
+            self._job = None
+            self._findings = [each for each in state.findings if each.level in ("error", "warning")]
+            if state.training_began:
+                self._outcome = _OUTCOMES.get(state.status, "").format(name=state.name)
+
+    def _fail(self, job: _Job, failures: list[Finding]) -> None:
+        if self._job in (job, None):
+            self._job, self._findings = None, failures

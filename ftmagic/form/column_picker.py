@@ -1,0 +1,121 @@
+"""Choosing which column plays which role, with the first rows to choose by."""
+
+from functools import partial
+
+import ipywidgets as widgets
+
+from ftmagic.data.peek import Peek, peek
+from ftmagic.form.draft import Draft
+from ftmagic.form.editor import Editor
+from ftmagic.form.errands import Errand
+from ftmagic.form.fields import Row
+from ftmagic.recipe.places import source_kind
+from ftmagic.recipe.sources import Columns, Source
+from ftmagic.records.errors import RecipeError
+from ftmagic.records.wording import counted, shortened
+from ftmagic.views.html import snippet
+from ftmagic.views.table import Table
+from ftmagic.views.widgets import show_if
+
+_PAIR = ("prompt", "completion")
+_SHAPES = {
+    "a prompt and its answer": _PAIR,
+    "a conversation": ("messages",),
+    "plain text": ("text",),
+}
+_LABELS = {"prompt": "Prompt", "completion": "Answer", "messages": "Messages", "text": "Text"}
+_ROWS_SHOWN, _COLUMNS_SHOWN, _LONGEST_CELL = 3, 5, 90
+
+
+class ColumnPicker:
+    def __init__(self, draft: Draft, editor: Editor) -> None:
+        self._draft = draft
+        self.look: Errand[Peek] = Errand(editor)
+        self._shape = widgets.Dropdown(description="Each row is", options=_SHAPES)
+        self._pickers = {role: widgets.Dropdown(description=text) for role, text in _LABELS.items()}
+        self._sample = widgets.HTML().add_class("ftm-indented")
+        self.row = Row(*self._pickers.values())
+        self.box = widgets.VBox([self._sample, Row(self._shape).box, self.row.box])
+        editor.on_choice(self._shape, self._reshape)
+        for role, picker in self._pickers.items():
+            editor.on_choice(picker, partial(self._assign, role))
+
+    def refresh(self) -> None:
+        if source := self._source():
+            asked = {role: str(name) for role, name in self._asked().items()}
+            self.look.ask(repr(source.model_dump(exclude={"columns"})), lambda: peek(source, asked), self._guess)
+        else:
+            self.look.forget()
+        seen = self.look.answer
+        show_if(self.box, seen or self.look.is_busy)
+        for row in self.box.children[1:]:
+            show_if(row, seen)
+        if not seen:
+            self._sample.value = snippet("quiet", "Reading the first rows…")
+            return
+        roles = self._roles(seen)
+        self._shape.value = shape = next(
+            (each for each in reversed(_SHAPES.values()) if each[0] in roles), _PAIR
+        )
+        for role, picker in self._pickers.items():
+            show_if(picker, role in shape)
+            if picker.options != tuple(seen.names):
+                picker.options = tuple(seen.names)
+            picker.value = roles.get(role) if roles.get(role) in seen.names else None
+        self._sample.value = snippet("sample", _sample(seen, roles))
+
+    def _source(self) -> Source | None:
+        try:
+            source, *others = self._draft.read("data", model="any").data
+        except RecipeError:
+            return None
+        is_on_hub = isinstance(source.source, str) and source_kind(source.source) == "hub"
+        if others:  # each may have columns of its own, so they are edited as text
+            return None
+        # The token goes to a mirror only when a button is pressed: the recipe may be a stranger's.
+        return None if is_on_hub and self._draft.get("hub_endpoint") else source
+
+    def _roles(self, seen: Peek) -> dict[str, str]:
+        return dict(self._asked() or seen.recognised or {})
+
+    def _asked(self) -> dict[str, str]:
+        asked = self._draft.get(self._draft.columns_path)
+        return asked if isinstance(asked, dict) else {}
+
+    def _guess(self, seen: Peek) -> None:
+        if not self._draft.get(self._draft.columns_path) and not seen.recognised:
+            self._draft.set(self._draft.columns_path, seen.guess)
+
+    def _reshape(self, shape: tuple[str, ...]) -> None:
+        if seen := self.look.answer:
+            names = dict.fromkeys([*self._roles(seen).values(), *seen.guess.values(), *seen.names])
+            self._store(seen, dict(zip(shape, names, strict=False)))
+
+    def _assign(self, role: str, name: str) -> None:
+        if not (seen := self.look.answer):
+            return
+        roles = self._roles(seen)
+        # Choosing the other role's column swaps the two.
+        swapped = {other: roles.get(role) for other, taken in roles.items() if taken == name}
+        chosen = roles | swapped | {role: name}
+        self._store(seen, {r: n for r, n in chosen.items() if n and r in Columns.model_fields})
+
+    def _store(self, seen: Peek, roles: dict[str, str]) -> None:
+        self._draft.set(self._draft.columns_path, None if roles == seen.recognised else roles)
+
+
+def _sample(seen: Peek, roles: dict[str, str]) -> Table:
+    used = [name for name in seen.names if name in roles.values()]
+    shown = set([*used, *(name for name in seen.names if name not in used)][:_COLUMNS_SHOWN])
+    names = [name for name in seen.names if name in shown]
+    rows = [
+        [
+            shortened(" ".join(str(record.get(name, ""))[:1000].split()), _LONGEST_CELL)
+            for name in names
+        ]
+        for record in seen.records[:_ROWS_SHOWN]
+    ]
+    more = len(seen.names) - len(names)
+    return Table(
+        list(map(shortened, names)), rows, f"and {counted(more, 'more column')}" * bool(more)
+    )

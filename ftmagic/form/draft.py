@@ -1,0 +1,120 @@
+"""What the form holds: a recipe's values as they would be written, right or wrong.
+
+The form validates and trains by reading its own cell, so the two cannot differ.
+"""
+
+import keyword
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from ftmagic.api.report import Report
+from ftmagic.api.run import Run
+from ftmagic.recipe.mistakes import mistake
+from ftmagic.recipe.parser import FREE_FORM, VARIABLE
+from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.writing import Variable, read_values, write_value, write_values
+from ftmagic.records.errors import RecipeError
+from ftmagic.records.findings import Finding
+
+NAME = "name"
+"""Stands with the recipe's keys in the form, and on the first line in the cell."""
+
+
+class Draft:
+    def __init__(self, values: Mapping[str, Any], name: str, variables: dict[str, Any]) -> None:
+        self.variables = variables
+        self._values = {**values, NAME: name}
+        self._unreadable: dict[str, Finding] = {}
+        data = self._values.get("data")
+        if isinstance(data, list) and len(data) == 1 and not _is_row(data[0]):
+            data = data[0]
+        self._values["data"] = dict(data) if isinstance(data, dict) else {"source": data}
+        self.columns_path = "data.columns" if self.get("data.columns") else "columns"
+        """A source's own stay its own, or they would also apply to `eval_data`."""
+
+    @property
+    def name(self) -> str:
+        return str(self.get(NAME) or "run")
+
+    def get(self, path: str) -> Any:
+        value: Any = self._values
+        for part in path.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    def set(self, path: str, value: Any) -> None:
+        """None takes the key out."""
+        self._unreadable.pop(path, None)
+        section, _, key = path.rpartition(".")
+        if section:
+            before = self._values.get(section)
+            value = {**(before if isinstance(before, dict) else {}), key: value}
+        self._values[section or key] = value
+
+    def is_unreadable(self, path: str) -> bool:
+        """Whether what was typed there last is not even YAML, so that only its field has it."""
+        return path in self._unreadable
+
+    def text(self, path: str) -> str:
+        value = self.get(path)
+        return (
+            value if isinstance(value, str) else "" if value is None else write_value(value, path)
+        )
+
+    def type_in(self, path: str, text: str, *, is_prose: bool = False) -> None:
+        """Take what was typed as the cell would, except that prose needs no quotes."""
+        bare = text.strip()
+        if variable := VARIABLE.fullmatch(bare):
+            self.set(path, Variable(variable[1]))
+        elif bare and not is_prose and (bare[0] in "[{" or path in FREE_FORM):
+            try:
+                self.set(path, read_values(f"{path}:\n{textwrap.indent(bare, '  ')}\n")[path])
+            except RecipeError as error:
+                self._unreadable[path] = error.findings[0].model_copy(update={"key": path})
+        else:
+            self.set(path, (text if is_prose else bare) if bare else None)
+
+    def body(self, *keys: str) -> str:
+        """Of these keys, or of all."""
+        order = dict.fromkeys([*Recipe.model_fields, *self._values])
+        values = {key: _without_gaps(key, self._values.get(key)) for key in keys or order}
+        return write_values({k: v for k, v in values.items() if v is not None and k != NAME})
+
+    def cell(self) -> str:
+        name = f" {self.name}" if self.name != "run" and self.name.isidentifier() else ""
+        return f"%%finetune{name}\n{self.body()}"
+
+    def read(self, *keys: str, **others: str) -> Recipe:
+        return Recipe.from_yaml(f"{write_values(others)}{self.body(*keys)}\n", self.variables)
+
+    def mistakes(self) -> list[Finding]:
+        found = [*self._unreadable.values(), *self._name_mistakes()]
+        try:
+            self.read()
+        except RecipeError as error:
+            found += [each for each in error.findings if each.key not in self._unreadable]
+        return found
+
+    def _name_mistakes(self) -> list[Finding]:
+        name = self.name
+        if not name.isidentifier() or keyword.iskeyword(name):
+            return [
+                mistake(NAME, f"`{name}` cannot name a variable.", "Use letters, digits and `_`.")
+            ]
+        if name in self.variables and not isinstance(self.variables[name], Run | Report):
+            return [mistake(NAME, f"The run would replace your `{name}`.", "Give it another name.")]
+        return []
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, dict) and "source" not in value
+
+
+def _without_gaps(key: str, value: Any) -> Any:
+    if key in FREE_FORM or not isinstance(value, dict):
+        return value
+    kept = {name: item for name, item in value.items() if item is not None}
+    if key == "data" and kept.keys() <= {"source"}:
+        return kept.get("source")
+    return kept or None

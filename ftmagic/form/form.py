@@ -1,0 +1,137 @@
+"""The form as a whole: its layout, and keeping every part in line with the draft."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import ipywidgets as widgets
+
+from ftmagic.form.actions import Actions
+from ftmagic.form.column_picker import ColumnPicker
+from ftmagic.form.draft import NAME, Draft
+from ftmagic.form.editor import Editor
+from ftmagic.form.fields import FIRST, Field, Row, schema_fields
+from ftmagic.form.folded import Folded
+from ftmagic.form.model_picker import ModelPicker
+from ftmagic.form.source_picker import SOURCE, SourcePicker
+from ftmagic.form.token_preview import TokenPreview
+from ftmagic.host.children import child_environment
+from ftmagic.host.survey import survey_host
+from ftmagic.records.findings import Finding
+from ftmagic.records.wording import counted
+from ftmagic.views.html import render, snippet
+from ftmagic.views.live import NOTHING, Bundle
+from ftmagic.views.widgets import Stage, joined, show_if
+
+_KEYS_BY_ID = {"columns": "columns", "data-unreadable": SOURCE}
+
+
+class Form:
+    def __init__(self, draft: Draft) -> None:
+        child_environment(None)  # Colab gives its secrets to a running cell, and not to a thread
+        self.draft = draft
+        self.editor = editor = Editor(self._refresh)
+        self._result, self._kept_cell = NOTHING, ""
+        self._columns = ColumnPicker(draft, editor)
+        self._source = SourcePicker(draft, editor, self._columns.look.forget)
+        self._model = ModelPicker(draft, editor, survey_host())
+        self._preview = TokenPreview(draft, editor)
+        self._fields = {path: Field(path, each, draft, editor) for path, each in schema_fields()}
+        self._more = Folded([f for path, f in self._fields.items() if path not in FIRST], draft)
+        self._actions = Actions(draft, editor, self._keep)
+        name = widgets.Text(description="Name", placeholder="run")
+        editor.on_text(name, lambda: draft.text(NAME), lambda text: draft.set(NAME, text.strip()))
+        self._rows: dict[str, Row] = {
+            **self._fields,
+            "data": self._source.row,
+            "model": self._model.row,
+            NAME: Row(name, help="The variable that gets the run."),
+            "": Row(),
+        }
+        self._cell = widgets.HTML()
+        self.stage = Stage(self._layout(), self._actions.results)
+        editor.apply()
+
+    def display(self) -> None:
+        with self.editor.lock:
+            self.stage.display(self._copy())
+
+    def _layout(self) -> Any:
+        def heading(number: int, title: str) -> Any:
+            return widgets.HTML(snippet("heading", number, title))
+
+        return widgets.VBox(
+            [
+                heading(1, "Data"),
+                *(row.box for row in self._source.rows),
+                self._columns.box,
+                heading(2, "Model"),
+                self._model.row.box,
+                *(self._fields[path].box for path in FIRST[:1]),
+                self._preview.box,
+                heading(3, "Training"),
+                *(self._rows[path].box for path in (*FIRST[1:], NAME)),
+                self._more.box,
+                self._rows[""].box,
+                self._cell,
+                self._actions.box,
+            ]
+        ).add_class("ftm-form")
+
+    def _refresh(self) -> None:
+        self._source.refresh()
+        self._columns.refresh()
+        self._model.refresh()
+        for field in self._fields.values():
+            field.refresh()
+        self._preview.refresh(self._columns.look.answer)
+        has_source = self.draft.get(SOURCE) is not None or self.draft.is_unreadable(SOURCE)
+        mistakes = [each for each in self.draft.mistakes() if has_source or each.key != "data"]
+        self._place([*mistakes, *self._remarks()])
+        if mistakes:
+            obstacle = f"{counted(len(mistakes), 'mistake')} to mend first."
+        elif not has_source:
+            obstacle = "Choose the data first."
+        else:
+            obstacle = "Reading the first rows…" if self._columns.look.is_busy else ""
+        self._actions.refresh(obstacle)
+        self._cell.value = snippet("cell", self.draft.cell())
+        if self.draft.cell() != self._kept_cell and self._result is NOTHING:
+            self.stage.keep(self._copy())
+
+    def _remarks(self) -> Iterator[Finding]:
+        """What trying the recipe has shown. It may be outdated, so it holds no button back."""
+        for usual_key, findings in (
+            (SOURCE, self._columns.look.failures),
+            ("model", self._preview.look.failures),
+            (None, self._actions.findings),
+        ):
+            for each in findings:
+                if key := each.key or _KEYS_BY_ID.get(each.id) or usual_key:
+                    yield each.model_copy(update={"key": key})
+
+    def _place(self, findings: list[Finding]) -> None:
+        rows = self._rows | ({"columns": self._columns.row} if self._columns.look.answer else {})
+        placed: dict[Row, dict[str, Finding]] = defaultdict(dict)
+        for finding in findings:
+            parts = [part for part in (finding.key or "").split(".") if not part.isdigit()]
+            paths = (".".join(parts[:end]) for end in range(len(parts), -1, -1))
+            placed[next(rows[path] for path in paths if path in rows)][finding.message] = finding
+        for row in {*self._rows.values(), self._columns.row}:
+            row.say(list(placed[row].values()))
+        show_if(self._rows[""].box, placed[self._rows[""]])
+        wrong = [
+            row for row, said in placed.items() if any(f.level == "error" for f in said.values())
+        ]
+        self._more.refresh(wrong)
+
+    def _keep(self, result: Bundle) -> None:
+        with self.editor.lock:
+            self._result = result
+            self.stage.keep(self._copy())
+
+    def _copy(self) -> Bundle:
+        self._kept_cell = cell = self._actions.cell or self.draft.cell()
+        return joined(
+            {"text/plain": cell, "text/html": render("form.html", cell=cell)}, self._result
+        )

@@ -1,0 +1,99 @@
+"""Choosing where the rows are."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+
+import ipywidgets as widgets
+
+from ftmagic.data.files import file_kind
+from ftmagic.data.readers.objects import describe_table, tables_in
+from ftmagic.form.draft import Draft
+from ftmagic.form.editor import Editor
+from ftmagic.form.fields import Row
+from ftmagic.recipe.places import TABLE_PREFIX, source_kind
+from ftmagic.recipe.writing import Variable
+from ftmagic.views.widgets import show_if
+
+SOURCE = "data.source"
+_KINDS = {"Notebook": "variable", "File": "files", "Table": "table", "Hub": "hub"}
+_ASKING = {
+    "files": ("File", "rows.csv", "CSV, JSON, Parquet, Excel or text; also a folder or a pattern."),
+    "table": ("Table", "catalog.schema.name", "Read with the notebook's Spark session."),
+    "hub": ("Hub id", "owner/name", "Its config and split are under More settings."),
+}
+_MOST_FILES, _MOST_LOOKED_AT = 50, 2000
+
+
+class SourcePicker:
+    def __init__(self, draft: Draft, editor: Editor, reread: Callable[[], None]) -> None:
+        self._draft = draft
+        self._kind = widgets.ToggleButtons(
+            description="From", options=_KINDS, value=self._opening()
+        )
+        self._variable = widgets.Dropdown(description="Variable")
+        self._text = widgets.Combobox()
+        again = widgets.Button(description="Refresh", tooltip="Look at the data again")
+        self.row = Row(self._variable, self._text, again)
+        self.rows = [Row(self._kind.add_class("ftm-kinds")), self.row]
+        self._files = _files_here()
+
+        def look_again() -> None:
+            self._files = _files_here()
+            if draft.get(SOURCE) is None:
+                self._switch(self._kind.value)
+            reread()
+
+        again.on_click(lambda _: editor.apply(look_again))
+        editor.on_choice(self._kind, self._switch)
+        editor.on_choice(self._variable, lambda name: self._choose(name and f"${name}"))
+        editor.on_text(self._text, self._typed_source, self._choose)
+
+    def refresh(self) -> None:
+        kind, source = self._kind.value, self._draft.get(SOURCE)
+        show_if(self._variable, kind == "variable")
+        show_if(self._text, kind != "variable")
+        if kind != "variable":
+            self._text.description, self._text.placeholder, self.row.help = _ASKING[kind]
+            self._text.options = self._files if kind == "files" else ()
+            return
+        variables = dict(self._draft.variables)
+        options = {f"{n} · {describe_table(variables[n])}": n for n in tables_in(variables)}
+        if isinstance(source, Variable) and source.name not in options.values():
+            options[source.name] = source.name
+        if tuple(options.items()) != self._variable.options:
+            self._variable.options = tuple(options.items())
+        self._variable.value = source.name if isinstance(source, Variable) else None
+        self.row.help = "" if options else "No DataFrame yet. Make one in a cell, then refresh."
+
+    def _typed_source(self) -> str:
+        return self._draft.text(SOURCE).removeprefix(TABLE_PREFIX)
+
+    def _opening(self) -> str:
+        source = self._draft.get(SOURCE)
+        if isinstance(source, str):
+            return source_kind(source)
+        return "variable" if isinstance(source, Variable) else "files"
+
+    def _switch(self, kind: str) -> None:
+        newest = tables_in(self._draft.variables)[:1] if kind == "variable" else []
+        self._choose(f"${newest[0]}" if newest else "")
+
+    def _choose(self, text: str | None) -> None:
+        name = (text or "").strip()
+        if name and self._kind.value == "table":
+            name = TABLE_PREFIX + name.removeprefix(TABLE_PREFIX)
+        # What was said of another source would be wrong for this one.
+        for option in ("config", "split", "sheet", "encoding"):
+            self._draft.set(f"data.{option}", None)
+        self._draft.set(self._draft.columns_path, None)
+        self._draft.type_in(SOURCE, name)
+
+
+def _files_here() -> tuple[str, ...]:
+    found = []
+    with suppress(OSError):
+        nearby = chain(Path().glob("[!._]*"), Path().glob("[!._]*/[!._]*"))
+        found = [str(path) for path in islice(nearby, _MOST_LOOKED_AT) if file_kind(path)]
+    return tuple(sorted(found[:_MOST_FILES]))

@@ -1,0 +1,33 @@
+"""A few models to start from, by the memory that there is to tune them in."""
+
+from dataclasses import dataclass
+
+from ftmagic.records.host import Host
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    model: str
+    remark: str
+
+
+# Chat models under Apache-2.0 that need no token, with the GiB of a card that has room for their
+# 4-bit weights and for rows of a few thousand tokens. None is for a CPU, where time is the limit.
+_MODELS = (
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
+    ("HuggingFaceTB/SmolLM2-360M-Instruct", None),
+    ("Qwen/Qwen3-0.6B", None),
+    ("Qwen/Qwen3-1.7B", 5),
+    ("Qwen/Qwen3-4B-Instruct-2507", 10),
+    ("Qwen/Qwen3-8B", 14),
+    ("Qwen/Qwen3-14B", 30),
+)
+_REMARKS = ("the quickest", "a good balance", "the most able, and the slowest")
+
+
+def suggest_models(host: Host) -> list[Suggestion]:
+    """The first is the one to start with."""
+    gib = (host.gpu_bytes or 0) / 2**30
+    fitting = [model for model, needs in _MODELS if gib >= (needs or 0)][-len(_REMARKS) :]
+    quick, balanced, able = map(Suggestion, fitting, _REMARKS)
+    return [balanced, quick, able] if host.gpus else [quick, balanced, able]

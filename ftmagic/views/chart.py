@@ -1,0 +1,117 @@
+"""Loss curves as geometry, in a number of points that does not grow with the run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from ftmagic.records.events import HeldOut, Step
+
+_MOST_MEANS, _MOST_RANGES, _MOST_DOTS = 80, 240, 40
+_TICKS = 4
+
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """In updates and losses."""
+
+    label: str
+    style: int
+    """Picks a colour and a dash, which go together."""
+    line: Sequence[Point]
+    spread: Sequence[Point] = ()
+    """The outline of the losses that the line averages."""
+    dots: Sequence[Point] = ()
+
+
+@dataclass(frozen=True)
+class Chart:
+    curves: Sequence[Curve]
+    across: Sequence[float]
+    up: Sequence[float]
+    """The ticks. The first and the last are the edges."""
+    last_update: float
+
+    def left(self, update: float) -> float:
+        return round(100 * update / self.last_update, 2)
+
+    def top(self, loss: float) -> float:
+        return round(100 * (self.up[-1] - loss) / (self.up[-1] - self.up[0]), 2)
+
+    def path(self, points: Sequence[Point]) -> str:
+        return " ".join(f"{self.left(update)},{self.top(loss)}" for update, loss in points)
+
+
+def training_curve(steps: Sequence[Step]) -> Curve:
+    points = _finite(steps)
+    line, width = means(points, _MOST_MEANS), _width(points, _MOST_MEANS)
+    if width == 1:
+        return Curve("training loss", 0, line, dots=line[-1:])
+    groups = [(_middle(group), [loss for _, loss in group]) for group in _cut(points, _MOST_RANGES)]
+    highs = [(update, max(losses)) for update, losses in groups]
+    lows = [(update, min(losses)) for update, losses in reversed(groups)]
+    return Curve(f"training loss, in means of {width:,} updates", 0, line, highs + lows, line[-1:])
+
+
+def held_out_curve(scores: Sequence[HeldOut]) -> Curve:
+    line = means(_finite(scores), _MOST_DOTS)
+    return Curve("held-out loss", 1, line, dots=line)
+
+
+def overlaid_curve(label: str, style: int, series: Sequence[Step] | Sequence[HeldOut]) -> Curve:
+    line = means(_finite(series), _MOST_DOTS)
+    return Curve(label, style, line, dots=line[-1:])
+
+
+def build_chart(curves: Sequence[Curve], planned_updates: int = 0) -> Chart | None:
+    drawn = [curve for curve in curves if curve.line]
+    points = [point for curve in drawn for point in (*curve.line, *curve.spread)]
+    if not points:
+        return None
+    reached, losses = max(update for update, _ in points), [loss for _, loss in points]
+    # The axis doubles as a long run goes on, or its first hour would be a sliver.
+    last = max(planned_updates, reached, 1)
+    while last / 2 >= max(reached, 50):
+        last /= 2
+    gap = max(_round_gap(last / (_TICKS + 2)), 1)
+    across = [gap * index for index in range(int(last // gap) + 1)]
+    return Chart(drawn, across, _ticks(min(losses), max(losses)), last)
+
+
+def means(points: Sequence[Point], most: int) -> list[Point]:
+    return [
+        (_middle(group), sum(loss for _, loss in group) / len(group))
+        for group in _cut(points, most)
+    ]
+
+
+def _finite(series: Sequence[Step] | Sequence[HeldOut]) -> list[Point]:
+    return [(each.step, each.loss) for each in series if math.isfinite(each.loss)]
+
+
+def _width(points: Sequence[Point], most: int) -> int:
+    return max(1, math.ceil(len(points) / most))
+
+
+def _cut(points: Sequence[Point], most: int) -> list[Sequence[Point]]:
+    width = _width(points, most)
+    return [points[start : start + width] for start in range(0, len(points), width)]
+
+
+def _middle(group: Sequence[Point]) -> float:
+    return (group[0][0] + group[-1][0]) / 2
+
+
+def _round_gap(least: float) -> float:
+    gaps = (
+        lead * 10.0**power for power in count(math.floor(math.log10(least))) for lead in (1, 2, 5)
+    )
+    return next(gap for gap in gaps if gap >= least)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    gap = _round_gap(max(high - low, abs(high) / 100, 1e-6) / _TICKS)
+    first = math.floor(low / gap)
+    return [index * gap for index in range(first, max(math.ceil(high / gap), first + 1) + 1)]

@@ -1,0 +1,90 @@
+"""Several runs side by side: their curves overlaid, and the settings in which they differ."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ftmagic.recipe.writing import write_value
+from ftmagic.records.history import History
+from ftmagic.records.wording import counted, duration
+from ftmagic.views.chart import Chart, build_chart, overlaid_curve
+from ftmagic.views.html import render
+from ftmagic.views.panel import Verdict
+from ftmagic.views.table import Table
+from ftmagic.views.text import note_text
+
+MOST_OVERLAID = 6
+"""As many as there are dashes to tell them apart by."""
+
+
+@dataclass(frozen=True, repr=False)
+class Overlay:
+    verdict: Verdict
+    charts: list[tuple[str, Chart]]
+    table: Table
+
+    def __repr__(self) -> str:
+        return note_text(self.verdict, (), (), self.table)
+
+    def _repr_html_(self) -> str:
+        return render("runs.html", overlay=self)
+
+
+def build_overlay(chosen: Sequence[History]) -> Overlay:
+    runs = chosen[:MOST_OVERLAID]
+    charts = []
+    for title, series in (("Training loss", "steps"), ("Held-out loss", "held_out")):
+        curves = [
+            overlaid_curve(run.folder.label, style, getattr(run.state, series))
+            for style, run in enumerate(runs)
+        ]
+        charts += [(title, chart)] if (chart := build_chart(curves)) else []
+    settings = _rows([dict(_settings(run)) for run in runs])
+    differing = [row for row in settings if len(set(row[1:])) > 1]
+    sentence = f"They differ in {counted(len(differing), 'setting')}." * (len(runs) > 1)
+    if more := len(chosen) - len(runs):
+        sentence += f" At most {MOST_OVERLAID} are overlaid, so {more:,} more are left out."
+    rows = [*differing, *_rows([dict(_outcome(run)) for run in runs])]
+    table = Table(["", *(run.folder.label for run in runs)], rows)
+    return Overlay(Verdict("quiet", counted(len(runs), "run"), sentence.strip()), charts, table)
+
+
+def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    keys = dict.fromkeys(key for column in columns for key in column)
+    return [[key, *(column.get(key, "–") for column in columns)] for key in keys]
+
+
+def _settings(run: History) -> Iterator[tuple[str, str]]:
+    """As asked, and for `auto` with what it came to, since that can differ by machine."""
+    experiment, execution = run.manifest.experiment, run.request.execution
+    keys = experiment | execution | {"trainer": experiment["trainer"] | execution["trainer"]}
+    for key, value in keys.items():
+        setting = run.state.preflight.settings.get(key)
+        if value == "auto" and setting and setting.planned:
+            yield key, f"{setting.planned} (auto)"
+        elif isinstance(value, dict):
+            yield from ((f"{key}.{k}", _written(v, key)) for k, v in value.items() if v is not None)
+        elif value is not None:
+            yield key, _written(value, key)
+    if run.manifest.start:
+        yield "continues", run.manifest.start.run
+    if data := (run.state.trained or run.state.facts).data:
+        yield "rows", f"{data.rows:,}, of {counted(data.tokens, 'token')}"
+
+
+def _written(value: Any, key: str) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        stated = ({k: v for k, v in source.items() if v is not None} for source in value)
+        return "; ".join(" ".join([s.pop("source"), write_value(s, key) * bool(s)]) for s in stated)
+    return value if isinstance(value, str) else write_value(value, key)
+
+
+def _outcome(run: History) -> Iterator[tuple[str, str]]:
+    state = run.state
+    yield "Status", state.status
+    if state.steps:
+        last = state.steps[-1]
+        yield "Trained", f"{counted(last.step, 'update')} in {duration(last.seconds)}"
+        yield "Loss", f"{last.loss:.3f}"
+    if state.held_out:
+        yield "Held-out loss", f"{state.held_out[-1].loss:.3f}"

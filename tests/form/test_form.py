@@ -1,0 +1,213 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import ftmagic
+from ftmagic import Recipe
+from ftmagic.form.fields import schema_fields
+from ftmagic.planning.suggestions import suggest_models
+from ftmagic.runs.previews import PREVIEWER
+from tests.support.forks import pause_before_update
+from tests.support.forms import User, descendants, words_in
+from tests.support.kernels import wait_until
+from tests.support.recorded import GIB, HOST
+from tests.support.tiny import colour_rows
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def variables(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    table = pd.DataFrame(colour_rows()).set_axis(["asked", "said"], axis=1)
+    return {"known": pd.DataFrame(colour_rows()), "number": 3, "table": table}
+
+
+@pytest.fixture
+def no_tokens(monkeypatch):
+    monkeypatch.setattr(PREVIEWER, "previews", lambda recipe: [])
+
+
+@pytest.fixture
+def small(hub, tiny_model):
+    hub.add(SMALL, tiny_model)
+
+
+@pytest.mark.usefixtures("no_tokens", "small")
+def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, forked, tmp_path):
+    forked.faults = [(pause_before_update, 2, tmp_path / "go")]
+    user = User(variables)
+    assert user.cell == (
+        f"%%finetune\nmodel: {SMALL}\ndata: $table\ncolumns: {{prompt: asked, completion: said}}\n"
+    )
+    user.press("Train")
+    user.sees("Update 1 of 6")
+    assert variables["run"].status == "running"
+    assert user.control("Train").disabled
+    user.set("Epochs", "5")  # it answers while it trains
+    user.sees("of earlier settings")
+    user.set("Epochs", "")
+    user.press("Stop")
+    user.sees("Stopping")
+    (tmp_path / "go").touch()
+    user.sees("Train resumes it")
+    user.press("Train")
+    user.sees("The result is in run")
+    user.sees("after update 2")
+    assert list(variables["run"].history["step"]) == [1, 2, 3, 4, 5, 6]
+
+    # After a restart, the run's own copy of the rows stands in, and makes the same run.
+    reopened = User({}, "run")
+    assert "data/train.jsonl" in reopened.cell
+    reopened.press("Train")
+    reopened.sees("had this run already")
+    assert User(variables, "run").cell == user.cell
+
+
+@pytest.mark.usefixtures("no_tokens", "small", "forked")
+def test_what_a_plan_finds_stands_beside_its_field_until_it_is_changed(variables):
+    user = User(variables)
+    user.set("Checkpointing", "[7]")
+    user.press("Plan")
+    wait_until(lambda: "no layer 7" in user.beside("Checkpointing"))
+    user.set("Checkpointing", "on")
+    assert "no layer" not in user.beside("Checkpointing")
+    variables["table"]["asked"] = [["a", "list"] if row == 9 else "a" for row in range(16)]
+    user.press("Check")
+    wait_until(lambda: "row 9" in user.beside("Variable"))
+    assert "run" not in variables
+
+
+@pytest.mark.usefixtures("no_tokens")
+@pytest.mark.parametrize(
+    ("label", "text", "words"),
+    [
+        ("Epochs", "-1", "must be a number above 0"),
+        ("Learning rate", "$rate", "no variable named rate"),
+        ("LoRA dropout", "1", "from 0 to below 1"),
+        ("Data limit", "few", "whole number"),
+        ("Held-out data", "absent.csv", "There is no file"),
+        ("Trainer", "{warmup_steps: 1", "not valid YAML"),
+        ("Trainer", "hub_token: abc", "HF_TOKEN"),
+        ("Name", "my run", "cannot name a variable"),
+        ("Name", "number", "would replace your number"),
+    ],
+)
+def test_a_mistake_shows_beside_its_field_and_holds_the_buttons(variables, label, text, words):
+    user = User(variables)
+    before = user.cell
+    user.set(label, text)
+    assert words in user.beside(label)
+    assert user.control(label).value == text
+    assert user.control("Train").disabled
+    user.set(label, "")
+    assert (user.cell, user.control("Train").disabled) == (before, False)
+
+
+@pytest.mark.usefixtures("no_tokens")
+def test_the_cell_says_what_was_typed(variables):
+    user, system = User(variables), '{"answer": "#1: $yes"}\n<script>alert(1)</script> '
+    typed = {
+        "System prompt": system,
+        "Epochs": "$number",
+        "LoRA targets": "q_proj, v_proj",
+        "Data limit": "5",
+        "Precision": "fp32",
+        "Trainer": "warmup_steps: 2\nlr_scheduler_type: cosine",
+        "Name": "router",
+    }
+    for label, text in typed.items():
+        user.set(label, text)
+    first, _, body = user.cell.partition("\n")
+    read = Recipe.from_yaml(body, variables)
+    assert (first, read.system, read.epochs) == ("%%finetune router", system, 3)
+    assert (read.lora.targets, read.data[0].limit) == (("q_proj", "v_proj"), 5)
+    assert read.trainer == {"warmup_steps": 2, "lr_scheduler_type": "cosine"}
+    assert not any(
+        "<script" in str(getattr(w, "value", ""))
+        for w in descendants(user.box)
+        if type(w).__name__ == "HTML"
+    )
+
+
+def test_every_key_has_a_field():
+    with_a_field = {path.partition(".")[0] for path, _ in schema_fields()}
+    assert Recipe.model_fields.keys() - with_a_field == {"model", "method"}
+
+
+@pytest.mark.usefixtures("no_tokens")
+def test_sources_and_their_columns(variables):
+    user = User(variables)
+    user.set("Prompt", "said")
+    assert "{prompt: said, completion: asked}" in user.cell
+    user.set("Each row is", ("text",))
+    assert "columns: {text: said}" in user.cell
+    user.set("Variable", "known")
+    assert ("columns" in user.cell, user.control("Answer").value) == (False, "completion")
+
+    Path("rows.csv").write_text("Export\nwhat: it;<b>\nsky;blue\ngrass;green\n")
+    user.set("From", "files")
+    user.sees("Choose the data first")
+    user.set("File", "row.csv")
+    assert "Did you mean rows.csv" in user.beside("File")
+    user.set("File", "rows.csv")
+    assert user.form.draft.read().columns.by_role() == {"prompt": "what: it", "completion": "<b>"}
+    user.set("From", "table")
+    user.set("Table", "main.default.tickets")
+    assert "data: table:main.default.tickets" in user.cell
+    assert "Spark" in user.beside("Table")
+
+
+@pytest.mark.usefixtures("no_tokens")
+def test_it_opens_from_a_recipe_or_a_file_and_loses_nothing(variables):
+    Path("more.jsonl").write_text('{"text": "a"}')
+    body = (
+        "model: some/other\ndata:\n"
+        "  - {source: $table, columns: {prompt: said, completion: asked}}\n"
+        "  - more.jsonl\neval_data: $known\nsystem: '$5'\nlora: {r: 4}\ncheckpointing: [0, 2]\n"
+        "precision: bfloat16\ntrainer: {run_name: '7', warmup_steps: 0.1}\n"
+    )
+    Path("recipe.yaml").write_text(f"%%finetune\n{body}")
+    variables["recipe"] = Recipe.from_yaml(body, variables)
+    for subject in ("recipe.yaml", "recipe"):
+        user = User(variables, subject)
+        user.set("Seed", "1")
+        assert user.form.draft.read().model_dump() == variables["recipe"].model_dump() | {"seed": 1}
+    with pytest.raises(ftmagic.FtmagicError, match="No run is named `absent`"):
+        User(variables, "absent")
+
+
+def test_an_opened_recipe_reaches_no_mirror_until_a_button_is_pressed(variables, monkeypatch):
+    started = []
+    monkeypatch.setattr(PREVIEWER, "previews", lambda recipe: started.append(recipe) or [])
+    Path("a.yaml").write_text("model: a/b\ndata: $known\nhub_endpoint: http://127.0.0.1:9\n")
+    user = User(variables, "a.yaml")
+    assert "Tokenizing" not in words_in(user.box)
+    assert started == []
+    user.set("Hub endpoint", "")
+    wait_until(lambda: started)
+
+
+@pytest.mark.usefixtures("small")
+def test_the_tokens_come_from_a_process_without_torch(variables):
+    try:
+        user = User(variables)
+        user.sees("<|im_start|>assistant blue as can be<|im_end|>")
+        maps = Path(f"/proc/{PREVIEWER._process.pid}/maps")
+        assert not maps.exists() or "libtorch" not in maps.read_text()
+        user.set("System prompt", "Be brief.")
+        user.sees("<|im_start|>system Be brief.")
+        user.set("Model", "")
+        user.set("Id or folder", "no/such-model")
+        wait_until(lambda: "no/such-model" in user.beside("Id or folder"))
+    finally:
+        PREVIEWER.close()
+
+
+@pytest.mark.parametrize(
+    ("gib", "first"), [(None, SMALL), (8, "Qwen/Qwen3-0.6B"), (15, "Qwen/Qwen3-4B-Instruct-2507")]
+)
+def test_suggestions_follow_the_card(gib, first):
+    card = {"gpus": ["a card"], "gpu_bytes": gib * GIB} if gib else {}
+    assert suggest_models(HOST.model_copy(update=card))[0].model == first

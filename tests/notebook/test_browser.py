@@ -1,0 +1,96 @@
+"""The form and the live view in real JupyterLab. `make compat` runs this on ipywidgets 7.7."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+import ftmagic
+from tests.support.lab import CHROMIUM, jupyter_lab
+from tests.support.tiny import colour_rows
+
+pytestmark = pytest.mark.skipif(
+    not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on PATH, or in $CHROMIUM"
+)
+
+DATA = f"""%load_ext ftmagic
+import pandas as pd
+colours = pd.DataFrame({colour_rows()}).set_axis(["asked", "said"], axis=1).assign(note="none")
+other = pd.DataFrame({{"question": ["why"], "answer": ["because"]}})"""
+ENDLESS = "%%finetune endless --background\nmodel: {}\ndata: $other\nmax_steps: 100000\nsystem: Hi."
+
+
+@pytest.fixture
+def lab(warm, hub, tiny_model):
+    hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
+    warm.for_workers()
+    with jupyter_lab() as lab:
+        yield lab
+        assert lab.errors == []
+
+
+def see_the_chart_move(output):
+    line = output.locator(".ftm-widgets .ftm-plot polyline").first
+    expect(line).to_have_attribute("points", re.compile(" "))
+    expect(line).not_to_have_attribute("points", line.get_attribute("points"))
+
+
+def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
+    lab.open([DATA, "%finetune", ENDLESS.format(tiny_model), "%finetune runs"])
+    lab.run(0)
+    lab.run(1)
+    form, results = (lab.output(1).locator(name) for name in (".ftm-form", ".ftm-results"))
+
+    def press(name, within=form):
+        within.get_by_role("button", name=name, exact=True).click()
+
+    def pick(label):
+        return form.locator(f".widget-dropdown:has(label:text-is('{label}')) select")
+
+    pick("Variable").select_option(label="colours · 16 rows")
+    expect(form.locator(".ftm-cell")).to_contain_text("{prompt: asked, completion: note}")
+    pick("Answer").select_option(label="said")
+    expect(form.locator(".ftm-indented pre mark").first).to_contain_text("blue")
+    form.get_by_label("Epochs").fill("many")
+    expect(form.locator(".ftm-wrong")).to_contain_text("must be a number above 0")
+    expect(form.get_by_role("button", name="Train")).to_be_disabled()
+    form.get_by_label("Epochs").fill("75")
+
+    press("Check")
+    expect(results).to_contain_text("Two trial steps ran")
+    press("Train")
+    see_the_chart_move(lab.output(1))
+    press("Stop")
+    expect(form).to_contain_text("Stopped. Train resumes it.")
+    stopped_at = len(ftmagic.open_run("run").history)
+    assert 0 < stopped_at < 150
+
+    press("Insert below")
+    expect(lab.cell(2)).to_contain_text("epochs: 75")
+    assert lab.source(2) == form.locator(".ftm-cell").inner_text().strip()
+    lab.run(2)
+    expect(lab.output(2)).to_contain_text("150 updates in")
+    expect(lab.output(2)).to_contain_text(f"after update {stopped_at}")
+
+    lab.run(3)
+    see_the_chart_move(lab.output(3))
+    press("Stop", lab.output(3))
+    expect(lab.output(3).locator(".ftm-copy")).to_contain_text("Run the cell again to resume")
+    expect(lab.output(3).locator(".ftm-copy")).to_be_hidden()
+
+    lab.run(4)
+    overlay = lab.output(4).locator(".ftm-widgets")
+    expect(overlay.locator(".ftm-plot polyline")).to_have_count(2)
+    overlay.get_by_role("checkbox").first.uncheck()
+    expect(overlay.locator(".ftm-plot polyline")).to_have_count(1)
+
+    lab.command("docmanager:save")
+    lab.command("notebook:shutdown-kernel")
+    Path("reopened.ipynb").write_bytes(Path("notebook.ipynb").read_bytes())
+    lab.open(name="reopened.ipynb")
+    expect(lab.output(1).locator(".ftm-copy .ftm-cell")).to_be_visible()
+    for index in (1, 2, 3):
+        expect(lab.output(index).locator(".ftm-plot")).to_be_visible()
+    lab.errors[:] = [each for each in lab.errors if "model not found" not in each]

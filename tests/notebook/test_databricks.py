@@ -1,0 +1,97 @@
+"""The bundle's notebooks on a simulated host, with real local Spark and real MLflow."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.kernels import execute, launcher_variables, shown
+
+FOLDER = Path(__file__).parents[2] / "databricks"
+BUNDLE = yaml.safe_load((FOLDER / "databricks.yml").read_text())
+JOB = BUNDLE["resources"]["jobs"]["finetune"]
+
+HOST = """
+import sys, types, mlflow
+from pyspark.sql import SparkSession
+from tests.support.forks import be_a_volume
+settings = {{
+    "spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false",
+    "spark.sql.shuffle.partitions": "1", "spark.ui.showConsoleProgress": "false",
+}}
+spark = SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
+mlflow.autolog()
+be_a_volume({volume!r})
+in_a_job = types.SimpleNamespace(get_context=lambda: types.SimpleNamespace(isInJob=True))
+sys.modules["dbruntime.databricks_repl_context"] = in_a_job
+given, declared = {parameters!r}, set()
+dbutils = types.SimpleNamespace(
+    widgets=types.SimpleNamespace(
+        text=lambda name, default: declared.add(name),
+        get=lambda name: {{name: given[name] for name in declared}}[name],
+    ),
+    notebook=types.SimpleNamespace(exit=print),
+)
+"""
+AFTER = """
+version = mlflow.MlflowClient().get_model_version(given["registered_name"], "1")
+print(mlflow.get_run(version.run_id).info.status, declared == given.keys(), len(router.history))
+"""
+
+
+def cells_of(path):
+    header, _, source = path.read_text().partition("\n")
+    assert header == "# Databricks notebook source"
+    for cell in source.split("# COMMAND ----------"):
+        code = re.sub(r"^# DBTITLE .*\n|^# MAGIC ?", "", cell.strip(), flags=re.MULTILINE)
+        if not code.startswith("%md"):
+            yield code
+
+
+def job_parameters():
+    def variable(found):
+        return BUNDLE["variables"][found[1]]["default"]
+
+    return {
+        p["name"]: re.sub(r"\$\{var\.(\w+)\}", variable, p["default"]) for p in JOB["parameters"]
+    }
+
+
+def test_the_job_has_only_fields_that_the_jobs_api_knows():
+    from databricks.sdk.service.jobs import JobSettings
+
+    assert JobSettings.from_dict(JOB).as_dict() == JOB
+    assert JobSettings.from_dict(JOB | {"task": []}).as_dict() != JOB | {"task": []}
+    source = (FOLDER / "finetune.py").read_text()
+    assert all(f'"{name}": "{value}"' in source for name, value in job_parameters().items())
+
+
+@pytest.mark.full_stack
+@pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java")
+def test_the_job_goes_from_a_table_to_a_volume_and_a_registered_model(
+    warm, tiny_model, monkeypatch, tmp_path
+):
+    warm.for_kernels()
+    host = {"DATABRICKS_RUNTIME_VERSION": "17.3", **launcher_variables(world_size=1)}
+    for name, value in (host | {"MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}).items():
+        monkeypatch.setenv(name, value)
+    volume = tmp_path / "volume"
+    parameters = job_parameters() | {
+        "table": "spark_catalog.default.tickets",
+        "model": str(tiny_model),
+        "epochs": "0.2",
+        "output": str(volume / "runs"),
+    }
+    paths = [FOLDER / task["notebook_task"]["notebook_path"] for task in JOB["tasks"]]
+    cells = [cell for path in paths for cell in cells_of(path)]
+    ran = execute([HOST.format(volume=str(volume), parameters=parameters), *cells, AFTER]).cells
+    training = next(cell for cell in ran if cell.source.startswith("%%finetune"))
+    for kind in ("text/plain", "text/html"):
+        for words in ("Databricks 17.3", "MLflow autologging away", "LOCAL_RANK", "114 rows"):
+            assert words in shown(training, kind)
+    assert "CHECKING" in "".join(each.get("text", "") for each in training.outputs)
+    assert shown(ran[-2]) == "models:/main.default.ticket_router/1\n"
+    assert shown(ran[-1]) == "FINISHED True 3\n"
+    assert list(volume.glob("runs/router/*/adapter/adapter_model.safetensors"))

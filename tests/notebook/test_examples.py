@@ -1,0 +1,58 @@
+"""The notebooks, with a tiny model in place of theirs. nbval alone would miss a `UsageError`."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from tests.support.kernels import execute, shown
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+EXPECTED = {
+    "1_quickstart": ["PLANNED", "FINISHED"],
+    "2_form": ["data: $tickets", "FINISHED", "learning_rate: 0.001"],
+    "3_your_data": ["columns: {prompt: Customer wrote", "⟦billing", "['eval-rows-in-training']"],
+    "4_own_code": ["ready only once", "[gc-reentrant-ddp]", "TrainOutput(global_step=4"],
+    "5_background_and_mlflow": ["In the background", "differ in 1 setting", "bold FINISHED"],
+    "colab": ["Colab", "FINISHED", "drive/MyDrive/ftmagic-runs/router", "flushed"],
+}
+NAMES = [
+    pytest.param(path.stem, marks=[pytest.mark.full_stack] * ("mlflow" in path.stem))
+    for path in sorted(NOTEBOOKS.glob("*.ipynb"))
+]
+COLAB = """\
+import os
+class drive:
+    def mount(path): os.makedirs(f"{path}/MyDrive")
+    def flush_and_unmount(): print("flushed")
+"""
+
+
+@pytest.fixture
+def notebook(name, warm, hub, tiny_model, monkeypatch):
+    hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
+    warm.for_kernels()
+    if name == "colab":
+        monkeypatch.setenv("COLAB_RELEASE_TAG", "simulated")
+        Path("google").mkdir()
+        Path("google/colab.py").write_text(COLAB)
+    return Path(shutil.copy(NOTEBOOKS / f"{name}.ipynb", "."))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_under_nbclient(name, notebook):
+    cells = [c for c in execute(nbformat.read(notebook, 4)).cells if c.cell_type == "code"]
+    errors = [out.evalue for cell in cells for out in cell.outputs if out.output_type == "error"]
+    said = " ".join(" ".join([*map(shown, cells), *errors]).split())
+    assert [words for words in EXPECTED[name] if words not in said] == []
+
+
+@pytest.mark.full_stack
+@pytest.mark.parametrize("name", NAMES)
+def test_under_nbval(notebook):
+    options = ["--nbval-lax", "--nbval-cell-timeout=240", notebook.name]
+    result = subprocess.run([sys.executable, "-m", "pytest", *options], capture_output=True)
+    assert result.returncode == 0, result.stdout.decode()

@@ -43,7 +43,11 @@ class ColumnPicker:
     def refresh(self) -> None:
         if source := self._source():
             asked = {role: str(name) for role, name in self._asked().items()}
-            self.look.ask(repr(source.model_dump(exclude={"columns"})), lambda: peek(source, asked), self._guess)
+            self.look.ask(
+                repr(source.model_dump(exclude={"columns"})),
+                lambda: peek(source, asked),
+                self._guess,
+            )
         else:
             self.look.forget()
         seen = self.look.answer

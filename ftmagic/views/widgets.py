@@ -5,6 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 from IPython import display as ipython
+from markupsafe import Markup
 
 from ftmagic.views.html import render
 from ftmagic.views.live import Bundle
@@ -35,7 +36,8 @@ class Stage:
             self._copy.update(self._marked(copy), raw=True)
 
     def _marked(self, copy: Bundle) -> Bundle:
-        return copy | {"text/html": f'<div class="ftm-copy {self._mark}">{copy["text/html"]}</div>'}
+        marked = render("copy.html", mark=self._mark, copy=Markup(copy["text/html"]))
+        return copy | {"text/html": marked}
 
 
 def joined(*bundles: Bundle) -> Bundle:

@@ -19,16 +19,18 @@ DATA = f"""%load_ext ftmagic
 import pandas as pd
 colours = pd.DataFrame({colour_rows()}).set_axis(["asked", "said"], axis=1).assign(note="none")
 other = pd.DataFrame({{"question": ["why"], "answer": ["because"]}})"""
-ENDLESS = "%%finetune endless --background\nmodel: {}\ndata: $other\nmax_steps: 100000\nsystem: Hi."
+ENDLESS = "%%finetune endless --background\nmodel: {}\ndata: $other\nmax_steps: 2000\nsystem: Hi."
 
 
 @pytest.fixture
 def lab(warm, hub, tiny_model):
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
     warm.for_workers()
-    with jupyter_lab() as lab:
+    with jupyter_lab(width=1000, height=700) as lab:
         yield lab
-        assert lab.errors == []
+        lab.page.screenshot(path="last.png")  # for whoever looks into a failure
+        # From the widgets' own front end: version 7 calls MathJax 2, and a reopened one is gone.
+        assert [each for each in lab.errors if not re.search("'Queue'|model not found", each)] == []
 
 
 def see_the_chart_move(output):
@@ -91,6 +93,6 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     Path("reopened.ipynb").write_bytes(Path("notebook.ipynb").read_bytes())
     lab.open(name="reopened.ipynb")
     expect(lab.output(1).locator(".ftm-copy .ftm-cell")).to_be_visible()
+    expect(lab.output(1).locator(".jp-OutputArea-child").first).to_be_hidden()
     for index in (1, 2, 3):
         expect(lab.output(index).locator(".ftm-plot")).to_be_visible()
-    lab.errors[:] = [each for each in lab.errors if "model not found" not in each]

@@ -1,5 +1,6 @@
 """The notebooks, with a tiny model in place of theirs. nbval alone would miss a `UsageError`."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def test_under_nbclient(name, notebook):
 @pytest.mark.full_stack
 @pytest.mark.parametrize("name", NAMES)
 def test_under_nbval(notebook):
-    options = ["--nbval-lax", "--nbval-cell-timeout=240", notebook.name]
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    options = ["-p", "nbval.plugin", "--nbval-lax", "--nbval-cell-timeout=240", notebook.name]
     result = subprocess.run([sys.executable, "-m", "pytest", *options], capture_output=True)
     assert result.returncode == 0, result.stdout.decode()

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
+from nbformat.sign import NotebookNotary
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.kernels import wait_until
@@ -25,12 +26,12 @@ _SETTINGS = {
 }
 _FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=90_000)
 
 
 class Lab:
-    def __init__(self, page, address):
-        self.page, self._address = page, address
+    def __init__(self, page, address, home):
+        self.page, self._address, self._home = page, address, home
         self.errors = []
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.set_default_timeout(120_000)
@@ -41,6 +42,7 @@ class Lab:
             notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
             notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
             nbformat.write(notebook, name)
+            NotebookNotary(data_dir=self._home).sign(notebook)  # as one that the user wrote is
         self.page.goto(self._address.format(path=f"lab/tree/{name}") + "&reset")
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status "
@@ -106,7 +108,7 @@ def jupyter_lab(width=1400, height=1600, scale=1):
                 page = browser.new_page(viewport=size, device_scale_factor=scale)
                 wait_until(lambda: server.poll() or "is running at" in Path(log.name).read_text())
                 assert server.poll() is None, Path(log.name).read_text()
-                yield Lab(page, f"http://127.0.0.1:{port}/{{path}}?token={token}")
+                yield Lab(page, f"http://127.0.0.1:{port}/{{path}}?token={token}", home)
         finally:
             server.terminate()
             server.wait()

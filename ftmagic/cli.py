@@ -62,7 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(goal, help=help, description=help)
         command.add_argument("recipe", type=Path, help="a YAML file")
         command.add_argument("--json", action="store_true", help="print the report as one object")
-        command.set_defaults(action=_carry_out, name="run", background=False, fresh=False)
+        command.set_defaults(action=_carry_out, name="run", background=False, fresh=False, gpu=None)
+        if goal == "plan":
+            command.add_argument("--gpu", metavar="NAME", help="plan for this card, such as T4")
         if goal == "train":
             command.add_argument("--name", default="run", help="the run's name (default: run)")
             command.add_argument("--background", action="store_true", help="return at once")
@@ -136,7 +138,11 @@ def _carry_out(arguments: argparse.Namespace) -> None:
     result: Run | Report | FtmagicError | None = None
     try:
         recipe = Recipe.from_yaml(arguments.recipe)
-        options = {"background": arguments.background, "fresh": arguments.fresh}
+        options = {
+            "background": arguments.background,
+            "fresh": arguments.fresh,
+            "gpu": arguments.gpu,
+        }
         result = carry_out(recipe, arguments.command, arguments.name, view, **options)
     except (RunError, Interrupted) as error:
         result = error.result

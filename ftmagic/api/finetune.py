@@ -13,6 +13,7 @@ from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, vari
 from ftmagic.api.tracked import Tracked
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
+from ftmagic.planning.cards import card_named
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Goal, RunState
@@ -24,12 +25,13 @@ from ftmagic.views.audience import view_for_here
 from ftmagic.views.live import LiveView
 
 
-def plan(recipe: Recipe) -> Report:
+def plan(recipe: Recipe, *, gpu: str | None = None) -> Report:
     """Decide everything that can be decided before any weights are downloaded.
 
-    An error finding does not raise: look at `report.ok`.
+    With `gpu`, such as "T4", for that card and not this machine. An error finding does not raise:
+    look at `report.ok`.
     """
-    return _report(recipe, "plan")
+    return _report(recipe, "plan", gpu)
 
 
 def check(subject: Any = None, *, ignore: Iterable[str] = ()) -> Report:
@@ -66,9 +68,9 @@ def train(
     return run
 
 
-def _report(recipe: Recipe, goal: Goal) -> Report:
+def _report(recipe: Recipe, goal: Goal, gpu: str | None = None) -> Report:
     try:
-        report = carry_out(recipe, goal, "run", view_for_here(None, keeps_panel=False))
+        report = carry_out(recipe, goal, "run", view_for_here(None, keeps_panel=False), gpu=gpu)
     except RunError as error:
         report = error.result
     assert isinstance(report, Report)
@@ -83,9 +85,12 @@ def carry_out(
     *,
     background: bool = False,
     fresh: bool = False,
+    gpu: str | None = None,
 ) -> Run | Report:
     """What the functions, the magic and the CLI share. Its errors carry the `result`."""
     _refuse_bad_arguments(recipe, name)
+    if gpu is not None:
+        card_named(gpu)  # which refuses an unknown one before any row is read
     recipe, parent = resolve_parent(recipe)
     release_held_model()
     host = survey_host()
@@ -95,7 +100,7 @@ def carry_out(
     with ExitStack() as stack:
         if goal != "train":
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
-        order = Order(recipe, parent, goal, output, fresh, background)
+        order = Order(recipe, parent, goal, output, fresh, background, gpu)
         try:
             watch = start_run(order, waiting, view.show)
         except BaseException:

@@ -77,7 +77,7 @@ class Tracked:
         watch = self.watch
 
         def show(state: RunState) -> None:
-            if _background_views[watch.folder] is not view:
+            if view.gives_way and _background_views[watch.folder] is not view:
                 raise _Replaced
             view.show(self._with_tracking(state))
 

@@ -8,10 +8,15 @@ from ftmagic.records.wording import listing
 
 
 @check("checkpointing-impossible", can_be_ignored=False)
-def asked_layers_exist(recipe: Recipe, model: Model) -> Findings:
+def asked_layers_exist(recipe: Recipe, model: Model, device: Device) -> Findings:
     """Whether the model can recompute the layers that were asked for."""
-    asked = recipe.checkpointing
-    if asked not in ("auto", "off", ()) and not model.supports_checkpointing:
+    asked, offload = recipe.recomputation
+    if offload and device.kind != "cuda":
+        message = (
+            f"Offloading moves activations from a CUDA GPU to the host, and {device.name} trains."
+        )
+        yield found("error", message, "Set `checkpointing: on`.", key="checkpointing")
+    elif asked not in ("auto", "off", ()) and not model.supports_checkpointing:
         message = f"{model.architecture} does not support checkpointing."
         yield found("error", message, "Set `checkpointing: off`.", key="checkpointing")
     elif isinstance(asked, tuple) and (absent := [i for i in asked if i >= model.layers]):

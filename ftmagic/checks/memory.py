@@ -1,7 +1,9 @@
 """Whether the run fits, and what takes memory needlessly."""
 
 from ftmagic.checks.registry import Findings, check, found
-from ftmagic.records.facts import Data, Model, Plan, Route
+from ftmagic.planning.decide import USABLE_SHARE
+from ftmagic.records.facts import Data, Model, Observed, Plan, Route
+from ftmagic.records.findings import Level
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted, listing, size
@@ -13,19 +15,69 @@ _FP32 = 4
 @check("quantized-model-spills", "recipe")
 def weights_fit(plan: Plan) -> Findings:
     """Whether the weights, adapters and optimizer fit on the device."""
-    parts, free = plan.memory.by_component, plan.memory.limit_bytes
-    held = plan.memory.predicted_bytes - parts["activations"] - parts["logits"]
-    if held <= free:
-        yield found("ok", f"Weights, adapters and optimizer take {size(held)} of {size(free)}.")
+    held, limit = _held(plan), plan.memory.limit_bytes
+    if held <= limit:
+        yield found("ok", f"Weights, adapters and optimizer take {size(held)} of {size(limit)}.")
         return
-    smaller = "Set `quantization: 4bit`, free" if plan.quantization == "none" else "Free"
     yield found(
         "error",
-        f"Weights, adapters and optimizer alone need {size(held)}, and {plan.device} has "
-        f"{size(free)} free.",
-        f"{smaller} the memory that other notebooks hold, or choose a smaller model.",
+        f"Weights, adapters and optimizer alone need {size(held)}, and a step "
+        f"{size(plan.memory.predicted_bytes)} in all: {_too_much(plan)}.",
+        _remedies(plan),
         key="model",
     )
+
+
+@check("plan-does-not-fit", "recipe")
+def step_fits(plan: Plan) -> Findings:
+    """Whether the heaviest step is predicted to fit, with a tenth to spare."""
+    needed, limit = plan.memory.predicted_bytes, plan.memory.limit_bytes
+    needs = f"At its leanest a step needs {'roughly ' * plan.memory.is_rough}{size(needed)}"
+    if needed <= USABLE_SHARE * limit:
+        yield found("ok", f"A step is predicted to take {size(needed)} of {size(limit)}.")
+    elif needed <= limit:
+        message = f"{needs} of {size(limit)}, which leaves less than a tenth to spare."
+        yield found("warning", message, _remedies(plan), key="memory_limit")
+    elif _held(plan) <= limit:
+        # A rule of thumb refuses nothing that the trial could show to fit.
+        level: Level = "warning" if plan.memory.is_rough else "error"
+        yield found(level, f"{needs}: {_too_much(plan)}.", _remedies(plan), key="memory_limit")
+
+
+@check("peak-over-limit", "recipe")
+def trial_fits(plan: Plan, observed: Observed) -> Findings:
+    """Whether the trial step stayed within the memory limit."""
+    peak, limit = observed.peak_bytes, plan.memory.limit_bytes
+    if peak <= limit:
+        yield found("ok", f"The trial took {size(peak)} of {size(limit)}.")
+        return
+    message = f"The trial took {size(peak)}, which is {size(peak - limit)} over the limit."
+    yield found(
+        "error", message, "Raise `memory_limit`, or lower `max_length`.", key="memory_limit"
+    )
+
+
+@check("memory-replanned", "recipe")
+def setbacks_are_told(plan: Plan) -> Findings:
+    """Whether the plan had to be made leaner."""
+    for cause in plan.setbacks:
+        yield found("fixed", f"{cause}, so a leaner plan took over. What is learnt is the same.")
+
+
+def _held(plan: Plan) -> int:
+    parts = plan.memory.by_component
+    return plan.memory.predicted_bytes - parts["activations"] - parts["logits"]
+
+
+def _too_much(plan: Plan) -> str:
+    limit = plan.memory.limit_bytes
+    return f"{size(plan.memory.predicted_bytes - limit)} more than the {size(limit)} there is"
+
+
+def _remedies(plan: Plan) -> str:
+    if remedies := plan.memory.remedies:
+        return f"It would fit with {listing(remedies, 'or')}."
+    return "Free the memory that other notebooks hold, or choose a smaller model."
 
 
 @check("quantized-model-spills", can_be_ignored=False)

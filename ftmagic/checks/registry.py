@@ -18,7 +18,7 @@ from ftmagic.records.wording import did_you_mean
 _EVERYWHERE = {"route", "ignore", "host", "device", "storage"}
 _OF_A_RUN = {*_EVERYWHERE, "model", "data", "plan", "embeddings", "observed"}
 _FACTS_BY_ROUTE: dict[Route, set[str]] = {
-    "recipe": {*_OF_A_RUN, "recipe", "options", "resume"},
+    "recipe": {*_OF_A_RUN, "recipe", "options", "resume", "comparison"},
     "trainer": {*_OF_A_RUN, "trainer", "no_trial"},
     "host": {*_EVERYWHERE, "installation"},
 }

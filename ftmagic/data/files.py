@@ -28,6 +28,10 @@ def file_kind(path: Path) -> str | None:
     return inner if inner in ("CSV", "JSON", "text") else None
 
 
+def looks_held_out(name: str) -> bool:
+    return bool(_HELD_OUT_NAME.search(name))
+
+
 def list_files(name: str) -> list[Path]:
     matches = [Path(match) for match in matching_paths(name)]
     if not matches:
@@ -63,7 +67,7 @@ def _in_folder(folder: Path) -> list[Path]:
     if len(kinds := sorted({str(file_kind(path)) for path in files})) > 1:
         fix = f"Choose with a pattern, such as `{folder}/*{files[0].suffix}`."
         raise DataError(f"`{folder}` holds {listing(kinds)} files.", fix)
-    held_out = [path for path in files if _HELD_OUT_NAME.search(str(path.relative_to(folder)))]
+    held_out = [path for path in files if looks_held_out(str(path.relative_to(folder)))]
     if 0 < len(held_out) < len(files):
         raise DataError(
             f"`{folder}` also holds `{held_out[0].relative_to(folder)}`, which looks held out.",

@@ -12,12 +12,14 @@ from ftmagic.api.run import Interrupted, RunError
 from ftmagic.form.draft import Draft
 from ftmagic.form.editor import Editor
 from ftmagic.form.errands import attempt
+from ftmagic.form.fields import Row
+from ftmagic.planning.cards import CARDS
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.findings import Finding
 from ftmagic.views.html import snippet
 from ftmagic.views.live import NOTHING, Bundle, LiveView
-from ftmagic.views.monitor import Monitor, stop_button
+from ftmagic.views.monitor import Monitor, StopButton
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
 
@@ -26,10 +28,11 @@ _GOALS: dict[Goal, str] = {
     "check": "Load the model and run two trial steps",
     "train": "Check, then train in the background",
 }
-_OUTCOMES = {"stopped": "Stopped. Train resumes it.", "finished": "The result is in `{name}`."}
 
 
 class _Job(Monitor):
+    gives_way = False
+
     def __init__(
         self, name: str, keep: Callable[[Bundle], None], on_end: Callable[[RunState], None]
     ) -> None:
@@ -63,9 +66,14 @@ class Actions:
         self._buttons["train"].button_style = "primary"
         for goal, button in self._buttons.items():
             button.on_click(lambda _, goal=goal: editor.apply(partial(self._start, goal)))
-        self._stop = stop_button(lambda: self._job.stop() if self._job else None)
+        self._stop = StopButton(lambda: self._job.stop() if self._job else None)
         self._status = widgets.HTML().add_class("ftm-note")
-        controls = [*self._buttons.values(), self._stop, self._status]
+        cards = {"this machine": None} | {card.name: key for key, card in CARDS.items()}
+        self._card = widgets.Dropdown(description="Plan for", options=cards)
+        self.card_row = Row(
+            self._card, help="Plan can also tell whether it fits a GPU that is not here."
+        )
+        controls = [*self._buttons.values(), self._stop.widget, self._status]
         self.box = widgets.HBox(controls).add_class("ftm-row").add_class("ftm-actions")
         self.results = widgets.VBox().add_class("ftm-results")
 
@@ -77,7 +85,9 @@ class Actions:
     def refresh(self, obstacle: str) -> None:
         for button in self._buttons.values():
             button.disabled = bool(self._job or obstacle)
-        self._stop.disabled = not self._job
+        self._stop.widget.disabled = not self._job
+        if not self._job:
+            self._stop.reset()
         is_outdated = self.cell and self.cell != self._draft.cell()
         below = "What stands below is of earlier settings." if is_outdated else self._outcome
         self._status.value = snippet("quiet", obstacle or below)
@@ -97,7 +107,8 @@ class Actions:
         def work() -> None:
             with suppress(KeyboardInterrupt):  # Stop, while the rows were being read
                 try:
-                    result = carry_out(recipe, goal, name, job, background=goal == "train")
+                    gpu = self._card.value if goal == "plan" else None
+                    result = carry_out(recipe, goal, name, job, background=goal == "train", gpu=gpu)
                 except (RunError, Interrupted) as error:
                     result = error.result
                 if goal == "train":
@@ -112,9 +123,16 @@ class Actions:
         if job is self._job:
             self._job = None
             self._findings = [each for each in state.findings if each.level in ("error", "warning")]
-            if state.training_began:
-                self._outcome = _OUTCOMES.get(state.status, "").format(name=state.name)
+            self._outcome = _outcome(state)
 
     def _fail(self, job: _Job, failures: list[Finding]) -> None:
         if self._job in (job, None):
-            self._job, self._findings = None, failures
+            self._job, self._findings, self._outcome = None, failures, ""
+
+
+def _outcome(state: RunState) -> str:
+    if state.status == "finished":
+        return f"The result is in `{state.name}`." * (state.goal == "train")
+    if state.status == "failed":
+        return "It failed. The cause stands below."
+    return "Stopped. Train resumes it." if state.ended and state.ended.adapter else "Stopped."

@@ -4,14 +4,18 @@ from functools import partial
 
 import ipywidgets as widgets
 
+from ftmagic.data.layout import folded
 from ftmagic.data.peek import Peek, peek
 from ftmagic.form.draft import Draft
 from ftmagic.form.editor import Editor
 from ftmagic.form.errands import Errand
 from ftmagic.form.fields import Row
+from ftmagic.recipe.mistakes import mistake
 from ftmagic.recipe.places import source_kind
 from ftmagic.recipe.sources import Columns, Source
+from ftmagic.recipe.writing import Variable
 from ftmagic.records.errors import RecipeError
+from ftmagic.records.findings import Finding
 from ftmagic.records.wording import counted, shortened
 from ftmagic.views.html import snippet
 from ftmagic.views.table import Table
@@ -29,7 +33,7 @@ _ROWS_SHOWN, _COLUMNS_SHOWN, _LONGEST_CELL = 3, 5, 90
 
 class ColumnPicker:
     def __init__(self, draft: Draft, editor: Editor) -> None:
-        self._draft = draft
+        self._draft, self._is_as_opened = draft, bool(draft.get("data.source"))
         self.look: Errand[Peek] = Errand(editor)
         self._shape = widgets.Dropdown(description="Each row is", options=_SHAPES)
         self._pickers = {role: widgets.Dropdown(description=text) for role, text in _LABELS.items()}
@@ -42,12 +46,10 @@ class ColumnPicker:
 
     def refresh(self) -> None:
         if source := self._source():
-            asked = {role: str(name) for role, name in self._asked().items()}
-            self.look.ask(
-                repr(source.model_dump(exclude={"columns"})),
-                lambda: peek(source, asked),
-                self._guess,
-            )
+            asked, rows = self._asked(), source.source
+            is_named = isinstance(self._draft.get("data.source"), Variable)  # and so may be rebound
+            question = repr(source.model_dump(exclude={"columns"})), id(rows) * is_named
+            self.look.ask(question, lambda: peek(source, asked), self._guess)
         else:
             self.look.forget()
         seen = self.look.answer
@@ -68,6 +70,13 @@ class ColumnPicker:
             picker.value = roles.get(role) if roles.get(role) in seen.names else None
         self._sample.value = snippet("sample", _sample(seen, roles))
 
+    def mistakes(self) -> list[Finding]:
+        lacking = self._lacking(self.look.answer) if self.look.answer else []
+        return [
+            mistake("columns", f"There is no column `{name}`.", "Choose another.")
+            for name in lacking
+        ]
+
     def _source(self) -> Source | None:
         try:
             source, *others = self._draft.read("data", model="any").data
@@ -84,11 +93,20 @@ class ColumnPicker:
 
     def _asked(self) -> dict[str, str]:
         asked = self._draft.get(self._draft.columns_path)
-        return asked if isinstance(asked, dict) else {}
+        named = asked.items() if isinstance(asked, dict) else ()
+        values = self._draft.variables
+        return {r: str(values.get(n.name) if isinstance(n, Variable) else n) for r, n in named if n}
+
+    def _lacking(self, seen: Peek) -> list[str]:
+        return [
+            name for name in self._asked().values() if folded(name) not in map(folded, seen.names)
+        ]
 
     def _guess(self, seen: Peek) -> None:
-        if not self._draft.get(self._draft.columns_path) and not seen.recognised:
-            self._draft.set(self._draft.columns_path, seen.guess)
+        """What was chosen before stays, if this source has those columns."""
+        was_opened, self._is_as_opened = self._is_as_opened, False
+        if not self._asked() or (self._lacking(seen) and not was_opened):
+            self._store(seen, seen.recognised or seen.guess)
 
     def _reshape(self, shape: tuple[str, ...]) -> None:
         if seen := self.look.answer:

@@ -12,7 +12,8 @@ from ftmagic.api.report import Report
 from ftmagic.api.run import Run
 from ftmagic.recipe.mistakes import mistake
 from ftmagic.recipe.parser import FREE_FORM, VARIABLE
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.schema import Lora, Recipe
+from ftmagic.recipe.sources import Section, Source
 from ftmagic.recipe.writing import Variable, read_values, write_value, write_values
 from ftmagic.records.errors import RecipeError
 from ftmagic.records.findings import Finding
@@ -26,6 +27,7 @@ class Draft:
         self.variables = variables
         self._values = {**values, NAME: name}
         self._unreadable: dict[str, Finding] = {}
+        self._remark: tuple[Any, Finding] | None = None
         data = self._values.get("data")
         if isinstance(data, list) and len(data) == 1 and not _is_row(data[0]):
             data = data[0]
@@ -95,6 +97,35 @@ class Draft:
         except RecipeError as error:
             found += [each for each in error.findings if each.key not in self._unreadable]
         return found
+
+    def unknown_keys(self) -> list[str]:
+        """Those that came with an opened recipe, and that no field could mend."""
+        sections: dict[str, type[Section]] = {"": Recipe, "lora.": Lora, "data.": Source}
+        held = {start: self.get(start[:-1]) if start else self._values for start in sections}
+        paths = [
+            start + key
+            for start, values in held.items()
+            for key in (values if isinstance(values, dict) else ())
+            if key not in sections[start].model_fields and start + key != NAME
+        ]
+        paths += ["method"] * any(each.key == "method" for each in self.mistakes())
+        return [path for path in paths if self.get(path) is not None]
+
+    def drop_unknown_keys(self) -> None:
+        for path in self.unknown_keys():
+            self.set(path, None)
+
+    def remarks(self) -> list[Finding]:
+        """What opening had to say of the source, for as long as that is the source."""
+        return (
+            [self._remark[1]] if self._remark and self._remark[0] == self.get("data.source") else []
+        )
+
+    def remark_on_source(self, message: str) -> None:
+        self._remark = (
+            self.get("data.source"),
+            Finding(id="form", level="warning", message=message, key="data"),
+        )
 
     def _name_mistakes(self) -> list[Finding]:
         name = self.name

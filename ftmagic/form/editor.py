@@ -11,7 +11,8 @@ _PAUSE_SECONDS = 0.5
 class Editor:
     """After each change, `refresh` brings the rest of the form in line with the draft."""
 
-    def __init__(self, refresh: Callable[[], None]) -> None:
+    def __init__(self, refresh: Callable[[], None], on_typing: Callable[[], None]) -> None:
+        self._on_typing = on_typing
         self.lock = threading.RLock()
         self._refresh, self._is_refreshing = refresh, False
         self._texts: list[_Text] = []
@@ -37,6 +38,7 @@ class Editor:
     def on_text(self, control: Any, read: Callable[[], str], write: Callable[[str], None]) -> None:
         """What is typed counts after a pause, or as soon as anything else is done."""
         self._texts.append(_Text(control, read, write, self.apply))
+        control.observe(lambda _: None if self._is_refreshing else self._on_typing(), "value")
 
 
 class _Text:

@@ -18,7 +18,7 @@ from ftmagic.form.token_preview import TokenPreview
 from ftmagic.host.children import child_environment
 from ftmagic.host.survey import survey_host
 from ftmagic.records.findings import Finding
-from ftmagic.records.wording import counted
+from ftmagic.records.wording import counted, listing
 from ftmagic.views.html import render, snippet
 from ftmagic.views.live import NOTHING, Bundle
 from ftmagic.views.widgets import Stage, joined, show_if
@@ -30,7 +30,7 @@ class Form:
     def __init__(self, draft: Draft) -> None:
         child_environment(None)  # Colab gives its secrets to a running cell, and not to a thread
         self.draft = draft
-        self.editor = editor = Editor(self._refresh)
+        self.editor = editor = Editor(self._refresh, lambda: self._show_cell(is_settled=False))
         self._result, self._kept_cell = NOTHING, ""
         self._columns = ColumnPicker(draft, editor)
         self._source = SourcePicker(draft, editor, self._columns.look.forget)
@@ -48,7 +48,8 @@ class Form:
             NAME: Row(name, help="The variable that gets the run."),
             "": Row(),
         }
-        self._cell = widgets.HTML()
+        self._cell, self._drop = widgets.HTML(), widgets.Button().add_class("ftm-alone")
+        self._drop.on_click(lambda _: editor.apply(draft.drop_unknown_keys))
         self.stage = Stage(self._layout(), self._actions.results)
         editor.apply()
 
@@ -71,8 +72,10 @@ class Form:
                 self._preview.box,
                 heading(3, "Training"),
                 *(self._rows[path].box for path in (*FIRST[1:], NAME)),
+                self._actions.card_row.box,
                 self._more.box,
                 self._rows[""].box,
+                self._drop,
                 self._cell,
                 self._actions.box,
             ]
@@ -87,7 +90,8 @@ class Form:
         self._preview.refresh(self._columns.look.answer)
         has_source = self.draft.get(SOURCE) is not None or self.draft.is_unreadable(SOURCE)
         mistakes = [each for each in self.draft.mistakes() if has_source or each.key != "data"]
-        self._place([*mistakes, *self._remarks()])
+        mistakes += self._columns.mistakes()
+        self._place([*mistakes, *self._remarks(), *self.draft.remarks()])
         if mistakes:
             obstacle = f"{counted(len(mistakes), 'mistake')} to mend first."
         elif not has_source:
@@ -95,9 +99,16 @@ class Form:
         else:
             obstacle = "Reading the first rows…" if self._columns.look.is_busy else ""
         self._actions.refresh(obstacle)
-        self._cell.value = snippet("cell", self.draft.cell())
+        self._show_cell(is_settled=True)
+        self._drop.description = f"Remove {listing(unknown := self.draft.unknown_keys())}"
+        show_if(self._drop, unknown)
         if self.draft.cell() != self._kept_cell and self._result is NOTHING:
             self.stage.keep(self._copy())
+
+    def _show_cell(self, *, is_settled: bool) -> None:
+        """While something is being typed the cell is behind, and must not be inserted."""
+        with self.editor.lock:
+            self._cell.value = snippet("cell", self.draft.cell(), is_settled)
 
     def _remarks(self) -> Iterator[Finding]:
         """What trying the recipe has shown. It may be outdated, so it holds no button back."""

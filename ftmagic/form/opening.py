@@ -1,19 +1,25 @@
 """What a form starts from: nothing, a table, a recipe or a run."""
 
 import re
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ftmagic.api.report import Report
 from ftmagic.api.run import Run, variable_for
+from ftmagic.data.files import file_kind, looks_held_out
 from ftmagic.data.readers.objects import is_table, tables_in
-from ftmagic.data.snapshot import read_snapshot
+from ftmagic.data.snapshot import read_snapshot, write_snapshot
 from ftmagic.form.draft import Draft
 from ftmagic.recipe.parser import read_recipe_file
-from ftmagic.recipe.places import matching_paths, source_kind
+from ftmagic.recipe.places import source_kind
 from ftmagic.recipe.schema import Recipe, join_keys
 from ftmagic.recipe.writing import Variable, read_values
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import numbered
+from ftmagic.runs.identity import fingerprint
 from ftmagic.runs.index import find_run
 from ftmagic.runs.watch import Watch
 
@@ -21,22 +27,35 @@ from ftmagic.runs.watch import Watch
 _SNAPSHOT_OF_TEXT = {"text": "text"}
 
 
+def likeliest_table(variables: dict[str, Any]) -> Variable | None:
+    """The newest, unless its name says that it is held out."""
+    return next(map(Variable, sorted(tables_in(variables), key=looks_held_out)), None)
+
+
 def open_draft(subject: str | None, variables: dict[str, Any]) -> Draft:
     name = _free_name("run", variables)
     if not subject:
-        newest = next(map(Variable, tables_in(variables)), None)
-        return Draft({"data": newest}, name, variables)
+        return Draft({"data": likeliest_table(variables)}, name, variables)
     held = variables.get(subject.removeprefix("$"))
     if is_table(held):
         return Draft({"data": Variable(subject.removeprefix("$"))}, name, variables)
     if isinstance(held, Recipe):
         return Draft(_values_of(held, variables), name, variables)
+    if file_kind(Path(subject)):
+        return Draft({"data": subject}, name, variables)
     if re.search(r"\.ya?ml$", subject, re.IGNORECASE):
         text = read_recipe_file(Path(subject))
-        return Draft(read_values(re.sub(r"\A%%finetune.*", "", text)), name, variables)
-    watch = find_run(held if isinstance(held, Run) else subject)
-    name = _free_name(variable_for(watch.manifest.name), variables)
-    return Draft(_values_of_run(watch, variables), name, variables)
+        if magic := re.match(r"%%finetune *(\w*).*", text):
+            name, text = _free_name(magic[1] or name, variables), text[magic.end() :]
+        return Draft(read_values(text), name, variables)
+    try:
+        watch = find_run(held if isinstance(held, Run) else subject)
+    except FtmagicError as error:
+        fix = (
+            "The form opens on a table or a `Recipe` in a variable, a data or YAML file, or a run."
+        )
+        raise FtmagicError(str(error), fix) from None
+    return _draft_of_run(watch, variables)
 
 
 def _free_name(wanted: str, variables: dict[str, Any]) -> str:
@@ -50,38 +69,48 @@ def _values_of(recipe: Recipe, variables: dict[str, Any]) -> dict[str, Any]:
     for key, sources in (("data", recipe.data), ("eval_data", recipe.eval_sources)):
         for source, written in zip(sources, values.get(key, ()), strict=False):
             if not isinstance(source.source, str):
-                # Rows that no variable holds get a name all the same, which the form then asks for.
-                written["source"] = Variable(names.get(id(source.source), "your_rows"))
+                name = names.get(id(source.source))
+                written["source"] = Variable(name) if name else None  # which the form asks for
     return values
 
 
-def _values_of_run(watch: Watch, variables: dict[str, Any]) -> dict[str, Any]:
-    """Where its sources are gone, as after a restart, the run's own copy of them stands in."""
+def _draft_of_run(watch: Watch, variables: dict[str, Any]) -> Draft:
+    """Where its sources are gone or have changed, the run's own copy of them stands in."""
     manifest = watch.manifest
+    name = _free_name(variable_for(manifest.name), variables)
     values = _values_of(join_keys(manifest.experiment, watch.request.execution), variables)
     if manifest.start:
         values["model"] = str(watch.folder.path.parent.parent / manifest.start.run)
-    sources = [each for key in ("data", "eval_data") for each in _listed(values.get(key))]
-    for each in sources:
+    for each in (each for key in ("data", "eval_data") for each in _listed(values.get(key))):
         if each["source"].startswith("$"):
             each["source"] = Variable(each["source"][1:])
-    if all(_is_there(each["source"], variables) for each in sources):
-        return values
+    if _has_the_runs_rows(draft := Draft(values, name, variables), watch):
+        return draft
     values.pop("columns", None)
     for key, part in (("data", "train"), ("eval_data", "eval")):
         if _listed(values.get(key)):
             values[key] = _snapshot(watch.folder.rows(part))  # type: ignore[arg-type]
-    return values
+    draft = Draft(values, name, variables)
+    draft.remark_on_source(
+        "This is the run's own copy of its rows. Their source is gone, has changed, or is remote."
+    )
+    return draft
+
+
+def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
+    """Tables and Hub data sets are not fetched to find out."""
+    with suppress(FtmagicError), tempfile.TemporaryDirectory() as local:
+        recipe = draft.read()
+        sources = (each.source for each in (*recipe.data, *recipe.eval_sources))
+        if all(not isinstance(each, str) or source_kind(each) == "files" for each in sources):
+            digest = write_snapshot(recipe, RunFolder(Path(local)), lambda rows: None)[1]
+            stored = join_keys(watch.manifest.experiment, watch.request.execution)
+            return fingerprint(stored, digest, watch.manifest.start) == watch.manifest.fingerprint
+    return False
 
 
 def _listed(value: Any) -> list[dict[str, Any]]:
     return value if isinstance(value, list) else []
-
-
-def _is_there(source: str | Variable, variables: dict[str, Any]) -> bool:
-    if isinstance(source, Variable):
-        return is_table(variables.get(source.name))
-    return source_kind(source) != "files" or bool(matching_paths(source))
 
 
 def _snapshot(path: Path) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from ftmagic.data.readers.objects import describe_table, tables_in
 from ftmagic.form.draft import Draft
 from ftmagic.form.editor import Editor
 from ftmagic.form.fields import Row
-from ftmagic.recipe.places import TABLE_PREFIX, source_kind
+from ftmagic.form.opening import likeliest_table
+from ftmagic.recipe.places import TABLE_PREFIX, matching_paths, source_kind
 from ftmagic.recipe.writing import Variable
 from ftmagic.views.widgets import show_if
 
@@ -77,8 +78,8 @@ class SourcePicker:
         return "variable" if isinstance(source, Variable) else "files"
 
     def _switch(self, kind: str) -> None:
-        newest = tables_in(self._draft.variables)[:1] if kind == "variable" else []
-        self._choose(f"${newest[0]}" if newest else "")
+        likeliest = likeliest_table(self._draft.variables) if kind == "variable" else None
+        self._choose(str(likeliest or ""))
 
     def _choose(self, text: str | None) -> None:
         name = (text or "").strip()
@@ -87,8 +88,7 @@ class SourcePicker:
         # What was said of another source would be wrong for this one.
         for option in ("config", "split", "sheet", "encoding"):
             self._draft.set(f"data.{option}", None)
-        self._draft.set(self._draft.columns_path, None)
-        self._draft.type_in(SOURCE, name)
+        self._draft.type_in(SOURCE, name, is_prose=bool(matching_paths(name)))
 
 
 def _files_here() -> tuple[str, ...]:

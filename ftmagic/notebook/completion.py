@@ -52,6 +52,10 @@ def _line_words(words: list[str], variables: dict[str, Any]) -> Iterable[str]:
 
     if words[-1] == "--ignore":
         return names.finding_ids()
+    if words[-1] == "--gpu":
+        from ftmagic.planning.cards import CARDS
+
+        return CARDS
     if words[0] == "%%finetune":
         return [flag for flag in CELL_FLAGS if flag not in words]
     match words[1:]:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from IPython.core.error import UsageError
 
 _MODES = ("plan", "check", "background", "python")
-CELL_FLAGS = (*(f"--{mode}" for mode in _MODES), "--fresh", "--ignore")
+CELL_FLAGS = (*(f"--{mode}" for mode in _MODES), "--fresh", "--gpu", "--ignore")
 COMMANDS = (
     "form", "cell", "runs", "attach", "stop", "chat", "export", "env", "doctor", "explain", "guard",
     "free",
@@ -43,9 +43,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def read_cell_line(line: str) -> argparse.Namespace:
-    modes = "--plan | --check | --background | --python [--ignore ID,...]"
+    modes = "--plan [--gpu NAME] | --check | --background | --python [--ignore ID,...]"
     parser = _Parser(f"%%finetune [NAME] [--fresh] [{modes}]")
     parser.add_argument("--fresh", action="store_true")
+    parser.add_argument("--gpu")
     parser.add_argument("name", nargs="?")
     parser.add_ignore()
     group = parser.add_mutually_exclusive_group()
@@ -54,6 +55,10 @@ def read_cell_line(line: str) -> argparse.Namespace:
     arguments = parser.read(line)
     if arguments.ignore and arguments.mode != "python":
         parser.error("`--ignore` goes with `--python`. A recipe has the key `ignore`.")
+    if arguments.gpu and arguments.mode != "plan":
+        parser.error(
+            "`--gpu` goes with `--plan`: only a plan can be made for a card that is not here."
+        )
     if arguments.fresh and arguments.mode == "python":
         parser.error("`--fresh` is for a recipe.")
     return arguments

@@ -37,6 +37,7 @@ class FinetuneMagics(Magics):
 
           NAME          the variable that gets the Run or the Report (default: run)
           --plan        stop before any weights are downloaded
+          --gpu NAME    with --plan, for a card that is not here, such as T4 or A100
           --check       stop after the trial step
           --background  return at once; the run outlives the kernel
           --fresh       start anew; without it, the cell shows, joins or resumes its earlier run
@@ -108,7 +109,7 @@ class FinetuneMagics(Magics):
         goal: Any = arguments.mode if arguments.mode in ("plan", "check") else "train"
         options = {"background": arguments.mode == "background", "fresh": arguments.fresh}
         try:
-            variables[name] = carry_out(recipe, goal, name, view, **options)
+            variables[name] = carry_out(recipe, goal, name, view, gpu=arguments.gpu, **options)
         except (RunError, Interrupted) as error:
             # Bound all the same, or later cells would go on using an earlier run.
             variables[name] = error.result
@@ -129,6 +130,7 @@ class FinetuneMagics(Magics):
     def _cell(self, arguments: argparse.Namespace) -> None:
         if not self._latest_form:
             raise UsageError("No form has written a cell yet. `%finetune` opens one.")
+        self._latest_form.editor.apply()
         cell = self._latest_form.draft.cell().rstrip("\n")
         self.shell.set_next_input(cell)
         print(cell)  # for a host that takes no cell from its kernel

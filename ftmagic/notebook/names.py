@@ -20,7 +20,7 @@ def holding(class_name: str, variables: dict[str, Any]) -> list[str]:
     return [
         name
         for name, value in variables.items()
-        if name[0] != "_" and any(cls.__name__ == class_name for cls in type(value).__mro__)
+        if name[:1] not in "_" and any(cls.__name__ == class_name for cls in type(value).__mro__)
     ]
 
 

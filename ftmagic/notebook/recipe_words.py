@@ -24,6 +24,8 @@ def recipe_words(
 ) -> tuple[str, Iterable[str]]:
     """The word at the end of `line`, and what could stand in its place."""
     word = re.split(r"[\s,\[\]{}]", line)[-1]
+    if re.search(r"(^|\s)#", line):
+        return word, ()
     path, is_value = _place(above, line.removesuffix(word))
     section: Any = Recipe
     field = None
@@ -79,7 +81,7 @@ def _variables_for(path: list[str], variables: dict[str, Any]) -> list[str]:
     plain = [
         name
         for name, value in variables.items()
-        if name[0] != "_" and isinstance(value, str | int | float | os.PathLike)
+        if name[:1] not in "_" and isinstance(value, str | int | float | os.PathLike)
     ]
     if _is_source(path):
         return [*tables_in(variables), *plain]

@@ -1,5 +1,6 @@
-"""A rough estimate of peak memory. Weights and optimizer follow from shapes; the rest is a rule."""
+"""Memory from shapes alone. Activations are a rule of thumb, for where no layer is traced."""
 
+from ftmagic.records.costs import LayerCost, Terms
 from ftmagic.records.facts import Model, Precision, Quantization
 
 # Four bits, plus an 8-bit scale for each block of 64, plus that scale's own.
@@ -14,7 +15,7 @@ def resident_bytes(
     model: Model, precision: Precision, quantization: Quantization
 ) -> dict[str, int]:
     """What is held for the whole run, whatever the batch."""
-    width = _bytes_per_value(precision)
+    width = bytes_per_value(precision)
     linear = model.linear_parameters * (_NF4_BYTES if quantization == "4bit" else width)
     return {
         "weights": round(linear + (model.parameters - model.linear_parameters) * width),
@@ -27,7 +28,7 @@ def resident_bytes(
 def step_bytes(
     model: Model, precision: Precision, tokens: int, checkpointed: int, *, all_logits: bool = False
 ) -> dict[str, int]:
-    width = _bytes_per_value(precision)
+    width = bytes_per_value(precision)
     # One checkpointed layer at a time is whole again, while it recomputes.
     whole_layers = model.layers - checkpointed + (checkpointed > 0)
     per_token = (
@@ -40,5 +41,10 @@ def step_bytes(
     }
 
 
-def _bytes_per_value(precision: Precision) -> int:
+def rough_layer_cost(model: Model, precision: Precision) -> LayerCost:
+    kept = Terms(per_token=model.layer_width * _KEPT_PER_OUTPUT * bytes_per_value(precision))
+    return LayerCost(kept=kept, peaks=[kept])
+
+
+def bytes_per_value(precision: Precision) -> int:
     return 4 if precision == "fp32" else 2

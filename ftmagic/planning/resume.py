@@ -1,9 +1,17 @@
 """The plan of a resumed run: the stored one, wherever it still fits."""
 
-from ftmagic.planning.decide import decide
+from ftmagic.planning.decide import decide, memory_limit
 from ftmagic.planning.precision import can_run
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Data, Device, Model, Plan
+
+
+def as_begun(recipe: Recipe, device: Device, stored: Plan) -> Recipe:
+    """What `auto` chose then is part of the experiment now."""
+    kept: dict[str, object] = {"learning_rate": stored.learning_rate}
+    if can_run(stored.precision, device):
+        kept["precision"] = stored.precision
+    return recipe.model_copy(update=kept)
 
 
 def plan_again(
@@ -11,24 +19,21 @@ def plan_again(
 ) -> tuple[Plan, str | None]:
     """The plan, and why it is not the stored one. Another split would round differently."""
     keeps_precision = can_run(stored.precision, device) or recipe.precision != "auto"
+    limit = memory_limit(recipe, device)
     if not is_asked_alike:
         why = "the recipe asks for another"
     elif not keeps_precision:
         why = f"this device does not run {stored.precision}"
     elif stored.device != device.torch_name:
         why = f"the stored one was for {stored.device}"
-    elif stored.memory.predicted_bytes > device.free_bytes:
+    elif stored.memory.predicted_bytes > limit:
         why = "the stored one no longer fits"
     else:
-        memory = stored.memory.model_copy(update={"limit_bytes": device.free_bytes})
+        memory = stored.memory.model_copy(update={"limit_bytes": limit})
         reasons = stored.reasons | dict.fromkeys(
             ("precision", "checkpointing"), "as this run began"
         )
         return stored.model_copy(update={"memory": memory, "reasons": reasons}), None
-    # What `auto` chose then is part of the experiment now.
-    kept = {"learning_rate": stored.learning_rate, "precision": stored.precision}
-    if not keeps_precision:
-        del kept["precision"]
-    plan = decide(recipe.model_copy(update=kept), device, model, data)
+    plan = decide(as_begun(recipe, device, stored), device, model, data)
     reasons = plan.reasons | ({"precision": "as this run began"} if keeps_precision else {})
     return plan.model_copy(update={"reasons": reasons}), why

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ftmagic.planning.decide import decide_precision
 from ftmagic.recipe.schema import Recipe
+from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.events import Setting
 from ftmagic.records.facts import Facts, Observed
 from ftmagic.records.wording import counted, listing, magnitude, size
@@ -17,6 +18,7 @@ def describe_settings(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
         "checkpointing": _checkpointing(recipe, facts),
         "quantization": _quantization(recipe, facts),
         "lora": _lora(recipe, facts),
+        "fast_path": _fast_path(recipe, facts),
         "device_map": _device_map(facts),
         "distribution": _distribution(facts),
         "batch_size": _batch_size(recipe, facts),
@@ -29,6 +31,8 @@ def describe_settings(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
 def layers_word(indices: Sequence[int], layers: int | None) -> str:
     if not indices or len(indices) == layers:
         return "on" if indices else "off"
+    if len(indices) > 3 and list(indices) == list(range(len(indices))):
+        return f"the first {len(indices)}"
     return f"[{', '.join(map(str, indices))}]"
 
 
@@ -60,15 +64,36 @@ def _precision(recipe: Recipe, facts: Facts) -> Setting:
 
 
 def _checkpointing(recipe: Recipe, facts: Facts) -> Setting:
-    asked, plan, seen = recipe.checkpointing, facts.plan, facts.observed
+    (asked, offload), plan, seen = recipe.recomputation, facts.plan, facts.observed
+    count = facts.model.layers if facts.model else None
+    offloading = "; their inputs go to host memory" * bool(plan and plan.offload)
     return Setting(
-        asked=asked if isinstance(asked, str) else layers_word(asked, None),
-        planned=layers_word(plan.checkpointed, facts.model.layers)
-        if plan and facts.model
-        else None,
-        reason=plan.reasons["checkpointing"] if plan else "",
+        asked=(asked if isinstance(asked, str) else layers_word(asked, None))
+        + ", offload" * offload,
+        planned=layers_word(plan.checkpointed, count) if plan else None,
+        reason=plan.reasons["checkpointing"] + offloading if plan else "",
         observed=layers_word(seen.recomputed, seen.layers) if seen else None,
         detail=f"{len(seen.recomputed)} of {seen.layers} layers recompute" if seen else "",
+    )
+
+
+def _fast_path(recipe: Recipe, facts: Facts) -> Setting:
+    if not (plan := facts.plan):
+        return Setting(asked=recipe.fast_path)
+    word = "off" if not plan.techniques else "partly" if plan.left_out else "on"
+    reasons = [listing(TECHNIQUES[each] for each in plan.techniques)]
+    for why in dict.fromkeys(plan.left_out.values()):
+        names = (TECHNIQUES[each] for each, its in plan.left_out.items() if its == why)
+        reasons.append(f"left out ({listing(names)}): {why}")
+    difference = facts.comparison and facts.comparison.difference
+    return Setting(
+        asked=recipe.fast_path,
+        planned=word,
+        reason="stock TRL, as asked"
+        if recipe.fast_path == "off"
+        else "; ".join(filter(None, reasons)),
+        observed=word if facts.comparison else None,
+        detail="" if difference is None else f"gradients within {difference:.0e} of stock TRL's",
     )
 
 
@@ -106,7 +131,7 @@ def _device_map(facts: Facts) -> Setting:
     device = facts.device
     if device is None:
         return Setting(asked="auto")
-    where = f"the whole model on {device.name}"
+    where = f"the whole model on {device.name}" + ", which is not here" * device.is_imagined
     return Setting(
         asked="auto",
         planned=device.torch_name,
@@ -134,9 +159,7 @@ def _batch_size(recipe: Recipe, facts: Facts) -> Setting:
         asked=str(recipe.batch_size),
         planned=str(plan.batch_size) if plan else None,
         reason=plan.reasons["batch_size"] if plan else "",
-        detail=f"heaviest split: {counted(seen.rows, 'row')} × {seen.row_length:,} tokens"
-        if seen
-        else "",
+        detail=f"heaviest split: {counted(seen.rows * seen.row_length, 'token')}" if seen else "",
     )
 
 

@@ -4,12 +4,21 @@ The first depends only on the number of rows, the seed and `batch_size`. The sec
 anything, and the run stays the same.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ftmagic.data.tokens import NO_LOSS
+from ftmagic.records.costs import UpdateShape
+
+_FEWEST_SEARCHED, _HEAVY_KEPT = 2000, 6
+# Below this share of an update's tokens, a prefix saves less than attending to it apart costs.
+_WORTHWHILE_PREFIX = 0.05
+
+Row = Mapping[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -35,32 +44,62 @@ class Schedule:
 @dataclass(frozen=True)
 class Splitter:
     most_tokens: int
-    """Padding included. A longer row goes alone."""
+    """As computed: with any padding, and a shared prefix once. A longer row goes alone."""
     most_rows: int
+    packs: bool = False
 
-    def split(self, lengths: Sequence[int]) -> list[list[int]]:
-        """Positions in `lengths`, longest first, so that rows of a length are padded together."""
+    def split(self, lengths: Sequence[int], prefix: int = 0) -> list[list[int]]:
+        """Positions in `lengths`. Longest first, each row joins the first group that has room."""
         groups: list[list[int]] = []
+        sizes: list[int] = []
         for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
-            group = groups[-1] if groups else []
-            rows = len(group) + 1
-            if group and rows <= self.most_rows and rows * lengths[group[0]] <= self.most_tokens:
-                group.append(position)
+            for index, group in enumerate(groups):
+                more = lengths[position] - prefix if self.packs else lengths[group[0]]
+                if len(group) < self.most_rows and sizes[index] + more <= self.most_tokens:
+                    group.append(position)
+                    sizes[index] += more
+                    break
             else:
                 groups.append([position])
+                sizes.append(lengths[position])
         return groups
 
+    def tokens(self, lengths: Sequence[int], prefix: int = 0) -> int:
+        """Those that are computed for one group."""
+        if self.packs:
+            return sum(lengths) - prefix * (len(lengths) - 1)
+        return len(lengths) * max(lengths)
 
-def heaviest_micro_batch(
-    schedule: Schedule, total: int, splitter: Splitter, lengths: NDArray[np.int32]
-) -> list[int]:
-    """Of all that the run will meet, the rows of the micro-batch with the most padded tokens."""
-    heaviest: list[int] = []
-    most = (0, 0)
-    for rows in schedule.updates(total):
-        row_lengths = lengths[rows].tolist()
-        for group in splitter.split(row_lengths):
-            longest = row_lengths[group[0]]
-            if (weight := (len(group) * longest, longest)) > most:
-                most, heaviest = weight, [rows[position] for position in group]
-    return heaviest
+    def heaviest(self, updates: Sequence[UpdateShape], shares: bool) -> tuple[int, list[int]]:
+        """The index of the update, and the positions in it, of the largest micro-batch."""
+        weighed = []
+        for index, update in enumerate(updates):
+            for group in self.split(update.lengths, update.prefix * shares):
+                lengths = [update.lengths[position] for position in group]
+                weighed.append(
+                    (self.tokens(lengths, update.prefix * shares), lengths[0], index, group)
+                )
+        return max(weighed)[2:]
+
+
+def heavy_updates(schedule: Schedule, total: int, lengths: NDArray[np.int32]) -> list[list[int]]:
+    """The few with the most tokens, and one with the longest row that the run will meet."""
+    updates = list(schedule.updates(min(total, max(schedule.updates_per_epoch, _FEWEST_SEARCHED))))
+    each = lengths.tolist()
+    with_longest = max(updates, key=lambda rows: max(each[row] for row in rows))
+    heavy = sorted(updates, key=lambda rows: -sum(each[row] for row in rows))[:_HEAVY_KEPT]
+    return heavy if with_longest in heavy else [*heavy, with_longest]
+
+
+def shape_of(rows: Sequence[Row]) -> UpdateShape:
+    lengths = [len(row["input_ids"]) for row in rows]
+    trained = [len(row["labels"]) - row["labels"].count(NO_LOSS) for row in rows]
+    columns = zip(*(row["input_ids"] for row in rows), strict=False)
+    alike = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
+    # A position that predicts a label stays with its row, as each may have another to predict.
+    labelled = (
+        i for row in rows for i, label in enumerate(row["labels"][: alike + 1]) if label != NO_LOSS
+    )
+    prefix = max(min(alike, min(labelled, default=alike + 1) - 1, min(lengths) - 1), 0)
+    is_worthwhile = prefix * (len(rows) - 1) >= _WORTHWHILE_PREFIX * sum(lengths)
+    return UpdateShape(lengths=lengths, trained=trained, prefix=prefix * is_worthwhile)

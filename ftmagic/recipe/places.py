@@ -68,6 +68,8 @@ def missing_places(values: Mapping[str, Any], quoted_variables: Collection[str])
     if is_path and not model_folder(str(model)) and not str(model).lower().endswith(".gguf"):
         fix = "Give the folder that holds `config.json`, or a Hub id such as `owner/name`."
         mistakes.append(mistake("model", f"There is no folder `{model}`.", fix))
+    if isinstance(output := values.get("output"), str) and os.path.expanduser(output)[:1] == "~":
+        mistakes.append(mistake("output", f"`{output}` is in no user's home.", "Write `~/FOLDER`."))
     if isinstance(system, str) and os.path.isfile(system):
         fix = (
             "Write its text here, or in a notebook read it first, "

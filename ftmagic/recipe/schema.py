@@ -31,6 +31,7 @@ from ftmagic.recipe.values import (
     Names,
     Place,
     Positive,
+    SizeOrAuto,
     Text,
     seconds_in,
     spelling,
@@ -74,6 +75,17 @@ class Lora(Section):
     @property
     def all_linear(self) -> bool:
         return self.targets == ("all-linear",)
+
+
+class Recomputation(Section):
+    layers: Annotated[
+        Literal["all"] | tuple[Index, ...],
+        spelling(all=ON_WORDS),
+        Key("execution", "`all` or a list of layers", "Those that recompute."),
+    ] = "all"
+    offload: Annotated[
+        bool, Key("execution", "`true` or `false`", "Keep their inputs in host memory.")
+    ] = False
 
 
 class Recipe(Section):
@@ -196,13 +208,32 @@ class Recipe(Section):
         ),
     ] = "auto"
     checkpointing: Annotated[
-        Literal["auto", "on", "off"] | tuple[Index, ...],
+        Literal["auto", "on", "off", "offload"] | tuple[Index, ...] | Recomputation,
         spelling(on=ON_WORDS, off=(*OFF_WORDS, "none")),
         Key(
             "execution",
-            "`auto`, `on`, `off` or a list of layers such as `[0, 2]`",
-            "Which layers recompute to save memory. `auto` is off where memory is ample.",
-            ("auto", "on", "off"),
+            "`auto`, `on`, `off`, `offload`, a list of layers such as `[0, 2]`, or "
+            "`{layers: [0, 2], offload: true}`",
+            "Which layers recompute to save memory. `auto` is the fewest that fit. `offload` also "
+            "keeps their inputs in host memory.",
+            ("auto", "on", "off", "offload"),
+        ),
+    ] = "auto"
+    memory_limit: Annotated[
+        SizeOrAuto,
+        Key(
+            "execution",
+            "`auto` or a size such as `14GiB`",
+            "The most that tensors may take on the device. `auto` is what is free.",
+        ),
+    ] = "auto"
+    fast_path: Annotated[
+        Literal["auto", "off"],
+        spelling(auto=ON_WORDS, off=(*OFF_WORDS, "none")),
+        _choice(
+            "execution",
+            "`auto` saves time and memory where the gradients stay the same. `off` is stock TRL.",
+            *("auto", "off"),
         ),
     ] = "auto"
     output: Annotated[
@@ -286,6 +317,14 @@ class Recipe(Section):
     @property
     def eval_sources(self) -> tuple[Source, ...]:
         return self.eval_data if isinstance(self.eval_data, tuple) else ()
+
+    @property
+    def recomputation(self) -> tuple[str | tuple[int, ...], bool]:
+        """`auto`, `on`, `off` or the layers; and whether their inputs are offloaded."""
+        asked = self.checkpointing
+        if isinstance(asked, Recomputation):
+            return "on" if asked.layers == "all" else asked.layers, asked.offload
+        return ("on", True) if asked == "offload" else (asked, False)
 
     @property
     def save_interval(self) -> tuple[int | None, float | None]:

@@ -12,6 +12,7 @@ ON_WORDS = ("on", "true", "yes")
 OFF_WORDS = ("off", "false", "no")
 
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hours?)")
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE)
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -77,6 +78,23 @@ def seconds_in(duration: str) -> float | None:
     return float(found[1]) * _SECONDS[found[2][0]] if found else None
 
 
+def bytes_in(text: str) -> int | None:
+    """GiB counts in 1024s, and GB in 1000s."""
+    if not (found := _SIZE.fullmatch(text.strip())):
+        return None
+    return int(
+        float(found[1]) * (1024 if found[3] else 1000) ** (1 + "kmgt".index(found[2].lower()))
+    )
+
+
+def _size_or_auto(text: str) -> str:
+    if text.strip().lower() == "auto":
+        return "auto"
+    if not bytes_in(text):
+        raise ValueError("must be `auto`, or a size with its unit, such as `14GiB` or `800MB`.")
+    return text
+
+
 def _duration(text: str) -> str:
     if not seconds_in(text):
         raise ValueError("must be a time such as `30s`, `5min` or `1h`, or a number of updates.")
@@ -98,5 +116,6 @@ Text = Annotated[str, Field(min_length=1)]
 Place = Annotated[Text, BeforeValidator(_path_as_text)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
 Address = Annotated[str, AfterValidator(_public_address)]
+SizeOrAuto = Annotated[str, AfterValidator(_size_or_auto)]
 Duration = Annotated[str, AfterValidator(_duration)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]

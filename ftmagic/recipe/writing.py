@@ -1,5 +1,6 @@
 """A recipe as people write it, with `$names` left standing: from text, and back to text."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,9 @@ def write_value(value: Any, key: str) -> str:
 
 
 def _is_lines(text: str) -> bool:
-    return "\n" in text and text.replace("\n", "").isprintable()
+    """IPython would strip what looks like a prompt from the start of a line."""
+    has_prompt = re.search(r"^\s*(>>>|\.\.\.|In \[)", text, re.MULTILINE)
+    return "\n" in text and text.replace("\n", "").isprintable() and not has_prompt
 
 
 def _text(node: yaml.Node) -> str:

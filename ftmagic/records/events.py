@@ -145,6 +145,7 @@ class RunState:
                 self.stage, self.stage_began = event, self.heard_at
             case Preflight():
                 self.preflight = event
+                self.trained = event.facts if self.training_began else self.trained
             case Step():
                 self.steps.append(event)
             case HeldOut():

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from ftmagic.records.base import Record
+from ftmagic.records.costs import Comparison, LayerCost, Technique, UpdateShape
 from ftmagic.records.host import Host, Installation, Storage
 from ftmagic.records.tally import Tally
 from ftmagic.records.trainer import NoTrial, OwnTrainer
@@ -29,6 +30,8 @@ class Device(Record):
     capability: tuple[int, int] | None = None
     kernels: list[str] = []
     """The CUDA architectures that this build of torch has code for, such as `sm_75`."""
+    is_imagined: bool = False
+    """A card that is planned for, and is not here."""
     bf16_instructions: bool = False
     """For a CPU or an Apple GPU. A CUDA device is judged by its capability."""
 
@@ -64,6 +67,17 @@ class Model(Record):
     """How the checkpoint is already quantized, such as `awq` or `bitsandbytes nf4`."""
     pickled: bool = False
     """Whether the only weights are pickle files."""
+    largest_linear: int = 0
+    query_width: int = 0
+    key_width: int = 0
+    attention: str = "sdpa"
+    window: int | None = None
+    """Of the layers that attend to recent tokens only."""
+    has_dropout: bool = False
+    has_router: bool = False
+    is_recurrent: bool = False
+    caps_logits: bool = False
+    layer_cost: LayerCost | None = None
 
 
 class SourceSummary(Record):
@@ -145,6 +159,7 @@ class Data(Record):
     """Over training and held-out rows alike."""
     histogram: Histogram | None = None
     previews: list[Preview] = []
+    heavy_updates: list[UpdateShape] = []
 
     @property
     def rows_seen(self) -> int:
@@ -157,6 +172,10 @@ class Data(Record):
 class Memory(Record):
     by_component: dict[str, int]
     limit_bytes: int
+    is_rough: bool = True
+    """Whether activations come from a rule, because no layer was traced."""
+    remedies: list[str] = []
+    """Where it is too much: changes that would each make it fit."""
 
     @property
     def predicted_bytes(self) -> int:
@@ -170,6 +189,9 @@ class Plan(Record):
     precision: Precision
     quantization: Quantization
     checkpointed: list[int]
+    offload: bool = False
+    techniques: list[Technique] = []
+    left_out: dict[Technique, str] = {}
     learning_rate: float
     batch_size: int
     updates: int
@@ -177,8 +199,12 @@ class Plan(Record):
     warmup_updates: int = 0
     micro_batch_tokens: int
     micro_batch_rows: int
+    tokens_per_update: int = 0
+    """As computed, on average."""
     memory: Memory
     reasons: dict[str, str]
+    setbacks: list[str] = []
+    """Why earlier plans were given up."""
 
 
 class TrainerOptions(Record):
@@ -201,6 +227,8 @@ class Observed(Record):
     row_length: int
     losses: list[float]
     seconds: float
+    step_seconds: float = 0
+    """Of the last step's forward and backward pass."""
     layers: int
     recomputed: list[int]
     reentrant: bool = False
@@ -258,5 +286,6 @@ class Facts(Record):
     plan: Plan | None = None
     resume: Resume | None = None
     embeddings: Embeddings | None = None
+    comparison: Comparison | None = None
     observed: Observed | None = None
     no_trial: NoTrial | None = None

@@ -70,6 +70,8 @@ class Request(Record):
     machine: str
     kernel: Process
     background: bool
+    gpu: str | None = None
+    """The card to plan for, in place of this machine's device."""
     scratch: str
     """A folder on that machine's own disk."""
 

@@ -5,11 +5,21 @@ from typing import Any
 
 from ftmagic.records.base import Record
 from ftmagic.records.events import RunState
+from ftmagic.records.facts import Facts
 
 
 def passed(state: RunState) -> bool:
     """Whether everything that was asked for has been checked, without an error."""
     return not state.errors and (state.training_began or state.status == "finished")
+
+
+def expected_seconds(facts: Facts) -> float | None:
+    """Of the updates that are left, at the trial's pace for a token."""
+    plan, seen = facts.plan, facts.observed
+    if not (plan and seen and plan.tokens_per_update and seen.step_seconds):
+        return None
+    left = plan.updates - (facts.resume.step if facts.resume else 0)
+    return left * plan.tokens_per_update * seen.step_seconds / max(seen.rows * seen.row_length, 1)
 
 
 def report_dict(state: RunState) -> dict[str, Any]:
@@ -25,6 +35,8 @@ def report_dict(state: RunState) -> dict[str, Any]:
         "settings": {name: _plain(value) for name, value in state.preflight.settings.items()},
         "observed": _observed(state),
         "memory": _memory(state),
+        "plan": _plain(facts.plan),
+        "expected_seconds": expected_seconds(facts),
         "data": _data(state),
         "findings": [_plain(finding) for finding in state.findings],
     }

@@ -31,6 +31,12 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def roughly(seconds: float) -> str:
+    if seconds < 60:
+        return "under a minute"
+    return f"about {seconds / 60:.0f} min" if seconds < 5400 else f"about {seconds / 3600:.1f} h"
+
+
 def listing(items: Iterable[object], last: str = "and", most: int = 12) -> str:
     words = [str(item) for item in items]
     if len(words) > most:

@@ -47,6 +47,7 @@ class Order:
     output: Path
     fresh: bool
     background: bool
+    gpu: str | None = None
 
 
 def first_preflight(recipe: Recipe, facts: Facts) -> Preflight:
@@ -147,6 +148,7 @@ def _launch(order: Order, folder: RunFolder, number: int, preflight: Preflight) 
         machine=platform.node(),
         kernel=identify(os.getpid()),
         background=order.background,
+        gpu=order.gpu,
         scratch=str(scratch),
     )
     try:

@@ -1,5 +1,6 @@
 """What a model is made of, read from an empty copy that has shapes and no weights."""
 
+import re
 from typing import Any
 
 import torch
@@ -78,8 +79,43 @@ def summarize(model: Any, name: str) -> Model:
         vocabulary=len(getattr(input_embeddings(model), "weight", ())),
         context=getattr(text, "max_position_embeddings", None),
         supports_checkpointing=getattr(model, "supports_gradient_checkpointing", False),
+        largest_linear=max((_values(module.weight) for module in linears.values()), default=0),
+        **_traits(text),
         linear_names=list(dict.fromkeys(key.rpartition(".")[2] for key in linears)),
     )
+
+
+def _traits(text: Any) -> dict[str, Any]:
+    """What the fast path and the memory plan must know of the layers, as far as a config tells."""
+    fields = text.to_dict() if hasattr(text, "to_dict") else {}
+    heads = getattr(text, "num_attention_heads", None)
+    heads, key_heads = (
+        each if isinstance(each, int) else 1
+        for each in (heads, fields.get("num_key_value_heads", heads))
+    )
+    head_width = fields.get("head_dim") or getattr(text, "hidden_size", 0) // heads
+    kinds = set(fields.get("layer_types") or ())
+    windows = (
+        fields.get(name) for name in ("sliding_window", "attention_chunk_size", "window_size")
+    )
+    rates = (
+        rate
+        for name, rate in fields.items()
+        if re.search("(?<!summary_first_)(?<!classifier_)(dropout|pdrop)", name)
+    )
+    return {
+        "query_width": heads * head_width,
+        "key_width": key_heads * head_width,
+        "attention": getattr(text, "_attn_implementation", None) or "eager",
+        "window": None
+        if kinds == {"full_attention"}
+        else min((w for w in windows if isinstance(w, int) and w > 0), default=None),
+        "has_dropout": any(isinstance(rate, float) and rate > 0 for rate in rates),
+        "has_router": "output_router_logits" in fields,
+        "is_recurrent": bool(kinds - {"full_attention", "sliding_attention", "chunked_attention"})
+        or any(re.match("mamba|ssm|conv_kernel|state_size", name) for name in fields),
+        "caps_logits": bool(fields.get("final_logit_softcapping")),
+    }
 
 
 def lora_config(model: Any, lora: Lora) -> Any:
@@ -94,27 +130,34 @@ def lora_config(model: Any, lora: Lora) -> Any:
     )
 
 
-def describe_model(files: ModelFiles, recipe: Recipe) -> Model:
+def describe_model(files: ModelFiles, recipe: Recipe) -> tuple[Model, Any]:
+    """Also the empty model that it was read from, with its adapters if they can be attached."""
     stored = stored_as(files)
     with reading_model(files.name):
         model = _empty_model(files, recipe)
-    linears = linear_layers(model)
+    linears, summary = linear_layers(model), summarize(model, files.name)
 
     def is_matched(target: str) -> bool:
         if recipe.lora.all_linear or any(f".{name}".endswith(f".{target}") for name in linears):
             return True
         # PEFT also reaches embeddings and fused experts.
         alone = recipe.lora.model_copy(update={"targets": (target,)})
-        return _adapter_parameters(_empty_model(files, recipe), alone) > 0
+        return _with_adapters(_empty_model(files, recipe), alone) is not None
 
+    adapted = _with_adapters(model, recipe.lora)
+    parameters = adapted.parameters() if adapted else ()
     from_the_recipe = {
         "commit": files.commit,
-        "adapter_parameters": _adapter_parameters(_empty_model(files, recipe), recipe.lora),
+        "adapter_parameters": sum(p.numel() for p in parameters if p.requires_grad),
         "unmatched_targets": [target for target in recipe.lora.targets if not is_matched(target)],
         "stored_as": stored,
         "pickled": weight_names(files)[0].endswith(".bin"),
     }
-    return summarize(model, files.name).model_copy(update=from_the_recipe)
+    return summary.model_copy(update=from_the_recipe), adapted
+
+
+def empty_with_adapters(files: ModelFiles, recipe: Recipe) -> Any:
+    return _with_adapters(_empty_model(files, recipe), recipe.lora)
 
 
 def _empty_model(files: ModelFiles, recipe: Recipe) -> Any:
@@ -126,17 +169,15 @@ def _empty_model(files: ModelFiles, recipe: Recipe) -> Any:
     return model
 
 
-def _adapter_parameters(empty: Any, lora: Lora) -> int:
-    """As PEFT itself attaches them; 0 where it cannot, or where TRL would refuse the result."""
+def _with_adapters(empty: Any, lora: Lora) -> Any:
+    """As PEFT itself attaches them; None where it cannot, or where TRL would refuse the result."""
     head = empty.get_output_embeddings()
     try:
         with init_empty_weights():
             adapted = get_peft_model(empty, lora_config(empty, lora))
     except ValueError:
-        return 0
-    if empty.get_output_embeddings() is not head:
-        return 0
-    return sum(p.numel() for p in adapted.parameters() if p.requires_grad)
+        return None
+    return adapted if empty.get_output_embeddings() is head else None
 
 
 def _values(parameter: Any) -> int:

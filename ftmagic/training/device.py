@@ -1,10 +1,7 @@
-"""The device that this process trains on, and how much memory a stretch of work takes on it."""
+"""The device that this process trains on."""
 
 import platform
 import subprocess
-import threading
-from types import TracebackType
-from typing import Self
 
 import psutil
 import torch
@@ -74,43 +71,3 @@ def memory_in_use(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
     return int(psutil.Process().memory_info().rss)
-
-
-class PeakMemory:
-    """CUDA's allocator counts its own peak. Elsewhere a thread samples it."""
-
-    _SAMPLE_SECONDS = 0.005
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._finished = threading.Event()
-        self._sampler = threading.Thread(target=self._sample, daemon=True)
-        self.bytes = 0
-        self.method = {"cuda": "tensors", "mps": "Metal's allocations"}.get(
-            device.type, "the whole process"
-        )
-
-    def __enter__(self) -> Self:
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self._device)
-        else:
-            self._sampler.start()
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if self._device.type == "cuda":
-            self.bytes = torch.cuda.max_memory_allocated(self._device)
-        else:
-            self._finished.set()
-            self._sampler.join()
-
-    def _sample(self) -> None:
-        while True:
-            self.bytes = max(self.bytes, memory_in_use(self._device))
-            if self._finished.wait(self._SAMPLE_SECONDS):
-                return

@@ -3,11 +3,15 @@
 import traceback
 
 from ftmagic.diagnosis.explain import diagnose, error_text, headline
-from ftmagic.diagnosis.memory import Load
+from ftmagic.diagnosis.memory import Load, explain_memory
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.findings import Finding
 
 _TRACE_CHARACTERS = 6000
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return explain_memory(error_text(error), None, in_recipe=True) is not None
 
 
 def explain_failure(error: Exception, *, in_recipe: bool, load: Load | None = None) -> Finding:

@@ -138,7 +138,7 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
 
 def return_freed_memory() -> None:
     gc.collect()
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def cpu_has_bf16() -> bool:
     else:
         has_instructions = torch.cpu._is_avx512_bf16_supported()
     # Without oneDNN, as on a Mac, torch does not use the instructions.
-    return has_instructions and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return has_instructions and torch.backends.mkldnn.is_available()
 
 
 def will_repack(model: torch.nn.Module) -> bool:
@@ -72,13 +73,23 @@ def is_reentrant(options: Any) -> bool:
     return str(transformers.__version__).startswith("4.")
 
 
-def enable_checkpointing(model: Any) -> None:
+def enable_checkpointing(model: Any, *, offload: bool = False) -> None:
     # Always spelt out: where the key is missing, torch falls back to the reentrant kind.
     options = {"use_reentrant": False}
     if hasattr(model, "activation_checkpointing_enable"):
         model.activation_checkpointing_enable(activation_checkpointing_kwargs=options)
     else:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+    # Version 4 has no option for this.
+    for module in model.modules() if offload else ():
+        if function := getattr(module, "_gradient_checkpointing_func", None):
+            module._gradient_checkpointing_func = partial(_offloading, function)
+
+
+def _offloading(checkpoint: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """All that a checkpoint saves outside itself is its layer's input."""
+    with torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available()):
+        return checkpoint(*arguments, **options)
 
 
 def smooths_labels_by_update() -> bool:

@@ -73,13 +73,11 @@ def load_adapter_weights(model: Any, folder: Path) -> None:
     set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))
 
 
-def checkpoint_layers(model: Any, chosen: Sequence[int]) -> None:
+def checkpoint_layers(model: Any, chosen: Sequence[int], *, offload: bool = False) -> None:
     """Set on the model itself: the trainer's own switch would overwrite a choice of layers."""
-    if not chosen:
-        return
-    libraries.enable_checkpointing(model)
+    if chosen:
+        libraries.enable_checkpointing(model, offload=offload)
     for index, layer in enumerate(decoder_layers(model)):
-        if index not in chosen:
-            for module in layer.modules():
-                if hasattr(module, "gradient_checkpointing"):
-                    module.gradient_checkpointing = False  # type: ignore[assignment]
+        for module in layer.modules() if index not in chosen else ():
+            if getattr(module, "gradient_checkpointing", False):
+                module.gradient_checkpointing = False  # type: ignore[assignment]

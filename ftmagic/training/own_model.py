@@ -20,7 +20,7 @@ _ANY_ROWS = Data(rows=1, tokens=2, trained_tokens=1, longest=2, max_length=2)
 def load_for_training(recipe: Recipe, gpu: int) -> tuple[Any, Any]:
     device = find_device(gpu)
     files = hub.fetch_description(recipe.model, recipe.revision, recipe.hub_endpoint)
-    model = architecture.describe_model(files, recipe)
+    model, _ = architecture.describe_model(files, recipe)
     plan = decide(recipe, device, model, _ANY_ROWS)
     facts = Facts(host=survey_host(), device=device, model=model, plan=plan)
     if errors := [each for each in run_checks(facts, recipe) if each.level == "error"]:

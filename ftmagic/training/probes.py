@@ -67,7 +67,10 @@ def watching(model: Any) -> Iterator[Sightings]:
         for name, linear in linear_layers(model).items():
             # A mixture's router computes in fp32 by design.
             if not name.endswith((".gate", ".router")):
-                hooks.enter_context(linear.register_forward_hook(on_linear))
+                # A fused adapter multiplies for its frozen layer, which is then never called.
+                outer = model.get_submodule(name)
+                called = outer if "forward" in vars(outer) else linear
+                hooks.enter_context(called.register_forward_hook(on_linear))
         yield seen
 
 

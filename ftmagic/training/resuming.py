@@ -41,4 +41,6 @@ def _shaping(execution: dict[str, object]) -> tuple[object, ...]:
     """The execution keys that a plan is made from."""
     fields = execution["trainer"]
     assert isinstance(fields, dict)
-    return execution["checkpointing"], fields.get(MICRO_BATCH_FIELD)
+    return *map(execution.get, ("checkpointing", "memory_limit", "fast_path")), fields.get(
+        MICRO_BATCH_FIELD
+    )

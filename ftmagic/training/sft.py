@@ -1,20 +1,28 @@
 """TRL's supervised trainer, fed whole updates that it splits inside the step."""
 
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch.utils.data import DataLoader, Sampler
 from transformers import PrinterCallback
 from trl import SFTTrainer
 
 from ftmagic.data.prepare import Prepared
-from ftmagic.data.tokens import NO_LOSS
-from ftmagic.planning.updates import Schedule, Splitter
-from ftmagic.records.facts import Template
+from ftmagic.fastpath import head
+from ftmagic.fastpath.packing import pack
+from ftmagic.fastpath.switch import use_techniques
+from ftmagic.planning.updates import Row, Schedule, Splitter, shape_of
+from ftmagic.records.costs import Technique
+from ftmagic.records.facts import Plan, Template
+from ftmagic.training.failures import is_out_of_memory
+from ftmagic.training.loading import checkpoint_layers
 from ftmagic.training.saving import save_adapter
 
 Update = dict[str, Any]
@@ -24,7 +32,7 @@ class UpdateTrainer(SFTTrainer):
     """One batch is one update, and its loss is over all of that update's trained tokens."""
 
     def __init__(
-        self, schedule: Schedule, splitter: Splitter, template: Template, **arguments: Any
+        self, schedule: Schedule, template: Template, plan: Plan, **arguments: Any
     ) -> None:
         with _keeping_fp32(arguments["model"]):
             super().__init__(**arguments)
@@ -33,19 +41,53 @@ class UpdateTrainer(SFTTrainer):
         self.model_accepts_loss_kwargs = True
         # TRL divides a mixture's router loss by this, also in an evaluation before any step.
         self.current_gradient_accumulation_steps = 1
-        self.schedule, self.splitter, self.template = schedule, splitter, template
+        self.schedule, self.template = schedule, template
         # Kept here because older trainers log the loss rounded to four places.
         self.last_loss = 0.0
         self.tokens_seen = 0
+        self.recover: Callable[[], bool] = lambda: False
+        """Called when memory has run out. It says whether a leaner plan is now followed."""
+        self.follow(plan)
 
-    def collate(self, rows: Sequence[dict[str, list[int]]]) -> Update:
-        lengths = [len(row["input_ids"]) for row in rows]
-        groups = self.splitter.split(lengths)
+    def follow(self, plan: Plan) -> None:
+        self.use(plan.techniques)
+        checkpoint_layers(self.model.get_base_model(), plan.checkpointed, offload=plan.offload)
+        packs = "packing" in plan.techniques
+        self.splitter = Splitter(plan.micro_batch_tokens, plan.micro_batch_rows, packs)
+
+    def use(self, techniques: Collection[Technique]) -> None:
+        self.techniques = techniques
+        use_techniques(self.model, techniques)
+
+    def collate(self, rows: Sequence[Row]) -> Update:
+        shape = shape_of(rows)
         return {
-            "micro_batches": [self.data_collator([rows[i] for i in group]) for group in groups],
-            "tokens": sum(lengths),
-            "trained_tokens": sum(lengths) - sum(row["labels"].count(NO_LOSS) for row in rows),
+            "rows": rows,
+            "prefix": shape.prefix,
+            "lengths": shape.lengths,
+            "trained_tokens": sum(shape.trained),
         }
+
+    def summed_loss(self, rows: Sequence[Row], prefix: int) -> torch.Tensor:
+        inputs = self._prepare_inputs(self._micro_batch(rows, prefix))
+        with self.accelerator.autocast():
+            return self.compute_loss(self.model, inputs, num_items_in_batch=1)
+
+    def compute_loss(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        if "labelled_head" not in self.techniques:
+            loss: torch.Tensor = super().compute_loss(
+                model, inputs, num_items_in_batch=num_items_in_batch
+            )
+            return loss
+        with self.accelerator.autocast():
+            return head.summed_loss(self.model.get_base_model(), inputs) / max(
+                int(num_items_in_batch), 1
+            )
+
+    def release_memory(self) -> None:
+        self.model.zero_grad()
+        gc.collect()
+        clear_device_cache()
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         """So a checkpoint is also an adapter that can be used, and holds no pickled arguments."""
@@ -65,44 +107,71 @@ class UpdateTrainer(SFTTrainer):
     def training_step(
         self, model: torch.nn.Module, inputs: Update, num_items_in_batch: Any = None
     ) -> torch.Tensor:
-        micro_batches = inputs["micro_batches"]
-        self.current_gradient_accumulation_steps = len(micro_batches)
-        step = super().training_step
-        losses = [step(model, dict(batch), inputs["trained_tokens"]) for batch in micro_batches]
-        loss = torch.stack(losses).sum()
+        stock_step = super().training_step
+
+        def whole_update() -> torch.Tensor:
+            parts, prefix = self._split(inputs)
+            self.current_gradient_accumulation_steps = len(parts)
+            batches = (self._micro_batch(rows, prefix) for rows in parts)
+            return torch.stack(
+                [stock_step(model, b, inputs["trained_tokens"]) for b in batches]
+            ).sum()
+
+        loss = self._within_memory(whole_update)
         self.last_loss = loss.item()
-        self.tokens_seen += inputs["tokens"]
+        self.tokens_seen += sum(inputs["lengths"])
         return loss
 
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """The loss per trained token. The stock mean of batch means depends on the split."""
+
+        def summed(update: Update) -> torch.Tensor:
+            parts, prefix = self._split(update)
+            return torch.stack([self.summed_loss(rows, prefix) for rows in parts]).sum()
+
         self.model.eval()
         total, count = 0.0, 0
         for columns in self.eval_dataset.iter(self.schedule.batch_size):
-            rows = [
-                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-            ]
-            update = self.collate(rows)
+            rows = zip(*columns.values(), strict=True)
+            update = self.collate([dict(zip(columns, row, strict=True)) for row in rows])
             count += update["trained_tokens"]
-            for batch in update["micro_batches"]:
-                inputs = {name: _moved(value, self.args.device) for name, value in batch.items()}
-                total += self.compute_loss(self.model, inputs, num_items_in_batch=1).item()
+            total += self._within_memory(partial(summed, update)).item()
         metrics = {"eval_loss": total / count}
         self.log(metrics)
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
+    def _split(self, update: Update) -> tuple[list[list[Row]], int]:
+        prefix = update["prefix"] * ("shared_prefix" in self.techniques)
+        groups = self.splitter.split(update["lengths"], prefix)
+        return [[update["rows"][position] for position in group] for group in groups], prefix
+
+    def _micro_batch(self, rows: Sequence[Row], prefix: int) -> dict[str, Any]:
+        return (
+            pack(rows, prefix) if "packing" in self.techniques else dict(self.data_collator(rows))
+        )
+
+    def _within_memory(self, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """The weights have not changed yet, so an update that runs out can simply start again."""
+        while True:
+            try:
+                return compute()
+            except Exception as error:
+                if not is_out_of_memory(error) or not self.recover():
+                    raise
+            self.release_memory()  # only here has the traceback let go of the failed pass
+
 
 def build_trainer(
-    model: Any, tokenizer: Any, config: Any, rows: Prepared, schedule: Schedule, splitter: Splitter
+    model: Any, tokenizer: Any, config: Any, rows: Prepared, schedule: Schedule, plan: Plan
 ) -> UpdateTrainer:
     dataset = Dataset.from_file(str(rows.path))
     held_out = dataset.select(rows.held_out, keep_in_memory=True) if len(rows.held_out) else None
     return UpdateTrainer(
         schedule,
-        splitter,
         rows.facts.template,
+        plan,
         model=model,
         args=config,
         processing_class=tokenizer,
@@ -118,10 +187,6 @@ def _keeping_fp32(model: torch.nn.Module) -> Iterator[None]:
     yield
     for parameter, data in adapters.items():
         parameter.data = data.float()
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 class _EpochSampler(Sampler[list[int]]):

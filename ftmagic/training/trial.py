@@ -16,7 +16,8 @@ from transformers import Trainer, TrainerCallback
 from ftmagic.host.survey import host_memory
 from ftmagic.records.facts import Observed
 from ftmagic.records.tally import tally
-from ftmagic.training.device import PeakMemory, dtype_name
+from ftmagic.training.device import dtype_name
+from ftmagic.training.peaks import PeakMemory, ProfiledPeak
 from ftmagic.training.probes import packed_rows_leak, stored_bytes, watching
 from ftmagic.training.stand_in import standing_in
 
@@ -31,9 +32,17 @@ Weights = dict[str, torch.Tensor]
 
 
 def run_trial(
-    trainer: Any, batch: Any, progress: Callable[[int, int], None] = lambda done, total: None
+    trainer: Any,
+    batch: Any,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+    *,
+    confirms_memory: bool = False,
 ) -> Observed:
-    """Observe `trainer` on `batch`. Afterwards it trains as if this had not happened."""
+    """Observe `trainer` on `batch`. Afterwards it trains as if this had not happened.
+
+    `confirms_memory` makes the peak that of a run's tensors. It may take torch's profiler, which
+    a user's own process could be using.
+    """
     model = trainer.model
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     has_scaler = trainer.accelerator.scaler is not None
@@ -44,7 +53,11 @@ def run_trial(
         total = stand_in.args.max_steps = STEPS + (_MOST_SKIPPED if has_scaler else _MOST_IDLE)
         stand_in.get_train_dataloader = lambda: [copy.copy(batch) for _ in range(total)]
         stand_in.add_callback(steps)
-        with watching(model) as seen, PeakMemory(trainer.args.device) as peak:
+        if confirms_memory:
+            stand_in.add_callback(_HoldingGradients())
+        is_profiled = confirms_memory and trainer.args.device.type == "cpu"
+        peak = ProfiledPeak(model) if is_profiled else PeakMemory(trainer.args.device)
+        with watching(model) as seen, peak:
             Trainer.train(stand_in)  # not a subclass's, which may save or upload
         moved = {name: _moved_share(p, before[name]) for name, p in trainable.items()}
         held = {id(p) for group in stand_in.optimizer.param_groups for p in group["params"]}
@@ -61,6 +74,7 @@ def run_trial(
         row_length=seen.input_shape[-1],
         losses=steps.losses,
         seconds=time.monotonic() - started,
+        step_seconds=steps.seconds,
         layers=seen.layers,
         recomputed=sorted(seen.recomputed),
         reentrant=seen.reentrant,
@@ -114,6 +128,15 @@ def _weights_kept(trainable: Weights) -> Iterator[Weights]:
             parameter.data.copy_(before[name])
 
 
+class _HoldingGradients(TrainerCallback):
+    """As every micro-batch of an update does but the first."""
+
+    def on_step_begin(self, *args: Any, model: Any, **kwargs: Any) -> None:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+
+
 class _StepWatcher(TrainerCallback):
     def __init__(
         self,
@@ -123,6 +146,7 @@ class _StepWatcher(TrainerCallback):
     ) -> None:
         self._trainable, self._has_scaler, self._progress = trainable, has_scaler, progress
         self.applied = 0
+        self._began = self.seconds = 0.0
         self.losses: list[float] = []
         self.with_gradient: set[str] = set()
         self.dense: set[str] = set()
@@ -130,7 +154,11 @@ class _StepWatcher(TrainerCallback):
         self.not_finite: list[str] = []
         """As of the last step: a scaler expects overflows until it has found its scale."""
 
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._began = time.monotonic()
+
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.seconds = time.monotonic() - self._began  # reading the loss has waited for the device
         gradients = {name: p.grad for name, p in self._trainable.items() if p.grad is not None}
         self.not_finite = [name for name, grad in gradients.items() if not grad.isfinite().all()]
         nonzero = {name: int(torch.count_nonzero(grad)) for name, grad in gradients.items()}

@@ -4,27 +4,34 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
+
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.host import autologging
 from ftmagic.host.scratch import put_away
-from ftmagic.planning.updates import Schedule, Splitter, heaviest_micro_batch
+from ftmagic.planning.cards import card_named
+from ftmagic.planning.decide import decide_precision, total_updates
+from ftmagic.planning.techniques import obstacles
+from ftmagic.planning.updates import Schedule, heavy_updates, shape_of
+from ftmagic.recipe.schema import Recipe
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of, copy_whole
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Began, Ended
-from ftmagic.records.facts import Model, Plan
+from ftmagic.records.facts import Data, Model, Plan
 from ftmagic.records.files import copy_once
 from ftmagic.records.folder import Attempt
 from ftmagic.training import architecture, hub, loading
 from ftmagic.training.arguments import build_config, review_options
-from ftmagic.training.device import find_device
+from ftmagic.training.device import DTYPES, find_device
 from ftmagic.training.embeddings import inspect_embeddings
 from ftmagic.training.failures import explain_failure
 from ftmagic.training.journal import Journal, Refused, StopRequested, Superseded
+from ftmagic.training.planner import Planner
 from ftmagic.training.progress import Progress
 from ftmagic.training.resuming import newest_whole, plan_attempt
 from ftmagic.training.sft import UpdateTrainer, build_trainer
 from ftmagic.training.tokenizer import load_tokenizer, model_stop_ids
-from ftmagic.training.trial import STEPS, run_trial
+from ftmagic.training.tracing import trace_layer
 
 
 def work(journal: Journal) -> None:
@@ -55,33 +62,43 @@ def work(journal: Journal) -> None:
 def _carry_out(journal: Journal, scratch: Path) -> Ended:
     recipe = journal.recipe
     journal.begin("inspecting")
-    device = find_device()
+    device = card_named(gpu) if (gpu := journal.request.gpu) else find_device()
     journal.learn(device=device, options=review_options(recipe, device, scratch))
 
     # A branch may have moved on since the run began.
     begun_on = journal.state.trained and journal.state.trained.model
     revision = begun_on.commit if begun_on else recipe.revision
     files = hub.fetch_description(recipe.model, revision, recipe.hub_endpoint)
-    model = architecture.describe_model(files, recipe)
+    model, empty = architecture.describe_model(files, recipe)
     tokenizer = load_tokenizer(files, recipe.trust_remote_code, model.vocabulary)
     rows = _tokenize(journal, files, model, tokenizer, scratch)
     if not rows.facts.rows:
         journal.learn(model=model, data=rows.facts)  # which a check refuses
-    plan, resume, checkpoint = plan_attempt(journal, device, model, rows.facts)
-    journal.learn(model=model, data=rows.facts, plan=plan, resume=resume)
+    updates, data = _sample_updates(recipe, rows)
+    is_fused = "fused_lora" not in obstacles(recipe, model, data)
+    cost = trace_layer(empty, DTYPES[decide_precision(recipe, device)[0]], is_fused=is_fused)
+    model = model.model_copy(update={"layer_cost": cost})
+    plan, resume, checkpoint = plan_attempt(journal, device, model, data)
+    journal.learn(model=model, data=data, plan=plan, resume=resume)
     if journal.state.goal == "plan":
         return Ended(status="finished")
 
     trainer = _load(journal, files, tokenizer, rows, plan, scratch)
-    journal.begin("trial", STEPS)
-    heaviest = heaviest_micro_batch(
-        trainer.schedule, plan.updates, trainer.splitter, rows.lengths[rows.train]
-    )
-    batch = trainer.collate([trainer.train_dataset[index] for index in heaviest])
-    journal.learn(observed=run_trial(trainer, batch, journal.progress("trial")))
+    planner = Planner(journal, trainer, files, updates)
+    planner.run_trial()
     if journal.state.goal == "check":
         return Ended(status="finished")
+    trainer.recover = planner.recover
     return _train(journal, trainer, checkpoint)
+
+
+def _sample_updates(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data]:
+    schedule = Schedule(len(rows.train), recipe.batch_size, recipe.seed)
+    total = total_updates(recipe, len(rows.train))
+    updates = heavy_updates(schedule, total, rows.lengths[rows.train])
+    stored = Dataset.from_file(str(rows.path))
+    shapes = [shape_of([stored[int(row)] for row in rows.train[update]]) for update in updates]
+    return updates, rows.facts.model_copy(update={"heavy_updates": shapes})
 
 
 def _tokenize(
@@ -121,7 +138,6 @@ def _load(
         progress=journal.progress("loading"),
     )
     journal.learn(embeddings=inspect_embeddings(base, rows.facts.special_tokens))
-    loading.checkpoint_layers(base, plan.checkpointed)
     model = loading.attach_adapters(base, recipe)
     if journal.manifest.start:
         copy_once(journal.attempt.run.starting_adapter, scratch / "start")
@@ -132,7 +148,7 @@ def _load(
         build_config(recipe, plan, scratch, has_held_out=len(rows.held_out) > 0),
         rows,
         Schedule(len(rows.train), plan.batch_size, recipe.seed),
-        Splitter(plan.micro_batch_tokens, plan.micro_batch_rows),
+        plan,
     )
 
 

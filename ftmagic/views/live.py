@@ -35,6 +35,8 @@ class LiveView:
     """`show` may be called at any rate. `keeps_panel` is off where the caller returns a report."""
 
     gap_seconds = _WITHIN_SECONDS / _MESSAGES
+    gives_way = True
+    """Whether, in the background, it ends once a newer view shows the same run."""
 
     def __init__(self, variable: str | None, keeps_panel: bool) -> None:
         self.variable, self.keeps_panel = variable, keeps_panel

@@ -12,7 +12,7 @@ from ftmagic.records.events import RunState
 from ftmagic.views.live import NOTHING, Bundle, LiveView, Messenger, panel_bundle, progress_bundle
 from ftmagic.views.widgets import Stage, joined, show_if
 
-_COPY_SECONDS = 60
+_COPY_SECONDS, _SECOND_PRESS_SECONDS = 60, 2
 # The folder may be a mount, and is looked at for as long as the run goes on.
 _POLL_SECONDS = 0.2
 
@@ -77,7 +77,7 @@ class Monitor(LiveView):
 class _CellMonitor(Monitor):
     def __init__(self, variable: str | None) -> None:
         super().__init__(variable, lambda copy: self.stage.keep(copy))
-        self._button = stop_button(self.stop)
+        self._button = StopButton(self.stop).widget
         self.stage = Stage(self._button, self.progress, self.panel)
 
     def close(self, state: RunState) -> None:
@@ -99,8 +99,24 @@ def open_monitor(state: RunState, folder: Path, variable: str | None) -> Monitor
     return monitor
 
 
-def stop_button(stop: Callable[[], None]) -> widgets.Button:
-    help = "Finish this update, save a checkpoint and stop. A second press ends it at once."
-    button = widgets.Button(description="Stop", tooltip=help).add_class("ftm-stop")
-    button.on_click(lambda _: stop())
-    return button
+class StopButton:
+    """A second press loses the updates since the last save, so a double click is not one."""
+
+    def __init__(self, stop: Callable[[], None]) -> None:
+        self._stop, self.widget = stop, widgets.Button().add_class("ftm-stop")
+        self.widget.on_click(self._press)
+        self.reset()
+
+    def reset(self) -> None:
+        self._pressed_at: float | None = None
+        self.widget.description = "Stop"
+        self.widget.tooltip = "Finish this update, save a checkpoint and stop"
+
+    def _press(self, button: object) -> None:
+        if self._pressed_at is None:
+            self._pressed_at = time.monotonic()
+            self.widget.description = "Stop without saving"
+            self.widget.tooltip = "End the worker at once"
+            self._stop()
+        elif time.monotonic() - self._pressed_at > _SECOND_PRESS_SECONDS:
+            self._stop()

@@ -6,8 +6,8 @@ from typing import Literal
 from ftmagic.records.events import RunState, Setting, Stage
 from ftmagic.records.facts import Facts
 from ftmagic.records.findings import Finding
-from ftmagic.records.report import passed
-from ftmagic.records.wording import counted, listing, magnitude, size
+from ftmagic.records.report import expected_seconds, passed
+from ftmagic.records.wording import counted, listing, magnitude, roughly, size
 from ftmagic.views.data import DataSection, data_section
 from ftmagic.views.host import doctor_rows, runtime_words
 
@@ -60,10 +60,12 @@ class Strip:
 
 @dataclass(frozen=True)
 class MemoryBar:
-    used: int
-    limit: int
+    """Lengths are shares of the whole bar."""
+
     headline: str
-    parts: str
+    parts: list[tuple[str, float]]
+    limit: float
+    observed: float | None
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,10 @@ def _verdict(state: RunState) -> Verdict:
         is_still = facts.observed.unmoved.count == facts.observed.trainable_tensors
         word = "Ready"
         sentence = f"Two trial steps ran, and the {learners} {'do not ' * is_still}learn."
+        if seconds := expected_seconds(facts):
+            sentence += f" Training should take {roughly(seconds)}."
+    elif facts.plan and facts.plan.setbacks:
+        word, sentence = "Replanned", "The trial step passed on an earlier plan than this one."
     elif facts.installation:
         word, sentence = "Ready", "The libraries import, and a 4-bit product runs."
     elif facts.no_trial:
@@ -199,14 +205,10 @@ def _memory(facts: Facts) -> MemoryBar | None:
     if not facts.plan:
         return None
     memory, seen = facts.plan.memory, facts.observed
-    parts = ", ".join(f"{name} {size(count)}" for name, count in memory.by_component.items())
-    free, estimate = f"{size(memory.limit_bytes)} free", size(memory.predicted_bytes)
+    predicted, limit = memory.predicted_bytes, memory.limit_bytes
+    headline = f"{'roughly ' * memory.is_rough}{size(predicted)} predicted, of {size(limit)}"
     if seen:
-        headline = (
-            f"{size(seen.peak_bytes)} at the peak of the trial ({seen.peak_method}), of {free}"
-        )
-        return MemoryBar(
-            seen.peak_bytes, memory.limit_bytes, headline, f"Rough estimate {estimate}: {parts}"
-        )
-    headline = f"roughly {estimate} (estimated), of {free}"
-    return MemoryBar(memory.predicted_bytes, memory.limit_bytes, headline, parts)
+        headline += f"; the trial took {size(seen.peak_bytes)} ({seen.peak_method})"
+    scale = max(predicted, limit, seen.peak_bytes if seen else 0, 1)
+    parts = [(f"{name} {size(n)}", n / scale) for name, n in memory.by_component.items() if n]
+    return MemoryBar(headline, parts, limit / scale, seen.peak_bytes / scale if seen else None)

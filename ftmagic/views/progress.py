@@ -1,5 +1,6 @@
 """What is said while a run trains, and once it has ended."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -69,7 +70,14 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
         word = state.status.capitalize()
         return Verdict("error" if state.errors else "quiet", word, "Nothing was trained.")
     if state.ended and state.status == "stopped":
-        return Verdict("warning", "Stopped", f"After {where}. Run the cell again to resume.")
+        cure = "Run its `%%finetune` cell again to resume."
+        if state.adapter_step < done or not state.ended.adapter:
+            cure = (
+                f"The last save is of update {state.adapter_step:,}. {cure}"
+                if state.ended.adapter
+                else "Nothing was saved."
+            )
+        return Verdict("warning", "Stopped", f"After {where}. {cure}")
     if state.ended:
         return Verdict("error", "Failed", f"After {where}: {state.errors[0].message}")
     if not state.training_began:
@@ -110,13 +118,19 @@ def _figures(state: RunState) -> list[Figure]:
         figures.append(Figure("Speed", f"{rates[1]:,.0f} tokens/s", f"at epoch {last.epoch:.2f}"))
     if last.memory_bytes and facts.plan:
         limit = f"of {size(facts.plan.memory.limit_bytes)}"
-        figures.append(Figure("Memory", size(last.memory_bytes), limit))
+        # The limit is on tensors, and only CUDA counts those as a run goes.
+        detail = limit if facts.plan.device.startswith("cuda") else "the whole process"
+        figures.append(Figure("Memory", size(last.memory_bytes), detail))
     if state.saved_step and state.status != "finished":
         ago = f"{duration(state.heard_at - state.saved_at)} ago" * (not state.ended)
         figures.append(Figure("Last save", f"update {state.saved_step:,}", ago))
     elif not state.ended:
         every = state.execution.get("save_every", "")
-        due = counted(every, "update") if isinstance(every, int) else every
+        due = (
+            counted(every, "update")
+            if isinstance(every, int)
+            else re.sub(r"(?<=\d)(?=[a-z])", " ", every)
+        )
         figures.append(Figure("Last save", "none yet", f"every {due}" if due else ""))
     return figures
 

@@ -31,7 +31,7 @@ def panel_text(panel: Panel) -> str:
         squares = "".join("■" if on else "□" for on in strip.recomputes)
         lines += _labelled("Layers", f"{squares} {strip.caption}")
     if memory := panel.memory:
-        lines += _labelled("Memory", memory.headline, memory.parts)
+        lines += _labelled("Memory", memory.headline, ", ".join(part for part, _ in memory.parts))
     if panel.data:
         lines += _data(panel.data)
     lines.append("")

@@ -38,8 +38,13 @@ def faults(**counts):
     return {"data": {"faults": {name: some(count) for name, count in counts.items()}}}
 
 
-TIGHT = Memory(by_component={"weights": 9, "activations": 0, "logits": 0}, limit_bytes=8)
-MANY_LOGITS = Memory(by_component={"weights": 1, "activations": 0, "logits": 5}, limit_bytes=8)
+def memory(weights, activations=0, logits=0):
+    parts = {"weights": weights, "activations": activations, "logits": logits}
+    in_bytes = {name: int(gib * GIB) for name, gib in parts.items()}
+    return Memory(by_component=in_bytes, limit_bytes=8 * GIB, is_rough=False)
+
+
+TIGHT, MANY_LOGITS = memory(9), memory(1, logits=5)
 RESUME = Resume(step=4, precision="fp16", trained_tokens=200_000)
 COLAB = {"runtime": Runtime(name="colab")}
 
@@ -52,6 +57,17 @@ CASES = [
     ("dataparallel-multi-gpu", "fixed", {}, {"host": {"gpus": ["T4", "T4"]}}),
     ("gpu-unused", "warning", {}, {"host": {"gpus": ["T4"]}, "device": {"kind": "cpu"}}),
     ("quantized-model-spills", "error", {}, {"plan": {"memory": TIGHT}}),
+    ("plan-does-not-fit", "error", {}, {"plan": {"memory": memory(6, 3)}}),
+    ("plan-does-not-fit", "warning", {}, {"plan": {"memory": memory(6, 1.5)}}),
+    ("peak-over-limit", "error", {}, {"observed": {"peak_bytes": 20 * GIB}}),
+    ("memory-replanned", "fixed", {}, {"plan": {"setbacks": ["Memory ran out in the trial"]}}),
+    ("fast-path-differs", "fixed", {}, {"comparison": {"refused": {"packing": "it differs"}}}),
+    (
+        "checkpointing-impossible",
+        "error",
+        {"checkpointing": "offload"},
+        {"device": {"kind": "mps"}},
+    ),
     ("device-map-conflict", "error", {}, {"observed": {"devices": ["cpu", "cuda:0"]}}),
     ("gc-reentrant-ddp", "error", {}, {"observed": {"wrapper": "DDP", "reentrant": True}}),
     ("gc-reentrant-ddp", "warning", {}, {"observed": {"wrapper": "DDP"}}),

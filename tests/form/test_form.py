@@ -1,3 +1,4 @@
+import ast
 from pathlib import Path
 
 import pandas as pd
@@ -49,6 +50,7 @@ def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, fo
     user.sees("of earlier settings")
     user.set("Epochs", "")
     user.press("Stop")
+    user.press("Stop without saving")  # a double click, which must not lose the updates
     user.sees("Stopping")
     (tmp_path / "go").touch()
     user.sees("Train resumes it")
@@ -63,6 +65,8 @@ def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, fo
     reopened.press("Train")
     reopened.sees("had this run already")
     assert User(variables, "run").cell == user.cell
+    variables["table"] = variables["table"].head(3)
+    assert "own copy of its rows" in User(variables, "run").beside("File")
 
 
 @pytest.mark.usefixtures("no_tokens", "small", "forked")
@@ -176,6 +180,41 @@ def test_it_opens_from_a_recipe_or_a_file_and_loses_nothing(variables):
         assert user.form.draft.read().model_dump() == variables["recipe"].model_dump() | {"seed": 1}
     with pytest.raises(ftmagic.FtmagicError, match="No run is named `absent`"):
         User(variables, "absent")
+
+
+@pytest.mark.usefixtures("no_tokens")
+def test_what_an_opened_recipe_gets_wrong_can_be_mended(variables):
+    body = "model: a/b\ndata: $table\nepoch: 3\nlora: {rank: 8}\n"
+    body += "columns: {prompt: said, completion: x}"
+    Path("a.yaml").write_text(f"%%finetune router\n{body}")
+    user = User(variables, "a.yaml")
+    assert "no column x" in user.beside("Answer")
+    user.set("Answer", "asked")
+    user.press("Remove epoch and lora.rank")
+    assert not user.control("Train").disabled
+    assert user.cell.startswith("%%finetune router")
+
+    variables["twin"] = variables["table"].assign(asked="changed")
+    user.press("Refresh")
+    user.set("Variable", "twin")
+    assert "{prompt: said, completion: asked}" in user.cell
+    variables["twin"] = pd.DataFrame({"c": ["new"], "d": ["rows"]})
+    user.set("Epochs", "2")
+    assert "{prompt: c, completion: d}" in user.cell
+
+
+@pytest.mark.usefixtures("no_tokens")
+def test_the_cell_survives_ipython_and_an_odd_file_name(variables):
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    Path("[2024] rows.csv").write_text("prompt,completion\na,b\n")
+    user = User(variables | {"test": variables["table"]})
+    assert "$table" in user.cell
+    user.set("From", "files")
+    user.set("File", "[2024] rows.csv")
+    user.set("System prompt", "Like so:\n>>> 1 + 1\n2")
+    body = ast.parse(TransformerManager().transform_cell(user.cell)).body[0].value.args[2].value
+    assert Recipe.from_yaml(body).system == "Like so:\n>>> 1 + 1\n2"
 
 
 def test_an_opened_recipe_reaches_no_mirror_until_a_button_is_pressed(variables, monkeypatch):

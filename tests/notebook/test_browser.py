@@ -79,7 +79,7 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     lab.run(3)
     see_the_chart_move(lab.output(3))
     press("Stop", lab.output(3))
-    expect(lab.output(3).locator(".ftm-copy")).to_contain_text("Run the cell again to resume")
+    expect(lab.output(3).locator(".ftm-copy")).to_contain_text("again to resume")
     expect(lab.output(3).locator(".ftm-copy")).to_be_hidden()
 
     lab.run(4)

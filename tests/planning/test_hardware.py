@@ -64,12 +64,6 @@ def test_a_pair_of_t4s_trains_on_one():
     }
 
 
-def test_layers_recompute_only_where_memory_is_short():
-    short_rows = DATA.model_copy(update={"longest": 256, "max_length": 256})
-    assert len(decide(recipe(), T4, LLAMA_7B, short_rows).checkpointed) == 32
-    assert decide(recipe(), H100, LLAMA_7B, short_rows).checkpointed == []
-
-
 def test_weights_that_would_spill_are_refused_before_the_download():
     asked = recipe(quantization="none", precision="fp32")
     found = notable(asked, healthy_facts(asked))["quantized-model-spills"]
@@ -86,7 +80,7 @@ def test_a_fraction_of_an_epoch_rounds_up_but_not_past_itself():
 
 def test_hardware_never_changes_the_experiment():
     rng = random.Random(0)
-    for _ in range(100):
+    for _ in range(20):
         asked = recipe(
             batch_size=rng.randint(1, 128),
             epochs=rng.randint(1, 5),

@@ -6,6 +6,7 @@ Capabilities and memory sizes are NVIDIA's published ones; the model is Llama 2 
 from ftmagic import Recipe
 from ftmagic.checks import run_checks
 from ftmagic.planning.decide import decide
+from ftmagic.records.costs import Comparison
 from ftmagic.records.facts import (
     Data,
     Device,
@@ -84,7 +85,7 @@ def recipe(**keys):
 
 def healthy_facts(asked=None, on=T4, **changes):
     """A run in which all is well. Each change is a dict of fields for one part of the facts."""
-    plan = decide(asked or recipe(), on, LLAMA_7B, DATA)
+    plan = decide(asked or recipe(checkpointing="on"), on, LLAMA_7B, DATA)
     observed = Observed(
         steps=2,
         rows=2,
@@ -114,6 +115,7 @@ def healthy_facts(asked=None, on=T4, **changes):
         "data": DATA,
         "plan": plan,
         "embeddings": Embeddings(untrained=[]),
+        "comparison": Comparison(difference=1e-6),
         "observed": observed,
     }
     changed = {name: part.model_copy(update=changes.get(name)) for name, part in parts.items()}

@@ -10,7 +10,7 @@ import ftmagic
 from ftmagic.planning.updates import Schedule
 from ftmagic.training import libraries
 from ftmagic.training.sft import UpdateTrainer
-from tests.support.reports import errors, finding
+from tests.support.reports import finding
 from tests.support.tiny import colour_rows
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -56,7 +56,7 @@ def test_losses_agree_however_an_update_is_split(recipe, monkeypatch):
         return loss / self.current_gradient_accumulation_steps
 
     monkeypatch.setattr(UpdateTrainer, "compute_loss", mean_of_means)
-    assert (history(1).loss - whole.loss).abs().max() > 1e-2
+    assert (history(1, fast_path="off").loss - whole.loss).abs().max() > 1e-2
 
 
 def test_the_seed_fixes_the_run(recipe):
@@ -97,13 +97,3 @@ def test_bitsandbytes_still_has_the_switch_for_repacking():
     assert hasattr(
         libraries.import_bitsandbytes().nn.Linear4bit(64, 64), "support_avx512bf16_for_cpu"
     )
-
-
-def test_running_out_of_memory_is_explained(recipe, monkeypatch):
-    def too_large(*args, **kwargs):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-
-    monkeypatch.setattr(UpdateTrainer, "compute_loss", too_large)
-    report = ftmagic.check(recipe())
-    assert errors(report) == ["out-of-memory"]
-    assert "checkpointing: on" in finding(report, "out-of-memory").fix

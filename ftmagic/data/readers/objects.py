@@ -28,7 +28,7 @@ def is_table(value: Any) -> bool:
 def tables_in(variables: Mapping[str, Any]) -> list[str]:
     """The names of those that hold rows, the newest first."""
     named = list(variables.items())
-    return [name for name, value in reversed(named) if name[0] != "_" and is_table(value)]
+    return [name for name, value in reversed(named) if name[:1] not in "_" and is_table(value)]
 
 
 def describe_table(value: Any) -> str:

@@ -1,0 +1,67 @@
+"""The loss from the last hidden states: logits only where there is a label, a slice at a time."""
+
+from typing import Any
+
+import torch
+
+from ftmagic.data.tokens import NO_LOSS
+from ftmagic.planning.footprint import head_slice_tokens
+
+
+def summed_loss(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    """`model` is the causal model under the adapters. Its head must be frozen."""
+    inputs = dict(inputs)
+    if (targets := inputs.pop("shift_labels", None)) is None:
+        targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)
+    hidden = model.base_model(**inputs, use_cache=False).last_hidden_state
+    head, is_labelled = model.get_output_embeddings(), targets != NO_LOSS
+    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    labelled = hidden[is_labelled].to(head.weight.dtype)
+    loss: torch.Tensor = _CrossEntropy.apply(labelled, targets[is_labelled], head, cap)
+    return loss
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradient is taken while a slice's logits are at hand, so none is kept or made twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, targets: torch.Tensor, head: Any, cap: float | None
+    ) -> torch.Tensor:
+        gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        total = hidden.new_zeros((), dtype=torch.float32)
+        step = head_slice_tokens(len(head.weight), hidden.device.type)
+        for start in range(0, len(hidden), step):
+            part = slice(start, start + step)
+            out = None if gradient is None else gradient[part]
+            total += _slice_loss(hidden[part], targets[part, None], head, cap, out)
+        ctx.save_for_backward(gradient)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # In fp32, since a loss scaler's factor may be beyond fp16.
+        (gradient,) = ctx.saved_tensors
+        return (gradient.float() * upstream).to(gradient.dtype), None, None, None
+
+
+def _slice_loss(
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    head: Any,
+    cap: float | None,
+    gradient: torch.Tensor | None,
+) -> torch.Tensor:
+    logits = torch.nn.functional.linear(hidden, head.weight, head.bias).float()
+    slope = None
+    if cap:
+        slope = logits.div_(cap).tanh_().square().neg_().add_(1)
+        logits.mul_(cap)
+    chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
+    odds = logits.exp_()
+    total = odds.sum(1, keepdim=True)
+    if gradient is not None:
+        errors = odds.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
+        errors = errors if slope is None else errors.mul_(slope)
+        torch.mm(errors.to(hidden.dtype), head.weight, out=gradient)
+    return (total.log() - chosen).sum()

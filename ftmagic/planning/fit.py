@@ -1,0 +1,111 @@
+"""The fastest way to compute an update that fits in memory. None of them changes what is learnt."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from ftmagic.planning.footprint import Footprint, MicroBatch
+from ftmagic.planning.updates import Splitter
+from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
+from ftmagic.records.costs import UpdateShape
+from ftmagic.records.facts import Data
+
+# Tokens in a micro-batch: above the first a device gains nothing, and below the second it is
+# idle enough that recomputing costs less. Only the CPU's are measured.
+_BUDGETS = {"cpu": (512, 128), "mps": (2048, 512), "cuda": (8192, 1024)}
+
+
+@dataclass(frozen=True)
+class Fit:
+    splitter: Splitter
+    batch: MicroBatch
+    checkpointed: list[int]
+    offload: bool
+    by_component: dict[str, int]
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.by_component.values())
+
+
+def fastest_fit(recipe: Recipe, footprint: Footprint, data: Data, room: float) -> Fit:
+    """Where none fits, the leanest."""
+    tried = []
+    for fit in _fastest_first(recipe, footprint, data):
+        if fit.bytes <= room:
+            return fit
+        tried.append(fit)
+    return min(tried, key=lambda fit: fit.bytes)
+
+
+def computed_share(fit: Fit, updates: Sequence[UpdateShape], shares: bool) -> float:
+    """Tokens computed for each that the rows hold: above 1 with padding, below with a prefix."""
+
+    def of(update: UpdateShape) -> float:
+        prefix, lengths = update.prefix * shares, update.lengths
+        groups = ([lengths[i] for i in group] for group in fit.splitter.split(lengths, prefix))
+        return sum(fit.splitter.tokens(group, prefix) for group in groups) / max(sum(lengths), 1)
+
+    return fmean(map(of, updates))
+
+
+def updates_of(recipe: Recipe, data: Data) -> list[UpdateShape]:
+    """Where none were sampled, the worst that there could be."""
+    lengths = [min(data.longest, data.max_length)] * max(min(recipe.batch_size, data.rows), 1)
+    return data.heavy_updates or [UpdateShape(lengths=lengths, trained=lengths)]
+
+
+def _fastest_first(recipe: Recipe, footprint: Footprint, data: Data) -> Iterator[Fit]:
+    """Smaller micro-batches while the device stays busy, then recomputing, then offloading."""
+    splits = list(_splits(recipe, footprint, data))
+    busy = [split for split in splits if split[0].most_tokens >= _BUDGETS[footprint.device][1]]
+    busy = busy or splits[:1]
+    ways = list(_ways_to_recompute(recipe, footprint))
+    for (splitter, batch), (layers, offload) in (
+        *((split, ways[0]) for split in busy),
+        *((busy[-1], way) for way in ways[1:]),
+        *((split, ways[-1]) for split in splits[len(busy) :]),
+    ):
+        yield Fit(splitter, batch, layers, offload, footprint.by_component(batch, layers, offload))
+
+
+def _splits(
+    recipe: Recipe, footprint: Footprint, data: Data
+) -> Iterator[tuple[Splitter, MicroBatch]]:
+    updates, packs = updates_of(recipe, data), "packing" in footprint.techniques
+    shares, rows = "shared_prefix" in footprint.techniques, max(len(u.lengths) for u in updates)
+    longest, budget = max(max(u.lengths) for u in updates), _BUDGETS[footprint.device][0]
+    asked = recipe.trainer.get(MICRO_BATCH_FIELD)
+    if is_asked := (isinstance(asked, int) and asked > 0):
+        rows = min(rows, int(str(asked)))
+        budget = rows * longest
+    while True:
+        splitter = Splitter(max(budget, longest), rows, packs)
+        index, group = splitter.heaviest(updates, shares)
+        update, prefix = updates[index], updates[index].prefix * (shares and len(group) > 1)
+        lengths = [update.lengths[position] for position in group]
+        labelled = sum(update.trained[position] for position in group)
+        batch = MicroBatch(
+            splitter.tokens(lengths, prefix), len(group), lengths[0], labelled, prefix
+        )
+        # No more than the heaviest that was found, so that no update of the run is heavier.
+        yield splitter if is_asked else Splitter(batch.tokens, rows, packs), batch
+        if is_asked or batch.tokens <= longest:
+            return
+        budget = batch.tokens * 3 // 4
+
+
+def _ways_to_recompute(recipe: Recipe, footprint: Footprint) -> Iterator[tuple[list[int], bool]]:
+    (asked, offload), every = recipe.recomputation, list(range(footprint.model.layers))
+    if isinstance(asked, tuple):
+        yield [layer for layer in every if layer in asked], offload
+    elif asked != "auto":
+        yield every if asked == "on" else [], offload
+    elif not footprint.model.supports_checkpointing:
+        yield [], False
+    else:
+        # The first layers, since by their turn in the backward pass the others have let go.
+        yield from ((every[:count], False) for count in range(len(every) + 1))
+        if footprint.device == "cuda":
+            yield every, True

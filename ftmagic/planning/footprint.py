@@ -1,0 +1,97 @@
+"""The peak of tensor memory in a run, by component, from shapes and one traced layer."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ftmagic.planning.memory import bytes_per_value, resident_bytes, rough_layer_cost
+from ftmagic.records.costs import Technique
+from ftmagic.records.facts import Model, Precision, Quantization
+
+BLOCK_TOKENS = 256
+"""Packed rows share a call of attention up to this, which wastes less than a call each would."""
+
+_FP32 = 4
+_SLICE_LOGITS = {"cpu": 2**24}
+_SLICE_LOGITS_ELSEWHERE = 2**26
+# TRL's head works in tiles of this many tokens and entries. Without Triton, it copies them.
+_TILE_TOKENS, _TILE_ENTRIES, _TILE_COPIES = 4096, 32_768, 7
+_SMOOTHED_COPIES = 4
+
+
+def head_slice_tokens(vocabulary: int, device: str) -> int:
+    return max(_SLICE_LOGITS.get(device, _SLICE_LOGITS_ELSEWHERE) // vocabulary, 1)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: int
+    """As computed."""
+    rows: int
+    longest: int
+    labelled: int
+    prefix: int = 0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    model: Model
+    device: str
+    precision: Precision
+    quantization: Quantization
+    techniques: Collection[Technique]
+    all_logits: bool = False
+
+    def by_component(
+        self, batch: MicroBatch, checkpointed: Collection[int], offload: bool
+    ) -> dict[str, int]:
+        """At the worst moment of a step: in the head, or in one layer's backward pass."""
+        model, width = self.model, bytes_per_value(self.precision)
+        kept, busiest = self._layer(batch)
+        states = batch.tokens * model.hidden_size
+        below = in_a_layer = 0
+        for layer in range(model.layers):
+            recomputes = layer in checkpointed
+            # Its input is held beside what it recomputes, unless in fp32 that is the same tensor.
+            in_a_layer = max(
+                in_a_layer, below + busiest + recomputes * (width < _FP32) * states * width
+            )
+            below += (not offload) * states * width if recomputes else kept
+        # The last norm keeps its input in fp32, and the hidden states and their gradient are there.
+        at_the_head, logits = below + states * (_FP32 + 2 * width), self._logits(batch)
+        step = (at_the_head, logits) if at_the_head + logits > in_a_layer else (in_a_layer, 0)
+        resident = resident_bytes(model, self.precision, self.quantization)
+        return resident | {"activations": step[0], "logits": step[1]}
+
+    def _layer(self, batch: MicroBatch) -> tuple[int, int]:
+        """What one keeps for its backward pass, and the most that it holds."""
+        model, width = self.model, bytes_per_value(self.precision)
+        cost = model.layer_cost or rough_layer_cost(model, self.precision)
+        packs, reach = "packing" in self.techniques, batch.longest
+        # The trace is of one row, so with no mask, and with keys that are not repeated.
+        repeats = self.device != "cpu" if packs else batch.rows > 1
+        extra = repeats * 2 * (model.query_width - model.key_width)
+        if packs and batch.rows > 1:
+            reach = max(reach, min(batch.tokens, BLOCK_TOKENS + batch.prefix))
+            # Joining the blocks copies their results, and a prefix is joined to a block's keys.
+            extra += model.query_width * (batch.prefix > 0 or batch.tokens > BLOCK_TOKENS)
+            extra += 2 * model.key_width * (batch.prefix > 0)
+        elif batch.rows > 1 and model.attention == "sdpa":
+            extra += batch.longest
+        if self.device == "cuda" and model.attention == "sdpa":
+            reach = 0  # with dropout a CPU keeps every score, and CUDA's kernels do not
+        extra *= batch.tokens * width
+        dequantized = model.largest_linear * width * (self.quantization == "4bit")
+        busiest = max(peak.at(batch.tokens, reach) for peak in cost.peaks)
+        return cost.kept.at(batch.tokens, reach) + extra, busiest + extra + dequantized
+
+    def _logits(self, batch: MicroBatch) -> int:
+        entries, width = self.model.vocabulary, bytes_per_value(self.precision)
+        if self.all_logits:
+            return batch.tokens * entries * _FP32 * _SMOOTHED_COPIES
+        if "labelled_head" in self.techniques:
+            tokens = min(batch.labelled, head_slice_tokens(entries, self.device))
+            return tokens * entries * (_FP32 * (1 + self.model.caps_logits) + width % _FP32)
+        if self.device == "cuda":
+            return min(batch.labelled, _TILE_TOKENS) * _TILE_ENTRIES * width
+        copies = min(entries, _TILE_ENTRIES) * _FP32 * _TILE_COPIES
+        return min(batch.tokens, _TILE_TOKENS) * (_TILE_ENTRIES * width + copies)

@@ -1,0 +1,51 @@
+"""What memory and time are predicted from."""
+
+from typing import Literal
+
+from ftmagic.records.base import Record
+
+Technique = Literal["fused_lora", "labelled_head", "packing", "shared_prefix"]
+
+TECHNIQUES: dict[Technique, str] = {
+    "fused_lora": "fused LoRA",
+    "labelled_head": "logits only at labels",
+    "packing": "no padding",
+    "shared_prefix": "a shared prefix once",
+}
+
+
+class Terms(Record):
+    """Bytes, as they grow with a micro-batch."""
+
+    fixed: int = 0
+    per_token: int = 0
+    per_pair: int = 0
+    """For each token, and each other that it could attend to."""
+
+    def at(self, tokens: int, reach: int) -> int:
+        return self.fixed + tokens * (self.per_token + reach * self.per_pair)
+
+
+class LayerCost(Record):
+    """Of one layer, from a pass over tensors that have shapes and no values."""
+
+    kept: Terms
+    """From its forward pass to its backward pass."""
+    peaks: list[Terms]
+    """Whichever is the largest is the most that it holds at once."""
+    is_fused: bool = False
+
+
+class UpdateShape(Record):
+    lengths: list[int]
+    trained: list[int]
+    prefix: int = 0
+    """The tokens at the start that its rows could share."""
+
+
+class Comparison(Record):
+    """The fast path against the stock one, on the user's model."""
+
+    difference: float | None = None
+    """In the loss or the gradient, relative, with the techniques that were kept."""
+    refused: dict[Technique, str] = {}

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 ON_TWO_CORES = --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint compat docs screenshots
+.PHONY: demo test lint compat docs screenshots benchmarks
 
 demo: .venv/.runtime
 	.venv/bin/ftmagic demo
@@ -23,6 +23,9 @@ docs: .venv/.dev
 
 screenshots: .venv/.dev
 	.venv/bin/python docs/screenshots.py
+
+benchmarks: .venv/.runtime
+	for each in speed techniques memory preflight; do .venv/bin/python benchmarks/$$each.py || exit; done
 
 .venv/.runtime: pyproject.toml constraints/dev.txt
 	$(PYTHON) -m venv .venv

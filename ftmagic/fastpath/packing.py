@@ -1,112 +1,97 @@
-"""Rows end to end without padding, what they all start with once, and attention row by row."""
+"""Rows end to end without padding, and what they start with alike only once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
 from ftmagic.data.tokens import NO_LOSS
-from ftmagic.planning.footprint import BLOCK_TOKENS
 from ftmagic.planning.updates import Row
 
-ATTENTION = "ftmagic_rows"
+Family = tuple[Sequence[Row], int]
+"""Rows, and how many tokens they start with alike. Those must predict nothing that is learnt."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Tokens that attend in one call: to all of `context`, and each row to its own past."""
+
+    own: slice
+    lengths: tuple[int, ...]
+    context: tuple[slice, ...]
+
+    def keys_in(self, states: torch.Tensor, dim: int) -> torch.Tensor:
+        parts = [states.narrow(dim, each.start, each.stop - each.start) for each in self.seen]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+    @property
+    def seen(self) -> list[slice]:
+        joined: list[slice] = []
+        for each in (each for each in (*self.context, self.own) if each.stop > each.start):
+            start = joined.pop().start if joined and joined[-1].stop == each.start else each.start
+            joined.append(slice(start, each.stop))
+        return joined
 
 
 @dataclass
 class Layout:
-    """The shared prefix comes first, and then blocks of rows without it, by their lengths."""
+    families: list[tuple[int, list[int]]]
+    """Each is a prefix, and the lengths of the rows that follow it."""
+    _masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
 
-    prefix: int
-    blocks: list[list[int]]
-    _masks: list[torch.Tensor | None] = field(default_factory=list)
+    def blocks(self, most: int, *, cuts_rows: bool) -> Iterator[Block]:
+        """Short rows share a block of up to `most` tokens. A longer one is cut, or goes alone."""
+        at = 0
+        for prefix, lengths in self.families:
+            shared = slice(at, at + prefix)
+            for index, rows in enumerate([[prefix], *_gathered(lengths, most)]):
+                end, before = at + sum(rows), (shared,) * (index > 0)
+                if cuts_rows and end - at > most:
+                    for start in range(at, end, most):
+                        own = slice(start, min(start + most, end))
+                        yield Block(own, (own.stop - start,), (*before, slice(at, start)))
+                elif end > at:
+                    yield Block(slice(at, end), tuple(rows), before)
+                at = end
 
-    def masks(self, like: torch.Tensor) -> list[torch.Tensor | None]:
-        """One for each block, which all layers share. None is plain causal attention."""
-        if not self._masks:
-            self._masks = [self._mask(block, like) for block in self.blocks]
-        return self._masks
-
-    def _mask(self, lengths: list[int], like: torch.Tensor) -> torch.Tensor | None:
-        if len(lengths) == 1 and self.prefix <= lengths[0]:
-            return None
-        own = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool) for n in lengths)).tril_()
-        sees = torch.cat([own.new_ones(len(own), self.prefix), own], dim=1).to(like.device)
-        return like.new_zeros(sees.shape).masked_fill_(~sees, -torch.inf)
+    def mask(self, lengths: tuple[int, ...], context: int, like: torch.Tensor) -> torch.Tensor:
+        """To add to a block's scores. All layers share it."""
+        if (key := (lengths, context, like.dtype)) not in self._masks:
+            own = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool) for n in lengths)).tril_()
+            sees = torch.cat([own.new_ones(len(own), context), own], dim=1).to(like.device)
+            self._masks[key] = like.new_zeros(sees.shape).masked_fill_(~sees, -torch.inf)
+        return self._masks[key]
 
 
-def pack(rows: Sequence[Row], prefix: int) -> dict[str, Any]:
-    """The rows' first `prefix` tokens must be alike, and predict nothing that is learnt."""
-    prefix = prefix if len(rows) > 1 else 0
-    ids, positions, targets = rows[0]["input_ids"][:prefix], [*range(prefix)], [NO_LOSS] * prefix
+def _gathered(lengths: list[int], most: int) -> list[list[int]]:
     blocks: list[list[int]] = []
-    for row in rows:
-        own = row["input_ids"][prefix:]
-        ids += own
-        positions += range(prefix, prefix + len(own))
-        targets += [*row["labels"][prefix + 1 :], NO_LOSS]
-        if blocks and sum(blocks[-1]) + len(own) <= BLOCK_TOKENS:
-            blocks[-1].append(len(own))
+    for length in lengths:
+        if blocks and sum(blocks[-1]) + length <= most:
+            blocks[-1].append(length)
         else:
-            blocks.append([len(own)])
+            blocks.append([length])
+    return blocks
+
+
+def pack(*families: Family) -> dict[str, Any]:
+    ids: list[int] = []
+    positions: list[int] = []
+    targets: list[int] = []
+    layout = Layout([])
+    for rows, alike in families:
+        prefix = alike if len(rows) > 1 else 0
+        ids += rows[0]["input_ids"][:prefix]
+        positions += range(prefix)
+        targets += [NO_LOSS] * prefix
+        for row in rows:
+            ids += row["input_ids"][prefix:]
+            positions += range(prefix, len(row["input_ids"]))
+            targets += [*row["labels"][prefix + 1 :], NO_LOSS]
+        layout.families.append((prefix, [len(row["input_ids"]) - prefix for row in rows]))
     return {
         "input_ids": torch.tensor([ids]),
         "position_ids": torch.tensor([positions]),
         "shift_labels": torch.tensor([targets]),
-        "row_layout": Layout(prefix, blocks),
+        "row_layout": layout,
     }
-
-
-def attend(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    *,
-    row_layout: Layout,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **others: Any,
-) -> tuple[torch.Tensor, None]:
-    """A model that does not hand `row_layout` down fails here, and so is never packed."""
-    # Rotary embeddings may have widened them, which autocast would undo once for each block.
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1 and query.device.type != "cpu":
-        # With a mask, or before Ampere, CUDA's kernels that save memory take no grouped heads.
-        key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
-
-    def block(q: Any, k: Any, v: Any, mask: torch.Tensor | None) -> torch.Tensor:
-        return scaled_dot_product_attention(
-            q, k, v, mask, dropout, mask is None, scale=scaling, enable_gqa=q.shape[1] > k.shape[1]
-        ).transpose(1, 2)
-
-    masks = row_layout.masks(value)
-    if len(masks) == 1 and not row_layout.prefix:
-        return block(query, key, value, masks[0]).contiguous(), None
-    sizes = [row_layout.prefix, *map(sum, row_layout.blocks)]
-    # Split with the tokens first, as they lie in memory, so that the gradients do too.
-    shared, *parts = zip(
-        *(
-            [p.transpose(1, 2) for p in t.transpose(1, 2).split(sizes, 1)]
-            for t in (query, key, value)
-        ),
-        strict=True,
-    )
-    outputs = [block(shared[0], shared[1], shared[2], None)] if row_layout.prefix else []
-    for (q, k, v), mask in zip(parts, masks, strict=True):
-        if row_layout.prefix:
-            k, v = torch.cat([shared[1], k], dim=2), torch.cat([shared[2], v], dim=2)
-        if row_layout.prefix and mask is None:
-            # Asking for the prefix again costs less than a mask, with which no score is skipped.
-            whole = block(torch.cat([shared[0], q], dim=2), k, v, None)
-            outputs.append(whole[:, row_layout.prefix :])
-        else:
-            outputs.append(block(q, k, v, mask))
-    return torch.cat(outputs, dim=1), None
-
-
-AttentionInterface.register(ATTENTION, attend)

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+from ftmagic.fastpath.attention import ATTENTION
 from ftmagic.fastpath.lora import fusable_layers, fused_forward
-from ftmagic.fastpath.packing import ATTENTION
 from ftmagic.records.costs import Technique
 
 

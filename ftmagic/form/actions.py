@@ -68,7 +68,7 @@ class Actions:
             button.on_click(lambda _, goal=goal: editor.apply(partial(self._start, goal)))
         self._stop = StopButton(lambda: self._job.stop() if self._job else None)
         self._status = widgets.HTML().add_class("ftm-note")
-        cards = {"this machine": None} | {card.name: key for key, card in CARDS.items()}
+        cards = {"this machine": ""} | {card.name: key for key, card in CARDS.items()}
         self._card = widgets.Dropdown(description="Plan for", options=cards)
         self.card_row = Row(
             self._card, help="Plan can also tell whether it fits a GPU that is not here."
@@ -107,7 +107,7 @@ class Actions:
         def work() -> None:
             with suppress(KeyboardInterrupt):  # Stop, while the rows were being read
                 try:
-                    gpu = self._card.value if goal == "plan" else None
+                    gpu = self._card.value if goal == "plan" and self._card.value else None
                     result = carry_out(recipe, goal, name, job, background=goal == "train", gpu=gpu)
                 except (RunError, Interrupted) as error:
                     result = error.result

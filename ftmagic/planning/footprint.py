@@ -9,9 +9,11 @@ from ftmagic.records.facts import Model, Precision, Quantization
 
 BLOCK_TOKENS = 256
 """Packed rows share a call of attention up to this, which wastes less than a call each would."""
+TILE_TOKENS = 128
+"""The same in bf16 on a CPU, where longer rows are also cut to it."""
 
 _FP32 = 4
-_SLICE_LOGITS = {"cpu": 2**24}
+_SLICE_LOGITS = {"cpu": 2**23}
 _SLICE_LOGITS_ELSEWHERE = 2**26
 # TRL's head works in tiles of this many tokens and entries. Without Triton, it copies them.
 _TILE_TOKENS, _TILE_ENTRIES, _TILE_COPIES = 4096, 32_768, 7
@@ -70,12 +72,13 @@ class Footprint:
         # The trace is of one row, so with no mask, and with keys that are not repeated.
         repeats = self.device != "cpu" if packs else batch.rows > 1
         extra = repeats * 2 * (model.query_width - model.key_width)
-        if packs and batch.rows > 1:
+        is_tiled = self.device == "cpu" and self.precision == "bf16" and not model.has_dropout
+        if packs and batch.rows > 1 and not is_tiled:
             reach = max(reach, min(batch.tokens, BLOCK_TOKENS + batch.prefix))
             # Joining the blocks copies their results, and a prefix is joined to a block's keys.
             extra += model.query_width * (batch.prefix > 0 or batch.tokens > BLOCK_TOKENS)
             extra += 2 * model.key_width * (batch.prefix > 0)
-        elif batch.rows > 1 and model.attention == "sdpa":
+        elif not packs and batch.rows > 1 and model.attention == "sdpa":
             extra += batch.longest
         if self.device == "cuda" and model.attention == "sdpa":
             reach = 0  # with dropout a CPU keeps every score, and CUDA's kernels do not

@@ -93,8 +93,14 @@ def _fast_path(recipe: Recipe, facts: Facts) -> Setting:
         if recipe.fast_path == "off"
         else "; ".join(filter(None, reasons)),
         observed=word if facts.comparison else None,
-        detail="" if difference is None else f"gradients within {difference:.0e} of stock TRL's",
+        detail="" if difference is None else f"gradients {agreement(difference, plan.precision)}",
     )
+
+
+def agreement(difference: float, precision: str) -> str:
+    if precision == "fp32":
+        return f"within {difference:.0e} of stock TRL's"
+    return f"as stock TRL's, to {precision}'s rounding ({difference:.1%})"
 
 
 def _quantization(recipe: Recipe, facts: Facts) -> Setting:

@@ -65,6 +65,12 @@ def apple_gpu_has_bf16(chip: str, macos: str) -> bool:
     return words[:1] == ["Apple"] and "M1" not in words and int(macos.partition(".")[0]) >= 14
 
 
+def hold_to(limit: int, device: Device) -> None:
+    """CUDA's allocator then runs out at the limit, and a leaner plan takes over. No other can."""
+    if device.kind == "cuda" and limit < device.free_bytes:
+        torch.cuda.set_per_process_memory_fraction(limit / device.total_bytes, device.index)
+
+
 def memory_in_use(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)

@@ -149,7 +149,7 @@ class UpdateTrainer(SFTTrainer):
 
     def _micro_batch(self, rows: Sequence[Row], prefix: int) -> dict[str, Any]:
         return (
-            pack(rows, prefix) if "packing" in self.techniques else dict(self.data_collator(rows))
+            pack((rows, prefix)) if "packing" in self.techniques else dict(self.data_collator(rows))
         )
 
     def _within_memory(self, compute: Callable[[], torch.Tensor]) -> torch.Tensor:

@@ -22,7 +22,7 @@ from ftmagic.records.files import copy_once
 from ftmagic.records.folder import Attempt
 from ftmagic.training import architecture, hub, loading
 from ftmagic.training.arguments import build_config, review_options
-from ftmagic.training.device import DTYPES, find_device
+from ftmagic.training.device import DTYPES, find_device, hold_to
 from ftmagic.training.embeddings import inspect_embeddings
 from ftmagic.training.failures import explain_failure
 from ftmagic.training.journal import Journal, Refused, StopRequested, Superseded
@@ -83,6 +83,7 @@ def _carry_out(journal: Journal, scratch: Path) -> Ended:
     if journal.state.goal == "plan":
         return Ended(status="finished")
 
+    hold_to(plan.memory.limit_bytes, device)
     trainer = _load(journal, files, tokenizer, rows, plan, scratch)
     planner = Planner(journal, trainer, files, updates)
     planner.run_trial()

@@ -126,7 +126,7 @@ def test_equal_rows_never_straddle_the_held_out_split():
 
 
 def test_a_rows_text_is_shown_as_text(recipe):
-    hostile = "<script>alert(1)</script> {{ x }} `<i>` \x1b[31m</pre>"
+    hostile = "<script>alert(1)</script> {{ x }} `<q>` \x1b[31m</pre>"
     rows = [{"prompt": hostile, "completion": hostile, "<img src=x>`": ""}]
     report = ftmagic.plan(recipe(data=rows))
     tags, texts = set(), []
@@ -134,7 +134,7 @@ def test_a_rows_text_is_shown_as_text(recipe):
     page.handle_starttag = lambda tag, attributes: tags.add(tag)
     page.handle_data = texts.append
     page.feed(report._repr_html_())
-    assert not tags & {"script", "i", "img"}
+    assert not tags & {"script", "q", "img"}
     assert "".join(texts).count(hostile) == 2
     assert "<img src=x>" in "".join(texts)
     assert "<script>alert(1)</script>" in repr(report)

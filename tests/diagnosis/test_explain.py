@@ -97,7 +97,7 @@ def test_what_would_fit_keeps_the_batch():
     load = Load(weight_bytes=13 * GIB, rows=12, accumulation=2, checkpointing=True, quantized=True)
     fix = diagnose(NEW_OOM.format(13.9, 0.1), load=load).fix
     assert "per_device_train_batch_size=6, gradient_accumulation_steps=4" in fix
-    assert "checkpointing: on" in diagnose(NEW_OOM.format(13.9, 0.1), in_recipe=True).fix
+    assert "memory_limit" in diagnose(NEW_OOM.format(13.9, 0.1), in_recipe=True).fix
 
 
 def test_the_failing_trainer_is_read_from_the_traceback(shell, tiny_model):
@@ -126,10 +126,10 @@ def test_a_pasted_message_stays_text_and_loses_its_token(shell):
 
 @pytest.mark.usefixtures("in_process")
 def test_a_failed_run_is_explained_the_same_way(shell, recipe, monkeypatch):
-    def run_out(*args):
+    def run_out(*args, **options):
         raise RuntimeError(OLD_OOM)
 
-    monkeypatch.setattr("ftmagic.training.worker.run_trial", run_out)
+    monkeypatch.setattr("ftmagic.training.planner.run_trial", run_out)
     shell.push({"m": recipe().model, "rows": [{"text": "a b"}]})
     shell.run_cell("%%finetune tried\nmodel: $m\ndata: $rows")
     assert "at least 13 MiB too little" in explained(shell)

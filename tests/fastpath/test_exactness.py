@@ -82,7 +82,7 @@ def test_loss_and_gradients_are_the_stock_ones(kind, tmp_path, monkeypatch):
         use_techniques(model, TECHNIQUES)
         checkpoint_layers(base, layers, offload=offload)
         assert shape_of(rows).prefix == prefix
-        loss = head.summed_loss(base, packing.pack(rows, prefix))
+        loss = head.summed_loss(base, packing.pack((rows, prefix)))
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
         assert (
             gradient_of(model, loss) - expected_gradient
@@ -128,7 +128,7 @@ def test_rows_that_would_see_each_other_are_caught_by_the_trial(recipe, monkeypa
         return run.history.loss[0], run.report
 
     expected, _ = losses(fast_path="off")
-    monkeypatch.setattr(packing.Layout, "_mask", lambda *_: None)
+    monkeypatch.setattr(packing.Layout, "mask", lambda *_: None)
     loss, report = losses()
     assert loss == pytest.approx(expected, abs=1e-4)
     assert "no padding" in finding(report, "fast-path-differs").message

@@ -36,7 +36,7 @@ def pytest_generate_tests(metafunc):
 
 
 def outcome(run):
-    history = run.history.drop(columns="seconds").to_json(double_precision=15)
+    history = run.history.drop(columns=["seconds", "memory_bytes"]).to_json(double_precision=15)
     return (run.adapter / "adapter_model.safetensors").read_bytes(), history
 
 
@@ -157,7 +157,7 @@ def test_a_branch_that_moved_on_does_not_change_a_resumed_run(recipe, forked, hu
 
 
 def test_checkpoints_are_saved_by_time(recipe, forked):
-    forked.faults = [(forks.kill_at, "backward", 9)]
+    forked.faults = [(forks.kill_at, "backward", 10)]
     assert whole_steps(failing(recipe(**KEYS | {"save_every": "0.001s"})))[:2] == [6, 5]
 
 

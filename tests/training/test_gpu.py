@@ -38,6 +38,20 @@ def test_a_stray_local_rank_does_not_bring_ddp(recipe, monkeypatch):
     assert report.settings["distribution"].observed == "one process"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_fast_path_and_offloading_give_the_stock_losses(recipe, precision):
+    keys = {"precision": precision, "system": "Name the colour of it.", "learning_rate": 1e-3}
+    stock, fast, offloaded = (
+        ftmagic.train(recipe(**keys, **more), fresh=True)
+        for more in ({"fast_path": "off"}, {}, {"checkpointing": "offload"})
+    )
+    for run in (fast, offloaded):
+        assert run.report.settings["fast_path"].observed == "on"
+        gap = (run.history.loss / stock.history.loss - 1).abs().max()
+        assert gap < (1e-4 if precision == "fp32" else 0.02)
+
+
 @pytest.mark.parametrize(
     ("chip", "macos", "native"),
     [("Apple M1 Max", "15.1", False), ("Apple M2", "13.6", False), ("Apple M3 Pro", "14.0", True)],

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 import ftmagic
 from ftmagic.training import trial, worker
 from ftmagic.training.trial import run_trial
-from tests.support.recorded import healthy_facts
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import make_model
 
@@ -56,7 +55,7 @@ def test_other_architectures_pass(recipe, tmp_path, kind):
 
 
 def test_a_flag_that_reads_on_while_nothing_recomputes_is_caught(recipe, monkeypatch):
-    def flag_the_stack(model, chosen):
+    def flag_the_stack(model, chosen, offload):
         model.model.gradient_checkpointing = True
 
     monkeypatch.setattr("ftmagic.training.sft.checkpoint_layers", flag_the_stack)
@@ -110,10 +109,11 @@ def test_losses_are_identical_with_and_without_it(recipe, monkeypatch):
         # The fault: with nothing put back, the same trial does change the run.
         patch.setattr(torch.random, "fork_rng", lambda *args, **kwargs: nullcontext())
         assert ftmagic.train(asked, fresh=True).history.loss.tolist() != tried.history.loss.tolist()
-    monkeypatch.setattr(worker, "run_trial", lambda *args: healthy_facts().observed)
+    monkeypatch.setattr(worker.Planner, "run_trial", lambda *args: None)
     monkeypatch.setattr("ftmagic.training.journal.run_checks", lambda *args: [])
     untried = ftmagic.train(asked, fresh=True)
-    assert tried.history.drop(columns="seconds").equals(untried.history.drop(columns="seconds"))
+    costs = ["seconds", "memory_bytes"]
+    assert tried.history.drop(columns=costs).equals(untried.history.drop(columns=costs))
     weights = [(run.adapter / "adapter_model.safetensors").read_bytes() for run in (tried, untried)]
     assert weights[0] == weights[1]
 

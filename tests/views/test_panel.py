@@ -36,7 +36,7 @@ def test_a_difference_is_a_word_and_not_only_a_colour():
 
 
 def test_a_plan_does_not_claim_to_have_observed():
-    facts = healthy_facts().model_copy(update={"observed": None})
+    facts = healthy_facts().model_copy(update={"observed": None, "comparison": None})
     for form in both_forms(panel_bundle(state_of(facts, ended=FINISHED))):
         assert form.startswith("planned")
         assert "not checked" in form

@@ -1,0 +1,135 @@
+"""One measurement, in a process of its own: `contestants.py SPEC` prints the result as JSON.
+
+The first update warms up, and the others are timed. Memory is the peak of the process that trains,
+from its start: resident memory on a CPU, and tensors on a GPU.
+"""
+
+import json
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+from workloads import RANK, RATE, ROWS_PER_UPDATE, SEED, conversations, recipe_keys, tokenized
+
+Result = dict[str, float]
+
+
+def run_ftmagic(rows: Any, model: str, output: str) -> Result:
+    import ftmagic
+
+    run = ftmagic.train(ftmagic.Recipe(**recipe_keys(rows, model), output=output))
+    psutil.wait_procs(psutil.Process().children())
+    first, last = run.history.iloc[0], run.history.iloc[-1]
+    facts = run.report.to_dict()
+    return {
+        "tokens": int(last.tokens - first.tokens),
+        "seconds": last.seconds - first.seconds,
+        "first_loss": first.loss,
+        "bytes": int(last.memory_bytes) if facts["device"]["kind"] == "cuda" else _most_resident(),
+    }
+
+
+def run_baseline(rows: Any, model: str, output: str, library: str, **settings: Any) -> Result:
+    """Without `settings`, at the library's defaults."""
+    import torch
+    import transformers
+    from datasets import Dataset
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    examples = tokenized(rows, tokenizer)
+    trainer = _trainer(library, model, tokenizer, Dataset.from_list(examples), output, **settings)
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(examples)
+    ends: list[float] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *arguments: Any, logs: Any, **others: Any) -> None:
+            if "loss" in logs:  # which has waited for the device
+                ends.append(time.monotonic())
+
+    trainer.add_callback(Clock())
+    trainer.train()
+    on_gpu = torch.cuda.is_available()
+    return {
+        "tokens": sum(len(each["input_ids"]) for each in examples[ROWS_PER_UPDATE:]),
+        "seconds": ends[-1] - ends[0],
+        "first_loss": trainer.state.log_history[0]["loss"],
+        "bytes": torch.cuda.max_memory_allocated() if on_gpu else _most_resident(),
+    }
+
+
+def _trainer(
+    library: str,
+    name: str,
+    tokenizer: Any,
+    dataset: Any,
+    output: str,
+    precision: str = "bf16",
+    autocast: bool = True,
+    rows_at_once: int = ROWS_PER_UPDATE,
+    **fields: Any,
+) -> Any:
+    import peft
+    import torch
+    import transformers
+    import trl
+
+    from ftmagic.training.device import DTYPES
+
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=DTYPES[precision],
+    )
+    on_gpu = torch.cuda.is_available()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, quantization_config=nf4, dtype=DTYPES[precision], device_map=0 if on_gpu else "cpu"
+    )
+    model.config.use_cache = False
+    lora = peft.LoraConfig(
+        r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    fields |= {
+        "output_dir": output,
+        "per_device_train_batch_size": rows_at_once,
+        "gradient_accumulation_steps": ROWS_PER_UPDATE // rows_at_once,
+        "bf16": autocast and precision == "bf16",
+        "fp16": autocast and precision == "fp16",
+        "learning_rate": RATE,
+        "num_train_epochs": 1,
+        "seed": SEED,
+        "use_cpu": not on_gpu,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    if library == "trl":
+        arguments = trl.SFTConfig(max_length=None, **fields)
+        return trl.SFTTrainer(
+            model, arguments, train_dataset=dataset, processing_class=tokenizer, peft_config=lora
+        )
+    return transformers.Trainer(
+        peft.get_peft_model(model, lora),
+        transformers.TrainingArguments(**fields),
+        transformers.DataCollatorForSeq2Seq(tokenizer),
+        dataset,
+    )
+
+
+def _most_resident() -> int:
+    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return max(resource.getrusage(each).ru_maxrss for each in whose) * unit
+
+
+if __name__ == "__main__":
+    spec = json.loads(sys.argv[1])
+    chosen = conversations(spec.pop("workload"), Path(spec.pop("samples")), spec.pop("rows"))
+    with tempfile.TemporaryDirectory() as folder:
+        measure = run_baseline if "library" in spec else run_ftmagic
+        print(json.dumps(measure(chosen, output=folder, **spec)))

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 from workloads import RANK, RATE, ROWS_PER_UPDATE, SEED, conversations, recipe_keys, tokenized
 
-Result = dict[str, float]
+Result = dict[str, Any]
 
 
 def run_ftmagic(rows: Any, model: str, output: str) -> Result:
@@ -28,7 +28,7 @@ def run_ftmagic(rows: Any, model: str, output: str) -> Result:
     return {
         "tokens": int(last.tokens - first.tokens),
         "seconds": last.seconds - first.seconds,
-        "first_loss": first.loss,
+        "losses": run.history.loss.tolist(),
         "bytes": int(last.memory_bytes) if facts["device"]["kind"] == "cuda" else _most_resident(),
     }
 
@@ -54,11 +54,17 @@ def run_baseline(rows: Any, model: str, output: str, library: str, **settings: A
     trainer.train()
     on_gpu = torch.cuda.is_available()
     return {
-        "tokens": sum(len(each["input_ids"]) for each in examples[ROWS_PER_UPDATE:]),
+        "tokens": sum(map(_tokens, examples[ROWS_PER_UPDATE:])),
         "seconds": ends[-1] - ends[0],
-        "first_loss": trainer.state.log_history[0]["loss"],
+        "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
         "bytes": torch.cuda.max_memory_allocated() if on_gpu else _most_resident(),
     }
+
+
+def _tokens(example: dict[str, list[int]]) -> int:
+    """A pair's prompt counts for each of its answers."""
+    parts = ("input_ids", "prompt_ids", "prompt_ids", "chosen_ids", "rejected_ids")
+    return sum(len(example.get(part, ())) for part in parts)
 
 
 def _trainer(
@@ -108,6 +114,12 @@ def _trainer(
         "report_to": "none",
         "disable_tqdm": True,
     }
+    if "chosen_ids" in dataset.column_names:
+        trl.DPOTrainer._prepare_dataset = lambda self, dataset, *others: dataset
+        arguments = trl.DPOConfig(max_length=None, **fields)
+        return trl.DPOTrainer(
+            model, None, arguments, None, dataset, processing_class=tokenizer, peft_config=lora
+        )
     if library == "trl":
         arguments = trl.SFTConfig(max_length=None, **fields)
         return trl.SFTTrainer(

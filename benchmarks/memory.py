@@ -96,6 +96,7 @@ def compare_mixes(samples: Path, scratch: Path) -> None:
         errors.append(predicted / peak - 1)
         settings = run.report.settings
         words = [f"{settings[key].planned}" for key in ("max_length", "precision", "quantization")]
+        words[0] = words[0] if workload == "long" else workload
         words += [settings[key].planned for key in ("checkpointing", "fast_path")]
         figures = [mebibytes(predicted), mebibytes(peak), f"{errors[-1]:+.1%}"]
         rows.append([model.rpartition("/")[2], *words, *figures])

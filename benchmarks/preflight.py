@@ -71,7 +71,7 @@ def time_the_trial(workload: str, samples: Path) -> None:
 
 def _stock_pass(trainer: Any, rows: Any) -> float:
     started = time.monotonic()
-    trainer.summed_loss(rows, 0).backward()
+    trainer.token_losses(trainer.laid_out((rows, 0))).sum().backward()
     return time.monotonic() - started
 
 

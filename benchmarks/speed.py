@@ -26,7 +26,8 @@ Spec = dict[str, Any]
 
 DEVICE = find_device()
 PRECISION = best_precision(DEVICE)[0]
-SWEPT_ROWS = 2 * ROWS_PER_UPDATE
+# With one to warm up. Short updates are noisy, so more of them are timed.
+SWEPT_UPDATES = {"long": 2, "short": 4, "pairs": 2}
 KEEPING_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 # The most by which a first loss may differ from ftmagic's, if both trained on the same.
 SAME_WORK = 0.02
@@ -36,7 +37,7 @@ class Bench:
     def __init__(self, options: argparse.Namespace, workload: str) -> None:
         self.options, self.workload = options, workload
 
-    def measure(self, spec: Spec, rows: int) -> dict[str, float]:
+    def measure(self, spec: Spec, rows: int) -> dict[str, Any]:
         """A setting that fails, as by running out of memory, has no speed."""
         spec = dict(spec)
         allocator = KEEPING_FREED_MEMORY if spec.pop("keeps_freed_memory", False) else {}
@@ -47,7 +48,7 @@ class Bench:
         done = subprocess.run(command, env=environ, capture_output=True, text=True)
         if done.returncode:
             print(spec, "failed:", done.stderr[-400:], file=sys.stderr)
-            return {"rate": 0, "bytes": 0, "first_loss": float("nan")}
+            return {"rate": 0, "bytes": 0, "losses": []}
         result = json.loads(done.stdout.splitlines()[-1])
         result["rate"] = result["tokens"] / result["seconds"]
         print(spec, result, file=sys.stderr)
@@ -57,31 +58,35 @@ class Bench:
         """One setting at a time, keeping whichever value is the fastest."""
         best = {"library": library, "precision": PRECISION, "rows_at_once": 1} | fixed
         best |= {"gradient_checkpointing": False}
-        rate = self.measure(best, SWEPT_ROWS)["rate"]
+        rows = SWEPT_UPDATES[self.workload] * ROWS_PER_UPDATE
+        rate = found = self.measure(best, rows)["rate"]
         tried = [f"start {rate:.0f}"]
-        for change in _changes(library):
+        for change in _changes(library, self.workload):
             ((name, value),) = change.items()
-            if name == "rows_at_once" and value > 4 * best[name]:
-                continue  # two smaller ones were slower already
-            found = self.measure(best | change, SWEPT_ROWS)["rate"]
+            if change == {"rows_at_once": 8} and found < 0.7 * rate:
+                continue  # 4 was far slower already
+            found = self.measure(best | change, rows)["rate"]
             tried.append(f"`{name}={value}` {found:.0f}{' (kept)' * (found > rate)}")
             if found > rate:
                 best, rate = best | change, found
         print(f"Sweep of {library}, {self.workload} rows, in tokens a second: {', '.join(tried)}\n")
         return best
 
-    def race(self, specs: dict[str, Spec], rows: int) -> dict[str, dict[str, float]]:
+    def race(self, specs: dict[str, Spec], rows: int) -> dict[str, dict[str, Any]]:
         runs = [
             {name: self.measure(spec, rows) for name, spec in specs.items()}
             for _ in range(self.options.repeats)
         ]
         return {
-            name: {key: median(run[name].get(key, 0) for run in runs) for key in runs[0][name]}
+            name: runs[0][name]
+            | {k: median(run[name][k] for run in runs) for k in ("rate", "bytes")}
             for name in specs
         }
 
     def compare(self, matrix_rate: float) -> None:
-        tuned = {"Tuned TRL": self.tune("trl"), "Tuned `Trainer`": self.tune("trainer")}
+        tuned = {"Tuned TRL": self.tune("trl")}
+        if self.workload != "pairs":
+            tuned["Tuned `Trainer`"] = self.tune("trainer")
         if DEVICE.kind == "cuda" and find_spec("liger_kernel"):
             tuned["Tuned TRL with Liger"] = self.tune("trl", use_liger_kernel=True)
         # Where bf16 is emulated, TRL's default takes hours.
@@ -101,12 +106,14 @@ class Bench:
                 for name, each in results.items()
             ],
         )
-        losses = {name: each["first_loss"] for name, each in results.items() if each["rate"]}
-        print(f"First losses: {losses}\n")
-        assert max(losses.values()) < (1 + SAME_WORK) * min(losses.values())
+        own = results.pop("ftmagic")["losses"]
+        for name, each in results.items():
+            if gaps := [abs(a - b) for a, b in zip(each["losses"], own, strict=False)]:
+                print(f"{name}: losses within {max(gaps):.1g} of ftmagic's.\n")
+                assert gaps[0] < SAME_WORK * own[0]
 
 
-def _changes(library: str) -> Iterator[Spec]:
+def _changes(library: str, workload: str) -> Iterator[Spec]:
     if DEVICE.kind == "cpu":
         yield {"keeps_freed_memory": True}
     yield from ({"rows_at_once": rows} for rows in (2, 4, 8))
@@ -114,7 +121,7 @@ def _changes(library: str) -> Iterator[Spec]:
         yield {"autocast": False}
     if PRECISION != "fp32":
         yield {"precision": "fp32"}
-    if library == "trl":
+    if library == "trl" and workload != "pairs":
         yield {"padding_free": True}
 
 
@@ -141,7 +148,7 @@ def _matrix_rate() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", default=["long", "short"])
+    parser.add_argument("--workloads", nargs="+", default=["long", "short", "pairs"])
     parser.add_argument("--rows", type=int, default=64 + ROWS_PER_UPDATE)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--model", default=MODEL)

@@ -28,7 +28,7 @@ def one_update(trainer: Any, plan: Any, without: str) -> float:
     gone = with_dependents({without: ""})
     kept = [each for each in plan.techniques if each not in gone]
     trainer.follow(plan.model_copy(update={"techniques": kept}))
-    update = trainer.collate([trainer.train_dataset[row] for row in range(ROWS_PER_UPDATE)])
+    update = {"rows": [trainer.train_dataset[row] for row in range(ROWS_PER_UPDATE)]}
     attend = attention.attend_by_kernel if without == "tiles" else attention.attend_in_tiles
     with mock.patch.object(attention, "attend_in_tiles", attend):
         started = time.monotonic()

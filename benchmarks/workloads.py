@@ -2,7 +2,9 @@
 
 import csv
 import json
+import random
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ SAMPLES = Path(__file__).parents[2] / "shared" / "data"
 ROWS_PER_UPDATE, MAX_LENGTH, RANK, RATE, SEED = 8, 512, 16, 2e-4, 42
 
 _FILES = ("formats/alpaca_en.json", "banking77/ten_train.csv", "banking77/ten_system.txt")
+
+_QUERIES_IN_A_PROMPT = 12
 
 Conversation = list[dict[str, str]]
 
@@ -22,13 +26,18 @@ def skip_without(samples: Path) -> None:
 
 
 def conversations(workload: str, samples: Path, count: int) -> list[Conversation]:
-    """`long` is Alpaca's rows, and `short` is BANKING77's behind one system prompt."""
+    """`long` is Alpaca's rows, and `short` is BANKING77's behind one system prompt.
+
+    In `pairs` a dozen of its queries make a prompt, and a last turn holds the worse answer.
+    """
     alpaca, banking, system = ((samples / name).read_text(encoding="utf-8") for name in _FILES)
     if workload == "long":
         turns = [
             {"user": f"{row['instruction']}\n{row['input']}".strip(), "assistant": row["output"]}
             for row in json.loads(alpaca)
         ]
+    elif workload == "pairs":
+        turns = list(_pairs(list(csv.DictReader(banking.splitlines()))))
     else:
         turns = [
             {"system": system.strip(), "user": row["text"], "assistant": row["category"]}
@@ -38,10 +47,31 @@ def conversations(workload: str, samples: Path, count: int) -> list[Conversation
     return [[{"role": r, "content": c} for r, c in row.items()] for row in turns[:count]]
 
 
+def _pairs(rows: list[dict[str, str]]) -> Iterator[dict[str, str]]:
+    rng, intents = random.Random(SEED), sorted({row["category"] for row in rows})
+    for row in rng.sample(rows, len(rows)):
+        queries = [*rng.sample(rows, _QUERIES_IN_A_PROMPT - 1), row]
+        listed = "".join(f"- {each['text']}\n" for each in queries)
+        yield {
+            "user": f"{listed}What is the last of these about?",
+            "assistant": row["category"],
+            "rejected": rng.choice([each for each in intents if each != row["category"]]),
+        }
+
+
+def are_pairs(rows: list[Conversation]) -> bool:
+    return rows[0][-1]["role"] == "rejected"
+
+
 def recipe_keys(rows: list[Conversation], model: str) -> dict[str, Any]:
+    data: list[dict[str, Any]] = [{"messages": each} for each in rows]
+    if are_pairs(rows):
+        roles = ("prompt", "chosen", "rejected")
+        data = [{r: turn["content"] for r, turn in zip(roles, each, strict=True)} for each in rows]
     return {
+        "method": "dpo" if are_pairs(rows) else "sft",
         "model": model,
-        "data": [{"messages": each} for each in rows],
+        "data": data,
         "eval_data": "none",
         "epochs": 1,
         "max_length": MAX_LENGTH,
@@ -61,11 +91,18 @@ def tokenized(rows: list[Conversation], tokenizer: Any) -> list[dict[str, list[i
         text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
 
-    result = []
-    for update in Schedule(len(rows), ROWS_PER_UPDATE, SEED).epoch(0):
-        for messages in map(rows.__getitem__, update):
-            prompt, ids = ids_of(messages[:-1], add_generation_prompt=True), ids_of(messages)
-            answer = range(len(prompt), len(ids) - ids[::-1].index(tokenizer.eos_token_id))
-            labels = [each if index in answer else -100 for index, each in enumerate(ids)]
-            result.append({"input_ids": ids[:MAX_LENGTH], "labels": labels[:MAX_LENGTH]})
-    return result
+    def labelled(messages: Conversation) -> dict[str, list[int]]:
+        prompt, ids = ids_of(messages[:-1], add_generation_prompt=True), ids_of(messages)
+        answer = range(len(prompt), len(ids) - ids[::-1].index(tokenizer.eos_token_id))
+        labels = [each if index in answer else -100 for index, each in enumerate(ids)]
+        return {"input_ids": ids[:MAX_LENGTH], "labels": labels[:MAX_LENGTH]}
+
+    def paired(messages: Conversation) -> dict[str, list[int]]:
+        question, *answers = messages
+        sides = (labelled([question, each | {"role": "assistant"}]) for each in answers)
+        chosen, rejected = ([n for n in side["labels"] if n != -100] for side in sides)
+        prompt = ids_of([question], add_generation_prompt=True)
+        return {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
+
+    order = (row for each in Schedule(len(rows), ROWS_PER_UPDATE, SEED).epoch(0) for row in each)
+    return [(paired if are_pairs(rows) else labelled)(rows[row]) for row in order]

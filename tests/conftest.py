@@ -32,6 +32,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     XDG_STATE_HOME=str(HOME / "state"),
     DO_NOT_TRACK="true",
+    GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, which spin on a busy machine
     SPARK_LOCAL_IP="127.0.0.1",
 )
@@ -88,9 +89,34 @@ def shell():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     import_module("ftmagic.training.worker")
+    import_module("ftmagic.training.methods.sft")
     gc.collect()
     gc.freeze()  # trainers collect often, which otherwise takes most of a tiny run's time
     return make_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    if not shutil.which("java"):
+        pytest.skip("Spark needs Java")
+    from pyspark.sql import SparkSession
+
+    from ftmagic import DataError
+    from tests.support.rows import read
+
+    with pytest.raises(DataError, match="needs a Spark session"):
+        read("table:main.default.tickets")
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.ui.enabled": "false",
+        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        session = SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+    yield session
+    session.stop()
 
 
 @pytest.fixture

@@ -53,8 +53,8 @@ def compare(run: Run, data: Any, limit: int | None) -> pd.DataFrame:
             questions = [each for each in questions if tuned.can_answer(each.prompt, each.tools)]
         prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
         after = tuned.generate(prompts, None, tools)
-        with tuned.model.disable_adapter():
-            before = tuned.generate(prompts, None, tools)
+        with tuned.untuned() as base:
+            before = base.generate(prompts, None, tools)
     references = [each.reference for each in questions]
     frame = Comparison(
         {
@@ -67,8 +67,9 @@ def compare(run: Run, data: Any, limit: int | None) -> pd.DataFrame:
     known = [each.strip() for each in references if each is not None]
     rows = []
     if losses := run._state.held_out_change:
-        frame.attrs["held_out_loss"] = {"before": losses[0], "after": losses[1]}
-        rows.append(("Held-out loss", f"{losses[0]:.3f} before this run, {losses[1]:.3f} after"))
+        score, change = run._state.score, f"{losses[0]:.3f} before this run, {losses[1]:.3f} after"
+        frame.attrs[f"held_out_{score}"] = {"before": losses[0], "after": losses[1]}
+        rows.append((f"Held-out {score}", change))
     if known and median(map(len, known)) <= _SHORT_CHARACTERS:
         for side in ("base", "tuned"):
             pairs = zip(frame[side], references, strict=True)
@@ -96,7 +97,8 @@ def _questions(run: Run, data: Any, limit: int) -> tuple[list[Question], tuple[s
         return [Question(prompt) for prompt in prompts[:limit]], ("prompt", "")
     trained = run._recipe
     columns = trained.data[0].columns or trained.columns
-    recipe = Recipe(model="unused", data=data, columns=columns, hub_endpoint=trained.hub_endpoint)
+    like_the_run = {"method": trained.method, "hub_endpoint": trained.hub_endpoint}
+    recipe = Recipe(model="unused", data=data, columns=columns, **like_the_run)
     rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
     return questions_in(islice(rows, limit)), ("row", "")
 

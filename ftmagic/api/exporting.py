@@ -83,6 +83,10 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
         to, name = None, to
     _refuse_bad_arguments(format, name)
     run.adapter  # noqa: B018  # which says why, if there is none
+    if format == "adapter" and not run._recipe.adapters:
+        raise FtmagicError(
+            "Full tuning makes no adapter.", "Export `merged`, the model in 16 bits."
+        )
     destination = _destination(run, format, to)
     outcome = _write(run, format, destination)
     is_logged = format == "mlflow" and (name is not None or to is None)

@@ -14,12 +14,18 @@ from ftmagic.api.tracked import Tracked
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.planning.cards import card_named
-from ftmagic.recipe.schema import Recipe
-from ftmagic.records.errors import FtmagicError
+from ftmagic.recipe.contradictions import contradictions
+from ftmagic.recipe.mistakes import locate, mistake
+from ftmagic.recipe.schema import Recipe, lines_of
+from ftmagic.records.errors import FtmagicError, RecipeError
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
+from ftmagic.records.host import Host
+from ftmagic.records.wording import counted
 from ftmagic.runs.continuing import resolve_parent
 from ftmagic.runs.index import remember_output
+from ftmagic.runs.rewards import pack_rewards
+from ftmagic.runs.spark import distributor_for
 from ftmagic.runs.start import Order, first_preflight, resume_run, start_run
 from ftmagic.views.audience import view_for_here
 from ftmagic.views.live import LiveView
@@ -94,13 +100,18 @@ def carry_out(
     recipe, parent = resolve_parent(recipe)
     release_held_model()
     host = survey_host()
+    recipe = _with_its_devices(recipe, host, goal)
+    if mistakes := contradictions(recipe):
+        raise RecipeError.of(locate(mistakes, lines_of(recipe)))
+    rewards, uses_spark = pack_rewards(recipe), recipe.launcher != "local" and goal != "plan"
+    distributor = distributor_for(recipe, host) if uses_spark else None
     output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()
     facts = Facts(host=host, storage=survey_storage(output, host.runtime.name))
     waiting = RunState(name, goal, recipe.model, first_preflight(recipe, facts))
     with ExitStack() as stack:
         if goal != "train":
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
-        order = Order(recipe, parent, goal, output, fresh, background, gpu)
+        order = Order(recipe, parent, goal, output, fresh, background, gpu, rewards, distributor)
         try:
             watch = start_run(order, waiting, view.show)
         except BaseException:
@@ -124,6 +135,18 @@ def carry_out(
     if state.errors:
         raise RunError(result)
     return result
+
+
+def _with_its_devices(recipe: Recipe, host: Host, goal: Goal) -> Recipe:
+    here, asked = len(host.gpus), recipe.devices
+    if asked == "all":
+        is_elsewhere = recipe.launcher == "spark-executors"
+        return recipe if is_elsewhere else recipe.model_copy(update={"devices": here or 1})
+    if 0 < here < asked and goal != "plan" and recipe.launcher in ("local", "spark-driver"):
+        cause = f"`devices` is {asked}, and this machine shows {counted(here, 'GPU')}."
+        problem = mistake("devices", cause, "Set `devices: all`.")
+        raise RecipeError.of(locate([problem], lines_of(recipe)))
+    return recipe
 
 
 def _refuse_bad_arguments(recipe: object, name: str) -> None:

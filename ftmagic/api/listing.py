@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ftmagic.records.events import score_of
 from ftmagic.records.wording import code, counted
 from ftmagic.runs.index import find_runs, known_outputs, runs_under
 from ftmagic.runs.watch import Watch
@@ -48,13 +49,16 @@ def _listed(watches: list[Watch], outputs: list[Path]) -> Note:
 
 def _row(watch: Watch) -> list[str]:
     state, plan = watch.state, (watch.state.trained or watch.state.facts).plan
+    unit = " (reward)" * (state.score == "reward")
     done = state.steps[-1].step if state.steps else 0
     return [
         watch.folder.label,
         state.status,
         state.model,
         f"{done:,} of {plan.updates:,}" if plan else "",
-        f"{state.steps[-1].loss:.3f}" if state.steps else "",
-        f"{state.held_out[-1].loss:.3f}" if state.held_out else "",
+        *(
+            f"{score_of(series[-1], state.score):.3f}{unit}" if series else ""
+            for series in (state.steps, state.held_out)
+        ),
         f"{watch.manifest.created.astimezone():%Y-%m-%d %H:%M}",
     ]

@@ -6,7 +6,9 @@ from typing import Any
 
 from ftmagic.api.run import release_held_model
 from ftmagic.host.leftovers import real_launcher
+from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import RecipeError
 
 
 def load_model(
@@ -15,7 +17,7 @@ def load_model(
     revision: str | None = None,
     quantization: str = "auto",
     precision: str = "auto",
-    lora: Mapping[str, Any] | None = None,
+    lora: Mapping[str, Any] | str | None = None,
     seed: int = 42,
     hub_endpoint: str | None = None,
     trust_remote_code: bool = False,
@@ -36,6 +38,8 @@ def load_model(
         hub_endpoint=hub_endpoint,
         trust_remote_code=trust_remote_code,
     )
+    if mistakes := contradictions(recipe):
+        raise RecipeError.of(mistakes)
     from ftmagic.training.own_model import load_for_training
 
     release_held_model()

@@ -11,8 +11,8 @@ from ftmagic.api.tracked import Tracked
 from ftmagic.checks.registry import crashes
 from ftmagic.recipe.schema import Recipe, join_keys
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import RunState, Status, Step
-from ftmagic.records.folder import ADAPTER_WEIGHTS
+from ftmagic.records.events import RunState, Status, Step, score_of
+from ftmagic.records.folder import weights_in
 from ftmagic.records.wording import counted
 from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.identity import refuse_another_base
@@ -63,7 +63,8 @@ class Run:
 
     @property
     def adapter(self) -> Path:
-        """A folder that PEFT loads. For a run that did not finish, its last checkpoint."""
+        """A folder that PEFT loads, or after full tuning transformers. For a run that did not
+        finish, its last checkpoint."""
         state = self._state
         if not state.ended:
             message = f"The run `{self.name}` has no adapter yet, because it is still running."
@@ -71,7 +72,7 @@ class Run:
         if not state.ended.adapter:
             message = f"The run `{self.name}` has no adapter, because it {state.status}."
             raise FtmagicError(message, "Its `report` says why. Run the cell again.")
-        if not (self.path / state.ended.adapter / ADAPTER_WEIGHTS).exists():
+        if not weights_in(self.path / state.ended.adapter):
             message = f"The adapter of the run `{self.name}` has been removed from `{self.path}`."
             raise FtmagicError(message, "Put it back, or run the cell again.")
         return self.path / state.ended.adapter
@@ -82,10 +83,16 @@ class Run:
         import pandas as pd
 
         state = self._state
-        columns = [name for name in Step.model_fields if name not in ("kind", "at")]
-        history = pd.DataFrame([step.model_dump() for step in state.steps], columns=columns)
-        held_out = {point.step: point.loss for point in state.held_out}
-        return history.assign(eval_loss=history["step"].map(held_out).astype(float))
+        columns = [name for name in Step.model_fields if name not in ("kind", "at", "metrics")]
+        columns += dict.fromkeys(name for step in state.steps for name in step.metrics)
+        rows = [step.model_dump() | step.metrics for step in state.steps]
+        history = pd.DataFrame(rows, columns=columns)
+        for name in dict.fromkeys(
+            ["loss", *(n for point in state.held_out for n in point.metrics)]
+        ):
+            scores = {point.step: score_of(point, name) for point in state.held_out}
+            history[f"eval_{name}"] = history["step"].map(scores).astype(float)
+        return history
 
     def wait(self) -> Self:
         """Show the run until it ends, and complete its MLflow record. Raises `RunError` if it has

@@ -20,7 +20,7 @@ def targets_match(model: Model) -> Findings:
             f"from {code(model.linear_names)}.".lstrip(),
             key="lora.targets",
         )
-    if not model.unmatched_targets:
+    if not model.unmatched_targets and not model.is_tuned_whole:
         yield found("ok", "Every LoRA target matches a layer.")
 
 
@@ -68,11 +68,11 @@ def adapters_move(observed: Observed) -> Findings:
     if observed.not_finite:
         return  # the overflow is the cause, and has its own finding
     if still.count <= observed.without_gradient.count < total:
-        yield found("ok", f"{total - still.count} adapter tensors moved in two steps.")
+        yield found("ok", f"{total - still.count} trained tensors moved in two steps.")
         return
     yield found(
         "error",
-        f"{still.count} of {total} adapter tensors did not change in two steps.",
+        f"{still.count} of {total} trained tensors did not change in two steps.",
         "Raise `learning_rate`, and check the optimizer's fields under `trainer`.",
         evidence=still,
         key="learning_rate",
@@ -139,7 +139,8 @@ def wrapped_once(trainer: OwnTrainer) -> Findings:
 @check("lora-learning-rate-too-low")
 def rate_suits_lora(model: Model, plan: Plan, trainer: OwnTrainer | None = None) -> Findings:
     """Whether the rate, after any warm-up, is high enough for LoRA to change the answers."""
-    if not model.adapter_parameters or (trainer and not trainer.is_supervised):
+    is_supervised = trainer.is_supervised if trainer else plan.method == "sft"
+    if not model.adapter_parameters or not is_supervised:
         return
     if plan.learning_rate < _LOWEST_LORA_RATE:
         yield found(

@@ -2,6 +2,7 @@
 
 from ftmagic.checks.registry import Findings, check, found
 from ftmagic.host.variables import rank_variables
+from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Device, Observed, Plan
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer
@@ -96,7 +97,7 @@ def accelerator_is_whole(trainer: OwnTrainer) -> Findings:
 def no_wrapper(observed: Observed) -> Findings:
     """Whether DDP meets reentrant checkpointing, which ends in "ready only once"."""
     if observed.wrapper is None:
-        yield found("ok", "The model trains unwrapped, in one process.")
+        yield found("ok", "The model trains without a DDP wrapper.")
         return
     crash = ' With reentrant checkpointing, that can end in "ready only once".'
     yield found(
@@ -127,14 +128,15 @@ def hooks_fire_once(trainer: OwnTrainer) -> Findings:
 
 
 @check("dataparallel-multi-gpu", "recipe")
-def one_gpu_is_used(host: Host, device: Device) -> Findings:
+def one_gpu_is_used(host: Host, device: Device, recipe: Recipe) -> Findings:
     """Whether several visible GPUs would put the trainer into DataParallel."""
-    if device.kind == "cuda" and len(host.gpus) > 1:
+    if device.kind == "cuda" and len(host.gpus) > 1 and recipe.devices == 1:
         yield found(
             "fixed",
             f"Showed the worker only the first of {len(host.gpus)} GPUs. With all of them, a "
             "stock trainer picks DataParallel, which TRL refuses.",
-            "To use another, name it first in `CUDA_VISIBLE_DEVICES`.",
+            "Set `devices: all` to use them. To use another, name it first in "
+            "`CUDA_VISIBLE_DEVICES`.",
             evidence=listing(host.gpus),
         )
 

@@ -66,7 +66,9 @@ def setbacks_are_told(plan: Plan) -> Findings:
 
 def _held(plan: Plan) -> int:
     parts = plan.memory.by_component
-    return plan.memory.predicted_bytes - parts["activations"] - parts["logits"]
+    return plan.memory.predicted_bytes - sum(
+        parts.get(name, 0) for name in ("activations", "logits", "sampling")
+    )
 
 
 def _too_much(plan: Plan) -> str:

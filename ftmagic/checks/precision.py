@@ -4,7 +4,7 @@ import math
 
 from ftmagic.checks.registry import Findings, check, found
 from ftmagic.planning.precision import best_precision, can_run
-from ftmagic.planning.settings import observed_precision
+from ftmagic.planning.settings import observed_precision, observed_quantization
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Device, Model, Observed, Plan
 from ftmagic.records.trainer import OwnTrainer
@@ -209,15 +209,17 @@ def frozen_weights_are_not_widened(plan: Plan, observed: Observed) -> Findings:
 @check("quantization-differs", "recipe")
 def weights_are_quantized(model: Model, plan: Plan, observed: Observed) -> Findings:
     """Whether the weights are stored as planned."""
-    is_nf4 = "nf4" in observed.stored_bytes
-    if is_nf4 == (plan.quantization == "4bit"):
-        yield found("ok", f"Linear layers are stored {'as NF4' if is_nf4 else 'unquantized'}.")
-    elif is_nf4:
+    seen, words = observed_quantization(observed), {"4bit": "as NF4", "8bit": "in 8 bits"}
+    if seen == plan.quantization:
+        yield found("ok", f"Linear layers are stored {words.get(seen, 'unquantized')}.")
+    elif seen == "4bit":
         fix = "Set `quantization: 4bit`, or choose the model's 16-bit original."
         yield found("error", f"{model.name} is stored in 4 bits.", fix, key="quantization")
     else:
         fix = "Set `quantization: none`."
-        yield found("error", "No layer was stored as NF4.", fix, key="quantization")
+        yield found(
+            "error", f"No layer was stored {words[plan.quantization]}.", fix, key="quantization"
+        )
 
 
 @check("4bit-repacked")

@@ -8,6 +8,7 @@ nothing where it does not apply. Two checks share an id where one fault is seen 
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Facts, Route
@@ -16,7 +17,7 @@ from ftmagic.records.tally import Tally
 from ftmagic.records.wording import did_you_mean
 
 _EVERYWHERE = {"route", "ignore", "host", "device", "storage"}
-_OF_A_RUN = {*_EVERYWHERE, "model", "data", "plan", "embeddings", "observed"}
+_OF_A_RUN = {*_EVERYWHERE, "model", "data", "plan", "embeddings", "sampled", "observed"}
 _FACTS_BY_ROUTE: dict[Route, set[str]] = {
     "recipe": {*_OF_A_RUN, "recipe", "options", "resume", "comparison"},
     "trainer": {*_OF_A_RUN, "trainer", "no_trial"},
@@ -41,17 +42,17 @@ class Check:
     can_be_ignored: bool
     only: tuple[Route, ...]
 
-    @property
+    @cached_property
     def needs(self) -> list[str]:
         return list(inspect.signature(self.function).parameters)
 
-    @property
+    @cached_property
     def requires(self) -> set[str]:
         """A fact whose parameter has a default may be absent."""
         parameters = inspect.signature(self.function).parameters.values()
         return {each.name for each in parameters if each.default is each.empty}
 
-    @property
+    @cached_property
     def routes(self) -> list[Route]:
         possible = (route for route, facts in _FACTS_BY_ROUTE.items() if facts >= self.requires)
         return [route for route in possible if route in self.only or not self.only]

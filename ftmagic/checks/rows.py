@@ -41,9 +41,10 @@ def answers_survive_the_cut(data: Data, model: Model) -> Findings:
     limit, fix = f"the cut at {data.max_length:,} tokens", _longer_limit(data, model)
     in_code = "Raise `max_length`, or pass `max_length=None` to keep every row whole."
     if gone:
+        why = "longer than" if data.kind == "prompts" else "with nothing to learn before"
         yield found(
             "error" if gone.count > data.rows else "warning",
-            f"Left out {counted(gone.count, 'row')} with nothing to learn before {limit}.",
+            f"Left out {counted(gone.count, 'row')} {why} {limit}.",
             fix,
             in_code=in_code,
             evidence=gone,
@@ -59,6 +60,8 @@ def answers_survive_the_cut(data: Data, model: Model) -> Findings:
 @check("stop-token-not-trained")
 def answers_end_on_a_stop_token(data: Data, model: Model, route: Route) -> Findings:
     """Whether each trained answer ends on a token that stops generation."""
+    if data.kind == "prompts":
+        return
     if not data.template.stop_ids:
         yield found("not_checked", "Without a tokenizer, the stop token is not known.")
         return
@@ -84,6 +87,8 @@ def answers_end_on_a_stop_token(data: Data, model: Model, route: Route) -> Findi
 @check("assistant-mask-empty", "recipe")
 def rows_have_answers(data: Data) -> Findings:
     """Whether every row has something to learn."""
+    if data.kind == "prompts":
+        return
     if not (silent := data.having("no_answer")):
         yield found("ok", "Every row has an answer or a text to learn.")
         return
@@ -113,6 +118,8 @@ def rows_have_labels(data: Data) -> Findings:
 @check("empty-answers", "recipe")
 def answers_have_text(data: Data) -> Findings:
     """Whether any answer is empty."""
+    if data.kind == "prompts":
+        return
     if not (empty := data.having("empty_answer")):
         yield found("ok", "No answer is empty.")
         return

@@ -36,7 +36,7 @@ def output_outlives_the_host(host: Host, storage: Storage) -> Findings:
 @check("output-unwritable", "recipe")
 def run_has_room(storage: Storage, model: Model) -> Findings:
     """Whether the output can be written as it will be, and has room."""
-    needed = model.adapter_parameters * 4 * _ADAPTERS_PER_RUN
+    needed = model.trained_parameters * 4 * _ADAPTERS_PER_RUN
     fix = "Set `output` to a folder that has space and that you may write to."
     if storage.refuses:
         yield found("error", f"`{storage.path}` cannot be written to.", fix, key="output")

@@ -8,7 +8,7 @@ from ftmagic.records.events import RunState
 from ftmagic.records.findings import Finding
 from ftmagic.records.wording import counted, duration
 
-_MOST_WITHOUT_GRADIENT = 10
+_MOST_WITHOUT_GRADIENT, _MOST_TIED = 10, 20
 # A scaler starts at 2**16 and halves at each skip, so by then it is far below 1.
 _MOST_SKIPPED = 24
 # Less than this is noise: a share of the best loss, and on top of that an amount.
@@ -18,7 +18,9 @@ _RECENT_STEPS = 50
 
 
 class Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, *, may_idle: bool = False) -> None:
+        """`may_idle` is for GRPO, where completions that tie give no gradient."""
+        self._may_idle = may_idle
         self._without_gradient = self._skipped = 0
 
     def judge(self, step: int, loss: float, gradient_norm: float, scaled: bool) -> Finding | None:
@@ -40,7 +42,7 @@ class Watchdog:
                 f"{step:,}. No scale keeps this model within fp16.",
                 fix="Set `precision: fp32`, or use a GPU with bf16.",
             )
-        if self._without_gradient >= _MOST_WITHOUT_GRADIENT:
+        if self._without_gradient >= _MOST_WITHOUT_GRADIENT and not self._may_idle:
             return Finding(
                 id="gradients-zero",
                 level="error",
@@ -53,23 +55,37 @@ class Watchdog:
 
 
 def notices(state: RunState, now: float) -> list[Finding]:
-    return [each for each in (_rising(state), _stalled(state, now)) if each]
+    return [each for each in (_rising(state), _tied(state), _stalled(state, now)) if each]
 
 
 def _rising(state: RunState) -> Finding | None:
-    if not state.held_out:
+    scores = [(point.loss, point.step) for point in state.held_out if point.loss is not None]
+    if not scores:
         return None
-    best, last = min(state.held_out, key=lambda point: point.loss), state.held_out[-1]
-    if last.loss <= best.loss * (1 + _RISE_SHARE) + _RISE_AMOUNT:
+    (best, best_step), (last, last_step) = min(scores), scores[-1]
+    if last <= best * (1 + _RISE_SHARE) + _RISE_AMOUNT:
         return None
     return Finding(
         id="held-out-loss-rising",
         level="warning",
-        message=f"The held-out loss has risen from {best.loss:.3f} at update {best.step:,} to "
-        f"{last.loss:.3f} at {last.step:,}.",
-        fix=f"The model is learning its rows by heart. Add rows, or try `max_steps: {best.step}`."
-        if best.step
+        message=f"The held-out loss has risen from {best:.3f} at update {best_step:,} to "
+        f"{last:.3f} at {last_step:,}.",
+        fix=f"The model is learning its rows by heart. Add rows, or try `max_steps: {best_step}`."
+        if best_step
         else "Lower `learning_rate`, and check that `eval_data` is like `data`.",
+    )
+
+
+def _tied(state: RunState) -> Finding | None:
+    recent = state.steps[-_MOST_TIED:]
+    if sum(step.metrics.get("tied") == 1 for step in recent) < _MOST_TIED:
+        return None
+    return Finding(
+        id="reward-constant",
+        level="warning",
+        message=f"For {_MOST_TIED} updates or more, the completions of each prompt have all got "
+        "the same reward, so nothing more is being learnt.",
+        fix="If the reward is at its best, stop. Else raise `temperature` under `trainer`.",
     )
 
 

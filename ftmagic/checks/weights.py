@@ -1,6 +1,7 @@
 """Whether a checkpoint can be trained, known before it is downloaded."""
 
 from ftmagic.checks.registry import Findings, check, found
+from ftmagic.planning.decide import decide_quantization
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Model
 
@@ -20,7 +21,7 @@ def weights_can_be_trained(recipe: Recipe, model: Model) -> Findings:
             "Name the 16-bit model that it was made from. It is quantized as it loads.",
             key="model",
         )
-    elif recipe.quantization == "none":
+    elif decide_quantization(recipe) != "4bit":
         fix = "Set `quantization: 4bit`, or name the 16-bit model that it was made from."
         yield found("error", f"`{model.name}` is stored in 4 bits.", fix, key="quantization")
     else:

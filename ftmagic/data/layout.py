@@ -6,15 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ftmagic.data.shapes import MESSAGES, PAIR, PREFERENCE, SHAPES, TEXT, Cells, Row, Shape
+from ftmagic.data.shapes import MESSAGES, PAIR, PREFERENCE, PROMPTS, SHAPES, TEXT, Cells, Row, Shape
 from ftmagic.data.turns import looks_like_turns
 from ftmagic.records.errors import DataError
+from ftmagic.records.facts import MethodName
 from ftmagic.records.wording import code, did_you_mean
 
 # Beside any other column, `text` may as well be the prompt of a labelled set.
 _BOOKKEEPING = re.compile(
     r"(.*_)?id|idx|index|url|source|meta(data)?|title|date|timestamp|lang(uage)?|unnamed:.*|__.*"
 )
+_ROLES: dict[MethodName, str] = {
+    "sft": "`prompt` and `completion`, or `messages`, or `text`",
+    "dpo": "`prompt`, `chosen` and `rejected`",
+    "grpo": "`prompt` or `messages`",
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,11 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def find_layout(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
+def find_layout(
+    names: Sequence[str], asked: Mapping[str, str], method: MethodName = "sft"
+) -> Layout | None:
+    if method == "grpo":
+        return _of_prompts(names, asked)
     return _as_asked(names, asked) if asked else _recognised(names)
 
 
@@ -52,7 +62,11 @@ def clashing(names: Sequence[str], layout: Layout, asked: Mapping[str, str]) -> 
 
 
 def unclear(
-    source: str, where: str, record: Mapping[str, Any], asked: Mapping[str, str]
+    source: str,
+    where: str,
+    record: Mapping[str, Any],
+    asked: Mapping[str, str],
+    method: MethodName = "sft",
 ) -> DataError:
     """Why these columns make no shape, with a `columns:` line to paste."""
     names = list(record)
@@ -63,10 +77,10 @@ def unclear(
             fix = f"{columns} {did_you_mean(name, names)}".rstrip()
             return DataError(f"{source} has no column `{name}` for `{role}`.", fix, id="columns")
     if asked:
-        fix = "Name `prompt` and `completion`, or `messages`, or `text`."
+        fix = f"Name {_ROLES[method]}."
         return DataError(f"{code(asked)} alone cannot make a row of {source}.", fix, id="columns")
     return UnclearColumns(
-        f"It is not clear what to learn from {source}. {columns}", guesses(record)
+        f"It is not clear what to learn from {source}. {columns}", guesses(record, method)
     )
 
 
@@ -115,11 +129,26 @@ def _as_asked(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
     return None
 
 
-def guesses(record: Mapping[str, Any]) -> list[dict[str, str]]:
+def _of_prompts(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
+    named = {role: found for role, name in asked.items() if (found := _match(names, name))}
+    if len(named) < len(asked):
+        return None
+    for shape in sorted(PROMPTS, key=lambda shape: named.keys().isdisjoint(shape.required)):
+        kept = {r: n for r, n in named.items() if r in {*shape.required, *shape.optional}}
+        if (columns := _assign(names, shape.required, kept)).keys() >= shape.required.keys():
+            return Layout(shape, _assign(names, shape.optional, columns))
+    return None
+
+
+def guesses(record: Mapping[str, Any], method: MethodName = "sft") -> list[dict[str, str]]:
+    names = [name for name in record if not _BOOKKEEPING.fullmatch(folded(name))] or list(record)
+    if method == "dpo":
+        return [dict(zip(("prompt", "chosen", "rejected"), [*names, "NAME", "NAME"], strict=False))]
     if turns := [name for name, value in record.items() if looks_like_turns(value)]:
         return [{"messages": turns[0]}]
-    names = [name for name in record if not _BOOKKEEPING.fullmatch(folded(name))] or list(record)
     text = _match(names, "text")
+    if method == "grpo":
+        return [{"prompt": text or names[0]}]
     if len(names) == 1:
         return [{"text": names[0]}]
     prompt = text or names[0]

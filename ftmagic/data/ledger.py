@@ -20,7 +20,9 @@ from ftmagic.records.wording import shortened
 
 Indices = NDArray[np.intp]
 
-_UNUSABLE: set[Fault] = {"rejected", "turn_lost", "no_answer", "cut_away"}
+_UNUSABLE: set[Fault] = {
+    "rejected", "turn_lost", "no_answer", "cut_away", "pair_equal", "pair_equal_cut",
+}  # fmt: skip
 _FIRST_PREVIEWS = 2
 
 
@@ -47,7 +49,8 @@ class Ledger:
 
     def enter(self, row: Row, example: Example) -> bool:
         """Count the row, and say whether it can be trained on."""
-        if not example.trained and not example.faults.keys() & _UNUSABLE:
+        is_silent = "columns" not in row and not all(side.trained for side in example.sides)
+        if is_silent and not example.faults.keys() & _UNUSABLE:
             example.faults["no_answer"] = ""
         for fault, detail in example.faults.items():
             self._counts[fault] += 1
@@ -60,11 +63,11 @@ class Ledger:
         if example.faults.keys() & _UNUSABLE:
             return False
         self.row_numbers.append(len(self.full_lengths) - 1)
-        self.lengths.append(len(example.ids))
-        self.trained.append(example.trained)
+        self.lengths.append(sum(len(side.ids) for side in example.sides))
+        self.trained.append(sum(side.trained for side in example.sides))
         self.digests.append(_digest(row))
         self.from_eval.append("eval" in row)
-        self.token_ids.update(example.ids)
+        self.token_ids.update(*(side.ids for side in example.sides))
         self.longest_answer = max(self.longest_answer, example.longest_answer)
         if len(self._shown) < _FIRST_PREVIEWS:
             self._shown.append((example, row["at"]))
@@ -99,9 +102,14 @@ class Ledger:
     def previews(self) -> list[Preview]:
         """The first rows, and the longest of the others."""
         shown = [*self._shown, *filter(None, [self._longest])]
-        return [preview(example, at, self._tokenizer, self.controls) for example, at in shown]
+        return [
+            preview(side, at + name * bool(example.rejected), self._tokenizer, self.controls)
+            for example, at in shown
+            for side, name in zip(example.sides, (", chosen", ", rejected"), strict=False)
+        ]
 
 
 def _digest(row: Row) -> int:
-    content = json.dumps([row.get("text"), row.get("messages"), row.get("tools")]).encode()
+    answers = [row[side] for side in ("chosen", "rejected") if side in row]
+    content = json.dumps([*map(row.get, ("text", "messages", "tools")), *answers]).encode()
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())

@@ -11,6 +11,7 @@ from ftmagic.data.layout import find_layout, guesses
 from ftmagic.data.sources import open_tables
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
+from ftmagic.records.facts import MethodName
 
 _RECORDS = 20
 
@@ -24,11 +25,11 @@ class Peek:
     guess: dict[str, str]
 
 
-def peek(source: Source, asked: Mapping[str, str]) -> Peek:
+def peek(source: Source, asked: Mapping[str, str], method: MethodName) -> Peek:
     """`asked` only helps to find the header, under a title or on one of several sheets."""
     limited = source.model_copy(update={"limit": min(source.limit or _RECORDS, _RECORDS)})
     try:
-        with closing(_records(limited, asked)) as all_records:
+        with closing(_records(limited, asked, method)) as all_records:
             records = list(islice(all_records, limited.limit))
     except OSError as error:
         cause = f"{source.label} cannot be read: {error.strerror or error}."
@@ -36,13 +37,16 @@ def peek(source: Source, asked: Mapping[str, str]) -> Peek:
     if not records:
         raise DataError(f"{source.label} has no rows.", "Check that it is the right one.")
     names = list(dict.fromkeys(name for record in records for name in record))
-    layout = find_layout(list(records[0]), {})
-    return Peek(names, records, dict(layout.columns) if layout else None, guesses(records[0])[0])
+    layout, guess = find_layout(list(records[0]), {}, method), guesses(records[0], method)[0]
+    guess = {role: name for role, name in guess.items() if name in names}
+    return Peek(names, records, dict(layout.columns) if layout else None, guess)
 
 
-def _records(source: Source, asked: Mapping[str, str]) -> Generator[dict[str, Any], None, None]:
+def _records(
+    source: Source, asked: Mapping[str, str], method: MethodName
+) -> Generator[dict[str, Any], None, None]:
     def all_if_a_shape(names: Sequence[str]) -> list[str]:
-        return list(names) if find_layout(names, asked) else []
+        return list(names) if find_layout(names, asked, method) else []
 
     for table in open_tables(source, all_if_a_shape, None):
         with closing(table.records):

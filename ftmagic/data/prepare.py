@@ -3,6 +3,7 @@
 Rows stream through. What stays in memory is a few numbers for each.
 """
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,15 +19,22 @@ from ftmagic.data.ledger import Indices, Ledger
 from ftmagic.data.preview import histogram
 from ftmagic.data.shapes import Row
 from ftmagic.data.snapshot import all_rows
-from ftmagic.data.tokens import Labeller
+from ftmagic.data.tokens import Example, Labeller
 from ftmagic.recipe.schema import Recipe
-from ftmagic.records.facts import Data
+from ftmagic.records.facts import Data, MethodName, RowKind
 from ftmagic.records.folder import RunFolder
 
 _BATCH_ROWS = 500
 _HELD_OUT_NOTED = 200
 _BATCH_CHARACTERS = 1_000_000
-_SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())})
+_TOKENS = pa.list_(pa.int32())
+_ANSWERS = {"input_ids": _TOKENS, "labels": _TOKENS}
+_COLUMNS = {
+    "answers": _ANSWERS,
+    "pairs": _ANSWERS | {"rejected_ids": _TOKENS, "rejected_labels": _TOKENS},
+    "prompts": _ANSWERS | {"row": pa.large_string()},
+}
+_KINDS: dict[MethodName, RowKind] = {"sft": "answers", "dpo": "pairs", "grpo": "prompts"}
 
 
 @dataclass(frozen=True)
@@ -53,12 +61,13 @@ def prepare(
     chat = ChatFormat(tokenizer, study_template(tokenizer, options, model_stop_ids), recipe.system)
     limit = context if recipe.max_length == "auto" else recipe.max_length
     labeller, ledger = Labeller(chat, recipe.train_on, limit), Ledger(tokenizer)
-    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, _SCHEMA) as writer:
+    schema = pa.schema(_COLUMNS[kind := _KINDS[recipe.method]])
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
         for batch in _batches(all_rows(folder)):
             examples = labeller.label(batch)
-            kept = [e for row, e in zip(batch, examples, strict=True) if ledger.enter(row, e)]
-            columns = {"input_ids": [e.ids for e in kept], "labels": [e.labels for e in kept]}
-            writer.write_batch(pa.RecordBatch.from_pydict(columns, _SCHEMA))
+            entered = zip(batch, examples, strict=True)
+            kept = [_stored(row, each) for row, each in entered if ledger.enter(row, each)]
+            writer.write_batch(pa.RecordBatch.from_pylist(kept, schema))
             progress(len(ledger.full_lengths))
     digests = np.frombuffer(ledger.digests, np.uint64)
     if recipe.eval_sources:
@@ -74,6 +83,7 @@ def prepare(
     longest = int(full_lengths.max())
     facts = Data(
         rows=len(train),
+        kind=kind,
         conversations=ledger.conversations,
         eval_rows=len(held_out),
         eval_reason=reason,
@@ -82,7 +92,7 @@ def prepare(
         trained_tokens=int(np.frombuffer(ledger.trained, np.int32)[train].sum(dtype=np.int64)),
         longest=longest,
         median=int(np.median(full_lengths)),
-        longest_answer=ledger.longest_answer,
+        longest_answer=ledger.longest_answer or recipe.option("max_completion_length") or 0,
         max_length=min(longest, limit or longest)
         if recipe.max_length == "auto"
         else recipe.max_length,
@@ -95,6 +105,13 @@ def prepare(
         previews=ledger.previews(),
     )
     return Prepared(path, lengths, train, held_out, facts)
+
+
+def _stored(row: Row, example: Example) -> dict[str, Any]:
+    stored: dict[str, Any] = {"input_ids": example.ids, "labels": example.labels}
+    if worse := example.rejected:
+        stored |= {"rejected_ids": worse.ids, "rejected_labels": worse.labels}
+    return stored | {"row": json.dumps(row)} if "columns" in row else stored
 
 
 def _template_options(recipe: Recipe, tokenizer: Any, rows: Path) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def preview(example: Example, origin: str, tokenizer: Any, controls: Mapping[int
     if len(pieces) > _PIECES:
         gap = Piece(text="\n[… more turns …]\n", trained=False, special=False)
         pieces = [*pieces[: _PIECES // 2], gap, *pieces[-_PIECES // 2 :]]
-    cut = example.full_length - len(example.ids)
+    cut = example.cut_tokens
     return Preview(origin=origin, tokens=len(example.ids), cut_tokens=cut, pieces=pieces)
 
 

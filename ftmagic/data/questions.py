@@ -43,7 +43,9 @@ def _question(row: Row) -> Question | None:
         middle = text.rfind(" ", 1, len(text) // 2 + 1)
         middle = middle if middle > 0 else len(text) // 2
         return Question(text[:middle], text[middle:])
-    turns = row.get("messages", [])
+    if "columns" in row:
+        return Question(row["messages"], None, row.get("tools"))
+    turns = row.get("messages", []) + row.get("chosen", [])
     answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index]
     if not answers:
         return Question(turns, None, row.get("tools")) if turns else None

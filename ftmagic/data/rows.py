@@ -25,6 +25,7 @@ class SourceRows:
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         self._source, self._hub_endpoint = source, recipe.hub_endpoint
+        self._method = recipe.method
         asked = source.columns or recipe.columns
         self._asked = asked.by_role() if asked else {}
         self._tables: list[Table] = []
@@ -49,13 +50,17 @@ class SourceRows:
             rows=self._count,
             part=f"{len(self._tables):,} files" if len(self._tables) > 1 else self._tables[0].part,
             columns=self._columns,
-            unused_columns=[name for name in self._names if name not in self._columns.values()],
+            unused_columns=[name for name in self._names if name not in self._columns.values()]
+            if self._method != "grpo"
+            else [],
             skipped=sum((table.skipped for table in self._tables), Counter()),
             encodings=sorted({table.encoding for table in self._tables if table.encoding}),
         )
 
     def _used_columns(self, names: Sequence[str]) -> list[str]:
-        layout = find_layout(names, self._asked)
+        layout = find_layout(names, self._asked, self._method)
+        if layout and self._method == "grpo":
+            return list(names)  # the rewards may ask for any
         return list(dict.fromkeys(layout.columns.values())) if layout else []
 
     def _all_rows(self) -> Iterator[tuple[str, Row]]:
@@ -92,7 +97,7 @@ class SourceRows:
         self, record: Mapping[str, Any], first: Layout | None, table: Table, number: int
     ) -> Layout:
         names = list(record)
-        layout = find_layout(names, self._asked)
+        layout = find_layout(names, self._asked, self._method)
         # Conversations of any spelling may share a file; a row that lost its answer may not.
         if first and (layout is None or ("text" in layout.columns) != ("text" in first.columns)):
             wanted = [first.columns[role] for role in first.shape.required]
@@ -101,7 +106,7 @@ class SourceRows:
                 raise BadRow(f"the row has no {code(lacking)}.", fix)
             return Layout(first.shape, {r: n for r, n in first.columns.items() if n in names})
         if layout is None:
-            raise unclear(table.name, f"{table.unit} {number}", record, self._asked)
+            raise unclear(table.name, f"{table.unit} {number}", record, self._asked, self._method)
         if twins := clashing(names, layout, self._asked):
             raise DataError(
                 f"{table.name} has more than one column named `{twins[0]}`.",

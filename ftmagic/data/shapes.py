@@ -1,7 +1,8 @@
 """The shapes that rows come in, and the one shape that they all become.
 
 A row is `{"messages": [...]}` with `tools` where it has any, or `{"text": ...}`. A preference
-pair is a conversation with `chosen` and `rejected` turns beside it.
+pair is a conversation with `chosen` and `rejected` turns beside it. A prompt for GRPO is one with
+its record's `columns`.
 """
 
 import json
@@ -106,6 +107,20 @@ def _from_preference(cells: Cells) -> Row:
     return row | {"chosen": chosen[shared:], "rejected": rejected[shared:]}
 
 
+def _from_prompt(cells: Cells) -> Row:
+    turns = _prompt(cells)
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    if not turns:
+        raise BadRow("the row has no prompt.", "Give it a turn of the user's, or remove it.")
+    columns = {
+        name: None if isinstance(value, Unreadable) else plain(value)
+        for name, value in cells.record.items()
+    }
+    is_text = "prompt" in cells.columns and not looks_like_turns(plain(cells.get("prompt")))
+    return _conversation(cells, turns) | {"columns": columns, "is_text": is_text}
+
+
 def _from_text(cells: Cells) -> Row:
     return {"text": cells.text("text")}
 
@@ -129,6 +144,15 @@ PAIR = Shape(
     _from_pair,
 )
 TEXT = Shape("plain text", {"text": ("text",)}, {}, _from_text)
+PROMPTS = (
+    Shape(
+        "prompts",
+        {"prompt": ("prompt", "instruction", "question", "query", "problem", "input")},
+        _BEFORE,
+        _from_prompt,
+    ),
+    Shape("prompts", {"messages": _CONVERSATIONS}, _AROUND, _from_prompt),
+)
 
 # The first that fits is taken.
 SHAPES = (

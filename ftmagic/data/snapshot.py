@@ -11,7 +11,6 @@ from ftmagic.data.rows import SourceRows
 from ftmagic.data.shapes import Row
 from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG
 from ftmagic.recipe.schema import Recipe
-from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 from ftmagic.records.facts import SourceSummary
 from ftmagic.records.folder import RunFolder
@@ -34,8 +33,8 @@ def write_snapshot(
             for source in sources:
                 rows = SourceRows(source, recipe)
                 for place, row in rows:
-                    if "chosen" in row:
-                        raise _needs_one_answer(source, rows.summary().columns)
+                    if ("chosen" in row) != (recipe.method == "dpo"):
+                        raise _of_another_method(place, recipe, rows.summary())
                     line = encoded(row | {"at": place}, place)
                     file.write(line)
                     digest.update(line[: line.rindex(b',"at":"')])
@@ -72,12 +71,20 @@ def encoded(row: Row, place: str) -> bytes:
         ) from None
 
 
-def _needs_one_answer(source: Source, columns: dict[str, str]) -> DataError:
+def _of_another_method(place: str, recipe: Recipe, source: SourceSummary) -> DataError:
+    if recipe.method == "dpo":
+        roles = {"prompt": "NAME", "chosen": "NAME", "rejected": "NAME"}
+        return DataError(
+            f"{place} has no better and worse answer, which `method: dpo` learns from.",
+            f"Name their columns with `{columns_line(roles)}`, or remove `method`.",
+            id="columns",
+        )
+    columns = source.columns
     prompt = columns.get("messages") or columns.get("prompt")
     chosen = columns["chosen"]
     roles = {"prompt": prompt, "completion": chosen} if prompt else {"messages": chosen}
     return DataError(
-        f"{source.label} holds preference pairs, and `method: sft` takes one answer a row.",
-        f"To train on the chosen answers, add `{columns_line(roles)}`.",
+        f"{source.name} holds preference pairs, and `method: sft` takes one answer a row.",
+        f"Add `method: dpo`. Or, to train on the chosen answers, add `{columns_line(roles)}`.",
         id="columns",
     )

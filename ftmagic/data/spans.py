@@ -41,7 +41,11 @@ class Renderer:
         with_system = self._chat.with_system(row["messages"])
         messages = self._chat.folded(with_system)
         try:
-            rendered = self._conversation(messages, row.get("tools"))
+            rendered = (
+                Rendered(self._chat.render(messages, row.get("tools"), prompt=True))
+                if "columns" in row
+                else self._conversation(messages, row.get("tools"))
+            )
         except TemplateRejects as error:
             return Rendered(faults={"rejected": str(error)})
         if len(messages) < len(with_system):

@@ -10,6 +10,7 @@ from ftmagic.data.spans import Rendered, Renderer
 from ftmagic.records.facts import Fault
 
 NO_LOSS = -100
+_SIDES = ("chosen", "rejected")
 
 
 @dataclass
@@ -20,6 +21,13 @@ class Example:
     longest_answer: int
     is_chat: bool
     faults: dict[Fault, str]
+    cut_tokens: int = 0
+    rejected: "Example | None" = None
+    """In a pair, the same prompt with the worse answer."""
+
+    @property
+    def sides(self) -> list["Example"]:
+        return [self, self.rejected] if self.rejected else [self]
 
     @property
     def trained(self) -> int:
@@ -36,6 +44,9 @@ class Labeller:
         self._opening = opening_ids(chat.tokenizer)
 
     def label(self, rows: Sequence[Row]) -> list[Example]:
+        if rows and "chosen" in rows[0]:
+            better, worse = (self.label([_with(row, side) for row in rows]) for side in _SIDES)
+            return list(map(_paired, rows, better, worse))
         rendered = [self._renderer.render(row) for row in rows]
         # A template writes its own BOS. Letting the tokenizer add one too gives two.
         encoded = self._tokenizer(
@@ -93,13 +104,28 @@ class Labeller:
             offsets[index : index + 1] = [(begin, start)] * len(left) + [(start, end)] * len(right)
 
     def _cut(self, example: Example, length: int) -> None:
-        had_labels = example.trained
+        example.cut_tokens = len(example.ids) - length
         next_label = example.labels[length]
         example.ids, example.labels = example.ids[:length], example.labels[:length]
-        if had_labels and not example.trained:
+        if not example.trained and not example.faults.keys() & {"no_answer", "turn_lost"}:
             example.faults["cut_away"] = ""
-        elif had_labels:
+        elif example.trained:
             example.faults["cut"] = ""
             last_label = example.labels[-1]
             if NO_LOSS not in (last_label, next_label) and last_label not in self._stop_ids:
                 example.faults["no_stop"] = ""
+
+
+def _with(pair: Row, side: str) -> Row:
+    """Earlier answers are part of the prompt, and the same on both sides."""
+    prompt = [turn | {"weight": 0} for turn in pair["messages"]]
+    return {"messages": prompt + pair[side], "tools": pair.get("tools")}
+
+
+def _paired(row: Row, chosen: Example, rejected: Example) -> Example:
+    chosen.rejected, chosen.faults = rejected, rejected.faults | chosen.faults
+    if chosen.ids == rejected.ids and chosen.trained:
+        is_cut = "cut" in chosen.faults and row["chosen"] != row["rejected"]
+        chosen.faults = {"pair_equal_cut" if is_cut else "pair_equal": ""}
+    chosen.full_length = max(chosen.full_length, rejected.full_length)
+    return chosen

@@ -4,11 +4,13 @@ import json
 
 import yaml
 
+from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe, as_yaml
 from ftmagic.records.events import RunState
 from ftmagic.records.folder import Manifest
 from ftmagic.records.wording import counted
 
+_STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": "unquantized"}
 _LOADING = {
     "adapter": "Load the base as it was trained ({base}), then "
     "`PeftModel.from_pretrained(base, PATH)`. A base that is stored otherwise is another model, "
@@ -25,20 +27,23 @@ def model_card(format: str, recipe: Recipe, state: RunState, manifest: Manifest)
     assert facts and facts.model and facts.plan and facts.data  # noqa: PT018
     header = {"library_name": "peft" if format == "adapter" else "transformers"}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
-    stored = "NF4 with double quantization" if facts.plan.quantization == "4bit" else "unquantized"
+    stored, how = _STORED[facts.plan.quantization], "with LoRA" if recipe.adapters else "in full"
+    loading = _LOADING[format] if recipe.adapters else _LOADING[format].partition(" The ")[0]
     done, losses = state.adapter_step, state.held_out_change
     versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
     commit = f" at `{facts.model.commit}`" if facts.model.commit else ""
     lines = [
         f"---\n{yaml.safe_dump(header | {'pipeline_tag': 'text-generation'})}---",
         f"# {state.name}",
-        f"`{recipe.model}`{commit}, tuned with "
-        f"LoRA on {counted(facts.data.rows, 'row')} for {done:,} of "
+        f"`{recipe.model}`{commit}, tuned {how}, by "
+        f"{METHODS[recipe.method].title} on {counted(facts.data.rows, 'row')} for {done:,} of "
         f"{counted(facts.plan.updates, 'update')}. The base's licence applies.",
         f"It continues the run `{manifest.start.run}`." if manifest.start else "",
-        f"The held-out loss went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses else "",
+        f"The held-out {state.score} went from {losses[0]:.3f} to {losses[-1]:.3f}."
+        if losses
+        else "",
         "## Use",
-        _LOADING[format].format(base=f"{stored}, computing in {facts.plan.precision}"),
+        loading.format(base=f"{stored}, computing in {facts.plan.precision}"),
         "The tokenizer has the chat template, and `generation_config.json` the stop tokens.",
         f"It was trained behind this system prompt:\n\n{_block(recipe.system)}"
         if recipe.system

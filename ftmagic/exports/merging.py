@@ -18,14 +18,11 @@ from ftmagic.training.libraries import import_bitsandbytes
 def merged_copy(tuned: Any, dtype: torch.dtype) -> Any:
     """A plain model on the CPU, built a layer at a time. `tuned` is taken apart."""
     bitsandbytes, base = import_bitsandbytes(), tuned.get_base_model()
-    folded = {}
+    quantized, folded = (bitsandbytes.nn.Linear4bit, bitsandbytes.nn.Linear8bitLt), {}
     for name, module in list(base.named_modules()):
         layer = module.get_base_layer() if hasattr(module, "get_base_layer") else module
-        if isinstance(layer, bitsandbytes.nn.Linear4bit) and not name.endswith(".base_layer"):
-            weight = layer.weight
-            weight = bitsandbytes.functional.dequantize_4bit(
-                weight.data, weight.quant_state
-            ).float()
+        if isinstance(layer, quantized) and not name.endswith(".base_layer"):
+            weight = _dequantized(layer, bitsandbytes.functional).float()
             if layer is not module:
                 weight += module.get_delta_weight("default")
                 base.set_submodule(name, layer)
@@ -42,7 +39,6 @@ def merged_copy(tuned: Any, dtype: torch.dtype) -> Any:
     for name in ("quantization_config", "_pre_quantization_dtype"):
         vars(config).pop(name, None)
     config.dtype = dtype
-    config.get_text_config().use_cache = True
     with init_empty_weights():
         plain = type(base)(config)
     tensors = dict(base.named_parameters(remove_duplicate=False))
@@ -59,3 +55,12 @@ def merged_copy(tuned: Any, dtype: torch.dtype) -> Any:
     plain.load_state_dict(state, assign=True)
     plain.tie_weights()
     return plain
+
+
+def _dequantized(layer: Any, functional: Any) -> Any:
+    weight = layer.weight
+    if hasattr(weight, "quant_state"):
+        return functional.dequantize_4bit(weight.data, weight.quant_state)
+    # The first pass through an 8-bit layer moves its scales from the weight to its state.
+    scales = layer.state.SCB if weight.SCB is None else weight.SCB
+    return functional.int8_vectorwise_dequant(weight.data, scales)

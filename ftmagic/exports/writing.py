@@ -72,8 +72,8 @@ def write_export(
     questions = [each for each in asked if tuned.can_answer(each.prompt, each.tools)]
     subject = dataclasses.replace(subject, questions=questions or [Question("Hello")])
     expected = _behaviour(tuned, subject.questions)
-    with tuned.model.disable_adapter():
-        effect = _distance(expected.logits, _logits(tuned, subject.questions))
+    with tuned.untuned() as base:
+        effect = _distance(expected.logits, _logits(base, subject.questions))
     release()  # merging takes the model apart, and two of them may not fit
     with without_progress_bars():
         if format == "adapter":
@@ -117,7 +117,11 @@ def _refuse_without_memory(facts: Facts) -> None:
 
 
 def _write_merged(tuned: Tuned, subject: Subject, folder: Path) -> None:
-    plain = merged_copy(tuned.model, DTYPES[_saved_precision(subject.facts)])
+    dtype = DTYPES[_saved_precision(subject.facts)]
+    plain = (
+        merged_copy(tuned.model, dtype) if subject.recipe.adapters else tuned.model.to("cpu", dtype)
+    )
+    plain.config.get_text_config().use_cache = True
     plain.generation_config = greedy_config(tuned.tokenizer, tuned.data.template)
     plain.save_pretrained(folder)
     tuned.tokenizer.save_pretrained(folder)

@@ -8,8 +8,8 @@ from ftmagic.data.tokens import NO_LOSS
 from ftmagic.planning.footprint import head_slice_tokens
 
 
-def summed_loss(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-    """`model` is the causal model under the adapters. Its head must be frozen."""
+def token_losses(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    """One for each label. `model` is the causal model under the adapters, with a frozen head."""
     inputs = dict(inputs)
     if (targets := inputs.pop("shift_labels", None)) is None:
         targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)
@@ -29,23 +29,23 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: torch.Tensor, targets: torch.Tensor, head: Any, cap: float | None
     ) -> torch.Tensor:
         gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        total = hidden.new_zeros((), dtype=torch.float32)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         step = head_slice_tokens(len(head.weight), hidden.device.type)
         for start in range(0, len(hidden), step):
             part = slice(start, start + step)
             out = None if gradient is None else gradient[part]
-            total += _slice_loss(hidden[part], targets[part, None], head, cap, out)
+            losses[part] = _slice_losses(hidden[part], targets[part, None], head, cap, out)
         ctx.save_for_backward(gradient)
-        return total
+        return losses
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # In fp32, since a loss scaler's factor may be beyond fp16.
         (gradient,) = ctx.saved_tensors
-        return (gradient.float() * upstream).to(gradient.dtype), None, None, None
+        return (gradient.float() * upstream[:, None]).to(gradient.dtype), None, None, None
 
 
-def _slice_loss(
+def _slice_losses(
     hidden: torch.Tensor,
     targets: torch.Tensor,
     head: Any,
@@ -64,4 +64,4 @@ def _slice_loss(
         errors = odds.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
         errors = errors if slope is None else errors.mul_(slope)
         torch.mm(errors.to(hidden.dtype), head.weight, out=gradient)
-    return (total.log() - chosen).sum()
+    return (total.log() - chosen)[:, 0]

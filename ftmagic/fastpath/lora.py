@@ -21,10 +21,18 @@ def fusable_layers(model: torch.nn.Module) -> Iterator[Any]:
 def fused_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     kind = x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
-    flat = x.reshape(-1, x.shape[-1]).to(dtype)
-    result: torch.Tensor = _Adapted.apply(flat, down, up, layer.base_layer, layer.scaling[_ADAPTER])
+    flat, (name, *_) = x.reshape(-1, x.shape[-1]).to(dtype), layer.active_adapters
+    # A reference's pass switches the adapter off, or to a frozen one.
+    if layer.disable_adapters:
+        return _frozen_product(layer.base_layer, flat).view(*x.shape[:-1], -1)
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    result: torch.Tensor = _Adapted.apply(flat, down, up, layer.base_layer, layer.scaling[name])
     return result.view(*x.shape[:-1], -1)
+
+
+def _frozen_product(base: Any, x: torch.Tensor) -> torch.Tensor:
+    bias = None if base.bias is None else base.bias.to(x.dtype)
+    return torch.nn.functional.linear(x, _weight_of(base, x.dtype), bias)
 
 
 def _weight_of(base: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -42,8 +50,7 @@ class _Adapted(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, base: Any, scale: float
     ) -> torch.Tensor:
-        bias = None if base.bias is None else base.bias.to(x.dtype)
-        result = torch.nn.functional.linear(x, _weight_of(base, x.dtype), bias)
+        result = _frozen_product(base, x)
         narrow = torch.mm(x, down.to(x.dtype).t()).mul_(scale)
         ctx.save_for_backward(x, narrow, down, up)
         ctx.base, ctx.scale = base, scale

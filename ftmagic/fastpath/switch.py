@@ -10,13 +10,11 @@ from ftmagic.records.costs import Technique
 
 
 def use_techniques(model: Any, techniques: Collection[Technique]) -> None:
-    """`model` has adapters. The other two techniques lie in how it is called."""
+    """`model` is the one under any adapters. The other two techniques lie in how it is called."""
     for layer in fusable_layers(model):
         vars(layer).pop("forward", None)
         if "fused_lora" in techniques:
             layer.forward = partial(fused_forward, layer)
-    base = model.get_base_model()
-    if ("packing" in techniques) != (
-        base.config.get_text_config()._attn_implementation == ATTENTION
-    ):
-        base.set_attn_implementation(ATTENTION if "packing" in techniques else "sdpa")
+    is_packed = model.config.get_text_config()._attn_implementation == ATTENTION
+    if ("packing" in techniques) != is_packed:
+        model.set_attn_implementation(ATTENTION if "packing" in techniques else "sdpa")

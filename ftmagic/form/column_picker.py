@@ -21,21 +21,29 @@ from ftmagic.views.html import snippet
 from ftmagic.views.table import Table
 from ftmagic.views.widgets import show_if
 
-_PAIR = ("prompt", "completion")
-_SHAPES = {
-    "a prompt and its answer": _PAIR,
-    "a conversation": ("messages",),
-    "plain text": ("text",),
+_SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
+    "sft": {
+        "a prompt and its answer": ("prompt", "completion"),
+        "a conversation": ("messages",),
+        "plain text": ("text",),
+    },
+    "dpo": {
+        "a prompt and two answers": ("prompt", "chosen", "rejected"),
+        "a conversation and two answers": ("messages", "chosen", "rejected"),
+    },
+    "grpo": {"a prompt": ("prompt",), "a conversation": ("messages",)},
 }
 _LABELS = {"prompt": "Prompt", "completion": "Answer", "messages": "Messages", "text": "Text"}
+_LABELS |= {"chosen": "Better", "rejected": "Worse"}
 _ROWS_SHOWN, _COLUMNS_SHOWN, _LONGEST_CELL = 3, 5, 90
 
 
 class ColumnPicker:
     def __init__(self, draft: Draft, editor: Editor) -> None:
         self._draft, self._is_as_opened = draft, bool(draft.get("data.source"))
+        self._guessed_dpo = False
         self.look: Errand[Peek] = Errand(editor)
-        self._shape = widgets.Dropdown(description="Each row is", options=_SHAPES)
+        self._shape = widgets.Dropdown(description="Each row is", options=_SHAPES["sft"])
         self._pickers = {role: widgets.Dropdown(description=text) for role, text in _LABELS.items()}
         self._sample = widgets.HTML().add_class("ftm-indented")
         self.row = Row(*self._pickers.values())
@@ -48,8 +56,9 @@ class ColumnPicker:
         if source := self._source():
             asked, rows = self._asked(), source.source
             is_named = isinstance(self._draft.get("data.source"), Variable)  # and so may be rebound
-            question = repr(source.model_dump(exclude={"columns"})), id(rows) * is_named
-            self.look.ask(question, lambda: peek(source, asked), self._guess)
+            method = self._draft.method
+            question = repr(source.model_dump(exclude={"columns"})), id(rows) * is_named, method
+            self.look.ask(question, lambda: peek(source, asked, method), self._guess)
         else:
             self.look.forget()
         seen = self.look.answer
@@ -59,10 +68,11 @@ class ColumnPicker:
         if not seen:
             self._sample.value = snippet("quiet", "Reading the first rows…")
             return
-        roles = self._roles(seen)
-        self._shape.value = shape = next(
-            (each for each in reversed(_SHAPES.values()) if each[0] in roles), _PAIR
-        )
+        roles, shapes = self._roles(seen), _SHAPES[self._draft.method]
+        if tuple(self._shape.options) != tuple(shapes):
+            self._shape.options = shapes
+        usual, *others = shapes.values()
+        self._shape.value = shape = next((each for each in others[::-1] if each[0] in roles), usual)
         for role, picker in self._pickers.items():
             show_if(picker, role in shape)
             if picker.options != tuple(seen.names):
@@ -89,7 +99,11 @@ class ColumnPicker:
         return None if is_on_hub and self._draft.get("hub_endpoint") else source
 
     def _roles(self, seen: Peek) -> dict[str, str]:
-        return dict(self._asked() or seen.recognised or {})
+        roles = self._asked() or seen.recognised or {}
+        has_sides = self._draft.method == "dpo"
+        return {
+            r: name for r, name in roles.items() if has_sides or r not in ("chosen", "rejected")
+        }
 
     def _asked(self) -> dict[str, str]:
         asked = self._draft.get(self._draft.columns_path)
@@ -105,6 +119,12 @@ class ColumnPicker:
     def _guess(self, seen: Peek) -> None:
         """What was chosen before stays, if this source has those columns."""
         was_opened, self._is_as_opened = self._is_as_opened, False
+        method, are_pairs = self._draft.get("method"), "chosen" in (seen.recognised or ())
+        if not self._asked() and (method is None or (method == "dpo" and self._guessed_dpo)):
+            self._guessed_dpo = are_pairs
+            self._draft.set("method", "dpo" if are_pairs else None)
+            if method and not are_pairs:
+                return  # it is looked at again, as rows of answers
         if not self._asked() or (self._lacking(seen) and not was_opened):
             self._store(seen, seen.recognised or seen.guess)
 

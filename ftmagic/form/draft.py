@@ -10,12 +10,14 @@ from typing import Any
 
 from ftmagic.api.report import Report
 from ftmagic.api.run import Run
+from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.mistakes import mistake
 from ftmagic.recipe.parser import FREE_FORM, VARIABLE
 from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.recipe.sources import Section, Source
 from ftmagic.recipe.writing import Variable, read_values, write_value, write_values
 from ftmagic.records.errors import RecipeError
+from ftmagic.records.facts import MethodName
 from ftmagic.records.findings import Finding
 
 NAME = "name"
@@ -38,6 +40,10 @@ class Draft:
     @property
     def name(self) -> str:
         return str(self.get(NAME) or "run")
+
+    @property
+    def method(self) -> MethodName:
+        return next((name for name in METHODS if name == self.text("method").lower()), "sft")
 
     def get(self, path: str) -> Any:
         value: Any = self._values
@@ -67,6 +73,8 @@ class Draft:
     def type_in(self, path: str, text: str, *, is_prose: bool = False) -> None:
         """Take what was typed as the cell would, except that prose needs no quotes."""
         bare = text.strip()
+        if path == "rewards" and bare and not bare.startswith("["):
+            bare = f"[{bare}]"
         if variable := VARIABLE.fullmatch(bare):
             self.set(path, Variable(variable[1]))
         elif bare and not is_prose and (bare[0] in "[{" or path in FREE_FORM):

@@ -11,15 +11,16 @@ from pydantic.fields import FieldInfo
 from ftmagic.form.draft import Draft
 from ftmagic.form.editor import Editor
 from ftmagic.recipe.mistakes import key_of
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.findings import Finding
 from ftmagic.views.html import snippet
 
-FIRST = ("system", "epochs", "learning_rate")
+FIRST = ("system", "rewards", "epochs", "learning_rate")
 """What matters most. Every other key is folded away."""
 
+_SECTIONS: dict[str, type[BaseModel]] = {"data": Source, "lora": Lora}
 _SPELLINGS = {"Lora": "LoRA", "Eval data": "Held-out data", "System": "System prompt"}
 
 
@@ -77,13 +78,13 @@ class Field(Row):
 
 
 def schema_fields() -> Iterator[tuple[str, FieldInfo]]:
-    """Every key by its path, but for `model` and the source, which have pickers of their own."""
+    """Every key by its path, but for `model`, `method` and the source, which have pickers."""
     for name, field in Recipe.model_fields.items():
-        section = Source if name == "data" else field.annotation
-        if isinstance(section, type) and issubclass(section, BaseModel):
+        section = _SECTIONS.get(name)
+        if section:
             inner = section.model_fields.items()
             yield from ((f"{name}.{k}", f) for k, f in inner if k not in ("source", "columns"))
-        elif name != "model" and len(key_of(field).choices) != 1:
+        elif name not in ("model", "method"):
             yield name, field
 
 

@@ -12,6 +12,7 @@ from ftmagic.form.draft import NAME, Draft
 from ftmagic.form.editor import Editor
 from ftmagic.form.fields import FIRST, Field, Row, schema_fields
 from ftmagic.form.folded import Folded
+from ftmagic.form.method_picker import MethodPicker
 from ftmagic.form.model_picker import ModelPicker
 from ftmagic.form.source_picker import SOURCE, SourcePicker
 from ftmagic.form.token_preview import TokenPreview
@@ -35,6 +36,7 @@ class Form:
         self._columns = ColumnPicker(draft, editor)
         self._source = SourcePicker(draft, editor, self._columns.look.forget)
         self._model = ModelPicker(draft, editor, survey_host())
+        self._method = MethodPicker(draft, editor)
         self._preview = TokenPreview(draft, editor)
         self._fields = {path: Field(path, each, draft, editor) for path, each in schema_fields()}
         self._more = Folded([f for path, f in self._fields.items() if path not in FIRST], draft)
@@ -45,6 +47,8 @@ class Form:
             **self._fields,
             "data": self._source.row,
             "model": self._model.row,
+            "method": self._method.row,
+            "lora": self._method.extent_row,
             NAME: Row(name, help="The variable that gets the run."),
             "": Row(),
         }
@@ -65,13 +69,14 @@ class Form:
             [
                 heading(1, "Data"),
                 *(row.box for row in self._source.rows),
+                self._method.row.box,
                 self._columns.box,
                 heading(2, "Model"),
                 self._model.row.box,
                 *(self._fields[path].box for path in FIRST[:1]),
                 self._preview.box,
                 heading(3, "Training"),
-                *(self._rows[path].box for path in (*FIRST[1:], NAME)),
+                *(self._rows[path].box for path in (*FIRST[1:], "lora", NAME)),
                 self._actions.card_row.box,
                 self._more.box,
                 self._rows[""].box,
@@ -84,6 +89,10 @@ class Form:
     def _refresh(self) -> None:
         self._source.refresh()
         self._columns.refresh()
+        self._method.refresh()
+        show_if(
+            self._fields["rewards"].box, self.draft.method == "grpo" or self.draft.get("rewards")
+        )
         self._model.refresh()
         for field in self._fields.values():
             field.refresh()

@@ -21,6 +21,7 @@ from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import numbered
 from ftmagic.runs.identity import fingerprint
 from ftmagic.runs.index import find_run
+from ftmagic.runs.rewards import pack_rewards
 from ftmagic.runs.watch import Watch
 
 # A run's own copy of its rows has a column `at`, beside which `text` would be unclear.
@@ -71,6 +72,9 @@ def _values_of(recipe: Recipe, variables: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(source.source, str):
                 name = names.get(id(source.source))
                 written["source"] = Variable(name) if name else None  # which the form asks for
+    if recipe.rewards:
+        labels = (each.label for each in recipe.rewards)
+        values["rewards"] = [Variable(each[1:]) if each[0] == "$" else each for each in labels]
     return values
 
 
@@ -104,6 +108,7 @@ def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
         sources = (each.source for each in (*recipe.data, *recipe.eval_sources))
         if all(not isinstance(each, str) or source_kind(each) == "files" for each in sources):
             digest = write_snapshot(recipe, RunFolder(Path(local)), lambda rows: None)[1]
+            digest += pack_rewards(recipe).digest if all(r.function for r in recipe.rewards) else ""
             stored = join_keys(watch.manifest.experiment, watch.request.execution)
             return fingerprint(stored, digest, watch.manifest.start) == watch.manifest.fingerprint
     return False

@@ -13,7 +13,7 @@ from ftmagic.runs.previews import PREVIEWER, TOKEN_KEYS
 from ftmagic.views.html import snippet
 from ftmagic.views.widgets import show_if
 
-_KEYS = (*sorted(TOKEN_KEYS), "data", "columns")
+_KEYS = (*sorted(TOKEN_KEYS), "data", "columns", "rewards", "batch_size", "trainer")
 
 
 class TokenPreview:

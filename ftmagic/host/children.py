@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 from ftmagic.host.runtime import detect_runtime, read_signals
-from ftmagic.host.variables import single_process
+from ftmagic.host.variables import single_process, without_launcher
 
 
-def child_environment(hub_endpoint: str | None) -> dict[str, str]:
+def child_environment(hub_endpoint: str | None, *, all_gpus: bool = False) -> dict[str, str]:
     """Launcher variables are hidden. Tokens, the Hub's address and `sys.path` are handed on."""
-    environ = single_process(os.environ)
+    environ = (without_launcher if all_gpus else single_process)(os.environ)
     # What `%pip` and `sys.path.append` have added exists only in this process.
     environ["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     environ |= {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

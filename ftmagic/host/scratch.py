@@ -21,6 +21,15 @@ def log_in(scratch: Path) -> Path:
     return scratch / "worker.log"
 
 
+def rewards_in(scratch: Path) -> Path:
+    """Never in the run folder: a function may carry a key, and a pickle is code."""
+    return scratch / "rewards.pickle"
+
+
+def rank_scratch(scratch: Path, rank: int) -> Path:
+    return scratch / f"{_PREFIX}{rank}"
+
+
 def put_away(scratch: Path, kept_log: Path) -> str:
     """Keep the end of the log, which is returned, and remove the rest. Anyone may be first."""
     if not scratch.name.startswith(_PREFIX):  # the name comes from a file in the run folder

@@ -21,8 +21,8 @@ _LIBRARIES = (
     "ftmagic", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets",
     "ipython",
 )  # fmt: skip
-# Listed only where they are installed, since each can break the ones above.
-_NEIGHBOURS = ("torchao", "torchvision")
+# Listed only where they are installed, since each can break the ones above or is seldom needed.
+_NEIGHBOURS = ("torchao", "torchvision", "deepspeed", "vllm")
 
 
 def survey_host() -> Host:

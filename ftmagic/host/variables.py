@@ -69,11 +69,14 @@ def visible_gpus(environ: Mapping[str, str]) -> list[str] | None:
     return entries[:end]
 
 
+def without_launcher(environ: Mapping[str, str]) -> dict[str, str]:
+    stray = launcher_variables(environ)
+    return {name: value for name, value in environ.items() if name not in stray}
+
+
 def single_process(environ: Mapping[str, str]) -> dict[str, str]:
     """A copy in which a trainer sees no launcher, and one GPU at most."""
-    stray = launcher_variables(environ)
-    cleaned = {name: value for name, value in environ.items() if name not in stray}
-    visible = visible_gpus(environ)
+    cleaned, visible = without_launcher(environ), visible_gpus(environ)
     cleaned["CUDA_VISIBLE_DEVICES"] = "0" if visible is None else "".join(visible[:1])
     return cleaned
 

@@ -28,6 +28,8 @@ class Row:
     """Without padding. Empty where the model reads no tokens."""
     labels: list[int] | None
     """None unless there is one for each token."""
+    is_like_its_rejected: bool | None = None
+    """For the chosen side of a pair."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,9 @@ def _row(index: int, batch: Any) -> Row:
     if ids is None or ids.dim() != 2:
         return Row(index, [], None)
     is_real = mask[0].bool() if mask is not None and mask.shape == ids.shape else slice(None)
+    if "completion_mask" in batch and len(ids) == 2:
+        labels = ids.masked_fill(batch["completion_mask"] == 0, NO_LOSS)[0][is_real].tolist()
+        return Row(index, ids[0][is_real].tolist(), labels, torch.equal(*ids))
     if labels is None or labels.shape != ids.shape:
         return Row(index, ids[0][is_real].tolist(), None)
     return Row(index, ids[0][is_real].tolist(), labels[0][is_real].tolist())

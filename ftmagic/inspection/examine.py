@@ -4,19 +4,21 @@ import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ftmagic.checks.registry import crashes, run_checks
 from ftmagic.diagnosis.last_error import load_of
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import host_memory
-from ftmagic.inspection.batches import NoBatches, Sample, sample_rows
+from ftmagic.inspection.batches import NoBatches, sample_rows
 from ftmagic.inspection.labels import describe_rows
 from ftmagic.inspection.model import read_model, read_plan, writes_text
+from ftmagic.inspection.sampling import sample_groups, take_batches_as_scored
 from ftmagic.inspection.trainer import read_trainer
 from ftmagic.planning.own_settings import describe_own_settings
-from ftmagic.records.events import Event, Preflight, Stage
+from ftmagic.records.events import Event, Preflight, Stage, StageName
 from ftmagic.records.facts import Embeddings, Facts
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import NoTrial
@@ -28,6 +30,8 @@ from ftmagic.training.stand_in import standing_in
 from ftmagic.training.trial import STEPS, run_trial
 
 _NOT_RUN = "The trial step was not run."
+
+T = TypeVar("T")
 
 
 def examine(
@@ -54,7 +58,10 @@ def examine(
         learn(no_trial=NoTrial(reason=f"{_NOT_RUN} It would crash."))
         return
 
-    sample, no_trial = _sample(trainer, tell)
+    is_grpo = own.method == "grpo"
+    sample, no_trial = (None, None) if is_grpo else _look(trainer, tell, "collating", sample_rows)
+    if sample and not sample.rows:
+        sample, no_trial = None, NoTrial(reason=f"{_NOT_RUN} It has no rows.")
     plan = read_plan(trainer, own, model, device, sample and sample.heaviest)
     data = describe_rows(trainer, sample) if sample and writes_text(trainer.model) else None
     can_go_on = learn(
@@ -69,7 +76,15 @@ def examine(
         no_trial = NoTrial(reason=f"{_NOT_RUN} What {sharded_by} does to a model cannot be undone.")
     elif plan.memory.by_component["trained"] > host_memory()[1] / 2:
         no_trial = NoTrial(reason=f"{_NOT_RUN} The host cannot hold a copy of the trained weights.")
-    if no_trial or not sample:
+    batch = sample and sample.heaviest
+    if is_grpo and not no_trial:
+        groups, no_trial = _look(trainer, tell, "sampling", sample_groups)
+        if groups:
+            sampled, batch = groups
+            learn(sampled=sampled)
+            if sampled.tied_groups == sampled.groups:
+                no_trial = NoTrial(reason=f"{_NOT_RUN} No completion stood out to learn from.")
+    if no_trial:
         learn(no_trial=no_trial)
         return
 
@@ -79,7 +94,11 @@ def examine(
     try:
         with _quiet():
             observed = run_trial(
-                trainer, sample.heaviest, lambda n, of: tell(Stage(name="trial", done=n, total=of))
+                trainer,
+                batch,
+                lambda n, of: tell(Stage(name="trial", done=n, total=of)),
+                adapt=take_batches_as_scored if is_grpo else lambda stand_in: None,
+                evaluate=partial(_loss_in_eval_mode, batch) if own.method == "dpo" else None,
             )
     except Exception as error:
         failure = explain_failure(error, in_recipe=False, load=load_of(trainer))
@@ -88,18 +107,24 @@ def examine(
         learn(observed=observed)
 
 
-def _sample(trainer: Any, tell: Callable[[Event], None]) -> tuple[Sample | None, NoTrial | None]:
+def _look(
+    trainer: Any,
+    tell: Callable[[Event], None],
+    stage: StageName,
+    look: Callable[[Any, Callable[[int, int], None]], T],
+) -> tuple[T | None, NoTrial | None]:
     try:
         with _quiet(), standing_in(trainer) as stand_in:
-            sample = sample_rows(
-                stand_in, lambda n, of: tell(Stage(name="collating", done=n, total=of))
-            )
+            return look(stand_in, lambda n, of: tell(Stage(name=stage, done=n, total=of))), None
     except NoBatches as reason:
         return None, NoTrial(reason=f"{_NOT_RUN} {reason}")
     except Exception as error:
         failure = explain_failure(error, in_recipe=False)
         return None, NoTrial(reason="The trainer could not make a batch.", failure=failure)
-    return (sample, None) if sample.rows else (None, NoTrial(reason=f"{_NOT_RUN} It has no rows."))
+
+
+def _loss_in_eval_mode(batch: Any, stand_in: Any) -> float:
+    return float(stand_in.prediction_step(stand_in.model.eval(), batch, True)[0])
 
 
 def _embeddings(model: Any, special_tokens: dict[int, str]) -> Embeddings:

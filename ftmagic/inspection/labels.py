@@ -42,10 +42,12 @@ def describe_rows(trainer: Any, sample: Sample) -> Data | None:
         is_even and all(row.labels[1:] == row.ids[1:] for row in rows if row.labels)
     )
     places: dict[Fault, list[str]] = defaultdict(list)
-    conversations = 0
+    conversations, are_pairs = 0, rows[0].is_like_its_rejected is not None
     for row in rows:
         faults = _token_faults(row, tokenizer, stops, limit, are_blocks)
-        if tokenizer and isinstance(trainer.train_dataset, datasets.Dataset):
+        if row.is_like_its_rejected:
+            faults = {"pair_equal_cut" if len(row.ids) == limit else "pair_equal": ""}
+        if tokenizer and not are_pairs and isinstance(trainer.train_dataset, datasets.Dataset):
             columns = _raw_columns(trainer.train_dataset, row.index)
             conversations += bool(turns_of(columns))
             faults |= column_faults(columns, row.ids, tokenizer, is_whole=len(row.ids) != limit)
@@ -62,6 +64,7 @@ def describe_rows(trainer: Any, sample: Sample) -> Data | None:
     evaluated = trainer.eval_dataset
     return Data(
         rows=sample.total or len(rows),
+        kind="pairs" if are_pairs else "answers",
         examined=None if sample.total == len(rows) else len(rows),
         conversations=conversations,
         eval_rows=len(evaluated) if isinstance(evaluated, datasets.Dataset | list) else 0,

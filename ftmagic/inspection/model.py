@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import errors, try_to_load_from_cache
 
 from ftmagic.planning.memory import step_bytes
-from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Quantization
+from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Quantization, Reference
 from ftmagic.records.trainer import Adapters, OwnTrainer
 from ftmagic.training.architecture import input_embeddings, linear_layers, summarize
 from ftmagic.training.device import dtype_name
@@ -74,6 +74,8 @@ def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch
     trained = sum(p.nbytes for p in trainer.model.parameters() if p.requires_grad)
     held = {"weights": sum(frozen.values()), "trained": trained}
     return Plan(
+        method=own.method,
+        reference=_reference(trainer, own),
         device=device.torch_name,
         precision=precision,
         quantization=quantization,
@@ -98,6 +100,18 @@ def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch
 def writes_text(model: Any) -> bool:
     can_generate = getattr(model, "can_generate", lambda: False)()
     return bool(can_generate and not getattr(model.config, "is_encoder_decoder", False))
+
+
+def _reference(trainer: Any, own: OwnTrainer) -> Reference | None:
+    """With PEFT, `ref_model` is None by design."""
+    if own.method == "sft" or not trainer.beta:
+        return None
+    if getattr(trainer, "precompute_ref_logps", False):
+        return "precomputed"
+    if trainer.ref_model is not None:
+        return "model"
+    copied = (p for name, p in trainer.model.named_parameters() if ".lora_B.ref." in name)
+    return "start" if any(p.any() for p in copied) else "base"
 
 
 def _precision(trainer: Any, own: OwnTrainer, device: Device) -> Precision:

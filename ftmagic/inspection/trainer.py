@@ -50,6 +50,14 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnT
         has_sdpa=getattr(model, "_supports_sdpa", False),
         packing=args.packing_strategy if getattr(args, "packing", False) else None,
         is_supervised=is_trl(trainer, "SFTTrainer") or not is_trl(trainer),
+        method="dpo"
+        if is_trl(trainer, "DPOTrainer")
+        else "grpo"
+        if is_trl(trainer, "GRPOTrainer")
+        else "sft",
+        recomputes_some=bool(getattr(args, libraries.checkpointing_field()))
+        and bool({"every_n_layers", "selective"} & libraries.checkpointing_options(args).keys()),
+        deepspeed_stage=getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", None),
         will_repack=libraries.will_repack(model),
         numbers_as_text=_numbers_as_text(args),
         checkpoints_kept=_checkpoints_kept(args, updates),

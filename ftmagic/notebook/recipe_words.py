@@ -11,6 +11,7 @@ from ftmagic.data.files import file_kind
 from ftmagic.data.readers.objects import column_names, tables_in
 from ftmagic.notebook import names
 from ftmagic.recipe.mistakes import key_of, section_in
+from ftmagic.recipe.rewards import rewards_among
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.writing import write_value
 
@@ -83,6 +84,8 @@ def _variables_for(path: list[str], variables: dict[str, Any]) -> list[str]:
         for name, value in variables.items()
         if name[:1] not in "_" and isinstance(value, str | int | float | os.PathLike)
     ]
+    if path == ["rewards"]:
+        return rewards_among(variables)
     if _is_source(path):
         return [*tables_in(variables), *plain]
     return [*(names.holding("Run", variables) if path == ["model"] else ()), *plain]

@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ftmagic.planning.extras import held_beside, reference_of, sampling_bytes
 from ftmagic.planning.fit import Fit, computed_share, fastest_fit, updates_of
 from ftmagic.planning.footprint import Footprint
 from ftmagic.planning.precision import best_precision
 from ftmagic.planning.remedies import what_would_fit
 from ftmagic.planning.techniques import obstacles, with_dependents
 from ftmagic.planning.updates import Schedule
+from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.recipe.values import bytes_in
@@ -20,11 +22,15 @@ from ftmagic.records.wording import counted, size
 USABLE_SHARE = 0.9
 """The rest is for what no shape tells: fragments, and kernels' workspaces."""
 
-_LORA_RATE = 2e-4
-
 
 def decide_precision(recipe: Recipe, device: Device) -> tuple[Precision, str]:
     return best_precision(device) if recipe.precision == "auto" else (recipe.precision, "as asked")
+
+
+def decide_quantization(recipe: Recipe) -> Quantization:
+    if recipe.quantization != "auto":
+        return recipe.quantization
+    return "4bit" if recipe.adapters else "none"
 
 
 def memory_limit(recipe: Recipe, device: Device) -> int:
@@ -32,7 +38,7 @@ def memory_limit(recipe: Recipe, device: Device) -> int:
 
 
 def total_updates(recipe: Recipe, rows: int) -> int:
-    per_epoch = Schedule(rows, recipe.batch_size, recipe.seed).updates_per_epoch
+    per_epoch = Schedule(rows, recipe.rows_per_update, recipe.seed).updates_per_epoch
     # Rounded first, or 1.1 epochs of 10 updates would be 12.
     return recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6)))
 
@@ -44,41 +50,65 @@ def decide(
     data: Data,
     refused: Mapping[Technique, str] | None = None,
     ceiling: float = math.inf,
+    *,
+    continues: bool = False,
 ) -> Plan:
     """`refused` and `ceiling` are what trying has taught: inexact techniques, and less room."""
     precision, precision_reason = decide_precision(recipe, device)
-    quantization: Quantization = "none" if recipe.quantization == "none" else "4bit"
+    quantization = decide_quantization(recipe)
     left_out = with_dependents({**obstacles(recipe, model, data), **(refused or {})})
     techniques = [each for each in TECHNIQUES if each not in left_out]
     smooths = bool(recipe.trainer.get("label_smoothing_factor"))
-    footprint = Footprint(model, device.kind, precision, quantization, techniques, smooths)
+    processes = 1 if recipe.devices == "all" else recipe.devices
+    reference = reference_of(recipe, continues=continues)
+    per_completion = sampling_bytes(recipe, model, data, precision)
+    footprint = Footprint(
+        *(model, device.kind, precision, quantization, techniques, smooths, processes),
+        strategy=recipe.strategy if processes > 1 else "ddp",
+        beside=held_beside(recipe, reference, model, device),
+        least_sampled=per_completion,
+    )
     limit = memory_limit(recipe, device)
     room = min(USABLE_SHARE * limit, ceiling)
     fit = fastest_fit(recipe, footprint, data, room)
-    per_epoch = Schedule(data.rows, recipe.batch_size, recipe.seed).updates_per_epoch
+    per_epoch = Schedule(data.rows, recipe.rows_per_update, recipe.seed).updates_per_epoch
     updates, warmup = total_updates(recipe, data.rows), recipe.trainer.get("warmup_steps")
-    share = computed_share(fit, updates_of(recipe, data), "shared_prefix" in techniques)
+    share = computed_share(fit, updates_of(recipe, data, techniques))
     is_tight = fit.bytes > USABLE_SHARE * limit
+    at_once = -(-recipe.rows_per_update // processes) * (recipe.option("num_generations") or 0)
+    by_component = fit.by_component
+    if per_completion:
+        at_once = max(
+            min(at_once, int(room - sum(footprint.resident.values())) // per_completion), 1
+        )
+        at_its_fullest = replace(footprint, least_sampled=at_once * per_completion)
+        by_component = at_its_fullest.by_component(fit.batch, fit.checkpointed, fit.offload)
+    usual_rate = METHODS[recipe.method].lora_rate / (1 if recipe.adapters else 10)
     return Plan(
+        method=recipe.method,
+        reference=reference,
         device=device.torch_name,
+        processes=processes,
+        strategy=footprint.strategy,
         precision=precision,
         quantization=quantization,
         checkpointed=fit.checkpointed,
         offload=fit.offload,
         techniques=techniques,
         left_out=left_out,
-        learning_rate=_LORA_RATE if recipe.learning_rate == "auto" else recipe.learning_rate,
+        learning_rate=usual_rate if recipe.learning_rate == "auto" else recipe.learning_rate,
         batch_size=recipe.batch_size,
         updates=updates,
         warmup_updates=warmup if isinstance(warmup, int) else 0,
         updates_per_epoch=per_epoch,
         micro_batch_tokens=fit.splitter.most_tokens,
         micro_batch_rows=fit.splitter.most_rows,
+        sampled_at_once=at_once,
         tokens_per_update=round(share * data.tokens / max(per_epoch, 1)),
         memory=Memory(
-            by_component=fit.by_component,
+            by_component=by_component,
             limit_bytes=limit,
-            is_rough=model.layer_cost is None,
+            is_rough=not model.layer_cost or quantization == "8bit" or footprint.strategy != "ddp",
             remedies=what_would_fit(recipe, footprint, data, limit, device, USABLE_SHARE)
             if is_tight
             else [],
@@ -92,9 +122,13 @@ def decide(
 
 
 def _how_split(recipe: Recipe, fit: Fit) -> str:
+    what = {"sft": "rows per update", "dpo": "pairs per update"}.get(recipe.method) or (
+        f"completions per update, {recipe.option('num_generations')} for each of "
+        f"{counted(recipe.rows_per_update, 'prompt')}"
+    )
     if MICRO_BATCH_FIELD in recipe.trainer:
-        return f"rows per update, computed {fit.splitter.most_rows} at a time as asked"
-    return f"rows per update, computed up to {counted(fit.splitter.most_tokens, 'token')} at a time"
+        return f"{what}, computed {fit.splitter.most_rows} at a time as asked"
+    return f"{what}, computed up to {counted(fit.splitter.most_tokens, 'token')} at a time"
 
 
 def _why_recomputed(recipe: Recipe, footprint: Footprint, fit: Fit, room: float) -> str:

@@ -1,19 +1,19 @@
 """The fastest way to compute an update that fits in memory. None of them changes what is learnt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from ftmagic.planning.footprint import Footprint, MicroBatch
-from ftmagic.planning.updates import Splitter
+from ftmagic.planning.updates import Splitter, with_completions
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
-from ftmagic.records.costs import UpdateShape
+from ftmagic.records.costs import Technique, UpdateShape
 from ftmagic.records.facts import Data
 
 # Tokens in a micro-batch: above the first a device gains nothing, and below the second it is
 # idle enough that recomputing costs less. Only the CPU's are measured.
-_BUDGETS = {"cpu": (512, 128), "mps": (2048, 512), "cuda": (8192, 1024)}
+_BUDGETS = {"cpu": (512, 128), "mps": (2048, 512), "cuda": (16_384, 1024)}
 
 
 @dataclass(frozen=True)
@@ -39,21 +39,31 @@ def fastest_fit(recipe: Recipe, footprint: Footprint, data: Data, room: float) -
     return min(tried, key=lambda fit: fit.bytes)
 
 
-def computed_share(fit: Fit, updates: Sequence[UpdateShape], shares: bool) -> float:
+def computed_share(fit: Fit, updates: Sequence[UpdateShape]) -> float:
     """Tokens computed for each that the rows hold: above 1 with padding, below with a prefix."""
 
     def of(update: UpdateShape) -> float:
-        prefix, lengths = update.prefix * shares, update.lengths
+        prefix, lengths = update.prefix, update.lengths
+        held = sum(first + second for _, first, second in update.pairs) or sum(lengths)
         groups = ([lengths[i] for i in group] for group in fit.splitter.split(lengths, prefix))
-        return sum(fit.splitter.tokens(group, prefix) for group in groups) / max(sum(lengths), 1)
+        return sum(fit.splitter.tokens(group, prefix) for group in groups) / max(held, 1)
 
     return fmean(map(of, updates))
 
 
-def updates_of(recipe: Recipe, data: Data) -> list[UpdateShape]:
+def stored_updates(recipe: Recipe, data: Data) -> list[UpdateShape]:
     """Where none were sampled, the worst that there could be."""
-    lengths = [min(data.longest, data.max_length)] * max(min(recipe.batch_size, data.rows), 1)
+    lengths = [min(data.longest, data.max_length)] * max(min(recipe.rows_per_update, data.rows), 1)
     return data.heavy_updates or [UpdateShape(lengths=lengths, trained=lengths)]
+
+
+def updates_of(recipe: Recipe, data: Data, techniques: Collection[Technique]) -> list[UpdateShape]:
+    """The heavy updates as they are computed."""
+    updates = stored_updates(recipe, data)
+    if recipe.method == "grpo":
+        group, tokens = map(recipe.option, ("num_generations", "max_completion_length"))
+        return [with_completions(each, group, tokens) for each in updates]
+    return [each.as_computed(techniques) for each in updates]
 
 
 def _fastest_first(recipe: Recipe, footprint: Footprint, data: Data) -> Iterator[Fit]:
@@ -73,8 +83,9 @@ def _fastest_first(recipe: Recipe, footprint: Footprint, data: Data) -> Iterator
 def _splits(
     recipe: Recipe, footprint: Footprint, data: Data
 ) -> Iterator[tuple[Splitter, MicroBatch]]:
-    updates, packs = updates_of(recipe, data), "packing" in footprint.techniques
-    shares, rows = "shared_prefix" in footprint.techniques, max(len(u.lengths) for u in updates)
+    updates = updates_of(recipe, data, footprint.techniques)
+    packs = "packing" in footprint.techniques
+    rows = -(-max(len(u.lengths) for u in updates) // footprint.processes)
     longest, budget = max(max(u.lengths) for u in updates), _BUDGETS[footprint.device][0]
     asked = recipe.trainer.get(MICRO_BATCH_FIELD)
     if is_asked := (isinstance(asked, int) and asked > 0):
@@ -82,13 +93,14 @@ def _splits(
         budget = rows * longest
     while True:
         splitter = Splitter(max(budget, longest), rows, packs)
-        index, group = splitter.heaviest(updates, shares)
-        update, prefix = updates[index], updates[index].prefix * (shares and len(group) > 1)
+        index, group = splitter.heaviest(updates)
+        update, prefix = updates[index], updates[index].prefix * (len(group) > 1)
         lengths = [update.lengths[position] for position in group]
         labelled = sum(update.trained[position] for position in group)
-        batch = MicroBatch(
-            splitter.tokens(lengths, prefix), len(group), lengths[0], labelled, prefix
-        )
+        sequences, reach = len(group), lengths[0]
+        if pairs := [update.pairs[position] for position in group if update.pairs]:
+            sequences, reach = 2 * len(pairs), max(map(max, pairs))
+        batch = MicroBatch(splitter.tokens(lengths, prefix), sequences, reach, labelled, prefix)
         # No more than the heaviest that was found, so that no update of the run is heavier.
         yield splitter if is_asked else Splitter(batch.tokens, rows, packs), batch
         if is_asked or batch.tokens <= longest:

@@ -1,11 +1,11 @@
 """The peak of tensor memory in a run, by component, from shapes and one traced layer."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ftmagic.planning.memory import bytes_per_value, resident_bytes, rough_layer_cost
 from ftmagic.records.costs import Technique
-from ftmagic.records.facts import Model, Precision, Quantization
+from ftmagic.records.facts import Model, Precision, Quantization, Strategy
 
 BLOCK_TOKENS = 256
 """Packed rows share a call of attention up to this, which wastes less than a call each would."""
@@ -18,6 +18,8 @@ _SLICE_LOGITS_ELSEWHERE = 2**26
 # TRL's head works in tiles of this many tokens and entries. Without Triton, it copies them.
 _TILE_TOKENS, _TILE_ENTRIES, _TILE_COPIES = 4096, 32_768, 7
 _SMOOTHED_COPIES = 4
+_ALL = ("weights", "adapters", "gradients", "optimizer")
+_SHARDED = {"ddp": (), "zero2": ("gradients", "optimizer"), "zero3": _ALL, "fsdp": _ALL}
 
 
 def head_slice_tokens(vocabulary: int, device: str) -> int:
@@ -42,6 +44,12 @@ class Footprint:
     quantization: Quantization
     techniques: Collection[Technique]
     all_logits: bool = False
+    processes: int = 1
+    strategy: Strategy = "ddp"
+    beside: dict[str, int] = field(default_factory=dict)
+    """What else is held all along, such as a reference."""
+    least_sampled: int = 0
+    """What sampling takes at its leanest. It and a step take turns."""
 
     def by_component(
         self, batch: MicroBatch, checkpointed: Collection[int], offload: bool
@@ -57,12 +65,25 @@ class Footprint:
             in_a_layer = max(
                 in_a_layer, below + busiest + recomputes * (width < _FP32) * states * width
             )
-            below += (not offload) * states * width if recomputes else kept
+            stream = _FP32 if model.is_tuned_whole else width
+            below += (not offload) * states * stream if recomputes else kept
         # The last norm keeps its input in fp32, and the hidden states and their gradient are there.
         at_the_head, logits = below + states * (_FP32 + 2 * width), self._logits(batch)
         step = (at_the_head, logits) if at_the_head + logits > in_a_layer else (in_a_layer, 0)
-        resident = resident_bytes(model, self.precision, self.quantization)
-        return resident | {"activations": step[0], "logits": step[1]}
+        if self.least_sampled > sum(step):
+            return self.resident | {"activations": 0, "logits": 0, "sampling": self.least_sampled}
+        return self.resident | {"activations": step[0], "logits": step[1]}
+
+    @property
+    def resident(self) -> dict[str, int]:
+        model, held = self.model, resident_bytes(self.model, self.precision, self.quantization)
+        sharded = {name: held[name] // self.processes for name in _SHARDED[self.strategy]}
+        if "weights" in sharded:
+            # The embeddings and two layers are whole at a time: one in use, and one on its way.
+            linear = model.linear_parameters
+            whole = model.parameters - linear + 2 * linear // model.layers
+            sharded["weights"] += whole * bytes_per_value(self.precision)
+        return held | sharded | self.beside
 
     def _layer(self, batch: MicroBatch) -> tuple[int, int]:
         """What one keeps for its backward pass, and the most that it holds."""
@@ -83,7 +104,7 @@ class Footprint:
         if self.device == "cuda" and model.attention == "sdpa":
             reach = 0  # with dropout a CPU keeps every score, and CUDA's kernels do not
         extra *= batch.tokens * width
-        dequantized = model.largest_linear * width * (self.quantization == "4bit")
+        dequantized = model.largest_linear * width * (self.quantization != "none")
         busiest = max(peak.at(batch.tokens, reach) for peak in cost.peaks)
         return cost.kept.at(batch.tokens, reach) + extra, busiest + extra + dequantized
 
@@ -94,7 +115,8 @@ class Footprint:
         if "labelled_head" in self.techniques:
             tokens = min(batch.labelled, head_slice_tokens(entries, self.device))
             return tokens * entries * (_FP32 * (1 + self.model.caps_logits) + width % _FP32)
+        of_the_head = self.model.is_tuned_whole * entries * self.model.hidden_size * _FP32
         if self.device == "cuda":
-            return min(batch.labelled, _TILE_TOKENS) * _TILE_ENTRIES * width
+            return min(batch.labelled, _TILE_TOKENS) * _TILE_ENTRIES * width + of_the_head
         copies = min(entries, _TILE_ENTRIES) * _FP32 * _TILE_COPIES
-        return min(batch.tokens, _TILE_TOKENS) * (_TILE_ENTRIES * width + copies)
+        return min(batch.tokens, _TILE_TOKENS) * (_TILE_ENTRIES * width + copies) + of_the_head

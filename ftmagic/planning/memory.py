@@ -15,13 +15,13 @@ def resident_bytes(
     model: Model, precision: Precision, quantization: Quantization
 ) -> dict[str, int]:
     """What is held for the whole run, whatever the batch."""
-    width = bytes_per_value(precision)
-    linear = model.linear_parameters * (_NF4_BYTES if quantization == "4bit" else width)
+    width = 4 if model.is_tuned_whole else bytes_per_value(precision)
+    linear = model.linear_parameters * {"4bit": _NF4_BYTES, "8bit": 1}.get(quantization, width)
     return {
         "weights": round(linear + (model.parameters - model.linear_parameters) * width),
         "adapters": model.adapter_parameters * 4,
-        "gradients": model.adapter_parameters * 4,
-        "optimizer": model.adapter_parameters * 8,
+        "gradients": model.trained_parameters * 4,
+        "optimizer": model.trained_parameters * 8,
     }
 
 
@@ -42,7 +42,10 @@ def step_bytes(
 
 
 def rough_layer_cost(model: Model, precision: Precision) -> LayerCost:
-    kept = Terms(per_token=model.layer_width * _KEPT_PER_OUTPUT * bytes_per_value(precision))
+    width = bytes_per_value(precision)
+    # Autocast keeps a 16-bit copy of each weight that is trained.
+    copies = model.linear_parameters // model.layers * (width % 4) * model.is_tuned_whole
+    kept = Terms(fixed=copies, per_token=model.layer_width * _KEPT_PER_OUTPUT * width)
     return LayerCost(kept=kept, peaks=[kept])
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ftmagic.planning.cards import CARDS
-from ftmagic.planning.fit import fastest_fit, updates_of
+from ftmagic.planning.fit import fastest_fit, stored_updates
 from ftmagic.planning.footprint import Footprint
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.costs import UpdateShape
 from ftmagic.records.facts import Data, Device
@@ -34,8 +34,15 @@ def what_would_fit(
             pinned += [f"no `{MICRO_BATCH_FIELD}`"] * (fields != recipe.trainer)
             yield " with ".join(pinned)
             return
-        if footprint.quantization == "none" and fits(replace(footprint, quantization="4bit")):
+        if footprint.model.is_tuned_whole:
+            if fits(_with_lora(footprint)):
+                yield "4-bit LoRA (remove `lora: none`)"
+        elif footprint.quantization != "4bit" and fits(replace(footprint, quantization="4bit")):
             yield "`quantization: 4bit`"
+        if (share := footprint.beside.get("vLLM")) and fits(
+            replace(footprint, beside=footprint.beside | {"vLLM": share // 2})
+        ):
+            yield "half the `vllm_gpu_memory_utilization`"
         lengths = (2**power for power in range(20, 0, -1) if 2**power >= _SHORTEST_USEFUL)
         shorter = (length for length in lengths if length < min(data.longest, data.max_length))
         if length := next((n for n in shorter if fits(data=_cut(recipe, data, n))), None):
@@ -48,12 +55,24 @@ def what_would_fit(
     return list(remedies())
 
 
+def _with_lora(footprint: Footprint) -> Footprint:
+    """At the usual rank, on layers that have about as many inputs as outputs."""
+    model = footprint.model
+    adapters = 2 * Lora().r * model.layer_width * model.layers
+    changes = {"is_tuned_whole": False, "adapter_parameters": adapters, "layer_cost": None}
+    return replace(footprint, model=model.model_copy(update=changes), quantization="4bit")
+
+
 def _cut(recipe: Recipe, data: Data, length: int) -> Data:
     def cut(counts: list[int]) -> list[int]:
         return [min(count, length) for count in counts]
 
     updates = [
-        UpdateShape(lengths=cut(u.lengths), trained=cut(u.trained))
-        for u in updates_of(recipe, data)
+        UpdateShape(
+            lengths=cut(u.lengths),
+            trained=cut(u.trained),
+            pairs=[(0, min(first, length), min(second, length)) for _, first, second in u.pairs],
+        )
+        for u in stored_updates(recipe, data)
     ]
     return data.model_copy(update={"max_length": length, "heavy_updates": updates})

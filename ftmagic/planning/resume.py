@@ -34,6 +34,8 @@ def plan_again(
             ("precision", "checkpointing"), "as this run began"
         )
         return stored.model_copy(update={"memory": memory, "reasons": reasons}), None
-    plan = decide(as_begun(recipe, device, stored), device, model, data)
+    plan = decide(
+        as_begun(recipe, device, stored), device, model, data, continues=stored.reference == "start"
+    )
     reasons = plan.reasons | ({"precision": "as this run began"} if keeps_precision else {})
     return plan.model_copy(update={"reasons": reasons}), why

@@ -3,24 +3,31 @@
 from collections.abc import Sequence
 
 from ftmagic.planning.decide import decide_precision
+from ftmagic.planning.method_settings import method_settings
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.events import Setting
-from ftmagic.records.facts import Facts, Observed
+from ftmagic.records.facts import Facts, Observed, Quantization
 from ftmagic.records.wording import counted, listing, magnitude, size
 
 _ONE_PROCESS = "one process"
+_STRATEGY_WORDS = {
+    "ddp": "each takes a share of an update, and their gradients are summed",
+    "fsdp": "FSDP shards weights, gradients and optimizer",
+    "zero2": "DeepSpeed shards gradients and optimizer",
+    "zero3": "DeepSpeed shards weights, gradients and optimizer",
+}
 
 
 def describe_settings(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
-    return {
+    return method_settings(facts) | {
         "precision": _precision(recipe, facts),
         "checkpointing": _checkpointing(recipe, facts),
         "quantization": _quantization(recipe, facts),
         "lora": _lora(recipe, facts),
         "fast_path": _fast_path(recipe, facts),
         "device_map": _device_map(facts),
-        "distribution": _distribution(facts),
+        "distribution": _distribution(recipe, facts),
         "batch_size": _batch_size(recipe, facts),
         "max_length": _max_length(recipe, facts),
         "learning_rate": _learning_rate(recipe, facts),
@@ -39,6 +46,11 @@ def layers_word(indices: Sequence[int], layers: int | None) -> str:
 def observed_precision(observed: Observed) -> str:
     kinds = {*observed.compute_dtypes, *filter(None, [observed.autocast])}
     return " + ".join(sorted(kinds)) or "fp32"
+
+
+def observed_quantization(observed: Observed) -> Quantization:
+    stored = observed.stored_bytes
+    return "4bit" if {"nf4", "fp4"} & stored.keys() else "8bit" if "int8" in stored else "none"
 
 
 def precision_detail(seen: Observed) -> str:
@@ -85,7 +97,7 @@ def _fast_path(recipe: Recipe, facts: Facts) -> Setting:
     for why in dict.fromkeys(plan.left_out.values()):
         names = (TECHNIQUES[each] for each, its in plan.left_out.items() if its == why)
         reasons.append(f"left out ({listing(names)}): {why}")
-    difference = facts.comparison and facts.comparison.difference
+    difference = facts.comparison.difference if facts.comparison else None
     return Setting(
         asked=recipe.fast_path,
         planned=word,
@@ -105,24 +117,27 @@ def agreement(difference: float, precision: str) -> str:
 
 def _quantization(recipe: Recipe, facts: Facts) -> Setting:
     stored = facts.observed.stored_bytes if facts.observed else {}
-    is_auto = recipe.quantization == "auto"
+    why = "NF4 keeps frozen linear layers in a quarter of 16 bits"
+    why = why if recipe.adapters else "no weight is frozen"
     return Setting(
         asked=recipe.quantization,
         planned=facts.plan.quantization if facts.plan else None,
-        reason="NF4 keeps frozen linear layers in a quarter of 16 bits" if is_auto else "as asked",
-        observed=("4bit" if "nf4" in stored else "none") if stored else None,
+        reason=why if recipe.quantization == "auto" else "as asked",
+        observed=observed_quantization(facts.observed) if facts.observed else None,
         detail=", ".join(f"{size(count)} {kind}" for kind, count in stored.items()),
     )
 
 
 def _lora(recipe: Recipe, facts: Facts) -> Setting:
-    lora, model, seen = recipe.lora, facts.model, facts.observed
-    targets = "every linear layer" if lora.all_linear else listing(lora.targets)
-    dropout = f", dropout {lora.dropout:g}" if lora.dropout else ""
+    model, seen, asked, where = facts.model, facts.observed, "none", "every weight is trained"
+    if lora := recipe.adapters:
+        asked = f"r {lora.r}, alpha {lora.alpha:g}"
+        where = f"on {'every linear layer' if lora.all_linear else listing(lora.targets)}"
+        where += f", dropout {lora.dropout:g}" * bool(lora.dropout)
     return Setting(
-        asked=f"r {lora.r}, alpha {lora.alpha:g}",
-        planned=f"{magnitude(model.adapter_parameters)} in fp32" if model else None,
-        reason=f"on {targets}{dropout}; fp32, since 16 bits would round small updates away",
+        asked=asked,
+        planned=f"{magnitude(model.trained_parameters)} in fp32" if model else None,
+        reason=f"{where}; fp32, since 16 bits would round small updates away",
         observed=f"{magnitude(seen.trainable_parameters)} in {listing(seen.adapter_dtypes)}"
         if seen
         else None,
@@ -137,7 +152,10 @@ def _device_map(facts: Facts) -> Setting:
     device = facts.device
     if device is None:
         return Setting(asked="auto")
-    where = f"the whole model on {device.name}" + ", which is not here" * device.is_imagined
+    plan = facts.plan
+    what = "the whole model" if not plan or plan.strategy in ("ddp", "zero2") else "a shard"
+    where = f"{what} on {'each rank, as on ' * bool(plan and plan.processes > 1)}{device.name}"
+    where += ", which is not here" * device.is_imagined
     return Setting(
         asked="auto",
         planned=device.torch_name,
@@ -146,8 +164,17 @@ def _device_map(facts: Facts) -> Setting:
     )
 
 
-def _distribution(facts: Facts) -> Setting:
-    seen, stray = facts.observed, facts.host.launcher_variables
+def _distribution(recipe: Recipe, facts: Facts) -> Setting:
+    seen, stray, plan = facts.observed, facts.host.launcher_variables, facts.plan
+    if recipe.devices != 1:
+        by = "torchrun" if recipe.launcher == "local" else "Spark's TorchDistributor"
+        return Setting(
+            asked=counted(recipe.devices, "device") if recipe.devices != "all" else "all",
+            planned=plan and counted(plan.processes, "process", "processes"),
+            reason=f"{_STRATEGY_WORDS[recipe.strategy]}; started by {by}",
+            observed=seen and counted(seen.ranks, "process", "processes"),
+            detail="each ran the trial" if seen else "",
+        )
     return Setting(
         asked="auto",
         planned=_ONE_PROCESS,
@@ -183,11 +210,12 @@ def _max_length(recipe: Recipe, facts: Facts) -> Setting:
 def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
     asked = recipe.learning_rate
     schedule = recipe.trainer.get("lr_scheduler_type", "linear")
+    usual = f"the usual rate for {'LoRA' if recipe.adapters else 'full tuning'}"
+    usual += f" in {recipe.method.upper()}" * (recipe.method != "sft")
     return Setting(
         asked=asked if asked == "auto" else f"{asked:g}",
         planned=f"{facts.plan.learning_rate:g}" if facts.plan else None,
-        reason=f"{'the usual rate for LoRA' if asked == 'auto' else 'as asked'}; "
-        f"{schedule} schedule",
+        reason=f"{usual if asked == 'auto' else 'as asked'}; {schedule} schedule",
     )
 
 

@@ -4,7 +4,13 @@ from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import TECHNIQUES, Technique
 from ftmagic.records.facts import Data, Model
 
-_OWN_LOSS = ("label_smoothing_factor", "use_liger_kernel", "neftune_noise_alpha", "padding_free")
+_OWN_LOSS = (
+    "label_smoothing_factor",
+    "use_liger_kernel",
+    "neftune_noise_alpha",
+    "padding_free",
+    "use_weighting",
+)
 
 
 def obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
@@ -12,10 +18,20 @@ def obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
         return dict.fromkeys(TECHNIQUES, "as asked")
     if recipe.trainer.get("torch_compile"):
         return dict.fromkeys(TECHNIQUES, "`torch_compile` is set")
+    if recipe.method == "grpo":
+        return dict.fromkeys(TECHNIQUES, "GRPO spends its time sampling")
+    if recipe.strategy != "ddp" and recipe.devices != 1:
+        return dict.fromkeys(TECHNIQUES, "the model is sharded")
     found: dict[Technique, str] = {}
-    if recipe.lora.dropout:
+    drops = recipe.method == "sft" or recipe.option("disable_dropout") is False
+    rate = drops and recipe.adapters and recipe.adapters.dropout
+    if not recipe.adapters:
+        found |= dict.fromkeys(("fused_lora", "labelled_head"), "every weight is trained")
+    if recipe.quantization == "8bit":
+        found |= dict.fromkeys(("fused_lora", "packing"), "8-bit products round by the batch")
+    if rate:
         found["fused_lora"] = "the adapters have dropout"
-    if recipe.lora.dropout or model.has_dropout:
+    if rate or (drops and model.has_dropout):
         found["shared_prefix"] = "dropout must differ from row to row"
     if model.window and min(data.longest, data.max_length) > model.window:
         found["packing"] = f"rows are longer than the sliding window of {model.window:,}"
@@ -24,7 +40,8 @@ def obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
     if model.is_recurrent:
         found["packing"] = "recurrent layers would carry one row into the next"
     field = next((name for name in _OWN_LOSS if recipe.trainer.get(name)), None)
-    field = field or ("loss_type" if recipe.trainer.get("loss_type", "nll") != "nll" else None)
+    if recipe.method == "sft" and recipe.trainer.get("loss_type", "nll") != "nll":
+        field = "loss_type"
     if field or model.has_router:
         why = f"`{field}` is left to TRL" if field else "the router's loss is left to TRL"
         found |= {"labelled_head": why, "packing": why}

@@ -70,15 +70,13 @@ class Splitter:
             return sum(lengths) - prefix * (len(lengths) - 1)
         return len(lengths) * max(lengths)
 
-    def heaviest(self, updates: Sequence[UpdateShape], shares: bool) -> tuple[int, list[int]]:
+    def heaviest(self, updates: Sequence[UpdateShape]) -> tuple[int, list[int]]:
         """The index of the update, and the positions in it, of the largest micro-batch."""
         weighed = []
         for index, update in enumerate(updates):
-            for group in self.split(update.lengths, update.prefix * shares):
+            for group in self.split(update.lengths, update.prefix):
                 lengths = [update.lengths[position] for position in group]
-                weighed.append(
-                    (self.tokens(lengths, update.prefix * shares), lengths[0], index, group)
-                )
+                weighed.append((self.tokens(lengths, update.prefix), lengths[0], index, group))
         return max(weighed)[2:]
 
 
@@ -91,7 +89,38 @@ def heavy_updates(schedule: Schedule, total: int, lengths: NDArray[np.int32]) ->
     return heavy if with_longest in heavy else [*heavy, with_longest]
 
 
+def share_of(lengths: Sequence[int], rank: int, ranks: int) -> list[int]:
+    """One rank's positions. Longest first, each row goes to the rank with the fewest tokens."""
+    loads, own = [0] * ranks, []
+    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
+        taker = loads.index(min(loads))
+        loads[taker] += lengths[position]
+        own += [position] * (taker == rank)
+    return sorted(own)
+
+
+def sides_of(pair: Row) -> list[Row]:
+    return [pair, {"input_ids": pair["rejected_ids"], "labels": pair["rejected_labels"]}]
+
+
 def shape_of(rows: Sequence[Row]) -> UpdateShape:
+    if not rows or "rejected_ids" not in rows[0]:
+        return shape_of_sequences(rows)
+    pairs = [shape_of_sequences(sides_of(row)) for row in rows]
+    return UpdateShape(
+        lengths=[sum(each.lengths) for each in pairs],
+        trained=[sum(each.trained) for each in pairs],
+        pairs=[(each.prefix, each.lengths[0], each.lengths[1]) for each in pairs],
+    )
+
+
+def with_completions(prompts: UpdateShape, group: int, tokens: int) -> UpdateShape:
+    """An update of GRPO at its worst, where every completion runs to the limit."""
+    lengths = [length + tokens for length in prompts.lengths for _ in range(group)]
+    return UpdateShape(lengths=lengths, trained=[tokens] * len(lengths))
+
+
+def shape_of_sequences(rows: Sequence[Row]) -> UpdateShape:
     lengths = [len(row["input_ids"]) for row in rows]
     trained = [len(row["labels"]) - row["labels"].count(NO_LOSS) for row in rows]
     columns = zip(*(row["input_ids"] for row in rows), strict=False)
@@ -100,6 +129,6 @@ def shape_of(rows: Sequence[Row]) -> UpdateShape:
     labelled = (
         i for row in rows for i, label in enumerate(row["labels"][: alike + 1]) if label != NO_LOSS
     )
-    prefix = max(min(alike, min(labelled, default=alike + 1) - 1, min(lengths) - 1), 0)
+    prefix = max(min(alike, min(labelled, default=alike + 1) - 1, min(lengths, default=0) - 1), 0)
     is_worthwhile = prefix * (len(rows) - 1) >= _WORTHWHILE_PREFIX * sum(lengths)
     return UpdateShape(lengths=lengths, trained=trained, prefix=prefix * is_worthwhile)

@@ -15,9 +15,12 @@ from pydantic import (
     ValidationError,
 )
 
+from ftmagic.recipe.contradictions import contradictions
+from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.mistakes import explain, key_of, locate
 from ftmagic.recipe.parser import parse, read_recipe_file
 from ftmagic.recipe.places import missing_places
+from ftmagic.recipe.rewards import Rewards
 from ftmagic.recipe.sources import Columns, HeldOut, Section, Source, Sources
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS, without_secrets
 from ftmagic.recipe.values import (
@@ -37,6 +40,7 @@ from ftmagic.recipe.values import (
     spelling,
 )
 from ftmagic.records.errors import RecipeError
+from ftmagic.records.facts import MethodName, Strategy
 from ftmagic.records.wording import code
 
 _WHOLE = "a whole number above 0"
@@ -95,7 +99,13 @@ class Recipe(Section):
     """
 
     method: Annotated[
-        Literal["sft"], spelling(), _choice("experiment", "Supervised fine-tuning.", "sft")
+        MethodName,
+        spelling(),
+        _choice(
+            "experiment",
+            "Learn from answers, from pairs of a better and a worse one, or from rewards.",
+            *METHODS,
+        ),
     ] = "sft"
     model: Annotated[
         Place,
@@ -164,15 +174,31 @@ class Recipe(Section):
             "Longer rows are cut. `auto` is the longest row, within the model's limit.",
         ),
     ] = "auto"
+    rewards: Annotated[
+        Rewards,
+        Key(
+            "experiment",
+            "a list of functions, such as `[$is_right, rewards.py:is_short]`",
+            "What scores GRPO's completions.",
+        ),
+    ] = ()
     quantization: Annotated[
-        Literal["auto", "4bit", "none"],
-        spelling(none=OFF_WORDS, **{"4bit": ("4-bit", "4", "nf4")}),
+        Literal["auto", "4bit", "8bit", "none"],
+        spelling(none=OFF_WORDS, **{"4bit": ("4-bit", "4", "nf4"), "8bit": ("8-bit", "8", "int8")}),
         _choice(
-            "experiment", "How frozen weights are stored. `auto` is NF4.", "auto", "4bit", "none"
+            "experiment",
+            "How frozen weights are stored. `auto` is NF4, and none in full tuning.",
+            *("auto", "4bit", "8bit", "none"),
         ),
     ] = "auto"
     lora: Annotated[
-        Lora, Key("experiment", "a map such as `{r: 16, alpha: 32}`", "The adapters.")
+        Lora | Literal["none"],
+        spelling(none=OFF_WORDS),
+        Key(
+            "experiment",
+            "a map such as `{r: 16, alpha: 32}`, or `none`",
+            "The adapters. With `none`, every weight is trained.",
+        ),
     ] = Lora()
     epochs: Annotated[Positive, Key("experiment", "a number above 0", "Passes over the data.")] = 3
     max_steps: Annotated[
@@ -184,11 +210,17 @@ class Recipe(Section):
         Key(
             "experiment",
             "`auto` or a number above 0, such as `2e-4`",
-            "The starting rate, which falls linearly to 0. `auto` is 2e-4.",
+            "The starting rate, which falls linearly to 0. `auto` is 2e-4 for SFT and else 1e-5, "
+            "and a tenth of that in full tuning.",
         ),
     ] = "auto"
     batch_size: Annotated[
-        Count, Key("experiment", _WHOLE, "Rows per update, however they are split to fit.")
+        Count,
+        Key(
+            "experiment",
+            _WHOLE,
+            "Rows per update, over all devices and however they are split. In GRPO, completions.",
+        ),
     ] = 8
     seed: Annotated[
         Index,
@@ -236,6 +268,33 @@ class Recipe(Section):
             *("auto", "off"),
         ),
     ] = "auto"
+    devices: Annotated[
+        Literal["all"] | Annotated[Count, Field(le=1024)],
+        spelling(),
+        Key(
+            "execution",
+            "`all` or a number",
+            "How many GPUs share each update. Without a GPU, how many processes.",
+        ),
+    ] = 1
+    strategy: Annotated[
+        Strategy,
+        spelling(),
+        _choice(
+            "execution",
+            "With `ddp` each device holds the whole model. The others shard it.",
+            *("ddp", "fsdp", "zero2", "zero3"),
+        ),
+    ] = "ddp"
+    launcher: Annotated[
+        Literal["local", "spark", "spark-driver", "spark-executors"],
+        spelling(),
+        _choice(
+            "execution",
+            "What starts the processes. `spark` takes the driver if it has the GPUs.",
+            *("local", "spark", "spark-driver", "spark-executors"),
+        ),
+    ] = "local"
     output: Annotated[
         Place | None,
         Key(
@@ -276,7 +335,7 @@ class Recipe(Section):
         Key(
             "experiment",
             "a map of plain values, such as `{warmup_steps: 10}`",
-            "Other fields of TRL's `SFTConfig`, checked against the installed one.",
+            "Other fields of TRL's config for the method, checked against the installed one.",
         ),
     ] = {}
 
@@ -306,13 +365,31 @@ class Recipe(Section):
             recipe = cls(**parsed.values)
         except RecipeError as error:
             mistakes += error.findings
+        else:
+            mistakes += contradictions(recipe)
         mistakes = [*parsed.mistakes, *locate(mistakes, parsed.lines, parsed.unresolved)]
         if mistakes:
             raise RecipeError.of(mistakes)
         recipe._lines = parsed.lines
         for source in (*recipe.data, *recipe.eval_sources):
             source.name_after(parsed.variable_names.get(id(source.source)))
+        for reward in recipe.rewards:
+            reward.label = parsed.variable_names.get(id(reward.function), reward.label)
         return recipe
+
+    @property
+    def adapters(self) -> Lora | None:
+        return None if isinstance(self.lora, str) else self.lora
+
+    @property
+    def rows_per_update(self) -> int:
+        """In GRPO a row is a prompt, and gives a group of completions."""
+        group = self.option("num_generations") if self.method == "grpo" else 1
+        return max(self.batch_size // group, 1) if type(group) is int and group > 0 else 1
+
+    def option(self, name: str) -> Any:
+        """A field under `trainer`, or ftmagic's default for it."""
+        return self.trainer.get(name, METHODS[self.method].defaults.get(name))
 
     @property
     def eval_sources(self) -> tuple[Source, ...]:

@@ -19,6 +19,7 @@ EXECUTION_FIELDS = (
     "report_to",
     "run_name",
     "torch_empty_cache_steps",
+    "vllm_gpu_memory_utilization",
 )
 
 
@@ -60,8 +61,14 @@ OWNED_FIELDS = {
     ),
     **_each(
         "deepspeed fsdp fsdp_config parallelism_config accelerator_config local_rank ddp_backend",
-        "Remove it: a run is one process on one device.",
+        "Write `devices:` and `strategy:` at the top level.",
     ),
+    **_each(
+        "generation_batch_size steps_per_generation num_iterations",
+        "Remove it: each update samples `batch_size` new completions, and learns from them once.",
+    ),
+    **_each("chat_template_kwargs", "Write `template_options:` at the top level."),
+    **_each("sync_ref_model", "Remove it: the reference stays the model that the run began with."),
     **_each(
         "push_to_hub load_best_model_at_end resume_from_checkpoint enable_jit_checkpoint",
         "Remove it: running the cell again resumes, and `run.adapter` is the last adapter.",
@@ -78,7 +85,10 @@ INERT_FIELDS = {
         "save_steps save_strategy save_total_limit save_only_model",
         "`save_every` says when checkpoints are saved",
     ),
-    **_each("per_device_eval_batch_size", "held-out rows are split as training rows are"),
+    **_each(
+        "per_device_eval_batch_size precompute_ref_batch_size",
+        "all rows are split as training rows are",
+    ),
     **_each(
         "shuffle_dataset dataset_num_proc dataloader_num_workers dataloader_pin_memory "
         "remove_unused_columns",

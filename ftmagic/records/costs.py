@@ -1,5 +1,6 @@
 """What memory and time are predicted from."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from ftmagic.records.base import Record
@@ -41,6 +42,18 @@ class UpdateShape(Record):
     trained: list[int]
     prefix: int = 0
     """The tokens at the start that its rows could share."""
+    pairs: list[tuple[int, int, int]] = []
+    """Where rows are pairs: the tokens that the two share, and the whole length of each."""
+
+    def as_computed(self, techniques: Collection[Technique]) -> "UpdateShape":
+        shares = "shared_prefix" in techniques
+        lengths = [
+            first + second - alike * shares if "packing" in techniques else 2 * max(first, second)
+            for alike, first, second in self.pairs
+        ]
+        return self.model_copy(
+            update={"lengths": lengths or self.lengths, "prefix": self.prefix * shares}
+        )
 
 
 class Comparison(Record):

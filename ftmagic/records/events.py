@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ftmagic.records.base import Record
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Completion, Facts
 from ftmagic.records.findings import Finding
 
 PULSE_SECONDS = 30.0
@@ -17,6 +17,7 @@ Status = Literal["running", "finished", "stopped", "failed"]
 StageName = Literal[
     "reading", "starting", "inspecting", "tokenizing", "downloading", "loading", "trial",
     "training", "evaluating", "checkpointing", "saving", "examining", "collating", "trying",
+    "sampling", "scoring",
 ]  # fmt: skip
 
 
@@ -58,13 +59,29 @@ class Step(Record):
     memory_bytes: int | None = None
     """On CUDA the peak of tensors so far; elsewhere what the worker holds now."""
     at: float = 0
+    metrics: dict[str, float] = {}
+    """The method's own, such as `reward` or `margin`."""
 
 
 class HeldOut(Record):
     kind: Literal["held_out"] = "held_out"
     step: int
-    loss: float
+    loss: float | None = None
+    """GRPO has none."""
     at: float = 0
+    metrics: dict[str, float] = {}
+
+
+def score_of(point: Step | HeldOut, name: str) -> float | None:
+    return point.loss if name == "loss" else point.metrics.get(name)
+
+
+class Samples(Record):
+    """The best and the worst completion of one prompt. Each replaces the one before."""
+
+    kind: Literal["samples"] = "samples"
+    step: int
+    completions: list[Completion]
 
 
 class Began(Record):
@@ -93,7 +110,8 @@ class Ended(Record):
 
 
 Event = Annotated[
-    Stage | Preflight | Began | Step | HeldOut | Saved | Pulse | Ended, Field(discriminator="kind")
+    Stage | Preflight | Began | Step | HeldOut | Samples | Saved | Pulse | Ended,
+    Field(discriminator="kind"),
 ]
 
 
@@ -106,6 +124,7 @@ class RunState:
     stage: Stage = field(default_factory=lambda: Stage(name="starting"))
     steps: list[Step] = field(default_factory=list)
     held_out: list[HeldOut] = field(default_factory=list)
+    samples: Samples | None = None
     ended: Ended | None = None
     began_after: int | None = None
     """The update after which the present attempt took up training."""
@@ -150,6 +169,8 @@ class RunState:
                 self.steps.append(event)
             case HeldOut():
                 self.held_out.append(event)
+            case Samples():
+                self.samples = event
             case Ended():
                 self.ended = event
 
@@ -168,9 +189,15 @@ class RunState:
         return int(name) if name.isdecimal() else len(self.steps)
 
     @property
+    def score(self) -> str:
+        """What tells whether the run is learning. GRPO's loss hovers around 0 whatever happens."""
+        plan = (self.trained or self.facts).plan
+        return "reward" if plan and plan.method == "grpo" else "loss"
+
+    @property
     def held_out_change(self) -> tuple[float, float] | None:
         """Before the first update, and with that adapter; where both were scored."""
-        losses = {point.step: point.loss for point in self.held_out}
+        losses = {point.step: score_of(point, self.score) for point in self.held_out}
         before, after = losses.get(0), losses.get(self.adapter_step)
         return None if before is None or after is None else (before, after)
 

@@ -10,12 +10,19 @@ from ftmagic.records.trainer import NoTrial, OwnTrainer
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Quantization = Literal["4bit", "8bit", "none"]
+MethodName = Literal["sft", "dpo", "grpo"]
+RowKind = Literal["answers", "pairs", "prompts"]
+Strategy = Literal["ddp", "fsdp", "zero2", "zero3"]
+Reference = Literal["base", "start", "precomputed", "model"]
+"""The base with the adapter off, a frozen copy of the starting adapter, log-probabilities that are
+computed before training, or a second model."""
 Route = Literal["recipe", "trainer", "host"]
 """What is looked at: a recipe, the user's own Trainer, or the host alone."""
 Fault = Literal[
     "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "empty_prompt", "rejected",
     "turn_lost", "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate",
     "leaked", "stop_masked", "unknown_role", "string_arguments", "null_keys", "missing_cell",
+    "pair_equal", "pair_equal_cut",
 ]  # fmt: skip
 
 
@@ -78,6 +85,11 @@ class Model(Record):
     is_recurrent: bool = False
     caps_logits: bool = False
     layer_cost: LayerCost | None = None
+    is_tuned_whole: bool = False
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.parameters if self.is_tuned_whole else self.adapter_parameters
 
 
 class SourceSummary(Record):
@@ -136,6 +148,7 @@ class Data(Record):
     """The tokenized rows. Counts of rows and tokens are of what is trained on."""
 
     rows: int
+    kind: RowKind = "answers"
     examined: int | None = None
     """Set where only this many of the rows were looked at. Tokens and faults are then theirs."""
     conversations: int = 0
@@ -185,7 +198,11 @@ class Memory(Record):
 class Plan(Record):
     """Every `auto` resolved. `reasons` is keyed by the setting's name."""
 
+    method: MethodName = "sft"
+    reference: Reference | None = None
     device: str
+    processes: int = 1
+    strategy: Strategy = "ddp"
     precision: Precision
     quantization: Quantization
     checkpointed: list[int]
@@ -199,6 +216,8 @@ class Plan(Record):
     warmup_updates: int = 0
     micro_batch_tokens: int
     micro_batch_rows: int
+    sampled_at_once: int = 0
+    """Completions, in GRPO."""
     tokens_per_update: int = 0
     """As computed, on average."""
     memory: Memory
@@ -253,6 +272,44 @@ class Observed(Record):
     """Whether one row of a packed batch changed the next. None where rows are not packed."""
     peak_bytes: int
     peak_method: str
+    ranks: int = 1
+    """That each ran the trial."""
+    first_drift: float | None = None
+    """In DPO: the larger of the two answers' implicit rewards before any update. It is 0 where
+    the model starts as its reference."""
+    evaluated_loss: float | None = None
+    """Of an evaluation between the two steps."""
+
+
+class Completion(Record):
+    prompt: str
+    text: str
+    reward: float
+
+
+class RewardSpread(Record):
+    name: str
+    mean: float
+    spread: float
+    """The standard deviation within a group, on average. Only that teaches anything."""
+
+
+class Sampled(Record):
+    """Real groups of completions, and what the rewards made of them."""
+
+    groups: int
+    group_size: int
+    tied_groups: int
+    rewards: list[RewardSpread]
+    cut_off_share: float
+    most_tokens: int
+    drops_cut_off: bool = False
+    mean_tokens: float = 0
+    """Of a prompt with its completion."""
+    seconds_per_group: float = 0
+    differs_in_training: bool = False
+    """Whether greedy text, sampled as the trainer samples, is not that of eval mode."""
+    examples: list[Completion] = []
 
 
 class Embeddings(Record):
@@ -287,5 +344,6 @@ class Facts(Record):
     resume: Resume | None = None
     embeddings: Embeddings | None = None
     comparison: Comparison | None = None
+    sampled: Sampled | None = None
     observed: Observed | None = None
     no_trial: NoTrial | None = None

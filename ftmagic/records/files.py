@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,9 +17,9 @@ def write_once(path: Path, content: bytes, *, durably: bool = False) -> None:
             _reach_the_disk(file)
 
 
-def copy_once(source: Path, destination: Path) -> None:
+def copy_once(source: Path, destination: Path, only: Collection[str] = ()) -> None:
     """Copy a folder's files, contents only: mounts refuse links, modes and times."""
-    for path in files_under(source):
+    for path in (each for each in files_under(source) if each.name in only or not only):
         target = destination / path.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         with path.open("rb") as reader, target.open("xb") as writer:

@@ -19,9 +19,15 @@ from ftmagic.records.events import Event, Goal, Preflight
 from ftmagic.records.files import write_once
 
 FORMAT_VERSION = 1
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_WEIGHTS, WHOLE_WEIGHTS = "adapter_model.safetensors", "model.safetensors"
 
 _EVENTS = TypeAdapter(list[Event], config={"ser_json_inf_nan": "strings"})
+
+
+def weights_in(folder: Path) -> Path | None:
+    """An adapter's, or in full tuning the model's."""
+    paths = (folder / name for name in (ADAPTER_WEIGHTS, WHOLE_WEIGHTS))
+    return next((path for path in paths if path.exists()), None)
 
 
 class Start(Record):

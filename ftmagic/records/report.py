@@ -19,7 +19,11 @@ def expected_seconds(facts: Facts) -> float | None:
     if not (plan and seen and plan.tokens_per_update and seen.step_seconds):
         return None
     left = plan.updates - (facts.resume.step if facts.resume else 0)
-    return left * plan.tokens_per_update * seen.step_seconds / max(seen.rows * seen.row_length, 1)
+    pace, each = seen.step_seconds / max(seen.rows * seen.row_length, 1), plan.tokens_per_update
+    if sampled := facts.sampled:
+        per_completion = sampled.mean_tokens * pace + sampled.seconds_per_group / sampled.group_size
+        return left * plan.batch_size * per_completion / plan.processes
+    return left * each * pace / plan.processes
 
 
 def report_dict(state: RunState) -> dict[str, Any]:
@@ -36,6 +40,7 @@ def report_dict(state: RunState) -> dict[str, Any]:
         "observed": _observed(state),
         "memory": _memory(state),
         "plan": _plain(facts.plan),
+        "sampled": _plain(facts.sampled),
         "expected_seconds": expected_seconds(facts),
         "data": _data(state),
         "findings": [_plain(finding) for finding in state.findings],

@@ -1,5 +1,7 @@
 """What is read from the user's own Trainer before it runs."""
 
+from typing import Literal
+
 from ftmagic.records.base import Record
 from ftmagic.records.findings import Finding
 
@@ -101,6 +103,11 @@ class OwnTrainer(Record):
     has_sdpa: bool = False
     packing: str | None = None
     is_supervised: bool = True
+    method: Literal["sft", "dpo", "grpo"] = "sft"
+    """`sft` stands for any other."""
+    recomputes_some: bool = False
+    """Whether its options choose layers or operators to recompute, and not all."""
+    deepspeed_stage: int | None = None
     will_repack: bool = False
     """Whether bitsandbytes would repack the 4-bit weights at the first evaluation."""
     numbers_as_text: dict[str, str] = {}

@@ -8,13 +8,14 @@ from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, join_keys, lines_of
 from ftmagic.records.errors import RecipeError
 from ftmagic.records.files import digest_of
-from ftmagic.records.folder import ADAPTER_WEIGHTS, RunFolder, Start
+from ftmagic.records.folder import RunFolder, Start, weights_in
 from ftmagic.runs.identity import fingerprint, refuse_another_base
 from ftmagic.runs.watch import Watch
 
 # The adapter fits only the base that it was trained on, and keeps its shape.
 _FIXED = ("revision", "lora", "quantization")
 _INHERITED = (*_FIXED, "hub_endpoint", "trust_remote_code")
+_TO_CHANGE_IT = "Remove it. Or export that run as `merged`, and name that folder as the `model`."
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
     watch = Watch(folder)
     earlier = join_keys(watch.manifest.experiment, watch.request.execution)
     if mistakes := [
-        mistake(key, f"`{key}` differs from that of the run in `model`.", "Remove it.")
+        mistake(key, f"`{key}` differs from that of the run in `model`.", _TO_CHANGE_IT)
         for key in _FIXED
         if key in recipe.model_fields_set and getattr(recipe, key) != getattr(earlier, key)
     ]:
@@ -49,7 +50,7 @@ def starting_point(parent: Watch, recipe: Recipe, name: str, rows_digest: str) -
     if start and made.fingerprint == fingerprint(recipe, rows_digest, start):
         return StartingPoint(parent.folder.starting_adapter, start)
     saved = state.ended and state.ended.adapter
-    if not saved or not (weights := parent.folder.path / saved / ADAPTER_WEIGHTS).exists():
+    if not saved or not (weights := weights_in(parent.folder.path / saved)):
         cause = f"The run in `model` has no adapter to continue from: its status is {state.status}."
         problem = mistake("model", cause, "Wait for it, or run the cell that made it again.")
         raise RecipeError.of(locate([problem], lines_of(recipe)))

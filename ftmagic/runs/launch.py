@@ -11,11 +11,11 @@ from ftmagic.records.folder import Attempt
 
 
 def start_worker(
-    attempt: Attempt, scratch: Path, environ: dict[str, str]
+    attempt: Attempt, scratch: Path, environ: dict[str, str], module: str
 ) -> subprocess.Popen[bytes]:
     with log_in(scratch).open("wb") as log:
         worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", "ftmagic.training", str(attempt.path)],
+            [sys.executable, "-P", "-m", module, str(attempt.path)],
             env=environ,
             stdin=subprocess.DEVNULL,
             stdout=log,

@@ -6,6 +6,7 @@ Only `MlflowClient` is used, which leaves the user's active run alone.
 import hashlib
 import json
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ from ftmagic.records.report import report_dict
 from ftmagic.records.wording import shortened
 
 _STATUSES = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_METRICS = ("loss", "learning_rate", "grad_norm", "epoch", "tokens")
+_METRICS = {"loss", "learning_rate", "grad_norm", "epoch", "tokens"}
 _UID_TAG, _RECORDED_TAG = "ftmagic.uid", "ftmagic.recorded"
 # What the strictest servers take. The recipe is attached whole.
 _BATCH, _MOST_PARAMETERS, _LONGEST_VALUE = 900, 100, 250
@@ -96,12 +97,11 @@ class MlflowRecord:
         if not run.data.params:
             parameters = [Param(*pair) for pair in _flat(history.manifest.experiment)]
             client.log_batch(self.run_id, params=parameters[:_MOST_PARAMETERS], synchronous=True)
-        self._logged = {
-            name: {point.step for point in client.get_metric_history(self.run_id, name)}
-            if name in run.data.metrics
-            else set()
-            for name in (*_METRICS, "eval_loss")
-        }
+        self._logged = defaultdict(set)
+        for name in run.data.metrics:
+            self._logged[name] = {
+                each.step for each in client.get_metric_history(self.run_id, name)
+            }
         self._client, self._steps_logged = client, 0
 
     def _note(self, run_id: str) -> Path:
@@ -166,11 +166,13 @@ class MlflowRecord:
 def _points(steps: list[Step], held_out: list[HeldOut]) -> Iterator[tuple[str, float, int, int]]:
     """Name, value, time and step. With the event's own time, a repeat is the very same row."""
     for step in steps:
-        for name in _METRICS:
-            if (value := getattr(step, name)) is not None:
+        for name, value in (step.model_dump(include=_METRICS) | step.metrics).items():
+            if value is not None:
                 yield name, value, round(step.at * 1000), step.step
     for point in held_out:
-        yield "eval_loss", point.loss, round(point.at * 1000), point.step
+        for name, value in {"loss": point.loss, **point.metrics}.items():
+            if value is not None:
+                yield f"eval_{name}", value, round(point.at * 1000), point.step
 
 
 def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

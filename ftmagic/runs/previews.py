@@ -14,7 +14,7 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Preview
 from ftmagic.runs.continuing import resolve_parent
 
-TOKEN_KEYS = {"model", "revision", "system", "template_options", "train_on", "max_length"}
+TOKEN_KEYS = {"method", "model", "revision", "system", "template_options", "train_on", "max_length"}
 """Beside the rows, these are all that decides the tokens."""
 
 

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -19,21 +20,30 @@ from ftmagic.checks import run_checks
 from ftmagic.data.snapshot import write_snapshot
 from ftmagic.host.children import child_environment
 from ftmagic.host.processes import identify
-from ftmagic.host.scratch import make_scratch
+from ftmagic.host.scratch import make_scratch, rewards_in
 from ftmagic.planning.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.schema import Recipe, lines_of, split_keys
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Goal, Preflight, RunState, Stage
 from ftmagic.records.facts import Facts
-from ftmagic.records.files import copy_once, write_once
-from ftmagic.records.folder import ADAPTER_WEIGHTS, Manifest, Request, RunFolder
+from ftmagic.records.files import copy_once
+from ftmagic.records.folder import (
+    ADAPTER_WEIGHTS,
+    WHOLE_WEIGHTS,
+    Manifest,
+    Request,
+    RunFolder,
+    weights_in,
+)
 from ftmagic.records.wording import numbered
 from ftmagic.runs.continuing import StartingPoint, starting_point
 from ftmagic.runs.follow import Show, ask_to_stop, follow
 from ftmagic.runs.identity import experiment_of, fingerprint, model_digest
 from ftmagic.runs.index import runs_under
 from ftmagic.runs.launch import start_worker
+from ftmagic.runs.rewards import Parcel
+from ftmagic.runs.spark import distribute
 from ftmagic.runs.watch import Watch
 
 _ID_CHARACTERS = 10
@@ -47,7 +57,10 @@ class Order:
     output: Path
     fresh: bool
     background: bool
-    gpu: str | None = None
+    gpu: str | None
+    rewards: Parcel
+    distributor: Any
+    """Spark's, where that is the launcher."""
 
 
 def first_preflight(recipe: Recipe, facts: Facts) -> Preflight:
@@ -59,7 +72,7 @@ def start_run(order: Order, state: RunState, show: Show) -> Watch:
     """`state` is only for showing, until there is a run. Bad data leaves no folder."""
     with _writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as local:
         staged = RunFolder(Path(local))
-        digest = _read_rows(order.recipe, staged, state, show)
+        digest = _read_rows(order.recipe, staged, state, show) + order.rewards.digest
         point = (
             starting_point(order.parent, order.recipe, state.name, digest) if order.parent else None
         )
@@ -103,7 +116,7 @@ def _existing(runs: Path, key: str) -> Watch | None:
     alike = [each for each in watches if each.manifest.fingerprint == key]
     newest = max(alike, key=lambda each: each.manifest.created, default=None)
     if newest and newest.state.status == "finished":
-        return newest if (newest.folder.adapter / ADAPTER_WEIGHTS).exists() else None
+        return newest if weights_in(newest.folder.adapter) else None
     return newest
 
 
@@ -128,8 +141,9 @@ def _create(
     )
     try:
         copy_once(staged.path, folder.path)
-        for path in point.adapter.glob("adapter_*") if point else ():
-            write_once(folder.starting_adapter / path.name, path.read_bytes())
+        if point:
+            names = (ADAPTER_WEIGHTS, "adapter_config.json", WHOLE_WEIGHTS)
+            copy_once(point.adapter, folder.starting_adapter, names)
         folder.write_manifest(manifest)
     except BaseException:
         shutil.rmtree(folder.path, ignore_errors=True)
@@ -158,7 +172,14 @@ def _launch(order: Order, folder: RunFolder, number: int, preflight: Preflight) 
         time.sleep(1)
         (watch := Watch(folder)).state.was_found = True
         return watch
-    worker = start_worker(attempt, scratch, child_environment(order.recipe.hub_endpoint))
+    if order.rewards.pickled:
+        rewards_in(scratch).write_bytes(order.rewards.pickled)
+    has_ranks = order.goal != "plan" and bool(order.recipe.devices != 1 or order.distributor)
+    environ = child_environment(order.recipe.hub_endpoint, all_gpus=has_ranks)
+    module = "ftmagic.training" + ".supervisor" * has_ranks
+    worker = start_worker(attempt, scratch, environ, module)
+    if order.distributor:
+        distribute(order.distributor, attempt, worker, environ, order.rewards.pickled)
     return Watch(folder, worker)
 
 

@@ -28,6 +28,10 @@ def text_config(model: Any) -> Any:
     return _asked(getattr(model, "config", None), "get_text_config")
 
 
+def under_adapters(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def input_embeddings(model: Any) -> Any:
     return _asked(model, "get_input_embeddings")
 
@@ -60,12 +64,11 @@ def summarize(model: Any, name: str) -> Model:
     """From shapes alone, so that an empty model and a loaded one give the same."""
     text, layers, linears = text_config(model), decoder_layers(model), linear_layers(model)
     outputs = sum(getattr(module, "nf", None) or module.out_features for module in linears.values())
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     named = dict(model.named_parameters())
     adapters = {key: p for key, p in named.items() if ".lora_" in key}
     return Model(
         name=name,
-        architecture=type(base).__name__,
+        architecture=type(under_adapters(model)).__name__,
         family=getattr(text, "model_type", ""),
         parameters=sum(_values(p) for key, p in named.items() if key not in adapters),
         linear_parameters=sum(_values(module.weight) for module in linears.values()),
@@ -136,28 +139,33 @@ def describe_model(files: ModelFiles, recipe: Recipe) -> tuple[Model, Any]:
     with reading_model(files.name):
         model = _empty_model(files, recipe)
     linears, summary = linear_layers(model), summarize(model, files.name)
-
-    def is_matched(target: str) -> bool:
-        if recipe.lora.all_linear or any(f".{name}".endswith(f".{target}") for name in linears):
-            return True
-        # PEFT also reaches embeddings and fused experts.
-        alone = recipe.lora.model_copy(update={"targets": (target,)})
-        return _with_adapters(_empty_model(files, recipe), alone) is not None
-
-    adapted = _with_adapters(model, recipe.lora)
-    parameters = adapted.parameters() if adapted else ()
-    from_the_recipe = {
+    from_the_files = {
         "commit": files.commit,
-        "adapter_parameters": sum(p.numel() for p in parameters if p.requires_grad),
-        "unmatched_targets": [target for target in recipe.lora.targets if not is_matched(target)],
         "stored_as": stored,
         "pickled": weight_names(files)[0].endswith(".bin"),
     }
-    return summary.model_copy(update=from_the_recipe), adapted
+    if not (lora := recipe.adapters):
+        return summary.model_copy(update=from_the_files | {"is_tuned_whole": True}), model
+
+    def is_matched(target: str) -> bool:
+        if lora.all_linear or any(f".{name}".endswith(f".{target}") for name in linears):
+            return True
+        # PEFT also reaches embeddings and fused experts.
+        alone = lora.model_copy(update={"targets": (target,)})
+        return _with_adapters(_empty_model(files, recipe), alone) is not None
+
+    adapted = _with_adapters(model, lora)
+    parameters = adapted.parameters() if adapted else ()
+    from_the_recipe = {
+        "adapter_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+        "unmatched_targets": [target for target in lora.targets if not is_matched(target)],
+    }
+    return summary.model_copy(update=from_the_files | from_the_recipe), adapted
 
 
 def empty_with_adapters(files: ModelFiles, recipe: Recipe) -> Any:
-    return _with_adapters(_empty_model(files, recipe), recipe.lora)
+    assert recipe.adapters
+    return _with_adapters(_empty_model(files, recipe), recipe.adapters)
 
 
 def _empty_model(files: ModelFiles, recipe: Recipe) -> Any:

@@ -7,13 +7,14 @@ from typing import Any
 
 import trl
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from trl import SFTConfig
 
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
 from ftmagic.records.facts import Device, Plan, TrainerOptions
 from ftmagic.records.wording import did_you_mean
 from ftmagic.training import libraries
+from ftmagic.training.methods import trainer_class
+from ftmagic.training.sharding import sharding_fields
 
 _EVALUATIONS = 5
 _RENAMED = {"evaluation_strategy": "eval_strategy", "warmup_ratio": "warmup_steps"}
@@ -21,7 +22,7 @@ _RENAMED = {"evaluation_strategy": "eval_strategy", "warmup_ratio": "warmup_step
 
 def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOptions:
     unknown, invalid, valid = {}, {}, {}
-    fields = _field_types()
+    fields = _field_types(recipe)
     for name, value in recipe.trainer.items():
         if name in OWNED_FIELDS:
             continue
@@ -30,13 +31,14 @@ def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOpti
             unknown[name] = renamed or did_you_mean(name, fields)
             continue
         try:
-            valid[name] = _typed(name, value)
-            _config(scratch, device.kind, {name: valid[name]} if _stands_alone(name) else {})
+            valid[name] = _typed(recipe, name, value)
+            alone = {name: valid[name]} if _stands_alone(name) else {}
+            _config(recipe, scratch, device.kind, alone)
         except (ValueError, ImportError, RuntimeError) as error:
             invalid[name] = _reason(error)
     if not invalid:
         try:
-            _config(scratch, device.kind, valid)
+            _config(recipe, scratch, device.kind, valid)
         except (ValueError, ImportError, RuntimeError) as error:
             invalid[""] = _reason(error)
     return TrainerOptions(trl_version=trl.__version__, unknown=unknown, invalid=invalid)
@@ -52,44 +54,48 @@ def build_config(recipe: Recipe, plan: Plan, scratch: Path, has_held_out: bool) 
         "eval_strategy": "steps",
         "eval_steps": math.ceil(plan.updates / _EVALUATIONS),
         "eval_on_start": True,
-        **{name: _typed(name, value) for name, value in recipe.trainer.items()},
+        **sharding_fields(plan.strategy),
+        **{name: _typed(recipe, name, value) for name, value in recipe.trainer.items()},
     }
     if not has_held_out:
         fields = {name: value for name, value in fields.items() if not name.startswith("eval_")}
-    return _config(scratch, plan.device, fields)
+    return _config(recipe, scratch, plan.device, fields)
 
 
-def _config(scratch: Path, device: str, fields: dict[str, Any]) -> Any:
+def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) -> Any:
     # TRL's defaults are not relied on: it turns on bf16 and checkpointing unasked, and before
     # transformers 5 every installed tracker is reported to.
-    return SFTConfig(
+    kind = trainer_class(recipe.method)
+    return kind.config_class(
         **{
             "output_dir": str(scratch / "trainer"),
             "use_cpu": device == "cpu",
             "bf16": False,
             "report_to": "none",
-            "max_length": None,
-            "dataset_kwargs": {"skip_prepare_dataset": True},
             "save_strategy": "no",
             "logging_steps": 1,
             "logging_nan_inf_filter": False,
             "disable_tqdm": True,
             libraries.checkpointing_field(): False,
             **{name: value for name, value in fields.items() if name not in INERT_FIELDS},
+            **kind.config_fields(recipe),
         }
     )
 
 
-def _field_types() -> dict[str, Any]:
-    return {field.name: field.type for field in dataclasses.fields(SFTConfig) if field.init}
+def _field_types(recipe: Recipe) -> dict[str, Any]:
+    fields = dataclasses.fields(trainer_class(recipe.method).config_class)
+    return {field.name: field.type for field in fields if field.init}
 
 
-def _typed(name: str, value: Any) -> Any:
+def _typed(recipe: Recipe, name: str, value: Any) -> Any:
     adapter: TypeAdapter[Any] = TypeAdapter(
-        _field_types()[name], config=ConfigDict(arbitrary_types_allowed=True)
+        _field_types(recipe)[name], config=ConfigDict(arbitrary_types_allowed=True)
     )
     if value is False and name.endswith("_strategy"):
         value = "no"  # which the recipe read as a switch
+    if name == "loss_type" and recipe.method == "dpo" and isinstance(value, str):
+        value = [value]  # as its config allows, and its type does not
     typed = adapter.validate_python(value)
     if name == MICRO_BATCH_FIELD and (type(value) is not int or value < 1):
         raise ValueError("it must be a whole number above 0")
@@ -101,7 +107,8 @@ def _typed(name: str, value: Any) -> Any:
 
 def _stands_alone(name: str) -> bool:
     """Whether the config can judge this field without the others."""
-    return not name.startswith(("eval_", "dataloader_"))
+    together = ("eval_", "dataloader_", "loss_weights", "num_generations", "vllm_", "log_comp")
+    return not name.startswith(together)
 
 
 def _reason(error: Exception) -> str:

@@ -11,8 +11,8 @@ from ftmagic.data.tokens import NO_LOSS
 from ftmagic.records.costs import Comparison, Technique
 from ftmagic.records.facts import Plan
 from ftmagic.training.failures import is_out_of_memory
-from ftmagic.training.sft import UpdateTrainer
 from ftmagic.training.streams import random_streams_kept
+from ftmagic.training.updating import UpdateTrainer
 
 # Above what rounding gives: in bf16 the stock path's own gradients are 5% off those of fp32.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 0.03, "bf16": 0.2}
@@ -70,7 +70,7 @@ def _outcome(
     """The loss, and then each gradient."""
     trainer.use(techniques)
     trainable = [p for p in trainer.model.parameters() if p.requires_grad]
-    loss = trainer.summed_loss(rows, prefix)
+    loss = trainer.token_losses(trainer.laid_out((rows, prefix))).sum()
     gradients = torch.autograd.grad(loss, trainable, allow_unused=True, materialize_grads=True)
     return [loss.detach(), *gradients]
 

@@ -1,8 +1,9 @@
 """Using a run's result, in the user's own process."""
 
 import gc
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,24 @@ class Tuned:
     system: str | None
     data: Data
     context: int | None
+    load_base: Callable[[], Any]
+
+    @contextmanager
+    def untuned(self) -> Iterator["Tuned"]:
+        """With the adapter off. After full tuning, the base takes the model's place."""
+        if isinstance(self.model, PeftModel):
+            with self.model.disable_adapter():
+                yield self
+            return
+        device, base = self.model.device, replace(self)
+        self.model.to("cpu")
+        try:
+            base.model = self.load_base()
+            yield base
+        finally:
+            base.model = None
+            return_freed_memory()
+            self.model.to(device)
 
     @property
     def usual_new_tokens(self) -> int:
@@ -122,18 +141,29 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
     assert facts.plan
     assert facts.data
     device, precision = find_device(), facts.plan.precision
-    files = hub.fetch_again(recipe.model, facts.model.commit, recipe.hub_endpoint)
-    base = load_base(
-        files,
-        device=device.torch_name,
-        precision=precision if can_run(precision, device) else best_precision(device)[0],
-        quantization=facts.plan.quantization,
-        trust_remote_code=recipe.trust_remote_code,
+    commit, quantization, template = (
+        facts.model.commit,
+        facts.plan.quantization,
+        facts.data.template,
     )
     tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=recipe.trust_remote_code)
-    base.generation_config = greedy_config(tokenizer, facts.data.template)
-    model = PeftModel.from_pretrained(base, str(adapter)).eval()
-    return Tuned(model, tokenizer, recipe.system, facts.data, facts.model.context)
+
+    def load(files: hub.ModelFiles | None = None) -> Any:
+        model = load_base(
+            files or hub.fetch_again(recipe.model, commit, recipe.hub_endpoint),
+            device=device.torch_name,
+            precision=precision if can_run(precision, device) else best_precision(device)[0],
+            quantization=quantization,
+            trust_remote_code=recipe.trust_remote_code,
+        )
+        model.generation_config = greedy_config(tokenizer, template)
+        return model
+
+    if recipe.adapters:
+        model = PeftModel.from_pretrained(load(), str(adapter))
+    else:
+        model = load(hub.ModelFiles(recipe.model, adapter))
+    return Tuned(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)
 
 
 def return_freed_memory() -> None:

@@ -1,15 +1,18 @@
 """The worker's voice: facts are judged, and events are written to the run folder."""
 
 import json
+import platform
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ftmagic.checks import run_checks
 from ftmagic.checks.watchdog import notices
 from ftmagic.host.processes import is_orphaned
+from ftmagic.host.scratch import rank_scratch
 from ftmagic.planning.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.schema import join_keys
@@ -37,11 +40,15 @@ class Superseded(Exception):
 
 
 class Journal:
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, rank: int | None = None) -> None:
+        """Of several ranks, each keeps one, and only the first's is written."""
         history = History(attempt.run)
         self.attempt, self.manifest, self.state = attempt, history.manifest, history.state
         self.request = history.request
         self.recipe = join_keys(self.manifest.experiment, self.request.execution)
+        self.scratch, self._is_writer = Path(self.request.scratch), not rank
+        if rank is not None:
+            self.scratch = rank_scratch(self.scratch, rank)
         self.terminated = False
         """Set by the signal that a host sends before it shuts down."""
         self._writer, self._lock = EventWriter(attempt), threading.RLock()
@@ -53,7 +60,8 @@ class Journal:
     @property
     def should_stop(self) -> bool:
         self.assert_still_in_charge()
-        return self.terminated or is_orphaned(self.request) or self.attempt.stop_requested
+        is_left = self.request.machine == platform.node() and is_orphaned(self.request)
+        return self.terminated or is_left or self.attempt.stop_requested
 
     @property
     def has_its_folder(self) -> bool:
@@ -101,7 +109,7 @@ class Journal:
 
     def flush(self) -> None:
         with self._lock:
-            if self.has_its_folder:
+            if self._is_writer and self.has_its_folder:
                 self._writer.write([Pulse(at=time.time()), *self._waiting])
             self._waiting, self._written_at = [], time.monotonic()
 

@@ -59,6 +59,12 @@ def checkpointing_options(args: Any) -> dict[str, Any]:
     return dict(getattr(args, f"{checkpointing_field()}_kwargs") or {})
 
 
+def fsdp_switch() -> bool | str:
+    """Newer arguments take True and warn of words, and older ones take only words."""
+    takes_true = hasattr(transformers.TrainingArguments, "_apply_legacy_fsdp_to_config")
+    return True if takes_true else "full_shard auto_wrap"
+
+
 def bare_optimizer(optimizer: Any) -> Any:
     """Without accelerate's wrappers, of which each `train()` may add one."""
     while hasattr(optimizer, "optimizer"):

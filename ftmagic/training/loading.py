@@ -1,18 +1,19 @@
 """Weights onto the one device, and adapters onto the weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from peft import get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, load_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Precision, Quantization
-from ftmagic.records.folder import ADAPTER_WEIGHTS
+from ftmagic.records.folder import weights_in
 from ftmagic.training import libraries
 from ftmagic.training.architecture import decoder_layers, lora_config
 from ftmagic.training.device import DTYPES
@@ -22,13 +23,16 @@ from ftmagic.training.hub import ModelFiles, stored_as
 def load_base(
     files: ModelFiles,
     *,
-    device: str,
+    device: str | None,
     precision: Precision,
     quantization: Quantization,
     trust_remote_code: bool,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Any:
-    """Not `prepare_model_for_kbit_training`: it would widen embeddings and the head to fp32."""
+    """Not `prepare_model_for_kbit_training`: it would widen embeddings and the head to fp32.
+
+    Without a `device` it stays in the host's memory, for whatever shards it.
+    """
     libraries.import_bitsandbytes()
     options = {}
     if quantization == "4bit" and not stored_as(files):
@@ -38,13 +42,15 @@ def load_base(
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=DTYPES[precision],
         )
+    elif quantization == "8bit":
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
     try:
         with libraries.loading_progress(progress):
             model = AutoModelForCausalLM.from_pretrained(
                 files.folder,
                 dtype=DTYPES[precision],
                 # Never "auto", which spills to the CPU or the disk when memory is short.
-                device_map={"": device},
+                device_map=device and {"": device},
                 trust_remote_code=trust_remote_code,
                 **options,
             )
@@ -66,11 +72,34 @@ def load_base(
 
 def attach_adapters(model: Any, recipe: Recipe) -> Any:
     set_seed(recipe.seed)
-    return get_peft_model(model, lora_config(model, recipe.lora), revision=recipe.revision)
+    if not recipe.adapters:
+        return model
+    return get_peft_model(model, lora_config(model, recipe.adapters), revision=recipe.revision)
 
 
-def load_adapter_weights(model: Any, folder: Path) -> None:
-    set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))
+def stored_precision(recipe: Recipe, computed: Precision) -> Precision:
+    """Trained weights are fp32: 16 bits round updates away, and a loss scaler refuses them."""
+    return computed if recipe.adapters else "fp32"
+
+
+def load_trained_weights(model: Any, folder: Path) -> None:
+    if hasattr(model, "peft_config"):
+        set_peft_model_state_dict(model, load_file(str(weights_in(folder))))
+    else:
+        load_model(model, str(weights_in(folder)), strict=False)  # tied weights are stored once
+
+
+@contextmanager
+def recomputation_hidden(model: Any) -> Iterator[None]:
+    """Around a pass without gradients, TRL switches it off and then on again for every layer."""
+    chosen = [each for each in model.modules() if getattr(each, "gradient_checkpointing", False)]
+    for module in chosen:
+        module.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        for module in chosen:
+            module.gradient_checkpointing = True
 
 
 def checkpoint_layers(model: Any, chosen: Sequence[int], *, offload: bool = False) -> None:

@@ -30,7 +30,7 @@ def load_for_training(recipe: Recipe, gpu: int) -> tuple[Any, Any]:
     base = loading.load_base(
         files,
         device=plan.device,
-        precision=plan.precision,
+        precision=loading.stored_precision(recipe, plan.precision),
         quantization=plan.quantization,
         trust_remote_code=recipe.trust_remote_code,
     )

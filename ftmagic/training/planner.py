@@ -1,21 +1,29 @@
 """A worker's plan, and making it again when trying shows something that shapes did not."""
 
 import math
+from functools import partial
+
+import torch
 
 from ftmagic.planning.decide import decide
+from ftmagic.planning.fit import updates_of
 from ftmagic.planning.resume import as_begun
 from ftmagic.records.costs import Comparison
 from ftmagic.records.facts import Model, Observed, Plan
+from ftmagic.records.trainer import NoTrial
 from ftmagic.records.wording import size
 from ftmagic.training import architecture
 from ftmagic.training.device import DTYPES
 from ftmagic.training.exactness import compare_with_stock
 from ftmagic.training.failures import is_out_of_memory
+from ftmagic.training.group import ALONE
 from ftmagic.training.hub import ModelFiles
 from ftmagic.training.journal import Journal
-from ftmagic.training.sft import UpdateTrainer
+from ftmagic.training.sampling import MOST_GROUPS, sample_until_told_apart
+from ftmagic.training.streams import random_streams_kept
 from ftmagic.training.tracing import trace_layer
 from ftmagic.training.trial import STEPS, run_trial
+from ftmagic.training.updating import UpdateTrainer
 
 _MOST_SETBACKS = 3
 # After a setback, a step may take this share of what the last plan gave it.
@@ -32,6 +40,12 @@ class Planner:
     def run_trial(self) -> None:
         """Compare, and then observe the heaviest micro-batch, until a plan holds."""
         journal = self._journal
+        if self._trainer.is_sharded:
+            reason = "The trial step was not run: what sharding does to a model cannot be undone."
+            journal.learn(no_trial=NoTrial(reason=reason))
+            return
+        if self._plan.method == "grpo":
+            self._sample()
         journal.begin("trial", STEPS)
         while True:
             try:
@@ -45,8 +59,27 @@ class Planner:
                 over = f"The trial took {size(observed.peak_bytes)}, which is over the limit"
                 if observed.peak_bytes <= self._plan.memory.limit_bytes or not self._shrink(over):
                     journal.learn(observed=observed)
-                    return
+                    break
             self._trainer.release_memory()
+        if len(peaks := self._trainer.setup.group.gathered(observed.peak_bytes)) > 1:
+            journal.learn(observed=observed.model_copy(update={"ranks": len(peaks)}))
+
+    def _sample(self) -> None:
+        trainer, journal = self._trainer, self._journal
+        group, schedule = trainer.setup.group, trainer.setup.schedule
+        journal.begin("sampling")
+        trainer.model.train()
+        trainer.recover = partial(self._shrink, "Memory ran out in sampling")
+        with random_streams_kept(trainer.args.device):
+            torch.manual_seed(trainer.args.seed)  # so that all ranks come to one verdict
+            sampled = sample_until_told_apart(
+                trainer,
+                (rows[: -(-len(rows) // group.size)] for rows in schedule.updates(MOST_GROUPS)),
+                lambda rows: trainer.sample([trainer.train_dataset[row] for row in rows])[1],
+                journal.progress("sampling"),
+            )
+        trainer.recover = lambda: False
+        journal.learn(sampled=group.as_the_first_has_it(sampled))
 
     def recover(self) -> bool:
         """After memory has run out in training. Whether there is a leaner plan to go on with."""
@@ -75,17 +108,25 @@ class Planner:
         trainer, plan, data = self._trainer, self._plan, self._journal.state.facts.data
         assert data
         trainer.follow(plan)
-        shares = "shared_prefix" in plan.techniques
-        index, group = trainer.splitter.heaviest(data.heavy_updates, shares)
-        rows = [trainer.train_dataset[self._updates[index][position]] for position in group]
-        update = trainer.collate(rows) | {"prefix": data.heavy_updates[index].prefix}
-        return run_trial(trainer, update, self._journal.progress("trial"), confirms_memory=True)
+        shapes = updates_of(self._journal.recipe, data, plan.techniques)
+        index, positions = trainer.splitter.heaviest(shapes)
+        rows = [trainer.train_dataset[row] for row in self._updates[index]]
+        update = trainer.trial_update(rows, positions, shapes[index].prefix)
+        return run_trial(
+            trainer,
+            update,
+            self._journal.progress("trial"),
+            confirms_memory=True,
+            evaluate=(lambda it: it.score([update], ALONE)["loss"])
+            if plan.method == "dpo"
+            else None,
+        )
 
     def _shrink(self, cause: str) -> bool:
         facts, failed = self._journal.state.facts, self._plan
         assert facts.model
         parts = failed.memory.by_component
-        step = parts["activations"] + parts["logits"]
+        step = parts["activations"] + parts["logits"] + parts.get("sampling", 0)
         self._ceiling = failed.memory.predicted_bytes - (1 - _SHRINKING) * step
         plan = self._decide(facts.model, facts.comparison)
         if (
@@ -106,6 +147,9 @@ class Planner:
         assert facts.data
         recipe = as_begun(self._journal.recipe, facts.device, before)
         refused = before.left_out | (comparison.refused if comparison else {})
-        plan = decide(recipe, facts.device, model, facts.data, refused, self._ceiling)
+        plan = decide(
+            *(recipe, facts.device, model, facts.data, refused, self._ceiling),
+            continues=before.reference == "start",
+        )
         reasons = plan.reasons | {"precision": before.reasons["precision"]}
         return plan.model_copy(update={"reasons": reasons, "setbacks": before.setbacks})

@@ -38,6 +38,9 @@ def watching(model: Any) -> Iterator[Sightings]:
     def on_model(*_: Any) -> None:
         seen.has_graph = torch.is_grad_enabled()
 
+    def after_model(*_: Any) -> None:
+        seen.has_graph = False
+
     # A layer recomputes if one of its children runs within the backward pass.
     # A hook on the layer itself would miss it: transformers 5 checkpoints inside that call.
     def on_child(index: int, *_: Any) -> None:
@@ -57,6 +60,7 @@ def watching(model: Any) -> Iterator[Sightings]:
 
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(on_model))
+        hooks.enter_context(model.register_forward_hook(after_model))
         if embeddings := input_embeddings(model):
             hooks.enter_context(embeddings.register_forward_pre_hook(on_tokens))
         for index, layer in enumerate(layers):

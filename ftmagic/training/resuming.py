@@ -4,7 +4,9 @@ from ftmagic.planning.decide import decide
 from ftmagic.planning.resume import plan_again
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
+from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Device, Model, Plan, Resume
+from ftmagic.records.wording import counted
 from ftmagic.training.journal import Journal
 
 
@@ -24,9 +26,17 @@ def plan_attempt(
     before, (checkpoint, torn) = journal.state.trained, newest_whole(journal)
     if not (checkpoint and before and before.plan and before.data):
         resume = Resume(step=0, torn=torn) if before or torn else None
-        return decide(journal.recipe, device, model, data), resume, None
+        continues = journal.manifest.start is not None
+        return decide(journal.recipe, device, model, data, continues=continues), resume, None
     is_alike = _shaping(journal.state.trained_execution) == _shaping(journal.state.execution)
     plan, why = plan_again(journal.recipe, device, model, data, before.plan, is_alike)
+    if _sharding(plan) != _sharding(before.plan):
+        raise FtmagicError(
+            f"The checkpoint was saved under `strategy: {before.plan.strategy}` on "
+            f"{counted(before.plan.processes, 'device')}, and its optimizer fits nothing else.",
+            "Go back to those, or start anew with `--fresh`.",
+            id="resume-stale-run",
+        )
     resume = Resume(
         step=checkpoint.step,
         torn=torn,
@@ -37,10 +47,13 @@ def plan_attempt(
     return plan, resume, checkpoint
 
 
+def _sharding(plan: Plan) -> tuple[str, int]:
+    return plan.strategy, plan.processes * plan.strategy.startswith("zero")
+
+
 def _shaping(execution: dict[str, object]) -> tuple[object, ...]:
     """The execution keys that a plan is made from."""
     fields = execution["trainer"]
     assert isinstance(fields, dict)
-    return *map(execution.get, ("checkpointing", "memory_limit", "fast_path")), fields.get(
-        MICRO_BATCH_FIELD
-    )
+    keys = ("checkpointing", "memory_limit", "fast_path", "devices", "strategy")
+    return *map(execution.get, keys), fields.get(MICRO_BATCH_FIELD)

@@ -1,5 +1,6 @@
-"""The adapter, as a folder that PEFT loads without ftmagic."""
+"""The adapter as a folder that PEFT loads without ftmagic, or in full tuning the model."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,17 @@ def greedy_config(tokenizer: Any, template: Template) -> Any:
     )
 
 
-def save_adapter(model: Any, tokenizer: Any, template: Template, local_folder: Path) -> None:
+def save_adapter(
+    model: Any, tokenizer: Any, template: Template, local_folder: Path, gathered: Any = None
+) -> None:
     """safetensors seeks and renames, so this goes to local disk, and whole files are copied on."""
-    config = model.peft_config["default"]
-    if isinstance(config.target_modules, set):  # whose order differs from process to process
-        config.target_modules = sorted(config.target_modules)
-    # Left on "auto", PEFT would ask the Hub whether the vocabulary has changed.
-    model.save_pretrained(local_folder, save_embedding_layers=False)
+    if config := getattr(model, "peft_config", {}).get("default"):
+        if isinstance(config.target_modules, set):  # whose order differs from process to process
+            config.target_modules = sorted(config.target_modules)
+        # Left on "auto", PEFT would ask the Hub whether the vocabulary has changed.
+        options = {"selected_adapters": ["default"], "save_embedding_layers": False}
+    else:
+        options = {"max_shard_size": sys.maxsize}
+    model.save_pretrained(local_folder, state_dict=gathered, **options)
     tokenizer.save_pretrained(local_folder)
     greedy_config(tokenizer, template).save_pretrained(local_folder)

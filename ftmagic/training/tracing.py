@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ftmagic.fastpath.lora import fusable_layers, fused_forward
 from ftmagic.records.costs import LayerCost, Terms
-from ftmagic.training.architecture import decoder_layers, text_config
+from ftmagic.training.architecture import decoder_layers, text_config, under_adapters
 
 _TOKENS = 251
 
@@ -25,10 +25,12 @@ Sizes = tuple[int, int, int]
 
 
 def trace_layer(empty: Any, dtype: torch.dtype, *, is_fused: bool) -> LayerCost | None:
-    """`empty` has adapters and no weights, and is used up. None where shapes depend on values."""
+    """`empty` has no weights, and is used up. None where shapes depend on values."""
     with suppress(Exception):
         layer = decoder_layers(empty)[0]
-        arguments, options = _what_a_layer_is_given(empty.get_base_model(), layer, dtype)
+        # Where the embeddings are trained, they and all that is added to them stay in fp32.
+        stream = torch.float32 if under_adapters(empty) is empty else dtype
+        arguments, options = _what_a_layer_is_given(under_adapters(empty), layer, stream)
         with FakeTensorMode(allow_non_fake_inputs=True):
             _give_values(layer, dtype, torch.empty)
             for each in fusable_layers(layer) if is_fused else ():
@@ -75,7 +77,7 @@ def _give_values(
 def _step(
     layer: Any, arguments: Any, options: Any, dtype: torch.dtype
 ) -> tuple[Sizes, list[Sizes]]:
-    first = torch.empty(arguments[0].shape, dtype=dtype, requires_grad=True)
+    first = torch.empty(arguments[0].shape, dtype=arguments[0].dtype, requires_grad=True)
     with _Ledger() as ledger:
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
             result = layer(first.clone(), *arguments[1:], **options)

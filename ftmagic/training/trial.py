@@ -8,6 +8,7 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,11 +38,14 @@ def run_trial(
     progress: Callable[[int, int], None] = lambda done, total: None,
     *,
     confirms_memory: bool = False,
+    adapt: Callable[[Any], None] = lambda stand_in: None,
+    evaluate: Callable[[Any], float] | None = None,
 ) -> Observed:
     """Observe `trainer` on `batch`. Afterwards it trains as if this had not happened.
 
     `confirms_memory` makes the peak that of a run's tensors. It may take torch's profiler, which
-    a user's own process could be using.
+    a user's own process could be using. `adapt` is given the trainer's stand-in first, and
+    `evaluate` between the steps.
     """
     model = trainer.model
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -53,6 +57,8 @@ def run_trial(
         total = stand_in.args.max_steps = STEPS + (_MOST_SKIPPED if has_scaler else _MOST_IDLE)
         stand_in.get_train_dataloader = lambda: [copy.copy(batch) for _ in range(total)]
         stand_in.add_callback(steps)
+        adapt(stand_in)
+        stand_in.add_callback(between := _Evaluating(evaluate and partial(evaluate, stand_in)))
         if confirms_memory:
             stand_in.add_callback(_HoldingGradients())
         is_profiled = confirms_memory and trainer.args.device.type == "cpu"
@@ -96,6 +102,8 @@ def run_trial(
         packed_rows_leak=leak,
         peak_bytes=peak.bytes,
         peak_method=peak.method,
+        first_drift=steps.first_drift,
+        evaluated_loss=between.loss,
     )
 
 
@@ -128,6 +136,16 @@ def _weights_kept(trainable: Weights) -> Iterator[Weights]:
             parameter.data.copy_(before[name])
 
 
+class _Evaluating(TrainerCallback):
+    def __init__(self, evaluate: Callable[[], float] | None) -> None:
+        self._evaluate = evaluate
+        self.loss: float | None = None
+
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        if self._evaluate and self.loss is None:
+            self.loss = self._evaluate()
+
+
 class _HoldingGradients(TrainerCallback):
     """As every micro-batch of an update does but the first."""
 
@@ -148,6 +166,7 @@ class _StepWatcher(TrainerCallback):
         self.applied = 0
         self._began = self.seconds = 0.0
         self.losses: list[float] = []
+        self.first_drift: float | None = None
         self.with_gradient: set[str] = set()
         self.dense: set[str] = set()
         """Those with a gradient in most values, which an embedding has not."""
@@ -178,4 +197,6 @@ class _StepWatcher(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
         if "loss" in logs:
+            if not self.losses and "rewards/chosen" in logs:
+                self.first_drift = max(abs(logs["rewards/chosen"]), abs(logs["rewards/rejected"]))
             self.losses.append(logs["loss"])

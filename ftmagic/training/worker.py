@@ -8,61 +8,60 @@ from datasets import Dataset
 
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.host import autologging
-from ftmagic.host.scratch import put_away
 from ftmagic.planning.cards import card_named
 from ftmagic.planning.decide import decide_precision, total_updates
+from ftmagic.planning.precision import best_precision
 from ftmagic.planning.techniques import obstacles
 from ftmagic.planning.updates import Schedule, heavy_updates, shape_of
 from ftmagic.recipe.schema import Recipe
-from ftmagic.records.checkpoints import Checkpoint, checkpoints_of, copy_whole
+from ftmagic.records.checkpoints import Checkpoint, copy_whole
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Began, Ended
-from ftmagic.records.facts import Data, Model, Plan
+from ftmagic.records.facts import Data, Device, Model, Plan
 from ftmagic.records.files import copy_once
-from ftmagic.records.folder import Attempt
+from ftmagic.records.wording import listing
 from ftmagic.training import architecture, hub, loading
 from ftmagic.training.arguments import build_config, review_options
 from ftmagic.training.device import DTYPES, find_device, hold_to
 from ftmagic.training.embeddings import inspect_embeddings
+from ftmagic.training.ending import close
 from ftmagic.training.failures import explain_failure
+from ftmagic.training.group import ALONE, Group, PeerLost
 from ftmagic.training.journal import Journal, Refused, StopRequested, Superseded
+from ftmagic.training.methods import trainer_class
 from ftmagic.training.planner import Planner
 from ftmagic.training.progress import Progress
-from ftmagic.training.resuming import newest_whole, plan_attempt
-from ftmagic.training.sft import UpdateTrainer, build_trainer
+from ftmagic.training.resuming import plan_attempt
 from ftmagic.training.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.training.tracing import trace_layer
+from ftmagic.training.updating import Setup, UpdateTrainer
 
 
 def work(journal: Journal) -> None:
     """Carry out an attempt's request. However it goes, the last event says so."""
-    attempt, scratch = journal.attempt, Path(journal.request.scratch)
+    close(journal, ending_of(journal, ALONE))
+
+
+def ending_of(journal: Journal, group: Group) -> Ended:
     try:
         with autologging.suspended():
-            ended = _carry_out(journal, scratch)
+            return _carry_out(journal, group)
     except Refused:
-        ended = Ended(status="failed")
+        return Ended(status="failed")
     except (StopRequested, Superseded):
-        ended = Ended(status="stopped")
+        return Ended(status="stopped")
+    except PeerLost:
+        raise
     except FtmagicError as error:
-        ended = Ended(status="failed", failures=error.findings)
+        return Ended(status="failed", failures=error.findings)
     except Exception as error:
-        ended = Ended(status="failed", failures=[explain_failure(error, in_recipe=True)])
-    if not journal.has_its_folder:  # writing would bring it back, or mix with a new run's
-        shutil.rmtree(scratch, ignore_errors=True)
-        return
-    if not ended.adapter and (whole := newest_whole(journal)[0]):
-        ended = ended.model_copy(update={"adapter": _relative(whole.path, attempt)})
-    put_away(scratch, attempt.log)
-    journal.end(ended)
-    for each in checkpoints_of(attempt.run) if ended.status == "finished" else ():
-        each.remove()
+        return Ended(status="failed", failures=[explain_failure(error, in_recipe=True)])
 
 
-def _carry_out(journal: Journal, scratch: Path) -> Ended:
-    recipe = journal.recipe
+def _carry_out(journal: Journal, group: Group) -> Ended:
+    recipe, scratch = journal.recipe, journal.scratch
     journal.begin("inspecting")
-    device = card_named(gpu) if (gpu := journal.request.gpu) else find_device()
+    device = card_named(gpu) if (gpu := journal.request.gpu) else _least_device(journal, group)
     journal.learn(device=device, options=review_options(recipe, device, scratch))
 
     # A branch may have moved on since the run began.
@@ -84,7 +83,7 @@ def _carry_out(journal: Journal, scratch: Path) -> Ended:
         return Ended(status="finished")
 
     hold_to(plan.memory.limit_bytes, device)
-    trainer = _load(journal, files, tokenizer, rows, plan, scratch)
+    trainer = _load(journal, files, tokenizer, rows, plan, group)
     planner = Planner(journal, trainer, files, updates)
     planner.run_trial()
     if journal.state.goal == "check":
@@ -93,8 +92,25 @@ def _carry_out(journal: Journal, scratch: Path) -> Ended:
     return _train(journal, trainer, checkpoint)
 
 
+def _least_device(journal: Journal, group: Group) -> Device:
+    """All ranks plan for the one with the least room, and so plan alike."""
+    device = find_device(group.device_index)
+    if device.kind == "cpu":
+        is_planning = journal.state.goal == "plan" and isinstance(journal.recipe.devices, int)
+        sharers = int(journal.recipe.devices) if is_planning else group.on_this_machine
+        device = device.model_copy(update={"free_bytes": device.free_bytes // sharers})
+    devices = group.gathered(device)
+    if len({(each.kind, best_precision(each)[0]) for each in devices}) > 1:
+        raise FtmagicError(
+            f"The ranks have devices of different kinds: {listing(each.name for each in devices)}.",
+            "Lower `devices`, or name like GPUs in `CUDA_VISIBLE_DEVICES`.",
+            id="strategy-unusable",
+        )
+    return device.model_copy(update={"free_bytes": min(each.free_bytes for each in devices)})
+
+
 def _sample_updates(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data]:
-    schedule = Schedule(len(rows.train), recipe.batch_size, recipe.seed)
+    schedule = Schedule(len(rows.train), recipe.rows_per_update, recipe.seed)
     total = total_updates(recipe, len(rows.train))
     updates = heavy_updates(schedule, total, rows.lengths[rows.train])
     stored = Dataset.from_file(str(rows.path))
@@ -125,37 +141,54 @@ def _load(
     tokenizer: Any,
     rows: Prepared,
     plan: Plan,
-    scratch: Path,
+    group: Group,
 ) -> UpdateTrainer:
-    recipe = journal.recipe
+    recipe, scratch, is_sharded = journal.recipe, journal.scratch, plan.strategy != "ddp"
     hub.fetch_weights(files, journal.progress("downloading"))
     journal.begin("loading")
+    # Shards are saved side by side. ZeRO-3 must know of its config before the model loads.
+    staging = Path(journal.request.scratch) if is_sharded else scratch
+    config = build_config(recipe, plan, staging, has_held_out=len(rows.held_out) > 0)
     base = loading.load_base(
         files,
-        device=plan.device,
-        precision=plan.precision,
+        device=None if is_sharded else plan.device,
+        precision=loading.stored_precision(recipe, plan.precision),
         quantization=plan.quantization,
         trust_remote_code=recipe.trust_remote_code,
         progress=journal.progress("loading"),
     )
-    journal.learn(embeddings=inspect_embeddings(base, rows.facts.special_tokens))
+    stay_frozen = rows.facts.special_tokens if recipe.adapters and not is_sharded else {}
+    journal.learn(embeddings=inspect_embeddings(base, stay_frozen))
     model = loading.attach_adapters(base, recipe)
     if journal.manifest.start:
         copy_once(journal.attempt.run.starting_adapter, scratch / "start")
-        loading.load_adapter_weights(model, scratch / "start")
-    return build_trainer(
-        model,
-        tokenizer,
-        build_config(recipe, plan, scratch, has_held_out=len(rows.held_out) > 0),
-        rows,
-        Schedule(len(rows.train), plan.batch_size, recipe.seed),
-        plan,
+        loading.load_trained_weights(model, scratch / "start")
+    stored = Dataset.from_file(str(rows.path))
+    train, held_out = (
+        stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
+    )
+    schedule = Schedule(len(train), recipe.rows_per_update, recipe.seed)
+    return trainer_class(recipe.method)(
+        Setup(recipe, plan, schedule, rows.facts.template, group, scratch),
+        model=model,
+        args=config,
+        processing_class=tokenizer,
+        train_dataset=train,
+        eval_dataset=held_out or None,
     )
 
 
 def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | None) -> Ended:
-    attempt, scratch = journal.attempt, Path(journal.request.scratch)
-    if journal.should_stop:
+    run, scratch, group = journal.attempt.run, journal.scratch, trainer.setup.group
+    report = journal.progress("scoring")
+
+    def scoring(done: int, total: int) -> None:
+        if journal.should_stop:
+            raise StopRequested
+        report(done, total)
+
+    trainer.before_training(scoring)
+    if group.as_the_first_has_it(journal.should_stop):
         raise StopRequested
     local = None
     if checkpoint:
@@ -164,20 +197,16 @@ def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | No
         trainer.args.eval_on_start = False
     journal.record(Began(step=checkpoint.step if checkpoint else 0))
     journal.begin("training")
-    progress = Progress(trainer, journal)
-    trainer.add_callback(progress)
+    trainer.add_callback(progress := Progress(trainer, journal))
     trainer.train(resume_from_checkpoint=local and str(local))
-    if progress.stopped_at:
-        return Ended(status="stopped", adapter=_relative(progress.stopped_at, attempt))
+    if progress.is_stopped:
+        return Ended(status="stopped")
 
     journal.begin("saving")
     journal.assert_still_in_charge()
     trainer.save_model(str(scratch / "adapter"))
-    # No event names one that is there, so it was cut off as it was copied.
-    shutil.rmtree(attempt.run.adapter, ignore_errors=True)
-    copy_whole(scratch / "adapter", attempt.run.adapter)
-    return Ended(status="finished", adapter=_relative(attempt.run.adapter, attempt))
-
-
-def _relative(path: Path, attempt: Attempt) -> str:
-    return path.relative_to(attempt.run.path).as_posix()
+    if group.rank == 0:
+        # No event names one that is there, so it was cut off as it was copied.
+        shutil.rmtree(run.adapter, ignore_errors=True)
+        copy_whole(scratch / "adapter", run.adapter)
+    return Ended(status="finished", adapter=run.adapter.name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from ftmagic.records.events import HeldOut, Step
+from ftmagic.records.events import HeldOut, Step, score_of
 
 _MOST_MEANS, _MOST_RANGES, _MOST_DOTS = 80, 240, 40
 _TICKS = 4
@@ -44,24 +44,28 @@ class Chart:
         return " ".join(f"{self.left(update)},{self.top(loss)}" for update, loss in points)
 
 
-def training_curve(steps: Sequence[Step]) -> Curve:
-    points = _finite(steps)
+def training_curve(steps: Sequence[Step], score: str = "loss") -> Curve:
+    points = points_of(steps, score)
     line, width = means(points, _MOST_MEANS), _width(points, _MOST_MEANS)
     if width == 1:
-        return Curve("training loss", 0, line, dots=line[-1:])
+        return Curve(f"training {score}", 0, line, dots=line[-1:])
     groups = [(_middle(group), [loss for _, loss in group]) for group in _cut(points, _MOST_RANGES)]
     highs = [(update, max(losses)) for update, losses in groups]
     lows = [(update, min(losses)) for update, losses in reversed(groups)]
-    return Curve(f"training loss, in means of {width:,} updates", 0, line, highs + lows, line[-1:])
+    return Curve(
+        f"training {score}, in means of {width:,} updates", 0, line, highs + lows, line[-1:]
+    )
 
 
-def held_out_curve(scores: Sequence[HeldOut]) -> Curve:
-    line = means(_finite(scores), _MOST_DOTS)
-    return Curve("held-out loss", 1, line, dots=line)
+def held_out_curve(scores: Sequence[HeldOut], score: str = "loss") -> Curve:
+    line = means(points_of(scores, score), _MOST_DOTS)
+    return Curve(f"held-out {score}", 1, line, dots=line)
 
 
-def overlaid_curve(label: str, style: int, series: Sequence[Step] | Sequence[HeldOut]) -> Curve:
-    line = means(_finite(series), _MOST_DOTS)
+def overlaid_curve(
+    label: str, style: int, series: Sequence[Step] | Sequence[HeldOut], score: str
+) -> Curve:
+    line = means(points_of(series, score), _MOST_DOTS)
     return Curve(label, style, line, dots=line[-1:])
 
 
@@ -87,8 +91,9 @@ def means(points: Sequence[Point], most: int) -> list[Point]:
     ]
 
 
-def _finite(series: Sequence[Step] | Sequence[HeldOut]) -> list[Point]:
-    return [(each.step, each.loss) for each in series if math.isfinite(each.loss)]
+def points_of(series: Sequence[Step] | Sequence[HeldOut], score: str) -> list[Point]:
+    scores = ((each.step, score_of(each, score)) for each in series)
+    return [(step, value) for step, value in scores if value is not None and math.isfinite(value)]
 
 
 def _width(points: Sequence[Point], most: int) -> int:

@@ -31,14 +31,14 @@ def data_section(facts: Facts) -> DataSection | None:
     if data is None:
         rows = sum(source.rows for source in facts.sources)
         return DataSection(f"{counted(rows, 'row')} read", notes, None, [])
-    counts = [f"{counted(data.rows, 'row')} to train on"]
+    counts = [f"{counted(data.rows, 'pair' if data.kind == 'pairs' else 'row')} to train on"]
     counts += [f"{data.rows_dropped:,} left out"] if data.rows_dropped else []
     counts += [f"{data.eval_rows:,} held out" if data.eval_rows else "none held out"]
     share = f" ({data.trained_tokens / data.tokens:.0%})" if data.tokens else ""
-    headline = (
-        f"{', '.join(counts)} ({data.eval_reason}). "
-        f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
-    )
+    learnt = f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
+    if data.kind == "prompts":
+        learnt = "They are prompts: what carries loss is what the model samples after them."
+    headline = f"{', '.join(counts)} ({data.eval_reason}). {learnt}"
     if data.examined:
         notes.append(f"Tokens, lengths and faults are those of {counted(data.examined, 'row')}.")
     if options := data.template.options:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from ftmagic.recipe.writing import write_value
+from ftmagic.records.events import score_of
 from ftmagic.records.history import History
 from ftmagic.records.wording import counted, duration
 from ftmagic.views.chart import Chart, build_chart, overlaid_curve
@@ -15,6 +17,7 @@ from ftmagic.views.text import note_text
 
 MOST_OVERLAID = 6
 """As many as there are dashes to tell them apart by."""
+_SERIES = {"Training": "steps", "Held-out": "held_out"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +36,13 @@ class Overlay:
 def build_overlay(chosen: Sequence[History]) -> Overlay:
     runs = chosen[:MOST_OVERLAID]
     charts = []
-    for title, series in (("Training loss", "steps"), ("Held-out loss", "held_out")):
+    for score, (title, series) in product(("loss", "reward"), _SERIES.items()):
         curves = [
-            overlaid_curve(run.folder.label, style, getattr(run.state, series))
+            overlaid_curve(run.folder.label, style, getattr(run.state, series), score)
             for style, run in enumerate(runs)
+            if run.state.score == score
         ]
-        charts += [(title, chart)] if (chart := build_chart(curves)) else []
+        charts += [(f"{title} {score}", chart)] if (chart := build_chart(curves)) else []
     settings = _rows([dict(_settings(run)) for run in runs])
     differing = [row for row in settings if len(set(row[1:])) > 1]
     sentence = f"They differ in {counted(len(differing), 'setting')}." * (len(runs) > 1)
@@ -64,7 +68,7 @@ def _settings(run: History) -> Iterator[tuple[str, str]]:
             yield key, f"{setting.planned} (auto)"
         elif isinstance(value, dict):
             yield from ((f"{key}.{k}", _written(v, key)) for k, v in value.items() if v is not None)
-        elif value is not None:
+        elif value not in (None, []):
             yield key, _written(value, key)
     if run.manifest.start:
         yield "continues", run.manifest.start.run
@@ -85,6 +89,6 @@ def _outcome(run: History) -> Iterator[tuple[str, str]]:
     if state.steps:
         last = state.steps[-1]
         yield "Trained", f"{counted(last.step, 'update')} in {duration(last.seconds)}"
-        yield "Loss", f"{last.loss:.3f}"
+        yield state.score.capitalize(), f"{score_of(last, state.score):.3f}"
     if state.held_out:
-        yield "Held-out loss", f"{state.held_out[-1].loss:.3f}"
+        yield f"Held-out {state.score}", f"{score_of(state.held_out[-1], state.score):.3f}"

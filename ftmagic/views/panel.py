@@ -28,6 +28,8 @@ _STAGE_WORDS = {
     "downloading": "Downloading the weights",
     "loading": "Loading the model",
     "trial": "Running the trial step",
+    "sampling": "Sampling groups, and calling the rewards",
+    "scoring": "Computing the reference's log-probabilities",
     "examining": "Reading the trainer",
     "collating": "Collating its rows",
     "trying": "Trying the libraries, the device and the Hub in a fresh process",
@@ -118,7 +120,9 @@ def _busy(stage: Stage) -> Verdict:
     if stage.name == "downloading":
         extent = _joined(size(stage.done), size(stage.total) if stage.total else None, by=" of ")
     elif stage.total:
-        unit = {"loading": "tensors", "trial": "steps"}.get(stage.name, "rows")
+        unit = {"loading": "tensors", "trial": "steps", "sampling": "groups"}.get(
+            stage.name, "rows"
+        )
         extent = f"{stage.done:,} of {stage.total:,} {unit}"
     elif stage.done:
         extent = counted(stage.done, "row")
@@ -129,7 +133,7 @@ def _busy(stage: Stage) -> Verdict:
 def _verdict(state: RunState) -> Verdict:
     if errors := state.errors:
         if state.training_began:
-            return Verdict("error", "Failed", "The trial step passed, but training then failed.")
+            return Verdict("error", "Failed", "The checks passed, but training then failed.")
         verb = "stands" if len(errors) == 1 else "stand"
         sentence = f"{counted(len(errors), 'error')} {verb} in the way."
         is_untrained = state.facts.route == "recipe" and not state.trained

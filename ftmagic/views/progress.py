@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ftmagic.records.events import RunState
+from ftmagic.records.events import RunState, score_of
 from ftmagic.records.wording import counted, duration, size
 from ftmagic.views.bars import Bar, shares
 from ftmagic.views.chart import Chart, build_chart, held_out_curve, means, training_curve
@@ -30,6 +30,7 @@ class Progress:
     verdict: Verdict
     figures: list[Figure]
     chart: Chart | None
+    score: str
     sketch: str
     """The training loss in glyphs, for wherever the chart cannot be drawn."""
     remarks: list[tuple[str, str]]
@@ -47,12 +48,13 @@ def build_progress(
     verdict = _verdict(state, total, control)
     if not state.ended and not is_live:
         verdict = Verdict("fixed", "Running", f"In the background. {verdict.sentence}")
-    training = training_curve(state.steps)
+    training = training_curve(state.steps, state.score)
     sketched = shares([loss for _, loss in means(training.line, _SKETCH_BARS)])
     return Progress(
         verdict=verdict,
         figures=_figures(state),
-        chart=build_chart([training, held_out_curve(state.held_out)], total),
+        chart=build_chart([training, held_out_curve(state.held_out, state.score)], total),
+        score=state.score,
         sketch="".join(Bar(share).glyph for share in sketched),
         remarks=_remarks(state),
         adapter=str(folder / adapter) if adapter else None,
@@ -106,14 +108,22 @@ def _rates(state: RunState) -> tuple[float, float] | None:
 
 
 def _figures(state: RunState) -> list[Figure]:
-    figures = [
-        Figure(label, f"{series[-1].loss:.3f}", f"from {series[0].loss:.3f}" * (len(series) > 1))
-        for label, series in (("Loss", state.steps), ("Held-out loss", state.held_out))
-        if series
-    ]
+    figures, score = [], state.score
+    for label, series in ((score.capitalize(), state.steps), (f"Held-out {score}", state.held_out)):
+        if series:
+            first, now = score_of(series[0], score), score_of(series[-1], score)
+            figures.append(Figure(label, f"{now:.3f}", f"from {first:.3f}" * (len(series) > 1)))
     if not state.steps:
         return figures
     last, facts = state.steps[-1], state.trained or state.facts
+    if "margin" in (own := last.metrics):
+        figures.append(
+            Figure("Margin", f"{own['margin']:.3f}", f"{own['accuracy']:.0%} of pairs right")
+        )
+    if "cut_off" in own:
+        figures.append(
+            Figure("Spread", f"{own['reward_spread']:.3f}", f"{own['cut_off']:.0%} cut off")
+        )
     if rates := _rates(state):
         figures.append(Figure("Speed", f"{rates[1]:,.0f} tokens/s", f"at epoch {last.epoch:.2f}"))
     if last.memory_bytes and facts.plan:
@@ -137,6 +147,11 @@ def _figures(state: RunState) -> list[Figure]:
 
 def _remarks(state: RunState) -> list[tuple[str, str]]:
     remarks = [("Warning", notice.message) for notice in state.notices]
+    if samples := state.samples:
+        best, worst = samples.completions
+        remarks.append(("Prompt", best.prompt))
+        for label, each in (("Best", best), ("Worst", worst)):
+            remarks.append((label, f"{each.reward:.3g}: {each.text}"))
     if state.was_found:
         remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
     if state.began_after:

@@ -130,7 +130,8 @@ def _data(data: DataSection) -> list[str]:
         )
         lines += _labelled("Lengths", f"{''.join(glyphs)} {lengths.caption}")
     if data.previews:
-        intro = "As the model sees them; it learns what stands in ⟦ ⟧."
+        is_marked = any(piece.trained for piece in data.previews[0].pieces)
+        intro = f"As the model sees them{'; it learns what stands in ⟦ ⟧' * is_marked}."
         lines += _labelled("Rows", intro, *map(_preview, data.previews))
     return lines
 

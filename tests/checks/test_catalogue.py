@@ -11,7 +11,7 @@ from ftmagic.checks import run_checks
 from ftmagic.checks.installation import SUPPORTED
 from ftmagic.checks.registry import CHECKS
 from ftmagic.records.base import Record
-from ftmagic.records.facts import Facts, Memory, Resume, Template
+from ftmagic.records.facts import Facts, Memory, Resume, Sampled, Template
 from ftmagic.records.findings import Finding
 from ftmagic.records.host import Runtime
 from ftmagic.records.tally import Tally
@@ -46,11 +46,30 @@ def memory(weights, activations=0, logits=0):
 
 TIGHT, MANY_LOGITS = memory(9), memory(1, logits=5)
 RESUME = Resume(step=4, precision="fp16", trained_tokens=200_000)
+DPO = {"method": "dpo", "reference": "base"}
+OLD_DEEPSPEED = {"versions": {"deepspeed": "0.19.2"}}
+
+
+def sampled(**changes):
+    usual = {"groups": 4, "group_size": 4, "tied_groups": 0, "cut_off_share": 0, "most_tokens": 9}
+    return Sampled(rewards=[], **usual | changes)
+
+
 COLAB = {"runtime": Runtime(name="colab")}
 
 # id, level, recipe keys, changes to healthy facts
 CASES = [
     ("ignore-unknown", "warning", {"ignore": ["duplicate-row"]}, {}),
+    ("dpo-pairs-equal", "warning", {}, faults(pair_equal=2)),
+    ("dpo-pairs-equal", "error", {}, faults(pair_equal_cut=900)),
+    ("dpo-reference", "error", {}, {"plan": DPO, "observed": {"first_drift": 0.1}}),
+    ("reward-constant", "error", {}, {"sampled": sampled(tied_groups=4)}),
+    ("completions-cut-off", "warning", {}, {"sampled": sampled(cut_off_share=0.9)}),
+    ("vllm-unusable", "error", {"trainer": {"use_vllm": True}}, {}),
+    ("strategy-not-needed", "fixed", {"strategy": "fsdp"}, {}),
+    ("strategy-unusable", "error", {}, {"plan": {"strategy": "zero2"}}),
+    ("zero3-checkpointing", "error", {}, {"plan": {"strategy": "zero3"}, "host": OLD_DEEPSPEED}),
+    ("max-length-beyond-model", "error", {"method": "grpo"}, {"model": {"context": 1100}}),
     ("ignore-unknown", "warning", {"ignore": ["no-rows-left"]}, {}),
     ("stray-distributed-env", "fixed", {}, {"host": {"launcher_variables": {"LOCAL_RANK": "0"}}}),
     ("mlflow-autologging", "fixed", {}, {"host": {"autologging": ["mlflow"]}}),
@@ -156,6 +175,9 @@ OFF = {"reads_on": False, "will_enable": False}
 
 # id, level, changes to a healthy trainer's facts
 TRAINER_CASES = [
+    ("gc-partial-dpo", "error", {"plan": DPO, "trainer": {"recomputes_some": True}}),
+    ("gc-generation-broken", "warning", {"sampled": sampled(differs_in_training=True)}),
+    ("zero3-checkpointing", "error", {"trainer": {"deepspeed_stage": 3}, "host": OLD_DEEPSPEED}),
     ("lora-targets-unmatched", "warning", {"model": {"unmatched_targets": ["qkv_proj"]}}),
     ("gc-no-grads", "error", {"observed": {"reentrant": True, "without_gradient": some(400)}}),
     ("adapter-frozen", "error", own(adapters={"trainable": 0}, trainable_dtypes=[])),

@@ -36,12 +36,12 @@ def test_what_stops_a_run(updates, scaled, stop):
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize(("factor", "id"), [(math.nan, "loss-not-finite"), (0, "gradients-zero")])
 def test_a_run_that_goes_wrong_stops_before_a_bad_update_is_saved(recipe, monkeypatch, factor, id):
-    from ftmagic.training.sft import UpdateTrainer
+    from ftmagic.training.methods.sft import MethodTrainer
 
-    def spoilt(self, *args, usual=UpdateTrainer.compute_loss, **kwargs):
+    def spoilt(self, *args, usual=MethodTrainer.compute_loss, **kwargs):
         return usual(self, *args, **kwargs) * (factor if self.state.global_step >= 3 else 1)
 
-    monkeypatch.setattr(UpdateTrainer, "compute_loss", spoilt)
+    monkeypatch.setattr(MethodTrainer, "compute_loss", spoilt)
     with pytest.raises(ftmagic.RunError) as caught:
         ftmagic.train(recipe(max_steps=50, save_every=1))
     run = caught.value.result

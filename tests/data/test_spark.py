@@ -1,34 +1,12 @@
-import shutil
-
 import pytest
 
 from ftmagic import DataError
 from tests.support.rows import chat, pairs, read
 
-pytestmark = [
-    pytest.mark.full_stack,
-    pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java"),
-]
+pytestmark = pytest.mark.full_stack
 
 PAIRS = [("a", "007"), ("b", "NA"), ("c", "")]
 COLUMNS = {"prompt": "the.text", "completion": "team"}
-
-
-@pytest.fixture(scope="module")
-def spark(tmp_path_factory):
-    from pyspark.sql import SparkSession
-
-    with pytest.raises(DataError, match="needs a Spark session"):
-        read("table:main.default.tickets")
-    settings = {
-        "spark.driver.host": "127.0.0.1",
-        "spark.driver.bindAddress": "127.0.0.1",
-        "spark.ui.enabled": "false",
-        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
-    }
-    session = SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
-    yield session
-    session.stop()
 
 
 @pytest.fixture

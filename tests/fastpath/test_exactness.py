@@ -79,10 +79,10 @@ def test_loss_and_gradients_are_the_stock_ones(kind, tmp_path, monkeypatch):
         expected = stock_loss(model, rows)
         expected_gradient = gradient_of(model, expected)
 
-        use_techniques(model, TECHNIQUES)
+        use_techniques(base, TECHNIQUES)
         checkpoint_layers(base, layers, offload=offload)
         assert shape_of(rows).prefix == prefix
-        loss = head.summed_loss(base, packing.pack((rows, prefix)))
+        loss = head.token_losses(base, packing.pack((rows, prefix))).sum()
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
         assert (
             gradient_of(model, loss) - expected_gradient

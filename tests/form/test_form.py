@@ -13,7 +13,7 @@ from tests.support.forks import pause_before_update
 from tests.support.forms import User, descendants, words_in
 from tests.support.kernels import wait_until
 from tests.support.recorded import GIB, HOST
-from tests.support.tiny import colour_rows
+from tests.support.tiny import colour_pairs, colour_rows, share_of_vowels
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -250,3 +250,17 @@ def test_the_tokens_come_from_a_process_without_torch(variables):
 def test_suggestions_follow_the_card(gib, first):
     card = {"gpus": ["a card"], "gpu_bytes": gib * GIB} if gib else {}
     assert suggest_models(HOST.model_copy(update=card))[0].model == first
+
+
+@pytest.mark.usefixtures("no_tokens")
+def test_it_offers_each_method_and_full_tuning(variables):
+    variables |= {"vowels": share_of_vowels, "pairs": pd.DataFrame(colour_pairs())}
+    user = User(variables)
+    wait_until(lambda: user.control("Better").value == "chosen")
+    assert user.cell == f"%%finetune\nmethod: dpo\nmodel: {SMALL}\ndata: $pairs\n"
+    user.set("Learn from", "grpo")
+    user.set("Tune", True)
+    assert user.cell.endswith("data: $pairs\nrewards: [$vowels]\nlora: none\n")
+    assert not user.control("Train").disabled
+    user.set("Rewards", "")
+    assert "there are none" in user.beside("Rewards")

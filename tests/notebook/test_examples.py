@@ -18,6 +18,8 @@ EXPECTED = {
     "3_your_data": ["columns: {prompt: Customer wrote", "⟦billing", "['eval-rows-in-training']"],
     "4_own_code": ["ready only once", "[gc-reentrant-ddp]", "TrainOutput(global_step=4"],
     "5_background_and_mlflow": ["In the background", "differ in 1 setting", "bold FINISHED"],
+    "6_sft_then_dpo": ["first loss 0.693 = ln 2", "the start", "Margin"],
+    "7_grpo": ["is_brief", "FINISHED", "Worst"],
     "colab": ["Colab", "FINISHED", "drive/MyDrive/ftmagic-runs/router", "flushed"],
 }
 NAMES = [

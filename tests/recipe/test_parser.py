@@ -169,7 +169,15 @@ def test_execution_keys_do_not_identify_a_run():
     kinds = {name: key_of(field).kind for name, field in Recipe.model_fields.items()}
     execution = {name for name, kind in kinds.items() if kind == "execution"}
     how = {"checkpointing", "output", "save_every", "tracking", "hub_endpoint", "trust_remote_code"}
-    assert execution == {*how, "ignore", "memory_limit", "fast_path"}
+    assert execution == {
+        *how,
+        "ignore",
+        "memory_limit",
+        "fast_path",
+        "devices",
+        "strategy",
+        "launcher",
+    }
     plain = split_keys(read("trainer: {weight_decay: 0.1}"))[0]
     leaner = "checkpointing: on\ntrainer: {weight_decay: 0.1, per_device_train_batch_size: 1}"
     assert split_keys(read(leaner))[0] == plain

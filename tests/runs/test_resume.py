@@ -17,7 +17,7 @@ from ftmagic.records.folder import RunFolder
 from tests.support import forks
 from tests.support.kernels import wait_until
 from tests.support.reports import errors, finding
-from tests.support.tiny import colour_rows
+from tests.support.tiny import OF_METHOD, colour_rows
 
 # Four updates an epoch, so that resuming meets both the middle and the end of one.
 KEYS = {"max_steps": 11, "batch_size": 3, "lora": {"dropout": 0.2}, "learning_rate": 3e-3}
@@ -154,6 +154,21 @@ def test_a_branch_that_moved_on_does_not_change_a_resumed_run(recipe, forked, hu
     first = failing(recipe(**KEYS, model=name)).report.to_dict()["model"]["commit"]
     hub.add(name, shutil.copytree(tiny_model, Path("later").absolute()), earlier=tiny_model)
     assert ftmagic.train(recipe(**KEYS, model=name)).report.to_dict()["model"]["commit"] == first
+
+
+@pytest.mark.parametrize(
+    "keys", [OF_METHOD["dpo"], OF_METHOD["grpo"], {"lora": "none"}], ids=["dpo", "grpo", "whole"]
+)
+def test_each_method_resumes_after_a_kill(recipe, forked, keys):
+    def result(run):
+        history = run.history.drop(columns=["seconds", "memory_bytes"])
+        return next(run.adapter.glob("*model.safetensors")).read_bytes(), history.to_json()
+
+    asked = recipe(**keys, max_steps=5, learning_rate=1e-3, save_every=2, eval_data=0.25)
+    expected = result(ftmagic.train(asked, "unbroken"))
+    forked.faults = [(forks.kill_at, "backward", 7)]
+    assert whole_steps(failing(asked)) == [2]
+    assert result(ftmagic.train(asked)) == expected
 
 
 def test_checkpoints_are_saved_by_time(recipe, forked):

@@ -18,7 +18,13 @@ from ftmagic.host.scratch import log_in
 MOMENTS = ("backward", "local save", "copy", "list", "prune", "event", "adapter")
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["ftmagic.training.worker", "ipykernel.kernelapp"])
+SERVER.set_forkserver_preload(
+    [
+        "ftmagic.training.worker",
+        *(f"ftmagic.training.methods.{each}" for each in ("sft", "dpo", "grpo")),
+        "ipykernel.kernelapp",
+    ]
+)
 
 
 class Forks:
@@ -27,7 +33,7 @@ class Forks:
     def __init__(self):
         self.faults, self.always, self.started = [], [], []
 
-    def start_worker(self, attempt, scratch, environ):
+    def start_worker(self, attempt, scratch, environ, module):
         faults, self.faults = [*self.always, *self.faults], []
         process = SERVER.Process(target=_work, args=(attempt, scratch, environ, faults))
         process.start()

@@ -119,7 +119,7 @@ def healthy_facts(asked=None, on=T4, **changes):
         "observed": observed,
     }
     changed = {name: part.model_copy(update=changes.get(name)) for name, part in parts.items()}
-    changed["resume"] = changes.get("resume")
+    changed |= {name: changes.get(name) for name in ("resume", "sampled")}
     return Facts(sources=[SourceSummary(name="rows.jsonl", shape="messages", rows=1000)], **changed)
 
 

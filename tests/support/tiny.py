@@ -19,6 +19,32 @@ def colour_rows():
     ]
 
 
+def colour_pairs():
+    """The same rows, each with the next one's answer as the worse."""
+    rows = colour_rows()
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
+        for row, other in zip(rows, [*rows[1:], rows[0]], strict=True)
+    ]
+
+
+def share_of_vowels(completions):
+    return [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in completions]
+
+
+# What each method needs beside the usual keys of a tiny recipe.
+OF_METHOD = {
+    "sft": {},
+    "dpo": {"method": "dpo", "data": colour_pairs()},
+    "grpo": {
+        "method": "grpo",
+        "rewards": [share_of_vowels],
+        "trainer": {"max_completion_length": 6},
+        "ignore": ["completions-cut-off"],
+    },
+}
+
+
 def make_tokenizer(
     template=CHATML, bos=None, eos="<|im_end|>", special=("<|im_start|>",), spaces_lead=False
 ):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ftmagic
-from ftmagic.training.sft import UpdateTrainer
+from ftmagic.training.methods.sft import MethodTrainer
 from tests.support.reports import errors, finding
 from tests.support.tiny import COLOURS, make_model
 
@@ -54,7 +54,7 @@ def test_falling_limits_give_other_plans_and_the_same_losses(recipe):
 
 
 def run_out_when(monkeypatch, is_too_much):
-    usual = UpdateTrainer.compute_loss
+    usual = MethodTrainer.compute_loss
 
     def compute_loss(self, model, inputs, **options):
         loss = usual(self, model, inputs, **options)
@@ -64,7 +64,7 @@ def run_out_when(monkeypatch, is_too_much):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return loss
 
-    monkeypatch.setattr(UpdateTrainer, "compute_loss", compute_loss)
+    monkeypatch.setattr(MethodTrainer, "compute_loss", compute_loss)
 
 
 @pytest.mark.parametrize(("after", "when"), [(0, "in the trial"), (3, "after update 3")])

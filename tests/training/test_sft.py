@@ -9,7 +9,7 @@ from trl import SFTTrainer
 import ftmagic
 from ftmagic.planning.updates import Schedule
 from ftmagic.training import libraries
-from ftmagic.training.sft import UpdateTrainer
+from ftmagic.training.methods.sft import MethodTrainer
 from tests.support.reports import finding
 from tests.support.tiny import colour_rows
 
@@ -55,7 +55,7 @@ def test_losses_agree_however_an_update_is_split(recipe, monkeypatch):
         loss = SFTTrainer.compute_loss(self, model, inputs)
         return loss / self.current_gradient_accumulation_steps
 
-    monkeypatch.setattr(UpdateTrainer, "compute_loss", mean_of_means)
+    monkeypatch.setattr(MethodTrainer, "compute_loss", mean_of_means)
     assert (history(1, fast_path="off").loss - whole.loss).abs().max() > 1e-2
 
 
@@ -78,7 +78,7 @@ def test_adapters_stay_fp32_where_trl_would_narrow_them(recipe, monkeypatch):
     saved = load_file(run.adapter / "adapter_model.safetensors")
     assert {tensor.dtype for tensor in saved.values()} == {torch.float32}
 
-    monkeypatch.setattr("ftmagic.training.sft._keeping_fp32", nullcontext)
+    monkeypatch.setattr("ftmagic.training.updating._keeping_fp32", nullcontext)
     assert "bf16" in finding(ftmagic.check(recipe(**BF16)), "fp16-scaler-dtype").message
 
 

@@ -58,7 +58,7 @@ def test_a_flag_that_reads_on_while_nothing_recomputes_is_caught(recipe, monkeyp
     def flag_the_stack(model, chosen, offload):
         model.model.gradient_checkpointing = True
 
-    monkeypatch.setattr("ftmagic.training.sft.checkpoint_layers", flag_the_stack)
+    monkeypatch.setattr("ftmagic.training.updating.checkpoint_layers", flag_the_stack)
     report = ftmagic.check(recipe(checkpointing="on"))
     assert errors(report) == ["gc-silently-off"]
     assert "off (differs)" in repr(report)

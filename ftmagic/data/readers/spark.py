@@ -11,14 +11,18 @@ from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import DataError
 
 
-def spark_table(name: str) -> Any:
+def active_session() -> Any:
     # A session that exists has imported pyspark, and ftmagic starts none of its own.
     session = None
     for module in ("pyspark.sql.session", "pyspark.sql.connect.session"):
         with suppress(Exception):  # its error for "none" differs by version
             # Not `getActiveSession`, which knows only this thread's, and the form uses another.
             session = session or sys.modules[module].SparkSession.active()
-    if session is None:
+    return session
+
+
+def spark_table(name: str) -> Any:
+    if (session := active_session()) is None:
         raise DataError(
             f"The table `{name}` needs a Spark session, and none is running.",
             "Start one first, with `SparkSession.builder.getOrCreate()`.",

@@ -1,0 +1,148 @@
+"""Reward functions in the kernel: finding them, telling them apart, and packing them to travel."""
+
+import hashlib
+import inspect
+import pickle
+import pkgutil
+import re
+import runpy
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from ftmagic.recipe.mistakes import locate, mistake
+from ftmagic.recipe.rewards import Reward
+from ftmagic.recipe.schema import Recipe, lines_of
+from ftmagic.records.errors import RecipeError
+from ftmagic.records.wording import numbered, shortened
+
+_MOST_PARTS = 500
+
+
+@dataclass(frozen=True)
+class Parcel:
+    pickled: bytes = b""
+    digest: str = ""
+    """Of their code and the plain values that they name, so that an edit makes a new run."""
+
+
+def pack_rewards(recipe: Recipe) -> Parcel:
+    packed, digest = {}, hashlib.sha256()
+    try:
+        for reward in recipe.rewards:
+            function = reward.function or _find(reward)
+            name = next(each for each in numbered(reward.name) if each not in packed)
+            packed[name] = _pickled(reward.name, function)
+            digest.update(repr([_identity(part) for _, part in _parts(function)]).encode())
+    except RecipeError as error:
+        raise RecipeError.of(locate(error.findings, lines_of(recipe))) from None
+    return Parcel(pickle.dumps(packed), digest.hexdigest()) if packed else Parcel()
+
+
+def _refusal(message: str, fix: str) -> RecipeError:
+    return RecipeError.of([mistake("rewards", message, fix)])
+
+
+def _find(reward: Reward) -> Callable[..., Any]:
+    place, _, name = reward.label.rpartition(":")
+    if not place:
+        raise _refusal(f"`{reward.label}` is text here.", "Give the function itself, unquoted.")
+    try:
+        found = (
+            runpy.run_path(str(Path(place).expanduser())).get(name)
+            if place.endswith(".py")
+            else getattr(pkgutil.resolve_name(place), name, None)
+        )
+    except Exception as error:
+        cause = f"`{place}` cannot be loaded: {type(error).__name__}: {shortened(str(error), 200)}"
+        raise _refusal(cause, "Check its path, and that it runs.") from None
+    if not callable(found):
+        raise _refusal(f"`{place}` has no function `{name}`.", "Check its name.")
+    function: Callable[..., Any] = found
+    return function
+
+
+def _pickled(name: str, function: Callable[..., Any]) -> bytes:
+    if not (reason := _why_stuck(function)):
+        return bytes(cloudpickle.dumps(function))
+    path, part = [(path, part) for path, part in _parts(function) if _why_stuck(part)][-1]
+    through = "".join(f", through `{each}`" for each in path[-2::-1])
+    culprit = f"it uses `{path[-1]}`, a {type(part).__name__}{through}" if path else reason
+    raise _refusal(
+        f"The reward `{name}` cannot travel to the worker, which is another process: {culprit}.",
+        "Make that object inside the function, or pass the plain values that it needs.",
+    )
+
+
+def _why_stuck(part: Any) -> str:
+    try:
+        cloudpickle.dumps(part)
+    except Exception as error:  # each object refuses in a way of its own
+        return shortened(str(error), 200) or type(error).__name__
+    return ""
+
+
+def _parts(function: Any) -> list[tuple[tuple[str, ...], Any]]:
+    """It, and what it names, nearest first, each with the names that lead there."""
+    found: list[tuple[tuple[str, ...], Any]] = [((), function)]
+    opened = {id(function)}
+    for path, holder in found:
+        for name, part in _named_by(holder) if len(found) < _MOST_PARTS else ():
+            if id(part) not in opened or _is_plain(part):
+                opened.add(id(part))
+                found.append(((*path, name), part))
+    return found
+
+
+def _named_by(holder: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(holder, partial):
+        yield "func", holder.func
+        yield from ((f"args[{index}]", each) for index, each in enumerate(holder.args))
+        yield from holder.keywords.items()
+    elif inspect.ismethod(holder):
+        yield from (("self", holder.__self__), (holder.__name__, holder.__func__))
+    elif inspect.isfunction(holder) and _is_the_users(holder):
+        names = dict.fromkeys(name for code in _codes(holder.__code__) for name in code.co_names)
+        yield from ((n, holder.__globals__[n]) for n in names if n in holder.__globals__)
+        with suppress(ValueError):  # a variable of its closure is not bound yet
+            yield from inspect.getclosurevars(holder).nonlocals.items()
+        parameters = inspect.signature(holder).parameters.values()
+        yield from (
+            (each.name, each.default) for each in parameters if each.default is not each.empty
+        )
+    elif _is_the_users(type(holder)):
+        yield from getattr(holder, "__dict__", {}).items()
+        yield from ((n, each) for n, each in vars(type(holder)).items() if inspect.isfunction(each))
+
+
+def _is_the_users(definition: Any) -> bool:
+    """Made in a notebook, a script or a function, and so not imported by the worker."""
+    return definition.__module__ in ("__main__", "<run_path>") or "<" in definition.__qualname__
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        yield from _codes(each) if isinstance(each, CodeType) else ()
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | bytes | int | float | None)
+
+
+def _identity(part: Any) -> object:
+    """What stays the same in another kernel. Lists and other objects may change in use."""
+    if not inspect.isfunction(part):
+        return part if _is_plain(part) else part.pattern if isinstance(part, re.Pattern) else None
+    return [
+        (code.co_code, code.co_names, [each for each in code.co_consts if _is_plain(each)])
+        for code in _codes(part.__code__)
+    ]

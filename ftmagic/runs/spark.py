@@ -1,0 +1,100 @@
+"""Starting the ranks through Spark's `TorchDistributor`, which needs the kernel's own session."""
+
+import logging
+import subprocess
+import threading
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ftmagic.data.readers.spark import active_session
+from ftmagic.host.secrets import scrubbed
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.files import write_once
+from ftmagic.records.folder import Attempt
+from ftmagic.records.host import Host
+from ftmagic.records.ranks import launcher_note
+
+# An executor has an environment of its own, and is handed only what says where models come from.
+_HANDED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "PYTHONPATH")
+
+
+def distributor_for(recipe: Recipe, host: Host) -> Any:
+    """Before there is a run, so that a cluster which cannot take it leaves no folder."""
+    if not (session := active_session()):
+        raise FtmagicError(
+            "`launcher: spark` needs a Spark session, and none is running.",
+            "Start one first, with `SparkSession.builder.getOrCreate()`, or remove `launcher`.",
+            id="launcher-unusable",
+        )
+    from pyspark.ml.torch.distributor import TorchDistributor
+
+    assert isinstance(recipe.devices, int)
+    is_alone = session.conf.get("spark.master", "").startswith("local")
+    on_driver = recipe.launcher == "spark-driver" or (
+        recipe.launcher == "spark" and (is_alone or len(host.gpus) >= recipe.devices)
+    )
+    resource = f"spark.{'driver' if on_driver else 'task'}.resource.gpu.amount"
+    has_gpus = float(session.conf.get(resource, "0")) > 0
+    try:
+        distributor = TorchDistributor(recipe.devices, local_mode=on_driver, use_gpu=has_gpus)
+    except (RuntimeError, ValueError) as error:
+        cause = f"Spark refuses: {scrubbed(str(error)).strip()[:400]}"
+        raise FtmagicError(
+            cause, "Change `devices`, or the cluster.", id="launcher-unusable"
+        ) from None
+    if distributor.num_processes != recipe.devices:  # it lowers the number, and only logs that
+        cause = f"Spark gives the driver only {distributor.num_processes} GPUs."
+        raise FtmagicError(cause, "Lower `devices`.", id="launcher-unusable")
+    distributor.logger.setLevel(logging.WARNING)
+    return distributor
+
+
+def distribute(
+    distributor: Any,
+    attempt: Attempt,
+    supervisor: subprocess.Popen[bytes],
+    environ: dict[str, str],
+    rewards: bytes,
+) -> None:
+    """Returns at once. Tokens and functions travel with the task, and not by the run folder."""
+    handed = {name: value for name, value in environ.items() if name.startswith(_HANDED_ON)}
+    tag = f"ftmagic-{uuid.uuid4().hex}"
+
+    def run() -> None:
+        note = ""
+        with suppress(Exception):  # classic sessions have tags from Spark 4
+            distributor.spark.addTag(tag)
+        try:
+            distributor.run(_entrance(), str(attempt.path), handed, rewards)
+        except Exception as error:  # Py4J's, Spark's and its own share no base
+            note = scrubbed(str(error))
+        if supervisor.poll() is None:
+            with suppress(OSError):
+                write_once(launcher_note(attempt), note.encode())
+
+    def cancel_when_over() -> None:
+        supervisor.wait()
+        with suppress(Exception):  # a job may still be waiting for its slots
+            distributor.spark.interruptTag(tag)
+
+    for target in (run, cancel_when_over):
+        threading.Thread(target=target, daemon=True).start()
+
+
+def _entrance() -> Callable[[str, dict[str, str], bytes], None]:
+    """A nested function travels by value, and so can say where ftmagic is before it is imported."""
+
+    def enter(attempt: str, environ: dict[str, str], rewards: bytes) -> None:
+        import os
+        import sys
+
+        sys.path += environ.pop("PYTHONPATH").split(os.pathsep)
+        os.environ.update(environ)
+        from importlib import import_module
+
+        import_module("ftmagic.training.rank").serve(attempt, rewards)
+
+    return enter

@@ -1,0 +1,89 @@
+"""The processes that share a run. With one, every exchange gives back what it was given."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+# One rank may download for hours while the others wait. A dead one is noticed in another way.
+_PATIENCE = timedelta(hours=6)
+_BUCKET_BYTES = 2**25
+
+T = TypeVar("T")
+
+
+class PeerLost(Exception):
+    """Another rank has gone, and has its own cause."""
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    device_index: int = 0
+    on_this_machine: int = 1
+
+    def join(self) -> None:
+        """By torchrun's variables."""
+        has_gpu = torch.cuda.is_available()
+        if has_gpu:
+            torch.cuda.set_device(self.device_index)
+        with _exchange():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_PATIENCE)
+
+    def leave(self) -> None:
+        """Only after all have finished. Else it could wait for ever, and exiting closes it too."""
+        dist.destroy_process_group()
+
+    def gathered(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with _exchange():
+            dist.all_gather_object(values, value)
+        return values
+
+    def as_the_first_has_it(self, value: T) -> T:
+        return self.gathered(value)[0]
+
+    def sum_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        """Once for an update, so that each rank is free to split its share as its memory allows."""
+        for bucket in _buckets(parameters) if self.size > 1 else ():
+            flat = bucket[0] if len(bucket) == 1 else torch.cat([each.flatten() for each in bucket])
+            with _exchange():
+                dist.all_reduce(flat)
+            for gradient, part in zip(
+                bucket, flat.view(-1).split([*map(torch.numel, bucket)]), strict=True
+            ):
+                gradient.copy_(part.view_as(gradient))
+
+
+ALONE = Group()
+
+
+def _buckets(parameters: Sequence[torch.nn.Parameter]) -> list[list[torch.Tensor]]:
+    buckets: list[list[torch.Tensor]] = []
+    room = 0
+    for parameter in parameters:
+        if parameter.grad is None:  # this rank had no row, or none that reached it
+            parameter.grad = torch.zeros_like(parameter)
+        if parameter.nbytes > room:
+            buckets.append([])
+            room = _BUCKET_BYTES
+        buckets[-1].append(parameter.grad)
+        room -= parameter.nbytes
+    return buckets
+
+
+@contextmanager
+def _exchange() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise PeerLost(str(error)) from error

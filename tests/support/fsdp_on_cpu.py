@@ -1,0 +1,25 @@
+"""Stands in for `python -u -m ftmagic.training.rank`, and lets accelerate shard over CPUs.
+
+torch's FSDP2 runs on them over gloo. accelerate only never chooses it there.
+"""
+
+import runpy
+import sys
+
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from ftmagic.checks.registry import CHECKS
+
+
+def choosing_fsdp(self, *args, usual=AcceleratorState.__init__, fsdp_plugin=None, **options):
+    usual(self, *args, fsdp_plugin=fsdp_plugin, **options)
+    if fsdp_plugin:
+        self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        self.fsdp_plugin = fsdp_plugin
+
+
+AcceleratorState.__init__ = choosing_fsdp
+CHECKS[:] = [each for each in CHECKS if each.id != "strategy-unusable"]
+sys.argv = sys.argv[sys.argv.index("ftmagic.training.rank") :]
+runpy.run_module(sys.argv[0], run_name="__main__")

@@ -13,7 +13,9 @@ def token_losses(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     inputs = dict(inputs)
     if (targets := inputs.pop("shift_labels", None)) is None:
         targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)
-    hidden = model.base_model(**inputs, use_cache=False).last_hidden_state
+    # In transformers 4, Gemma 3 names a body that it does not have.
+    body = model.model if model.base_model is model else model.base_model
+    hidden = body(**inputs, use_cache=False).last_hidden_state
     head, is_labelled = model.get_output_embeddings(), targets != NO_LOSS
     cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
     labelled = hidden[is_labelled].to(head.weight.dtype)

@@ -65,7 +65,6 @@ class UpdateTrainer(Trainer):
     """
 
     config_class: Any
-    loss_is_scaled_for_ga = True
 
     @classmethod
     def config_fields(cls, recipe: Recipe) -> dict[str, Any]:
@@ -89,7 +88,8 @@ class UpdateTrainer(Trainer):
         with _keeping_fp32(arguments["model"]):
             super().__init__(**arguments)
         self.remove_callback(PrinterCallback)
-        self.model_accepts_loss_kwargs = True  # how transformers 4 is told of the scaling
+        # The loss is already divided by its count. Older trainers are told so by the second name.
+        self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
         # TRL divides a mixture's router loss by this, also in an evaluation before any step.
         self.current_gradient_accumulation_steps = 1
         self.setup, self.is_sharded = setup, setup.plan.strategy != "ddp"

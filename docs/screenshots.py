@@ -5,6 +5,7 @@ With a folder as its argument it writes there instead, in both themes and at two
 
 import os
 import re
+import shutil
 import sys
 import tempfile
 from contextlib import chdir
@@ -44,8 +45,12 @@ def take(folder, looks):
                 clip = {side: box[side] for side in ("x", "y", "width", "height")}
                 lab.page.screenshot(path=folder / f"{name}{suffix}.png", clip=clip)
 
-        lab.open([DATA, "%finetune"])
+        shutil.copytree(ROOT / "tests" / "importing" / "sources", ".", dirs_exist_ok=True)
+        Path("rows.jsonl").touch()
+        lab.open([DATA, "%finetune", "%finetune import axolotl.yml"])
         lab.run(0)
+        lab.run(2)
+        picture("import", lab.output(2).locator("div.ftm"))
         lab.run(1)
         form = lab.output(1).locator(".ftm-form")
         for label, text in (("System prompt", "Write the ticket."), ("Name", "barista")):

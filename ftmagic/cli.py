@@ -21,10 +21,15 @@ from ftmagic.api.run import Interrupted, Run, RunError, follow_run, open_run
 from ftmagic.data.layout import UnclearColumns
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.snapshot import encoded
+from ftmagic.importing.draft import Options
+from ftmagic.importing.importer import import_file
+from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.views.data import describe_source
+from ftmagic.views.imported import ImportView
 from ftmagic.views.lines import LineView
+from ftmagic.views.text import printable, verdict_text
 
 _FAILED, _INTERRUPTED = 1, 130
 _SOURCE_OPTIONS = ("config", "split", "sheet", "encoding", "limit")
@@ -70,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--background", action="store_true", help="return at once")
             command.add_argument("--fresh", action="store_true", help="do not reuse an earlier run")
     _add_run_commands(commands)
+    _add_import_command(commands)
 
     data = commands.add_parser("data", help="print a source's rows as they are understood")
     data.add_argument("source", metavar="FILE", help="a file, a folder, a glob or a Hub id")
@@ -110,9 +116,38 @@ def _add_run_commands(commands: Any) -> None:
         command.add_argument("run", help="a run's name or folder")
     export.add_argument("format", choices=FORMATS)
     export.add_argument(
-        "to", nargs="?", help="a new folder; for mlflow, ./FOLDER or a name to register"
+        "to", nargs="?", help="a new folder; for mlflow also a name, and for script a .py file"
     )
     export.add_argument("--name", help="register an MLflow model under this name")
+
+
+def _add_import_command(commands: Any) -> None:
+    help = "print a recipe from a LLaMA-Factory, Axolotl or TRL config, or from a script"
+    command = commands.add_parser("import", help=help, description=help)
+    command.add_argument("file", metavar="FILE", help="YAML, or a .py or .ipynb, which is not run")
+    command.add_argument("--devices", type=int, metavar="N", help="how many it ran on (default: 1)")
+    command.add_argument("--method", choices=METHODS, help="where the file does not settle it")
+    command.add_argument(
+        "--code", default="", metavar="NEW.py", help="for the script's own rewards and rows"
+    )
+    command.set_defaults(action=_import)
+
+
+def _import(arguments: argparse.Namespace) -> None:
+    options = Options(arguments.devices, arguments.method, arguments.code)
+    view = ImportView(import_file(arguments.file, options))
+    if view.code and arguments.code:
+        try:
+            with Path(arguments.code).open("x", encoding="utf-8") as file:
+                print(view.code, file=file)
+        except OSError as error:
+            message = f"`{arguments.code}` cannot be written: {error.strerror}."
+            raise FtmagicError(message, "Give `--code` a new file.") from None
+    print(view.as_recipe_file())
+    print(printable(verdict_text(view.verdict)), file=sys.stderr)
+    if view.code and not arguments.code:
+        need = "Its `$names` stand for the script's own code, which `--code NEW.py` writes out."
+        print(need, file=sys.stderr)
 
 
 def _stop(arguments: argparse.Namespace) -> None:

@@ -1,87 +1,35 @@
-"""`run.export()`: where an export goes, and what is said of it."""
+"""`run.export()`: where an export goes."""
 
 import os
 import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+from ftmagic.api.exported import Export, ModelExport, ScriptExport
 from ftmagic.api.run import Run, release_held_model, tuned_model
 from ftmagic.data.questions import questions_of_run
 from ftmagic.host.secrets import scrubbed
+from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.files import copy_once, files_under
-from ftmagic.records.wording import code, did_you_mean, numbered, size
+from ftmagic.records.facts import Facts
+from ftmagic.records.files import copy_once, write_once
+from ftmagic.records.wording import code, did_you_mean, numbered
+from ftmagic.runs.identity import refuse_another_base
 from ftmagic.views.audience import working
-from ftmagic.views.note import Note
-from ftmagic.views.panel import Verdict
 
-FORMATS = ("adapter", "merged", "mlflow")
+FORMATS = ("adapter", "merged", "mlflow", "script")
 _PROMPTS_TRIED = 8
-
-
-@dataclass(frozen=True, repr=False)
-class Export:
-    """It can stand wherever a path can."""
-
-    run: str
-    format: str
-    path: Path
-    prompts: int
-    same_answers: int
-    logit_difference: float
-    """The largest, between the export as it loads and the trained model."""
-    adapter_effect: float
-    """The same measure between the trained model and its base, for scale."""
-    uri: str | None = None
-    """For an MLflow model that was logged or registered."""
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __str__(self) -> str:
-        return str(self.path)
-
-    @property
-    def note(self) -> Note:
-        is_faithful = self.logit_difference <= self.adapter_effect / 2 and self.same_answers
-        tried = f"{self.same_answers} of {self.prompts} prompts get the trained model's answer"
-        logits = (
-            f"differ by at most {self.logit_difference:.2g}, where the tuning moved them by up to "
-            f"{self.adapter_effect:.2g}"
-        )
-        loading = {
-            "adapter": "PeftModel.from_pretrained(base, PATH)",
-            "merged": "AutoModelForCausalLM.from_pretrained(PATH)",
-            "mlflow": f"mlflow.pyfunc.load_model({self.uri!r})"
-            if self.uri
-            else "mlflow.pyfunc.load_model(PATH)",
-        }
-        total = size(sum(path.stat().st_size for path in files_under(self.path)))
-        rows = [
-            ("Run", f"`{self.run}`"),
-            ("Path", f"`{self.path}` ({total})"),
-            ("Logits", logits),
-            ("Load", f"`{loading[self.format]}`"),
-        ]
-        if is_faithful:
-            return Note(Verdict("ok", "Exported", f"Loaded again, {tried}."), rows=rows)
-        return Note(
-            Verdict("warning", "Differs", f"Loaded again, {tried}. Test it before use."), rows=rows
-        )
-
-    def __repr__(self) -> str:
-        return repr(self.note)
-
-    def _repr_html_(self) -> str:
-        return self.note._repr_html_()
 
 
 def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str | None) -> Export:
     if format == "mlflow" and name is None and isinstance(to, str) and _is_a_name(to):
         to, name = None, to
     _refuse_bad_arguments(format, name)
+    if format == "script":
+        return _export_script(run, to)
     run.adapter  # noqa: B018  # which says why, if there is none
     if format == "adapter" and not run._recipe.adapters:
         raise FtmagicError(
@@ -91,7 +39,7 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
     outcome = _write(run, format, destination)
     is_logged = format == "mlflow" and (name is not None or to is None)
     uri = _log_and_register(run, destination, name) if is_logged else None
-    return Export(run._tracked.watch.folder.label, format, destination, *outcome, uri)
+    return ModelExport(run._tracked.watch.folder.label, format, destination, *outcome, uri)
 
 
 @working("Exporting", "Writing the model, then loading it again to compare…")
@@ -104,12 +52,55 @@ def _write(run: Run, format: str, destination: Path) -> tuple[int, int, float, f
     from ftmagic.exports.writing import Subject, write_export
 
     subject = Subject(adapter, run._recipe, state, run._tracked.watch.manifest, questions)
+    with _staged_for(destination) as staged:
+        return write_export(format, subject, staged, lambda: tuned_model(run), release_held_model)
+
+
+@working("Exporting", "Tokenizing the rows…")
+def _export_script(run: Run, to: str | os.PathLike[str] | None) -> ScriptExport:
+    recipe, state, watch = run._recipe, run._state, run._tracked.watch
+    if recipe.method != "sft":
+        message = f"A script repeats a supervised run, and this one is {recipe.method.upper()}."
+        raise FtmagicError(message, "Export the `adapter` or the `merged` model.")
+    if not state.trained:
+        message = f"The run `{run.name}` has not begun to train, so its settings are not settled."
+        raise FtmagicError(message, "Its `report` says how far it has come.")
+    refuse_another_base(watch.manifest)
+    if to and (script := Path(to).expanduser().absolute()).suffix == ".py":
+        _refuse_taken(script)
+        inputs = _destination(run, "script", script.with_name(f"{script.stem}_files"))
+    else:
+        inputs = _destination(run, "script", to)
+        script = inputs / "train.py"
+
+    from ftmagic.exports.script import script_text, write_inputs
+
+    text = script_text(watch.folder, recipe, state.trained, inputs.name * (inputs != script.parent))
+    with _staged_for(inputs) as staged:
+        write_inputs(watch.folder, recipe, state.trained, [s.loss for s in state.steps], staged)
+    write_once(script, text.encode())
+    return ScriptExport(watch.folder.label, "script", script, _differences(recipe, state.trained))
+
+
+def _differences(recipe: Recipe, facts: Facts) -> tuple[str, ...]:
+    assert facts.plan
+    assert facts.model
+    drops = facts.model.has_dropout or (recipe.adapters and recipe.adapters.dropout)
+    causes = {
+        f"{facts.plan.precision} rounds differently in other batches": facts.plan.precision
+        != "fp32",
+        "8-bit layers scale by the batch": facts.plan.quantization == "8bit",
+        "dropout draws other masks": drops,
+        "NEFTune draws other noise": recipe.trainer.get("neftune_noise_alpha"),
+    }
+    return tuple(cause for cause, holds in causes.items() if holds)
+
+
+@contextmanager
+def _staged_for(destination: Path) -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix="ftmagic-export-") as local:
-            staged = Path(local, "export")
-            outcome = write_export(
-                format, subject, staged, lambda: tuned_model(run), release_held_model
-            )
+            yield (staged := Path(local, "export"))
             _copy(staged, destination)
     except OSError as error:
         raise FtmagicError(
@@ -117,7 +108,6 @@ def _write(run: Run, format: str, destination: Path) -> tuple[int, int, float, f
             f"It is made in `{tempfile.gettempdir()}` first, so both places need room.",
             id="output-unwritable",
         ) from None
-    return outcome
 
 
 def _is_a_name(text: str) -> bool:
@@ -138,11 +128,14 @@ def _destination(run: Run, format: str, to: str | os.PathLike[str] | None) -> Pa
     if to is None:
         paths = (run.path / "exports" / name for name in numbered(format))
         return next(path for path in paths if not path.exists())
-    path = Path(to).expanduser().absolute()
+    _refuse_taken(path := Path(to).expanduser().absolute())
+    return path
+
+
+def _refuse_taken(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         message = f"`{path}` exists, and an export overwrites nothing."
         raise FtmagicError(message, "Give a new or empty folder.", id="output-unwritable")
-    return path
 
 
 def _copy(staged: Path, destination: Path) -> None:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from ftmagic.api.report import Report
 from ftmagic.api.tracked import Tracked
@@ -25,7 +25,7 @@ from ftmagic.views.text import progress_text
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ftmagic.api.exporting import Export
+    from ftmagic.api.exported import Export, ModelExport, ScriptExport
     from ftmagic.training.inference import Prompt, Tuned
 
 # The one model that ftmagic keeps in this process between calls of `generate`, by its adapter.
@@ -146,10 +146,21 @@ class Run:
         _held.clear()
         return tuned.model, tuned.tokenizer
 
+    @overload
+    def export(  # type: ignore[overload-overlap]
+        self, format: Literal["script"], to: str | os.PathLike[str] | None = None
+    ) -> "ScriptExport": ...
+
+    @overload
+    def export(
+        self, format: str, to: str | os.PathLike[str] | None = None, *, name: str | None = None
+    ) -> "ModelExport": ...
+
     def export(
         self, format: str, to: str | os.PathLike[str] | None = None, *, name: str | None = None
     ) -> "Export":
         """Write the `adapter`, a `merged` 16-bit model or an `mlflow` model, and try the result.
+        `script` writes a plain TRL script that repeats a supervised run.
 
         `to` is a new or empty folder, by default in the run's. An MLflow model is registered under
         `name`, which may also stand in the place of `to`.

@@ -8,15 +8,10 @@ from ftmagic.records.wording import listing
 
 
 @check("checkpointing-impossible", can_be_ignored=False)
-def asked_layers_exist(recipe: Recipe, model: Model, device: Device) -> Findings:
+def asked_layers_exist(recipe: Recipe, model: Model) -> Findings:
     """Whether the model can recompute the layers that were asked for."""
-    asked, offload = recipe.recomputation
-    if offload and device.kind != "cuda":
-        message = (
-            f"Offloading moves activations from a CUDA GPU to the host, and {device.name} trains."
-        )
-        yield found("error", message, "Set `checkpointing: on`.", key="checkpointing")
-    elif asked not in ("auto", "off", ()) and not model.supports_checkpointing:
+    asked, _ = recipe.recomputation
+    if asked not in ("auto", "off", ()) and not model.supports_checkpointing:
         message = f"{model.architecture} does not support checkpointing."
         yield found("error", message, "Set `checkpointing: off`.", key="checkpointing")
     elif isinstance(asked, tuple) and (absent := [i for i in asked if i >= model.layers]):
@@ -24,6 +19,18 @@ def asked_layers_exist(recipe: Recipe, model: Model, device: Device) -> Findings
             "error",
             f"This model has no layer {listing(absent, 'or')}.",
             f"Its layers are numbered 0 to {model.layers - 1}.",
+            key="checkpointing",
+        )
+
+
+@check("offload-needs-cuda")
+def offloading_has_a_gpu(recipe: Recipe, device: Device) -> Findings:
+    """Whether there is a CUDA GPU to offload activations from."""
+    if recipe.recomputation[1] and device.kind != "cuda":
+        yield found(
+            "fixed",
+            f"Offloading moves activations from a CUDA GPU to the host, and {device.name} trains. "
+            "The layers recompute without it.",
             key="checkpointing",
         )
 

@@ -9,7 +9,7 @@ from ftmagic.records.wording import code, shortened
 
 Message = dict[str, Any]
 
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
@@ -57,8 +57,8 @@ def _read_turn(turn: Any, number: int) -> Message:
         fix = "Give each turn `role` and `content`, or `from` and `value`."
         raise BadRow(f"turn {number} has no role.", fix)
     word = str(spelt).strip().lower()
-    if word not in _ROLES:
-        fix = f"Use {code(dict.fromkeys(_ROLES.values()), 'or')}."
+    if word not in ROLES:
+        fix = f"Use {code(dict.fromkeys(ROLES.values()), 'or')}."
         raise BadRow(f"turn {number} has the unknown role `{shortened(str(spelt))}`.", fix)
     content = turn.get("content") if turn.get("content") is not None else turn.get("value")
     calls = as_structure(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
@@ -73,7 +73,7 @@ def _read_turn(turn: Any, number: int) -> Message:
         reasoning, calls = reasoning or thought, calls + part_calls
     elif isinstance(content, list | dict):
         content = json.dumps(content, ensure_ascii=False)
-    read = message(_ROLES[word], as_text(content, "content"))
+    read = message(ROLES[word], as_text(content, "content"))
     if calls:
         read["tool_calls"] = [_read_call(call, number) for call in calls]
     if reasoning:

@@ -61,6 +61,12 @@ def _line_words(words: list[str], variables: dict[str, Any]) -> Iterable[str]:
     match words[1:]:
         case []:
             return COMMANDS
+        case ["import"]:
+            return names.importable_files()
+        case ["import", *_, "--method"]:
+            return ("sft", "dpo", "grpo")
+        case ["import", *_]:
+            return ("--devices", "--method")
         case ["guard"]:
             return ("on", "off")
         case ["doctor"]:

@@ -9,17 +9,18 @@ from IPython.core.error import UsageError
 _MODES = ("plan", "check", "background", "python")
 CELL_FLAGS = (*(f"--{mode}" for mode in _MODES), "--fresh", "--gpu", "--ignore")
 COMMANDS = (
-    "form", "cell", "runs", "attach", "stop", "chat", "export", "env", "doctor", "explain", "guard",
-    "free",
+    "form", "cell", "import", "runs", "attach", "stop", "chat", "export", "env", "doctor",
+    "explain", "guard", "free",
 )  # fmt: skip
 _USAGES = {
     "form": "[TABLE | RECIPE | RUN]",
+    "import": "FILE [--devices N] [--method sft|dpo|grpo]",
     "doctor": "[TRAINER] [--ignore ID,...]",
     "guard": "on|off [--ignore ID,...]",
     "runs": "[OUTPUT | RUN...]",
     "attach": "NAME [--background]",
     "stop": "NAME",
-    "export": "NAME [adapter|merged|mlflow] [TO] [--name REGISTERED]",
+    "export": "NAME [adapter|merged|mlflow|script] [TO] [--name REGISTERED]",
 }
 
 
@@ -75,6 +76,10 @@ def read_command(command: str, rest: str) -> argparse.Namespace:
             parser.add_ignore()
         case "form":
             parser.add_argument("subject", nargs="?")
+        case "import":
+            parser.add_argument("file", nargs="?")
+            parser.add_argument("--devices", type=int)
+            parser.add_argument("--method", choices=["sft", "dpo", "grpo"])
         case "runs":
             parser.add_argument("runs", nargs="*")
         case "attach":

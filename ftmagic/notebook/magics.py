@@ -71,12 +71,15 @@ class FinetuneMagics(Magics):
 
         form [FROM]           open the form on a table, a `Recipe`, a YAML file or a run
         cell                  put the form's cell into the notebook
+        import FILE [--devices N] [--method M]
+                              write a cell from a LLaMA-Factory, Axolotl or TRL config, or from a
+                              script or notebook that uses TRL or Unsloth
         runs [OUTPUT|RUN...]  list the runs, or overlay those named and show how they differ
         attach NAME           show a run as it goes and bind it; --background returns at once
         stop NAME             save a checkpoint and stop
         chat NAME ["TEXT"]    talk to a run's model
         export NAME [FORMAT] [TO] [--name REGISTERED]
-                              write it as adapter, merged (the default) or mlflow
+                              write it as adapter, merged (the default), mlflow or script
         env                   the runtime, and what it has set that matters to training
         doctor [TRAINER]      check the Trainer in that variable, or without one the host
         explain [TEXT]        the cause and cure of the last error, of a run, or of a message
@@ -134,6 +137,18 @@ class FinetuneMagics(Magics):
         cell = self._latest_form.draft.cell().rstrip("\n")
         self.shell.set_next_input(cell)
         print(cell)  # for a host that takes no cell from its kernel
+
+    def _import(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.importing.draft import Options
+        from ftmagic.importing.importer import import_file
+        from ftmagic.views.imported import ImportView
+
+        if not arguments.file:
+            raise UsageError("Name the file: `%finetune import config.yaml`.")
+        view = ImportView(import_file(arguments.file, Options(arguments.devices, arguments.method)))
+        if not view.code:  # which must come first, and only one cell can be sent
+            self.shell.set_next_input(view.cell.rstrip("\n"))
+        return view
 
     def _env(self, arguments: argparse.Namespace) -> Any:
         from ftmagic.api.environment import environment

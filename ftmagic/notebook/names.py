@@ -34,6 +34,10 @@ def recipe_files() -> list[str]:
     return sorted(glob.glob("*.yaml") + glob.glob("*.yml"))  # noqa: PTH207
 
 
+def importable_files() -> list[str]:
+    return [*recipe_files(), *sorted(glob.glob("*.py") + glob.glob("*.ipynb"))]  # noqa: PTH207
+
+
 def finding_ids() -> list[str]:
     from ftmagic.checks.registry import CHECKS
 

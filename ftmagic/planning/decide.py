@@ -72,7 +72,7 @@ def decide(
     room = min(USABLE_SHARE * limit, ceiling)
     fit = fastest_fit(recipe, footprint, data, room)
     per_epoch = Schedule(data.rows, recipe.rows_per_update, recipe.seed).updates_per_epoch
-    updates, warmup = total_updates(recipe, data.rows), recipe.trainer.get("warmup_steps")
+    updates = total_updates(recipe, data.rows)
     share = computed_share(fit, updates_of(recipe, data, techniques))
     is_tight = fit.bytes > USABLE_SHARE * limit
     at_once = -(-recipe.rows_per_update // processes) * (recipe.option("num_generations") or 0)
@@ -99,7 +99,7 @@ def decide(
         learning_rate=usual_rate if recipe.learning_rate == "auto" else recipe.learning_rate,
         batch_size=recipe.batch_size,
         updates=updates,
-        warmup_updates=warmup if isinstance(warmup, int) else 0,
+        warmup_updates=_warmup_updates(recipe, updates),
         updates_per_epoch=per_epoch,
         micro_batch_tokens=fit.splitter.most_tokens,
         micro_batch_rows=fit.splitter.most_rows,
@@ -119,6 +119,15 @@ def decide(
             "batch_size": _how_split(recipe, fit),
         },
     )
+
+
+def _warmup_updates(recipe: Recipe, updates: int) -> int:
+    asked = recipe.trainer.get("warmup_steps")
+    if not isinstance(asked, int | float) or not 0 < asked < math.inf:
+        return 0
+    if recipe.trainer.get("lr_scheduler_type") == "constant":
+        return 0
+    return math.ceil(asked * updates) if asked < 1 else int(asked)
 
 
 def _how_split(recipe: Recipe, fit: Fit) -> str:

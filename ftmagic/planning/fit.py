@@ -110,6 +110,7 @@ def _splits(
 
 def _ways_to_recompute(recipe: Recipe, footprint: Footprint) -> Iterator[tuple[list[int], bool]]:
     (asked, offload), every = recipe.recomputation, list(range(footprint.model.layers))
+    offload = offload and footprint.device == "cuda"
     if isinstance(asked, tuple):
         yield [layer for layer in every if layer in asked], offload
     elif asked != "auto":

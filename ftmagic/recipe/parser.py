@@ -25,6 +25,8 @@ MAX_VALUES = 5_000
 # The schema has no types for what stands under these, so their scalars are typed here.
 FREE_FORM = ("trainer", "template_options")
 VARIABLE = re.compile(r"\$([^\W\d]\w*)")
+FILL_IN = "FILL_IN"
+"""What an import writes for a value that it cannot know."""
 NO_VALUE = ("", "~", "null")
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,30})")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
@@ -38,8 +40,10 @@ class Parsed:
     lines: dict[str, int] = field(default_factory=dict)
     """By dotted path."""
     mistakes: list[Finding] = field(default_factory=list)
+    open_values: list[Finding] = field(default_factory=list)
+    """Mistakes in a recipe, and none in a draft of one."""
     unresolved: set[str] = field(default_factory=set)
-    """Paths of unknown variables, about which the schema need not complain again."""
+    """Paths of those and of unknown variables, about which the schema need not complain again."""
     variable_names: dict[int, str] = field(default_factory=dict)
     """By the id of the variable's value."""
     quoted_variables: set[str] = field(default_factory=set)
@@ -162,6 +166,12 @@ class _Builder:
             return text
         if variable:
             return self._variable(variable[1], path, self._line(node))
+        if text == FILL_IN:
+            self.parsed.unresolved.add(dotted := ".".join(path))
+            message = f"`{dotted}` is still to be filled in."
+            self.parsed.open_values.append(
+                mistake(dotted, message, "Write its value.", self._line(node))
+            )
         if text in NO_VALUE:
             return None
         return typed(text) if path[0] in FREE_FORM else text

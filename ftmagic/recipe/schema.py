@@ -16,8 +16,9 @@ from pydantic import (
 )
 
 from ftmagic.recipe.contradictions import contradictions
+from ftmagic.recipe.invalid import explain
 from ftmagic.recipe.methods import METHODS
-from ftmagic.recipe.mistakes import explain, key_of, locate
+from ftmagic.recipe.mistakes import key_of, locate
 from ftmagic.recipe.parser import parse, read_recipe_file
 from ftmagic.recipe.places import missing_places
 from ftmagic.recipe.rewards import Rewards
@@ -345,7 +346,7 @@ class Recipe(Section):
         try:
             super().__init__(**keys)
         except ValidationError as error:
-            raise RecipeError.of(explain(error, Recipe)) from None
+            raise RecipeError.of(explain(error, Recipe, keys)) from None
 
     @classmethod
     def from_yaml(
@@ -367,8 +368,8 @@ class Recipe(Section):
             mistakes += error.findings
         else:
             mistakes += contradictions(recipe)
-        mistakes = [*parsed.mistakes, *locate(mistakes, parsed.lines, parsed.unresolved)]
-        if mistakes:
+        located = locate(mistakes, parsed.lines, parsed.unresolved)
+        if mistakes := [*parsed.mistakes, *parsed.open_values, *located]:
             raise RecipeError.of(mistakes)
         recipe._lines = parsed.lines
         for source in (*recipe.data, *recipe.eval_sources):

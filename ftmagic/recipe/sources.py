@@ -37,6 +37,9 @@ class Columns(Section):
     messages: Column = None
     chosen: Column = None
     rejected: Column = None
+    input: Column = None
+    history: Column = None
+    tools: Column = None
 
     def by_role(self) -> dict[str, str]:
         return self.model_dump(exclude_none=True)

@@ -21,7 +21,7 @@ class Variable:
         return f"${self.name}"
 
 
-class _AnyVariable(Mapping[str, Variable]):
+class AnyVariable(Mapping[str, Variable]):
     def __getitem__(self, name: str) -> Variable:
         return Variable(name)
 
@@ -34,7 +34,7 @@ class _AnyVariable(Mapping[str, Variable]):
 
 def read_values(text: str, first_line: int = 1) -> dict[str, Any]:
     """Only the YAML must be sound. Whether it is a recipe is left to the schema."""
-    parsed = parse(text, _AnyVariable(), first_line)
+    parsed = parse(text, AnyVariable(), first_line)
     if parsed.mistakes:
         raise RecipeError.of(parsed.mistakes)
     return parsed.values

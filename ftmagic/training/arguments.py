@@ -8,8 +8,10 @@ from typing import Any
 import trl
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from ftmagic.recipe.foreign import our_line
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
+from ftmagic.recipe.writing import write_value
 from ftmagic.records.facts import Device, Plan, TrainerOptions
 from ftmagic.records.wording import did_you_mean
 from ftmagic.training import libraries
@@ -17,18 +19,16 @@ from ftmagic.training.methods import trainer_class
 from ftmagic.training.sharding import sharding_fields
 
 _EVALUATIONS = 5
-_RENAMED = {"evaluation_strategy": "eval_strategy", "warmup_ratio": "warmup_steps"}
 
 
 def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOptions:
     unknown, invalid, valid = {}, {}, {}
     fields = _field_types(recipe)
     for name, value in recipe.trainer.items():
-        if name in OWNED_FIELDS:
+        if name in OWNED_FIELDS or (name in INERT_FIELDS and name in fields):
             continue
         if name not in fields:
-            renamed = f"It is now `{_RENAMED[name]}`." if name in _RENAMED else ""
-            unknown[name] = renamed or did_you_mean(name, fields)
+            unknown[name] = _present_name(name, value) or did_you_mean(name, fields)
             continue
         try:
             valid[name] = _typed(recipe, name, value)
@@ -45,6 +45,11 @@ def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOpti
 
 
 def build_config(recipe: Recipe, plan: Plan, scratch: Path, has_held_out: bool) -> Any:
+    fields = sharding_fields(plan.strategy) | planned_fields(recipe, plan, has_held_out)
+    return _config(recipe, scratch, plan.device, fields)
+
+
+def planned_fields(recipe: Recipe, plan: Plan, has_held_out: bool) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "max_steps": plan.updates,
         "learning_rate": plan.learning_rate,
@@ -54,12 +59,22 @@ def build_config(recipe: Recipe, plan: Plan, scratch: Path, has_held_out: bool) 
         "eval_strategy": "steps",
         "eval_steps": math.ceil(plan.updates / _EVALUATIONS),
         "eval_on_start": True,
-        **sharding_fields(plan.strategy),
-        **{name: _typed(recipe, name, value) for name, value in recipe.trainer.items()},
+        **{
+            name: _typed(recipe, name, value)
+            for name, value in recipe.trainer.items()
+            if name not in INERT_FIELDS
+        },
     }
     if not has_held_out:
         fields = {name: value for name, value in fields.items() if not name.startswith("eval_")}
-    return _config(recipe, scratch, plan.device, fields)
+    return fields
+
+
+def _present_name(name: str, value: Any) -> str:
+    if name == "evaluation_strategy":
+        return f"Write `eval_strategy: {write_value(value, 'trainer')}`."
+    line = our_line({name: value}, name)
+    return f"Write `{line}` at the top level." if line else ""
 
 
 def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) -> Any:
@@ -77,7 +92,7 @@ def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) 
             "logging_nan_inf_filter": False,
             "disable_tqdm": True,
             libraries.checkpointing_field(): False,
-            **{name: value for name, value in fields.items() if name not in INERT_FIELDS},
+            **libraries.with_warmup_as_read(fields),
             **kind.config_fields(recipe),
         }
     )
@@ -89,9 +104,8 @@ def _field_types(recipe: Recipe) -> dict[str, Any]:
 
 
 def _typed(recipe: Recipe, name: str, value: Any) -> Any:
-    adapter: TypeAdapter[Any] = TypeAdapter(
-        _field_types(recipe)[name], config=ConfigDict(arbitrary_types_allowed=True)
-    )
+    kind = float if name == "warmup_steps" else _field_types(recipe)[name]
+    adapter: TypeAdapter[Any] = TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
     if value is False and name.endswith("_strategy"):
         value = "no"  # which the recipe read as a switch
     if name == "loss_type" and recipe.method == "dpo" and isinstance(value, str):

@@ -59,6 +59,14 @@ def checkpointing_options(args: Any) -> dict[str, Any]:
     return dict(getattr(args, f"{checkpointing_field()}_kwargs") or {})
 
 
+def with_warmup_as_read(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 has a field of its own for a share of the run."""
+    is_a_share = 0 < fields.get("warmup_steps", 0) < 1
+    if not is_a_share or not str(transformers.__version__).startswith("4."):
+        return fields
+    return {name.replace("warmup_steps", "warmup_ratio"): each for name, each in fields.items()}
+
+
 def fsdp_switch() -> bool | str:
     """Newer arguments take True and warn of words, and older ones take only words."""
     takes_true = hasattr(transformers.TrainingArguments, "_apply_legacy_fsdp_to_config")

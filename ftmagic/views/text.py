@@ -89,8 +89,12 @@ def _rows(rows: Sequence[tuple[str, str]]) -> list[str]:
     return [line for label, value in rows for line in _labelled(label, value)]
 
 
+def printable(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
 def _safe(lines: Iterable[str]) -> str:
-    return _CONTROL.sub("\ufffd", "\n".join(line.rstrip() for line in lines))
+    return printable("\n".join(line.rstrip() for line in lines))
 
 
 def _labelled(label: str, *paragraphs: str) -> list[str]:

@@ -36,7 +36,10 @@ def test_it_starts_at_ln_2_raises_the_margin_and_evaluates_while_recomputing(pai
 def test_trl_alone_would_lose_the_choice_of_layers(pairs, monkeypatch):
     monkeypatch.setattr(dpo, "recomputation_hidden", nullcontext)
     # With transformers 4 it also comes back as the reentrant kind.
-    assert errors(ftmagic.check(pairs(checkpointing=[0, 2]))) in (["gc-silently-off"], ["gc-no-grads"])
+    assert errors(ftmagic.check(pairs(checkpointing=[0, 2]))) in (
+        ["gc-silently-off"],
+        ["gc-no-grads"],
+    )
 
 
 def test_the_losses_are_those_of_plain_trl(pairs, tiny_model):

@@ -38,6 +38,8 @@ def under_header(
             header_cells, header = cells, unique_names(cells)
         elif cells == header_cells:
             table.skipped["repeated header"] += 1
+        elif [cell.strip() for cell in cells] == ["```"]:
+            table.skipped["code fence"] += 1
         elif filled(cells[len(header) :]):
             cause = (
                 f"there are {counted(len(cells), 'cell')}, "

@@ -1,0 +1,1 @@
+"""Other tools' configs and scripts as recipes, with every key accounted for."""

@@ -1,0 +1,1 @@
+"""A training script or notebook, read with `ast` and never run."""

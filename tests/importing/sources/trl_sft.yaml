@@ -1,0 +1,10 @@
+model_name_or_path: example/base
+dataset_name: example/dialogues
+use_peft: true
+load_in_4bit: true
+lora_r: 4
+per_device_train_batch_size: 4
+num_train_epochs: 1
+assistant_only_loss: true
+attn_implementation: flash_attention_2
+num_processes: 2

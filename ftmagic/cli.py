@@ -27,7 +27,7 @@ from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.views.data import describe_source
-from ftmagic.views.imported import ImportView
+from ftmagic.views.imported import verdict_of, with_its_notes
 from ftmagic.views.lines import LineView
 from ftmagic.views.text import printable, verdict_text
 
@@ -135,17 +135,17 @@ def _add_import_command(commands: Any) -> None:
 
 def _import(arguments: argparse.Namespace) -> None:
     options = Options(arguments.devices, arguments.method, arguments.code)
-    view = ImportView(import_file(arguments.file, options))
-    if view.code and arguments.code:
+    imported = import_file(arguments.file, options)
+    if imported.code and arguments.code:
         try:
             with Path(arguments.code).open("x", encoding="utf-8") as file:
-                print(view.code, file=file)
+                print(imported.code, file=file)
         except OSError as error:
             message = f"`{arguments.code}` cannot be written: {error.strerror}."
             raise FtmagicError(message, "Give `--code` a new file.") from None
-    print(view.as_recipe_file())
-    print(printable(verdict_text(view.verdict)), file=sys.stderr)
-    if view.code and not arguments.code:
+    print(with_its_notes(imported))
+    print(printable(verdict_text(verdict_of(imported))), file=sys.stderr)
+    if imported.code and not arguments.code:
         need = "Its `$names` stand for the script's own code, which `--code NEW.py` writes out."
         print(need, file=sys.stderr)
 

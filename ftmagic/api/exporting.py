@@ -12,6 +12,7 @@ from ftmagic.api.exported import Export, ModelExport, ScriptExport
 from ftmagic.api.run import Run, release_held_model, tuned_model
 from ftmagic.data.questions import questions_of_run
 from ftmagic.host.secrets import scrubbed
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Facts
@@ -31,7 +32,7 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
     if format == "script":
         return _export_script(run, to)
     run.adapter  # noqa: B018  # which says why, if there is none
-    if format == "adapter" and not run._recipe.adapters:
+    if format == "adapter" and not lora_of(run._recipe):
         raise FtmagicError(
             "Full tuning makes no adapter.", "Export `merged`, the model in 16 bits."
         )
@@ -85,7 +86,7 @@ def _export_script(run: Run, to: str | os.PathLike[str] | None) -> ScriptExport:
 def _differences(recipe: Recipe, facts: Facts) -> tuple[str, ...]:
     assert facts.plan
     assert facts.model
-    drops = facts.model.has_dropout or (recipe.adapters and recipe.adapters.dropout)
+    drops = facts.model.has_dropout or ((lora := lora_of(recipe)) and lora.dropout)
     causes = {
         f"{facts.plan.precision} rounds differently in other batches": facts.plan.precision
         != "fp32",

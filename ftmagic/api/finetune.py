@@ -1,6 +1,7 @@
 """`plan`, `check` and `train`: one flow, stopped at three points."""
 
 import re
+import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from ftmagic.planning.cards import card_named
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.mistakes import locate, mistake
 from ftmagic.recipe.schema import Recipe, lines_of
-from ftmagic.records.errors import FtmagicError, RecipeError
+from ftmagic.records.errors import FtmagicError, recipe_error
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
 from ftmagic.records.host import Host
@@ -102,7 +103,7 @@ def carry_out(
     host = survey_host()
     recipe = _with_its_devices(recipe, host, goal)
     if mistakes := contradictions(recipe):
-        raise RecipeError.of(locate(mistakes, lines_of(recipe)))
+        raise recipe_error(locate(mistakes, lines_of(recipe)))
     rewards, uses_spark = pack_rewards(recipe), recipe.launcher != "local" and goal != "plan"
     distributor = distributor_for(recipe, host) if uses_spark else None
     output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()
@@ -139,13 +140,17 @@ def carry_out(
 
 def _with_its_devices(recipe: Recipe, host: Host, goal: Goal) -> Recipe:
     here, asked = len(host.gpus), recipe.devices
+    if sys.platform == "win32" and goal != "plan" and (here if asked == "all" else asked) > 1:
+        cause = "Several devices need NCCL, which Windows lacks."
+        problem = mistake("devices", cause, "Remove `devices`, or train under WSL.")
+        raise recipe_error(locate([problem], lines_of(recipe)))
     if asked == "all":
         is_elsewhere = recipe.launcher == "spark-executors"
         return recipe if is_elsewhere else recipe.model_copy(update={"devices": here or 1})
     if 0 < here < asked and goal != "plan" and recipe.launcher in ("local", "spark-driver"):
         cause = f"`devices` is {asked}, and this machine shows {counted(here, 'GPU')}."
         problem = mistake("devices", cause, "Set `devices: all`.")
-        raise RecipeError.of(locate([problem], lines_of(recipe)))
+        raise recipe_error(locate([problem], lines_of(recipe)))
     return recipe
 
 

@@ -26,9 +26,10 @@ from ftmagic.views.live import SilentView
 class Guard:
     """`report` is the panel of the last `train()` inside it."""
 
+    report: Report | None = None
+
     def __init__(self, ignore: Iterable[str] = ()) -> None:
-        self.ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-        self.report: Report | None = None
+        self._ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
 
     def __enter__(self) -> Self:
         global _shield
@@ -140,7 +141,7 @@ class _Shield:
         report = check_trainer(
             trainer,
             view_for_here(None, keeps_panel=True) if is_first_rank else SilentView(None, False),
-            ignore={id for each in self.guards for id in each.ignore},
+            ignore={id for each in self.guards for id in each._ignore},
             cures=cures,
             resumes=resumes,
         )

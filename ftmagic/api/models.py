@@ -8,7 +8,7 @@ from ftmagic.api.run import release_held_model
 from ftmagic.host.leftovers import real_launcher
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.schema import Recipe
-from ftmagic.records.errors import RecipeError
+from ftmagic.records.errors import recipe_error
 
 
 def load_model(
@@ -39,7 +39,7 @@ def load_model(
         trust_remote_code=trust_remote_code,
     )
     if mistakes := contradictions(recipe):
-        raise RecipeError.of(mistakes)
+        raise recipe_error(mistakes)
     from ftmagic.training.own_model import load_for_training
 
     release_held_model()

@@ -223,6 +223,8 @@ def tuned_model(run: Run) -> "Tuned":
 class RunError(FtmagicError):
     """A check refused the run, or it failed. `result` is the `Run`, or the `Report` of a check."""
 
+    result: Run | Report
+
     def __init__(self, result: Run | Report) -> None:
         report = result.report if isinstance(result, Run) else result
         errors = [finding for finding in report.findings if finding.level == "error"]

@@ -1,6 +1,7 @@
 """Recomputation: what can be asked for, and what really happens."""
 
 from ftmagic.checks.registry import Findings, check, found
+from ftmagic.recipe.derived import recomputation
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Device, Model, Observed, Plan
 from ftmagic.records.trainer import OwnTrainer
@@ -10,7 +11,7 @@ from ftmagic.records.wording import listing
 @check("checkpointing-impossible", can_be_ignored=False)
 def asked_layers_exist(recipe: Recipe, model: Model) -> Findings:
     """Whether the model can recompute the layers that were asked for."""
-    asked, _ = recipe.recomputation
+    asked, _ = recomputation(recipe)
     if asked not in ("auto", "off", ()) and not model.supports_checkpointing:
         message = f"{model.architecture} does not support checkpointing."
         yield found("error", message, "Set `checkpointing: off`.", key="checkpointing")
@@ -26,7 +27,7 @@ def asked_layers_exist(recipe: Recipe, model: Model) -> Findings:
 @check("offload-needs-cuda")
 def offloading_has_a_gpu(recipe: Recipe, device: Device) -> Findings:
     """Whether there is a CUDA GPU to offload activations from."""
-    if recipe.recomputation[1] and device.kind != "cuda":
+    if recomputation(recipe)[1] and device.kind != "cuda":
         yield found(
             "fixed",
             f"Offloading moves activations from a CUDA GPU to the host, and {device.name} trains. "

@@ -3,6 +3,7 @@
 import re
 
 from ftmagic.checks.registry import Findings, check, found
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Device, Plan
 from ftmagic.records.host import Host
@@ -43,7 +44,7 @@ def sharding_can_run(plan: Plan, device: Device, host: Host) -> Findings:
 @check("zero3-checkpointing")
 def planned_pair_works(recipe: Recipe, plan: Plan, host: Host) -> Findings:
     """Whether adapters under ZeRO-3 recompute in a way that this DeepSpeed can follow."""
-    if plan.strategy == "zero3" and recipe.adapters and plan.checkpointed and _is_old(host):
+    if plan.strategy == "zero3" and lora_of(recipe) and plan.checkpointed and _is_old(host):
         yield found(
             "error",
             _too_old(host),

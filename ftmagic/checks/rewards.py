@@ -1,6 +1,7 @@
 """GRPO: what real groups of completions, and their rewards, look like."""
 
 from ftmagic.checks.registry import Findings, check, found
+from ftmagic.recipe.derived import option
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Data, Device, Model, Sampled
 from ftmagic.records.host import Host
@@ -76,7 +77,7 @@ def completions_have_room(recipe: Recipe, data: Data, model: Model) -> Findings:
     """Whether the rows, as cut, are within the model's own limit."""
     if recipe.method != "grpo" or not model.context:
         return
-    prompt, most = min(data.longest, data.max_length), recipe.option("max_completion_length")
+    prompt, most = min(data.longest, data.max_length), option(recipe, "max_completion_length")
     if prompt + most > model.context:
         yield found(
             "error",
@@ -91,7 +92,7 @@ def completions_have_room(recipe: Recipe, data: Data, model: Model) -> Findings:
 @check("vllm-unusable", can_be_ignored=False)
 def vllm_can_run(recipe: Recipe, device: Device, host: Host) -> Findings:
     """Whether vLLM, if asked for, is installed and has a GPU."""
-    if not recipe.option("use_vllm") or device.is_imagined:
+    if not option(recipe, "use_vllm") or device.is_imagined:
         return
     if device.kind != "cuda" or not host.versions.get("vllm"):
         cause = "is not installed" if device.kind == "cuda" else "needs a CUDA GPU"

@@ -20,6 +20,7 @@ from ftmagic.data.preview import histogram
 from ftmagic.data.shapes import Row
 from ftmagic.data.snapshot import all_rows
 from ftmagic.data.tokens import Example, Labeller
+from ftmagic.recipe.derived import eval_sources, option
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Data, MethodName, RowKind
 from ftmagic.records.folder import RunFolder
@@ -70,7 +71,7 @@ def prepare(
             writer.write_batch(pa.RecordBatch.from_pylist(kept, schema))
             progress(len(ledger.full_lengths))
     digests = np.frombuffer(ledger.digests, np.uint64)
-    if recipe.eval_sources:
+    if eval_sources(recipe):
         is_held_out, reason = np.frombuffer(ledger.from_eval, np.bool_), "from `eval_data`"
     else:
         assert not isinstance(recipe.eval_data, tuple)
@@ -92,7 +93,7 @@ def prepare(
         trained_tokens=int(np.frombuffer(ledger.trained, np.int32)[train].sum(dtype=np.int64)),
         longest=longest,
         median=int(np.median(full_lengths)),
-        longest_answer=ledger.longest_answer or recipe.option("max_completion_length") or 0,
+        longest_answer=ledger.longest_answer or option(recipe, "max_completion_length") or 0,
         max_length=min(longest, limit or longest)
         if recipe.max_length == "auto"
         else recipe.max_length,

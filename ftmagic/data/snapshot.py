@@ -10,6 +10,7 @@ from ftmagic.data.layout import columns_line
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.shapes import Row
 from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG
+from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import DataError
 from ftmagic.records.facts import SourceSummary
@@ -25,7 +26,7 @@ def write_snapshot(
     """Also returns a digest of the rows, which does not depend on where they came from."""
     summaries, written, digest = [], 0, hashlib.sha256()
     (folder.path / "data").mkdir(parents=True)
-    for held_out, sources in ((False, recipe.data), (True, recipe.eval_sources)):
+    for held_out, sources in ((False, recipe.data), (True, eval_sources(recipe))):
         if not sources:
             continue
         with folder.rows("eval" if held_out else "train").open("xb") as file:

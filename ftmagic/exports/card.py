@@ -4,6 +4,7 @@ import json
 
 import yaml
 
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe, as_yaml
 from ftmagic.records.events import RunState
@@ -27,8 +28,8 @@ def model_card(format: str, recipe: Recipe, state: RunState, manifest: Manifest)
     assert facts and facts.model and facts.plan and facts.data  # noqa: PT018
     header = {"library_name": "peft" if format == "adapter" else "transformers"}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
-    stored, how = _STORED[facts.plan.quantization], "with LoRA" if recipe.adapters else "in full"
-    loading = _LOADING[format] if recipe.adapters else _LOADING[format].partition(" The ")[0]
+    stored, how = _STORED[facts.plan.quantization], "with LoRA" if lora_of(recipe) else "in full"
+    loading = _LOADING[format] if lora_of(recipe) else _LOADING[format].partition(" The ")[0]
     done, losses = state.adapter_step, state.held_out_change
     versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
     commit = f" at `{facts.model.commit}`" if facts.model.commit else ""

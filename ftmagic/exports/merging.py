@@ -11,6 +11,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers.pytorch_utils import Conv1D
 
+from ftmagic import internals
 from ftmagic.training.libraries import import_bitsandbytes
 
 
@@ -36,8 +37,7 @@ def merged_copy(tuned: Any, dtype: torch.dtype) -> Any:
     base = tuned.merge_and_unload()
 
     config = copy.deepcopy(base.config)
-    for name in ("quantization_config", "_pre_quantization_dtype"):
-        vars(config).pop(name, None)
+    internals.forget_quantization(config)
     config.dtype = dtype
     with init_empty_weights():
         plain = type(base)(config)

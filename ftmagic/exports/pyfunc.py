@@ -12,7 +12,7 @@ from ftmagic.data.chat import opening_ids
 from ftmagic.host.environ import restored_environment
 from ftmagic.training.inference import BATCH_PROMPTS, Tuned
 
-_REQUIREMENTS = ("torch", "transformers", "jinja2", "pandas")
+_REQUIREMENTS = ("torch", "transformers", "jinja2", "pandas", "psutil")
 
 
 def serving_settings(tuned: Tuned, dtype: str, trust_remote_code: bool) -> dict[str, Any]:

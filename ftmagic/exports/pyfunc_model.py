@@ -1,9 +1,11 @@
 """The code of an exported MLflow model. It is copied into the export, and runs without ftmagic."""
 
+from pathlib import Path
 from typing import Any
 
 import mlflow
 import pandas as pd
+import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -14,15 +16,20 @@ class TunedModel(mlflow.pyfunc.PythonModel):
     def load_context(self, context: Any) -> None:
         folder, self.settings = context.artifacts["model"], context.model_config
         trust = {"trust_remote_code": self.settings["trust_remote_code"]}
-        # A CPU is slow in 16 bits, and a GPU before Ampere in bf16.
-        has_gpu = torch.cuda.is_available()
-        is_native = has_gpu and (
-            self.settings["dtype"] == "fp16" or torch.cuda.get_device_capability()[0] >= 8
-        )
+        stored = sum(each.stat().st_size for each in Path(folder).glob("*.safetensors"))
+        device, dtype = self.placement(1.2 * stored)
         self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left", **trust)
-        self.model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto" if is_native else torch.float32, **trust
-        ).to("cuda" if has_gpu else "cpu")
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **trust).to(device)
+
+    def placement(self, needed: float) -> tuple[str, Any]:
+        """A CPU is slow in 16 bits, and a GPU before Ampere in bf16. fp32 takes twice the room."""
+        device, free, is_native = "cpu", psutil.virtual_memory().available, False
+        if torch.cuda.is_available() and needed < (on_the_gpu := torch.cuda.mem_get_info()[0]):
+            is_native = (
+                self.settings["dtype"] == "fp16" or torch.cuda.get_device_capability()[0] >= 8
+            )
+            device, free = "cuda", on_the_gpu
+        return device, "auto" if is_native or 2 * needed > free else torch.float32
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> list[str]:
         prompts = [self.text_of(str(each)) for each in pd.DataFrame(model_input).iloc[:, 0]]

@@ -11,6 +11,7 @@ from datasets import Dataset
 from jinja2 import Environment, StrictUndefined
 
 from ftmagic.data.prepare import prepare
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Facts, Model, Plan
@@ -67,7 +68,7 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> st
     return template.render(
         requirements=[f"{name}=={version(name)}" for name in needed],
         recipe=recipe,
-        lora=recipe.adapters,
+        lora=lora_of(recipe),
         plan=plan,
         commit=model.commit,
         files=inputs,

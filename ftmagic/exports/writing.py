@@ -16,7 +16,9 @@ from ftmagic.exports.card import model_card
 from ftmagic.exports.merging import merged_copy
 from ftmagic.exports.pyfunc import load_pyfunc, save_pyfunc, serving_settings
 from ftmagic.host.survey import host_memory
+from ftmagic.internals import without_progress_bars
 from ftmagic.planning.precision import can_run
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState
@@ -26,7 +28,6 @@ from ftmagic.records.folder import Manifest
 from ftmagic.records.wording import size
 from ftmagic.training.device import DTYPES, find_device
 from ftmagic.training.inference import Tuned, load_tuned, return_freed_memory
-from ftmagic.training.libraries import without_progress_bars
 from ftmagic.training.saving import greedy_config
 
 # What a checkpoint holds beside its adapter.
@@ -112,14 +113,14 @@ def _refuse_without_memory(facts: Facts) -> None:
             f"Merging builds the 16-bit model in the host's memory: {size(needed)}, and "
             f"{size(free)} is free.",
             "Export the `adapter`, or open the run on a larger machine with `ftmagic.open_run`.",
-            id="merge-into-4bit",
+            id="merge-does-not-fit",
         )
 
 
 def _write_merged(tuned: Tuned, subject: Subject, folder: Path) -> None:
     dtype = DTYPES[_saved_precision(subject.facts)]
     plain = (
-        merged_copy(tuned.model, dtype) if subject.recipe.adapters else tuned.model.to("cpu", dtype)
+        merged_copy(tuned.model, dtype) if lora_of(subject.recipe) else tuned.model.to("cpu", dtype)
     )
     plain.config.get_text_config().use_cache = True
     plain.generation_config = greedy_config(tuned.tokenizer, tuned.data.template)
@@ -156,10 +157,13 @@ def _try_mlflow(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
     save_pyfunc(merged, serving_settings(like, saved, subject.recipe.trust_remote_code), folder)
     shutil.rmtree(merged)
     loaded = load_pyfunc(folder)
-    prompts = [each.prompt for each in subject.questions]
-    answers = loaded.predict(prompts, params={"max_new_tokens": _NEW_TOKENS})
-    inner = dataclasses.replace(like, model=loaded.unwrap_python_model().model)
-    return _Behaviour(list(answers), _logits(inner, subject.questions))
+    prompts, served = [each.prompt for each in subject.questions], loaded.unwrap_python_model()
+    try:
+        answers = loaded.predict(prompts, params={"max_new_tokens": _NEW_TOKENS})
+        inner = dataclasses.replace(like, model=served.model)
+        return _Behaviour(list(answers), _logits(inner, subject.questions))
+    finally:
+        served.model = None  # MLflow keeps `served` in a global
 
 
 _LOAD_AND_TRY: dict[str, Callable[[Tuned, Subject, Path], _Behaviour]] = {

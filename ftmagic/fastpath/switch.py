@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+from ftmagic import internals
 from ftmagic.fastpath.attention import ATTENTION
 from ftmagic.fastpath.lora import fusable_layers, fused_forward
 from ftmagic.records.costs import Technique
@@ -15,6 +16,6 @@ def use_techniques(model: Any, techniques: Collection[Technique]) -> None:
         vars(layer).pop("forward", None)
         if "fused_lora" in techniques:
             layer.forward = partial(fused_forward, layer)
-    is_packed = model.config.get_text_config()._attn_implementation == ATTENTION
+    is_packed = internals.attention_of(model.config.get_text_config()) == ATTENTION
     if ("packing" in techniques) != is_packed:
         model.set_attn_implementation(ATTENTION if "packing" in techniques else "sdpa")

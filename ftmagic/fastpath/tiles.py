@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ftmagic import internals
 from ftmagic.fastpath.packing import Block, Layout
 from ftmagic.planning.footprint import TILE_TOKENS
 
@@ -67,7 +68,7 @@ class _Tiled(torch.autograd.Function):
             keys = block.keys_in(key, 1)
             weights = _weights(queries, keys, block, ctx.layout, ctx.scale)
             of_weights = torch.bmm(above, block.keys_in(value, 1).mT)
-            of_scores = torch.ops.aten._softmax_backward_data(of_weights, weights, -1, key.dtype)
+            of_scores = internals.softmax_backward(of_weights, weights)
             of_query[:, block.own] = torch.bmm(of_scores, keys).unflatten(1, (-1, query.shape[2]))
             _add_back(of_key, torch.bmm(of_scores.mT, queries), block)
             _add_back(of_value, torch.bmm(weights.mT, above), block)

@@ -12,6 +12,7 @@ from ftmagic.data.files import file_kind, looks_held_out
 from ftmagic.data.readers.objects import is_table, tables_in
 from ftmagic.data.snapshot import read_snapshot, write_snapshot
 from ftmagic.form.draft import Draft
+from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.parser import read_recipe_file
 from ftmagic.recipe.places import source_kind
 from ftmagic.recipe.schema import Recipe, join_keys
@@ -67,7 +68,7 @@ def _free_name(wanted: str, variables: dict[str, Any]) -> str:
 def _values_of(recipe: Recipe, variables: dict[str, Any]) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_defaults=True)
     names = {id(variables[name]): name for name in tables_in(variables)}
-    for key, sources in (("data", recipe.data), ("eval_data", recipe.eval_sources)):
+    for key, sources in (("data", recipe.data), ("eval_data", eval_sources(recipe))):
         for source, written in zip(sources, values.get(key, ()), strict=False):
             if not isinstance(source.source, str):
                 name = names.get(id(source.source))
@@ -105,7 +106,7 @@ def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
     """Tables and Hub data sets are not fetched to find out."""
     with suppress(FtmagicError), tempfile.TemporaryDirectory() as local:
         recipe = draft.read()
-        sources = (each.source for each in (*recipe.data, *recipe.eval_sources))
+        sources = (each.source for each in (*recipe.data, *eval_sources(recipe)))
         if all(not isinstance(each, str) or source_kind(each) == "files" for each in sources):
             digest = write_snapshot(recipe, RunFolder(Path(local)), lambda rows: None)[1]
             digest += pack_rewards(recipe).digest if all(r.function for r in recipe.rewards) else ""

@@ -4,15 +4,13 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from ftmagic.internals import is_autologging_suspended
+
 MODULE = "mlflow.utils.autologging_utils"
 
 
 def _utilities() -> Any:
     return sys.modules.get(MODULE)
-
-
-def _is_suspended() -> bool:
-    return bool(_utilities()._AUTOLOGGING_GLOBALLY_DISABLED)
 
 
 def configured_integrations() -> list[str]:
@@ -22,13 +20,13 @@ def configured_integrations() -> list[str]:
 
 
 def active_integrations() -> list[str]:
-    return [] if _utilities() and _is_suspended() else configured_integrations()
+    return [] if _utilities() and is_autologging_suspended() else configured_integrations()
 
 
 def suspended() -> AbstractContextManager[object]:
     """Pause autologging and leave its settings alone."""
     # MLflow's own context does not nest: leaving an inner one would switch autologging back on.
-    if not _utilities() or _is_suspended():
+    if not _utilities() or is_autologging_suspended():
         return nullcontext()
     context: AbstractContextManager[object] = _utilities().disable_autologging()
     return context

@@ -46,7 +46,7 @@ def variables_holding(shell: Any) -> dict[str, Storages]:
     held = {
         name: storages_under([value])
         for name, value in list(shell.user_ns.items())
-        if name not in ours and name not in ("Out", "_oh")
+        if name not in ours and shell.user_ns[name] is not _outputs(shell)
     }
     return {name: storages for name, storages in held.items() if storages}
 
@@ -102,7 +102,7 @@ def _empty_frames(error: Any) -> None:
 
 
 def _outputs(shell: Any) -> dict[int, Any]:
-    return shell.user_ns.get("_oh", {}) if shell else {}
+    return shell.history_manager.output_hist if shell else {}
 
 
 def _output_names(shell: Any) -> set[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
+from ftmagic import internals
 from ftmagic.host.variables import named_launcher
 
 _unhooked: "WeakSet[Any]" = WeakSet()
@@ -34,17 +35,9 @@ def end_process_group() -> bool:
 
 
 def make_accelerate_single() -> bool:
-    """Decide accelerate's shared state anew. Arguments and trainers that exist all see it."""
-    state = sys.modules.get("accelerate.state")
-    shared = state.PartialState._shared_state if state else {}
-    if not state or shared.get("distributed_type", "NO") in ("NO", "DEEPSPEED", "XLA"):
+    if internals.accelerate_distribution() in ("NO", "DEEPSPEED", "XLA"):
         return False
-    on_cpu, full = shared["_cpu"], dict(state.AcceleratorState._shared_state)
-    state.AcceleratorState._reset_state(reset_partial_state=True)
-    state.PartialState(cpu=on_cpu)
-    if full:
-        kept = full["_mixed_precision"], on_cpu, full["dynamo_plugin"]
-        state.AcceleratorState(*kept, _from_accelerator=True)
+    internals.decide_accelerate_anew()
     return True
 
 
@@ -60,5 +53,5 @@ def hooked_wrappers() -> list[Any]:
 
 def unhook(wrappers: Iterable[Any]) -> None:
     for wrapper in wrappers:
-        wrapper._remove_autograd_hooks()
+        internals.remove_ddp_hooks(wrapper)
         _unhooked.add(wrapper)

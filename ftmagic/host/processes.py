@@ -9,7 +9,8 @@ _TOLERANCE = 2.0
 
 
 def identify(pid: int, attempt: str = "") -> Process:
-    started = psutil.Process(pid).create_time() - psutil.boot_time()
+    # A change of the clock moves both, but on Windows only the machine's start.
+    started = psutil.Process(pid).create_time() - (0 if psutil.WINDOWS else psutil.boot_time())
     return Process(pid=pid, started=started, attempt=attempt)
 
 

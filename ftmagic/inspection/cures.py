@@ -1,9 +1,11 @@
 """What a guard changes in a Trainer. Each change leaves what is learnt as it was."""
 
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ftmagic import internals
 from ftmagic.checks.distribution import marks_twice
 from ftmagic.checks.precision import unscalable
 from ftmagic.host.autologging import configured_integrations
@@ -59,20 +61,14 @@ def cure(trainer: Any) -> Iterator[Finding]:
 def _rebuild_accelerator(trainer: Any, own: OwnTrainer) -> None:
     """Decide anew what the arguments and the trainer decided as they were built."""
     args, model = trainer.args, trainer.model
-    for name in ("_setup_devices", "__cached__setup_devices"):
-        vars(args).pop(name, None)
-    args.local_rank = -1
-    args.device  # noqa: B018  # reading it makes the decision
     # A rank has one GPU. With more, the batch would be multiplied by their number.
-    args._n_gpu = min(args._n_gpu, own.distribution.gpus)
+    internals.choose_devices_anew(args, own.distribution.gpus)
     if not hasattr(args, "mixed_precision"):  # transformers 4 hands it over in a variable
         os.environ["ACCELERATE_MIXED_PRECISION"] = own.flagged_precision or "no"
     trainer.create_accelerator_and_postprocess()
 
     trainer.model_wrapped = model
-    vars(model).pop("_is_accelerate_prepared", None)
-    if "_original_forward" in vars(model):
-        model.forward = vars(model).pop("_original_forward")
+    internals.unprepare(model)
     trainer.optimizer = libraries.bare_optimizer(trainer.optimizer)
 
 
@@ -81,7 +77,9 @@ def _cuts_the_graph(trainer: Any, own: OwnTrainer) -> bool:
     state, embeddings = own.checkpointing, input_embeddings(trainer.model)
     if not (state.is_active and state.reentrant and embeddings):
         return False
-    is_fed = embeddings._forward_hooks or any(p.requires_grad for p in embeddings.parameters())
+    is_fed = internals.has_forward_hooks(embeddings) or any(
+        p.requires_grad for p in embeddings.parameters()
+    )
     # transformers 5 adds that hook itself, as it switches checkpointing on.
     return not is_fed and not (state.will_enable and not libraries.is_reentrant(None))
 
@@ -100,11 +98,10 @@ def _drop_autologged_callback(trainer: Any) -> Iterator[Finding]:
     if not configured_integrations() or "mlflow" in trainer.args.report_to:
         return
     for callback in list(trainer.callback_handler.callbacks):
-        if type(callback).__name__ == "MLflowCallback" and callback._initialized:
+        if internals.has_begun_logging(callback):
             trainer.remove_callback(callback)
             message = "Removed the callback that autologging added to this trainer"
-            if callback._auto_end_run and callback._ml_flow.active_run():
-                callback._ml_flow.end_run("FAILED")
+            if internals.disown_mlflow_run(callback) and sys.modules["mlflow"].active_run():
+                sys.modules["mlflow"].end_run("FAILED")
                 message += ", and ended the MLflow run that its failed attempt had left open"
-            callback._auto_end_run = False  # or, once collected, it ends whatever run is open
             yield fixed("mlflow-autologging", f"{message}.")

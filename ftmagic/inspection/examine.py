@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ftmagic import internals
 from ftmagic.checks.registry import crashes, run_checks
 from ftmagic.diagnosis.last_error import load_of
 from ftmagic.host.storage import survey_storage
@@ -15,7 +16,7 @@ from ftmagic.host.survey import host_memory
 from ftmagic.inspection.batches import NoBatches, sample_rows
 from ftmagic.inspection.labels import describe_rows
 from ftmagic.inspection.model import read_model, read_plan, writes_text
-from ftmagic.inspection.sampling import sample_groups, take_batches_as_scored
+from ftmagic.inspection.sampling import sample_groups
 from ftmagic.inspection.trainer import read_trainer
 from ftmagic.planning.own_settings import describe_own_settings
 from ftmagic.records.events import Event, Preflight, Stage, StageName
@@ -97,7 +98,7 @@ def examine(
                 trainer,
                 batch,
                 lambda n, of: tell(Stage(name="trial", done=n, total=of)),
-                adapt=take_batches_as_scored if is_grpo else lambda stand_in: None,
+                adapt=internals.take_batches_as_scored if is_grpo else lambda stand_in: None,
                 evaluate=partial(_loss_in_eval_mode, batch) if own.method == "dpo" else None,
             )
     except Exception as error:

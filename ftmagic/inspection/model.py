@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import errors, try_to_load_from_cache
 
+from ftmagic import internals
 from ftmagic.planning.memory import step_bytes
 from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Quantization, Reference
 from ftmagic.records.trainer import Adapters, OwnTrainer
@@ -128,7 +129,7 @@ def _rate(trainer: Any) -> float:
 
 
 def _has_no_warmup(trainer: Any) -> bool:
-    is_users = trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
+    is_users = internals.has_the_users_scheduler(trainer)
     return bool(is_users or trainer.args.lr_scheduler_type == "constant")
 
 
@@ -137,7 +138,9 @@ def _lora_config(model: Any) -> Any:
 
 
 def _adapted_layers(model: Any) -> list[str]:
-    return [name for name, module in model.named_modules() if "lora_A" in module._modules]
+    return [
+        name for name, module in model.named_modules() if "lora_A" in dict(module.named_children())
+    ]
 
 
 def _grown_embeddings(model: Any) -> int:

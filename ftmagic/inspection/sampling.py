@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ftmagic import internals
 from ftmagic.inspection.batches import NoBatches
 from ftmagic.records.facts import Sampled
 from ftmagic.training import libraries
@@ -30,7 +31,7 @@ def sample_groups(stand_in: Any, progress: Callable[[int, int], None]) -> tuple[
     scored: list[dict[str, Any]] = []
 
     def sample(rows: Any) -> list[SampledGroup]:
-        scored.append(stand_in._generate_and_score_completions(rows))
+        scored.append(internals.sample_and_score(stand_in, rows))
         return last_groups(stand_in, scored[-1], stand_in.num_generations)
 
     # The loader gives each batch once for every step that learns from it.
@@ -47,12 +48,8 @@ def sample_groups(stand_in: Any, progress: Callable[[int, int], None]) -> tuple[
     return sampled.model_copy(update={"differs_in_training": differs}), batch
 
 
-def take_batches_as_scored(stand_in: Any) -> None:
-    stand_in._prepare_inputs = lambda batch: batch
-
-
 def _greedy(stand_in: Any, prompt: list[int], *, is_training: bool) -> Any:
     stand_in.model.train(is_training)
     stand_in.generation_config = config = copy.deepcopy(stand_in.generation_config)
     config.top_k, config.max_new_tokens = 1, min(config.max_new_tokens, _GREEDY_TOKENS)
-    return stand_in._generate_single_turn([prompt], None, {}, 1)[0]
+    return internals.complete_once(stand_in, prompt)

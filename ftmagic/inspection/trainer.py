@@ -8,6 +8,7 @@ from typing import Any
 import torch.utils.checkpoint
 from transformers import modeling_utils
 
+from ftmagic import internals
 from ftmagic.host.leftovers import hooked_wrappers
 from ftmagic.host.wrappers import wrappers_of
 from ftmagic.inspection.model import read_adapters
@@ -46,8 +47,8 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnT
         trainable_dtypes=sorted({dtype_name(p.dtype) for p in parameters if p.requires_grad}),
         placement=sorted({str(p.device) for p in parameters} | {*device_map.values()} & {"disk"}),
         moves_model=len(set(device_map.values())) < 2 and not getattr(model, "is_quantized", False),
-        attention=getattr(text_config(model), "_attn_implementation", None),
-        has_sdpa=getattr(model, "_supports_sdpa", False),
+        attention=internals.attention_of(text_config(model)),
+        has_sdpa=internals.supports_sdpa(model),
         packing=args.packing_strategy if getattr(args, "packing", False) else None,
         is_supervised=is_trl(trainer, "SFTTrainer") or not is_trl(trainer),
         method="dpo"
@@ -79,7 +80,7 @@ def _checkpointing(trainer: Any) -> Checkpointing:
     flagged = {i: m for i, m in enumerate(layers) if getattr(m, "gradient_checkpointing", False)}
     for_torch = {k: v for k, v in options.items() if k not in ("every_n_layers", "offload")}
     if not will_enable and flagged:
-        function = getattr(next(iter(flagged.values())), "_gradient_checkpointing_func", None)
+        function = internals.checkpoint_function(next(iter(flagged.values())))
         for_torch = {"use_reentrant": getattr(function, "keywords", {}).get("use_reentrant")}
     functions = (torch.utils.checkpoint.checkpoint, modeling_utils.checkpoint)
     modules = (str(getattr(each, "__module__", "")) for each in functions)
@@ -97,9 +98,9 @@ def _checkpointing(trainer: Any) -> Checkpointing:
 
 
 def _mixed_precision(trainer: Any) -> str:
-    shared = vars(trainer.accelerator.state)
+    shared = internals.shared_precision(trainer.accelerator)
     flagged = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no"
-    return str(getattr(trainer.args, "mixed_precision", shared.get("_mixed_precision", flagged)))
+    return str(getattr(trainer.args, "mixed_precision", shared or flagged))
 
 
 def _distribution(trainer: Any) -> Distribution:
@@ -113,7 +114,8 @@ def _distribution(trainer: Any) -> Distribution:
     sharded_by = "DeepSpeed" if trainer.is_deepspeed_enabled else None
     sharded_by = sharded_by or ("FSDP" if trainer.is_fsdp_enabled else None)
     own = set(map(id, trainer.model.parameters()))
-    is_replaced = shared.get("_mixed_precision") != _mixed_precision(trainer) and not sharded_by
+    precision = internals.shared_precision(trainer.accelerator)
+    is_replaced = precision != _mixed_precision(trainer) and not sharded_by
     return Distribution(
         is_distributed=is_distributed or is_wrapped,
         processes=shared.get("num_processes", 1),

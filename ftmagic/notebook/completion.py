@@ -64,7 +64,9 @@ def _line_words(words: list[str], variables: dict[str, Any]) -> Iterable[str]:
         case ["import"]:
             return names.importable_files()
         case ["import", *_, "--method"]:
-            return ("sft", "dpo", "grpo")
+            from ftmagic.recipe.methods import METHODS
+
+            return METHODS
         case ["import", *_]:
             return ("--devices", "--method")
         case ["guard"]:

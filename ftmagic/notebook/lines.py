@@ -1,11 +1,13 @@
 """The first line of each magic: its flags, and the usage that a mistake shows."""
 
 import argparse
+import re
 import shlex
 from typing import NoReturn
 
 from IPython.core.error import UsageError
 
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _MODES = ("plan", "check", "background", "python")
 CELL_FLAGS = (*(f"--{mode}" for mode in _MODES), "--fresh", "--gpu", "--ignore")
 COMMANDS = (
@@ -34,8 +36,11 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
 
     def read(self, line: str) -> argparse.Namespace:
+        # A path keeps its backslashes, and a `#` within it.
+        words = shlex.shlex(_COMMENT.sub(r"\1", line), posix=True)
+        words.whitespace_split, words.escape, words.commenters = True, "", ""
         try:
-            return self.parse_intermixed_args(shlex.split(line, comments=True))
+            return self.parse_intermixed_args(list(words))
         except ValueError as error:
             self.error(str(error))
 
@@ -65,7 +70,7 @@ def read_cell_line(line: str) -> argparse.Namespace:
     return arguments
 
 
-def read_command(command: str, rest: str) -> argparse.Namespace:
+def command_parser(command: str) -> _Parser:
     parser = _Parser(f"%finetune {command} {_USAGES.get(command, '')}")
     match command:
         case "doctor":
@@ -77,9 +82,11 @@ def read_command(command: str, rest: str) -> argparse.Namespace:
         case "form":
             parser.add_argument("subject", nargs="?")
         case "import":
+            from ftmagic.recipe.methods import METHODS
+
             parser.add_argument("file", nargs="?")
             parser.add_argument("--devices", type=int)
-            parser.add_argument("--method", choices=["sft", "dpo", "grpo"])
+            parser.add_argument("--method", choices=METHODS)
         case "runs":
             parser.add_argument("runs", nargs="*")
         case "attach":
@@ -92,4 +99,4 @@ def read_command(command: str, rest: str) -> argparse.Namespace:
             parser.add_argument("format", nargs="?", default="merged")
             parser.add_argument("to", nargs="?")
             parser.add_argument("--name")
-    return parser.read(rest)
+    return parser

@@ -10,10 +10,8 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from ftmagic.notebook.lines import COMMANDS, read_cell_line, read_command
-
-# The cell's first line is the magic's own.
-_FIRST_BODY_LINE = 2
+from ftmagic.notebook.lines import COMMANDS, command_parser, read_cell_line
+from ftmagic.recipe.derived import eval_sources
 
 
 @magics_class
@@ -93,15 +91,15 @@ class FinetuneMagics(Magics):
             raise UsageError(f"`{command}` is no command.\n{inspect.getdoc(self.finetune_line)}")
         if command in ("explain", "chat"):  # their text is not arguments, and need not pair quotes
             return getattr(self, f"_{command}")(rest)
-        arguments = read_command(command, rest)
+        arguments = command_parser(command).read(rest)
         return self._print_help() if arguments.help else getattr(self, f"_{command}")(arguments)
 
     def _run_recipe(self, cell: str, name: str, arguments: argparse.Namespace) -> None:
         from ftmagic.recipe.schema import Recipe
 
         variables = self.shell.user_ns
-        recipe = Recipe.from_yaml(f"{cell}\n", variables, first_line=_FIRST_BODY_LINE)
-        if any(source.label == f"${name}" for source in (*recipe.data, *recipe.eval_sources)):
+        recipe = Recipe.from_yaml(f"\n{cell}\n", variables)  # line 1 is the magic's own
+        if any(source.label == f"${name}" for source in (*recipe.data, *eval_sources(recipe))):
             raise UsageError(f"The run would replace your data in `{name}`. Give it another name.")
 
         from ftmagic.api.finetune import carry_out

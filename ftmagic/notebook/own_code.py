@@ -49,7 +49,7 @@ def switch_guard(shell: Any, switch: str | None, ignore: Iterable[str]) -> Note:
             shell.events.register("pre_run_cell", _before_cell)
     if not _notebook_guard:
         return Note(Verdict("quiet", "Guard off", "The notebook is as it was."))
-    passing = f" It lets {code(ids)} pass." if (ids := _notebook_guard.ignore) else ""
+    passing = f" It lets {code(ids)} pass." if (ids := _notebook_guard._ignore) else ""
     sentence = "Every `train()` shows the panel first, until `%finetune guard off`."
     return Note(Verdict("ok", "Guard on", sentence + passing))
 

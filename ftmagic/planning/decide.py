@@ -11,6 +11,7 @@ from ftmagic.planning.precision import best_precision
 from ftmagic.planning.remedies import what_would_fit
 from ftmagic.planning.techniques import obstacles, with_dependents
 from ftmagic.planning.updates import Schedule
+from ftmagic.recipe.derived import lora_of, option, rows_per_update
 from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
@@ -30,7 +31,7 @@ def decide_precision(recipe: Recipe, device: Device) -> tuple[Precision, str]:
 def decide_quantization(recipe: Recipe) -> Quantization:
     if recipe.quantization != "auto":
         return recipe.quantization
-    return "4bit" if recipe.adapters else "none"
+    return "4bit" if lora_of(recipe) else "none"
 
 
 def memory_limit(recipe: Recipe, device: Device) -> int:
@@ -38,7 +39,7 @@ def memory_limit(recipe: Recipe, device: Device) -> int:
 
 
 def total_updates(recipe: Recipe, rows: int) -> int:
-    per_epoch = Schedule(rows, recipe.rows_per_update, recipe.seed).updates_per_epoch
+    per_epoch = Schedule(rows, rows_per_update(recipe), recipe.seed).updates_per_epoch
     # Rounded first, or 1.1 epochs of 10 updates would be 12.
     return recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6)))
 
@@ -71,11 +72,11 @@ def decide(
     limit = memory_limit(recipe, device)
     room = min(USABLE_SHARE * limit, ceiling)
     fit = fastest_fit(recipe, footprint, data, room)
-    per_epoch = Schedule(data.rows, recipe.rows_per_update, recipe.seed).updates_per_epoch
+    per_epoch = Schedule(data.rows, rows_per_update(recipe), recipe.seed).updates_per_epoch
     updates = total_updates(recipe, data.rows)
     share = computed_share(fit, updates_of(recipe, data, techniques))
     is_tight = fit.bytes > USABLE_SHARE * limit
-    at_once = -(-recipe.rows_per_update // processes) * (recipe.option("num_generations") or 0)
+    at_once = -(-rows_per_update(recipe) // processes) * (option(recipe, "num_generations") or 0)
     by_component = fit.by_component
     if per_completion:
         at_once = max(
@@ -83,7 +84,7 @@ def decide(
         )
         at_its_fullest = replace(footprint, least_sampled=at_once * per_completion)
         by_component = at_its_fullest.by_component(fit.batch, fit.checkpointed, fit.offload)
-    usual_rate = METHODS[recipe.method].lora_rate / (1 if recipe.adapters else 10)
+    usual_rate = METHODS[recipe.method].lora_rate / (1 if lora_of(recipe) else 10)
     return Plan(
         method=recipe.method,
         reference=reference,
@@ -132,8 +133,8 @@ def _warmup_updates(recipe: Recipe, updates: int) -> int:
 
 def _how_split(recipe: Recipe, fit: Fit) -> str:
     what = {"sft": "rows per update", "dpo": "pairs per update"}.get(recipe.method) or (
-        f"completions per update, {recipe.option('num_generations')} for each of "
-        f"{counted(recipe.rows_per_update, 'prompt')}"
+        f"completions per update, {option(recipe, 'num_generations')} for each of "
+        f"{counted(rows_per_update(recipe), 'prompt')}"
     )
     if MICRO_BATCH_FIELD in recipe.trainer:
         return f"{what}, computed {fit.splitter.most_rows} at a time as asked"

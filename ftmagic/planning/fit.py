@@ -6,6 +6,7 @@ from statistics import fmean
 
 from ftmagic.planning.footprint import Footprint, MicroBatch
 from ftmagic.planning.updates import Splitter, with_completions
+from ftmagic.recipe.derived import option, recomputation, rows_per_update
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.costs import Technique, UpdateShape
@@ -53,7 +54,7 @@ def computed_share(fit: Fit, updates: Sequence[UpdateShape]) -> float:
 
 def stored_updates(recipe: Recipe, data: Data) -> list[UpdateShape]:
     """Where none were sampled, the worst that there could be."""
-    lengths = [min(data.longest, data.max_length)] * max(min(recipe.rows_per_update, data.rows), 1)
+    lengths = [min(data.longest, data.max_length)] * max(min(rows_per_update(recipe), data.rows), 1)
     return data.heavy_updates or [UpdateShape(lengths=lengths, trained=lengths)]
 
 
@@ -61,7 +62,7 @@ def updates_of(recipe: Recipe, data: Data, techniques: Collection[Technique]) ->
     """The heavy updates as they are computed."""
     updates = stored_updates(recipe, data)
     if recipe.method == "grpo":
-        group, tokens = map(recipe.option, ("num_generations", "max_completion_length"))
+        group, tokens = option(recipe, "num_generations"), option(recipe, "max_completion_length")
         return [with_completions(each, group, tokens) for each in updates]
     return [each.as_computed(techniques) for each in updates]
 
@@ -109,7 +110,7 @@ def _splits(
 
 
 def _ways_to_recompute(recipe: Recipe, footprint: Footprint) -> Iterator[tuple[list[int], bool]]:
-    (asked, offload), every = recipe.recomputation, list(range(footprint.model.layers))
+    (asked, offload), every = recomputation(recipe), list(range(footprint.model.layers))
     offload = offload and footprint.device == "cuda"
     if isinstance(asked, tuple):
         yield [layer for layer in every if layer in asked], offload

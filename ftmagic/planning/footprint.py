@@ -59,6 +59,9 @@ class Footprint:
         kept, busiest = self._layer(batch)
         states = batch.tokens * model.hidden_size
         below = in_a_layer = 0
+        # An 8-bit layer holds on to its input where checkpointing does not see it.
+        inputs = 3 * model.hidden_size + model.largest_linear // model.hidden_size
+        outside = (self.quantization == "8bit") * batch.tokens * inputs * width
         for layer in range(model.layers):
             recomputes = layer in checkpointed
             # Its input is held beside what it recomputes, unless in fp32 that is the same tensor.
@@ -66,7 +69,7 @@ class Footprint:
                 in_a_layer, below + busiest + recomputes * (width < _FP32) * states * width
             )
             stream = _FP32 if model.is_tuned_whole else width
-            below += (not offload) * states * stream if recomputes else kept
+            below += (not offload) * states * stream + outside if recomputes else kept
         # The last norm keeps its input in fp32, and the hidden states and their gradient are there.
         at_the_head, logits = below + states * (_FP32 + 2 * width), self._logits(batch)
         step = (at_the_head, logits) if at_the_head + logits > in_a_layer else (in_a_layer, 0)
@@ -91,7 +94,7 @@ class Footprint:
         cost = model.layer_cost or rough_layer_cost(model, self.precision)
         packs, reach = "packing" in self.techniques, batch.longest
         # The trace is of one row, so with no mask, and with keys that are not repeated.
-        repeats = self.device != "cpu" if packs else batch.rows > 1
+        repeats = self.device != "cpu" if packs else batch.rows > 1 or self.device == "cuda"
         extra = repeats * 2 * (model.query_width - model.key_width)
         is_tiled = self.device == "cpu" and self.precision == "bf16" and not model.has_dropout
         if packs and batch.rows > 1 and not is_tiled:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ftmagic.planning.decide import decide_precision
 from ftmagic.planning.method_settings import method_settings
+from ftmagic.recipe.derived import lora_of, recomputation
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.events import Setting
@@ -76,7 +77,7 @@ def _precision(recipe: Recipe, facts: Facts) -> Setting:
 
 
 def _checkpointing(recipe: Recipe, facts: Facts) -> Setting:
-    (asked, offload), plan, seen = recipe.recomputation, facts.plan, facts.observed
+    (asked, offload), plan, seen = recomputation(recipe), facts.plan, facts.observed
     count = facts.model.layers if facts.model else None
     offloading = "; their inputs go to host memory" * bool(plan and plan.offload)
     return Setting(
@@ -118,7 +119,7 @@ def agreement(difference: float, precision: str) -> str:
 def _quantization(recipe: Recipe, facts: Facts) -> Setting:
     stored = facts.observed.stored_bytes if facts.observed else {}
     why = "NF4 keeps frozen linear layers in a quarter of 16 bits"
-    why = why if recipe.adapters else "no weight is frozen"
+    why = why if lora_of(recipe) else "no weight is frozen"
     return Setting(
         asked=recipe.quantization,
         planned=facts.plan.quantization if facts.plan else None,
@@ -130,7 +131,7 @@ def _quantization(recipe: Recipe, facts: Facts) -> Setting:
 
 def _lora(recipe: Recipe, facts: Facts) -> Setting:
     model, seen, asked, where = facts.model, facts.observed, "none", "every weight is trained"
-    if lora := recipe.adapters:
+    if lora := lora_of(recipe):
         asked = f"r {lora.r}, alpha {lora.alpha:g}"
         where = f"on {'every linear layer' if lora.all_linear else listing(lora.targets)}"
         where += f", dropout {lora.dropout:g}" * bool(lora.dropout)
@@ -210,7 +211,7 @@ def _max_length(recipe: Recipe, facts: Facts) -> Setting:
 def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
     asked = recipe.learning_rate
     schedule = recipe.trainer.get("lr_scheduler_type", "linear")
-    usual = f"the usual rate for {'LoRA' if recipe.adapters else 'full tuning'}"
+    usual = f"the usual rate for {'LoRA' if lora_of(recipe) else 'full tuning'}"
     usual += f" in {recipe.method.upper()}" * (recipe.method != "sft")
     return Setting(
         asked=asked if asked == "auto" else f"{asked:g}",

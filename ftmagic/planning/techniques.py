@@ -1,5 +1,6 @@
 """Which techniques of the fast path are known beforehand not to be exact here, and why."""
 
+from ftmagic.recipe.derived import lora_of, option
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import TECHNIQUES, Technique
 from ftmagic.records.facts import Data, Model
@@ -23,9 +24,10 @@ def obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
     if recipe.strategy != "ddp" and recipe.devices != 1:
         return dict.fromkeys(TECHNIQUES, "the model is sharded")
     found: dict[Technique, str] = {}
-    drops = recipe.method == "sft" or recipe.option("disable_dropout") is False
-    rate = drops and recipe.adapters and recipe.adapters.dropout
-    if not recipe.adapters:
+    drops = recipe.method == "sft" or option(recipe, "disable_dropout") is False
+    lora = lora_of(recipe)
+    rate = drops and lora and lora.dropout
+    if not lora:
         found |= dict.fromkeys(("fused_lora", "labelled_head"), "every weight is trained")
     if recipe.quantization == "8bit":
         found |= dict.fromkeys(("fused_lora", "packing"), "8-bit products round by the batch")

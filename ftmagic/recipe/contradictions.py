@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ftmagic.recipe.derived import lora_of, option, rows_per_update
 from ftmagic.recipe.mistakes import mistake
 from ftmagic.records.findings import Finding
 from ftmagic.records.wording import counted
@@ -23,7 +24,7 @@ def _of_the_method(recipe: "Recipe") -> Iterator[Finding]:
         yield mistake("rewards", "Only GRPO takes `rewards`.", "Add `method: grpo`.")
     if recipe.method != "sft" and recipe.train_on != "auto":
         yield mistake("train_on", "`train_on` is for `method: sft` alone.", "Remove it.")
-    if not recipe.adapters and recipe.quantization not in ("auto", "none"):
+    if not lora_of(recipe) and recipe.quantization not in ("auto", "none"):
         message = "With `lora: none` every weight is trained, and quantized ones cannot be."
         yield mistake("quantization", message, "Remove one of the two keys.")
 
@@ -31,9 +32,9 @@ def _of_the_method(recipe: "Recipe") -> Iterator[Finding]:
 def _of_the_groups(recipe: "Recipe") -> Iterator[Finding]:
     if recipe.method != "grpo":
         return
-    group, batch = recipe.option("num_generations"), recipe.batch_size
+    group, batch = option(recipe, "num_generations"), recipe.batch_size
     for name, least in (("num_generations", 2), ("max_completion_length", 1)):
-        if type(value := recipe.option(name)) is not int or value < least:
+        if type(value := option(recipe, name)) is not int or value < least:
             why = "Completions are compared with others of their prompt." * (least > 1)
             message = f"`trainer.{name}` must be a whole number from {least}."
             yield mistake(f"trainer.{name}", message, why)
@@ -56,8 +57,8 @@ def _of_the_devices(recipe: "Recipe") -> Iterator[Finding]:
     if recipe.devices == "all" and recipe.launcher == "spark-executors":
         fix = "Write their number, as in `devices: 4`."
         yield mistake("devices", "The executors' devices cannot be counted from here.", fix)
-    if isinstance(recipe.devices, int) and recipe.devices > recipe.rows_per_update:
-        rows = counted(recipe.rows_per_update, "prompt" if recipe.method == "grpo" else "row")
+    if isinstance(recipe.devices, int) and recipe.devices > rows_per_update(recipe):
+        rows = counted(rows_per_update(recipe), "prompt" if recipe.method == "grpo" else "row")
         yield mistake(
             "devices",
             f"An update has {rows} over all devices, so some of {recipe.devices} would get none.",
@@ -68,7 +69,7 @@ def _of_the_devices(recipe: "Recipe") -> Iterator[Finding]:
     sharded = f"`strategy: {recipe.strategy}`"
     if recipe.method != "sft":
         yield mistake("strategy", f"{sharded} is for `method: sft` alone.", "Remove it.")
-    elif recipe.adapters and recipe.quantization != "none":
+    elif lora_of(recipe) and recipe.quantization != "none":
         fix = "Add `quantization: none`. Or remove it: in 4 bits each device may hold the whole."
         yield mistake("strategy", f"{sharded} shards unquantized weights only.", fix)
     elif recipe.launcher == "spark-executors":

@@ -14,7 +14,7 @@ import yaml
 
 from ftmagic.recipe.mistakes import mistake
 from ftmagic.recipe.values import OFF_WORDS, ON_WORDS
-from ftmagic.records.errors import RecipeError
+from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.findings import Finding
 from ftmagic.records.wording import did_you_mean, shortened
 
@@ -62,21 +62,21 @@ def read_recipe_file(path: Path) -> str:
         raise RecipeError(f"`{path}` is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
-def parse(text: str, variables: Mapping[str, Any], first_line: int = 1) -> Parsed:
+def parse(text: str, variables: Mapping[str, Any]) -> Parsed:
     if len(text) > MAX_CHARACTERS:
         raise _refusal(f"The recipe is longer than {MAX_CHARACTERS:,} characters.")
     try:
         _refuse_deep_nesting(text)
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.YAMLError as error:
-        raise RecipeError.of([_syntax_mistake(error, text, first_line)]) from None
-    builder = _Builder(variables, first_line)
+        raise recipe_error([_syntax_mistake(error, text)]) from None
+    builder = _Builder(variables)
     if isinstance(root, yaml.MappingNode):
         builder.parsed.values = builder.build(root, ())
     elif root is not None:
         fix = "Start with `model: NAME`. For Python code, use a cell of its own."
-        problem = mistake(None, "A recipe is lines of `key: value`.", fix, first_line)
-        raise RecipeError.of([problem])
+        problem = mistake(None, "A recipe is lines of `key: value`.", fix, 1)
+        raise recipe_error([problem])
     return builder.parsed
 
 
@@ -94,9 +94,9 @@ def _refuse_deep_nesting(text: str) -> None:
             raise _refusal(f"The recipe is nested more than {MAX_DEPTH} levels deep.")
 
 
-def _syntax_mistake(error: yaml.YAMLError, text: str, first_line: int) -> Finding:
+def _syntax_mistake(error: yaml.YAMLError, text: str) -> Finding:
     if isinstance(error, yaml.reader.ReaderError):
-        line = first_line + text.count("\n", 0, error.position)
+        line = 1 + text.count("\n", 0, error.position)
         return mistake(None, "There is a control character here.", "Delete it.", line)
     assert isinstance(error, yaml.MarkedYAMLError)
     problem = error.problem or "unreadable"
@@ -115,14 +115,13 @@ def _syntax_mistake(error: yaml.YAMLError, text: str, first_line: int) -> Findin
             "`: ` or starts with a symbol in quotes."
         )
     message = f"This is not valid YAML: {problem}."
-    return mistake(None, message, fix, first_line + mark.line if mark else None)
+    return mistake(None, message, fix, 1 + mark.line if mark else None)
 
 
 class _Builder:
-    def __init__(self, variables: Mapping[str, Any], first_line: int) -> None:
+    def __init__(self, variables: Mapping[str, Any]) -> None:
         self.parsed = Parsed()
         self._variables = variables
-        self._first_line = first_line
         self._built = 0
 
     def build(self, node: yaml.Node, path: KeyPath) -> Any:
@@ -193,7 +192,7 @@ class _Builder:
         self.parsed.mistakes.append(mistake(".".join(path), message, fix, line))
 
     def _line(self, node: yaml.Node) -> int:
-        return self._first_line + int(node.start_mark.line)
+        return 1 + int(node.start_mark.line)
 
 
 def typed(text: str) -> bool | int | float | str | None:

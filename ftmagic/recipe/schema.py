@@ -16,13 +16,14 @@ from pydantic import (
 )
 
 from ftmagic.recipe.contradictions import contradictions
+from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.invalid import explain
 from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.mistakes import key_of, locate
 from ftmagic.recipe.parser import parse, read_recipe_file
 from ftmagic.recipe.places import missing_places
 from ftmagic.recipe.rewards import Rewards
-from ftmagic.recipe.sources import Columns, HeldOut, Section, Source, Sources
+from ftmagic.recipe.sources import Columns, HeldOut, Section, Sources
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS, without_secrets
 from ftmagic.recipe.values import (
     OFF_WORDS,
@@ -37,10 +38,9 @@ from ftmagic.recipe.values import (
     Positive,
     SizeOrAuto,
     Text,
-    seconds_in,
     spelling,
 )
-from ftmagic.records.errors import RecipeError
+from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.facts import MethodName, Strategy
 from ftmagic.records.wording import code
 
@@ -346,21 +346,19 @@ class Recipe(Section):
         try:
             super().__init__(**keys)
         except ValidationError as error:
-            raise RecipeError.of(explain(error, Recipe, keys)) from None
+            raise recipe_error(explain(error, Recipe, keys)) from None
 
     @classmethod
     def from_yaml(
         cls,
         text_or_path: str | os.PathLike[str],
         variables: Mapping[str, Any] | None = None,
-        *,
-        first_line: int = 1,
     ) -> Self:
         """Read a recipe from YAML text or a file. A whole value `$name` is `variables[name]`."""
         text = os.fspath(text_or_path)
         if isinstance(text_or_path, os.PathLike) or ("\n" not in text and ": " not in text):
             text = read_recipe_file(Path(text))
-        parsed = parse(text, variables or {}, first_line)
+        parsed = parse(text, variables or {})
         mistakes = missing_places(parsed.values, parsed.quoted_variables)
         try:
             recipe = cls(**parsed.values)
@@ -370,45 +368,13 @@ class Recipe(Section):
             mistakes += contradictions(recipe)
         located = locate(mistakes, parsed.lines, parsed.unresolved)
         if mistakes := [*parsed.mistakes, *parsed.open_values, *located]:
-            raise RecipeError.of(mistakes)
+            raise recipe_error(mistakes)
         recipe._lines = parsed.lines
-        for source in (*recipe.data, *recipe.eval_sources):
+        for source in (*recipe.data, *eval_sources(recipe)):
             source.name_after(parsed.variable_names.get(id(source.source)))
         for reward in recipe.rewards:
             reward.label = parsed.variable_names.get(id(reward.function), reward.label)
         return recipe
-
-    @property
-    def adapters(self) -> Lora | None:
-        return None if isinstance(self.lora, str) else self.lora
-
-    @property
-    def rows_per_update(self) -> int:
-        """In GRPO a row is a prompt, and gives a group of completions."""
-        group = self.option("num_generations") if self.method == "grpo" else 1
-        return max(self.batch_size // group, 1) if type(group) is int and group > 0 else 1
-
-    def option(self, name: str) -> Any:
-        """A field under `trainer`, or ftmagic's default for it."""
-        return self.trainer.get(name, METHODS[self.method].defaults.get(name))
-
-    @property
-    def eval_sources(self) -> tuple[Source, ...]:
-        return self.eval_data if isinstance(self.eval_data, tuple) else ()
-
-    @property
-    def recomputation(self) -> tuple[str | tuple[int, ...], bool]:
-        """`auto`, `on`, `off` or the layers; and whether their inputs are offloaded."""
-        asked = self.checkpointing
-        if isinstance(asked, Recomputation):
-            return "on" if asked.layers == "all" else asked.layers, asked.offload
-        return ("on", True) if asked == "offload" else (asked, False)
-
-    @property
-    def save_interval(self) -> tuple[int | None, float | None]:
-        """In updates, or else in seconds."""
-        every = self.save_every
-        return (every, None) if isinstance(every, int) else (None, seconds_in(every))
 
 
 def as_yaml(recipe: Recipe) -> str:

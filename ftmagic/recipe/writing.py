@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ftmagic.recipe.parser import FREE_FORM, NO_VALUE, VARIABLE, parse, typed
-from ftmagic.records.errors import RecipeError
+from ftmagic.records.errors import recipe_error
 
 _TEXT, _LIST, _MAP = (f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map"))
 
@@ -32,11 +32,11 @@ class AnyVariable(Mapping[str, Variable]):
         return 0
 
 
-def read_values(text: str, first_line: int = 1) -> dict[str, Any]:
+def read_values(text: str) -> dict[str, Any]:
     """Only the YAML must be sound. Whether it is a recipe is left to the schema."""
-    parsed = parse(text, AnyVariable(), first_line)
+    parsed = parse(text, AnyVariable())
     if parsed.mistakes:
-        raise RecipeError.of(parsed.mistakes)
+        raise recipe_error(parsed.mistakes)
     return parsed.values
 
 

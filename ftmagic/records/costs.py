@@ -34,7 +34,6 @@ class LayerCost(Record):
     """From its forward pass to its backward pass."""
     peaks: list[Terms]
     """Whichever is the largest is the most that it holds at once."""
-    is_fused: bool = False
 
 
 class UpdateShape(Record):

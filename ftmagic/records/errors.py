@@ -9,13 +9,18 @@ from ftmagic.records.wording import counted
 class FtmagicError(Exception):
     """The base of every failure that ftmagic expects. Anything else is a bug."""
 
-    default_id = "failed"
+    findings: list[Finding]
+    _default_id = "failed"
 
     def __init__(self, message: str, fix: str = "", *, id: str = "", evidence: str = "") -> None:
         super().__init__(f"{message} {fix}".rstrip())
         self.findings = [
             Finding(
-                id=id or self.default_id, level="error", message=message, fix=fix, evidence=evidence
+                id=id or self._default_id,
+                level="error",
+                message=message,
+                fix=fix,
+                evidence=evidence,
             )
         ]
 
@@ -27,18 +32,18 @@ class FtmagicError(Exception):
 class RecipeError(FtmagicError):
     """Every mistake in a recipe; `findings` holds them one by one."""
 
-    default_id = "recipe-mistake"
+    _default_id = "recipe-mistake"
 
-    @classmethod
-    def of(cls, mistakes: Sequence[Finding]) -> "RecipeError":
-        ordered = sorted(mistakes, key=lambda mistake: mistake.line or 0)
-        listed = "".join(f"\n  {mistake}" for mistake in ordered)
-        error = cls(f"The recipe has {counted(len(ordered), 'mistake')}:{listed}")
-        error.findings = ordered
-        return error
+
+def recipe_error(mistakes: Sequence[Finding]) -> RecipeError:
+    ordered = sorted(mistakes, key=lambda mistake: mistake.line or 0)
+    listed = "".join(f"\n  {mistake}" for mistake in ordered)
+    error = RecipeError(f"The recipe has {counted(len(ordered), 'mistake')}:{listed}")
+    error.findings = ordered
+    return error
 
 
 class DataError(FtmagicError):
     """A source that cannot be read as rows to train on."""
 
-    default_id = "data-unreadable"
+    _default_id = "data-unreadable"

@@ -259,7 +259,6 @@ class Observed(Record):
     scaler: bool
     devices: list[str]
     wrapper: str | None
-    trackers: list[str] = []
     trainable_parameters: int
     trainable_tensors: int
     without_gradient: Tally = Tally()

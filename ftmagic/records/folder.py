@@ -58,7 +58,7 @@ class Process(Record):
 
     pid: int
     started: float
-    """Seconds after the machine's start, which no change of the clock moves."""
+    """In seconds, which no change of the clock moves."""
     attempt: str = ""
     """For a worker: the folder that it writes to, so that a copy is not taken for running."""
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from ftmagic.recipe.mistakes import locate, mistake
 from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, join_keys, lines_of
-from ftmagic.records.errors import RecipeError
+from ftmagic.records.errors import recipe_error
 from ftmagic.records.files import digest_of
 from ftmagic.records.folder import RunFolder, Start, weights_in
 from ftmagic.runs.identity import fingerprint, refuse_another_base
@@ -35,7 +35,7 @@ def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
         for key in _FIXED
         if key in recipe.model_fields_set and getattr(recipe, key) != getattr(earlier, key)
     ]:
-        raise RecipeError.of(locate(mistakes, lines_of(recipe)))
+        raise recipe_error(locate(mistakes, lines_of(recipe)))
     refuse_another_base(watch.manifest)
     base = watch.state.trained and watch.state.trained.model
     keys = {key: getattr(earlier, key) for key in _INHERITED if key not in recipe.model_fields_set}
@@ -53,6 +53,6 @@ def starting_point(parent: Watch, recipe: Recipe, name: str, rows_digest: str) -
     if not saved or not (weights := weights_in(parent.folder.path / saved)):
         cause = f"The run in `model` has no adapter to continue from: its status is {state.status}."
         problem = mistake("model", cause, "Wait for it, or run the cell that made it again.")
-        raise RecipeError.of(locate([problem], lines_of(recipe)))
+        raise recipe_error(locate([problem], lines_of(recipe)))
     start = Start(run=parent.folder.label, digest=digest_of(weights))
     return StartingPoint(weights.parent, start)

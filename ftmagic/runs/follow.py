@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
+from ftmagic.host.scratch import put_away
 from ftmagic.records.events import RunState
 from ftmagic.runs.watch import Watch
 
@@ -60,3 +62,5 @@ def _await_exit(watch: Watch) -> None:
             with suppress(psutil.NoSuchProcess):
                 worker.kill()
         time.sleep(_POLL_SECONDS / 2)
+    if psutil.WINDOWS and watch.is_its_own_attempt:  # where it cannot delete its open files
+        put_away(Path(watch.request.scratch), watch.attempt.log)

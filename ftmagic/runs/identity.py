@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, split_keys
 from ftmagic.records.errors import FtmagicError
@@ -27,7 +28,7 @@ def fingerprint(recipe: Recipe, rows_digest: str, start: Start | None) -> str:
         recipe.model_dump(mode="json", exclude_defaults=True),
     )
     # These say where the rows came from. The rows themselves stand in for them.
-    about_sources = {"data", "columns", *(["eval_data"] if recipe.eval_sources else [])}
+    about_sources = {"data", "columns", *(["eval_data"] if eval_sources(recipe) else [])}
     keys = {name: stated[name] for name in (stated.keys() & experiment.keys()) - about_sources}
     keys |= {name: experiment[name] for name in ("model", "trainer")}
     parts = [keys, rows_digest, model_digest(recipe.model), start and start.digest]

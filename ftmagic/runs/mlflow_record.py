@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ftmagic import internals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.recipe.schema import as_yaml, join_keys
 from ftmagic.records.events import HeldOut, RunState, Step
@@ -80,7 +81,7 @@ class MlflowRecord:
             self._recorded = outcome
         if self._status != status:
             end_time = round(state.heard_at * 1000) if state.ended else None
-            store = client._tracking_client.store  # `set_terminated` prints, from this thread
+            store = internals.store_of(client)  # `set_terminated` prints, from this thread
             store.update_run_info(self.run_id, RunStatus.from_string(status), end_time, None)
             self._status = status
 
@@ -130,16 +131,19 @@ class MlflowRecord:
         manifest = history.manifest
         tags = {_UID_TAG: manifest.uid, "ftmagic.path": str(self._folder.path)}
         tags |= {"mlflow.parentRunId": self._users_run.info.run_id} if self._users_run else {}
+        if self.uri.startswith("databricks"):  # whose lineage is read from these
+            from mlflow.tracking.context.registry import resolve_tags
+
+            tags = resolve_tags(tags)
         began = round(manifest.created.timestamp() * 1000)
         return client.create_run(self._experiment(), began, tags, manifest.name)
 
     def _experiment(self) -> str:
         if self._users_run:
             return str(self._users_run.info.experiment_id)
-        # The one that `start_run` would take: set in code, by a variable, or the notebook's own.
-        from mlflow.tracking.fluent import _get_experiment_id
-
-        return str(_get_experiment_id())
+        if (current := internals.current_experiment()) is None:  # on Databricks, in a script
+            raise LookupError("There is no current experiment. Call `mlflow.set_experiment(NAME)`.")
+        return str(current)
 
     def _log_outcome(self, history: History, render: Callable[[RunState], str]) -> None:
         from mlflow.entities import RunTag

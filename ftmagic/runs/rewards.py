@@ -19,7 +19,7 @@ import cloudpickle
 from ftmagic.recipe.mistakes import locate, mistake
 from ftmagic.recipe.rewards import Reward
 from ftmagic.recipe.schema import Recipe, lines_of
-from ftmagic.records.errors import RecipeError
+from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.wording import numbered, shortened
 
 _MOST_PARTS = 500
@@ -41,12 +41,12 @@ def pack_rewards(recipe: Recipe) -> Parcel:
             packed[name] = _pickled(reward.name, function)
             digest.update(repr([_identity(part) for _, part in _parts(function)]).encode())
     except RecipeError as error:
-        raise RecipeError.of(locate(error.findings, lines_of(recipe))) from None
+        raise recipe_error(locate(error.findings, lines_of(recipe))) from None
     return Parcel(pickle.dumps(packed), digest.hexdigest()) if packed else Parcel()
 
 
 def _refusal(message: str, fix: str) -> RecipeError:
-    return RecipeError.of([mistake("rewards", message, fix)])
+    return recipe_error([mistake("rewards", message, fix)])
 
 
 def _find(reward: Reward) -> Callable[..., Any]:
@@ -141,8 +141,10 @@ def _is_plain(value: Any) -> bool:
 def _identity(part: Any) -> object:
     """What stays the same in another kernel. Lists and other objects may change in use."""
     if not inspect.isfunction(part):
+        if isinstance(part, frozenset):  # as `in {"a", "b"}` compiles to, in this process's order
+            return sorted(repr(each) for each in part if _is_plain(each))
         return part if _is_plain(part) else part.pattern if isinstance(part, re.Pattern) else None
     return [
-        (code.co_code, code.co_names, [each for each in code.co_consts if _is_plain(each)])
+        (code.co_code, code.co_names, [*map(_identity, code.co_consts)])
         for code in _codes(part.__code__)
     ]

@@ -29,6 +29,21 @@ def distributor_for(recipe: Recipe, host: Host) -> Any:
             "Start one first, with `SparkSession.builder.getOrCreate()`, or remove `launcher`.",
             id="launcher-unusable",
         )
+    try:
+        distributor = _distributor(session, recipe, host)
+    except Exception as error:  # a serverless session refuses even to tell its settings
+        cause = f"Spark refuses: {scrubbed(str(error)).strip()[:400]}"
+        raise FtmagicError(
+            cause, "Change `devices` or the cluster, or remove `launcher`.", id="launcher-unusable"
+        ) from None
+    if distributor.num_processes != recipe.devices:  # it lowers the number, and only logs that
+        cause = f"Spark gives the driver only {distributor.num_processes} GPUs."
+        raise FtmagicError(cause, "Lower `devices`.", id="launcher-unusable")
+    distributor.logger.setLevel(logging.WARNING)
+    return distributor
+
+
+def _distributor(session: Any, recipe: Recipe, host: Host) -> Any:
     from pyspark.ml.torch.distributor import TorchDistributor
 
     assert isinstance(recipe.devices, int)
@@ -38,18 +53,7 @@ def distributor_for(recipe: Recipe, host: Host) -> Any:
     )
     resource = f"spark.{'driver' if on_driver else 'task'}.resource.gpu.amount"
     has_gpus = float(session.conf.get(resource, "0")) > 0
-    try:
-        distributor = TorchDistributor(recipe.devices, local_mode=on_driver, use_gpu=has_gpus)
-    except (RuntimeError, ValueError) as error:
-        cause = f"Spark refuses: {scrubbed(str(error)).strip()[:400]}"
-        raise FtmagicError(
-            cause, "Change `devices`, or the cluster.", id="launcher-unusable"
-        ) from None
-    if distributor.num_processes != recipe.devices:  # it lowers the number, and only logs that
-        cause = f"Spark gives the driver only {distributor.num_processes} GPUs."
-        raise FtmagicError(cause, "Lower `devices`.", id="launcher-unusable")
-    distributor.logger.setLevel(logging.WARNING)
-    return distributor
+    return TorchDistributor(recipe.devices, local_mode=on_driver, use_gpu=has_gpus)
 
 
 def distribute(
@@ -61,13 +65,14 @@ def distribute(
 ) -> None:
     """Returns at once. Tokens and functions travel with the task, and not by the run folder."""
     handed = {name: value for name, value in environ.items() if name.startswith(_HANDED_ON)}
-    tag = f"ftmagic-{uuid.uuid4().hex}"
+    tag, session = f"ftmagic-{uuid.uuid4().hex}", distributor.spark
+    # A classic session's own tags are known only to the thread that added them.
+    is_connect = ".connect." in type(session).__module__
 
     def run() -> None:
         note = ""
-        with suppress(Exception):  # classic sessions have tags from Spark 4
-            distributor.spark.addTag(tag)
         try:
+            (session.addTag if is_connect else session.sparkContext.addJobTag)(tag)
             distributor.run(_entrance(), str(attempt.path), handed, rewards)
         except Exception as error:  # Py4J's, Spark's and its own share no base
             note = scrubbed(str(error))
@@ -78,7 +83,7 @@ def distribute(
     def cancel_when_over() -> None:
         supervisor.wait()
         with suppress(Exception):  # a job may still be waiting for its slots
-            distributor.spark.interruptTag(tag)
+            (session.interruptTag if is_connect else session.sparkContext.cancelJobsWithTag)(tag)
 
     for target in (run, cancel_when_over):
         threading.Thread(target=target, daemon=True).start()

@@ -53,10 +53,17 @@ class Watch(History):
         is_left = self.is_here and is_orphaned(self.request)
         return not self.state.ended and (is_left or self.attempt.stop_requested)
 
+    @property
+    def is_its_own_attempt(self) -> bool:
+        """Begun on this machine, and not in a folder that this one is a copy of."""
+        known = self.attempt.worker()
+        with suppress(OSError):
+            return self.is_here and (not known or self.attempt.path.samefile(known.attempt))
+        return False
+
     def worker(self) -> psutil.Process | None:
-        known = self.attempt.worker() if self.is_here else None
-        is_ours = known and known.attempt == str(self.attempt.path.resolve())
-        return living(known) if known and is_ours else None
+        known = self.attempt.worker()
+        return living(known) if known and self.is_its_own_attempt else None
 
     def refresh(self) -> None:
         if self._presumed and not self.is_here:  # it may only have been slow to report
@@ -81,8 +88,7 @@ class Watch(History):
 
     def _record_death(self) -> None:
         known = self.attempt.worker()
-        is_ours = self.is_here and (not known or known.attempt == str(self.attempt.path.resolve()))
-        is_ours = is_ours and self.folder.exists
+        is_ours = self.is_its_own_attempt and self.folder.exists
         log = put_away(Path(self.request.scratch), self.attempt.log) if is_ours else ""
         with suppress(OSError):
             log = log or self.attempt.log.read_text(encoding="utf-8")

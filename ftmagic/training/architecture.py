@@ -9,6 +9,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from ftmagic import internals
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.records.facts import Model
 from ftmagic.training.hub import ModelFiles, stored_as, weight_names
@@ -109,7 +111,7 @@ def _traits(text: Any) -> dict[str, Any]:
     return {
         "query_width": heads * head_width,
         "key_width": key_heads * head_width,
-        "attention": getattr(text, "_attn_implementation", None) or "eager",
+        "attention": internals.attention_of(text) or "eager",
         "window": None
         if kinds == {"full_attention"}
         else min((w for w in windows if isinstance(w, int) and w > 0), default=None),
@@ -144,7 +146,7 @@ def describe_model(files: ModelFiles, recipe: Recipe) -> tuple[Model, Any]:
         "stored_as": stored,
         "pickled": weight_names(files)[0].endswith(".bin"),
     }
-    if not (lora := recipe.adapters):
+    if not (lora := lora_of(recipe)):
         return summary.model_copy(update=from_the_files | {"is_tuned_whole": True}), model
 
     def is_matched(target: str) -> bool:
@@ -164,8 +166,9 @@ def describe_model(files: ModelFiles, recipe: Recipe) -> tuple[Model, Any]:
 
 
 def empty_with_adapters(files: ModelFiles, recipe: Recipe) -> Any:
-    assert recipe.adapters
-    return _with_adapters(_empty_model(files, recipe), recipe.adapters)
+    lora = lora_of(recipe)
+    assert lora
+    return _with_adapters(_empty_model(files, recipe), lora)
 
 
 def _empty_model(files: ModelFiles, recipe: Recipe) -> Any:

@@ -78,8 +78,8 @@ def _present_name(name: str, value: Any) -> str:
 
 
 def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) -> Any:
-    # TRL's defaults are not relied on: it turns on bf16 and checkpointing unasked, and before
-    # transformers 5 every installed tracker is reported to.
+    # TRL's defaults are not relied on: it turns on bf16, checkpointing and on some GPUs padding
+    # unasked, and before transformers 5 every installed tracker is reported to.
     kind = trainer_class(recipe.method)
     return kind.config_class(
         **{
@@ -91,6 +91,7 @@ def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) 
             "logging_steps": 1,
             "logging_nan_inf_filter": False,
             "disable_tqdm": True,
+            "pad_to_multiple_of": None,
             libraries.checkpointing_field(): False,
             **libraries.with_warmup_as_read(fields),
             **kind.config_fields(recipe),

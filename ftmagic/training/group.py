@@ -34,6 +34,8 @@ class Group:
             torch.cuda.set_device(self.device_index)
         with _exchange():
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_PATIENCE)
+            if has_gpu:  # so that NCCL has taken its memory before the rest is planned
+                dist.all_reduce(torch.zeros(1, device="cuda"))
 
     def leave(self) -> None:
         """Only after all have finished. Else it could wait for ever, and exiting closes it too."""

@@ -15,6 +15,7 @@ from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import message, read_turns
 from ftmagic.planning.precision import best_precision, can_run
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import DataError
 from ftmagic.records.facts import Data, Facts
@@ -159,7 +160,7 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
         model.generation_config = greedy_config(tokenizer, template)
         return model
 
-    if recipe.adapters:
+    if lora_of(recipe):
         model = PeftModel.from_pretrained(load(), str(adapter))
     else:
         model = load(hub.ModelFiles(recipe.model, adapter))

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.integrations import sdpa_attention
 from transformers.utils import logging as transformers_logging
+
+from ftmagic import internals
 
 
 def import_bitsandbytes() -> Any:
@@ -20,7 +23,17 @@ def import_bitsandbytes() -> Any:
         import bitsandbytes
     finally:
         logger.disabled = was_disabled
+    internals.quieten_8bit_layers()
     return bitsandbytes
+
+
+def choose_cuda_attention(capability: int, precision: str) -> None:
+    """For a whole process, which must be ftmagic's own."""
+    # cuDNN keeps a graph for each shape, and rows here have every length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Only FlashAttention takes grouped heads. Without it, torch would keep every score.
+    if capability < 8 or precision == "fp32":
+        sdpa_attention.use_gqa_in_sdpa = lambda *arguments: False
 
 
 def keep_4bit_layout(model: torch.nn.Module) -> None:
@@ -39,7 +52,7 @@ def cpu_has_bf16() -> bool:
         flags = torch.cpu.get_capabilities()
         has_instructions = any(flags.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     else:
-        has_instructions = torch.cpu._is_avx512_bf16_supported()
+        has_instructions = internals.cpu_has_avx512_bf16()
     # Without oneDNN, as on a Mac, torch does not use the instructions.
     return has_instructions and torch.backends.mkldnn.is_available()
 
@@ -69,7 +82,7 @@ def with_warmup_as_read(fields: dict[str, Any]) -> dict[str, Any]:
 
 def fsdp_switch() -> bool | str:
     """Newer arguments take True and warn of words, and older ones take only words."""
-    takes_true = hasattr(transformers.TrainingArguments, "_apply_legacy_fsdp_to_config")
+    takes_true = internals.takes_fsdp_as_a_switch(transformers.TrainingArguments)
     return True if takes_true else "full_shard auto_wrap"
 
 
@@ -96,8 +109,8 @@ def enable_checkpointing(model: Any, *, offload: bool = False) -> None:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
     # Version 4 has no option for this.
     for module in model.modules() if offload else ():
-        if function := getattr(module, "_gradient_checkpointing_func", None):
-            module._gradient_checkpointing_func = partial(_offloading, function)
+        if function := internals.checkpoint_function(module):
+            internals.set_checkpoint_function(module, partial(_offloading, function))
 
 
 def _offloading(checkpoint: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -109,16 +122,6 @@ def _offloading(checkpoint: Callable[..., Any], *arguments: Any, **options: Any)
 def smooths_labels_by_update() -> bool:
     """Before 5.15, label smoothing divides by a micro-batch's tokens, and not the update's."""
     return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 15)
-
-
-@contextmanager
-def without_progress_bars() -> Iterator[None]:
-    was_on = transformers_logging.is_progress_bar_enabled()
-    transformers_logging._tqdm_active = False  # its public switch also sets the Hub's
-    try:
-        yield
-    finally:
-        transformers_logging._tqdm_active = was_on
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, load_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Precision, Quantization
@@ -72,14 +73,14 @@ def load_base(
 
 def attach_adapters(model: Any, recipe: Recipe) -> Any:
     set_seed(recipe.seed)
-    if not recipe.adapters:
+    if not (lora := lora_of(recipe)):
         return model
-    return get_peft_model(model, lora_config(model, recipe.adapters), revision=recipe.revision)
+    return get_peft_model(model, lora_config(model, lora), revision=recipe.revision)
 
 
 def stored_precision(recipe: Recipe, computed: Precision) -> Precision:
     """Trained weights are fp32: 16 bits round updates away, and a loss scaler refuses them."""
-    return computed if recipe.adapters else "fp32"
+    return computed if lora_of(recipe) else "fp32"
 
 
 def load_trained_weights(model: Any, folder: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from ftmagic import internals
 from ftmagic.host.holders import storages_under
 from ftmagic.training.device import memory_in_use
 
@@ -63,11 +64,11 @@ class ProfiledPeak:
     def __enter__(self) -> Self:
         self._profile.__enter__()
         # Allocations alone: a record of each operator would slow the step that is being timed.
-        torch._C._autograd._enable_record_function(False)
+        internals.profile_operators(False)
         return self
 
     def __exit__(self, *error: object) -> None:
-        torch._C._autograd._enable_record_function(True)
+        internals.profile_operators(True)
         self._profile.__exit__(*error)
         events = sorted(_allocations(self._profile.kineto_results.experimental_event_tree()))
         # By address, since it also reports the freeing of what an earlier profile saw allocated.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
+from ftmagic import internals
 from ftmagic.training.architecture import decoder_layers, input_embeddings, linear_layers
 from ftmagic.training.device import dtype_name
 from ftmagic.training.streams import random_streams_kept
@@ -51,9 +52,12 @@ def watching(model: Any) -> Iterator[Sightings]:
 
     def on_linear(module: Any, inputs: Any, output: torch.Tensor) -> None:
         # A 4-bit layer multiplies in its own dtype, then casts back to its input's.
-        seen.compute_dtypes.add(dtype_name(getattr(module, "compute_dtype", None) or output.dtype))
+        computed = dtype_name(getattr(module, "compute_dtype", None) or output.dtype)
         if torch.is_autocast_enabled(output.device.type):
             seen.autocast = dtype_name(torch.get_autocast_dtype(output.device.type))
+            # An 8-bit one gives its input's too, which after CUDA's layer norm is fp32.
+            computed = seen.autocast if type(module).__name__ == "Linear8bitLt" else computed
+        seen.compute_dtypes.add(computed)
 
     def on_tokens(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         seen.input_shape = tuple(inputs[0].shape) if inputs else seen.input_shape
@@ -98,7 +102,7 @@ def packed_rows_leak(trainer: Any, batch: Any) -> bool | None:
     with layers[-1].register_forward_hook(keep):
         for ids in (batch["input_ids"], changed):
             with random_streams_kept(trainer.args.device):  # so that dropout is the same in both
-                inputs = trainer._prepare_inputs({**batch, "input_ids": ids})
+                inputs = internals.on_its_device(trainer, {**batch, "input_ids": ids})
                 trainer.compute_loss(trainer.model, inputs)
     # Not exactly: a mixture's experts multiply in batches that depend on every token.
     return bool((states[0] - states[-1]).abs().max() > 0.01 * states[0].abs().max())

@@ -10,6 +10,7 @@ import torch
 from transformers import TrainerCallback
 
 from ftmagic.checks.watchdog import Watchdog
+from ftmagic.recipe.derived import save_interval
 from ftmagic.records import checkpoints
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import HeldOut, Samples, Saved, Step
@@ -44,7 +45,7 @@ class Progress(TrainerCallback):
         if state.global_step >= state.max_steps:
             control.should_evaluate = args.eval_strategy != "no"
             return
-        steps, seconds = self._journal.recipe.save_interval
+        steps, seconds = save_interval(self._journal.recipe)
         is_late = seconds and time.monotonic() - self._saved_at >= seconds
         is_due = bool(is_late or (steps and state.global_step % steps == 0))
         self.is_stopped, is_due = self._group.as_the_first_has_it(

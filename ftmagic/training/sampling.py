@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Any, TypeVar
 
+from ftmagic import internals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.facts import Completion, RewardSpread, Sampled
 from ftmagic.records.wording import shortened
@@ -39,7 +40,7 @@ class SampledGroup:
 
 def last_groups(trainer: Any, scored: dict[str, Any], size: int) -> list[SampledGroup]:
     """Of the batch that the trainer has just scored, from what it keeps for its own log."""
-    count, logs = len(scored["advantages"]), trainer._logs
+    count, logs = len(scored["advantages"]), internals.logged_completions(trainer)
     prompts, texts = ([*map(_text, logs[part])][-count:] for part in ("prompt", "completion"))
     rewards = {name: list(logs["rewards"][name])[-count:] for name in trainer.reward_func_names}
     weights = trainer.reward_weights.tolist()
@@ -47,7 +48,7 @@ def last_groups(trainer: Any, scored: dict[str, Any], size: int) -> list[Sampled
         sum(w * value for w, value in zip(weights, row, strict=True) if not math.isnan(value))
         for row in zip(*rewards.values(), strict=True)
     ]
-    metrics = trainer._metrics["train" if trainer.model.training else "eval"]
+    metrics = internals.running_metrics(trainer)
     tokens = float(scored["prompt_mask"].sum()) / count + metrics["completions/mean_length"][-1]
     return [
         SampledGroup(

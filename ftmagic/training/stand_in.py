@@ -15,7 +15,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy, Scheduler
 from ftmagic.host import autologging
 from ftmagic.host.leftovers import unhook
 from ftmagic.host.wrappers import bypassed
-from ftmagic.training.libraries import bare_optimizer
+from ftmagic.training.libraries import bare_optimizer, keep_4bit_layout
 from ftmagic.training.streams import random_streams_kept
 
 # Deep enough for TRL's running metrics: lists, in a dict for each mode, in a dict.
@@ -35,6 +35,7 @@ def standing_in(trainer: Any) -> Iterator[Any]:
         stack.enter_context(bypassed(type(trainer)))
         stack.enter_context(random_streams_kept(trainer.args.device, vars(trainer).values()))
         stack.enter_context(_modules_kept(trainer.model))
+        keep_4bit_layout(trainer.model)  # repacking cannot be undone, and this switch is put back
         stack.enter_context(_accelerator_kept(trainer.accelerator))
         stand_in = _copy_of(trainer)
         try:

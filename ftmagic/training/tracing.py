@@ -11,15 +11,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from ftmagic import internals
 from ftmagic.fastpath.lora import fusable_layers, fused_forward
 from ftmagic.records.costs import LayerCost, Terms
 from ftmagic.training.architecture import decoder_layers, text_config, under_adapters
 
 _TOKENS = 251
+_DispatchMode: Any = internals.dispatch_mode_class()
 
 Sizes = tuple[int, int, int]
 
@@ -31,12 +30,12 @@ def trace_layer(empty: Any, dtype: torch.dtype, *, is_fused: bool) -> LayerCost 
         # Where the embeddings are trained, they and all that is added to them stay in fp32.
         stream = torch.float32 if under_adapters(empty) is empty else dtype
         arguments, options = _what_a_layer_is_given(under_adapters(empty), layer, stream)
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with internals.fake_tensors():
             _give_values(layer, dtype, torch.empty)
             for each in fusable_layers(layer) if is_fused else ():
                 each.forward = partial(fused_forward, each)
             kept, peaks = _step(layer.train(), arguments, options, dtype)
-        return LayerCost(kept=_terms(kept), peaks=list(map(_terms, peaks)), is_fused=is_fused)
+        return LayerCost(kept=_terms(kept), peaks=list(map(_terms, peaks)))
     return None
 
 
@@ -97,7 +96,7 @@ def _terms(sizes: Sizes) -> Terms:
     return Terms(fixed=sizes[0], per_token=sizes[1], per_pair=sizes[2])
 
 
-class _Ledger(TorchDispatchMode):
+class _Ledger(_DispatchMode):
     """Bytes that are alive, by the power of the number of tokens that they grow with."""
 
     def __init__(self) -> None:
@@ -113,11 +112,8 @@ class _Ledger(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if (
-            not any(each.alias_info for each in function._schema.returns)
-            and "view" not in function.__name__
-        ):
-            for tensor in tree_leaves(result):
+        if not internals.returns_an_alias(function) and "view" not in function.__name__:
+            for tensor in result if isinstance(result, tuple | list) else [result]:
                 if isinstance(tensor, torch.Tensor) and (size := tensor.untyped_storage().nbytes()):
                     power = sum(size % _TOKENS**power == 0 for power in (1, 2))
                     self._add(power, size // _TOKENS**power)

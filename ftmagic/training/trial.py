@@ -71,7 +71,6 @@ def run_trial(
         leak = packed_rows_leak(stand_in, batch)
         # The stand-in is in a cycle, so its optimizer's state would wait for a collection.
         stand_in.optimizer.state.clear()
-    callbacks = map(type, trainer.callback_handler.callbacks)
     coarse = (n for n in trainable if n in steps.dense and trainable[n].dtype != torch.float32)
     return Observed(
         steps=steps.applied,
@@ -91,7 +90,6 @@ def run_trial(
         scaler=has_scaler,
         devices=sorted({str(p.device) for p in model.parameters()}),
         wrapper=wrapper if "Parallel" in wrapper else None,
-        trackers=[kind.__name__ for kind in callbacks if ".integrations." in kind.__module__],
         trainable_parameters=sum(p.numel() for p in trainable.values()),
         trainable_tensors=len(trainable),
         without_gradient=tally([name for name in trainable if name not in steps.with_gradient]),

@@ -15,6 +15,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
 
+from ftmagic import internals
 from ftmagic.data.tokens import NO_LOSS
 from ftmagic.fastpath import head
 from ftmagic.fastpath.packing import Family, pack
@@ -130,7 +131,7 @@ class UpdateTrainer(Trainer):
 
     def token_losses(self, inputs: dict[str, Any]) -> torch.Tensor:
         """One for each label, in the order of the rows."""
-        inputs = Trainer._prepare_inputs(self, inputs)
+        inputs = internals.on_its_device(self, inputs)
         with self.accelerator.autocast():
             if "labelled_head" in self.techniques:
                 return head.token_losses(under_adapters(self.model), inputs)
@@ -147,6 +148,8 @@ class UpdateTrainer(Trainer):
         if group.size > 1 or self.plan.method == "grpo":
             # A checkpoint has one rank's stream alone.
             torch.manual_seed(hash((self.args.seed, self.state.global_step, group.rank)) % 2**32)
+        if scaler := self.accelerator.scaler:  # it starts at its first use, and a rank may be idle
+            scaler.scale(torch.zeros((), device=self.args.device))
         model.train()
         share = self.share(inputs, group)
         step = partial(Trainer.training_step, self, model)
@@ -169,7 +172,7 @@ class UpdateTrainer(Trainer):
 
         def step(inputs: Any, count: float) -> torch.Tensor:
             with self.accelerator.autocast():
-                prepared = self._prepare_inputs(inputs)
+                prepared = internals.on_its_device(self, inputs)
                 loss: torch.Tensor = self.compute_loss(
                     self.model_wrapped, prepared, num_items_in_batch=count
                 )

@@ -13,6 +13,7 @@ from ftmagic.planning.decide import decide_precision, total_updates
 from ftmagic.planning.precision import best_precision
 from ftmagic.planning.techniques import obstacles
 from ftmagic.planning.updates import Schedule, heavy_updates, shape_of
+from ftmagic.recipe.derived import lora_of, rows_per_update
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.checkpoints import Checkpoint, copy_whole
 from ftmagic.records.errors import FtmagicError
@@ -28,6 +29,7 @@ from ftmagic.training.ending import close
 from ftmagic.training.failures import explain_failure
 from ftmagic.training.group import ALONE, Group, PeerLost
 from ftmagic.training.journal import Journal, Refused, StopRequested, Superseded
+from ftmagic.training.libraries import choose_cuda_attention
 from ftmagic.training.methods import trainer_class
 from ftmagic.training.planner import Planner
 from ftmagic.training.progress import Progress
@@ -83,6 +85,8 @@ def _carry_out(journal: Journal, group: Group) -> Ended:
         return Ended(status="finished")
 
     hold_to(plan.memory.limit_bytes, device)
+    if device.capability:
+        choose_cuda_attention(device.capability[0], plan.precision)
     trainer = _load(journal, files, tokenizer, rows, plan, group)
     planner = Planner(journal, trainer, files, updates)
     planner.run_trial()
@@ -110,7 +114,7 @@ def _least_device(journal: Journal, group: Group) -> Device:
 
 
 def _sample_updates(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data]:
-    schedule = Schedule(len(rows.train), recipe.rows_per_update, recipe.seed)
+    schedule = Schedule(len(rows.train), rows_per_update(recipe), recipe.seed)
     total = total_updates(recipe, len(rows.train))
     updates = heavy_updates(schedule, total, rows.lengths[rows.train])
     stored = Dataset.from_file(str(rows.path))
@@ -157,7 +161,7 @@ def _load(
         trust_remote_code=recipe.trust_remote_code,
         progress=journal.progress("loading"),
     )
-    stay_frozen = rows.facts.special_tokens if recipe.adapters and not is_sharded else {}
+    stay_frozen = rows.facts.special_tokens if lora_of(recipe) and not is_sharded else {}
     journal.learn(embeddings=inspect_embeddings(base, stay_frozen))
     model = loading.attach_adapters(base, recipe)
     if journal.manifest.start:
@@ -167,7 +171,7 @@ def _load(
     train, held_out = (
         stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
     )
-    schedule = Schedule(len(train), recipe.rows_per_update, recipe.seed)
+    schedule = Schedule(len(train), rows_per_update(recipe), recipe.seed)
     return trainer_class(recipe.method)(
         Setup(recipe, plan, schedule, rows.facts.template, group, scratch),
         model=model,
@@ -194,6 +198,8 @@ def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | No
     if checkpoint:
         # safetensors maps its files into memory, which a mount may refuse.
         copy_once(checkpoint.path, local := scratch / "resumed")
+        if trainer.accelerator.scaler is None:  # Trainer would load it all the same
+            (local / "scaler.pt").unlink(missing_ok=True)
         trainer.args.eval_on_start = False
     journal.record(Began(step=checkpoint.step if checkpoint else 0))
     journal.begin("training")

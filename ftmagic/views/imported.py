@@ -42,40 +42,39 @@ class ImportView:
         """The part of a script that the cell needs to have been run."""
         return self._imported.code
 
-    @property
-    def verdict(self) -> Verdict:
-        origin = f"`{self._imported.file}`, read as {self._imported.tool}'s."
-        if open_values := self._keys("to fill in"):
-            return Verdict("warning", "Fill in", f"{origin} It needs {open_values} from you.")
-        if left_out := self._keys(*_TO_READ):
-            return Verdict("warning", "Imported", f"{origin} It goes without {left_out}.")
-        return Verdict("ok", "Imported", f"{origin} Every key is accounted for.")
-
-    def as_recipe_file(self) -> str:
-        """With the notes as comments."""
-        lines = ["", verdict_text(self.verdict)]
-        for group in self._groups():
-            lines += ["", f"{group.title}:", *(f"  {_one_line(each)}" for each in group.notes)]
-        comments = (f"# {printable(' '.join(line.splitlines()))}".rstrip() for line in lines[1:])
-        return "\n".join([self._imported.recipe, *comments])
-
-    def _keys(self, *fates: Fate) -> str:
-        return code(dict.fromkeys(n.key for n in self._imported.notes if n.fate in fates), most=5)
-
-    def _groups(self) -> list[Group]:
-        notes = self._imported.notes
-        by_fate = ((fate, [each for each in notes if each.fate == fate]) for fate in get_args(Fate))
-        return [
-            Group(_TITLES[fate], listed, fate in _TO_READ) for fate, listed in by_fate if listed
-        ]
-
     def __repr__(self) -> str:
         first = [printable(self.code), ""] if self.code else []
-        return "\n".join([*first, "%%finetune", self.as_recipe_file()])
+        return "\n".join([*first, "%%finetune", with_its_notes(self._imported)])
 
     def _repr_html_(self) -> str:
-        parts = {"verdict": self.verdict, "groups": self._groups()}
+        parts = {"verdict": verdict_of(self._imported), "groups": _groups(self._imported)}
         return render("imported.html", code=self.code, cell=self.cell, **parts)
+
+
+def verdict_of(imported: Imported) -> Verdict:
+    def keys(*fates: Fate) -> str:
+        return code(dict.fromkeys(n.key for n in imported.notes if n.fate in fates), most=5)
+
+    origin = f"`{imported.file}`, read as {imported.tool}'s."
+    if open_values := keys("to fill in"):
+        return Verdict("warning", "Fill in", f"{origin} It needs {open_values} from you.")
+    if left_out := keys(*_TO_READ):
+        return Verdict("warning", "Imported", f"{origin} It goes without {left_out}.")
+    return Verdict("ok", "Imported", f"{origin} Every key is accounted for.")
+
+
+def with_its_notes(imported: Imported) -> str:
+    """The recipe, and below it the notes as comments."""
+    lines = [verdict_text(verdict_of(imported))]
+    for group in _groups(imported):
+        lines += ["", f"{group.title}:", *(f"  {_one_line(each)}" for each in group.notes)]
+    comments = (f"# {printable(' '.join(line.splitlines()))}".rstrip() for line in lines)
+    return "\n".join([imported.recipe, *comments])
+
+
+def _groups(imported: Imported) -> list[Group]:
+    by_fate = {fate: [n for n in imported.notes if n.fate == fate] for fate in get_args(Fate)}
+    return [Group(_TITLES[f], notes, f in _TO_READ) for f, notes in by_fate.items() if notes]
 
 
 def _one_line(note: KeyNote) -> str:

@@ -54,6 +54,7 @@ def test_each_export_gives_the_runs_answers_without_ftmagic(recipe, shell):
 
     served = run.export("mlflow", Path("served"))
     assert (served.same_answers, served.uri) == (8, None)
+    assert vars(mlflow.models.model)["__mlflow_model__"].model is None
     signature = mlflow.models.get_model_info("served").signature
     assert signature.inputs
     assert signature.outputs

@@ -10,7 +10,7 @@ from ftmagic.cli import main
 from ftmagic.importing import axolotl, llamafactory, trl
 from ftmagic.importing.known import known
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, OWNED_FIELDS
-from ftmagic.views.imported import ImportView
+from ftmagic.views.imported import ImportView, with_its_notes
 from tests.support.importing import Import, source
 from tests.support.kernels import write_recipe
 from tests.support.tiny import colour_rows
@@ -120,10 +120,10 @@ def test_what_cannot_be_imported_is_refused_by_name(name, text, words):
 def test_tokens_and_markup_do_not_pass():
     token = "hf_" + "a1" * 17
     extra = f'{{hf_hub_token: {token}, run_name: {token}, "<script>\\ntrust_remote_code: true": 1}}'
-    view = ImportView(llamafactory_with(extra).result)
+    view = ImportView(imported := llamafactory_with(extra).result)
     assert token not in repr(view) + view._repr_html_()
     assert "<script>" not in view._repr_html_()
-    assert not ftmagic.Recipe.from_yaml(view.as_recipe_file()).trust_remote_code
+    assert not ftmagic.Recipe.from_yaml(with_its_notes(imported)).trust_remote_code
 
 
 def test_the_command_prints_a_recipe_and_the_magic_writes_a_cell(shell, capsys):

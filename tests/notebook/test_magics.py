@@ -3,6 +3,7 @@ import pytest
 from IPython.core.error import UsageError
 
 import ftmagic
+from ftmagic.notebook.lines import command_parser
 from tests.support.tiny import colour_rows
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -58,3 +59,15 @@ def test_the_line_magic(shell, capsys):
     assert type(shell.run_cell("%finetune evn").error_in_exec) is UsageError
     shell.run_cell("%finetune").raise_error()
     assert "%%finetune router" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("typed", "path"),
+    [
+        (r"C:\me\a.yaml", r"C:\me\a.yaml"),
+        ("C#/a.yaml  # mine", "C#/a.yaml"),
+        ("'a #1.yaml'", "a #1.yaml"),
+    ],
+)
+def test_a_path_arrives_as_typed(typed, path):
+    assert command_parser("import").read(typed).file == path

@@ -2,12 +2,17 @@
 
 import os
 import signal
+import subprocess
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import ftmagic
+from ftmagic.records.folder import Attempt
+from ftmagic.runs.spark import distribute
 from ftmagic.training.journal import Journal
 from ftmagic.training.worker import work
 from tests.support.kernels import wait_until
@@ -136,3 +141,16 @@ def test_spark_needs_a_session(recipe, monkeypatch):
     with pytest.raises(ftmagic.FtmagicError, match="needs a Spark session"):
         ftmagic.train(recipe(devices=2, launcher="spark"))
     assert not any(Path().iterdir())
+
+
+@pytest.mark.full_stack
+def test_sparks_job_is_cancelled_once_the_run_is_over(spark):
+    sleep, jobs = time.sleep, spark.sparkContext.statusTracker().getActiveJobsIds
+    waiting = SimpleNamespace(
+        spark=spark,
+        run=lambda *_: spark.sparkContext.parallelize([60], 1).foreach(sleep),
+    )
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as supervisor:
+        distribute(waiting, Attempt(Path("attempt")), supervisor, {}, b"")
+        wait_until(jobs)
+    wait_until(lambda: not jobs(), seconds=30)

@@ -96,3 +96,12 @@ def test_it_may_be_async_pass_on_a_row_or_give_booleans():
         return [completions[0] == answer[0], None]
 
     assert called(score) == [1.0, None]
+
+
+def test_an_edit_inside_a_set_is_another_reward():
+    rewards = [
+        lambda completions: completions[0] in {"yes", "no"},
+        lambda completions: completions[0] in {"cat", "dog"},
+    ]
+    recipes = [Recipe(model="a/b", data="a/b", method="grpo", rewards=[each]) for each in rewards]
+    assert len({pack_rewards(each).digest for each in recipes}) == 2

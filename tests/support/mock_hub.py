@@ -23,10 +23,11 @@ class Repository:
     revisions: dict[str, Path]
     token: str | None = None
     """Where set, the repository is gated behind it."""
+    commit: str | None = None
 
     def resolve(self, revision):
         for name, folder in self.revisions.items():
-            commit = hashlib.sha1(str(folder).encode()).hexdigest()
+            commit = self.commit or hashlib.sha1(str(folder).encode()).hexdigest()
             if revision in (name, commit):
                 return commit, folder
         return None, None
@@ -43,8 +44,8 @@ class MockHub:
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
-    def add(self, name, main, token=None, **other_revisions):
-        self.repositories[name] = Repository({"main": main, **other_revisions}, token)
+    def add(self, name, main, token=None, commit=None, **other_revisions):
+        self.repositories[name] = Repository({"main": main, **other_revisions}, token, commit)
         return name
 
     def close(self):

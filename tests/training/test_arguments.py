@@ -1,7 +1,7 @@
 import dataclasses
 
 import pytest
-from trl import SFTConfig
+from trl import DPOConfig, GRPOConfig, SFTConfig
 
 import ftmagic
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
@@ -53,8 +53,11 @@ def test_the_config_judges_a_combination(recipe):
 
 
 def test_every_installed_field_takes_its_own_default():
-    fields = {field.name: field.default for field in dataclasses.fields(SFTConfig) if field.init}
-    assert {*EXECUTION_FIELDS, *INERT_FIELDS} <= fields.keys()
-    for name, default in fields.items():
-        if isinstance(default, bool | int | float | str):
-            assert _typed(name, default) == default, name
+    known = set()
+    for method, config in {"sft": SFTConfig, "dpo": DPOConfig, "grpo": GRPOConfig}.items():
+        recipe = ftmagic.Recipe(model="a/b", data="a/b", method=method)
+        for field in (each for each in dataclasses.fields(config) if each.init):
+            known.add(field.name)
+            if isinstance(field.default, bool | int | float | str):
+                assert _typed(recipe, field.name, field.default) == field.default, field.name
+    assert {*EXECUTION_FIELDS, *INERT_FIELDS} <= known

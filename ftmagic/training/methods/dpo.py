@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from trl import DPOConfig, DPOTrainer
 
+from ftmagic import internals
 from ftmagic.data.tokens import NO_LOSS
 from ftmagic.planning.updates import Row, shape_of, sides_of
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.training.batches import padded, updates_in
 from ftmagic.training.group import ALONE
@@ -20,24 +22,18 @@ from ftmagic.training.updating import Setup, Update, UpdateTrainer
 _METRICS = {"margin": "rewards/margins", "accuracy": "rewards/accuracies"}
 
 
-class MethodTrainer(UpdateTrainer, DPOTrainer):
+class MethodTrainer(internals.PreparedPairs, UpdateTrainer, DPOTrainer):
     config_class = DPOConfig
 
     @classmethod
     def config_fields(cls, recipe: Recipe) -> dict[str, Any]:
         # Without adapters, TRL would otherwise load the model a second time.
-        return {"max_length": None, "precompute_ref_log_probs": not recipe.adapters}
+        return {"max_length": None, "precompute_ref_log_probs": not lora_of(recipe)}
 
     def __init__(self, setup: Setup, **arguments: Any) -> None:
         super().__init__(setup, **arguments)
         self.precompute_ref_logps = True  # so TRL takes the reference's figures from the batch
         self._known: dict[int, list[float]] = {}
-
-    def _prepare_dataset(self, dataset: Any, *others: Any) -> Any:
-        return dataset
-
-    def _precompute_ref_logps(self, dataset: Any, *others: Any) -> Any:
-        return dataset
 
     def trial_update(self, rows: Sequence[Row], positions: list[int], prefix: int) -> Update:
         update = super().trial_update(rows, positions, prefix)
@@ -70,7 +66,7 @@ class MethodTrainer(UpdateTrainer, DPOTrainer):
     def compute_loss(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
         pairs = len(inputs["input_ids"]) // 2
         mean: torch.Tensor = super().compute_loss(self._caller(), inputs)
-        logged = self._metrics["train" if self.model.training else "eval"]
+        logged = internals.running_metrics(self)
         for name, trl_name in _METRICS.items():
             self.sums[name] += logged[trl_name][-1] * pairs
         return mean * pairs / float(num_items_in_batch)
@@ -84,7 +80,7 @@ class MethodTrainer(UpdateTrainer, DPOTrainer):
 
     def _reference(self, inputs: dict[str, Any]) -> Any:
         with recomputation_hidden(self.model):
-            return self.compute_ref_log_probs(self._caller(), self._prepare_inputs(inputs))
+            return self.compute_ref_log_probs(self._caller(), internals.on_its_device(self, inputs))
 
     def _precomputed(self, update: Update) -> dict[int, list[float]]:
         share = self.share(update, ALONE)

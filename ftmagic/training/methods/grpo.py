@@ -2,17 +2,18 @@
 
 import copy
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
 import torch
-from transformers import Trainer
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
+from ftmagic import internals
 from ftmagic.data.chat import ChatFormat
 from ftmagic.planning.updates import Row
+from ftmagic.recipe.derived import option
 from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import UpdateShape
@@ -27,14 +28,13 @@ from ftmagic.training.updating import Setup, Share, Update, UpdateTrainer
 _OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
 
 
-class MethodTrainer(UpdateTrainer, GRPOTrainer):
+class MethodTrainer(internals.OwnSampling, UpdateTrainer, GRPOTrainer):
     config_class = GRPOConfig
-    _prepare_inputs = Trainer._prepare_inputs  # TRL's would sample
 
     @classmethod
     def config_fields(cls, recipe: Recipe) -> dict[str, Any]:
         sizes = ("per_device_train_batch_size", "per_device_eval_batch_size")
-        stated = {name: recipe.option(name) for name in METHODS["grpo"].defaults}
+        stated = {name: option(recipe, name) for name in METHODS["grpo"].defaults}
         return stated | dict.fromkeys(sizes, recipe.batch_size)
 
     def __init__(self, setup: Setup, *, model: Any, args: Any, **arguments: Any) -> None:
@@ -53,28 +53,25 @@ class MethodTrainer(UpdateTrainer, GRPOTrainer):
     def sample(self, rows: Sequence[Any]) -> tuple[dict[str, Any], list[SampledGroup]]:
         """TRL's batch of scored completions, and the same for people to read."""
         size = self.num_generations if self.model.training else self.num_generations_eval
-        self._prompt_ids = [row["input_ids"] for row in rows for _ in range(size)]
+        self.prompt_ids = [row["input_ids"] for row in rows for _ in range(size)]
         records = [json.loads(row["row"]) for row in rows for _ in range(size)]
         for record in records:
             record["messages"] = self._chat.with_system(record["messages"])
         inputs = [{"prompt": each["messages"][-1]["content"], "record": each} for each in records]
         with recomputation_hidden(self.model):
-            scored = self.within_memory(lambda: self._generate_and_score_completions(inputs))
+            scored = self.within_memory(lambda: internals.sample_and_score(self, inputs))
         return scored, last_groups(self, scored, size)
 
-    def _tokenize_prompts(self, prompts: Any) -> tuple[Any, None, dict[str, Any]]:
-        return self._prompt_ids, None, {}
-
-    def _generate_single_turn(self, prompt_ids: Any, *others: Any, **options: Any) -> Any:
+    def complete(self, prompt_ids: list[list[int]], generate: Callable[[Any], Any]) -> Any:
         """In eval mode, as many at a time as the plan has room for."""
-        generate, was_training = super()._generate_single_turn, self.model.training
         if self.use_vllm:
-            return generate(prompt_ids, *others, **options)
+            return generate(prompt_ids)
+        was_training = self.model.training
         self.model.eval()
         try:
             size = self.plan.sampled_at_once
             parts = (prompt_ids[start : start + size] for start in range(0, len(prompt_ids), size))
-            completions = [ids for each in parts for ids in generate(each, *others, **options)[0]]
+            completions = [ids for each in parts for ids in generate(each)[0]]
         finally:
             self.model.train(was_training)
         return completions, None, None

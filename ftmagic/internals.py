@@ -1,0 +1,222 @@
+"""Every private name of a library that ftmagic uses. Importing this imports none of them.
+
+`tests/test_internals.py` keeps such names out of the other modules, and looks each one up in the
+installed library's source.
+"""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+# torch
+
+
+def fake_tensors() -> Any:
+    """A context in which tensors have shapes and no values."""
+    return import_module("torch._subclasses.fake_tensor").FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def dispatch_mode_class() -> Any:
+    return import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def returns_an_alias(operator: Any) -> bool:
+    return any(each.alias_info for each in operator._schema.returns)
+
+
+def profile_operators(is_on: bool) -> None:
+    sys.modules["torch"]._C._autograd._enable_record_function(is_on)
+
+
+def softmax_backward(upstream: Any, weights: Any) -> Any:
+    return sys.modules["torch"].ops.aten._softmax_backward_data(
+        upstream, weights, -1, weights.dtype
+    )
+
+
+def cpu_has_avx512_bf16() -> bool:
+    """For a torch without `get_capabilities`."""
+    return bool(sys.modules["torch"].cpu._is_avx512_bf16_supported())
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks)
+
+
+def remove_ddp_hooks(wrapper: Any) -> None:
+    wrapper._remove_autograd_hooks()
+
+
+# accelerate
+
+
+def accelerate_distribution() -> str:
+    state = sys.modules.get("accelerate.state")
+    kind = state and state.PartialState._shared_state.get("distributed_type")
+    return str(kind.value) if kind else "NO"
+
+
+def decide_accelerate_anew() -> None:
+    """Arguments and trainers that exist all see it."""
+    state = sys.modules["accelerate.state"]
+    on_cpu, full = (
+        state.PartialState._shared_state["_cpu"],
+        {**state.AcceleratorState._shared_state},
+    )
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.PartialState(cpu=on_cpu)
+    if full:
+        kept = full["_mixed_precision"], on_cpu, full["dynamo_plugin"]
+        state.AcceleratorState(*kept, _from_accelerator=True)
+
+
+def shared_precision(accelerator: Any) -> str | None:
+    """None once newer arguments have emptied the state."""
+    return vars(accelerator.state).get("_mixed_precision")  # type: ignore[no-any-return]
+
+
+def unprepare(model: Any) -> None:
+    vars(model).pop("_is_accelerate_prepared", None)
+    if "_original_forward" in vars(model):
+        model.forward = vars(model).pop("_original_forward")
+
+
+# transformers and bitsandbytes
+
+
+def attention_of(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def supports_sdpa(model: Any) -> bool:
+    return getattr(model, "_supports_sdpa", False)
+
+
+def forget_quantization(config: Any) -> None:
+    for name in ("quantization_config", "_pre_quantization_dtype"):
+        vars(config).pop(name, None)
+
+
+def checkpoint_function(module: Any) -> Any:
+    return getattr(module, "_gradient_checkpointing_func", None)
+
+
+def set_checkpoint_function(module: Any, function: Callable[..., Any]) -> None:
+    module._gradient_checkpointing_func = function
+
+
+def takes_fsdp_as_a_switch(arguments_class: type) -> bool:
+    return hasattr(arguments_class, "_apply_legacy_fsdp_to_config")
+
+
+def choose_devices_anew(arguments: Any, most_gpus: int) -> None:
+    for name in ("_setup_devices", "__cached__setup_devices"):
+        vars(arguments).pop(name, None)
+    arguments.local_rank = -1
+    arguments.device  # noqa: B018  # reading it makes the decision
+    arguments._n_gpu = min(arguments._n_gpu, most_gpus)
+
+
+def on_its_device(trainer: Any, inputs: Any) -> Any:
+    return trainer._prepare_inputs(inputs)
+
+
+def has_the_users_scheduler(trainer: Any) -> bool:
+    return trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """The public switch also sets the Hub's."""
+    switches: Any = import_module("transformers.utils.logging")
+    was_on, switches._tqdm_active = switches._tqdm_active, False
+    try:
+        yield
+    finally:
+        switches._tqdm_active = was_on
+
+
+def quieten_8bit_layers() -> None:
+    """They warn of a cast at every product."""
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+
+
+def has_begun_logging(callback: Any) -> bool:
+    return type(callback).__name__ == "MLflowCallback" and callback._initialized
+
+
+def disown_mlflow_run(callback: Any) -> bool:
+    """Whether it had opened the active run. Once collected, it would end whatever run is open."""
+    had_opened, callback._auto_end_run = callback._auto_end_run, False
+    return bool(had_opened)
+
+
+# TRL
+
+
+def running_metrics(trainer: Any) -> Any:
+    return trainer._metrics["train" if trainer.model.training else "eval"]
+
+
+def logged_completions(trainer: Any) -> Any:
+    return trainer._logs
+
+
+def sample_and_score(trainer: Any, rows: Any) -> Any:
+    return trainer._generate_and_score_completions(rows)
+
+
+def complete_once(trainer: Any, prompt_ids: list[int]) -> Any:
+    return trainer._generate_single_turn([prompt_ids], None, {}, 1)[0]
+
+
+def take_batches_as_scored(trainer: Any) -> None:
+    trainer._prepare_inputs = lambda batch: batch
+
+
+class PreparedPairs:
+    """Before `DPOTrainer`, which then leaves the rows as they are."""
+
+    def _prepare_dataset(self, dataset: Any, *others: Any) -> Any:
+        return dataset
+
+    def _precompute_ref_logps(self, dataset: Any, *others: Any) -> Any:
+        return dataset
+
+
+class OwnSampling:
+    """Before `GRPOTrainer`, which then samples only when asked, and from `prompt_ids`."""
+
+    prompt_ids: list[list[int]]
+
+    def complete(self, prompt_ids: list[list[int]], generate: Callable[[Any], Any]) -> Any:
+        raise NotImplementedError
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return sys.modules["transformers"].Trainer._prepare_inputs(self, inputs)
+
+    def _tokenize_prompts(self, prompts: Any) -> tuple[Any, None, dict[str, Any]]:
+        return self.prompt_ids, None, {}
+
+    def _generate_single_turn(self, prompt_ids: Any, *others: Any, **options: Any) -> Any:
+        generate = super()._generate_single_turn  # type: ignore[misc]
+        return self.complete(prompt_ids, lambda some: generate(some, *others, **options))
+
+
+# MLflow
+
+
+def is_autologging_suspended() -> bool:
+    return bool(sys.modules["mlflow.utils.autologging_utils"]._AUTOLOGGING_GLOBALLY_DISABLED)
+
+
+def store_of(client: Any) -> Any:
+    return client._tracking_client.store
+
+
+def current_experiment() -> Any:
+    """The one that `start_run` would take: set in code, by a variable, or the notebook's own."""
+    return import_module("mlflow.tracking.fluent")._get_experiment_id()

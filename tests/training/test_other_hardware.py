@@ -1,0 +1,90 @@
+"""Branches for hardware that may not be here, each with that hardware's one trait simulated."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import Trainer, TrainingArguments
+from transformers.integrations import sdpa_attention
+
+import ftmagic
+from ftmagic.training import libraries
+from ftmagic.training.journal import Journal
+from ftmagic.training.stand_in import standing_in
+from ftmagic.training.updating import UpdateTrainer
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+def test_a_check_does_not_let_bitsandbytes_repack_the_users_weights(tiny_model, monkeypatch):
+    def repack(*arguments):
+        raise NotImplementedError
+
+    model, _ = ftmagic.load_model(tiny_model, precision="fp32")
+    monkeypatch.setattr("bitsandbytes.nn.modules._convert_weight_packed_for_cpu", repack)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = True
+    ids = torch.arange(8)[None]
+    with standing_in(Trainer(model, TrainingArguments("out", report_to=[]))), torch.no_grad():
+        model.eval()(input_ids=ids)
+    with pytest.raises(NotImplementedError), torch.no_grad():
+        model.eval()(input_ids=ids)
+
+
+def test_a_run_with_a_scaler_resumes_without_one(recipe, monkeypatch):
+    usual = UpdateTrainer.follow
+
+    def with_a_scaler(trainer, plan):
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+        usual(trainer, plan)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(UpdateTrainer, "follow", with_a_scaler)
+        patch.setattr(Journal, "should_stop", property(lambda each: bool(each.state.steps)))
+        with pytest.raises(KeyboardInterrupt):
+            ftmagic.train(recipe(ignore=["precision-differs"]))
+    assert list(Path().glob("ftmagic-runs/**/scaler.pt"))
+    assert len(ftmagic.train(recipe()).history) == 4
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "is_grouped"),
+    [(7, "fp16", False), (9, "fp32", False), (8, "bf16", True)],
+)
+def test_heads_stay_grouped_only_for_flash_attention(
+    capability, precision, is_grouped, monkeypatch
+):
+    seen = []
+
+    def attend(query, key, value, **options):
+        seen.append(key.shape[1])
+        return query
+
+    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", attend)
+    libraries.choose_cuda_attention(capability, precision)
+    module, keys = torch.nn.Module(), torch.zeros(1, 2, 5, 8)
+    module.num_key_value_groups = 2
+    sdpa_attention.sdpa_attention_forward(module, torch.zeros(1, 4, 5, 8), keys, keys, None)
+    assert seen == [2 if is_grouped else 4]
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "dtype", "expected"),
+    [
+        (5, "bf16", ("cuda", torch.float32)),
+        (9, "bf16", ("cuda", "auto")),
+        (5, "fp16", ("cuda", "auto")),
+        (9999, "fp16", ("cpu", "auto")),
+    ],
+)
+def test_an_mlflow_model_goes_where_it_fits_beside_a_t4(gibibytes, dtype, expected, monkeypatch):
+    from ftmagic.exports.pyfunc_model import TunedModel
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (14 * 2**30, 15 * 2**30))
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (7, 5))
+    model = TunedModel()
+    model.settings = {"dtype": dtype}
+    assert model.placement(gibibytes * 2**30) == expected

@@ -6,7 +6,9 @@ ON_TWO_CORES = --numprocesses 2 --dist worksteal
 demo: .venv/.runtime
 	.venv/bin/ftmagic demo
 
+# Compiled first, for where Python is told to keep no bytecode: tests start hundreds of processes.
 test: .venv/.dev
+	.venv/bin/python -m compileall -q ftmagic tests/support
 	.venv/bin/python -m pytest $(ON_TWO_CORES)
 
 lint: .venv/.dev
@@ -16,6 +18,7 @@ lint: .venv/.dev
 	.venv/bin/lint-imports
 
 compat: .venv-compat/.test
+	.venv-compat/bin/python -m compileall -q ftmagic tests/support
 	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) --kills 3 -m "not full_stack"
 
 docs: .venv/.dev

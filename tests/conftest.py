@@ -65,6 +65,13 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(before)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def imports_frozen():
+    """Trainers collect often, and going through all that is imported would take most of a run."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def hub():
     return HUB
@@ -90,8 +97,7 @@ def shell():
 def tiny_model(tmp_path_factory):
     import_module("ftmagic.training.worker")
     import_module("ftmagic.training.methods.sft")
-    gc.collect()
-    gc.freeze()  # trainers collect often, which otherwise takes most of a tiny run's time
+    gc.freeze()
     return make_model(tmp_path_factory.mktemp("tiny-llama"))
 
 

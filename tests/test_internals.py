@@ -53,7 +53,7 @@ ABSENT_HERE = {
 # Of Python itself, of data formats and of IPython before 8.6; and ends of names.
 NOT_A_LIBRARYS = {
     "_exit", "_getframe", "_initializing", "_collections_abc", "_type", "_delta_log", "_complete",
-    "_strategy", "_dataset", "_files", "_kwargs",
+    "_strategy", "_dataset", "_files", "_kwargs", "_mask", "_exact",
 }  # fmt: skip
 
 

@@ -3,7 +3,9 @@
 from ftmagic.checks.registry import Findings, check, found
 from ftmagic.planning.decide import decide_quantization
 from ftmagic.recipe.schema import Recipe
-from ftmagic.records.facts import Model
+from ftmagic.records.facts import Device, Model, Plan
+from ftmagic.records.trainer import OwnTrainer
+from ftmagic.records.wording import code
 
 TRAINABLE_AS_STORED = "bitsandbytes nf4"
 
@@ -26,6 +28,23 @@ def weights_can_be_trained(recipe: Recipe, model: Model) -> Findings:
         yield found("error", f"`{model.name}` is stored in 4 bits.", fix, key="quantization")
     else:
         yield found("ok", "The checkpoint is already NF4, and is trained as it is.")
+
+
+@check("4bit-misread")
+def widths_suit_the_cpu(
+    model: Model, device: Device, plan: Plan | None = None, trainer: OwnTrainer | None = None
+) -> Findings:
+    """Whether bitsandbytes unpacks 4-bit layers of this model's widths rightly on this CPU."""
+    is_4bit = trainer.quantized_compute if trainer else plan and plan.quantization == "4bit"
+    if is_4bit and device.kind == "cpu" and model.misread_in_4bit:
+        yield found(
+            "error",
+            f"On this CPU, bitsandbytes unpacks {code(model.misread_in_4bit)} wrongly, since their "
+            "inputs are no multiple of 64 wide. The adapter would be trained on other weights.",
+            "Set `quantization: none`, or train on a GPU.",
+            in_code="Load the model without 4-bit quantization, or train on a GPU.",
+            key="quantization",
+        )
 
 
 @check("pickle-weights", "recipe")

@@ -38,7 +38,7 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnT
         adapters=read_adapters(model),
         evaluation=_evaluation(trainer),
         flagged_precision="fp16" if args.fp16 else "bf16" if args.bf16 else None,
-        mixed_precision=None if (kind := _mixed_precision(trainer)) == "no" else kind,
+        mixed_precision=None if (kind := _precision_of(trainer)) == "no" else kind,
         quantized_compute=next(
             (dtype_name(t) for m in model.modules() if (t := getattr(m, "compute_dtype", None))),
             None,
@@ -97,7 +97,7 @@ def _checkpointing(trainer: Any) -> Checkpointing:
     )
 
 
-def _mixed_precision(trainer: Any) -> str:
+def _precision_of(trainer: Any) -> str:
     shared = internals.shared_precision(trainer.accelerator)
     flagged = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no"
     return str(getattr(trainer.args, "mixed_precision", shared or flagged))
@@ -115,7 +115,7 @@ def _distribution(trainer: Any) -> Distribution:
     sharded_by = sharded_by or ("FSDP" if trainer.is_fsdp_enabled else None)
     own = set(map(id, trainer.model.parameters()))
     precision = internals.shared_precision(trainer.accelerator)
-    is_replaced = precision != _mixed_precision(trainer) and not sharded_by
+    is_replaced = precision != _precision_of(trainer) and not sharded_by
     return Distribution(
         is_distributed=is_distributed or is_wrapped,
         processes=shared.get("num_processes", 1),

@@ -11,7 +11,6 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from ftmagic.notebook.lines import COMMANDS, command_parser, read_cell_line
-from ftmagic.recipe.derived import eval_sources
 
 
 @magics_class
@@ -95,6 +94,7 @@ class FinetuneMagics(Magics):
         return self._print_help() if arguments.help else getattr(self, f"_{command}")(arguments)
 
     def _run_recipe(self, cell: str, name: str, arguments: argparse.Namespace) -> None:
+        from ftmagic.recipe.derived import eval_sources
         from ftmagic.recipe.schema import Recipe
 
         variables = self.shell.user_ns

@@ -74,6 +74,8 @@ class Model(Record):
     """How the checkpoint is already quantized, such as `awq` or `bitsandbytes nf4`."""
     pickled: bool = False
     """Whether the only weights are pickle files."""
+    misread_in_4bit: list[str] = []
+    """Linear layers of a width that bitsandbytes unpacks wrongly on this machine's CPU."""
     largest_linear: int = 0
     query_width: int = 0
     key_width: int = 0

@@ -1,6 +1,7 @@
 """What a model is made of, read from an empty copy that has shapes and no weights."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.records.facts import Model
 from ftmagic.training.hub import ModelFiles, stored_as, weight_names
+from ftmagic.training.libraries import cpu_misreads_4bit
 from ftmagic.training.unreadable import reading_model
 
 
@@ -84,10 +86,19 @@ def summarize(model: Any, name: str) -> Model:
         vocabulary=len(getattr(input_embeddings(model), "weight", ())),
         context=getattr(text, "max_position_embeddings", None),
         supports_checkpointing=getattr(model, "supports_gradient_checkpointing", False),
+        misread_in_4bit=_last_names(
+            key
+            for key, module in linears.items()
+            if cpu_misreads_4bit(getattr(module, "nx", None) or module.in_features)
+        ),
         largest_linear=max((_values(module.weight) for module in linears.values()), default=0),
         **_traits(text),
-        linear_names=list(dict.fromkeys(key.rpartition(".")[2] for key in linears)),
+        linear_names=_last_names(linears),
     )
+
+
+def _last_names(paths: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
 
 
 def _traits(text: Any) -> dict[str, Any]:

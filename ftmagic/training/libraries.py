@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -45,6 +45,18 @@ def keep_4bit_layout(model: torch.nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+@cache
+def cpu_misreads_4bit(width: int) -> bool:
+    """With AVX-512, bitsandbytes 0.50 takes each row of a weight to begin a block of 64."""
+    if width % 64 == 0:
+        return False
+    functional = import_bitsandbytes().functional
+    weight = torch.randn(64, width, generator=torch.Generator().manual_seed(0))
+    weight *= torch.arange(1, 65)[:, None] % 8 + 1  # so that another block's scale is far off
+    unpacked = functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4"))
+    return bool((unpacked.view_as(weight) - weight).norm() > 0.15 * weight.norm())  # NF4's is 0.1
 
 
 def cpu_has_bf16() -> bool:

@@ -55,6 +55,7 @@ def sampled(**changes):
     return Sampled(rewards=[], **usual | changes)
 
 
+ON_A_CPU = {"kind": "cpu"}
 COLAB = {"runtime": Runtime(name="colab")}
 
 # id, level, recipe keys, changes to healthy facts
@@ -153,6 +154,7 @@ CASES = [
         {},
         {"resume": RESUME.model_copy(update={"precision": "bf16"})},
     ),
+    ("4bit-misread", "error", {}, {"model": {"misread_in_4bit": ["q_proj"]}, "device": ON_A_CPU}),
     ("pickle-weights", "warning", {}, {"model": {"pickled": True}}),
 ]
 

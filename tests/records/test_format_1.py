@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import ftmagic
 from ftmagic.cli import main
@@ -32,7 +33,8 @@ def test_a_finished_run_opens_whole(capsys):
     assert run.history.eval_loss.count() > 0
     assert run.report.settings["quantization"].observed
     assert "Finished" in run._repr_html_()
-    assert run.generate("sky?", max_new_tokens=4) == EXPECTED["answer"]
+    logits = run.load()[0](input_ids=torch.tensor([[5, 6, 7]])).logits[0, -1, :4]
+    assert logits.tolist() == pytest.approx(EXPECTED["logits"], abs=1e-4)
     assert run.export("adapter").logit_difference == 0
     assert main(["runs", "runs"]) == 0
     assert "stopped" in capsys.readouterr().out

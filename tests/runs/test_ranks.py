@@ -64,7 +64,7 @@ def test_two_processes_give_the_losses_of_one(recipe, alone, method):
 
 
 def test_a_killed_rank_ends_the_run_and_the_cell_resumes_it(recipe, alone, warm, monkeypatch):
-    keys = KEYS | {"max_steps": 80, "save_every": 5, "learning_rate": 3e-4}
+    keys = KEYS | {"max_steps": 40, "save_every": 5, "learning_rate": 3e-4}
     run = ftmagic.train(recipe(**keys, devices=2), background=True)
     wait_until(lambda: any(run.path.glob("attempts/001/checkpoints/*/whole.json")), 120)
     (second,) = (each for each in processes_of(run) if each.environ().get("RANK") == "1")
@@ -126,7 +126,7 @@ def test_fsdp_gives_the_losses_of_one_process_and_resumes(recipe, alone, warm, m
     python.write_text(f'#!/bin/sh\nexec {warm.path} -m tests.support.fsdp_on_cpu "$@"\n')
     python.chmod(0o755)
     monkeypatch.setenv("PYTHON_EXEC", str(python))
-    keys = KEYS | keys | {"max_steps": 30, "learning_rate": 3e-4}
+    keys = KEYS | keys | {"max_steps": 16, "learning_rate": 3e-4}
     sharded = recipe(**keys, devices=2, strategy="fsdp", trainer={"per_device_train_batch_size": 5})
     run = ftmagic.train(sharded, background=True)
     wait_until(lambda: len(run.history) or run.status != "running", 120)

@@ -1,9 +1,9 @@
 """GRPO in a real worker, on a tiny model."""
 
 import pytest
+from trl import GRPOTrainer
 
 import ftmagic
-from ftmagic.training.methods.grpo import MethodTrainer
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD, colour_rows, share_of_vowels
 
@@ -95,11 +95,11 @@ def test_a_reward_gets_the_rows_columns_and_trls_shapes(rewarded, is_chat):
 def test_sampling_is_in_eval_mode_and_as_many_at_once_as_fit(rewarded, monkeypatch):
     seen = []
 
-    def noting(self, prompts, *others, usual=MethodTrainer.__mro__[2]._generate_single_turn):
+    def noting(self, prompts, *others, usual=GRPOTrainer._generate_single_turn):
         seen.append((len(prompts), self.model.training))
         return usual(self, prompts, *others)
 
-    monkeypatch.setattr(MethodTrainer.__mro__[2], "_generate_single_turn", noting)
+    monkeypatch.setattr(GRPOTrainer, "_generate_single_turn", noting)
     report = ftmagic.check(
         rewarded(
             batch_size=32, memory_limit="3MiB", ignore=["peak-over-limit", "plan-does-not-fit"]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 from transformers.integrations import sdpa_attention
 
@@ -12,6 +13,8 @@ from ftmagic.training import libraries
 from ftmagic.training.journal import Journal
 from ftmagic.training.stand_in import standing_in
 from ftmagic.training.updating import UpdateTrainer
+from tests.support.reports import errors
+from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -30,6 +33,17 @@ def test_a_check_does_not_let_bitsandbytes_repack_the_users_weights(tiny_model, 
         model.eval()(input_ids=ids)
     with pytest.raises(NotImplementedError), torch.no_grad():
         model.eval()(input_ids=ids)
+
+
+def test_widths_that_this_cpu_misreads_in_4_bits_are_refused(recipe, tmp_path):
+    """Only a CPU with AVX-512 has the fault. On any other, nothing may be refused."""
+    folder = make_model(tmp_path / "ragged", intermediate_size=96)
+    weight = load_file(folder / "model.safetensors")["model.layers.0.mlp.down_proj.weight"]
+    functional = libraries.import_bitsandbytes().functional
+    unpacked = functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4"))
+    is_misread = bool((unpacked - weight).norm() > 0.15 * weight.norm())
+    assert errors(ftmagic.plan(recipe(model=folder))) == ["4bit-misread"] * is_misread
+    assert ftmagic.plan(recipe(model=folder, quantization="none")).ok
 
 
 def test_a_run_with_a_scaler_resumes_without_one(recipe, monkeypatch):

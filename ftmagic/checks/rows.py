@@ -171,4 +171,5 @@ def held_out_rows_are_unseen(recipe: Recipe, data: Data) -> Findings:
         yield found("ok", "No held-out row is trained on.")
     elif recipe.eval_data not in ("auto", "none") and data.rows:
         message = "No row could be held out, so there will be no held-out loss."
-        yield found("warning", message, "Give `eval_data` rows of its own.", key="eval_data")
+        fix = "Hold out fewer rows than `data` has, or give `eval_data` rows of its own."
+        yield found("warning", message, fix, key="eval_data")

@@ -18,6 +18,10 @@ def choose_held_out(
     distinct = np.unique(digests)
     if isinstance(asked, float):
         count, reason = max(1, round(asked * len(distinct))), f"{asked * 100:g}% of the rows"
+    elif isinstance(asked, int):
+        if asked >= len(distinct):
+            return nothing, f"{asked:,} would leave no row to train on"
+        count, reason = asked, "as asked"
     elif len(distinct) < AUTO_FROM:
         return nothing, f"fewer than {AUTO_FROM} different rows, so none is spared"
     else:

@@ -23,7 +23,9 @@ class MethodPicker:
         self._method = widgets.Dropdown(description="Learn from", options=_METHODS)
         self._extent = widgets.Dropdown(description="Tune", options=_EXTENTS)
         self.row = Row(self._method)
-        self.extent_row = Row(self._extent, help="Tuning all weights takes about 16 bytes for each.")
+        self.extent_row = Row(
+            self._extent, help="Tuning all weights takes about 16 bytes for each."
+        )
         editor.on_choice(self._method, self._choose)
         editor.on_choice(self._extent, lambda is_all: draft.set("lora", "none" if is_all else None))
 

@@ -59,12 +59,10 @@ def set_sources(draft: Draft, key: str, sources: list[SourceValues]) -> str:
 
 
 def hold_out(keys: Keys, name: str) -> None:
-    """By a share. Without one the source holds nothing out, where ftmagic would."""
-    share = keys.get(name)
-    if isinstance(share, int | float) and share >= 1:
-        keys.leave_open(name, "eval_data", "It counts rows, and a recipe takes their share.")
-    else:
-        keys.translate(name, "eval_data", share or "none")
+    """A share or a count. Without either the source holds nothing out, where ftmagic would."""
+    size = keys.get(name)
+    is_count = isinstance(size, float) and size >= 1 and size.is_integer()
+    keys.translate(name, "eval_data", int(size) if is_count else size or "none")
 
 
 def learn_as_trl_does(draft: Draft) -> None:

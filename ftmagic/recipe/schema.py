@@ -132,7 +132,7 @@ class Recipe(Section):
         HeldOut,
         Key(
             "experiment",
-            "`auto`, `none`, a share between 0 and 1, or a source as in `data`",
+            "`auto`, `none`, a share between 0 and 1, a number of rows, or a source as in `data`",
             "Held-out rows. `auto` takes 5% of `data`, at most 200 rows, and none below 100 rows.",
         ),
     ] = "auto"

@@ -139,6 +139,8 @@ def as_held_out(value: Any) -> Any:
     if word in ("auto", "none", *OFF_WORDS):
         return "auto" if word == "auto" else "none"
     try:
+        if word.isdecimal():
+            return int(word)
         return float(word[:-1]) / 100 if word.endswith("%") else float(word)
     except ValueError:
         return value
@@ -147,13 +149,16 @@ def as_held_out(value: Any) -> Any:
 def _held_out_kind(value: Any) -> str:
     if isinstance(value, str) and value in ("auto", "none"):
         return "<word>"
-    return "<share>" if isinstance(value, int | float) else "<sources>"
+    if isinstance(value, int):
+        return "<count>"
+    return "<share>" if isinstance(value, float) else "<sources>"
 
 
 Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(as_sources)]
 HeldOut = Annotated[
     Annotated[str, Tag("<word>")]
     | Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
+    | Annotated[int, Field(strict=True, gt=0), Tag("<count>")]
     | Annotated[Sources, Tag("<sources>")],
     Discriminator(_held_out_kind),
     BeforeValidator(as_held_out),

@@ -115,7 +115,7 @@ def test_equal_rows_never_straddle_the_held_out_split():
     rng = random.Random(0)
     for _ in range(200):
         digests = np.array([rng.randrange(300) for _ in range(rng.randint(1, 400))], np.uint64)
-        asked, seed = rng.choice(["auto", 0.01, 0.5, 0.99]), rng.randrange(100)
+        asked, seed = rng.choice(["auto", 0.01, 0.5, 0.99, 1, 50]), rng.randrange(100)
         held_out = choose_held_out(digests, asked, seed)[0]
         assert not set(digests[held_out]) & set(digests[~held_out])
         assert not held_out.all()
@@ -123,6 +123,12 @@ def test_equal_rows_never_straddle_the_held_out_split():
     sizes = (99, 100, 320, 10_000)
     held = [choose_held_out(np.arange(n, dtype=np.uint64), "auto", 0)[0].sum() for n in sizes]
     assert held == [0, 5, 16, 200]
+
+
+def test_a_number_of_rows_is_held_out_unless_it_leaves_none_to_train_on(recipe):
+    few, every = (ftmagic.plan(recipe(eval_data=count)) for count in (3, 16))
+    assert [each.to_dict()["data"]["eval_rows"] for each in (few, every)] == [3, 0]
+    assert any("Hold out fewer rows" in finding.fix for finding in every.findings)
 
 
 def test_a_rows_text_is_shown_as_text(recipe):

@@ -44,6 +44,15 @@ def test_each_key_has_one_note_and_the_recipe_trains(name, tool, tiny_model, in_
         assert run.history.learning_rate.tolist() == pytest.approx([0, 1e-4, 7.5e-5, 2.5e-5])
 
 
+@pytest.mark.parametrize(("written", "held_out"), [("0.1", 0.1), ("4", 4), ("4.0", 4)])
+def test_held_out_rows_are_a_share_or_a_count(written, held_out):
+    Path("sized.yml").write_text(
+        f"base_model: a/b\ndatasets: [{{path: c/d}}]\nval_set_size: {written}"
+    )
+    found = ftmagic.Recipe.from_yaml(Import("sized.yml").result.recipe).eval_data
+    assert (found, type(found)) == (held_out, type(held_out))
+
+
 def test_the_experiment_stays_the_same_and_the_hardware_is_left_to_the_plan():
     imported = Import("llamafactory.yaml")
     recipe = ftmagic.Recipe.from_yaml(imported.result.recipe)

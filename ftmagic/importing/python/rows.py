@@ -95,7 +95,7 @@ def _loaded(rows: Any) -> _Loaded | None:
             split, rows = rows.key, rows.owner
         elif is_call(rows, "train_test_split") and split and not limit and not held_out:
             held_out, split, rows = rows.value("test_size"), None, rows.owner
-            if not isinstance(held_out, float):
+            if not isinstance(held_out, int | float):
                 return None
         elif is_call(rows, *_SAME_ROWS) and not limit:
             rows = rows.owner

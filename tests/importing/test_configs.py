@@ -46,10 +46,8 @@ def test_each_key_has_one_note_and_the_recipe_trains(name, tool, tiny_model, in_
 
 @pytest.mark.parametrize(("written", "held_out"), [("0.1", 0.1), ("4", 4), ("4.0", 4)])
 def test_held_out_rows_are_a_share_or_a_count(written, held_out):
-    Path("sized.yml").write_text(
-        f"base_model: a/b\ndatasets: [{{path: c/d}}]\nval_set_size: {written}"
-    )
-    found = ftmagic.Recipe.from_yaml(Import("sized.yml").result.recipe).eval_data
+    text = source("axolotl.yml").replace("val_set_size: 0.25", f"val_set_size: {written}")
+    found = ftmagic.Recipe.from_yaml(Import("sized.yml", text).result.recipe).eval_data
     assert (found, type(found)) == (held_out, type(held_out))
 
 

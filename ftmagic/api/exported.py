@@ -80,6 +80,12 @@ class ModelExport(Export):
             ("Logits", logits),
             ("Load", f"`{loading[self.format]}`"),
         ]
+        if self.same_answers < self.prompts and self.format != "adapter":
+            cause = (
+                "change where two tokens score almost alike, because the merged weights are "
+                "rounded to 16 bits. The `adapter` export is not rounded"
+            )
+            rows.insert(-1, ("Answers", cause))
         if is_faithful:
             return Note(Verdict("ok", "Exported", f"Loaded again, {tried}."), rows=rows)
         return Note(

@@ -56,9 +56,11 @@ def _what_a_layer_is_given(base: Any, layer: Any, dtype: torch.dtype) -> tuple[A
             deep=False,
         )
     states = torch.zeros(1, _TOKENS, text_config(base).hidden_size, dtype=dtype)
+    # Without it, transformers 4 takes the row for a packed one, and gives the layer a mask.
+    unpadded = torch.ones(1, _TOKENS, dtype=torch.long)
     try:
         with layer.register_forward_pre_hook(reach, with_kwargs=True), torch.no_grad():
-            base.base_model(inputs_embeds=states, use_cache=False)
+            base.base_model(inputs_embeds=states, attention_mask=unpadded, use_cache=False)
     except _Reached as reached:
         return reached.args[0], reached.args[1]
     raise LookupError

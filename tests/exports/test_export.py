@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
+from ftmagic.api.exported import ModelExport
 from tests.support.tiny import colour_rows, make_model
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -162,3 +163,13 @@ def test_compare_and_chat(recipe, shell):
 
 def test_without_held_out_rows_compare_says_that_it_flatters(recipe):
     assert "flatter" in repr(ftmagic.train(recipe()).compare(limit=2))
+
+
+@pytest.mark.parametrize(
+    ("same", "difference", "verdict", "is_explained"),
+    [(6, 1.9, "Exported", False), (4, 1.9, "Exported", True), (4, 9.0, "Differs", True)],
+)
+def test_an_export_with_other_answers_says_why(tmp_path, same, difference, verdict, is_explained):
+    shown = repr(ModelExport("clock", "merged", tmp_path, 6, same, difference, adapter_effect=16))
+    assert shown.startswith(verdict.upper())
+    assert ("rounded to 16 bits" in " ".join(shown.split())) == is_explained

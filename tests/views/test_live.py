@@ -43,9 +43,12 @@ def sent(clock, monkeypatch):
         messages.append((clock.now, len(json.dumps(content))))
         return SimpleNamespace(update=send)
 
+    def notify_change(widget, change):  # ipywidgets 7 sends nothing without a kernel
+        if change["name"] in widget.keys:
+            send(widget.get_state(change["name"]))
+
     monkeypatch.setattr("IPython.display.display", send)
-    monkeypatch.setattr("ipywidgets.Widget._should_send_property", lambda *_: True)
-    monkeypatch.setattr("ipywidgets.Widget.send_state", lambda w, key: send(w.get_state(key)))
+    monkeypatch.setattr("ipywidgets.Widget.notify_change", notify_change)
     return messages
 
 

@@ -11,6 +11,11 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+# numpy
+
+ARRAY_MAKERS = ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct")
+"""As pickles of versions 1 and 2 name it."""
+
 # torch
 
 

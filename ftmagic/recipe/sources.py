@@ -157,8 +157,9 @@ def _held_out_kind(value: Any) -> str:
 Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(as_sources)]
 HeldOut = Annotated[
     Annotated[str, Tag("<word>")]
-    | Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
+    # Ahead of the share, or pydantic 2.8 writes a count as a float.
     | Annotated[int, Field(strict=True, gt=0), Tag("<count>")]
+    | Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
     | Annotated[Sources, Tag("<sources>")],
     Discriminator(_held_out_kind),
     BeforeValidator(as_held_out),

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
+import numpy
 import torch
 import transformers
 from transformers.integrations import sdpa_attention
@@ -158,3 +159,9 @@ def loading_progress(report: Callable[[int, int], None]) -> Iterator[None]:
         yield
     finally:
         transformers_logging.set_tqdm_hook(previous)
+
+
+def reading_any_numpy() -> AbstractContextManager[None]:
+    """A checkpoint names numpy's array maker as its own numpy does, and Trainer allows one name."""
+    make_array: Any = numpy.empty(0).__reduce__()[0]
+    return torch.serialization.safe_globals([(make_array, n) for n in internals.ARRAY_MAKERS])

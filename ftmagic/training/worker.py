@@ -29,7 +29,7 @@ from ftmagic.training.ending import close
 from ftmagic.training.failures import explain_failure
 from ftmagic.training.group import ALONE, Group, PeerLost
 from ftmagic.training.journal import Journal, Refused, StopRequested, Superseded
-from ftmagic.training.libraries import choose_cuda_attention
+from ftmagic.training.libraries import choose_cuda_attention, reading_any_numpy
 from ftmagic.training.methods import trainer_class
 from ftmagic.training.planner import Planner
 from ftmagic.training.progress import Progress
@@ -204,7 +204,8 @@ def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | No
     journal.record(Began(step=checkpoint.step if checkpoint else 0))
     journal.begin("training")
     trainer.add_callback(progress := Progress(trainer, journal))
-    trainer.train(resume_from_checkpoint=local and str(local))
+    with reading_any_numpy():
+        trainer.train(resume_from_checkpoint=local and str(local))
     if progress.is_stopped:
         return Ended(status="stopped")
 

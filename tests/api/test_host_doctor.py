@@ -44,8 +44,8 @@ def test_the_hub_and_the_token_are_told_apart(hub, tiny_model, monkeypatch):
 
 def test_a_library_that_was_upgraded_under_the_kernel(monkeypatch):
     assert survey_host().stale_imports == {}
-    monkeypatch.setattr(sys.modules["torch"], "__version__", "2.6.0+cu124")
-    assert survey_host().stale_imports == {"torch": "2.6.0+cu124"}
+    monkeypatch.setattr(sys.modules["torch"], "__version__", "2.5.1+cu124")
+    assert survey_host().stale_imports == {"torch": "2.5.1+cu124"}
 
 
 @pytest.mark.parametrize(

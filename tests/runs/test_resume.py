@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import shutil
 import signal
@@ -9,11 +10,15 @@ import threading
 import time
 from pathlib import Path
 
+import numpy
 import pytest
+import torch
+from transformers.trainer import safe_globals
 
 import ftmagic
 from ftmagic.records.checkpoints import checkpoints_of
 from ftmagic.records.folder import RunFolder
+from ftmagic.training.libraries import reading_any_numpy
 from tests.support import forks
 from tests.support.kernels import wait_until
 from tests.support.reports import errors, finding
@@ -339,3 +344,14 @@ class TestWhichRunARecipeHas:
         assert shell.user_ns["run"].history.loss.equals(second.history.loss)
         shutil.rmtree(first.path)
         assert len(second.generate(["sky?"])) == 1
+
+
+def test_a_random_state_of_the_other_numpy_is_read():
+    path, names = Path("rng_state.pth"), (b"numpy.core.", b"numpy._core.")
+    torch.save(numpy.arange(3, dtype="uint32"), path, _use_new_zipfile_serialization=False)
+    own, other = names if names[0] in path.read_bytes() else reversed(names)
+    path.write_bytes(path.read_bytes().replace(own, other))
+    with safe_globals(), pytest.raises(pickle.UnpicklingError):
+        torch.load(path)
+    with reading_any_numpy(), safe_globals():
+        assert torch.load(path).tolist() == [0, 1, 2]

@@ -59,7 +59,8 @@ def test_a_constant_reward_is_caught_before_training_and_would_teach_nothing(rew
 
 def test_completions_that_are_all_cut_off_and_masked_are_refused(rewarded):
     masked = {"max_completion_length": 1, "mask_truncated_completions": True}
-    report = ftmagic.check(rewarded(masked, ignore=[]))
+    never_ends = {"generation_kwargs": {"min_new_tokens": 1}}
+    report = ftmagic.check(rewarded(masked | never_ends, ignore=[]))
     assert report.to_dict()["sampled"]["cut_off_share"] == 1
     assert errors(report) == ["completions-cut-off"]
 

@@ -34,7 +34,8 @@ HOMES = {
     "transformers.configuration_utils": "_attn_implementation _pre_quantization_dtype",
     "transformers.modeling_utils": "_supports_sdpa _gradient_checkpointing_func",
     "transformers.training_args": "_setup_devices _n_gpu _apply_legacy_fsdp_to_config",
-    "transformers.trainer": "_prepare_inputs _created_lr_scheduler _core _reconstruct",
+    "transformers.trainer": "_prepare_inputs _created_lr_scheduler",
+    "accelerate.utils.other": "_core _reconstruct",  # numpy's, as pickles name them
     "transformers.utils.logging": "_tqdm_active",
     "transformers.integrations.integration_utils": "_initialized _auto_end_run",
     "bitsandbytes": "_functions",

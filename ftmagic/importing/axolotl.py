@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ftmagic.importing import training, weights
-from ftmagic.importing.draft import Draft, lacking
+from ftmagic.importing.draft import Draft, lacking, refuse_if_mistyped
 from ftmagic.importing.known import Known, known
 from ftmagic.importing.rows import SourceValues, hold_out, read_sources, set_sources
 from ftmagic.importing.source_keys import Entry, Keys, entries_of, reading
@@ -54,6 +54,7 @@ def _method(keys: Keys) -> None:
             raise lacking(f"{job} (`{name}`)")
     rl, adapter = keys.get("rl") and str(keys.get("rl")), keys.get("adapter")
     if (rl or None) not in _METHODS:
+        refuse_if_mistyped("rl", rl, _METHODS)
         raise lacking(f"{'SimPO' if rl == 'simpo' else rl.upper()} (`rl: {rl}`)")
     if adapter not in (None, "lora", "qlora"):
         raise lacking(f"another kind of adapter (`adapter: {adapter}`)")

@@ -1,5 +1,7 @@
 """The recipe that an import builds up, and its notes."""
 
+import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -78,6 +80,17 @@ class Draft:
 
 def our_default(path: str) -> Any:
     return _at(_defaults(), path)
+
+
+def refuse_if_mistyped(name: str, value: object, choices: Iterable[object]) -> None:
+    """Before a value such as `DPO` is refused as a method that is lacking."""
+    meant = unicodedata.normalize("NFKC", str(value)).lower().strip(". ")
+    if meant in choices:
+        raise FtmagicError(
+            f"`{name}: {value}` is not as its tool spells it.",
+            f"Write `{name}: {meant}`.",
+            id="import-refused",
+        )
 
 
 def lacking(what: str) -> FtmagicError:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ftmagic.importing import training, weights
-from ftmagic.importing.draft import Draft, lacking
+from ftmagic.importing.draft import Draft, lacking, refuse_if_mistyped
 from ftmagic.importing.known import Known, known
 from ftmagic.importing.llamafactory_rows import translate_rows
 from ftmagic.importing.source_keys import Entry, Keys, is_count, reading
@@ -42,6 +42,7 @@ def _refuse_other_jobs(keys: Keys) -> None:
     for name, choices in _HAS.items():
         value = keys.get(name)
         if value not in choices and (name != "pref_loss" or keys.get("stage") == "dpo"):
+            refuse_if_mistyped(name, value, choices)
             raise lacking(f"{_LACKING.get(str(value), 'something')} (`{name}: {value}`)")
     if keys.get("do_train") is False or (keys.has("export_dir") and not keys.has("dataset")):
         raise FtmagicError(

@@ -111,13 +111,15 @@ def test_a_name_resolves_through_the_data_sets_file_or_is_left_to_fill_in():
             "ORPO",
         ),
         ("a.yaml", source("axolotl.yml") + "rl: simpo", "SimPO"),
+        ("a.yaml", source("axolotl.yml") + "rl: DPO", "Write `rl: dpo`"),
+        ("a.yaml", source("llamafactory.yaml", **{"stage: sft": "stage: SFT"}), "`stage: sft`"),
         ("a.yaml", source("trl_sft.yaml", assistant_only_loss="desirable_weight"), "KTO"),
         ("a.yaml", "model: a/b\ndata: rows.jsonl", "an ftmagic recipe already"),
         ("a.yaml", "name: CI\non: push", "names no model"),
         ("a.yaml", "base_model: [", "cannot be read as a config"),
         ("a.yaml", "", "names no model"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_cannot_be_imported_is_refused_by_name(name, text, words):
     with pytest.raises(ftmagic.FtmagicError, match=words):

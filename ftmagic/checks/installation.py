@@ -7,7 +7,7 @@ from ftmagic.checks.registry import Findings, check, found
 from ftmagic.records.host import Host, Installation
 from ftmagic.records.wording import code, listing
 
-# From the first, up to but not including the second. pyproject.toml has the same.
+# From the first, up to but not including the second. pyproject.toml has the same minor versions.
 SUPPORTED = {
     "accelerate": ((1, 13), None),
     "bitsandbytes": ((0, 50), None),

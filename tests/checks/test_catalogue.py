@@ -336,9 +336,10 @@ def test_which_builds_run_on_which_cards(capability, kernels, runs):
 
 def test_the_supported_versions_are_those_that_are_required():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    required = [re.sub(r"(\d+\.\d+)\.\d+", r"\1", each) for each in project["dependencies"]]
     for name, (first, end) in SUPPORTED.items():
         wanted = f"{name}>={first[0]}.{first[1]}" + (f",<{end[0]}" if end else "")
-        assert wanted in project["dependencies"]
+        assert wanted in required
 
 
 def test_what_was_not_checked_is_not_passed():

@@ -61,8 +61,9 @@ def set_sources(draft: Draft, key: str, sources: list[SourceValues]) -> str:
 def hold_out(keys: Keys, name: str) -> None:
     """A share or a count. Without either the source holds nothing out, where ftmagic would."""
     size = keys.get(name)
-    is_count = isinstance(size, float) and size >= 1 and size.is_integer()
-    keys.translate(name, "eval_data", int(size) if is_count else size or "none")
+    if isinstance(size, float) and size >= 1 and size.is_integer():
+        size = int(size)
+    keys.translate(name, "eval_data", size or "none")
 
 
 def learn_as_trl_does(draft: Draft) -> None:

@@ -11,7 +11,7 @@ from ftmagic import internals
 from ftmagic.planning.memory import step_bytes
 from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Quantization, Reference
 from ftmagic.records.trainer import Adapters, OwnTrainer
-from ftmagic.training.architecture import input_embeddings, linear_layers, summarize
+from ftmagic.training.architecture import input_embeddings, last_names, linear_layers, summarize
 from ftmagic.training.device import dtype_name
 from ftmagic.training.libraries import checkpointing_options
 from ftmagic.training.probes import stored_bytes
@@ -44,7 +44,7 @@ def read_adapters(model: Any) -> Adapters:
         trainable=sum(p.requires_grad for p in tensors.values()),
         rank=getattr(config, "r", None),
         alpha=getattr(config, "lora_alpha", None),
-        targets=list(dict.fromkeys(name.rpartition(".")[2] for name in _adapted_layers(model))),
+        targets=last_names(_adapted_layers(model)),
         wrapped_twice=any(name.count("base_model.model.") > 1 for name in tensors),
         grown_embeddings=_grown_embeddings(model),
     )

@@ -86,18 +86,18 @@ def summarize(model: Any, name: str) -> Model:
         vocabulary=len(getattr(input_embeddings(model), "weight", ())),
         context=getattr(text, "max_position_embeddings", None),
         supports_checkpointing=getattr(model, "supports_gradient_checkpointing", False),
-        misread_in_4bit=_last_names(
+        misread_in_4bit=last_names(
             key
             for key, module in linears.items()
             if cpu_misreads_4bit(getattr(module, "nx", None) or module.in_features)
         ),
         largest_linear=max((_values(module.weight) for module in linears.values()), default=0),
         **_traits(text),
-        linear_names=_last_names(linears),
+        linear_names=last_names(linears),
     )
 
 
-def _last_names(paths: Iterable[str]) -> list[str]:
+def last_names(paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
 
 

@@ -336,10 +336,10 @@ def test_which_builds_run_on_which_cards(capability, kernels, runs):
 
 def test_the_supported_versions_are_those_that_are_required():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    required = [re.sub(r"(\d+\.\d+)\.\d+", r"\1", each) for each in project["dependencies"]]
+    patches = {"transformers": ".6"}  # the check goes by minor versions
     for name, (first, end) in SUPPORTED.items():
-        wanted = f"{name}>={first[0]}.{first[1]}" + (f",<{end[0]}" if end else "")
-        assert wanted in required
+        lowest = f"{name}>={first[0]}.{first[1]}{patches.get(name, '')}"
+        assert lowest + (f",<{end[0]}" if end else "") in project["dependencies"]
 
 
 def test_what_was_not_checked_is_not_passed():

@@ -82,8 +82,8 @@ class ModelExport(Export):
         ]
         if self.same_answers < self.prompts and self.format != "adapter":
             cause = (
-                "change where two tokens score almost alike, because the merged weights are "
-                "rounded to 16 bits. The `adapter` export is not rounded"
+                "can change where two tokens score almost alike, because the weights are "
+                "rounded to 16 bits. A LoRA run's `adapter` export is not rounded"
             )
             rows.insert(-1, ("Answers", cause))
         if is_faithful:

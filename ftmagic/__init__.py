@@ -3,6 +3,7 @@
 Public names are imported on first use, so that `%load_ext ftmagic` costs next to nothing.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -61,14 +62,19 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Register `%%finetune`, `%finetune` and their completion. Loading patches nothing."""
-    from ftmagic.notebook import completion
+    from ftmagic.host.stale import restart_advice
+    from ftmagic.notebook import completion, slips
     from ftmagic.notebook.magics import FinetuneMagics
 
     shell.register_magics(FinetuneMagics)
     completion.register(shell)
+    slips.register(shell)
+    if advice := restart_advice():
+        print(advice, file=sys.stderr)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from ftmagic.notebook import completion
+    from ftmagic.notebook import completion, slips
 
     completion.unregister(shell)
+    slips.unregister(shell)

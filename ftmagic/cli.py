@@ -15,7 +15,7 @@ from typing import Any
 from ftmagic.api.environment import environment
 from ftmagic.api.exporting import FORMATS
 from ftmagic.api.finetune import carry_out, check
-from ftmagic.api.listing import show_runs
+from ftmagic.api.listing import show_runs, stop_runs
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError, follow_run, open_run
 from ftmagic.data.layout import UnclearColumns
@@ -119,6 +119,7 @@ def _add_run_commands(commands: Any) -> None:
         "to", nargs="?", help="a new folder; for mlflow also a name, and for script a .py file"
     )
     export.add_argument("--name", help="register an MLflow model under this name")
+    export.add_argument("--model", metavar="FOLDER", help="where the run's base has moved")
 
 
 def _add_import_command(commands: Any) -> None:
@@ -151,14 +152,13 @@ def _import(arguments: argparse.Namespace) -> None:
 
 
 def _stop(arguments: argparse.Namespace) -> None:
-    run = open_run(arguments.run)
-    if run.status != "running":
+    if not (run := stop_runs([arguments.run]))._state.is_stopping:
         print(f"{run.name}/{run.path.name} is not running: it has {run.status}.")
-    run.stop()
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    print(repr(open_run(arguments.run).export(arguments.format, arguments.to, name=arguments.name)))
+    run = open_run(arguments.run, model=arguments.model)
+    print(repr(run.export(arguments.format, arguments.to, name=arguments.name)))
 
 
 def _role_and_name(text: str) -> tuple[str, str]:

@@ -159,6 +159,15 @@ def disown_mlflow_run(callback: Any) -> bool:
     return bool(had_opened)
 
 
+# huggingface_hub
+
+
+def forget_colab_secret() -> None:
+    """It asks Colab for `HF_TOKEN` once in a kernel's life, and so misses one that is added."""
+    if auth := sys.modules.get("huggingface_hub.utils._auth"):
+        auth._IS_GOOGLE_COLAB_CHECKED = False  # type: ignore[attr-defined]
+
+
 # TRL
 
 
@@ -172,6 +181,22 @@ def logged_completions(trainer: Any) -> Any:
 
 def sample_and_score(trainer: Any, rows: Any) -> Any:
     return trainer._generate_and_score_completions(rows)
+
+
+@contextmanager
+def before_rewards(trainer: Any, call: Callable[..., None]) -> Iterator[None]:
+    """It gets the rows, the prompts, the completions and their tokens."""
+    calculate = trainer._calculate_rewards
+
+    def calling(*arguments: Any) -> Any:
+        call(*arguments)
+        return calculate(*arguments)
+
+    trainer._calculate_rewards = calling
+    try:
+        yield
+    finally:
+        del trainer._calculate_rewards
 
 
 def complete_once(trainer: Any, prompt_ids: list[int]) -> Any:

@@ -39,9 +39,11 @@ HOMES = {
     "transformers.utils.logging": "_tqdm_active",
     "transformers.integrations.integration_utils": "_initialized _auto_end_run",
     "bitsandbytes": "_functions",
+    "huggingface_hub.utils": "_auth",
+    "huggingface_hub.utils._auth": "_IS_GOOGLE_COLAB_CHECKED",
     "trl.trainer.dpo_trainer": "_prepare_dataset _precompute_ref_logps _metrics",
     "trl.trainer.grpo_trainer": "_logs _metrics _generate_and_score_completions "
-    "_generate_single_turn _tokenize_prompts _prepare_inputs",
+    "_calculate_rewards _generate_single_turn _tokenize_prompts _prepare_inputs",
     "mlflow.utils.autologging_utils": "_AUTOLOGGING_GLOBALLY_DISABLED",
     "mlflow.tracking.client": "_tracking_client",
     "mlflow.tracking.fluent": "_get_experiment_id",

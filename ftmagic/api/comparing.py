@@ -87,10 +87,7 @@ def compare(run: Run, data: Any, limit: int | None) -> pd.DataFrame:
 def _questions(run: Run, data: Any, limit: int) -> tuple[list[Question], tuple[str, str]]:
     if data is None:
         run.adapter  # noqa: B018  # which says why, if nothing was trained
-        facts = run._state.trained
-        assert facts
-        assert facts.data
-        questions, is_held_out = questions_of_run(run._tracked.watch.folder, facts.data, limit)
+        questions, is_held_out = questions_of_run(run._tracked.watch.folder, run._trained, limit)
         flattering = ("training row", ", because none is held out. They flatter the tuned model")
         return questions, ("held-out row", "") if is_held_out else flattering
     if (prompts := _as_prompts(data)) is not None:

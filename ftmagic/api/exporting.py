@@ -1,7 +1,6 @@
 """`run.export()`: where an export goes."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,18 +10,25 @@ from pathlib import Path
 from ftmagic.api.exported import Export, ModelExport, ScriptExport
 from ftmagic.api.run import Run, release_held_model, tuned_model
 from ftmagic.data.questions import questions_of_run
+from ftmagic.data.snapshot import refuse_missing_rows
+from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
+from ftmagic.host.storage import survey_storage
+from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
+from ftmagic.planning.reproducibility import split_effects
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Facts
-from ftmagic.records.files import copy_once, write_once
-from ftmagic.records.wording import code, did_you_mean, numbered
-from ftmagic.runs.identity import refuse_another_base
+from ftmagic.records.files import copy_once, remove_folder, write_once
+from ftmagic.records.folder import weights_in
+from ftmagic.records.wording import code, did_you_mean, numbered, size
+from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.views.audience import working
 
 FORMATS = ("adapter", "merged", "mlflow", "script")
 _PROMPTS_TRIED = 8
+_ELSEWHERE = "Give a folder that has space and that you may write to."
 
 
 def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str | None) -> Export:
@@ -37,6 +43,7 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
             "Full tuning makes no adapter.", "Export `merged`, the model in 16 bits."
         )
     destination = _destination(run, format, to)
+    _refuse_unfit_place(run, format, destination)
     outcome = _write(run, format, destination)
     is_logged = format == "mlflow" and (name is not None or to is None)
     uri = _log_and_register(run, destination, name) if is_logged else None
@@ -45,14 +52,12 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
 
 @working("Exporting", "Writing the model, then loading it again to compare…")
 def _write(run: Run, format: str, destination: Path) -> tuple[int, int, float, float]:
-    adapter, state = run.adapter, run._state
-    assert state.trained
-    assert state.trained.data
-    questions, _ = questions_of_run(run._tracked.watch.folder, state.trained.data, _PROMPTS_TRIED)
+    watch, recipe = run._tracked.watch, recipe_on_its_base(run._tracked.watch)
+    questions, _ = questions_of_run(watch.folder, run._trained, _PROMPTS_TRIED)
 
     from ftmagic.exports.writing import Subject, write_export
 
-    subject = Subject(adapter, run._recipe, state, run._tracked.watch.manifest, questions)
+    subject = Subject(run.adapter, recipe, watch, questions)
     with _staged_for(destination) as staged:
         return write_export(format, subject, staged, lambda: tuned_model(run), release_held_model)
 
@@ -66,7 +71,8 @@ def _export_script(run: Run, to: str | os.PathLike[str] | None) -> ScriptExport:
     if not state.trained:
         message = f"The run `{run.name}` has not begun to train, so its settings are not settled."
         raise FtmagicError(message, "Its `report` says how far it has come.")
-    refuse_another_base(watch.manifest)
+    recipe = recipe_on_its_base(watch)
+    refuse_missing_rows(watch.folder, state.trained.sources)
     if to and (script := Path(to).expanduser().absolute()).suffix == ".py":
         _refuse_taken(script)
         inputs = _destination(run, "script", script.with_name(f"{script.stem}_files"))
@@ -79,36 +85,53 @@ def _export_script(run: Run, to: str | os.PathLike[str] | None) -> ScriptExport:
     text = script_text(watch.folder, recipe, state.trained, inputs.name * (inputs != script.parent))
     with _staged_for(inputs) as staged:
         write_inputs(watch.folder, recipe, state.trained, [s.loss for s in state.steps], staged)
-    write_once(script, text.encode())
+    with writing("The script", script, _ELSEWHERE):
+        write_once(script, text.encode())
     return ScriptExport(watch.folder.label, "script", script, _differences(recipe, state.trained))
 
 
 def _differences(recipe: Recipe, facts: Facts) -> tuple[str, ...]:
     assert facts.plan
     assert facts.model
-    drops = facts.model.has_dropout or ((lora := lora_of(recipe)) and lora.dropout)
-    causes = {
-        f"{facts.plan.precision} rounds differently in other batches": facts.plan.precision
-        != "fp32",
-        "8-bit layers scale by the batch": facts.plan.quantization == "8bit",
-        "dropout draws other masks": drops,
-        "NEFTune draws other noise": recipe.trainer.get("neftune_noise_alpha"),
-    }
-    return tuple(cause for cause, holds in causes.items() if holds)
+    rounding = [f"{facts.plan.precision} rounds differently in other batches"]
+    return *rounding * (facts.plan.precision != "fp32"), *split_effects(recipe, facts.model)
+
+
+def _refuse_unfit_place(run: Run, format: str, destination: Path) -> None:
+    """Before the model is loaded, since a merge can take many minutes."""
+    model, weights = run._trained.model, weights_in(run.adapter)
+    assert model
+    assert weights
+    needed = weights.stat().st_size if format == "adapter" else 2 * model.parameters
+    runtime = detect_runtime(read_signals()).name
+    for place, cure in (
+        (destination, _ELSEWHERE),
+        (Path(tempfile.gettempdir()), IN_ANOTHER_TEMPORARY),
+    ):
+        storage = survey_storage(place, runtime)
+        if storage.largest_file and needed > storage.largest_file:
+            cause = f"a file there may have at most {storage.largest_file // 10**6} MB"
+            cure = "Give a folder in a Volume, `/Volumes/CATALOG/SCHEMA/VOLUME/FOLDER`."
+        elif storage.refuses:
+            cause = "that is no folder that you may write to"
+        elif storage.free_bytes is not None and storage.free_bytes < needed:
+            cause = f"only {size(storage.free_bytes)} is free"
+        else:
+            continue
+        message = f"The export, of {size(needed)}, cannot be written to `{place}`: {cause}."
+        raise FtmagicError(message, cure, id="output-unwritable")
 
 
 @contextmanager
 def _staged_for(destination: Path) -> Iterator[Path]:
-    try:
-        with tempfile.TemporaryDirectory(prefix="ftmagic-export-") as local:
-            yield (staged := Path(local, "export"))
+    temporary = Path(tempfile.gettempdir())
+    with (
+        writing("The export", temporary, IN_ANOTHER_TEMPORARY),
+        tempfile.TemporaryDirectory(prefix="ftmagic-export-") as local,
+    ):
+        yield (staged := Path(local, "export"))
+        with writing("The export", destination, _ELSEWHERE):
             _copy(staged, destination)
-    except OSError as error:
-        raise FtmagicError(
-            f"The export cannot be written to `{destination}`: {error.strerror or error}.",
-            f"It is made in `{tempfile.gettempdir()}` first, so both places need room.",
-            id="output-unwritable",
-        ) from None
 
 
 def _is_a_name(text: str) -> bool:
@@ -117,7 +140,8 @@ def _is_a_name(text: str) -> bool:
 
 def _refuse_bad_arguments(format: str, name: str | None) -> None:
     if format not in FORMATS:
-        fix = did_you_mean(str(format), FORMATS) or f"The formats are {code(FORMATS)}."
+        order = f"The format comes before the folder, as in `merged {format}`"
+        fix = did_you_mean(str(format), FORMATS) or f"{order}. The formats are {code(FORMATS)}."
         raise FtmagicError(f"`{format}` is not a format of export.", fix)
     if name is not None and format != "mlflow":
         raise FtmagicError("Only an `mlflow` export is registered.", "Leave `name` out.")
@@ -144,7 +168,7 @@ def _copy(staged: Path, destination: Path) -> None:
         copy_once(staged, destination)
     except OSError as error:
         if not isinstance(error, FileExistsError):  # then the files are someone else's
-            shutil.rmtree(destination, ignore_errors=True)
+            remove_folder(destination)
         raise
 
 

@@ -1,64 +1,66 @@
-"""`%finetune runs`."""
+"""`%finetune runs` and `%finetune stop`: what is done to every run of a name."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ftmagic.records.events import score_of
+from ftmagic.api.run import Run, run_of
+from ftmagic.records.findings import Finding
 from ftmagic.records.wording import code, counted
+from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.index import find_runs, known_outputs, runs_under
 from ftmagic.runs.watch import Watch
+from ftmagic.views.audience import announce
 from ftmagic.views.note import Note
 from ftmagic.views.overlay import Overlay, build_overlay
 from ftmagic.views.panel import Verdict
-from ftmagic.views.table import Table
+from ftmagic.views.runs import runs_table
 
-_HEADINGS = ("Run", "Status", "Model", "Updates", "Loss", "Held-out", "Started")
-_MOST_SHOWN = 50
+Asked = str | os.PathLike[str]
 
 
-def show_runs(asked: Sequence[str | os.PathLike[str]]) -> tuple[Note | Overlay, list[Watch]]:
+def show_runs(asked: Sequence[Asked]) -> tuple[Note | Overlay, list[Watch]]:
     """A list of the runs in an `output`, or in all that are known; or those named, overlaid."""
-    outputs = [Path(each).expanduser().absolute() for each in asked] or known_outputs()
-    if asked and not all(map(_is_an_output, outputs)):
-        named = {watch.folder: watch for each in asked for watch in find_runs(each)}
+    unreadable: list[Finding] = []
+    if not all(map(_is_an_output, asked)):
+        named = {watch.folder: watch for each in asked for watch in find_runs(each, unreadable)}
+        if unreadable:
+            announce(Note(Verdict("warning", "Left out", "Not every run can be read."), unreadable))
         return build_overlay(list(named.values())), []
-    watches = runs_under(outputs)
-    return _listed(watches, outputs), watches
-
-
-def _is_an_output(path: Path) -> bool:
-    is_folder = os.path.isdir(path)  # noqa: PTH112  # of any length
-    return is_folder and not any(path.glob("run.json")) and not any(path.glob("*/run.json"))
-
-
-def _listed(watches: list[Watch], outputs: list[Path]) -> Note:
-    if not watches:
+    outputs = [Path(each).expanduser().absolute() for each in asked] or known_outputs()
+    watches = runs_under(outputs, "*/*", unreadable)
+    if not watches and not unreadable:
         sentence = f"None is in {code(outputs, 'or')}. Give another `output` as an argument."
-        return Note(Verdict("quiet", "No runs", sentence))
-    more = len(watches[_MOST_SHOWN:])
-    table = Table(
-        _HEADINGS, [_row(w) for w in watches[:_MOST_SHOWN]], f"and {more:,} older" * bool(more)
-    )
+        return Note(Verdict("quiet", "No runs", sentence)), []
     places = dict.fromkeys(each.folder.path.parent.parent for each in watches)
     rows = [("" if index else "In", f"`{place}`") for index, place in enumerate(places)]
-    return Note(
-        Verdict("quiet", counted(len(watches), "run"), "The latest first."), (), rows, table
-    )
+    verdict = Verdict("quiet", counted(len(watches), "run"), "The latest first.")
+    return Note(verdict, unreadable, rows, runs_table(watches)), watches
 
 
-def _row(watch: Watch) -> list[str]:
-    state, plan = watch.state, (watch.state.trained or watch.state.facts).plan
-    unit = " (reward)" * (state.score == "reward")
-    done = state.steps[-1].step if state.steps else 0
-    return [
-        watch.folder.label,
-        state.status,
-        state.model,
-        f"{done:,} of {plan.updates:,}" if plan else "",
-        *(
-            f"{score_of(series[-1], state.score):.3f}{unit}" if series else ""
-            for series in (state.steps, state.held_out)
-        ),
-        f"{watch.manifest.created.astimezone():%Y-%m-%d %H:%M}",
-    ]
+def stop_runs(asked: Sequence[Asked]) -> Run:
+    """All are asked before any is waited for."""
+    named = {watch.folder: watch for each in asked for watch in find_runs(each, [])}
+    watches = list(named.values())
+    running = [each for each in watches if each.state.status == "running"]
+    for watch in running:
+        ask_to_stop(watch)
+    stopped = [run_of(watch).stop() for watch in running]
+    if len(watches) > 1:
+        sentence = f"{len(running) or 'None'} of these {len(watches)} runs had been running."
+        verdict = (
+            Verdict("warning", "Stopped", sentence)
+            if running
+            else Verdict("quiet", "Nothing to stop", sentence)
+        )
+        announce(Note(verdict, table=runs_table(watches)))
+    return stopped[0] if stopped else run_of(watches[0])
+
+
+def _is_an_output(asked: Asked) -> bool:
+    """A run's name comes before a folder that only happens to have it, such as an export."""
+    path = Path(asked).expanduser().absolute()
+    if not os.path.isdir(path):  # noqa: PTH112  # of any length
+        return False
+    places = (path, *(output / asked for output in known_outputs()))
+    return not any(any(place.glob(each)) for place in places for each in ("run.json", "*/run.json"))

@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any
 
+from ftmagic import internals
 from ftmagic.api.report import Report
 from ftmagic.api.run import Run, release_held_model
 from ftmagic.diagnosis.explain import diagnose, error_text, headline
@@ -58,7 +59,9 @@ def _explanation(errors: list[Finding]) -> Note:
 
 def _has_token() -> bool | None:
     hub = sys.modules.get("huggingface_hub")
-    return hub.get_token() is not None if hub else "HF_TOKEN" in os.environ or None
+    has_token = hub.get_token() is not None if hub else "HF_TOKEN" in os.environ or None
+    internals.forget_colab_secret()  # so that one which is added on this advice is found
+    return has_token
 
 
 def free(shell: Any) -> Note:

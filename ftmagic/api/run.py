@@ -10,16 +10,21 @@ from ftmagic.api.report import Report
 from ftmagic.api.tracked import Tracked
 from ftmagic.checks.registry import crashes
 from ftmagic.recipe.schema import Recipe, join_keys
+from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState, Status, Step, score_of
+from ftmagic.records.facts import Facts
+from ftmagic.records.findings import Finding
 from ftmagic.records.folder import weights_in
 from ftmagic.records.wording import counted
+from ftmagic.runs.base import point_at_base, recipe_on_its_base
 from ftmagic.runs.follow import ask_to_stop
-from ftmagic.runs.identity import refuse_another_base
-from ftmagic.runs.index import find_run
-from ftmagic.views.audience import view_for_here
+from ftmagic.runs.index import find_runs, likeliest
+from ftmagic.runs.watch import Watch
+from ftmagic.views.audience import announce, view_for_here
 from ftmagic.views.html import progress_html
 from ftmagic.views.progress import Progress, build_progress
+from ftmagic.views.runs import several_runs
 from ftmagic.views.text import progress_text
 
 if TYPE_CHECKING:
@@ -43,6 +48,7 @@ class Run:
 
     def __init__(self, tracked: Tracked) -> None:
         self._tracked = tracked
+        self._verified: object = None
 
     @property
     def name(self) -> str:
@@ -72,10 +78,15 @@ class Run:
         if not state.ended.adapter:
             message = f"The run `{self.name}` has no adapter, because it {state.status}."
             raise FtmagicError(message, "Its `report` says why. Run the cell again.")
-        if not weights_in(self.path / state.ended.adapter):
+        if not weights_in(folder := self.path / state.ended.adapter):
             message = f"The adapter of the run `{self.name}` has been removed from `{self.path}`."
             raise FtmagicError(message, "Put it back, or run the cell again.")
-        return self.path / state.ended.adapter
+        # Reading every byte takes a while, so it is done again only once a file has changed.
+        stamps = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir()]
+        if stamps != self._verified:
+            Checkpoint(folder).refuse_damage()
+            self._verified = stamps
+        return folder
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -174,6 +185,13 @@ class Run:
         return self._tracked.state
 
     @property
+    def _trained(self) -> Facts:
+        facts = self._state.trained
+        if not (facts and facts.plan):
+            raise self._tracked.watch.folder.damaged("the record of how it was trained is lost")
+        return facts
+
+    @property
     def _recipe(self) -> Recipe:
         watch = self._tracked.watch
         return join_keys(watch.manifest.experiment, watch.request.execution)
@@ -192,9 +210,25 @@ class Run:
         return progress_html(self._progress())
 
 
-def open_run(name_or_path: str | os.PathLike[str]) -> Run:
-    """The latest run of that name, or the run in that folder. Opening starts nothing."""
-    watch = find_run(name_or_path)
+def open_run(
+    name_or_path: str | os.PathLike[str], *, model: str | os.PathLike[str] | None = None
+) -> Run:
+    """The run in that folder, or of that name. Opening starts nothing.
+
+    Of several with the name, it takes one that is running or else the latest, and lists them.
+    `model` is the folder to which its base has moved.
+    """
+    unreadable: list[Finding] = []
+    watches = find_runs(name_or_path, unreadable)
+    watch = likeliest(watches)
+    if len(watches) > 1 or unreadable:
+        announce(several_runs(watches, watch, unreadable))
+    if model is not None:
+        point_at_base(watch, os.fspath(model))
+    return run_of(watch)
+
+
+def run_of(watch: Watch) -> Run:
     return Run(Tracked(watch, watch.request.execution["tracking"]))
 
 
@@ -212,11 +246,9 @@ def tuned_model(run: Run) -> "Tuned":
     if (adapter := run.adapter) not in _held:
         from ftmagic.training.inference import load_tuned
 
-        refuse_another_base(run._tracked.watch.manifest)
+        recipe = recipe_on_its_base(run._tracked.watch)
         release_held_model()
-        facts = run._state.trained
-        assert facts
-        _held[adapter] = load_tuned(adapter, run._recipe, facts)
+        _held[adapter] = load_tuned(adapter, recipe, run._trained)
     return _held[adapter]
 
 

@@ -4,6 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from ftmagic.checks.registry import Findings, check, found
+from ftmagic.host.stale import RESTART
 from ftmagic.records.host import Host, Installation
 from ftmagic.records.wording import code, listing
 
@@ -21,7 +22,6 @@ SUPPORTED = {
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 # NF4 itself is off by about a tenth.
 _MOST_PRODUCT_ERROR = 0.2
-_RESTART = "Restart the kernel; on Databricks, with `dbutils.library.restartPython()`."
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -39,7 +39,7 @@ def versions_are_supported(host: Host) -> Findings:
     ]
     if outside:
         message = f"ftmagic is not written for {listing(outside)}, so its findings may be wrong."
-        fix = f"Run `%pip install ftmagic` again, and see what it changes. {_RESTART}"
+        fix = f"Run `%pip install ftmagic` again, and see what it changes. {RESTART}"
         yield found("warning", message, fix)
     else:
         yield found("ok", "The libraries are in versions that go together.")
@@ -52,12 +52,12 @@ def loaded_is_installed(host: Host, installation: Installation | None = None) ->
     if stale := host.stale_imports:
         pairs = (f"{name} {was} (now {host.versions[name]})" for name, was in stale.items())
         message = f"This kernel still runs {listing(pairs)}, mixed with newer files from disk."
-        yield found("warning", message, _RESTART)
+        yield found("warning", message, RESTART)
     for name, error in broken.items():
         fix = f"Install it again, with `%pip install --force-reinstall --no-deps {name}`."
         if "torchvision" in name + error:
             fix = "torch no longer matches torchvision: `%pip uninstall -y torchvision`."
-        yield found("error", f"`import {name}` fails.", f"{fix} {_RESTART}", evidence=error)
+        yield found("error", f"`import {name}` fails.", f"{fix} {RESTART}", evidence=error)
     if not stale and not broken:
         yield found("ok", "The libraries that are loaded are those on disk.")
 
@@ -97,7 +97,7 @@ def driver_suits_torch(host: Host, installation: Installation) -> Findings:
 @check("4bit-product-wrong")
 def product_is_right(installation: Installation) -> Findings:
     """Whether a real 4-bit product, forward and backward, runs and gives the right result."""
-    fix = f"Run `%pip install --upgrade bitsandbytes`, and leave torch as it is. {_RESTART}"
+    fix = f"Run `%pip install --upgrade bitsandbytes`, and leave torch as it is. {RESTART}"
     if failure := installation.product_failure:
         yield found("error", "A 4-bit product fails here.", fix, evidence=failure)
     elif (error := installation.product_error) is None:

@@ -2,6 +2,8 @@
 
 from ftmagic.checks.registry import Findings, check, found
 from ftmagic.planning.decide import USABLE_SHARE
+from ftmagic.planning.reproducibility import split_effects
+from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Data, Model, Observed, Plan, Route
 from ftmagic.records.findings import Level
 from ftmagic.records.host import Host
@@ -58,10 +60,13 @@ def trial_fits(plan: Plan, observed: Observed) -> Findings:
 
 
 @check("memory-replanned", "recipe")
-def setbacks_are_told(plan: Plan) -> Findings:
+def setbacks_are_told(recipe: Recipe, model: Model, plan: Plan) -> Findings:
     """Whether the plan had to be made leaner."""
+    outcome = "What is learnt is the same."
+    if effects := split_effects(recipe, model):
+        outcome = f"The result will differ a little from the first plan's: {listing(effects)}."
     for cause in plan.setbacks:
-        yield found("fixed", f"{cause}, so a leaner plan took over. What is learnt is the same.")
+        yield found("fixed", f"{cause}, so a leaner plan took over. {outcome}")
 
 
 def _held(plan: Plan) -> int:

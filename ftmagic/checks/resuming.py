@@ -23,7 +23,14 @@ def run_is_the_same(
     """Whether the checkpoint belongs to the same data and settings."""
     if not (resume and resume.step and plan and data):
         return
-    if resume.trained_tokens != data.trained_tokens:
+    if resume.precision is None:
+        yield found(
+            "warning",
+            f"The record of how this run began is lost. It goes on from update {resume.step:,}, "
+            "but whether the base's commit and the precision are still the same is not known.",
+            "To restore the record, copy the run's `attempts` folder again. `--fresh` starts anew.",
+        )
+    elif resume.trained_tokens != data.trained_tokens:
         yield found(
             "error",
             f"The rows now give {data.trained_tokens:,} trained tokens, and gave "

@@ -15,7 +15,19 @@ def rewards_differ(sampled: Sampled | None = None) -> Findings:
         return
     groups = f"{counted(sampled.groups, 'group')} of {sampled.group_size}"
     flat = [each for each in sampled.rewards if not each.spread]
-    if sampled.tied_groups == sampled.groups:
+    all_tie = sampled.tied_groups == sampled.groups
+    if blind := next((each for each in flat if each.looks_for), None):
+        token, completions = blind.looks_for, sampled.groups * sampled.group_size
+        assert token
+        yield found(
+            "error" if all_tie else "warning",
+            f"`{blind.name}` looks for `{token.text}`, which {token.completions} of {completions} "
+            "completions held. It never sees it, because TRL takes special tokens out of "
+            "`completions`, and so it gives all the same reward.",
+            f"Add `completion_ids` to its arguments, and look for {token.id} in each of those.",
+            key="rewards",
+        )
+    elif all_tie:
         means = listing(f"`{each.name}` gave {each.mean:.3g}" for each in sampled.rewards)
         yield found(
             "error",

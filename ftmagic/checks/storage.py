@@ -1,5 +1,7 @@
 """Whether what is saved can be written, and will still be there."""
 
+from pathlib import PurePath
+
 from ftmagic.checks.registry import Findings, check, found
 from ftmagic.records.facts import Model, Plan
 from ftmagic.records.host import Host, Installation, Storage
@@ -9,7 +11,7 @@ from ftmagic.records.wording import counted, size
 _DURABLE = {
     "databricks": "a Volume, `/Volumes/CATALOG/SCHEMA/VOLUME`",
     "colab": "a folder in `/content/drive/MyDrive`, after mounting Drive",
-    "kaggle": "a folder in `/kaggle/working`",
+    "kaggle": "a folder in `/kaggle/working`, with *Persistence* switched on for files",
 }
 # The weights of a model of 7B in 16 bits.
 _ROOM_FOR_A_MODEL = 14 * 2**30
@@ -23,10 +25,18 @@ def output_outlives_the_host(host: Host, storage: Storage) -> Findings:
     if storage.lasting:
         yield found("ok", f"`{storage.path}` outlives this session.")
         return
-    durable = _DURABLE[host.runtime.name]
+    durable, path = _DURABLE[host.runtime.name], PurePath(storage.path)
+    fate = "is on this machine's own disk, and goes when the machine does"
+    if host.runtime.name == "kaggle" and path.is_relative_to("/kaggle/working"):
+        if host.runtime.job:
+            yield found("ok", f"`{storage.path}` is kept as this version's output.")
+            return
+        fate = "is wiped when the session ends, unless the notebook's *Persistence* keeps files"
+    elif path.is_relative_to("/content/drive"):
+        fate += ": Drive is not mounted there, and will not mount until that folder is removed"
     yield found(
         "warning",
-        f"`{storage.path}` is on this machine's own disk, and goes when the machine does.",
+        f"`{storage.path}` {fate}.",
         f"Set `output` to {durable}.",
         in_code=f"When training ends, copy what you need to {durable}.",
         key="output",
@@ -34,12 +44,21 @@ def output_outlives_the_host(host: Host, storage: Storage) -> Findings:
 
 
 @check("output-unwritable", "recipe")
-def run_has_room(storage: Storage, model: Model) -> Findings:
+def run_has_room(storage: Storage, model: Model, plan: Plan | None = None) -> Findings:
     """Whether the output can be written as it will be, and has room."""
     needed = model.trained_parameters * 4 * _ADAPTERS_PER_RUN
+    largest = max(
+        model.trained_parameters * 4, plan.memory.by_component.get("optimizer", 0) if plan else 0
+    )
     fix = "Set `output` to a folder that has space and that you may write to."
     if storage.refuses:
         yield found("error", f"`{storage.path}` cannot be written to.", fix, key="output")
+    elif storage.largest_file and largest > storage.largest_file:
+        message = (
+            f"A checkpoint has a file of {size(largest)}, and `{storage.path}` takes at most "
+            f"{storage.largest_file // 10**6} MB a file."
+        )
+        yield found("error", message, f"Set `output` to {_DURABLE['databricks']}.", key="output")
     elif storage.free_bytes is not None and storage.free_bytes < needed:
         free = size(storage.free_bytes)
         message = f"The run can need {size(needed)}, and `{storage.path}` has {free} free."

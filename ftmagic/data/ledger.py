@@ -65,7 +65,7 @@ class Ledger:
         self.row_numbers.append(len(self.full_lengths) - 1)
         self.lengths.append(sum(len(side.ids) for side in example.sides))
         self.trained.append(sum(side.trained for side in example.sides))
-        self.digests.append(_digest(row))
+        self.digests.append(row_digest(row))
         self.from_eval.append("eval" in row)
         self.token_ids.update(*(side.ids for side in example.sides))
         self.longest_answer = max(self.longest_answer, example.longest_answer)
@@ -109,7 +109,7 @@ class Ledger:
         ]
 
 
-def _digest(row: Row) -> int:
+def row_digest(row: Row) -> int:
     answers = [row[side] for side in ("chosen", "rejected") if side in row]
     content = json.dumps([*map(row.get, ("text", "messages", "tools")), *answers]).encode()
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())

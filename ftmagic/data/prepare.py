@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ftmagic.data.chat import ChatFormat, study_template, template_source
+from ftmagic.data.earlier import seen_before
 from ftmagic.data.held_out import choose_held_out
 from ftmagic.data.ledger import Indices, Ledger
 from ftmagic.data.preview import histogram
@@ -78,6 +79,13 @@ def prepare(
         is_held_out, reason = choose_held_out(digests, recipe.eval_data, recipe.seed)
     train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
     ledger.count_repeats(all_rows(folder), train, held_out)
+    faults, earlier = (
+        ledger.tallies(),
+        folder.earlier_runs() if folder.earlier_rows.exists() else [],
+    )
+    if earlier and (seen := seen_before(folder, {ledger.row_numbers[index] for index in held_out})):
+        faults["seen_before"] = seen
+    are_known = bool(earlier) and all(each.rows_are_known for each in earlier)
     lengths = np.frombuffer(ledger.lengths, np.int32)
     full_lengths = np.frombuffer(ledger.full_lengths, np.int32)
     full_lengths = full_lengths[full_lengths > 0] if full_lengths.any() else full_lengths
@@ -89,6 +97,7 @@ def prepare(
         eval_rows=len(held_out),
         eval_reason=reason,
         held_out_numbers=[ledger.row_numbers[index] for index in held_out[:_HELD_OUT_NOTED]],
+        earlier_rows_unknown=folder.starting_adapter.exists() and not are_known,
         tokens=int(lengths[train].sum(dtype=np.int64)),
         trained_tokens=int(np.frombuffer(ledger.trained, np.int32)[train].sum(dtype=np.int64)),
         longest=longest,
@@ -101,7 +110,7 @@ def prepare(
         special_tokens={i: text for i, text in ledger.controls.items() if i in ledger.token_ids},
         template=chat.template,
         rows_dropped=len(ledger.full_lengths) - len(lengths),
-        faults=ledger.tallies(),
+        faults=faults,
         histogram=histogram(full_lengths),
         previews=ledger.previews(),
     )

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from ftmagic.data.shapes import Row
-from ftmagic.data.snapshot import all_rows
-from ftmagic.records.facts import Data
+from ftmagic.data.snapshot import all_rows, refuse_missing_rows
+from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
 
 
@@ -24,8 +24,11 @@ class Question:
         return self.prompt if isinstance(self.prompt, str) else str(self.prompt[-1]["content"])
 
 
-def questions_of_run(folder: RunFolder, data: Data, limit: int) -> tuple[list[Question], bool]:
+def questions_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[Question], bool]:
     """The held-out rows, else a spread of training rows; and whether they are held out."""
+    data = facts.data
+    assert data
+    refuse_missing_rows(folder, facts.sources)
     spread = range(0, data.rows, max(data.rows // limit, 1))
     wanted = set((data.held_out_numbers or spread)[:limit])
     rows = islice(enumerate(all_rows(folder)), max(wanted) + 1)

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from ftmagic.data.layout import columns_line
@@ -12,8 +13,9 @@ from ftmagic.data.shapes import Row
 from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG
 from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.schema import Recipe
-from ftmagic.records.errors import DataError
+from ftmagic.records.errors import DataError, FtmagicError
 from ftmagic.records.facts import SourceSummary
+from ftmagic.records.files import digest_of
 from ftmagic.records.folder import RunFolder
 
 _PROGRESS_EVERY = 2000
@@ -47,8 +49,37 @@ def write_snapshot(
 
 
 def read_snapshot(path: Path) -> Iterator[Row]:
-    with path.open("rb") as file:
-        yield from map(json.loads, file)
+    try:
+        with path.open("rb") as file:
+            yield from map(json.loads, file)
+    except (FileNotFoundError, ValueError):
+        raise _damaged(path) from None
+
+
+def refuse_missing_rows(folder: RunFolder, sources: list[SourceSummary]) -> None:
+    """A copy that ends between two lines would read as fewer rows."""
+    for held_out in {source.held_out for source in sources}:
+        path, lines = folder.rows("eval" if held_out else "train"), 0
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            lines = sum(line.endswith(b"\n") for line in file)
+        if lines != sum(source.rows for source in sources if source.held_out == held_out):
+            raise _damaged(path)
+
+
+def holds_the_same_rows(kept: Path, fresh: Path) -> bool:
+    """Wherever they came from."""
+    with suppress(OSError, FtmagicError):
+        if digest_of(kept) == digest_of(fresh):
+            return True
+        nothing: Row = {}
+        pairs = zip_longest(read_snapshot(kept), read_snapshot(fresh), fillvalue=nothing)
+        return all(first | {"at": ""} == second | {"at": ""} for first, second in pairs)
+    return False
+
+
+def _damaged(path: Path) -> FtmagicError:
+    message = f"The run's copy of its rows, `{path}`, is missing or damaged."
+    return FtmagicError(message, "Run its cell again, which restores it.", id="run-unreadable")
 
 
 def all_rows(folder: RunFolder) -> Iterator[Row]:

@@ -257,10 +257,22 @@ KNOWN = [
         "output-unwritable",
         r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing|"
         r"inline_container\S* \. unexpected pos",
-        "A disk is full.",
+        "A file could not be written to its end: a disk is full, or limits the size of a file.",
         "A trainer keeps every checkpoint by default: pass `save_total_limit=1`. Or free some "
         "space, or move `output_dir` or `HF_HOME`.",
         in_recipe="Free some space, and run the cell again: it goes on from the last checkpoint.",
+    ),
+    Known(
+        "output-unwritable",
+        r"File too large|SIGXFSZ",
+        "A file is larger than this process or this disk allows.",
+        "Raise the limit (`ulimit -f`), or save to another disk. `/Workspace` takes 500 MB a file.",
+    ),
+    Known(
+        "output-unwritable",
+        r"\[Errno (?:1|13|30)\]|\(os error (?:1|13|30)\)",
+        "The system refuses access to a file, or its disk is read-only.",
+        "Check your rights to the file that the error names, or use another folder.",
     ),
     Known(
         "output-unwritable",

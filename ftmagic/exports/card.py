@@ -6,10 +6,10 @@ import yaml
 
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.methods import METHODS
-from ftmagic.recipe.schema import Recipe, as_yaml
-from ftmagic.records.events import RunState
-from ftmagic.records.folder import Manifest
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.history import History
 from ftmagic.records.wording import counted
+from ftmagic.runs.stages import stage_recipes
 
 _STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": "unquantized"}
 _LOADING = {
@@ -23,8 +23,8 @@ _LOADING = {
 }
 
 
-def model_card(format: str, recipe: Recipe, state: RunState, manifest: Manifest) -> str:
-    facts = state.trained
+def model_card(format: str, recipe: Recipe, run: History) -> str:
+    state, manifest, facts = run.state, run.manifest, run.state.trained
     assert facts and facts.model and facts.plan and facts.data  # noqa: PT018
     header = {"library_name": "peft" if format == "adapter" else "transformers"}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
@@ -55,10 +55,18 @@ def model_card(format: str, recipe: Recipe, state: RunState, manifest: Manifest)
         f"Give the template these options:\n\n{_block(json.dumps(options))}"
         if (options := facts.data.template.options)
         else "",
-        f"## Recipe\n\n{_block(as_yaml(recipe))}",
+        "## Recipe",
+        *_recipe_blocks(stage_recipes(run)),
         f"## Versions\n\nPython {facts.host.python}, {versions}.",
     ]
     return "\n\n".join(filter(None, lines)) + "\n"
+
+
+def _recipe_blocks(stages: list[tuple[str, str]]) -> list[str]:
+    if len(stages) == 1:
+        return [_block(stages[0][1])]
+    cells = [_block(f"%%finetune {name}\n{text}") for name, text in stages]
+    return [f"It was trained in {len(stages)} stages, each a cell of its own.", *cells]
 
 
 def _block(text: str) -> str:

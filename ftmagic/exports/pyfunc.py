@@ -12,7 +12,9 @@ from ftmagic.data.chat import opening_ids
 from ftmagic.host.environ import restored_environment
 from ftmagic.training.inference import BATCH_PROMPTS, Tuned
 
-_REQUIREMENTS = ("torch", "transformers", "jinja2", "pandas", "psutil")
+_PINNED = ("torch", "transformers")
+# MLflow adds itself at its own version, and limits these. The host's may lie outside its limits.
+_UNPINNED = ("jinja2", "pandas", "psutil")
 
 
 def serving_settings(tuned: Tuned, dtype: str, trust_remote_code: bool) -> dict[str, Any]:
@@ -57,7 +59,10 @@ def save_pyfunc(merged: Path, settings: dict[str, Any], folder: Path) -> None:
         model_config=settings,
         signature=ModelSignature(text, text, length),
         # Without a build's tag, such as `+cpu`, which no index has.
-        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS],
+        pip_requirements=[
+            *(f"{name}=={version(name).partition('+')[0]}" for name in _PINNED),
+            *_UNPINNED,
+        ],
     )
 
 

@@ -14,6 +14,7 @@ from ftmagic.checks.precision import OVERFLOWING_FAMILIES
 from ftmagic.data.questions import Question
 from ftmagic.exports.card import model_card
 from ftmagic.exports.merging import merged_copy
+from ftmagic.exports.published import keep_published_files
 from ftmagic.exports.pyfunc import load_pyfunc, save_pyfunc, serving_settings
 from ftmagic.host.survey import host_memory
 from ftmagic.internals import without_progress_bars
@@ -21,17 +22,18 @@ from ftmagic.planning.precision import can_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import RunState
 from ftmagic.records.facts import Facts, Precision
 from ftmagic.records.files import copy_once
-from ftmagic.records.folder import Manifest
+from ftmagic.records.history import HISTORY_FILE, History
 from ftmagic.records.wording import size
+from ftmagic.training import hub
 from ftmagic.training.device import DTYPES, find_device
 from ftmagic.training.inference import Tuned, load_tuned, return_freed_memory
+from ftmagic.training.portable import edited
 from ftmagic.training.saving import greedy_config
 
 # What a checkpoint holds beside its adapter.
-_TRAINER_STATE = ("*.pt", "*.pth", "trainer_state.json", "whole.json")
+_TRAINER_STATE = ("*.pt", "*.pth", "trainer_state.json", "whole.json", HISTORY_FILE)
 _NEW_TOKENS = 32
 
 
@@ -39,14 +41,13 @@ _NEW_TOKENS = 32
 class Subject:
     adapter: Path
     recipe: Recipe
-    state: RunState
-    manifest: Manifest
+    run: History
     questions: list[Question]
 
     @property
     def facts(self) -> Facts:
-        assert self.state.trained
-        return self.state.trained
+        assert self.run.state.trained
+        return self.run.state.trained
 
 
 @dataclass(frozen=True)
@@ -77,19 +78,17 @@ def write_export(
         effect = _distance(expected.logits, _logits(base, subject.questions))
     release()  # merging takes the model apart, and two of them may not fit
     with without_progress_bars():
-        if format == "adapter":
-            copy_once(subject.adapter, folder)
-            for path in (path for pattern in _TRAINER_STATE for path in folder.glob(pattern)):
-                path.unlink()
-        else:
-            _write_merged(
-                tuned, subject, folder if format == "merged" else folder.with_name("model")
-            )
+        saved = folder.with_name("model") if format == "mlflow" else folder
+        (_write_adapter if format == "adapter" else _write_merged)(tuned, subject, saved)
+        recipe, model = subject.recipe, subject.facts.model
+        assert model
+        files = hub.describe_again(recipe.model, model.commit, recipe.hub_endpoint).folder
+        keep_published_files(files, saved, tuned.tokenizer, trusted=recipe.trust_remote_code)
         tuned.model = None
         return_freed_memory()
         actual = _LOAD_AND_TRY[format](tuned, subject, folder)
     return_freed_memory()
-    card = model_card(format, subject.recipe, subject.state, subject.manifest)
+    card = model_card(format, subject.recipe, subject.run)
     (folder / "README.md").write_text(card, encoding="utf-8")
     same = sum(map(str.__eq__, expected.answers, actual.answers))
     return len(subject.questions), same, _distance(expected.logits, actual.logits), effect
@@ -115,6 +114,16 @@ def _refuse_without_memory(facts: Facts) -> None:
             "Export the `adapter`, or open the run on a larger machine with `ftmagic.open_run`.",
             id="merge-does-not-fit",
         )
+
+
+def _write_adapter(tuned: Tuned, subject: Subject, folder: Path) -> None:
+    assert subject.facts.model
+    copy_once(subject.adapter, folder)
+    for path in (path for pattern in _TRAINER_STATE for path in folder.glob(pattern)):
+        path.unlink()
+    with edited(folder / "adapter_config.json") as config:
+        config["base_model_name_or_path"] = subject.recipe.model
+        config["revision"] = subject.facts.model.commit
 
 
 def _write_merged(tuned: Tuned, subject: Subject, folder: Path) -> None:

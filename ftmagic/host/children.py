@@ -2,8 +2,10 @@
 
 import os
 import sys
+import threading
 from pathlib import Path
 
+from ftmagic import internals
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.variables import single_process, without_launcher
 
@@ -20,6 +22,8 @@ def child_environment(hub_endpoint: str | None, *, all_gpus: bool = False) -> di
         # Colab hands its secrets to the kernel alone.
         from huggingface_hub import get_token
 
+        if threading.current_thread() is threading.main_thread():  # where Colab can be asked
+            internals.forget_colab_secret()
         if token := get_token():
             environ["HF_TOKEN"] = token
     return environ

@@ -6,8 +6,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from filelock import FileLock
+
+from ftmagic.host.downloads import remove_stranded
 from ftmagic.host.secrets import scrubbed
-from ftmagic.records.files import write_once
+from ftmagic.records.files import copy_once, copy_over, write_once
 
 _PREFIX = "ftmagic-worker-"
 _LOG_BYTES_KEPT = 2**20
@@ -30,8 +33,32 @@ def rank_scratch(scratch: Path, rank: int) -> Path:
     return scratch / f"{_PREFIX}{rank}"
 
 
+def trainer_output_in(scratch: Path) -> Path:
+    return scratch / "trainer"
+
+
+def note_download(scratch: Path, repository: Path) -> None:
+    (scratch / "downloading").write_bytes(os.fsencode(repository))
+
+
+def unsent_beside(scratch: Path) -> Path:
+    """Stands in for the run folder once the worker has lost access to that."""
+    return scratch.with_name(f"{scratch.name}-unsent")
+
+
+def deliver_unsent(scratch: Path, run: Path) -> None:
+    if not scratch.name.startswith(_PREFIX) or not (unsent := unsent_beside(scratch)).exists():
+        return
+    with suppress(OSError), FileLock(unsent.with_suffix(".lock")):
+        copy_over(unsent, run)
+        shutil.rmtree(unsent)
+
+
 def put_away(scratch: Path, kept_log: Path) -> str:
-    """Keep the end of the log, which is returned, and remove the rest. Anyone may be first."""
+    """Keep the end of the log, which is returned, and the trainer's own logs beside it.
+
+    The rest is removed. Anyone may be first.
+    """
     if not scratch.name.startswith(_PREFIX):  # the name comes from a file in the run folder
         return ""
     text = ""
@@ -39,5 +66,11 @@ def put_away(scratch: Path, kept_log: Path) -> str:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES_KEPT))
         text = scrubbed(log.read().decode(errors="replace"))
         write_once(kept_log, text.encode())
+    with suppress(OSError):
+        for checkpoint in trainer_output_in(scratch).glob("*checkpoint-*"):
+            shutil.rmtree(checkpoint)
+        copy_once(trainer_output_in(scratch), kept_log.with_name("trainer"))
+    with suppress(OSError):
+        remove_stranded(Path(os.fsdecode((scratch / "downloading").read_bytes())))
     shutil.rmtree(scratch, ignore_errors=True)
     return text

@@ -4,7 +4,6 @@ import os
 import platform
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -14,6 +13,7 @@ from ftmagic.host.holders import pinned_by_history
 from ftmagic.host.leftovers import process_group_size, real_launcher
 from ftmagic.host.runtime import current_shell, detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
+from ftmagic.host.stale import KERNEL_LIBRARIES, installed_version, stale_imports
 from ftmagic.host.variables import folklore_variables, launcher_variables, visible_gpus
 from ftmagic.records.host import Host
 
@@ -26,8 +26,10 @@ _NEIGHBOURS = ("torchao", "torchvision", "deepspeed", "vllm")
 
 
 def survey_host() -> Host:
-    versions = {name: _version(name) for name in _LIBRARIES}
-    versions |= {name: version for name in _NEIGHBOURS if (version := _version(name))}
+    versions = {name: installed_version(name) for name in _LIBRARIES}
+    versions |= {name: version for name in _NEIGHBOURS if (version := installed_version(name))}
+    stale = stale_imports([*versions, *KERNEL_LIBRARIES])
+    versions |= {name: installed_version(name) for name in stale}
     gpus, gpu_bytes, driver = _gpus()
     hub = sys.modules.get("huggingface_hub.constants")
     return Host(
@@ -40,7 +42,7 @@ def survey_host() -> Host:
         gpu_bytes=gpu_bytes,
         driver=driver,
         versions=versions,
-        stale_imports=_stale_imports(versions),
+        stale_imports=stale,
         launcher=real_launcher(),
         launcher_variables={
             name: scrubbed(value) for name, value in launcher_variables(os.environ).items()
@@ -64,27 +66,6 @@ def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
     except (OSError, ValueError):  # no cgroup v2, or a limit of "max"
         return memory.total, memory.available
     return min(memory.total, limit), min(memory.available, limit - int(counters["anon"]))
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def _stale_imports(on_disk: dict[str, str | None]) -> dict[str, str]:
-    def release(version: str) -> str:
-        return version.partition("+")[0]  # a build's tag is not always in its metadata
-
-    # Through `vars`, which no lazy module answers by reading the disk.
-    modules = {name: vars(sys.modules[name]) for name in on_disk if name in sys.modules}
-    loaded = {name: str(names.get("__version__", "")) for name, names in modules.items()}
-    return {
-        name: version
-        for name, version in loaded.items()
-        if version and release(version) != release(on_disk[name] or version)
-    }
 
 
 def _cuda_bytes() -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import errors, try_to_load_from_cache
 
 from ftmagic import internals
-from ftmagic.planning.memory import step_bytes
+from ftmagic.planning.memory import ADAMW_BYTES, optimizer_bytes, step_bytes
 from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Quantization, Reference
 from ftmagic.records.trainer import Adapters, OwnTrainer
 from ftmagic.training.architecture import input_embeddings, last_names, linear_layers, summarize
@@ -74,6 +74,8 @@ def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch
     step = step_bytes(model, precision, tokens, recomputed, all_logits=not is_sliced)
     trained = sum(p.nbytes for p in trainer.model.parameters() if p.requires_grad)
     held = {"weights": sum(frozen.values()), "trained": trained}
+    known = None if trainer.optimizer else optimizer_bytes(args.optim.value, own.adapters.rank)
+    state_bytes = ADAMW_BYTES if known is None else known
     return Plan(
         method=own.method,
         reference=_reference(trainer, own),
@@ -90,7 +92,7 @@ def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch
         micro_batch_rows=args.per_device_train_batch_size,
         memory=Memory(
             by_component=held
-            | {"gradients": trained, "optimizer": 2 * trained}
+            | {"gradients": trained, "optimizer": round(trained / 4 * state_bytes)}
             | (step if writes_text(trainer.model) else step | {"logits": 0}),
             limit_bytes=min(device.total_bytes, device.free_bytes + sum(held.values())),
         ),

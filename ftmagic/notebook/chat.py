@@ -44,16 +44,24 @@ def chat(run: Run, message: str) -> Any:
         conversation.say(message)
         return conversation.note()
     conversation.clear()
-    return chat_box(conversation) if has_front_end() else conversation.note()
+    if not has_front_end():
+        return conversation.note()
+    return chat_box(conversation).display(conversation.note().bundle)
 
 
 def chat_box(conversation: Chat) -> Any:
     import ipywidgets as widgets
 
+    from ftmagic.views.widgets import Stage
+
     transcript = widgets.HTML(conversation.note()._repr_html_())
     text = widgets.Textarea(placeholder="Your message", rows=2, layout={"flex": "1 1 auto"})
     send = widgets.Button(description="Send", button_style="primary")
     clear = widgets.Button(description="New chat")
+
+    def redraw(trouble: str = "") -> None:
+        transcript.value = conversation.note(trouble)._repr_html_()
+        stage.keep(conversation.note().bundle)
 
     def on_send(button: Any) -> None:
         if not text.value.strip():
@@ -66,13 +74,14 @@ def chat_box(conversation: Chat) -> Any:
             trouble = str(error)
         finally:
             send.disabled, send.description = False, "Send"
-        transcript.value = conversation.note(trouble)._repr_html_()
+        redraw(trouble)
 
     def on_clear(button: Any) -> None:
         conversation.clear()
-        transcript.value = conversation.note()._repr_html_()
+        redraw()
 
     send.on_click(on_send)
     clear.on_click(on_clear)
     controls = widgets.HBox([text, send, clear], layout={"max_width": "1040px"})
-    return widgets.VBox([transcript, controls])
+    stage = Stage(transcript, controls)
+    return stage

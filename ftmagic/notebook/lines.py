@@ -22,7 +22,7 @@ _USAGES = {
     "runs": "[OUTPUT | RUN...]",
     "attach": "NAME [--background]",
     "stop": "NAME",
-    "export": "NAME [adapter|merged|mlflow|script] [TO] [--name REGISTERED]",
+    "export": "NAME [adapter|merged|mlflow|script] [TO] [--name REGISTERED] [--model FOLDER]",
 }
 
 
@@ -99,4 +99,5 @@ def command_parser(command: str) -> _Parser:
             parser.add_argument("format", nargs="?", default="merged")
             parser.add_argument("to", nargs="?")
             parser.add_argument("--name")
+            parser.add_argument("--model")
     return parser

@@ -5,12 +5,14 @@ import inspect
 import keyword
 import operator
 import re
+import shlex
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from ftmagic.notebook.lines import COMMANDS, command_parser, read_cell_line
+from ftmagic.notebook.slips import is_python
 
 
 @magics_class
@@ -73,9 +75,9 @@ class FinetuneMagics(Magics):
                               script or notebook that uses TRL or Unsloth
         runs [OUTPUT|RUN...]  list the runs, or overlay those named and show how they differ
         attach NAME           show a run as it goes and bind it; --background returns at once
-        stop NAME             save a checkpoint and stop
+        stop NAME             save a checkpoint and stop, for every run of that name
         chat NAME ["TEXT"]    talk to a run's model
-        export NAME [FORMAT] [TO] [--name REGISTERED]
+        export NAME [FORMAT] [TO] [--name REGISTERED] [--model FOLDER]
                               write it as adapter, merged (the default), mlflow or script
         env                   the runtime, and what it has set that matters to training
         doctor [TRAINER]      check the Trainer in that variable, or without one the host
@@ -87,7 +89,10 @@ class FinetuneMagics(Magics):
         if command in ("-h", "--help"):
             return self._print_help()
         if command not in COMMANDS:
-            raise UsageError(f"`{command}` is no command.\n{inspect.getdoc(self.finetune_line)}")
+            raise UsageError(
+                f"`{command}` is no command. To train, begin a cell with `%%finetune`, with two "
+                f"percent signs.\n{inspect.getdoc(self.finetune_line)}"
+            )
         if command in ("explain", "chat"):  # their text is not arguments, and need not pair quotes
             return getattr(self, f"_{command}")(rest)
         arguments = command_parser(command).read(rest)
@@ -96,9 +101,16 @@ class FinetuneMagics(Magics):
     def _run_recipe(self, cell: str, name: str, arguments: argparse.Namespace) -> None:
         from ftmagic.recipe.derived import eval_sources
         from ftmagic.recipe.schema import Recipe
+        from ftmagic.records.errors import RecipeError
 
         variables = self.shell.user_ns
-        recipe = Recipe.from_yaml(f"\n{cell}\n", variables)  # line 1 is the magic's own
+        try:
+            recipe = Recipe.from_yaml(f"\n{cell}\n", variables)  # line 1 is the magic's own
+        except RecipeError:
+            if not is_python(cell):
+                raise
+            cure = "To run your own training code under the checks, write `%%finetune --python`."
+            raise RecipeError("This cell holds Python, and not a recipe.", cure) from None
         if any(source.label == f"${name}" for source in (*recipe.data, *eval_sources(recipe))):
             raise UsageError(f"The run would replace your data in `{name}`. Give it another name.")
 
@@ -185,12 +197,9 @@ class FinetuneMagics(Magics):
 
     def _runs(self, arguments: argparse.Namespace) -> Any:
         from ftmagic.api.listing import show_runs
-        from ftmagic.api.run import Run
         from ftmagic.views.audience import is_watched
 
-        held = [self.shell.user_ns.get(name.removeprefix("$")) for name in arguments.runs]
-        named = zip(held, arguments.runs, strict=True)
-        shown, listed = show_runs([run if isinstance(run, Run) else name for run, name in named])
+        shown, listed = show_runs([each for name in arguments.runs for each in self._all(name)])
         if len(listed) < 2 or not is_watched():
             return shown
         from IPython.display import display
@@ -211,27 +220,62 @@ class FinetuneMagics(Magics):
         follow_run(run, keeps_panel=True, background=arguments.background)
 
     def _stop(self, arguments: argparse.Namespace) -> Any:
-        return self._named(arguments.run).stop()
+        from ftmagic.api.listing import stop_runs
+
+        return stop_runs(self._all(arguments.run))
 
     def _chat(self, text: str) -> Any:
         from ftmagic.notebook.chat import chat
 
-        name, _, message = text.strip().partition(" ")
+        is_nameless = text.strip().startswith(("'", '"'))
+        name, _, message = ("", "", text) if is_nameless else text.strip().partition(" ")
         # IPython takes a line that ends in `?` for a call for help, so a question needs quotes.
         quoted = re.fullmatch(r"([\"'])(.*)\1", message.strip(), re.DOTALL)
-        return chat(self._named(name or "run"), quoted[2] if quoted else message.strip())
+        return chat(self._named(name or self._only_run()), quoted[2] if quoted else message.strip())
 
     def _export(self, arguments: argparse.Namespace) -> Any:
-        return self._named(arguments.run).export(
-            arguments.format, arguments.to, name=arguments.name
-        )
+        from ftmagic.api.exporting import FORMATS
+        from ftmagic.records.wording import code, did_you_mean
 
-    def _named(self, name: str) -> Any:
-        """The run in that variable, or else the latest of that name, or in that folder."""
-        from ftmagic.api.run import Run, open_run
+        if (format := arguments.format) not in FORMATS and not arguments.to:
+            line = f"%finetune export {arguments.run} merged {shlex.quote(format)}"
+            cure = did_you_mean(format, FORMATS) or f"For a folder, write `{line}`."
+            raise UsageError(f"`{format}` is not one of the formats, {code(FORMATS)}. {cure}")
+        run = self._named(arguments.run, arguments.model)
+        return run.export(format, arguments.to, name=arguments.name)
+
+    def _held(self, name: str) -> Any:
+        from ftmagic.api.run import Run
 
         held = self.shell.user_ns.get(name.removeprefix("$"))
-        return held if isinstance(held, Run) else open_run(name)
+        return held if isinstance(held, Run) else None
+
+    def _named(self, name: str, model: str | None = None) -> Any:
+        """The run in that variable, or else one of that name, or in that folder."""
+        from ftmagic.api.run import open_run
+
+        held = self._held(name)
+        return held if held and not model else open_run(held or name, model=model)
+
+    def _all(self, name: str) -> list[Any]:
+        """A run's name means all of its runs, and `$name` the one in that variable."""
+        from ftmagic.runs.index import known_outputs
+
+        if not (held := self._held(name)):
+            return [name]
+        if held.name != name:
+            return [held]
+        places = (held.path.parent, *(output / name for output in known_outputs()))
+        return [place for place in places if any(place.glob("*/run.json"))] or [held]
+
+    def _only_run(self) -> str:
+        from ftmagic.notebook.names import holding
+        from ftmagic.records.wording import code
+
+        names = holding("Run", self.shell.user_ns)
+        if len(names) > 1 and "run" not in names:
+            raise UsageError(f'Name the run, {code(names, "or")}: `%finetune chat NAME "MESSAGE"`.')
+        return names[0] if len(names) == 1 else "run"
 
     def _print_help(self) -> None:
         print(*map(inspect.getdoc, (self.finetune_cell, self.finetune_line)), sep="\n\n")

@@ -2,13 +2,14 @@
 
 import shlex
 from collections.abc import Sequence
+from html import escape
 
 import ipywidgets as widgets
 
 from ftmagic.runs.watch import Watch
 from ftmagic.views.html import snippet
 from ftmagic.views.live import NOTHING, Bundle
-from ftmagic.views.overlay import build_overlay
+from ftmagic.views.overlay import build_overlay, labels_of
 from ftmagic.views.widgets import Stage
 
 _MOST_OFFERED, _TICKED_AT_FIRST = 12, 2
@@ -16,11 +17,12 @@ _MOST_OFFERED, _TICKED_AT_FIRST = 12, 2
 
 class RunPicker:
     def __init__(self, watches: Sequence[Watch]) -> None:
+        offered = watches[:_MOST_OFFERED]
         self._boxes = {
             widgets.Checkbox(
-                index < _TICKED_AT_FIRST, description=watch.folder.label, indent=False
+                index < _TICKED_AT_FIRST, description=escape(label), indent=False
             ): watch
-            for index, watch in enumerate(watches[:_MOST_OFFERED])
+            for index, (watch, label) in enumerate(zip(offered, labels_of(offered), strict=True))
         }
         self._overlay, self._line = widgets.HTML(), widgets.HTML()
         choices = widgets.HBox(list(self._boxes)).add_class("ftm-choices")

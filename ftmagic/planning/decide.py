@@ -7,6 +7,7 @@ from dataclasses import replace
 from ftmagic.planning.extras import held_beside, reference_of, sampling_bytes
 from ftmagic.planning.fit import Fit, computed_share, fastest_fit, updates_of
 from ftmagic.planning.footprint import Footprint
+from ftmagic.planning.memory import ADAMW_BYTES, optimizer_bytes
 from ftmagic.planning.precision import best_precision
 from ftmagic.planning.remedies import what_would_fit
 from ftmagic.planning.techniques import obstacles, with_dependents
@@ -63,11 +64,14 @@ def decide(
     processes = 1 if recipe.devices == "all" else recipe.devices
     reference = reference_of(recipe, continues=continues)
     per_completion = sampling_bytes(recipe, model, data, precision)
+    lora = lora_of(recipe)
+    state_bytes = optimizer_bytes(str(option(recipe, "optim") or "adamw"), lora.r if lora else None)
     footprint = Footprint(
         *(model, device.kind, precision, quantization, techniques, smooths, processes),
         strategy=recipe.strategy if processes > 1 else "ddp",
         beside=held_beside(recipe, reference, model, device),
         least_sampled=per_completion,
+        state_bytes=ADAMW_BYTES if state_bytes is None else state_bytes,
     )
     limit = memory_limit(recipe, device)
     room = min(USABLE_SHARE * limit, ceiling)
@@ -84,7 +88,7 @@ def decide(
         )
         at_its_fullest = replace(footprint, least_sampled=at_once * per_completion)
         by_component = at_its_fullest.by_component(fit.batch, fit.checkpointed, fit.offload)
-    usual_rate = METHODS[recipe.method].lora_rate / (1 if lora_of(recipe) else 10)
+    usual_rate = METHODS[recipe.method].lora_rate / (1 if lora else 10)
     return Plan(
         method=recipe.method,
         reference=reference,
@@ -109,7 +113,10 @@ def decide(
         memory=Memory(
             by_component=by_component,
             limit_bytes=limit,
-            is_rough=not model.layer_cost or quantization == "8bit" or footprint.strategy != "ddp",
+            is_rough=not model.layer_cost
+            or quantization == "8bit"
+            or footprint.strategy != "ddp"
+            or state_bytes is None,
             remedies=what_would_fit(recipe, footprint, data, limit, device, USABLE_SHARE)
             if is_tight
             else [],

@@ -1,4 +1,4 @@
-"""The fastest way to compute an update that fits in memory. None of them changes what is learnt."""
+"""The fastest way to compute an update that fits in memory. Each keeps the update's rows."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ftmagic.planning.memory import bytes_per_value, resident_bytes, rough_layer_cost
+from ftmagic.planning.memory import ADAMW_BYTES, bytes_per_value, resident_bytes, rough_layer_cost
 from ftmagic.records.costs import Technique
 from ftmagic.records.facts import Model, Precision, Quantization, Strategy
 
@@ -50,6 +50,8 @@ class Footprint:
     """What else is held all along, such as a reference."""
     least_sampled: int = 0
     """What sampling takes at its leanest. It and a step take turns."""
+    state_bytes: float = ADAMW_BYTES
+    """What the optimizer keeps for each trained weight."""
 
     def by_component(
         self, batch: MicroBatch, checkpointed: Collection[int], offload: bool
@@ -79,7 +81,8 @@ class Footprint:
 
     @property
     def resident(self) -> dict[str, int]:
-        model, held = self.model, resident_bytes(self.model, self.precision, self.quantization)
+        model = self.model
+        held = resident_bytes(model, self.precision, self.quantization, self.state_bytes)
         sharded = {name: held[name] // self.processes for name in _SHARDED[self.strategy]}
         if "weights" in sharded:
             # The embeddings and two layers are whole at a time: one in use, and one on its way.

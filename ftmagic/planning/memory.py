@@ -1,5 +1,7 @@
 """Memory from shapes alone. Activations are a rule of thumb, for where no layer is traced."""
 
+import re
+
 from ftmagic.records.costs import LayerCost, Terms
 from ftmagic.records.facts import Model, Precision, Quantization
 
@@ -9,10 +11,26 @@ _NF4_BYTES = 0.516
 _KEPT_PER_OUTPUT = 3
 # TRL's head works through the vocabulary in slices, with a few fp32 copies of each.
 _HEAD_SLICE, _HEAD_COPIES = 32_768, 4
+ADAMW_BYTES = 8
+# The values that each kind of optimizer keeps for a weight, by a part of its name under `optim`.
+_STATES = {"ademamix": 3, "adam": 2, "schedule_free_sgd": 1, "sgd": 0}
+_STATES |= dict.fromkeys(("lion", "rmsprop", "adagrad"), 1)
+_LOW_RANK = re.compile("galore|apollo|lomo|grok|anyprecision")
+
+
+def optimizer_bytes(optim: str, rank: int | None = None) -> float | None:
+    """For each trained weight in fp32, where that is known. `rank` is that of the adapters."""
+    if optim == "adafactor":  # a value for each row and each column
+        return 4 / rank if rank else 0
+    states = next((count for name, count in _STATES.items() if name in optim), None)
+    if states is None or _LOW_RANK.search(optim):
+        return None
+    # Quantized states have a scale in fp32 for each block of 256, or in 4 bits of 128.
+    return states * (1 + 4 / 256 if "8bit" in optim else 0.5 + 4 / 128 if "4bit" in optim else 4)
 
 
 def resident_bytes(
-    model: Model, precision: Precision, quantization: Quantization
+    model: Model, precision: Precision, quantization: Quantization, state_bytes: float
 ) -> dict[str, int]:
     """What is held for the whole run, whatever the batch."""
     width = 4 if model.is_tuned_whole else bytes_per_value(precision)
@@ -21,7 +39,7 @@ def resident_bytes(
         "weights": round(linear + (model.parameters - model.linear_parameters) * width),
         "adapters": model.adapter_parameters * 4,
         "gradients": model.trained_parameters * 4,
-        "optimizer": model.trained_parameters * 8,
+        "optimizer": round(model.trained_parameters * state_bytes),
     }
 
 

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
 from ftmagic.recipe.writing import write_value
+from ftmagic.records.wording import shortened
 
 
 def _each(names: str, ours: str) -> dict[str, str]:
@@ -55,15 +57,14 @@ _SWITCHES = {
     **dict.fromkeys(("train_on_inputs", "train_on_prompt"), ("train_on", "everything", "answers")),
     "assistant_only_loss": ("train_on", "answers", "everything"),
 }
-_FACTORS = ("per_device_train_batch_size", "micro_batch_size", "gradient_accumulation_steps")
+_MICRO_BATCH, _ACCUMULATION = (MICRO_BATCH_FIELD, "micro_batch_size"), "gradient_accumulation_steps"
+_PACKING = ("packing", "sample_packing", "neat_packing", "eval_sample_packing", "padding_free")
 
 
 def our_line(given: Mapping[str, Any], name: str) -> str | None:
     """For one of the keys in `given`, with those others that end up on the same line."""
-    if name in _FACTORS:
-        factors = [str(given[each]) for each in _FACTORS if each in given]
-        are_numbers = all(each.isascii() and each.isdigit() and len(each) < 10 for each in factors)
-        return f"batch_size: {prod(map(int, factors)) if are_numbers else 'N'}"
+    if name in (*_MICRO_BATCH, _ACCUMULATION):
+        return f"batch_size: {_effective_batch(given)}"
     if not (path := _path_of(name)):
         return None
     section, _, key = path.rpartition(".")
@@ -78,8 +79,33 @@ def our_line(given: Mapping[str, Any], name: str) -> str | None:
     return f"{section}: {write_value(inside, '')}"
 
 
-def is_a_factor(name: str) -> bool:
-    return name in _FACTORS
+def advice_on(given: Mapping[str, Any], name: str) -> str:
+    """What to do about another tool's key, or nothing where it is not known."""
+    if line := our_line(given, name):
+        advice = f"Write `{shortened(line, 200)}` instead."
+        if line.startswith("batch_size"):
+            advice += (
+                " It counts the rows of a whole update: the micro-batch, times the steps of "
+                "gradient accumulation, times the devices."
+            )
+        return advice
+    if name in _PACKING:
+        return "Remove it: the fast path packs each update's rows unasked, without mixing them."
+    if name in INERT_FIELDS:
+        return f"Remove it: {INERT_FIELDS[name]}."
+    return OWNED_FIELDS.get(name, "").replace(" at the top level", "")
+
+
+def _effective_batch(given: Mapping[str, Any]) -> int | str:
+    """Beside gradient accumulation, `batch_size` was meant as the micro-batch."""
+    trainer = given.get("trainer")
+    known = {**(trainer if isinstance(trainer, Mapping) else {}), **given}
+    micro_batch = next((known[each] for each in (*_MICRO_BATCH, "batch_size") if each in known), "")
+    factors = [
+        str(each) for each in (micro_batch, known.get(_ACCUMULATION, 1), known.get("devices", 1))
+    ]
+    are_numbers = all(each.isascii() and each.isdigit() and len(each) < 10 for each in factors)
+    return prod(map(int, factors)) if are_numbers else "N"
 
 
 def _path_of(name: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ftmagic.recipe.foreign import is_a_factor, our_line
+from ftmagic.recipe.foreign import advice_on
 from ftmagic.recipe.mistakes import key_of, mistake, section_in
 from ftmagic.recipe.values import Key
 from ftmagic.records.findings import Finding
@@ -87,10 +87,7 @@ def _unknown_key(
 def _in_our_words(path: list[str], keys: Mapping[str, Any]) -> str:
     """For another tool's key."""
     beside = keys if len(path) == 1 else keys.get("lora") if path[:-1] == ["lora"] else None
-    if not isinstance(beside, Mapping) or not (line := our_line(beside, path[-1])):
-        return ""
-    why = " It counts the rows of a whole update, on all devices." * is_a_factor(path[-1])
-    return f"Write `{shortened(line, 200)}` instead.{why}"
+    return advice_on(beside, path[-1]) if isinstance(beside, Mapping) else ""
 
 
 def _shown(path: list[str]) -> str:

@@ -4,6 +4,7 @@ Scalars stay text and the schema gives them their type. YAML's own guesses would
 into text, a column named `no` into false, and the commit `0123` into 83.
 """
 
+import ast
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from ftmagic.recipe.lost_text import KeyPath, lost_around, lost_to_commas
 from ftmagic.recipe.mistakes import mistake
 from ftmagic.recipe.values import OFF_WORDS, ON_WORDS
 from ftmagic.records.errors import RecipeError, recipe_error
@@ -28,10 +30,9 @@ VARIABLE = re.compile(r"\$([^\W\d]\w*)")
 FILL_IN = "FILL_IN"
 """What an import writes for a value that it cannot know."""
 NO_VALUE = ("", "~", "null")
+_FIRST_ROWS = re.compile(r"(\$\w+)(?:(?:\.iloc)?\[0?:(\d+)\]|\.(?:head|limit)\((\d+)\))")
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,30})")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
-
-KeyPath = tuple[str, ...]
 
 
 @dataclass
@@ -47,6 +48,8 @@ class Parsed:
     variable_names: dict[int, str] = field(default_factory=dict)
     """By the id of the variable's value."""
     quoted_variables: set[str] = field(default_factory=set)
+    cuts: list[Finding] = field(default_factory=list)
+    """Warnings of text that YAML leaves out."""
 
 
 def read_recipe_file(path: Path) -> str:
@@ -70,11 +73,11 @@ def parse(text: str, variables: Mapping[str, Any]) -> Parsed:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise recipe_error([_syntax_mistake(error, text)]) from None
-    builder = _Builder(variables)
+    builder = _Builder(text, variables)
     if isinstance(root, yaml.MappingNode):
         builder.parsed.values = builder.build(root, ())
     elif root is not None:
-        fix = "Start with `model: NAME`. For Python code, use a cell of its own."
+        fix = "Start with `model: NAME`. For Python code, write `%%finetune --python`."
         problem = mistake(None, "A recipe is lines of `key: value`.", fix, 1)
         raise recipe_error([problem])
     return builder.parsed
@@ -109,6 +112,8 @@ def _syntax_mistake(error: yaml.YAMLError, text: str) -> Finding:
         fix = "Put text with backslashes in single quotes."
     elif left_open:
         fix = "Close every bracket and quote, and put a colon and a space after each key."
+        if mark and re.search(r"\s#|\$\w+\[", text[mark.index :].partition("\n")[0]):
+            fix += " Inside brackets, put text with a `#` in quotes, and no Python after a `$name`."
     else:
         fix = (
             "Write `key: value`, indent the keys of one map alike, and put text that holds "
@@ -119,9 +124,9 @@ def _syntax_mistake(error: yaml.YAMLError, text: str) -> Finding:
 
 
 class _Builder:
-    def __init__(self, variables: Mapping[str, Any]) -> None:
+    def __init__(self, text: str, variables: Mapping[str, Any]) -> None:
         self.parsed = Parsed()
-        self._variables = variables
+        self._text, self._variables = text, variables
         self._built = 0
 
     def build(self, node: yaml.Node, path: KeyPath) -> Any:
@@ -137,10 +142,12 @@ class _Builder:
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*path, str(index))) for index, item in enumerate(node.value)]
         assert isinstance(node, yaml.ScalarNode)
+        self.parsed.cuts += filter(None, [lost_around(self._text, node, path)])
         return self._scalar(node, path)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         values: dict[str, Any] = {}
+        self.parsed.cuts += lost_to_commas(self._text, node, path)
         for key_node, value_node in node.value:
             line = self._line(key_node)
             if not isinstance(key_node, yaml.ScalarNode):
@@ -165,6 +172,8 @@ class _Builder:
             return text
         if variable:
             return self._variable(variable[1], path, self._line(node))
+        if (start := VARIABLE.match(text)) and start[1] in self._variables and _is_code(text[1:]):
+            return self._expression(text, path, self._line(node))
         if text == FILL_IN:
             self.parsed.unresolved.add(dotted := ".".join(path))
             message = f"`{dotted}` is still to be filled in."
@@ -188,11 +197,30 @@ class _Builder:
         self.parsed.unresolved.add(".".join(path))
         return None
 
+    def _expression(self, text: str, path: KeyPath, line: int) -> None:
+        fix = (
+            f"Run `value = {shortened(text[1:], 200)}` first, and write `$value`. If it is plain "
+            "text, put it in quotes."
+        )
+        if (first := _FIRST_ROWS.fullmatch(text)) and path[-1] in ("data", "eval_data"):
+            fix = f"Write `{path[-1]}: {{source: {first[1]}, limit: {first[2] or first[3]}}}`."
+        self._note(path, f"`{shortened(text)}` is Python, and a `$` takes only a name.", fix, line)
+        self.parsed.unresolved.add(".".join(path))
+
     def _note(self, path: KeyPath, message: str, fix: str, line: int) -> None:
         self.parsed.mistakes.append(mistake(".".join(path), message, fix, line))
 
     def _line(self, node: yaml.Node) -> int:
         return 1 + int(node.start_mark.line)
+
+
+def _is_code(text: str) -> bool:
+    try:
+        return isinstance(
+            ast.parse(text, mode="eval").body, ast.Subscript | ast.Attribute | ast.Call
+        )
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
 
 
 def typed(text: str) -> bool | int | float | str | None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -42,6 +41,7 @@ from ftmagic.recipe.values import (
 )
 from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.facts import MethodName, Strategy
+from ftmagic.records.findings import Finding
 from ftmagic.records.wording import code
 
 _WHOLE = "a whole number above 0"
@@ -341,6 +341,7 @@ class Recipe(Section):
     ] = {}
 
     _lines: dict[str, int] = PrivateAttr(default_factory=dict)
+    _notes: list[Finding] = PrivateAttr(default_factory=list)
 
     def __init__(self, /, **keys: Any) -> None:
         try:
@@ -368,8 +369,9 @@ class Recipe(Section):
             mistakes += contradictions(recipe)
         located = locate(mistakes, parsed.lines, parsed.unresolved)
         if mistakes := [*parsed.mistakes, *parsed.open_values, *located]:
-            raise recipe_error(mistakes)
-        recipe._lines = parsed.lines
+            lines = {each.line for each in mistakes}
+            raise recipe_error([*mistakes, *(cut for cut in parsed.cuts if cut.line in lines)])
+        recipe._lines, recipe._notes = parsed.lines, parsed.cuts
         for source in (*recipe.data, *eval_sources(recipe)):
             source.name_after(parsed.variable_names.get(id(source.source)))
         for reward in recipe.rewards:
@@ -377,9 +379,9 @@ class Recipe(Section):
         return recipe
 
 
-def as_yaml(recipe: Recipe) -> str:
-    keys = recipe.model_dump(mode="json", exclude_defaults=True)
-    return yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
+def notes_of(recipe: Recipe) -> list[Finding]:
+    """Warnings about the text that it was read from."""
+    return list(recipe._notes)
 
 
 def lines_of(recipe: Recipe) -> dict[str, int]:

@@ -75,8 +75,6 @@ def _node(value: Any, is_typed: bool = False) -> yaml.Node:
     if not isinstance(value, str):
         is_whole = isinstance(value, float) and value.is_integer() and not is_typed
         return yaml.ScalarNode(_TEXT, str(int(value) if is_whole else value))
-    means_more = (
-        VARIABLE.fullmatch(value) or value in NO_VALUE or (is_typed and typed(value) != value)
-    )
+    means_more = VARIABLE.match(value) or value in NO_VALUE or (is_typed and typed(value) != value)
     is_quoted = means_more or not value.isprintable()
     return yaml.ScalarNode(_TEXT, value, style='"' if is_quoted else None)

@@ -1,18 +1,20 @@
 """A run's checkpoints. One counts only once its list of files, written last, matches them."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from ftmagic.records.files import copy_once, digest_of, files_under, write_once
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.files import copy_once, digest_of, files_under, remove_folder, write_once
 from ftmagic.records.folder import Attempt, RunFolder
+from ftmagic.records.wording import code
 
 # The one before the newest is for a mount that loses what it had not yet uploaded.
 KEPT = 2
 
 _LIST = "whole.json"
+_CARD = "README.md"  # which people edit
 _SIZES_AND_DIGESTS = TypeAdapter(dict[str, tuple[int, str]])
 
 
@@ -25,18 +27,39 @@ class Checkpoint:
         return int(self.path.name)
 
     def is_whole(self, *, thoroughly: bool = False) -> bool:
+        return self.damaged_files(thoroughly=thoroughly) == []
+
+    def damaged_files(self, *, thoroughly: bool = True) -> list[str] | None:
+        """Those that are not as they were saved. None where there is no list to tell by."""
         try:
             listed = _SIZES_AND_DIGESTS.validate_json((self.path / _LIST).read_bytes())
-            return all(
-                (self.path / name).stat().st_size == size
-                and (not thoroughly or digest_of(self.path / name) == digest)
-                for name, (size, digest) in listed.items()
-            )
         except (OSError, ValidationError):
-            return False
+            return None
+        return [
+            name
+            for name, (size, digest) in listed.items()
+            if name != _CARD and not _is_intact(self.path / name, size, digest, thoroughly)
+        ]
+
+    def refuse_damage(self) -> None:
+        if damaged := self.damaged_files():
+            raise FtmagicError(
+                f"The trained weights in `{self.path}` are damaged: what was saved as "
+                f"{code(damaged)} is missing or has changed.",
+                "Copy the folder again, or run its cell again to train what is lost. If you "
+                f"changed them on purpose, delete `{_LIST}` there.",
+                id="adapter-damaged",
+            )
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        remove_folder(self.path)
+
+
+def _is_intact(path: Path, size: int, digest: str, thoroughly: bool) -> bool:
+    try:
+        return path.stat().st_size == size and (not thoroughly or digest_of(path) == digest)
+    except OSError:
+        return False
 
 
 def checkpoints_of(run: RunFolder) -> list[Checkpoint]:

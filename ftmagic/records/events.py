@@ -1,5 +1,6 @@
 """What a worker tells whoever follows it, and the state that those events add up to."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -136,11 +137,13 @@ class RunState:
     saved_at: float = 0
     heard_at: float = 0
     stage_began: float = 0
+    notes: list[Finding] = field(default_factory=list)
 
     # These are known only to whoever follows the run.
     notices: list[Finding] = field(default_factory=list)
     tracking: Finding | None = None
     is_stopping: bool = False
+    stopping_since: float = -math.inf
     was_found: bool = False
     """The recipe had this run already, so nothing was started."""
 
@@ -186,7 +189,13 @@ class RunState:
     def adapter_step(self) -> int:
         """The update after which the run's adapter, or its last checkpoint, was saved."""
         name = ((self.ended and self.ended.adapter) or "").rpartition("/")[2]
-        return int(name) if name.isdecimal() else len(self.steps)
+        if self.status == "finished" and self.trained and self.trained.plan:
+            return self.trained.plan.updates
+        return int(name) if name.isdecimal() else self.last_step
+
+    @property
+    def last_step(self) -> int:
+        return self.steps[-1].step if self.steps else 0
 
     @property
     def score(self) -> str:
@@ -208,7 +217,8 @@ class RunState:
     @property
     def findings(self) -> list[Finding]:
         failures = self.ended.failures if self.ended else ()
-        return [*failures, *self.notices, *filter(None, [self.tracking]), *self.preflight.findings]
+        others = (*self.notes, *self.notices, *filter(None, [self.tracking]))
+        return [*failures, *others, *self.preflight.findings]
 
     @property
     def errors(self) -> list[Finding]:

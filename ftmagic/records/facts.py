@@ -22,7 +22,7 @@ Fault = Literal[
     "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "empty_prompt", "rejected",
     "turn_lost", "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate",
     "leaked", "stop_masked", "unknown_role", "string_arguments", "null_keys", "missing_cell",
-    "pair_equal", "pair_equal_cut",
+    "pair_equal", "pair_equal_cut", "seen_before",
 ]  # fmt: skip
 
 
@@ -158,6 +158,8 @@ class Data(Record):
     eval_reason: str = ""
     held_out_numbers: list[int] = []
     """Of the first few, counted through the snapshot's training rows and then its held-out ones."""
+    earlier_rows_unknown: bool = False
+    """Whether it continues a run of which it is not known what it trained on."""
     tokens: int
     trained_tokens: int
     longest: int
@@ -288,11 +290,20 @@ class Completion(Record):
     reward: float
 
 
+class HiddenToken(Record):
+    text: str
+    id: int
+    completions: int
+    """How many of those that were sampled held it."""
+
+
 class RewardSpread(Record):
     name: str
     mean: float
     spread: float
     """The standard deviation within a group, on average. Only that teaches anything."""
+    looks_for: HiddenToken | None = None
+    """A special token that would earn it, and that TRL takes out of the text."""
 
 
 class Sampled(Record):

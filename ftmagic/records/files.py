@@ -5,8 +5,11 @@ import hashlib
 import os
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_DRIVE_ROOTS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives", ".shortcut-targets-by-id"}
 
 
 def write_once(path: Path, content: bytes, *, durably: bool = False) -> None:
@@ -25,6 +28,26 @@ def copy_once(source: Path, destination: Path, only: Collection[str] = ()) -> No
         with path.open("rb") as reader, target.open("xb") as writer:
             shutil.copyfileobj(reader, writer)
             _reach_the_disk(writer)
+
+
+def copy_over(source: Path, destination: Path) -> None:
+    """As `copy_once`, in the place of files that were cut short or damaged."""
+    for path in files_under(source):
+        (destination / path.relative_to(source)).unlink(missing_ok=True)
+    copy_once(source, destination)
+
+
+def remove_folder(folder: Path) -> None:
+    """Google Drive keeps what is deleted in its Trash, where it still counts against the quota."""
+    for path in files_under(folder) if is_on_drive(folder) else ():
+        with suppress(OSError):
+            if not path.is_symlink():
+                os.truncate(path, 0)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def is_on_drive(path: Path) -> bool:
+    return not _DRIVE_ROOTS.isdisjoint(path.resolve().parts)
 
 
 def files_under(folder: Path) -> list[Path]:

@@ -4,24 +4,32 @@ Each file is created once, written front to back and never touched again, becaus
 Drive cannot append, seek or be trusted to rename. docs/run-folder.md describes the layout.
 """
 
+import io
 import json
+import os
+import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from ftmagic.records.base import Record
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Event, Goal, Preflight
-from ftmagic.records.files import write_once
+from ftmagic.records.files import digest_of, write_once
+from ftmagic.records.findings import Finding
 
 FORMAT_VERSION = 1
 ADAPTER_WEIGHTS, WHOLE_WEIGHTS = "adapter_model.safetensors", "model.safetensors"
 
 _EVENTS = TypeAdapter(list[Event], config={"ser_json_inf_nan": "strings"})
+_SEGMENTS_PER_ARCHIVE = 50
+
+T = TypeVar("T")
 
 
 def weights_in(folder: Path) -> Path | None:
@@ -35,6 +43,15 @@ class Start(Record):
 
     run: str
     digest: str
+
+
+class EarlierRun(Record):
+    """A stage that a continued run builds on."""
+
+    run: str
+    recipe: dict[str, Any] = {}
+    stopped_after: int | None = None
+    rows_are_known: bool = False
 
 
 class Manifest(Record):
@@ -80,6 +97,38 @@ class Request(Record):
     """The card to plan for, in place of this machine's device."""
     scratch: str
     """A folder on that machine's own disk."""
+    model: str | None = None
+    """Where the base lies now, if it is a folder."""
+    notes: list[Finding] = []
+    """What the kernel found as it read the recipe and looked for its run."""
+
+
+_REQUEST = TypeAdapter(Request)
+_EARLIER_RUNS, _REWARD_VALUES = TypeAdapter(list[EarlierRun]), TypeAdapter(dict[str, str])
+
+
+def _read(kind: TypeAdapter[T], path: Path) -> T | None:
+    try:
+        return _parsed(kind, path.read_bytes(), path)
+    except OSError:
+        return None
+
+
+def _parsed(kind: TypeAdapter[T], content: bytes, path: Path) -> T | None:
+    """None for a file that ends too early. A power cut can leave zeros in place of its end."""
+    try:
+        return kind.validate_json(content.rstrip(b"\0"))
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "json_invalid" and "EOF while parsing" in first["msg"]:
+            return None
+        raise FtmagicError(
+            f"`{path}` is damaged, or a later ftmagic wrote it.",
+            "Upgrade ftmagic, or copy the run again. If neither helps, delete that file: the run "
+            "goes on from its checkpoints.",
+            id="run-unreadable",
+            evidence=first["msg"][:300],
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -96,6 +145,26 @@ class RunFolder:
     @property
     def starting_adapter(self) -> Path:
         return self.path / "start"
+
+    def has_its_start(self) -> bool:
+        start, weights = self.manifest().start, weights_in(self.starting_adapter)
+        return not start or (weights is not None and digest_of(weights) == start.digest)
+
+    @property
+    def earlier_rows(self) -> Path:
+        return self.path / "data" / "earlier-rows.bin"
+
+    def earlier_runs(self) -> list[EarlierRun]:
+        return _read(_EARLIER_RUNS, self.path / "earlier-runs.json") or []
+
+    def write_earlier_runs(self, runs: list[EarlierRun]) -> None:
+        write_once(self.path / "earlier-runs.json", _EARLIER_RUNS.dump_json(runs, indent=1))
+
+    def reward_values(self) -> dict[str, str]:
+        return _read(_REWARD_VALUES, self.path / "reward-values.json") or {}
+
+    def write_reward_values(self, digests: dict[str, str]) -> None:
+        write_once(self.path / "reward-values.json", _REWARD_VALUES.dump_json(digests, indent=1))
 
     @property
     def label(self) -> str:
@@ -114,7 +183,8 @@ class RunFolder:
             if fields["format"] <= FORMAT_VERSION:
                 return Manifest.model_validate(fields)
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            raise self.damaged("its `run.json` cannot be read") from None
+            cure = "Copy the folder again. Or delete that file, and its cell writes it anew."
+            raise self.damaged("its `run.json` cannot be read", cure) from None
         raise FtmagicError(
             f"The run in `{self.path}` has format {fields['format']}, and this ftmagic reads up "
             f"to {FORMAT_VERSION}.",
@@ -122,12 +192,19 @@ class RunFolder:
             id="run-unreadable",
         )
 
-    def damaged(self, cause: str) -> FtmagicError:
-        message = f"`{self.path}` is not a whole run: {cause}."
-        return FtmagicError(message, "Copy the folder again, or run its cell.", id="run-unreadable")
+    def damaged(
+        self, cause: str, cure: str = "Copy the folder again, or run its cell."
+    ) -> FtmagicError:
+        return FtmagicError(
+            f"`{self.path}` is not a whole run: {cause}.", cure, id="run-unreadable"
+        )
 
     def attempt(self, number: int) -> "Attempt":
         return Attempt(self.path / "attempts" / f"{number:03d}")
+
+    def attempt_numbers(self) -> list[int]:
+        names = (path.name for path in self.path.glob("attempts/*"))
+        return sorted(int(name) for name in names if name.isdecimal())
 
     def claim_attempt(self, number: int, request: Request) -> "Attempt":
         """Raises `FileExistsError` where another kernel was first."""
@@ -165,10 +242,11 @@ class Attempt:
 
     def request(self) -> Request | None:
         """None while it is being written, or if its kernel died doing so."""
-        try:
-            return Request.model_validate_json((self.path / "request.json").read_bytes())
-        except (OSError, ValidationError):
-            return None
+        return _read(_REQUEST, self.path / "request.json")
+
+    @property
+    def had_a_worker(self) -> bool:
+        return any((self.path / name).exists() for name in ("events", "checkpoints"))
 
     def write_worker(self, process: Process) -> None:
         write_once(self.path / "worker.json", process.model_dump_json().encode())
@@ -185,41 +263,79 @@ class Attempt:
 
     @property
     def stop_requested(self) -> bool:
-        return (self.path / "stop").exists()
+        return os.path.exists(self.path / "stop")  # noqa: PTH110  # also where access is lost
 
     def segment(self, number: int) -> Path:
         return self.path / "events" / f"{number:06d}.json"
 
+    def archive_of(self, segment: int) -> Path:
+        return self.path / "events" / f"{(segment - 1) // _SEGMENTS_PER_ARCHIVE:04d}.zip"
+
+    def read_segment(self, number: int) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self.segment(number).read_bytes()
+        absent = suppress(FileNotFoundError, KeyError, zipfile.BadZipFile)
+        with absent, zipfile.ZipFile(self.archive_of(number)) as archive:
+            return archive.read(self.segment(number).name)
+        return None
+
+    def last_segment(self) -> int:
+        names = [path.name for path in self.path.glob("events/*.json")]
+        for path in self.path.glob("events/*.zip"):
+            with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+                names += archive.namelist()
+        stems = (name.removesuffix(".json") for name in names)
+        return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+
 
 class EventWriter:
-    """Adds numbered segments after those that exist. An attempt has one writer at a time."""
+    """Adds numbered segments after those that exist. An attempt has one writer at a time.
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._next = 1
+    With `archives`, segments are moved into zip files, for a host that limits their number.
+    """
+
+    def __init__(self, attempt: Attempt, *, archives: bool = False) -> None:
+        self.attempt, self._archives = attempt, archives
+        self._next = attempt.last_segment() + 1
 
     def write(self, events: Sequence[Event]) -> None:
-        # A full disk may leave a torn segment or none, and readers stop at a gap.
-        while self._attempt.segment(self._next).exists():
+        # A full disk may leave a torn segment or none, and a live reader stops at a gap.
+        while self.attempt.segment(self._next).exists():
             self._next += 1
-        write_once(self._attempt.segment(self._next), _EVENTS.dump_json(list(events)))
+        write_once(self.attempt.segment(self._next), _EVENTS.dump_json(list(events)))
+        is_last = any(event.kind == "ended" for event in events)
+        if self._archives and (is_last or self._next % _SEGMENTS_PER_ARCHIVE == 0):
+            with suppress(OSError):  # the segments then stay as they are
+                self._archive()
         self._next += 1
+
+    def _archive(self) -> None:
+        first = self._next - (self._next - 1) % _SEGMENTS_PER_ARCHIVE
+        segments = [self.attempt.segment(number) for number in range(first, self._next + 1)]
+        with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in segments:
+                archive.writestr(path.name, path.read_bytes())
+        write_once(self.attempt.archive_of(self._next), content.getvalue(), durably=True)
+        for path in segments:
+            path.unlink()
 
 
 class EventReader:
     def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._next = 1
+        self._attempt, self._next = attempt, 1
+        self._last_at_first = attempt.last_segment()  # any gap before it is a file that was lost
+        self.passed_over = 0
 
     def read_new(self) -> list[Event]:
         events: list[Event] = []
-        while (segment := self._attempt.segment(self._next)).exists():
+        attempt, number = self._attempt, self._next
+        while True:
             # Looked at first: once a later segment exists, this one can no longer grow.
-            closed = self._attempt.segment(self._next + 1).exists()
-            try:
-                events += _EVENTS.validate_json(segment.read_bytes())
-            except ValidationError:
-                if not closed:
-                    break  # still being written; a closed one was torn by a kill, and is passed
-            self._next += 1
-        return events
+            closed = number < self._last_at_first or attempt.read_segment(number + 1) is not None
+            found = _parsed(_EVENTS, attempt.read_segment(number) or b"", attempt.segment(number))
+            if found is None and not closed:
+                self._next = number
+                return events
+            events += found or ()
+            self.passed_over += found is None
+            number += 1

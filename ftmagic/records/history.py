@@ -1,45 +1,147 @@
-"""The state that a run's attempts add up to, read as they grow."""
+"""The state that a run's attempts add up to, read as they grow.
 
-from ftmagic.records.events import RunState
-from ftmagic.records.folder import Attempt, EventReader, Request, RunFolder
+Each checkpoint and the finished adapter come with a copy of that state, so that a run whose event
+files or requests were lost still opens, resumes and exports.
+"""
+
+import json
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+from ftmagic.records.base import Record
+from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
+from ftmagic.records.events import HeldOut, Preflight, RunState, Step
+from ftmagic.records.facts import Facts
+from ftmagic.records.folder import Attempt, EventReader, Process, Request, RunFolder
+from ftmagic.records.host import Host, Runtime
+
+HISTORY_FILE = "history.json"
+
+
+class SavedHistory(Record):
+    request: Request
+    preflight: Preflight
+    steps: list[Step] = []
+    held_out: list[HeldOut] = []
 
 
 class History:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.manifest = folder, folder.manifest()
-        if not (first := _next_with_a_request(folder.attempt(1))):
+        # Listed before the events are read, so that these cannot be ahead of them.
+        self._saves = [Checkpoint(folder.adapter), *checkpoints_of(folder)]
+        self._saves = [each for each in self._saves if each.is_whole()]
+        self._numbers_at_first = folder.attempt_numbers()
+        self._has_gaps = False
+        self.was_incomplete = False
+        """Whether files were missing, and what a checkpoint knows has taken their place."""
+        self.base_folder: str | None = None
+        """Where its base was last said to lie."""
+        if first := self._next_with_a_request(0):
+            self.attempt, self.request = first
+        elif self._saves:
+            self.attempt, self.request = folder.attempt(1), self._lost_request()
+        else:
             raise folder.damaged("no attempt was started")
-        self.attempt, self.request = first
         name, model = self.manifest.name, self.manifest.experiment["model"]
         self.state = RunState(name, self.request.goal, model, self.request.preflight)
-        self._begin(*first)
+        self._begin(self.attempt, self.request)
         self.catch_up()
+        self._fill_gaps()
 
     def catch_up(self) -> None:
         while True:
             # Looked at first: once a later attempt exists, this one has no more to say.
-            later = _next_with_a_request(self.attempt.following)
+            later = self._next_with_a_request(self.attempt.number)
             for event in self._reader.read_new():
                 self.state.apply(event)
+            self._has_gaps |= self._reader.passed_over > 0
             if not later:
                 return
             self._begin(*later)
 
     @property
     def next_number(self) -> int:
-        attempt = self.attempt.following
-        while attempt.path.exists():
-            attempt = attempt.following
-        return attempt.number
+        return max([self.attempt.number, *self.folder.attempt_numbers()]) + 1
 
     def _begin(self, attempt: Attempt, request: Request) -> None:
         self.attempt, self.request, self._reader = attempt, request, EventReader(attempt)
         self.state.begin_attempt(request.preflight, request.execution, request.at)
+        self.state.notes = list(request.notes)
+
+    def _next_with_a_request(self, number: int) -> tuple[Attempt, Request] | None:
+        attempt, last = self.folder.attempt(number + 1), max(self._numbers_at_first, default=0)
+        while attempt.number <= last or attempt.path.exists():
+            had_a_worker = attempt.had_a_worker  # which only ever starts after its request
+            if request := attempt.request() or (had_a_worker and self._lost_request()):
+                return attempt, request
+            attempt = attempt.following
+        return None
+
+    def _lost_request(self) -> Request:
+        self.was_incomplete = True
+        return saved.request if (saved := self._saved()) else self._blank_request()
+
+    def _blank_request(self) -> Request:
+        return Request(
+            goal="train",
+            execution={"trainer": {}, "tracking": "auto"},
+            lines={},
+            preflight=_unchecked(Facts(host=Host(runtime=Runtime(name="local")))),
+            at=self.manifest.created.timestamp(),
+            machine=platform.node(),
+            kernel=Process(pid=1, started=-1e9),
+            background=True,
+            scratch="",
+        )
+
+    def _fill_gaps(self) -> None:
+        state, plan = self.state, self.state.trained and self.state.trained.plan
+        if not self._saves:
+            return
+        if plan and not self._has_gaps:
+            is_finished = self._saves[0].path == self.folder.adapter
+            saved_step = plan.updates if is_finished else self._saves[0].step
+            if sum(each.step <= saved_step for each in state.steps) == saved_step:
+                return
+        if not (saved := self._saved()):
+            return
+        steps = {each.step: each for each in (*saved.steps, *state.steps)}
+        scores = {each.step: each for each in (*saved.held_out, *state.held_out)}
+        is_more = len(steps) + len(scores) > len(state.steps) + len(state.held_out)
+        self.was_incomplete |= is_more or not plan
+        state.steps = [steps[step] for step in sorted(steps)]
+        state.held_out = [scores[step] for step in sorted(scores)]
+        state.trained, state.trained_execution = saved.preflight.facts, saved.request.execution
+        if saved.request.at == self.request.at and (
+            self.was_incomplete or not state.training_began
+        ):
+            state.preflight, state.began_after = saved.preflight, state.began_after or 0
+
+    def _saved(self) -> SavedHistory | None:
+        for each in self._saves:
+            place = self.folder.path if each.path == self.folder.adapter else each.path
+            with suppress(OSError, ValueError):
+                saved = SavedHistory.model_validate_json((place / HISTORY_FILE).read_bytes())
+                if place == self.folder.path or each.is_whole(thoroughly=True):
+                    return saved
+        # Release 0.1 saved no copy. The report of a worker that was not killed has its facts.
+        for number in reversed(self._numbers_at_first if self._saves else ()):
+            attempt = self.folder.attempt(number)
+            with suppress(OSError, ValueError, KeyError):
+                preflight = _reported(attempt.report)
+                return SavedHistory(
+                    request=attempt.request() or self._blank_request(), preflight=preflight
+                )
+        return None
 
 
-def _next_with_a_request(attempt: Attempt) -> tuple[Attempt, Request] | None:
-    while attempt.path.exists():
-        if request := attempt.request():
-            return attempt, request
-        attempt = attempt.following
-    return None
+def _unchecked(facts: Facts) -> Preflight:
+    return Preflight(facts=facts, settings={}, findings=[])
+
+
+def _reported(path: Path) -> Preflight:
+    report = json.loads(path.read_bytes())
+    facts = {name: report[name] for name in ("host", "device", "model", "data", "plan")}
+    return _unchecked(Facts(**facts, sources=report["data"]["sources"]))

@@ -59,6 +59,9 @@ class Storage(Record):
     """None on a mount, which reports a made-up figure."""
     refuses: str | None = None
     """The first of `write`, `append`, `seek` and `rename` that failed there."""
+    largest_file: int | None = None
+    needs_the_kernel: bool = False
+    """Whether a process loses access to it once the kernel that started it has gone."""
 
 
 class HubAccess(Record):

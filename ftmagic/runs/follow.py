@@ -13,6 +13,8 @@ from ftmagic.runs.watch import Watch
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 20
+DOUBLE_TAP_SECONDS = 2
+"""A second stop loses the updates since the last save, so a double tap is not one."""
 
 Show = Callable[[RunState], None]
 
@@ -21,7 +23,7 @@ def follow(watch: Watch, show: Show, *, interrupt_stops: bool) -> bool:
     """Returns whether the user interrupted.
 
     With `interrupt_stops`, the first interrupt lets the update finish and a checkpoint be saved.
-    Before training has begun, or a second time, it ends the worker at once.
+    Before training has begun, or again after a moment, it ends the worker at once.
     """
     interrupted = False
     while True:
@@ -36,16 +38,19 @@ def follow(watch: Watch, show: Show, *, interrupt_stops: bool) -> bool:
         except KeyboardInterrupt:
             if not interrupt_stops or watch.state.ended:
                 return True
+            interrupted = True
+            if time.monotonic() - watch.state.stopping_since < DOUBLE_TAP_SECONDS:
+                continue
             if watch.state.is_stopping and not watch.is_here:
                 return True  # it has been asked, and cannot be killed from here
-            interrupted = True
             ask_to_stop(watch, at_once=watch.state.is_stopping)
 
 
 def ask_to_stop(watch: Watch, *, at_once: bool = False) -> None:
     with suppress(OSError):  # on a full disk, a signal still reaches it
         watch.attempt.request_stop()
-    watch.state.is_stopping = True
+    if not watch.state.is_stopping:
+        watch.state.is_stopping, watch.state.stopping_since = True, time.monotonic()
     if worker := watch.worker():
         with suppress(psutil.NoSuchProcess):
             if at_once or not watch.state.training_began:

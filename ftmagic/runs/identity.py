@@ -2,18 +2,13 @@
 
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, split_keys
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import Manifest, Start
-
-_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".py")
-# Reading a whole model would take minutes on a mount. Any tuning changes weights all over.
-_SAMPLES, _SAMPLE_BYTES = 256, 2**16
+from ftmagic.runs.base import is_base_of, model_digest
 
 
 def experiment_of(recipe: Recipe) -> dict[str, Any]:
@@ -22,40 +17,30 @@ def experiment_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def fingerprint(recipe: Recipe, rows_digest: str, start: Start | None) -> str:
+    model = experiment_of(recipe)["model"]
+    return _fingerprint(recipe, rows_digest, start, model, model_digest(model))
+
+
+def is_run_of(manifest: Manifest, recipe: Recipe, rows_digest: str, start: Start | None) -> bool:
+    """A fingerprint holds a base folder's path, so that is taken from the run, and its files
+    are compared instead."""
+    is_local = manifest.model_digest is not None
+    if is_local != bool(model_folder(recipe.model)):
+        return False
+    model = manifest.experiment["model"] if is_local else recipe.model
+    key = _fingerprint(recipe, rows_digest, start, model, manifest.model_digest)
+    return key == manifest.fingerprint and (not is_local or is_base_of(manifest, recipe.model))
+
+
+def _fingerprint(
+    recipe: Recipe, rows_digest: str, start: Start | None, model: str, base_digest: str | None
+) -> str:
     # Keys at their default are left out, so that a release which adds one finds older runs.
-    experiment, stated = (
-        experiment_of(recipe),
-        recipe.model_dump(mode="json", exclude_defaults=True),
-    )
+    experiment = split_keys(recipe)[0]
+    stated = recipe.model_dump(mode="json", exclude_defaults=True)
     # These say where the rows came from. The rows themselves stand in for them.
     about_sources = {"data", "columns", *(["eval_data"] if eval_sources(recipe) else [])}
     keys = {name: stated[name] for name in (stated.keys() & experiment.keys()) - about_sources}
-    keys |= {name: experiment[name] for name in ("model", "trainer")}
-    parts = [keys, rows_digest, model_digest(recipe.model), start and start.digest]
+    keys |= {"model": model, "trainer": experiment["trainer"]}
+    parts = [keys, rows_digest, base_digest, start and start.digest]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def refuse_another_base(manifest: Manifest) -> None:
-    model = manifest.experiment["model"]
-    if manifest.model_digest and model_digest(model) != manifest.model_digest:
-        raise FtmagicError(
-            f"The base in `{model}` is gone or has changed since the run `{manifest.name}` was "
-            "trained on it, and the adapter fits no other.",
-            "Put that model back, or train again.",
-            id="model-unusable",
-        )
-
-
-def model_digest(model: str) -> str | None:
-    if not (folder := model_folder(model)):
-        return None
-    digest = hashlib.sha256()
-    for path in sorted(Path(folder).iterdir()):
-        if path.suffix in _MODEL_FILES and path.is_file():
-            length = path.stat().st_size
-            digest.update(f"{path.name} {length}".encode())
-            with path.open("rb") as file:
-                for start in range(0, length, max(length // _SAMPLES, _SAMPLE_BYTES)):
-                    file.seek(start)
-                    digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

@@ -10,6 +10,7 @@ from platformdirs import user_state_path
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.storage import default_output
 from ftmagic.records.errors import FtmagicError
+from ftmagic.records.findings import Finding
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import code, did_you_mean, shortened
 from ftmagic.runs.watch import Watch
@@ -27,32 +28,39 @@ def known_outputs() -> list[Path]:
     return list(dict.fromkeys([default_output(detect_runtime(read_signals()).name), *noted]))
 
 
-def runs_under(outputs: list[Path], pattern: str = "*/*") -> list[Watch]:
-    """The most recently started first. Folders that are no whole run are left out."""
+def runs_under(outputs: list[Path], pattern: str, unreadable: list[Finding]) -> list[Watch]:
+    """The most recently started first. Why a run cannot be read is added to `unreadable`."""
     watches = []
-    for path in (path for output in outputs for path in output.glob(pattern)):
-        with suppress(FtmagicError):
-            watches.append(Watch(RunFolder(path)))
+    for folder in (RunFolder(path) for output in outputs for path in output.glob(pattern)):
+        try:
+            watches.append(Watch(folder))
+        except FtmagicError as error:
+            if folder.attempt_numbers():
+                unreadable += error.findings
     return sorted(watches, key=lambda each: -each.request.at)
 
 
 def find_run(name_or_path: str | os.PathLike[str]) -> Watch:
-    watches = find_runs(name_or_path)
+    return likeliest(find_runs(name_or_path, []))
+
+
+def likeliest(watches: list[Watch]) -> Watch:
     return next((each for each in watches if each.state.status == "running"), watches[0])
 
 
-def find_runs(name_or_path: str | os.PathLike[str]) -> list[Watch]:
+def find_runs(name_or_path: str | os.PathLike[str], unreadable: list[Finding]) -> list[Watch]:
     """A run's folder, the folder of all runs of a name, a name, or `NAME/ID`."""
     asked = os.fspath(name_or_path)
     outputs = known_outputs()
     places = [Path(asked).expanduser().absolute(), *(output / asked for output in outputs)]
+    places += [place.parent / place.name.lower() for place in places if "/" in asked]  # an id
     places = [place for place in places if os.path.isdir(place)]  # noqa: PTH112  # of any length
     if exact := next((place for place in places if RunFolder(place).exists), None):
         return [Watch(RunFolder(exact))]
-    if watches := runs_under(places, "*"):
+    if watches := runs_under(list(dict.fromkeys(places)), "*", unreadable):
         return watches
-    for manifest in (path for place in places for path in place.glob("*/run.json")):
-        return [Watch(RunFolder(manifest.parent))]  # which says why it cannot be read
+    for each in unreadable:
+        raise FtmagicError(each.message, each.fix, id=each.id, evidence=each.evidence)
     names = sorted({path.parent.parent.name for o in outputs for path in o.glob("*/*/run.json")})
     listed = f"The runs here are {code(names)}. " if names else ""
     raise FtmagicError(

@@ -14,13 +14,14 @@ from typing import Any
 
 from ftmagic import internals
 from ftmagic.host.secrets import scrubbed
-from ftmagic.recipe.schema import as_yaml, join_keys
+from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.events import HeldOut, RunState, Step
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.history import History
 from ftmagic.records.report import report_dict
 from ftmagic.records.wording import shortened
+from ftmagic.runs.stages import stage_recipes
 
 _STATUSES = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _METRICS = {"loss", "learning_rate", "grad_norm", "epoch", "tokens"}
@@ -149,9 +150,10 @@ class MlflowRecord:
         from mlflow.entities import RunTag
 
         state, client = history.state, self._client
-        recipe = join_keys(history.manifest.experiment, history.request.execution)
+        *earlier, (_, recipe) = stage_recipes(history)
         texts = {
-            "recipe.yaml": as_yaml(recipe),
+            **{f"stage-{n}-{name}.yaml": text for n, (name, text) in enumerate(earlier, 1)},
+            "recipe.yaml": recipe,
             "report.json": json.dumps(report_dict(state), indent=1),
             "report.html": f'<meta charset="utf-8">{render(state)}',
         }
@@ -160,6 +162,7 @@ class MlflowRecord:
                 Path(folder, name).write_text(text, encoding="utf-8")
             client.log_artifacts(self.run_id, folder)
         if state.status == "finished":
+            Checkpoint(self._folder.adapter).refuse_damage()
             client.log_artifacts(self.run_id, str(self._folder.adapter), "adapter")
         # Tags, because a resumed run may be planned anew, and a parameter cannot change.
         seen = {name: s.observed or s.planned for name, s in state.preflight.settings.items()}

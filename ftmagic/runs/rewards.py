@@ -8,10 +8,9 @@ import re
 import runpy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -21,6 +20,7 @@ from ftmagic.recipe.rewards import Reward
 from ftmagic.recipe.schema import Recipe, lines_of
 from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.wording import numbered, shortened
+from ftmagic.runs.reward_values import codes_in, values_read_by
 
 _MOST_PARTS = 500
 
@@ -29,20 +29,24 @@ _MOST_PARTS = 500
 class Parcel:
     pickled: bytes = b""
     digest: str = ""
-    """Of their code and the plain values that they name, so that an edit makes a new run."""
+    """Of their code and the plain values that they name. It is a part of the run's fingerprint."""
+    values: dict[str, str] = field(default_factory=dict)
+    """A digest of each thing that they read. A run is the same only where these are too."""
 
 
 def pack_rewards(recipe: Recipe) -> Parcel:
     packed, digest = {}, hashlib.sha256()
+    values: dict[str, str] = {}
     try:
         for reward in recipe.rewards:
             function = reward.function or _find(reward)
             name = next(each for each in numbered(reward.name) if each not in packed)
             packed[name] = _pickled(reward.name, function)
             digest.update(repr([_identity(part) for _, part in _parts(function)]).encode())
+            values |= {f"{name}: {part}": each for part, each in values_read_by(function).items()}
     except RecipeError as error:
         raise recipe_error(locate(error.findings, lines_of(recipe))) from None
-    return Parcel(pickle.dumps(packed), digest.hexdigest()) if packed else Parcel()
+    return Parcel(pickle.dumps(packed), digest.hexdigest(), values) if packed else Parcel()
 
 
 def _refusal(message: str, fix: str) -> RecipeError:
@@ -108,7 +112,7 @@ def _named_by(holder: Any) -> Iterator[tuple[str, Any]]:
     elif inspect.ismethod(holder):
         yield from (("self", holder.__self__), (holder.__name__, holder.__func__))
     elif inspect.isfunction(holder) and _is_the_users(holder):
-        names = dict.fromkeys(name for code in _codes(holder.__code__) for name in code.co_names)
+        names = dict.fromkeys(name for code in codes_in(holder.__code__) for name in code.co_names)
         yield from ((n, holder.__globals__[n]) for n in names if n in holder.__globals__)
         with suppress(ValueError):  # a variable of its closure is not bound yet
             yield from inspect.getclosurevars(holder).nonlocals.items()
@@ -126,12 +130,6 @@ def _is_the_users(definition: Any) -> bool:
     return definition.__module__ in ("__main__", "<run_path>") or "<" in definition.__qualname__
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for each in code.co_consts:
-        yield from _codes(each) if isinstance(each, CodeType) else ()
-
-
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
@@ -139,12 +137,12 @@ def _is_plain(value: Any) -> bool:
 
 
 def _identity(part: Any) -> object:
-    """What stays the same in another kernel. Lists and other objects may change in use."""
+    """Stored runs are found by this, so it must not change."""
     if not inspect.isfunction(part):
         if isinstance(part, frozenset):  # as `in {"a", "b"}` compiles to, in this process's order
             return sorted(repr(each) for each in part if _is_plain(each))
         return part if _is_plain(part) else part.pattern if isinstance(part, re.Pattern) else None
     return [
         (code.co_code, code.co_names, [*map(_identity, code.co_consts)])
-        for code in _codes(part.__code__)
+        for code in codes_in(part.__code__)
     ]

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import platform
-import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,32 +20,32 @@ from ftmagic.data.snapshot import write_snapshot
 from ftmagic.host.children import child_environment
 from ftmagic.host.processes import identify
 from ftmagic.host.scratch import make_scratch, rewards_in
+from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
 from ftmagic.planning.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
+from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, lines_of, split_keys
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Goal, Preflight, RunState, Stage
 from ftmagic.records.facts import Facts
-from ftmagic.records.files import copy_once
+from ftmagic.records.files import copy_once, remove_folder
 from ftmagic.records.folder import (
     ADAPTER_WEIGHTS,
     WHOLE_WEIGHTS,
     Manifest,
     Request,
     RunFolder,
-    weights_in,
+    Start,
 )
 from ftmagic.records.wording import numbered
+from ftmagic.runs.base import model_digest, note_base
 from ftmagic.runs.continuing import StartingPoint, starting_point
+from ftmagic.runs.existing import ID_CHARACTERS, find_existing, restore
 from ftmagic.runs.follow import Show, ask_to_stop, follow
-from ftmagic.runs.identity import experiment_of, fingerprint, model_digest
-from ftmagic.runs.index import runs_under
+from ftmagic.runs.identity import experiment_of, fingerprint, is_run_of
 from ftmagic.runs.launch import start_worker
 from ftmagic.runs.rewards import Parcel
 from ftmagic.runs.spark import distribute
 from ftmagic.runs.watch import Watch
-
-_ID_CHARACTERS = 10
 
 
 @dataclass(frozen=True)
@@ -70,33 +69,47 @@ def first_preflight(recipe: Recipe, facts: Facts) -> Preflight:
 
 def start_run(order: Order, state: RunState, show: Show) -> Watch:
     """`state` is only for showing, until there is a run. Bad data leaves no folder."""
-    with _writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as local:
+    recipe = order.recipe
+    with (
+        writing("A run", Path(tempfile.gettempdir()), IN_ANOTHER_TEMPORARY),
+        tempfile.TemporaryDirectory() as local,
+    ):
         staged = RunFolder(Path(local))
-        digest = _read_rows(order.recipe, staged, state, show) + order.rewards.digest
-        point = (
-            starting_point(order.parent, order.recipe, state.name, digest) if order.parent else None
-        )
-        key = fingerprint(order.recipe, digest, point.start if point else None)
+        digest = _read_rows(recipe, staged, state, show) + order.rewards.digest
+        if order.rewards.values:
+            staged.write_reward_values(order.rewards.values)
+        point = starting_point(order.parent, recipe, state.name, digest) if order.parent else None
+        if point:
+            point.write_stages(staged)
+            state.notes += point.dropped_keys(recipe)
+        manifest = _manifest(recipe, state, digest, point.start if point else None)
+        is_wanted = partial(is_run_of, recipe=recipe, rows_digest=digest, start=manifest.start)
         with _writing_to(order.output), _alone(order):
-            existing = None if order.fresh else _existing(order.output / state.name, key)
+            runs, existing = order.output / state.name, None
+            if not order.fresh:
+                existing = find_existing(runs, manifest, staged, is_wanted, state.notes)
             if existing is None:
-                return _launch(order, _create(order, state, staged, key, point), 1, state.preflight)
+                return _launch(order, _create(runs, manifest, staged, point), 1, state)
             if existing.is_winding_down:  # as just after a kernel's restart
                 ask_to_stop(existing)
                 if follow(existing, lambda _: show(state), interrupt_stops=False):
                     raise KeyboardInterrupt
+            note_base(existing, recipe.model)
+            state.notes += restore(existing, staged)
             if existing.state.status in ("running", "finished"):
-                existing.state.was_found = True
+                existing.state.was_found, existing.state.notes = True, state.notes
                 return existing
-            return _launch(order, existing.folder, existing.next_number, state.preflight)
+            if point and not existing.folder.has_its_start():
+                _copy_start(point, existing.folder)
+            return _launch(order, existing.folder, existing.next_number, state)
 
 
-def resume_run(order: Order, watch: Watch, preflight: Preflight) -> Watch:
+def resume_run(order: Order, watch: Watch, state: RunState) -> Watch:
     with _writing_to(order.output), _alone(order):
         watch.refresh()
         if watch.state.status in ("running", "finished"):
             return watch
-        return _launch(order, watch.folder, watch.next_number, preflight)
+        return _launch(order, watch.folder, watch.next_number, state)
 
 
 def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -> str:
@@ -111,59 +124,60 @@ def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -
     return digest
 
 
-def _existing(runs: Path, key: str) -> Watch | None:
-    watches = runs_under([runs], f"{key[:_ID_CHARACTERS]}*")
-    alike = [each for each in watches if each.manifest.fingerprint == key]
-    newest = max(alike, key=lambda each: each.manifest.created, default=None)
-    if newest and newest.state.status == "finished":
-        return newest if weights_in(newest.folder.adapter) else None
-    return newest
+def _manifest(recipe: Recipe, state: RunState, rows_digest: str, start: Start | None) -> Manifest:
+    return Manifest(
+        name=state.name,
+        uid=uuid.uuid4().hex,
+        fingerprint=fingerprint(recipe, rows_digest, start),
+        created=datetime.now(UTC),
+        ftmagic_version=state.facts.host.versions["ftmagic"] or "unknown",
+        experiment=experiment_of(recipe),
+        model_digest=model_digest(recipe.model),
+        start=start,
+    )
 
 
 def _create(
-    order: Order, state: RunState, staged: RunFolder, key: str, point: StartingPoint | None
+    runs: Path, manifest: Manifest, staged: RunFolder, point: StartingPoint | None
 ) -> RunFolder:
-    for run_id in numbered(key[:_ID_CHARACTERS]):
-        folder = RunFolder(order.output / state.name / run_id)
-        folder.path.parent.mkdir(parents=True, exist_ok=True)
+    runs.mkdir(parents=True, exist_ok=True)
+    for run_id in numbered(manifest.fingerprint[:ID_CHARACTERS]):
         with suppress(FileExistsError):
-            folder.path.mkdir()
+            (folder := RunFolder(runs / run_id)).path.mkdir()
             break
-    manifest = Manifest(
-        name=state.name,
-        uid=uuid.uuid4().hex,
-        fingerprint=key,
-        created=datetime.now(UTC),
-        ftmagic_version=state.facts.host.versions["ftmagic"] or "unknown",
-        experiment=experiment_of(order.recipe),
-        model_digest=model_digest(order.recipe.model),
-        start=point.start if point else None,
-    )
     try:
         copy_once(staged.path, folder.path)
         if point:
-            names = (ADAPTER_WEIGHTS, "adapter_config.json", WHOLE_WEIGHTS)
-            copy_once(point.adapter, folder.starting_adapter, names)
+            _copy_start(point, folder)
         folder.write_manifest(manifest)
     except BaseException:
-        shutil.rmtree(folder.path, ignore_errors=True)
+        remove_folder(folder.path)
         raise
     return folder
 
 
-def _launch(order: Order, folder: RunFolder, number: int, preflight: Preflight) -> Watch:
+def _copy_start(point: StartingPoint, folder: RunFolder) -> None:
+    if point.adapter != folder.starting_adapter:
+        remove_folder(folder.starting_adapter)
+        names = (ADAPTER_WEIGHTS, "adapter_config.json", WHOLE_WEIGHTS)
+        copy_once(point.adapter, folder.starting_adapter, names)
+
+
+def _launch(order: Order, folder: RunFolder, number: int, state: RunState) -> Watch:
     scratch = make_scratch()
     request = Request(
         goal=order.goal,
         execution=split_keys(order.recipe)[1],
         lines=lines_of(order.recipe),
-        preflight=preflight,
+        preflight=state.preflight,
         at=time.time(),
         machine=platform.node(),
         kernel=identify(os.getpid()),
         background=order.background,
         gpu=order.gpu,
         scratch=str(scratch),
+        model=model_folder(order.recipe.model),
+        notes=state.notes,
     )
     try:
         attempt = folder.claim_attempt(number, request)
@@ -191,13 +205,6 @@ def _alone(order: Order) -> AbstractContextManager[object]:
     return FileLock(Path(tempfile.gettempdir(), f"ftmagic-{name.hexdigest()[:16]}.lock"))
 
 
-@contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FtmagicError(
-            f"A run cannot be written to `{folder}`: {error.strerror}.",
-            "Set `output` to a folder that has space and that you may write to.",
-            id="output-unwritable",
-        ) from None
+def _writing_to(output: Path) -> AbstractContextManager[None]:
+    cure = "Set `output` to a folder that has space and that you may write to."
+    return writing("A run", output, cure)

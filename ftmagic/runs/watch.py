@@ -11,7 +11,7 @@ import psutil
 from ftmagic.checks.watchdog import notices
 from ftmagic.diagnosis.explain import diagnose
 from ftmagic.host.processes import is_orphaned, living
-from ftmagic.host.scratch import put_away
+from ftmagic.host.scratch import deliver_unsent, put_away
 from ftmagic.recipe.trainer_keys import LESS_MEMORY
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.events import PULSE_SECONDS, Ended
@@ -36,7 +36,7 @@ class Watch(History):
 
     def twin(self) -> "Watch":
         twin = Watch(self.folder, self._child)
-        twin.state.was_found = self.state.was_found
+        twin.state.was_found, twin.state.notes = self.state.was_found, self.state.notes
         return twin
 
     @property
@@ -73,6 +73,8 @@ class Watch(History):
         self._presumed = self._presumed and self.attempt == attempt
         if not self.state.ended and not self._is_alive():
             attempt = self.attempt
+            if self.is_its_own_attempt:
+                deliver_unsent(Path(self.request.scratch), self.folder.path)
             self.catch_up()  # whatever it wrote just before it went
             if not self.state.ended and self.attempt == attempt:
                 self._record_death()
@@ -101,7 +103,7 @@ class Watch(History):
             failures=[] if is_asked else [_death(code, log)],
             adapter=whole.path.relative_to(self.folder.path).as_posix() if whole else None,
         )
-        if self.state.stage.name == "saving" and Checkpoint(self.folder.adapter).is_whole():
+        if Checkpoint(self.folder.adapter).is_whole():
             ended = Ended(status="finished", adapter=self.folder.adapter.name)  # bar its last word
         self.state.apply(ended)
         self._presumed = not is_child

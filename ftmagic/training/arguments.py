@@ -8,6 +8,7 @@ from typing import Any
 import trl
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from ftmagic.host.scratch import trainer_output_in
 from ftmagic.recipe.foreign import our_line
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
@@ -16,6 +17,7 @@ from ftmagic.records.facts import Device, Plan, TrainerOptions
 from ftmagic.records.wording import did_you_mean
 from ftmagic.training import libraries
 from ftmagic.training.methods import trainer_class
+from ftmagic.training.reporting import refuse_absent_trackers
 from ftmagic.training.sharding import sharding_fields
 
 _EVALUATIONS = 5
@@ -83,7 +85,7 @@ def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) 
     kind = trainer_class(recipe.method)
     return kind.config_class(
         **{
-            "output_dir": str(scratch / "trainer"),
+            "output_dir": str(trainer_output_in(scratch)),
             "use_cpu": device == "cpu",
             "bf16": False,
             "report_to": "none",
@@ -114,10 +116,12 @@ def _typed(recipe: Recipe, name: str, value: Any) -> Any:
     typed = adapter.validate_python(value)
     if name == MICRO_BATCH_FIELD and (type(value) is not int or value < 1):
         raise ValueError("it must be a whole number above 0")
+    if name == "report_to":
+        refuse_absent_trackers(typed)
     if name == "label_smoothing_factor" and typed and not libraries.smooths_labels_by_update():
         raise ValueError("before transformers 5.15 its loss depends on how an update is split")
     # A whole number stays one: `warmup_steps: 10` is a count, and 0.1 is a share.
-    return value if type(value) is int and isinstance(typed, float) else typed
+    return value if type(value) is int and name.endswith("_steps") else typed
 
 
 def _stands_alone(name: str) -> bool:
@@ -128,4 +132,5 @@ def _stands_alone(name: str) -> bool:
 
 def _reason(error: Exception) -> str:
     text = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    return f"{text[:1].lower()}{text[1:500].strip().removesuffix('.')}."
+    text = text[:1].lower() + text[1:500].strip()
+    return text if text.endswith((".", "?")) else f"{text}."

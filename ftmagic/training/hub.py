@@ -10,8 +10,10 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from ftmagic import internals
 from ftmagic.diagnosis.access import explain_access
 from ftmagic.diagnosis.explain import error_text
+from ftmagic.host.downloads import remove_stranded
 from ftmagic.host.secrets import scrubbed
 from ftmagic.recipe.places import model_folder
 from ftmagic.records.errors import FtmagicError
@@ -28,6 +30,11 @@ class ModelFiles:
     commit: str | None = None
     """None for a local folder."""
     endpoint: str | None = None
+
+    @property
+    def repository(self) -> Path:
+        """A Hub model's folder in the cache."""
+        return self.folder.parent.parent
 
 
 def fetch_description(name: str, revision: str | None, endpoint: str | None) -> ModelFiles:
@@ -79,8 +86,8 @@ def fetch_weights(files: ModelFiles, progress: Callable[[int, int | None], None]
         if not missing:
             return
         total = sum(_size(files, name) for name in missing) or None
-        repository = files.folder.parent.parent
-        before = _bytes_under(repository)
+        remove_stranded(files.repository)
+        before = _bytes_under(files.repository)
         with ThreadPoolExecutor(max_workers=4) as pool:
             downloads = [
                 pool.submit(
@@ -95,19 +102,21 @@ def fetch_weights(files: ModelFiles, progress: Callable[[int, int | None], None]
             progress(0, total)
             # The cache is watched because the Hub client's own bars differ by version.
             while wait(downloads, _POLL_SECONDS).not_done:
-                progress(_bytes_under(repository) - before, total)
+                progress(_bytes_under(files.repository) - before, total)
         for download in downloads:
             download.result()
 
 
-def fetch_again(name: str, commit: str | None, endpoint: str | None) -> ModelFiles:
+def describe_again(name: str, commit: str | None, endpoint: str | None) -> ModelFiles:
     """The files that a run was trained on. Where they are cached, the Hub is not asked."""
     cached = hub.try_to_load_from_cache(name, "config.json", revision=commit) if commit else None
     if isinstance(cached, str):
-        files = ModelFiles(name, Path(cached).parent, commit, endpoint)
-    else:
-        files = fetch_description(name, commit, endpoint)
-    fetch_weights(files, lambda done, total: None)
+        return ModelFiles(name, Path(cached).parent, commit, endpoint)
+    return fetch_description(name, commit, endpoint)
+
+
+def fetch_again(name: str, commit: str | None, endpoint: str | None) -> ModelFiles:
+    fetch_weights(files := describe_again(name, commit, endpoint), lambda done, total: None)
     return files
 
 
@@ -161,6 +170,7 @@ def _bytes_under(repository: Path) -> int:
 def _refused(name: str, error: Exception) -> FtmagicError | None:
     found = explain_access(error_text(error), hub.get_token() is not None, f"`{name}`")
     evidence = scrubbed(f"{type(error).__name__}: {error.__cause__ or error}")[:300]
+    internals.forget_colab_secret()
     if found is None:
         return None
     return FtmagicError(found.message, found.fix, id=found.id, evidence=evidence)

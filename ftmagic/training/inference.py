@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModel, PeftModelForCausalLM
 from transformers import AutoTokenizer
 
 from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
@@ -21,7 +21,7 @@ from ftmagic.records.errors import DataError
 from ftmagic.records.facts import Data, Facts
 from ftmagic.training import hub
 from ftmagic.training.device import find_device
-from ftmagic.training.loading import load_base
+from ftmagic.training.loading import load_base, load_trained_weights
 from ftmagic.training.saving import greedy_config
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -161,7 +161,8 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
         return model
 
     if lora_of(recipe):
-        model = PeftModel.from_pretrained(load(), str(adapter))
+        model = PeftModelForCausalLM(load(), PeftConfig.from_pretrained(str(adapter)))
+        load_trained_weights(model, adapter)
     else:
         model = load(hub.ModelFiles(recipe.model, adapter))
     return Tuned(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)

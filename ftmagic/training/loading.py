@@ -1,23 +1,25 @@
 """Weights onto the one device, and adapters onto the weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from peft import get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
-from safetensors.torch import load_file, load_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Precision, Quantization
-from ftmagic.records.folder import weights_in
+from ftmagic.records.folder import ADAPTER_WEIGHTS
+from ftmagic.records.wording import counted
 from ftmagic.training import libraries
 from ftmagic.training.architecture import decoder_layers, lora_config
 from ftmagic.training.device import DTYPES
+from ftmagic.training.failures import is_out_of_memory
 from ftmagic.training.hub import ModelFiles, stored_as
 
 
@@ -47,12 +49,13 @@ def load_base(
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
     try:
         with libraries.loading_progress(progress):
-            model = AutoModelForCausalLM.from_pretrained(
+            model, loaded = AutoModelForCausalLM.from_pretrained(
                 files.folder,
                 dtype=DTYPES[precision],
                 # Never "auto", which spills to the CPU or the disk when memory is short.
                 device_map=device and {"": device},
                 trust_remote_code=trust_remote_code,
+                output_loading_info=True,
                 **options,
             )
     except (OSError, SafetensorError) as error:
@@ -62,6 +65,15 @@ def load_base(
             id="model-unusable",
             evidence=str(error)[:400],
         ) from None
+    if missing := loaded["missing_keys"]:  # which transformers has filled with random values
+        raise FtmagicError(
+            f"The weights of `{files.name}` do not fit its config: "
+            f"{_odd_tensors(missing, loaded['unexpected_keys'])}.",
+            "Copy or download the model again, or use the version of transformers that saved it.",
+            id="model-unusable",
+        )
+    if model.generation_config.temperature == 0:  # an export's, which transformers 4 cannot save
+        model.generation_config.temperature = 1.0
     libraries.keep_4bit_layout(model)
     for module in model.modules():
         if hasattr(module, "compute_dtype"):  # a checkpoint that is already NF4 brings its own
@@ -71,11 +83,11 @@ def load_base(
     return model
 
 
-def attach_adapters(model: Any, recipe: Recipe) -> Any:
+def attach_adapters(model: Any, recipe: Recipe, commit: str | None = None) -> Any:
     set_seed(recipe.seed)
     if not (lora := lora_of(recipe)):
         return model
-    return get_peft_model(model, lora_config(model, lora), revision=recipe.revision)
+    return get_peft_model(model, lora_config(model, lora), revision=commit)
 
 
 def stored_precision(recipe: Recipe, computed: Precision) -> Precision:
@@ -84,10 +96,34 @@ def stored_precision(recipe: Recipe, computed: Precision) -> Precision:
 
 
 def load_trained_weights(model: Any, folder: Path) -> None:
-    if hasattr(model, "peft_config"):
-        set_peft_model_state_dict(model, load_file(str(weights_in(folder))))
-    else:
-        load_model(model, str(weights_in(folder)), strict=False)  # tied weights are stored once
+    """PEFT itself passes over tensors that are missing or have no place."""
+    try:
+        result = set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise _misfit(folder, " ".join(str(error).split())) from None
+    missing = [key for key in result.missing_keys if ".lora_" in key and ".default" in key]
+    if missing or result.unexpected_keys:
+        raise _misfit(folder, _odd_tensors(missing, result.unexpected_keys))
+
+
+def _odd_tensors(missing: Collection[str], unexpected: Collection[str]) -> str:
+    kinds = {"missing": missing, "without a place": unexpected}
+    return "; ".join(
+        f"{counted(len(keys), 'tensor')} {kind}, such as {min(keys)}"
+        for kind, keys in kinds.items()
+        if keys
+    )
+
+
+def _misfit(folder: Path, evidence: str) -> FtmagicError:
+    return FtmagicError(
+        f"The trained weights do not fit the model: {evidence[:300]}.",
+        "Use the base, and the versions of transformers and PEFT, that they were trained with.",
+        id="adapter-does-not-fit",
+        evidence=str(folder),
+    )
 
 
 @contextmanager

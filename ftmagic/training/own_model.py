@@ -35,4 +35,4 @@ def load_for_training(recipe: Recipe, gpu: int) -> tuple[Any, Any]:
         trust_remote_code=recipe.trust_remote_code,
     )
     with random_streams_kept(base.device):
-        return loading.attach_adapters(base, recipe).train(), tokenizer
+        return loading.attach_adapters(base, recipe, files.commit).train(), tokenizer

@@ -11,7 +11,6 @@ from transformers import TrainerCallback
 
 from ftmagic.checks.watchdog import Watchdog
 from ftmagic.recipe.derived import save_interval
-from ftmagic.records import checkpoints
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import HeldOut, Samples, Saved, Step
 from ftmagic.training.device import memory_in_use
@@ -108,7 +107,7 @@ class Progress(TrainerCallback):
         journal.assert_still_in_charge()
         # Written at once, so that the history up to a checkpoint is never lost with a worker.
         journal.begin("checkpointing")
-        checkpoints.publish(staged, journal.attempt, state.global_step)
+        journal.save_checkpoint(staged, state.global_step)
         shutil.rmtree(staged)
         self._saved_at = time.monotonic()
         journal.record(Saved(step=state.global_step))

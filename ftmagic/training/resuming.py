@@ -25,9 +25,12 @@ def plan_attempt(
 ) -> tuple[Plan, Resume | None, Checkpoint | None]:
     before, (checkpoint, torn) = journal.state.trained, newest_whole(journal)
     if not (checkpoint and before and before.plan and before.data):
-        resume = Resume(step=0, torn=torn) if before or torn else None
         continues = journal.manifest.start is not None
-        return decide(journal.recipe, device, model, data, continues=continues), resume, None
+        plan = decide(journal.recipe, device, model, data, continues=continues)
+        if checkpoint:
+            lost = "the stored one was lost"
+            return plan, Resume(step=checkpoint.step, torn=torn, replanned_because=lost), checkpoint
+        return plan, Resume(step=0, torn=torn) if before or torn else None, None
     is_alike = _shaping(journal.state.trained_execution) == _shaping(journal.state.execution)
     plan, why = plan_again(journal.recipe, device, model, data, before.plan, is_alike)
     if _sharding(plan) != _sharding(before.plan):

@@ -11,6 +11,7 @@ from ftmagic import internals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.facts import Completion, RewardSpread, Sampled
 from ftmagic.records.wording import shortened
+from ftmagic.training.hidden_tokens import hidden_from, reward_calls
 
 FEWEST_GROUPS = 4
 # While every group ties, the trial goes on to this many: a reward may only be hard to earn.
@@ -82,22 +83,27 @@ def sample_until_told_apart(
 ) -> Sampled:
     groups: list[SampledGroup] = []
     started = time.monotonic()
-    for batch in batches:
-        groups += sample(batch)
-        wanted = MOST_GROUPS if all(each.is_tied for each in groups) else FEWEST_GROUPS
-        progress(min(len(groups), wanted), wanted)
-        if len(groups) >= wanted:
-            break
+    with reward_calls(trainer) as calls:
+        for batch in batches:
+            groups += sample(batch)
+            wanted = MOST_GROUPS if all(each.is_tied for each in groups) else FEWEST_GROUPS
+            progress(min(len(groups), wanted), wanted)
+            if len(groups) >= wanted:
+                break
+    seconds, rewards = time.monotonic() - started, []
+    for each in (_spread(name, groups) for name in groups[0].rewards):
+        token = None if each.spread else hidden_from(trainer, each.name, calls)
+        rewards.append(each.model_copy(update={"looks_for": token}))
     return Sampled(
         groups=len(groups),
         group_size=len(groups[0].texts),
         tied_groups=sum(each.is_tied for each in groups),
-        rewards=[_spread(name, groups) for name in groups[0].rewards],
+        rewards=rewards,
         cut_off_share=fmean(each.cut_off_share for each in groups),
         most_tokens=trainer.max_completion_length,
         drops_cut_off=trainer.mask_truncated_completions,
         mean_tokens=fmean(each.mean_tokens for each in groups),
-        seconds_per_group=(time.monotonic() - started) / len(groups),
+        seconds_per_group=seconds / len(groups),
         examples=examples_of(groups),
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ftmagic.records.facts import Template
+from ftmagic.training.portable import add_older_names
 
 
 def greedy_config(tokenizer: Any, template: Template) -> Any:
@@ -33,3 +34,4 @@ def save_adapter(
     model.save_pretrained(local_folder, state_dict=gathered, **options)
     tokenizer.save_pretrained(local_folder)
     greedy_config(tokenizer, template).save_pretrained(local_folder)
+    add_older_names(local_folder)

@@ -1,6 +1,6 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
-import shutil
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from datasets import Dataset
 
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.host import autologging
+from ftmagic.host.scratch import note_download
 from ftmagic.planning.cards import card_named
 from ftmagic.planning.decide import decide_precision, total_updates
 from ftmagic.planning.precision import best_precision
@@ -15,11 +16,11 @@ from ftmagic.planning.techniques import obstacles
 from ftmagic.planning.updates import Schedule, heavy_updates, shape_of
 from ftmagic.recipe.derived import lora_of, rows_per_update
 from ftmagic.recipe.schema import Recipe
-from ftmagic.records.checkpoints import Checkpoint, copy_whole
+from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Began, Ended
 from ftmagic.records.facts import Data, Device, Model, Plan
-from ftmagic.records.files import copy_once
+from ftmagic.records.files import copy_once, write_once
 from ftmagic.records.wording import listing
 from ftmagic.training import architecture, hub, loading
 from ftmagic.training.arguments import build_config, review_options
@@ -33,6 +34,7 @@ from ftmagic.training.libraries import choose_cuda_attention, reading_any_numpy
 from ftmagic.training.methods import trainer_class
 from ftmagic.training.planner import Planner
 from ftmagic.training.progress import Progress
+from ftmagic.training.reporting import log_to_the_run
 from ftmagic.training.resuming import plan_attempt
 from ftmagic.training.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.training.tracing import trace_layer
@@ -148,13 +150,18 @@ def _load(
     group: Group,
 ) -> UpdateTrainer:
     recipe, scratch, is_sharded = journal.recipe, journal.scratch, plan.strategy != "ddp"
+    if files.commit:
+        note_download(scratch, files.repository)
     hub.fetch_weights(files, journal.progress("downloading"))
     journal.begin("loading")
     # Shards are saved side by side. ZeRO-3 must know of its config before the model loads.
     staging = Path(journal.request.scratch) if is_sharded else scratch
     config = build_config(recipe, plan, staging, has_held_out=len(rows.held_out) > 0)
+    if journal.state.goal == "train" and group.rank == 0:
+        log_to_the_run(config, journal.attempt.run, staging)
+    start = _local_start(journal, files) if journal.manifest.start else None
     base = loading.load_base(
-        files,
+        dataclasses.replace(files, folder=start) if start and not lora_of(recipe) else files,
         device=None if is_sharded else plan.device,
         precision=loading.stored_precision(recipe, plan.precision),
         quantization=plan.quantization,
@@ -163,10 +170,9 @@ def _load(
     )
     stay_frozen = rows.facts.special_tokens if lora_of(recipe) and not is_sharded else {}
     journal.learn(embeddings=inspect_embeddings(base, stay_frozen))
-    model = loading.attach_adapters(base, recipe)
-    if journal.manifest.start:
-        copy_once(journal.attempt.run.starting_adapter, scratch / "start")
-        loading.load_trained_weights(model, scratch / "start")
+    model = loading.attach_adapters(base, recipe, files.commit)
+    if start and lora_of(recipe):
+        loading.load_trained_weights(model, start)
     stored = Dataset.from_file(str(rows.path))
     train, held_out = (
         stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
@@ -182,8 +188,21 @@ def _load(
     )
 
 
+def _local_start(journal: Journal, base: hub.ModelFiles) -> Path:
+    """With the base's config, because only transformers knows how it has renamed whole weights."""
+    run, local = journal.attempt.run, journal.scratch / "start"
+    if not run.has_its_start():
+        cure = "Copy the folder again, or give the earlier run as `model` and run the cell."
+        raise run.damaged("the weights that it continues from, in `start`, are damaged", cure)
+    copy_once(run.starting_adapter, local)
+    if not lora_of(journal.recipe):
+        for path in (*base.folder.glob("*config.json"), *base.folder.glob("*.py")):
+            write_once(local / path.name, path.read_bytes())
+    return local
+
+
 def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | None) -> Ended:
-    run, scratch, group = journal.attempt.run, journal.scratch, trainer.setup.group
+    scratch, group = journal.scratch, trainer.setup.group
     report = journal.progress("scoring")
 
     def scoring(done: int, total: int) -> None:
@@ -200,6 +219,8 @@ def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | No
         copy_once(checkpoint.path, local := scratch / "resumed")
         if trainer.accelerator.scaler is None:  # Trainer would load it all the same
             (local / "scaler.pt").unlink(missing_ok=True)
+        if lora_of(journal.recipe) and not trainer.is_sharded:  # Trainer would not mind a misfit
+            loading.load_trained_weights(trainer.model, local)
         trainer.args.eval_on_start = False
     journal.record(Began(step=checkpoint.step if checkpoint else 0))
     journal.begin("training")
@@ -213,7 +234,5 @@ def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | No
     journal.assert_still_in_charge()
     trainer.save_model(str(scratch / "adapter"))
     if group.rank == 0:
-        # No event names one that is there, so it was cut off as it was copied.
-        shutil.rmtree(run.adapter, ignore_errors=True)
-        copy_whole(scratch / "adapter", run.adapter)
-    return Ended(status="finished", adapter=run.adapter.name)
+        journal.save_adapter(scratch / "adapter")
+    return Ended(status="finished", adapter=journal.attempt.run.adapter.name)

@@ -42,6 +42,16 @@ def view_for_here(variable: str | None, keeps_panel: bool) -> LiveView:
     return JobView(variable, keeps_panel, sys.stdout, sys.stdout)
 
 
+def announce(note: Note) -> None:
+    """Beside a result, and not in its place."""
+    if has_front_end():
+        from IPython.display import display
+
+        display(note)
+    else:
+        print(note, file=sys.stderr, flush=True)
+
+
 @contextmanager
 def working(word: str, sentence: str) -> Iterator[None]:
     """For what takes a while in this process, and has no steps to count."""

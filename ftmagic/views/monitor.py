@@ -9,10 +9,11 @@ from pathlib import Path
 import ipywidgets as widgets
 
 from ftmagic.records.events import RunState
+from ftmagic.views.late import LateOutput
 from ftmagic.views.live import NOTHING, Bundle, LiveView, Messenger, panel_bundle, progress_bundle
 from ftmagic.views.widgets import Stage, joined, show_if
 
-_COPY_SECONDS, _SECOND_PRESS_SECONDS = 60, 2
+_COPY_SECONDS, _SECOND_PRESS_SECONDS = 20, 2
 # The folder may be a mount, and is looked at for as long as the run goes on.
 _POLL_SECONDS = 0.2
 
@@ -26,7 +27,7 @@ class Monitor(LiveView):
     def __init__(self, variable: str | None, keep: Callable[[Bundle], None]) -> None:
         super().__init__(variable, keeps_panel=True)
         self.progress, self.panel = widgets.HTML(), widgets.HTML()
-        self._keep, self._kept_at = keep, time.monotonic()
+        self._keep, self._kept_at, self._kept_a_chart = keep, time.monotonic(), False
         self._messenger, self._stop = Messenger(), threading.Event()
 
     def stop(self) -> None:
@@ -44,7 +45,8 @@ class Monitor(LiveView):
         if state.training_began:
             progress = progress_bundle(state, self.folder, self.variable, "button")
             self.put(self.progress, progress, surely=is_last)
-        if is_last or time.monotonic() - self._kept_at > _COPY_SECONDS:
+        has_a_first_chart = len(state.steps) > 1 and not self._kept_a_chart
+        if is_last or has_a_first_chart or time.monotonic() - self._kept_at > _COPY_SECONDS:
             self._keep_copy(state)
 
     def close(self, state: RunState) -> None:
@@ -58,7 +60,7 @@ class Monitor(LiveView):
         self._keep_copy(state)
 
     def _keep_copy(self, state: RunState) -> None:
-        self._kept_at = time.monotonic()
+        self._kept_at, self._kept_a_chart = time.monotonic(), len(state.steps) > 1
         self._messenger.send("copy", self.copy_of(state), self._keep, surely=True)
 
     def copy_of(self, state: RunState) -> Bundle:
@@ -79,10 +81,13 @@ class _CellMonitor(Monitor):
         super().__init__(variable, lambda copy: self.stage.keep(copy))
         self._button = StopButton(self.stop).widget
         self.stage = Stage(self._button, self.progress, self.panel)
+        self._late = LateOutput()
 
     def close(self, state: RunState) -> None:
         super().close(state)
         self._hide_button()
+        if state.ended:
+            self._late.offer(progress_bundle(state, self.folder, self.variable))
 
     def leave(self, state: RunState) -> None:
         super().leave(state)

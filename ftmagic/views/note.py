@@ -22,3 +22,7 @@ class Note:
 
     def _repr_html_(self) -> str:
         return note_html(self.verdict, self.findings, self.rows, self.table)
+
+    @property
+    def bundle(self) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}

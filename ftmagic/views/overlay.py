@@ -6,9 +6,9 @@ from itertools import product
 from typing import Any
 
 from ftmagic.recipe.writing import write_value
-from ftmagic.records.events import score_of
+from ftmagic.records.events import RunState, score_of
 from ftmagic.records.history import History
-from ftmagic.records.wording import counted, duration
+from ftmagic.records.wording import counted, duration, shortened
 from ftmagic.views.chart import Chart, build_chart, overlaid_curve
 from ftmagic.views.html import render
 from ftmagic.views.panel import Verdict
@@ -35,10 +35,11 @@ class Overlay:
 
 def build_overlay(chosen: Sequence[History]) -> Overlay:
     runs = chosen[:MOST_OVERLAID]
+    labels = labels_of(runs)
     charts = []
     for score, (title, series) in product(("loss", "reward"), _SERIES.items()):
         curves = [
-            overlaid_curve(run.folder.label, style, getattr(run.state, series), score)
+            overlaid_curve(labels[style], style, getattr(run.state, series), score)
             for style, run in enumerate(runs)
             if run.state.score == score
         ]
@@ -53,6 +54,25 @@ def build_overlay(chosen: Sequence[History]) -> Overlay:
     return Overlay(Verdict("quiet", counted(len(runs), "run"), sentence.strip()), charts, table)
 
 
+def labels_of(runs: Sequence[History]) -> list[str]:
+    """Each run's label, with the experiment's settings that tell it from others of its name."""
+    stated = [dict(_stated(run.manifest.experiment)) | dict(_origin(run)) for run in runs]
+    names, words = [run.manifest.name for run in runs], []
+    for name, own in zip(names, stated, strict=True):
+        siblings = [each for other, each in zip(names, stated, strict=True) if other == name]
+        differing = [key for key in own if any(each.get(key) != own[key] for each in siblings)]
+        words.append(", ".join(f"{key}: {shortened(own[key], 30)}" for key in differing[:3]))
+    return [f"{run.folder.label}\n{each}".strip() for run, each in zip(runs, words, strict=True)]
+
+
+def held_out_score(state: RunState) -> str:
+    """Never that of the untrained model, and with its update unless that is the last."""
+    if not state.held_out or not (point := state.held_out[-1]).step:
+        return ""
+    when = f" at update {point.step:,}" * (point.step != state.last_step)
+    return f"{score_of(point, state.score):.3f}{when}"
+
+
 def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:
     keys = dict.fromkeys(key for column in columns for key in column)
     return [[key, *(column.get(key, "–") for column in columns)] for key in keys]
@@ -62,14 +82,22 @@ def _settings(run: History) -> Iterator[tuple[str, str]]:
     """As asked, and for `auto` with what it came to, since that can differ by machine."""
     experiment, execution = run.manifest.experiment, run.request.execution
     keys = experiment | execution | {"trainer": experiment["trainer"] | execution["trainer"]}
-    for key, value in keys.items():
+    for key, value in _stated(keys):
         setting = run.state.preflight.settings.get(key)
-        if value == "auto" and setting and setting.planned:
-            yield key, f"{setting.planned} (auto)"
-        elif isinstance(value, dict):
+        is_resolved = value == "auto" and setting and setting.planned
+        yield key, f"{setting.planned} (auto)" if setting and is_resolved else value
+    yield from _origin(run)
+
+
+def _stated(keys: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in keys.items():
+        if isinstance(value, dict):
             yield from ((f"{key}.{k}", _written(v, key)) for k, v in value.items() if v is not None)
         elif value not in (None, []):
             yield key, _written(value, key)
+
+
+def _origin(run: History) -> Iterator[tuple[str, str]]:
     if run.manifest.start:
         yield "continues", run.manifest.start.run
     if data := (run.state.trained or run.state.facts).data:
@@ -90,5 +118,5 @@ def _outcome(run: History) -> Iterator[tuple[str, str]]:
         last = state.steps[-1]
         yield "Trained", f"{counted(last.step, 'update')} in {duration(last.seconds)}"
         yield state.score.capitalize(), f"{score_of(last, state.score):.3f}"
-    if state.held_out:
-        yield f"Held-out {state.score}", f"{score_of(state.held_out[-1], state.score):.3f}"
+    if score := held_out_score(state):
+        yield f"Held-out {state.score}", score

@@ -141,6 +141,8 @@ def _verdict(state: RunState) -> Verdict:
         return Verdict("error", "Will not work", sentence)
     if not passed(state):
         return Verdict("quiet", "Stopped", "The checks were interrupted.")
+    if state.status == "stopped":
+        return Verdict("quiet", "Stopped", "The checks passed, and training was then stopped.")
     warnings = sum(f.level == "warning" and not f.ignored for f in state.findings)
     ignored = sum(f.ignored for f in state.findings)
     fixed = sum(f.level == "fixed" for f in state.findings)

@@ -1,6 +1,7 @@
 """What is said while a run trains, and once it has ended."""
 
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -47,7 +48,8 @@ def build_progress(
     total, is_live = plan.updates if plan else 0, control != "none" and not state.ended
     verdict = _verdict(state, total, control)
     if not state.ended and not is_live:
-        verdict = Verdict("fixed", "Running", f"In the background. {verdict.sentence}")
+        sentence = f"At {_clock(state)} it was running in the background. {verdict.sentence}"
+        verdict = Verdict("quiet", "Snapshot", sentence)
     training = training_curve(state.steps, state.score)
     sketched = shares([loss for _, loss in means(training.line, _SKETCH_BARS)])
     return Progress(
@@ -56,7 +58,7 @@ def build_progress(
         chart=build_chart([training, held_out_curve(state.held_out, state.score)], total),
         score=state.score,
         sketch="".join(Bar(share).glyph for share in sketched),
-        remarks=_remarks(state),
+        remarks=_remarks(state, is_live),
         adapter=str(folder / adapter) if adapter else None,
         next_steps=[] if is_live else _next_steps(state, folder, variable),
     )
@@ -86,7 +88,8 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
         return Verdict("busy", "Checking", "Training starts once the checks have passed.")
     share = done / total if total else None
     if state.is_stopping:
-        again = " Interrupt again to stop at once." * (control == "interrupt")
+        unsaved = counted(done - (state.saved_step or 0), "unsaved update")
+        again = f" Interrupt again to stop at once, and lose {unsaved}." * (control == "interrupt")
         return Verdict("busy", "Stopping", f"Finishing this update, then saving.{again}", share)
     if state.stage.name == "saving":
         return Verdict("busy", "Saving", "Writing the adapter…", share)
@@ -97,12 +100,16 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
     return Verdict("busy", "Training", " · ".join(parts), share)
 
 
+def _clock(state: RunState) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(state.heard_at))
+
+
 def _rates(state: RunState) -> tuple[float, float] | None:
     """Updates and tokens a second, from this attempt's first update on, so without the warm-up."""
-    first = state.began_after or 0
-    if len(state.steps) < first + 2:
+    taken = state.last_step - (state.began_after or 0)
+    if not 2 <= taken <= len(state.steps):
         return None
-    since, last = state.steps[first], state.steps[-1]
+    since, last = state.steps[-taken], state.steps[-1]
     elapsed = max(last.seconds - since.seconds, 1e-9)
     return (last.step - since.step) / elapsed, (last.tokens - since.tokens) / elapsed
 
@@ -112,7 +119,10 @@ def _figures(state: RunState) -> list[Figure]:
     for label, series in ((score.capitalize(), state.steps), (f"Held-out {score}", state.held_out)):
         if series:
             first, now = score_of(series[0], score), score_of(series[-1], score)
-            figures.append(Figure(label, f"{now:.3f}", f"from {first:.3f}" * (len(series) > 1)))
+            detail = (
+                f"from {first:.3f}" * (len(series) > 1) if series[-1].step else "before training"
+            )
+            figures.append(Figure(label, f"{now:.3f}", detail))
     if not state.steps:
         return figures
     last, facts = state.steps[-1], state.trained or state.facts
@@ -145,13 +155,15 @@ def _figures(state: RunState) -> list[Figure]:
     return figures
 
 
-def _remarks(state: RunState) -> list[tuple[str, str]]:
+def _remarks(state: RunState, is_live: bool) -> list[tuple[str, str]]:
     remarks = [("Warning", notice.message) for notice in state.notices]
     if samples := state.samples:
         best, worst = samples.completions
         remarks.append(("Prompt", best.prompt))
         for label, each in (("Best", best), ("Worst", worst)):
             remarks.append((label, f"{each.reward:.3g}: {each.text}"))
+    if not state.ended and is_live:  # a kernel that dies leaves its last drawing behind
+        remarks.append(("As of", _clock(state)))
     if state.was_found:
         remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
     if state.began_after:
@@ -163,12 +175,11 @@ def _remarks(state: RunState) -> list[tuple[str, str]]:
 
 def _next_steps(state: RunState, folder: Path, variable: str | None) -> list[tuple[str, str]]:
     command = "%finetune" if variable else "ftmagic"
-    # A notebook's variable holds this very run. In a shell, a name alone means the latest.
-    name = state.name if variable else f"{state.name}/{folder.name}"
+    name = f"{state.name}/{folder.name}"  # a name alone means all of its runs
     if not state.ended:
         waiting = [(f"{variable}.wait()", "in a job: wait, and raise if it fails")]
         return [
-            (f"{command} attach {name}", "watch it, also after a restart"),
+            (f"{command} attach {name}", "see how it stands now, or how it ended"),
             (f"{command} stop {name}", "save a checkpoint and stop"),
             *(waiting if variable else ()),
         ]

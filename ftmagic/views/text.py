@@ -26,6 +26,8 @@ def verdict_text(verdict: Verdict) -> str:
 
 def panel_text(panel: Panel) -> str:
     lines = [verdict_text(panel.verdict), panel.subject, ""]
+    errors = [line for each in panel.notable if each.level == "error" for line in _finding(each)]
+    lines += [*errors, ""] if errors else []
     lines += [*_settings(panel), ""] if panel.settings else _rows(panel.host)
     if strip := panel.strip:
         squares = "".join("■" if on else "□" for on in strip.recomputes)
@@ -36,7 +38,7 @@ def panel_text(panel: Panel) -> str:
         lines += _data(panel.data)
     lines.append("")
     for finding in panel.notable:
-        lines += _finding(finding)
+        lines += _finding(finding) if finding.level != "error" else []
     lines += _labelled("Passed", counted(len(panel.passed), "check"))
     if panel.not_checked:
         lines += _labelled("Not checked", listing((f.id for f in panel.not_checked), most=50))

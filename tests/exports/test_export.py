@@ -151,7 +151,7 @@ def test_compare_and_chat(recipe, shell):
 
     from ftmagic.notebook.chat import Chat, chat_box
 
-    transcript, controls = chat_box(Chat(run)).children
+    transcript, controls = chat_box(Chat(run)).box.children[-2:]
     text, send, clear = controls.children
     clear.click()
     for message, expected in (("grass?", "green"), ("z" * 300, "reads 256")):

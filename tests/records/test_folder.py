@@ -1,9 +1,11 @@
 import math
+import random
 
 import pytest
 
+from ftmagic import FtmagicError
 from ftmagic.records.events import Ended, HeldOut
-from ftmagic.records.files import write_once
+from ftmagic.records.files import files_under, write_once
 from ftmagic.records.folder import Attempt, EventReader, EventWriter
 
 
@@ -38,3 +40,30 @@ def test_a_loss_of_nan_survives(tmp_path):
     attempt = Attempt(tmp_path)
     EventWriter(attempt).write([HeldOut(step=1, loss=math.nan)])
     assert math.isnan(EventReader(attempt).read_new()[0].loss)
+
+
+@pytest.mark.parametrize(
+    "content", [b'[{"kind": "new"}]', b'[{"kind": "step", "step": 1}]', b'[{"ki\0\0": 1}]', b"{}"]
+)
+def test_only_a_torn_segment_is_passed_over(tmp_path, content):
+    attempt = Attempt(tmp_path)
+    write_once(attempt.segment(1), content)
+    EventWriter(attempt).write([Ended(status="failed")])
+    with pytest.raises(FtmagicError, match=r"000001.json` is damaged, or a later ftmagic"):
+        EventReader(attempt).read_new()
+    attempt.segment(1).write_bytes(b'[{"kind": "st' + bytes(40))  # as a power cut leaves it
+    assert EventReader(attempt).read_new() == [Ended(status="failed")]
+    attempt.segment(1).unlink()
+    EventWriter(attempt).write([Ended(status="stopped")])
+    assert [each.status for each in EventReader(attempt).read_new()] == ["failed", "stopped"]
+
+
+def test_archived_segments_read_the_same_at_any_moment(tmp_path):
+    attempt, chance, heard = Attempt(tmp_path), random.Random(0), []
+    writer, reader = EventWriter(attempt, archives=True), EventReader(attempt)
+    events = [*(HeldOut(step=step) for step in range(620)), Ended(status="finished")]
+    for event in events:
+        writer.write([event])
+        heard += reader.read_new() if chance.random() < 0.03 else ()
+    assert heard + reader.read_new() == EventReader(attempt).read_new() == events
+    assert len(files_under(tmp_path)) == 13

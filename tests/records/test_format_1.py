@@ -9,6 +9,7 @@ import torch
 
 import ftmagic
 from ftmagic.cli import main
+from tests.support.reports import complaints
 
 STORED = Path(__file__).with_name("format_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -35,7 +36,10 @@ def test_a_finished_run_opens_whole(capsys):
     assert "Finished" in run._repr_html_()
     logits = run.load()[0](input_ids=torch.tensor([[5, 6, 7]])).logits[0, -1, :4]
     assert logits.tolist() == pytest.approx(EXPECTED["logits"], abs=1e-4)
-    assert run.export("adapter").logit_difference == 0
+    adapter = run.export("adapter")
+    assert adapter.logit_difference == 0
+    config = json.loads((adapter.path / "adapter_config.json").read_text())
+    assert config["revision"] == EXPECTED["commit"]
     assert main(["runs", "runs"]) == 0
     assert "stopped" in capsys.readouterr().out
 
@@ -48,3 +52,19 @@ def test_its_recipe_finds_it_and_resumes_a_stopped_one():
         assert run.path == folder.absolute()
         assert run.history.loss.tolist() == pytest.approx(EXPECTED["losses"], abs=1e-4)
         assert len(list(folder.glob("attempts/*"))) == (1 if name == "finished" else 2)
+
+
+@pytest.mark.parametrize(
+    "lost", [["events"], ["request.json"], ["events", "request.json", "report.json"]]
+)
+def test_a_stopped_one_resumes_without_its_records(lost):
+    (folder,) = Path("runs/stopped").iterdir()
+    for path in (folder / "attempts/001" / name for name in lost):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if "report.json" in lost:
+        with pytest.raises(ftmagic.FtmagicError, match="how it was trained is lost"):
+            ftmagic.open_run(folder).export("adapter")
+    run = ftmagic.train(ftmagic.Recipe.from_yaml("recipe.yaml"), "stopped")
+    assert (run.path, run._state.began_after) == (folder.absolute(), 3)
+    assert run.history.loss.iloc[-1] == pytest.approx(EXPECTED["losses"][-1], abs=1e-4)
+    assert ("resume-stale-run" in complaints(run.report)) == ("report.json" in lost)

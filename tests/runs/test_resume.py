@@ -16,12 +16,11 @@ import torch
 from transformers.trainer import safe_globals
 
 import ftmagic
-from ftmagic.records.checkpoints import checkpoints_of
-from ftmagic.records.folder import RunFolder
 from ftmagic.training.libraries import reading_any_numpy
 from tests.support import forks
 from tests.support.kernels import wait_until
 from tests.support.reports import errors, finding
+from tests.support.runs import failing, outcome, paused, whole_steps
 from tests.support.tiny import OF_METHOD, colour_rows
 
 # Four updates an epoch, so that resuming meets both the middle and the end of one.
@@ -40,34 +39,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("moment", moments[: metafunc.config.getoption("kills")], ids=str)
 
 
-def outcome(run):
-    history = run.history.drop(columns=["seconds", "memory_bytes"]).to_json(double_precision=15)
-    return (run.adapter / "adapter_model.safetensors").read_bytes(), history
-
-
 @pytest.fixture
 def unbroken(recipe, forked):
     if not _unbroken:
         never_saved = recipe(**KEYS | {"save_every": "1h"})
         _unbroken["outcome"] = outcome(ftmagic.train(never_saved, name="unbroken"))
     return _unbroken["outcome"]
-
-
-def failing(asked, **options):
-    with pytest.raises(ftmagic.RunError) as caught:
-        ftmagic.train(asked, **options)
-    return caught.value.result
-
-
-def whole_steps(run):
-    return [each.step for each in checkpoints_of(RunFolder(run.path)) if each.is_whole()]
-
-
-def paused(forked, asked, step=5):
-    forked.faults = [(forks.pause_before_update, step, str(Path("go").absolute()))]
-    run = ftmagic.train(asked, background=True)
-    wait_until(Path("go.reached").exists)
-    return run
 
 
 def test_after_a_kill(recipe, forked, unbroken, moment):
@@ -82,16 +59,19 @@ def test_after_a_kill(recipe, forked, unbroken, moment):
     assert not list(run.path.glob("attempts/*/checkpoints/*"))
 
 
-@pytest.mark.parametrize("presses", [1, 2])
-def test_after_an_interrupt(recipe, forked, unbroken, presses):
+@pytest.mark.parametrize("gaps", [[], [0.2, 0.2], [2.3]], ids=["once", "quickly", "again later"])
+def test_after_an_interrupt(recipe, forked, unbroken, gaps):
+    presses = 2 if sum(gaps) > 2 else 1
+
     def press():
         wait_until(Path("go.reached").exists)
         wait_until(lambda: len(ftmagic.open_run("run").history) == 4)
-        for _ in range(presses):
-            time.sleep(0.5)  # for the cell to see as much
+        for gap in (0.5, *gaps):  # the first is for the cell to see as much
+            time.sleep(gap)
             os.kill(os.getpid(), signal.SIGINT)
         wait_until(lambda: list(Path().glob("**/stop")))
         if presses == 1:
+            time.sleep(0.3)
             Path("go").touch()
 
     forked.faults = [(forks.pause_before_update, 5, str(Path("go").absolute()))]

@@ -1,13 +1,21 @@
 """Reward functions on their way to the worker, and when they are called there."""
 
+import os
 import pickle
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import ftmagic
 from ftmagic import FtmagicError, Recipe, RecipeError
 from ftmagic.runs.rewards import pack_rewards
 from ftmagic.training.rewards import CheckedReward
+from tests.support.reports import complaints, finding
+from tests.support.tiny import OF_METHOD
 
 HEAD = "method: grpo\nmodel: m\ndata: owner/rows\n"
 
@@ -28,12 +36,111 @@ def test_one_that_cannot_travel_is_named_with_the_object_at_fault():
         packed(code)
 
 
+def identity(code, rewards="$score"):
+    parcel = packed(code, rewards)
+    return parcel.digest, str(sorted(parcel.values.items()))
+
+
 def test_an_edit_of_its_code_or_its_constants_makes_another_run():
     code = "N, seen = 1, []\ndef half(x): return x / 2\nscore = lambda completions: [half(N), seen]"
     edits = (("N, seen = 1", "N, seen = 2"), ("x / 2", "x / 3"), ("half(N)", "-half(N)"))
-    digests = {packed(code.replace(*edit)).digest for edit in edits}
-    assert len(digests | {packed(code).digest}) == 4
-    assert packed(f"\n# moved\n{code}\nseen.append(1)").digest == packed(code).digest
+    assert len({identity(code.replace(*edit)) for edit in edits} | {identity(code)}) == 4
+    assert identity(f"\n# moved\n{code}\nunread = [1]") == identity(code)
+
+
+IMPORTS = "import collections, dataclasses, decimal, functools, re, types, numpy, pandas, torch\n"
+# Each defines `X` from `N`.
+READ = [
+    "X = {'a': [N]}",
+    "X = [{'a', 'b', 'c', N}]",
+    "X = ([N],)",
+    "X = collections.Counter(a=N)",
+    "X = []; X += [X, N]",
+    "X = numpy.arange(2000) == N + 1000",
+    "X = pandas.DataFrame({'a': [['x'], [N]]})",
+    "X = pandas.Series([5], [N])",
+    "X = torch.tensor([N], dtype=torch.bfloat16)",
+    "X = torch.nn.Embedding.from_pretrained(torch.ones(1, 1) * N)",
+    "X = types.SimpleNamespace(a=[N])",
+    "X = decimal.Decimal(N)",
+    "X = re.compile('a', re.I if N > 1 else 0)",
+    "X = {'a': N}.get",
+    "X = [lambda: N]",
+    "X = functools.partial(max, [N])",
+    "class X: table = [N]",
+    "class Base:\n @staticmethod\n def f(): return N\nclass X(Base): pass",
+    "@dataclasses.dataclass(slots=True)\nclass C: _a: list\nX = C([N])",
+    "def X(table=[N]): pass",
+]
+
+
+def reading(definition, number):
+    return IMPORTS + re.sub(r"\bN\b", str(number), definition) + "\nscore = lambda completions: X"
+
+
+@pytest.mark.parametrize("definition", READ)
+def test_whatever_it_reads_belongs_to_the_run(definition):
+    one, again, other = (identity(reading(definition, number)) for number in (1, 1, 2))
+    assert one == again != other
+
+
+def test_its_identity_is_the_same_in_another_process():
+    script = "from tests.runs.test_rewards import *\nprint([identity(reading(d, 1)) for d in READ])"
+    environ = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(Path(__file__).parents[2])}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environ, text=True)
+    assert printed.strip() == str([identity(reading(each, 1)) for each in READ])
+
+
+def test_what_a_module_of_the_users_holds_counts_too(monkeypatch):
+    Path("my_rewards.py").write_text("TABLE = {'a': 1}\ndef score(completions): return TABLE")
+    monkeypatch.syspath_prepend(Path.cwd())
+    ways = [
+        ("", "my_rewards:score"),
+        ("import my_rewards as m\nscore = lambda completions: m.TABLE",),
+    ]
+    before = [identity(*way) for way in ways]
+    sys.modules["my_rewards"].TABLE["a"] = 2
+    assert all(identity(*way) != each for way, each in zip(ways, before, strict=True))
+    del sys.modules["my_rewards"]
+
+
+@pytest.mark.usefixtures("in_process")
+def test_an_edited_dict_gives_a_new_run_and_says_so(recipe):
+    worth = {"a": 1}
+
+    def score(completions):
+        return [sum(worth.get(sign, 0) for sign in text) + len(text) for text in completions]
+
+    asked = recipe(**OF_METHOD["grpo"] | {"rewards": [score]}, max_steps=1)
+    first = ftmagic.train(asked)
+    worth["a"] = 2
+    second = ftmagic.train(asked)
+    assert second.path != first.path
+    assert "`score: worth`" in finding(second.report, "reward-values-changed").message
+    worth["a"] = 1
+    assert ftmagic.train(asked).path == first.path
+
+    shutil.rmtree(second.path)
+    (first.path / "reward-values.json").unlink()  # as release 0.1 stored it
+    found = ftmagic.train(asked)
+    assert (found.path, complaints(found.report)[0]) == (first.path, "reward-values-changed")
+    worth["a"] = 3
+    assert ftmagic.train(asked).path != first.path
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("wanted", ["<|im_start|>", "no such text"])
+def test_one_that_looks_for_a_special_token_is_told_why_it_finds_none(recipe, wanted):
+    def score(completions):
+        return [float(wanted in text) for text in completions]
+
+    fields = {"max_completion_length": 24, "temperature": 100}  # so that every token comes up
+    asked = recipe(**OF_METHOD["grpo"] | {"rewards": [score], "trainer": fields})
+    refusal = finding(ftmagic.check(asked), "reward-constant")
+    is_special = wanted.startswith("<")
+    assert refusal.level == "error"
+    assert (f"looks for `{wanted}`" in refusal.message) == is_special
+    assert ("look for 1 in" in refusal.fix) == is_special != ("never succeeds" in refusal.fix)
 
 
 def test_one_in_a_file_or_a_module_needs_no_notebook():

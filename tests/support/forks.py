@@ -4,6 +4,7 @@ import errno
 import gc
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -124,6 +125,21 @@ def fill_the_disk(from_step):
         return "checkpoints" in to.name and int(Path(to.name).parent.name) >= from_step
 
     _before(shutil, "copyfileobj", refuse, is_late)
+
+
+def limit_file_size(most_bytes):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+
+
+def lose_access(root, once, number):
+    """As soon as the file `once` exists, nothing under `root` can be opened, listed or made."""
+
+    def audit(event, args):
+        touches = event in ("open", "os.mkdir", "os.scandir", "os.listdir", "os.remove")
+        if touches and str(args[0]).startswith(str(root)) and Path(once).exists():
+            raise OSError(number, os.strerror(number), str(args[0]))
+
+    sys.addaudithook(audit)
 
 
 def be_a_volume(root):

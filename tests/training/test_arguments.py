@@ -1,4 +1,5 @@
 import dataclasses
+from pathlib import Path
 
 import pytest
 from trl import DPOConfig, GRPOConfig, SFTConfig
@@ -6,6 +7,7 @@ from trl import DPOConfig, GRPOConfig, SFTConfig
 import ftmagic
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
 from ftmagic.training.arguments import _typed
+from tests.support import forks
 from tests.support.reports import complaints, finding
 from tests.support.tiny import colour_rows
 
@@ -61,3 +63,22 @@ def test_every_installed_field_takes_its_own_default():
             if isinstance(field.default, bool | int | float | str):
                 assert _typed(recipe, field.name, field.default) == field.default, field.name
     assert {*EXECUTION_FIELDS, *INERT_FIELDS} <= known
+
+
+def test_a_tracker_that_is_not_there_is_named_by_the_plan(recipe):
+    for name, cure in (("wandb", "%pip install wandb"), (["tensorbord"], "mean `tensorboard`")):
+        report = ftmagic.plan(recipe(trainer={"report_to": name}))
+        assert cure in finding(report, "trainer-field").message
+
+
+@pytest.mark.full_stack
+@pytest.mark.parametrize("can_append", [True, False])
+def test_tensorboards_logs_are_kept_with_the_run(recipe, forked, can_append):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    output = Path("runs").absolute()
+    forked.faults = [] if can_append else [(forks.be_a_volume, output)]
+    run = ftmagic.train(recipe(output=output, trainer={"report_to": "tensorboard"}))
+    (log,) = run.path.glob(f"{'tensorboard' if can_append else 'attempts/001/trainer'}/**/events.*")
+    logged = EventAccumulator(str(log)).Reload().Scalars("train/loss")
+    assert [each.value for each in logged] == pytest.approx(run.history.loss.tolist(), abs=1e-3)

@@ -4,9 +4,11 @@ import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import ftmagic
 from ftmagic.training.methods.sft import MethodTrainer
+from tests.support import recorded
 from tests.support.reports import errors, finding
 from tests.support.tiny import COLOURS, make_model
 
@@ -97,3 +99,40 @@ def test_a_plan_for_another_gpu_needs_no_weights(recipe, hub, tiny_model):
     assert "tiny/for-a-card/model.safetensors" not in hub.downloads
     with pytest.raises(ftmagic.FtmagicError, match="Choose `T4`"):
         ftmagic.plan(recipe(), gpu="T5")
+
+
+@pytest.mark.parametrize(
+    "optim",
+    ["adamw_torch", "sgd", "adagrad", "rmsprop", "adafactor", "adamw_bnb_8bit", "lion_8bit"],
+)
+def test_the_optimizers_state_is_planned_as_it_is_saved(recipe, monkeypatch, optim):
+    held, save = [], torch.save
+
+    def measuring(saved, *others, **options):
+        if "param_groups" in saved:
+            held.append(sum(each.nbytes for each in tree_leaves(saved) if torch.is_tensor(each)))
+        save(saved, *others, **options)
+
+    monkeypatch.setattr(torch, "save", measuring)
+    rank = 4 if optim == "adafactor" else 256  # 8 bits are only for large tensors
+    keys = {"lora": {"r": rank, "targets": "o_proj"}, "max_steps": 2, "save_every": 1}
+    run = ftmagic.train(recipe(**keys, trainer={"optim": optim}))
+    planned = run.report.to_dict()["memory"]["by_component"]["optimizer"]
+    assert planned == pytest.approx(held[0], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({}, "is the same"),
+        ({"lora": {"dropout": 0.1}}, "dropout draws"),
+        ({"quantization": "8bit"}, "8-bit layers"),
+        ({"method": "grpo"}, "other completions"),
+        ({"method": "dpo", "trainer": {"loss_type": ["sigmoid", "sft"]}}, "mixes the pairs"),
+    ],
+)
+def test_a_leaner_plan_says_whether_it_learns_the_same(keys, words):
+    facts = recorded.healthy_facts(plan={"setbacks": ["Memory ran out"]})
+    message = recorded.notable(recorded.recipe(**keys), facts)["memory-replanned"].message
+    assert words in message
+    assert ("is the same" in message) == (not keys)

@@ -1,0 +1,69 @@
+"""Which held-out rows a continued run's earlier stages had in their training set.
+
+Stages may differ in method and system prompt, so a row counts by its prompt and its answer.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftmagic.data.held_out import choose_held_out
+from ftmagic.data.ledger import row_digest
+from ftmagic.data.questions import questions_in
+from ftmagic.data.shapes import Row
+from ftmagic.data.snapshot import all_rows, read_snapshot
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.facts import Data
+from ftmagic.records.folder import RunFolder
+from ftmagic.records.tally import Tally, tally
+
+Keys = NDArray[np.uint64]
+"""For each row a digest of its prompt, and one of prompt and answer, or 0 without an answer."""
+
+NO_KEYS: Keys = np.zeros((0, 2), np.uint64)
+
+
+def training_keys(folder: RunFolder, recipe: Recipe, data: Data) -> Keys | None:
+    """None where the run's record does not tell which rows were held out."""
+    keys = _keys(read_snapshot(folder.rows("train")))
+    if isinstance(recipe.eval_data, tuple):
+        return keys
+    if len(data.held_out_numbers) == data.eval_rows:
+        return np.delete(keys, data.held_out_numbers, axis=0)
+    if data.rows_dropped:
+        return None
+    digests = np.fromiter(map(row_digest, all_rows(folder)), np.uint64)
+    return keys[~choose_held_out(digests, recipe.eval_data, recipe.seed)[0]]
+
+
+def seen_before(folder: RunFolder, held_out_numbers: set[int]) -> Tally:
+    earlier = np.fromfile(folder.earlier_rows, np.uint64).reshape(-1, 2)
+    rows = [row for number, row in enumerate(all_rows(folder)) if number in held_out_numbers]
+    prompts, answered = _keys(rows).T
+    is_seen = np.where(
+        answered == 0,
+        np.isin(prompts, earlier[:, 0]),
+        np.isin(answered, earlier[:, 1]) | np.isin(prompts, earlier[earlier[:, 1] == 0, 0]),
+    )
+    return tally([row["at"] for row, seen in zip(rows, is_seen, strict=True) if seen])
+
+
+def _keys(rows: Iterable[Row]) -> Keys:
+    return np.fromiter((part for row in rows for part in _key(row)), np.uint64).reshape(-1, 2)
+
+
+def _key(row: Row) -> tuple[int, int]:
+    for question in questions_in([row]):
+        prompt = question.prompt
+        if not isinstance(prompt, str):
+            prompt = [turn["content"] for turn in prompt if turn["role"] != "system"]
+        answer = question.reference
+        return _digest(prompt), 0 if answer is None else _digest([prompt, answer])
+    return 0, 0
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest())

@@ -1,0 +1,109 @@
+"""A base in a folder is its weights, config and tokenizer, wherever they lie."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ftmagic.recipe.places import model_folder
+from ftmagic.recipe.schema import Recipe, join_keys
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.files import write_once
+from ftmagic.records.folder import Manifest
+from ftmagic.records.history import History
+from ftmagic.records.model_files import CODE_FILES, CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES
+
+_MODEL_FILES = (*WEIGHT_FILES, *CONFIG_FILES, *TOKENIZER_FILES, *CODE_FILES)
+# Release 0.1 took every file with one of these endings for a part of the model.
+_COUNTED_BY_0_1 = (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".py")
+# Reading a whole model would take minutes on a mount. Any tuning changes weights all over.
+_SAMPLES, _SAMPLE_BYTES = 256, 2**16
+
+
+def model_digest(model: str) -> str | None:
+    folder = model_folder(model)
+    return _digest(_files_in(folder)[0]) if folder else None
+
+
+def is_base_of(manifest: Manifest, model: str) -> bool:
+    if not (folder := model_folder(model)):
+        return False
+    own, others = _files_in(folder)
+    if _digest(own) == manifest.model_digest:
+        return True
+    # Of the files that release 0.1 would count, the newest may have been added since.
+    own = [path for path in own if path.suffix in _COUNTED_BY_0_1]
+    others = [path for path in others if path.suffix in _COUNTED_BY_0_1]
+    others.sort(key=lambda path: path.stat().st_mtime)
+    counts = range(len(others), -1, -1)
+    return any(_digest([*own, *others[:count]]) == manifest.model_digest for count in counts)
+
+
+def recipe_on_its_base(run: History) -> Recipe:
+    """The run's recipe, with the base at the place where it lies now."""
+    manifest, model = run.manifest, run.manifest.experiment["model"]
+    if manifest.model_digest:
+        places = dict.fromkeys(_places(run))
+        if not (found := next((each for each in places if is_base_of(manifest, each)), None)):
+            raise FtmagicError(
+                f"The base in `{model}` is gone or has changed since the run `{manifest.name}` "
+                "was trained on it, and the adapter fits no other.",
+                f"If it has moved, say where: `ftmagic.open_run({run.folder.label!r}, "
+                "model=FOLDER)`, or `--model FOLDER` in an export. Else train again.",
+                id="model-unusable",
+            )
+        model = found
+    return join_keys(manifest.experiment | {"model": model}, run.request.execution)
+
+
+def point_at_base(run: History, model: str) -> None:
+    if not is_base_of(run.manifest, model):
+        where = run.manifest.experiment["model"]
+        raise FtmagicError(
+            f"`{model}` does not hold the base of the run `{run.manifest.name}`.",
+            f"Give a folder with the weights, config and tokenizer that `{where}` had."
+            if run.manifest.model_digest
+            else f"That is `{where}` on the Hub, and is fetched from there: leave the folder out.",
+            id="model-unusable",
+        )
+    note_base(run, model)
+
+
+def note_base(run: History, model: str) -> None:
+    if (folder := model_folder(model)) and folder != run.manifest.experiment["model"]:
+        run.base_folder, place = folder, os.fsencode(folder)
+        with suppress(OSError):  # it is noted already, or the run is read-only
+            write_once(run.folder.path / "bases" / hashlib.sha256(place).hexdigest()[:16], place)
+
+
+def _places(run: History) -> Iterator[str]:
+    trained_at, storage = run.manifest.experiment["model"], run.request.preflight.facts.storage
+    yield from filter(None, [run.base_folder])
+    yield (latest := run.request.model or trained_at)
+    yield trained_at
+    yield from (os.fsdecode(note.read_bytes()) for note in run.folder.path.glob("bases/*"))
+    with suppress(ValueError):  # on Windows they may have been on different drives
+        if storage:  # a project that has moved keeps its base beside its runs as before
+            beside = os.path.relpath(Path(latest).resolve(), storage.path)
+            yield os.path.normpath(run.folder.path.resolve().parent.parent / beside)
+    yield str(Path(Path(trained_at).name).absolute())
+
+
+def _files_in(folder: str) -> tuple[list[Path], list[Path]]:
+    """The model's own, and the others."""
+    paths = [path for path in Path(folder).iterdir() if path.is_file()]
+    own = [path for path in paths if any(map(path.match, _MODEL_FILES))]
+    return own, [path for path in paths if path not in own]
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        length = path.stat().st_size
+        digest.update(f"{path.name} {length}".encode())
+        with path.open("rb") as file:
+            for start in range(0, length, max(length // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

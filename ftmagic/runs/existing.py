@@ -1,0 +1,102 @@
+"""The run that a recipe has already, with whatever a copy of it lost put back."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ftmagic.data.snapshot import holds_the_same_rows
+from ftmagic.records.checkpoints import Checkpoint
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.files import copy_once, files_under
+from ftmagic.records.findings import Finding, fixed
+from ftmagic.records.folder import Manifest, RunFolder, weights_in
+from ftmagic.records.wording import code
+from ftmagic.runs.watch import Watch
+
+ID_CHARACTERS = 10
+
+
+def find_existing(
+    runs: Path,
+    wanted: Manifest,
+    staged: RunFolder,
+    is_wanted: Callable[[Manifest], bool],
+    notes: list[Finding],
+) -> Watch | None:
+    """`wanted` and `staged` are what a new run would get. Work that is passed over is noted."""
+    alike = []
+    for folder in map(RunFolder, runs.glob("*")):
+        has_work = bool(folder.attempt_numbers()) or folder.adapter.exists()
+        if has_work and folder.path.name.startswith(wanted.fingerprint[:ID_CHARACTERS]):
+            if not folder.exists:
+                folder.write_manifest(wanted)
+                notes.append(fixed("run-restored", "Wrote the run's lost `run.json` again."))
+            folder.manifest()  # which says why, if it cannot be read
+        with suppress(FtmagicError):
+            if has_work and is_wanted(manifest := folder.manifest()):
+                alike.append((manifest.created, folder))
+    folders = [folder for _, folder in sorted(alike, key=lambda each: each[0], reverse=True)]
+    changed = {each: _changed_values(each, staged) for each in folders}
+    if not (newest := next((each for each in folders if not changed[each]), None)):
+        notes += [_other_values(each, changed[each]) for each in folders[:1]]
+        return None
+    try:
+        watch = Watch(newest)
+    except FtmagicError:
+        if any(newest.attempt(number).had_a_worker for number in newest.attempt_numbers()):
+            raise
+        return None  # its kernel died as it was starting it
+    is_damaged = not weights_in(newest.adapter) or Checkpoint(newest.adapter).damaged_files()
+    if watch.state.status == "finished" and is_damaged:
+        message = f"The adapter of `{newest.label}` is missing or damaged, so this is a new run."
+        notes.append(Finding(id="adapter-damaged", level="warning", message=message))
+        return None
+    return watch
+
+
+def restore(watch: Watch, staged: RunFolder) -> list[Finding]:
+    """The files that the kernel has just made anew take the place of lost or damaged ones."""
+    folder, notes = watch.folder, []
+    if watch.was_incomplete:
+        message = "Some of the run's records were missing, and were read from its last save."
+        notes.append(fixed("run-restored", message))
+    if staged.reward_values() and not folder.reward_values():
+        notes.append(_unknown_values(folder))
+    for path in files_under(staged.path):
+        kept = folder.path / path.relative_to(staged.path)
+        is_rows = path.suffix == ".jsonl"
+        if holds_the_same_rows(kept, path) if is_rows else kept.exists():
+            continue
+        with suppress(OSError):  # a run that is only shown may be read-only
+            kept.unlink(missing_ok=True)
+            copy_once(path.parent, kept.parent, [path.name])
+            if is_rows:
+                message = f"The run's copy of its rows, `{kept.name}`, was missing or damaged."
+                notes.append(fixed("run-restored", f"{message} It was made again from the source."))
+    return notes
+
+
+def _changed_values(folder: RunFolder, staged: RunFolder) -> list[str]:
+    before, now = folder.reward_values(), staged.reward_values()
+    return sorted({name for name, _ in before.items() ^ now.items()}) if before else []
+
+
+def _other_values(folder: RunFolder, names: list[str]) -> Finding:
+    return Finding(
+        id="reward-values-changed",
+        level="fixed",
+        message=f"This is a new run, because the rewards read other values than in "
+        f"`{folder.label}`: {code(names)}.",
+        fix="To go on with that run, put them back. If they are only a log or a cache, delete its "
+        "`reward-values.json`.",
+    )
+
+
+def _unknown_values(folder: RunFolder) -> Finding:
+    return Finding(
+        id="reward-values-changed",
+        level="warning",
+        message=f"`{folder.label}` has no record of the lists, dicts and objects that its rewards "
+        "read. It is taken to have had the present ones.",
+        fix="If you have changed one since, start anew with `--fresh`.",
+    )

@@ -1,0 +1,64 @@
+"""The earlier stages of a continued run: their recipes, and the rows that they trained on."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import yaml
+
+from ftmagic.data.earlier import NO_KEYS, Keys, training_keys
+from ftmagic.recipe.schema import join_keys
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.folder import EarlierRun, RunFolder
+from ftmagic.records.history import History
+
+
+def stages_before(run: History) -> tuple[list[EarlierRun], Keys]:
+    if not (start := run.manifest.start):
+        return [], NO_KEYS
+    with suppress(OSError, ValueError):
+        rows = np.fromfile(run.folder.earlier_rows, np.uint64).reshape(-1, 2)
+        if stored := run.folder.earlier_runs():
+            return stored, rows
+    with suppress(FtmagicError):  # release 0.1 stored only the name of the run before
+        parent = History(RunFolder(run.folder.path.parent.parent / start.run))
+        if parent.manifest.created < run.manifest.created:
+            return stages_through(parent)
+    return [EarlierRun(run=start.run)], NO_KEYS
+
+
+def stages_through(run: History) -> tuple[list[EarlierRun], Keys]:
+    (stages, rows), facts, own = stages_before(run), run.state.trained, None
+    recipe = join_keys(run.manifest.experiment, run.request.execution)
+    with suppress(FtmagicError):
+        own = training_keys(run.folder, recipe, facts.data) if facts and facts.data else None
+    stage = EarlierRun(
+        run=run.folder.label,
+        recipe=_stated(run),
+        stopped_after=None if run.state.status == "finished" else run.state.adapter_step,
+        rows_are_known=own is not None,
+    )
+    return [*stages, stage], rows if own is None else np.concatenate([rows, own])
+
+
+def stage_recipes(run: History) -> list[tuple[str, str]]:
+    """For each stage up to this run, its variable and the YAML that continues the one before."""
+    recipes: list[tuple[str, str]] = []
+    for stage in (*stages_before(run)[0], EarlierRun(run=run.folder.label, recipe=_stated(run))):
+        keys = dict(stage.recipe)
+        if recipes:
+            keys["model"] = f"${recipes[-1][0]}"
+            keys.pop("revision", None)
+        text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
+        if not stage.recipe:
+            text = f"# The run {stage.run} is gone, and its recipe is not known.\n"
+        elif stage.stopped_after is not None:
+            text = f"# It was stopped after update {stage.stopped_after:,}.\n{text}"
+        recipes.append((re.sub(r"\W|^(?=\d)", "_", stage.run.partition("/")[0]), text))
+    return recipes
+
+
+def _stated(run: History) -> dict[str, Any]:
+    recipe = join_keys(run.manifest.experiment, run.request.execution)
+    return recipe.model_dump(mode="json", exclude_defaults=True)

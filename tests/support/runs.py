@@ -1,0 +1,33 @@
+"""Runs that end badly, and what is compared of them."""
+
+from pathlib import Path
+
+import pytest
+
+import ftmagic
+from ftmagic.records.checkpoints import checkpoints_of
+from ftmagic.records.folder import RunFolder
+from tests.support import forks
+from tests.support.kernels import wait_until
+
+
+def outcome(run):
+    history = run.history.drop(columns=["seconds", "memory_bytes"]).to_json(double_precision=15)
+    return (run.adapter / "adapter_model.safetensors").read_bytes(), history
+
+
+def failing(asked, **options):
+    with pytest.raises(ftmagic.RunError) as caught:
+        ftmagic.train(asked, **options)
+    return caught.value.result
+
+
+def whole_steps(run):
+    return [each.step for each in checkpoints_of(RunFolder(run.path)) if each.is_whole()]
+
+
+def paused(forked, asked, step=5, until="go"):
+    forked.faults += [(forks.pause_before_update, step, str(Path(until).absolute()))]
+    run = ftmagic.train(asked, background=True)
+    wait_until(Path(f"{until}.reached").exists)
+    return run

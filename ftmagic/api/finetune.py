@@ -12,6 +12,7 @@ from ftmagic.api.doctor import check_host, check_trainer, is_trainer
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, variable_for
 from ftmagic.api.tracked import Tracked
+from ftmagic.data.snapshot import OfAnotherMethod
 from ftmagic.host.stale import restart_advice
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
@@ -91,6 +92,8 @@ def _report(recipe: Recipe, goal: Goal, gpu: str | None = None) -> Report:
         report = carry_out(recipe, goal, "run", view_for_here(None, keeps_panel=False), gpu=gpu)
     except RunError as error:
         report = error.result
+    except OfAnotherMethod:  # which raises as any other mistake in a recipe does
+        raise
     except DataError as error:
         report = failure_report(error)
     assert isinstance(report, Report)

@@ -22,6 +22,12 @@ _PROGRESS_EVERY = 2000
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
+class OfAnotherMethod(DataError):
+    """The rows are sound, and the recipe's `method` is at fault."""
+
+    _default_id = "columns"
+
+
 def write_snapshot(
     recipe: Recipe, folder: RunFolder, progress: Callable[[int], None]
 ) -> tuple[list[SourceSummary], str]:
@@ -106,17 +112,15 @@ def encoded(row: Row, place: str) -> bytes:
 def _of_another_method(place: str, recipe: Recipe, source: SourceSummary) -> DataError:
     if recipe.method == "dpo":
         roles = {"prompt": "NAME", "chosen": "NAME", "rejected": "NAME"}
-        return DataError(
+        return OfAnotherMethod(
             f"{place} has no better and worse answer, which `method: dpo` learns from.",
             f"Name their columns with `{columns_line(roles)}`, or remove `method`.",
-            id="columns",
         )
     columns = source.columns
     prompt = columns.get("messages") or columns.get("prompt")
     chosen = columns["chosen"]
     roles = {"prompt": prompt, "completion": chosen} if prompt else {"messages": chosen}
-    return DataError(
+    return OfAnotherMethod(
         f"{source.name} holds preference pairs, and `method: sft` takes one answer a row.",
         f"Add `method: dpo`. Or, to train on the chosen answers, add `{columns_line(roles)}`.",
-        id="columns",
     )

@@ -48,7 +48,7 @@ def build_progress(
     total, is_live = plan.updates if plan else 0, control != "none" and not state.ended
     verdict = _verdict(state, total, control)
     if not state.ended and not is_live:
-        sentence = f"At {_clock(state)} it was running in the background. {verdict.sentence}"
+        sentence = f"In the background, as of {_clock(state)}. {verdict.sentence}"
         verdict = Verdict("quiet", "Snapshot", sentence)
     training = training_curve(state.steps, state.score)
     sketched = shares([loss for _, loss in means(training.line, _SKETCH_BARS)])

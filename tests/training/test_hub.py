@@ -49,7 +49,8 @@ def test_a_revision_and_a_mirror_hold_in_training_and_in_use(recipe, hub, tiny_m
     finally:
         mirror.close()
     config = json.loads((run.adapter / "adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["revision"]) == (name, "v1")
+    commit = mirror.repositories[name].resolve("v1")[0]
+    assert (config["base_model_name_or_path"], config["revision"]) == (name, commit)
     assert run.report.to_dict()["observed"]["layers"] == 2
     assert run.load()[0].config.num_hidden_layers == 2
     assert weights_of(hub, name) == []

@@ -13,8 +13,6 @@ from ftmagic.records.files import copy_once
 from ftmagic.records.model_files import TOKENIZER_FILES
 from ftmagic.training.portable import add_older_names, edited
 
-_PROBE = " Zoë's  12345.6\n\n\tüber 漢字🙂 "
-
 
 def keep_published_files(base: Path, folder: Path, tokenizer: Any, *, trusted: bool) -> None:
     """`folder` holds what transformers saved, with `tokenizer` as it was trained."""
@@ -49,7 +47,7 @@ def _keep_config(base: Path, folder: Path) -> None:
 
 
 def _keep_tokenizer(base: Path, folder: Path, tokenizer: Any, trusted: bool) -> None:
-    """Without a config beside them, as in an adapter, the same files can give another tokenizer."""
+    """Beside another config, or none, the same files can give another tokenizer."""
     with tempfile.TemporaryDirectory() as local:
         trial = Path(local)
         for path in (*_files(base, TOKENIZER_FILES), *_files(folder, ("config.json", "*.py"))):
@@ -58,7 +56,7 @@ def _keep_tokenizer(base: Path, folder: Path, tokenizer: Any, trusted: bool) -> 
             published = AutoTokenizer.from_pretrained(trial, trust_remote_code=trusted)
         except (OSError, ValueError):
             return
-        if _behaviour(published, tokenizer) != _behaviour(tokenizer, tokenizer):
+        if _workings(published) != _workings(tokenizer):
             return
         with edited(trial / "special_tokens_map.json") as special:
             if "pad_token" in special and published.pad_token != tokenizer.pad_token:
@@ -73,9 +71,10 @@ def _keep_tokenizer(base: Path, folder: Path, tokenizer: Any, trusted: bool) -> 
         copy_once(trial, folder, [path.name for path in _files(trial, TOKENIZER_FILES)])
 
 
-def _behaviour(tokenizer: Any, trained: Any) -> tuple[object, ...]:
-    text = _PROBE + _PROBE.join(trained.all_special_tokens)
-    return tokenizer(text)["input_ids"], tokenizer.eos_token, tokenizer.bos_token, len(tokenizer)
+def _workings(tokenizer: Any) -> tuple[object, ...]:
+    parts = json.loads(tokenizer.backend_tokenizer.to_str())
+    steps = (parts[name] for name in ("normalizer", "pre_tokenizer", "model"))
+    return *steps, tokenizer.get_added_vocab(), tokenizer("a")["input_ids"], tokenizer.eos_token
 
 
 def _files(folder: Path, patterns: Iterable[str]) -> set[Path]:

@@ -29,6 +29,7 @@ from ftmagic.records.wording import size
 from ftmagic.training import hub
 from ftmagic.training.device import DTYPES, find_device
 from ftmagic.training.inference import Tuned, load_tuned, return_freed_memory
+from ftmagic.training.libraries import silenced
 from ftmagic.training.portable import edited
 from ftmagic.training.saving import greedy_config
 
@@ -77,7 +78,8 @@ def write_export(
     with tuned.untuned() as base:
         effect = _distance(expected.logits, _logits(base, subject.questions))
     release()  # merging takes the model apart, and two of them may not fit
-    with without_progress_bars():
+    # transformers warns of the temperature that the export sets for vLLM.
+    with without_progress_bars(), silenced("transformers.generation.configuration_utils"):
         saved = folder.with_name("model") if format == "mlflow" else folder
         (_write_adapter if format == "adapter" else _write_merged)(tuned, subject, saved)
         recipe, model = subject.recipe, subject.facts.model

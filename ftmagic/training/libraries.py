@@ -15,15 +15,21 @@ from transformers.utils import logging as transformers_logging
 from ftmagic import internals
 
 
+@contextmanager
+def silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 def import_bitsandbytes() -> Any:
     # On AVX512-BF16 CPUs the import asks the Hub for an inference kernel, and warns when it is
     # refused. `keep_4bit_layout` means that the kernel is never called.
-    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
+    with silenced("bitsandbytes.backends.cpu.ops"):
         import bitsandbytes
-    finally:
-        logger.disabled = was_disabled
     internals.quieten_8bit_layers()
     return bitsandbytes
 

@@ -12,6 +12,8 @@ import torch
 import transformers
 
 import ftmagic
+from ftmagic.exports.published import keep_published_files
+from ftmagic.training.portable import add_older_names
 from tests.support.tiny import make_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -94,6 +96,23 @@ def test_an_export_gives_the_same_logits_on_the_old_stack(recipe):
     exec(READER, here := {})
     new = [here["read"](each) for each in folders]
     torch.testing.assert_close(torch.tensor(json.loads(old)), torch.tensor(new), atol=1e-3, rtol=0)
+
+
+@pytest.mark.full_stack
+def test_older_names_are_left_out_where_they_would_change_a_newer_family(tmp_path):
+    transformers.AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
+    before = fields(tmp_path / "config.json")
+    add_older_names(tmp_path)
+    assert fields(tmp_path / "config.json") == before
+
+
+def test_published_files_that_would_tokenize_otherwise_are_not_taken(tmp_path):
+    trained, other = make_tokenizer(), make_tokenizer()
+    other.backend_tokenizer.pre_tokenizer.use_regex = False
+    trained.save_pretrained(export := tmp_path / "export")
+    other.save_pretrained(base := tmp_path / "base")
+    keep_published_files(base, export, trained, trusted=False)
+    assert fields(export / "tokenizer.json")["pre_tokenizer"]["use_regex"]
 
 
 def test_an_adapter_names_the_commit_that_it_was_trained_on(recipe, hub, tiny_model):

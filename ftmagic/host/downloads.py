@@ -13,5 +13,6 @@ def remove_stranded(repository: Path) -> None:
     """
     for partial in repository.glob("blobs/*.*.incomplete"):
         lock = repository.parent / ".locks" / repository.name / f"{partial.name.split('.')[0]}.lock"
-        with suppress(OSError), FileLock(lock, timeout=0):  # a living download holds it
+        # A living download holds it, and a killed one until its last thread has gone.
+        with suppress(OSError), FileLock(lock, timeout=2):
             partial.unlink()

@@ -1,6 +1,7 @@
 """What is said while a run trains, and once it has ended."""
 
 import re
+import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +59,7 @@ def build_progress(
         chart=build_chart([training, held_out_curve(state.held_out, state.score)], total),
         score=state.score,
         sketch="".join(Bar(share).glyph for share in sketched),
-        remarks=_remarks(state, is_live),
+        remarks=_remarks(state, folder, is_live),
         adapter=str(folder / adapter) if adapter else None,
         next_steps=[] if is_live else _next_steps(state, folder, variable),
     )
@@ -155,7 +156,7 @@ def _figures(state: RunState) -> list[Figure]:
     return figures
 
 
-def _remarks(state: RunState, is_live: bool) -> list[tuple[str, str]]:
+def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, str]]:
     remarks = [("Warning", notice.message) for notice in state.notices]
     if samples := state.samples:
         best, worst = samples.completions
@@ -168,6 +169,8 @@ def _remarks(state: RunState, is_live: bool) -> list[tuple[str, str]]:
         remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
     if state.began_after:
         remarks.append(("Resumed", f"after update {state.began_after:,}"))
+    if "tensorboard" in str(state.execution.get("trainer", {}).get("report_to")):
+        remarks.append(("TensorBoard", f"`tensorboard --logdir {shlex.quote(str(folder))}`"))
     if tracking := state.tracking:
         remarks.append(("MLflow", f"{tracking.message} {tracking.evidence}".strip()))
     return remarks

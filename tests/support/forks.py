@@ -127,6 +127,17 @@ def fill_the_disk(from_step):
     _before(shutil, "copyfileobj", refuse, is_late)
 
 
+def hang_in_a_download():
+    from huggingface_hub import file_download
+
+    def hang(call, url, file, *others):
+        file.write(b"half")
+        file.flush()
+        time.sleep(600)
+
+    _before(file_download, "http_get", hang, lambda url, *others: "safetensors" in url)
+
+
 def limit_file_size(most_bytes):
     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
 

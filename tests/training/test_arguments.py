@@ -80,5 +80,6 @@ def test_tensorboards_logs_are_kept_with_the_run(recipe, forked, can_append):
     forked.faults = [] if can_append else [(forks.be_a_volume, output)]
     run = ftmagic.train(recipe(output=output, trainer={"report_to": "tensorboard"}))
     (log,) = run.path.glob(f"{'tensorboard' if can_append else 'attempts/001/trainer'}/**/events.*")
+    assert "tensorboard --logdir" in " ".join(repr(run).split())
     logged = EventAccumulator(str(log)).Reload().Scalars("train/loss")
     assert [each.value for each in logged] == pytest.approx(run.history.loss.tolist(), abs=1e-3)

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 import ftmagic
 from ftmagic.training.hub import fetch_description, fetch_weights
+from tests.support import forks
+from tests.support.kernels import wait_until
 from tests.support.mock_hub import FINE_GRAINED, WITHOUT_TERMS, MockHub
 from tests.support.reports import errors, finding
 from tests.support.tiny import make_model
@@ -177,3 +180,14 @@ def test_targets_are_matched_before_loading(recipe):
     report = ftmagic.check(recipe(lora={"r": 2, "targets": ["self_attn.q_proj"]})).to_dict()
     assert report["model"]["adapter_parameters"] == 4 * 2 * (64 + 64)
     assert report["observed"]["trainable_parameters"] == 4 * 2 * (64 + 64)
+
+
+def test_a_download_that_is_stopped_strands_nothing(recipe, hub, tiny_model, forked):
+    def partial():
+        return list(Path(constants.HF_HUB_CACHE).glob("models--tests--large/blobs/*.incomplete"))
+
+    forked.faults = [(forks.hang_in_a_download,)]
+    run = ftmagic.train(recipe(model=hub.add("tests/large", tiny_model)), background=True)
+    wait_until(lambda: run._state.stage.name == "downloading" and partial())
+    assert run.stop().status == "stopped"
+    assert [each for each in partial() if len(each.suffixes) > 1] == []  # the others are resumed

@@ -3,6 +3,7 @@
 import math
 
 from ftmagic.checks.registry import Findings, check, found
+from ftmagic.checks.watchdog import MANY_SKIPPED
 from ftmagic.planning.precision import best_precision, can_run
 from ftmagic.planning.settings import observed_precision, observed_quantization
 from ftmagic.recipe.schema import Recipe
@@ -170,6 +171,24 @@ def numbers_are_finite(observed: Observed) -> Findings:
         "damaged: download them again.",
         evidence=observed.not_finite,
     )
+
+
+@check("scaler-skips-steps", "trainer")
+def scaler_settles_in_time(plan: Plan, observed: Observed) -> Findings:
+    """Whether the loss scaler finds its scale within a small part of the run."""
+    if not observed.loss_scale or observed.not_finite:
+        return
+    skipped = f"The loss scaler skipped {counted(observed.skipped_steps, 'optimizer step')}"
+    if observed.skipped_steps > MANY_SKIPPED * plan.updates:
+        yield found(
+            "warning",
+            f"{skipped} before it found a scale at which the gradients fit fp16. `train()` would "
+            f"search again, and has only {plan.updates:,}.",
+            "Before `train()`, start it at that scale: `trainer.accelerator.scaler = "
+            f"torch.amp.GradScaler(trainer.args.device.type, {observed.loss_scale})`.",
+        )
+    else:
+        yield found("ok", f"{skipped}, and settled on a scale of {observed.loss_scale:g}.")
 
 
 @check("fp16-overflow-family")

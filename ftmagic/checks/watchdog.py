@@ -11,6 +11,9 @@ from ftmagic.records.wording import counted, duration
 _MOST_WITHOUT_GRADIENT, _MOST_TIED = 10, 20
 # A scaler starts at 2**16 and halves at each skip, so by then it is far below 1.
 _MOST_SKIPPED = 24
+# Shares of the optimizer steps. A scaler that has found its scale skips about one in 2,000.
+MANY_SKIPPED, _TOO_MANY_SKIPPED = 0.1, 0.5
+_WITHOUT_FP16 = "Set `precision: fp32`, or use a GPU with bf16."
 # Less than this is noise: a share of the best loss, and on top of that an amount.
 _RISE_SHARE, _RISE_AMOUNT = 0.05, 0.02
 _STALL_FACTOR, _SHORTEST_STALL = 10, 180
@@ -40,7 +43,7 @@ class Watchdog:
                 level="error",
                 message=f"The loss scaler threw away {self._skipped} updates in a row, up to "
                 f"{step:,}. No scale keeps this model within fp16.",
-                fix="Set `precision: fp32`, or use a GPU with bf16.",
+                fix=_WITHOUT_FP16,
             )
         if self._without_gradient >= _MOST_WITHOUT_GRADIENT and not self._may_idle:
             return Finding(
@@ -54,8 +57,36 @@ class Watchdog:
         return None
 
 
+def too_few_applied(state: RunState) -> Finding | None:
+    """The reason why a run that has taken its last step is not finished."""
+    if _skipped(state) <= _TOO_MANY_SKIPPED * len(state.steps):
+        return None
+    message = f"{_skipped_words(state)}, so the model has learnt little or nothing."
+    return Finding(id="scaler-keeps-skipping", level="error", message=message, fix=_WITHOUT_FP16)
+
+
 def notices(state: RunState, now: float) -> list[Finding]:
-    return [each for each in (_rising(state), _tied(state), _stalled(state, now)) if each]
+    signs = _rising(state), _tied(state), _skipping(state), _stalled(state, now)
+    return [each for each in signs if each]
+
+
+def _skipped(state: RunState) -> int:
+    return sum(step.metrics.get("skipped") == 1 for step in state.steps)
+
+
+def _skipped_words(state: RunState) -> str:
+    steps = counted(len(state.steps), "optimizer step")
+    return f"Gradients overflowed fp16, and the loss scaler skipped {_skipped(state):,} of {steps}"
+
+
+def _skipping(state: RunState) -> Finding | None:
+    # A skip or two among the first steps says nothing yet of the run.
+    steps = len(state.steps) if state.ended else max(len(state.steps), _RECENT_STEPS)
+    has_failed = any(each.id == "scaler-keeps-skipping" for each in state.errors)
+    if has_failed or _skipped(state) <= MANY_SKIPPED * steps:
+        return None
+    message = f"{_skipped_words(state)}. Nothing was learnt from their rows."
+    return Finding(id="scaler-skips-steps", level="warning", message=message, fix=_WITHOUT_FP16)
 
 
 def _rising(state: RunState) -> Finding | None:

@@ -246,6 +246,8 @@ class Observed(Record):
     steps: int
     skipped_steps: int = 0
     """Steps that the loss scaler threw away while it found its scale."""
+    loss_scale: float | None = None
+    """The one that it found."""
     rows: int
     row_length: int
     losses: list[float]

@@ -61,6 +61,8 @@ class Planner:
                     journal.learn(observed=observed)
                     break
             self._trainer.release_memory()
+        if observed.loss_scale:
+            self._trainer.start_at_loss_scale(observed.loss_scale)
         if len(peaks := self._trainer.setup.group.gathered(observed.peak_bytes)) > 1:
             journal.learn(observed=observed.model_copy(update={"ranks": len(peaks)}))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ftmagic.checks.watchdog import Watchdog
+from ftmagic.checks.watchdog import Watchdog, too_few_applied
 from ftmagic.recipe.derived import save_interval
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import HeldOut, Samples, Saved, Step
@@ -32,13 +32,26 @@ class Progress(TrainerCallback):
         earlier = journal.state.steps[-1] if journal.state.steps else None
         self._began = time.monotonic() - (earlier.seconds if earlier else 0)
         trainer.tokens_seen = earlier.tokens if earlier else 0
-        self._gradient_norm = 0.0
+        self._gradient_norm = self._loss_scale = 0.0
         self.is_stopped = False
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         if not self._trainer.is_sharded:
             self._gradient_norm = float(torch.nn.utils.get_total_norm(gradients))
+        if scaler := self._trainer.accelerator.scaler:
+            self._loss_scale = scaler.get_scale()
+
+    def _scaler_metrics(self) -> dict[str, float]:
+        """Of the optimizer step just taken. Empty without a loss scaler."""
+        accelerator = self._trainer.accelerator
+        if scaler := accelerator.scaler:
+            # accelerate misses a fused optimizer's skip, but the scale falls at every one.
+            is_skipped = scaler.get_scale() < self._loss_scale
+            return {"loss_scale": self._loss_scale, "skipped": float(is_skipped)}
+        if self._trainer.args.fp16:  # DeepSpeed has a scaler of its own
+            return {"skipped": float(accelerator.optimizer_step_was_skipped)}
+        return {}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step >= state.max_steps:
@@ -60,7 +73,7 @@ class Progress(TrainerCallback):
         if "loss" not in logs:
             return
         # Not from `logs`, where older trainers round the loss to four places.
-        metrics = dict(self._trainer.last_metrics)
+        metrics = self._trainer.last_metrics | self._scaler_metrics()
         step = Step(
             step=state.global_step,
             loss=metrics.pop("loss"),
@@ -80,8 +93,12 @@ class Progress(TrainerCallback):
             self._journal.record(Samples(step=step.step, completions=samples))
         if self._trainer.is_sharded:  # only the library sees the whole gradient
             self._gradient_norm = 1.0 if step.grad_norm is None else step.grad_norm
-        is_scaled = args.fp16
-        if fault := self._watchdog.judge(step.step, step.loss, self._gradient_norm, is_scaled):
+        fault = self._watchdog.judge(
+            step.step, step.loss, self._gradient_norm, "skipped" in metrics
+        )
+        if step.step >= state.max_steps:
+            fault = fault or too_few_applied(self._journal.state)
+        if fault:
             raise FtmagicError(fault.message, fault.fix, id=fault.id)
         if control.should_evaluate:
             self._journal.begin("evaluating")

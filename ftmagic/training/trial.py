@@ -68,13 +68,15 @@ def run_trial(
         moved = {name: _moved_share(p, before[name]) for name, p in trainable.items()}
         held = {id(p) for group in stand_in.optimizer.param_groups for p in group["params"]}
         wrapper = type(stand_in.model_wrapped).__name__
+        loss_scale = stand_in.accelerator.scaler.get_scale() if has_scaler else None
         leak = packed_rows_leak(stand_in, batch)
         # The stand-in is in a cycle, so its optimizer's state would wait for a collection.
         stand_in.optimizer.state.clear()
     coarse = (n for n in trainable if n in steps.dense and trainable[n].dtype != torch.float32)
     return Observed(
         steps=steps.applied,
-        skipped_steps=len(steps.losses) - steps.applied,
+        skipped_steps=steps.skipped,
+        loss_scale=loss_scale,
         rows=seen.input_shape[0],
         row_length=seen.input_shape[-1],
         losses=steps.losses,
@@ -161,7 +163,7 @@ class _StepWatcher(TrainerCallback):
         progress: Callable[[int, int], None],
     ) -> None:
         self._trainable, self._has_scaler, self._progress = trainable, has_scaler, progress
-        self.applied = 0
+        self.applied = self.skipped = 0
         self._began = self.seconds = 0.0
         self.losses: list[float] = []
         self.first_drift: float | None = None
@@ -186,8 +188,9 @@ class _StepWatcher(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # accelerate cannot tell: a fused optimizer, the default, skips inside its own kernel.
-        is_skipped = self._has_scaler and self.not_finite
+        is_skipped = self._has_scaler and bool(self.not_finite)
         is_idle = not self.with_gradient and state.global_step <= _MOST_IDLE
+        self.skipped += is_skipped
         self.applied += not (is_skipped or is_idle)
         self._progress(self.applied, STEPS)
         if self.applied == STEPS:

@@ -115,6 +115,11 @@ class UpdateTrainer(Trainer):
         self.techniques = techniques
         use_techniques(under_adapters(self.model), techniques)
 
+    def start_at_loss_scale(self, scale: float) -> None:
+        """Ranks sum scaled gradients, so all take one scale. A checkpoint's own replaces it."""
+        scaler, least = self.accelerator.scaler, min(self.setup.group.gathered(scale))
+        scaler.load_state_dict(scaler.state_dict() | {"scale": least})
+
     def share(self, update: Update, group: Group) -> Share:
         rows, whole = update["rows"], shape_of(update["rows"])
         own = [rows[position] for position in share_of(whole.lengths, group.rank, group.size)]

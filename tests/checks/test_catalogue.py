@@ -217,6 +217,7 @@ TRAINER_CASES = [
     ("precision-differs", "warning", own(quantized_compute="fp32")),
     ("precision-differs", "warning", {"observed": {"scaler": False}}),
     ("fp16-scaler-dtype", "error", own(trainable_dtypes=["bf16"])),
+    ("scaler-skips-steps", "warning", {"observed": {"skipped_steps": 99, "loss_scale": 8.0}}),
     ("updates-rounded-away", "warning", {"observed": {"rounded_away": some(224)}}),
     (
         "4bit-repacked",

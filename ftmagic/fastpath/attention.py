@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 
 from ftmagic.fastpath.packing import Block, Layout
 from ftmagic.fastpath.tiles import attend_in_tiles
+from ftmagic.fastpath.usage import RAN
 from ftmagic.planning.footprint import BLOCK_TOKENS
 
 ATTENTION = "ftmagic_rows"
@@ -26,6 +27,9 @@ def attend(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """A model that does not hand `row_layout` down fails here, and so is never packed."""
+    RAN.add("packing")
+    if any(prefix for prefix, _ in row_layout.families):
+        RAN.add("shared_prefix")
     # Rotary embeddings may have widened them, which autocast would undo once for each block.
     query, key = query.to(value.dtype), key.to(value.dtype)
     scale = scaling or query.shape[-1] ** -0.5

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 
 from ftmagic.data.tokens import NO_LOSS
+from ftmagic.fastpath.usage import RAN
 from ftmagic.planning.footprint import head_slice_tokens
 
 
 def token_losses(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     """One for each label. `model` is the causal model under the adapters, with a frozen head."""
+    RAN.add("labelled_head")
     inputs = dict(inputs)
     if (targets := inputs.pop("shift_labels", None)) is None:
         targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)

@@ -7,6 +7,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
+from ftmagic.fastpath.usage import RAN
+
 _ADAPTER = "default"
 
 
@@ -25,6 +27,7 @@ def fused_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     # A reference's pass switches the adapter off, or to a frozen one.
     if layer.disable_adapters:
         return _frozen_product(layer.base_layer, flat).view(*x.shape[:-1], -1)
+    RAN.add("fused_lora")
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     result: torch.Tensor = _Adapted.apply(flat, down, up, layer.base_layer, layer.scaling[name])
     return result.view(*x.shape[:-1], -1)

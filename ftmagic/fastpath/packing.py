@@ -38,11 +38,13 @@ class Block:
 class Layout:
     families: list[tuple[int, list[int]]]
     """Each is a prefix, and the lengths of the rows that follow it."""
+    block_tokens: int | None = None
+    """In the place of the usual size, so that short rows too can fill several blocks."""
     _masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
 
     def blocks(self, most: int, *, cuts_rows: bool) -> Iterator[Block]:
         """Short rows share a block of up to `most` tokens. A longer one is cut, or goes alone."""
-        at = 0
+        at, most = 0, self.block_tokens or most
         for prefix, lengths in self.families:
             shared = slice(at, at + prefix)
             for index, rows in enumerate([[prefix], *_gathered(lengths, most)]):

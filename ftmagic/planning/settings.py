@@ -98,15 +98,21 @@ def _fast_path(recipe: Recipe, facts: Facts) -> Setting:
     for why in dict.fromkeys(plan.left_out.values()):
         names = (TECHNIQUES[each] for each, its in plan.left_out.items() if its == why)
         reasons.append(f"left out ({listing(names)}): {why}")
-    difference = facts.comparison.difference if facts.comparison else None
+    seen, details, observed = facts.observed, [], None
+    if seen and (ran := seen.techniques) is not None:
+        due = {each for each in plan.techniques if each != "shared_prefix" or seen.shareable_prefix}
+        observed = word if set(ran) == due else counted(len(ran), "technique") if ran else "off"
+        details += [f"ran {listing(TECHNIQUES[each] for each in ran)}"] * bool(ran)
+    if facts.comparison and (difference := facts.comparison.difference) is not None:
+        details.append(f"gradients {agreement(difference, plan.precision)}")
     return Setting(
         asked=recipe.fast_path,
         planned=word,
         reason="stock TRL, as asked"
         if recipe.fast_path == "off"
         else "; ".join(filter(None, reasons)),
-        observed=word if facts.comparison else None,
-        detail="" if difference is None else f"gradients {agreement(difference, plan.precision)}",
+        observed=observed,
+        detail="; ".join(details),
     )
 
 

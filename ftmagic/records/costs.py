@@ -59,5 +59,5 @@ class Comparison(Record):
     """The fast path against the stock one, on the user's model."""
 
     difference: float | None = None
-    """In the loss or the gradient, relative, with the techniques that were kept."""
+    """The largest relative one, in the loss or a kind of trained tensor, with the techniques that were kept."""
     refused: dict[Technique, str] = {}

@@ -275,6 +275,10 @@ class Observed(Record):
     outside_optimizer: Tally = Tally()
     packed_rows_leak: bool | None = None
     """Whether one row of a packed batch changed the next. None where rows are not packed."""
+    techniques: list[Technique] | None = None
+    """Those of the fast path that ran."""
+    shareable_prefix: int = 0
+    """The tokens that the trial's rows could have shared."""
     peak_bytes: int
     peak_method: str
     ranks: int = 1

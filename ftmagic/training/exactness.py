@@ -1,44 +1,54 @@
-"""The fast path against the stock one, on the user's own model and two short rows."""
+"""The fast path against the stock one, on the user's own model and three short rows."""
 
-from collections.abc import Collection, Iterator
+import random
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 
 from ftmagic.data.tokens import NO_LOSS
+from ftmagic.planning.updates import Row
 from ftmagic.records.costs import Comparison, Technique
 from ftmagic.records.facts import Plan
 from ftmagic.training.failures import is_out_of_memory
 from ftmagic.training.streams import random_streams_kept
 from ftmagic.training.updating import UpdateTrainer
 
-# Above what rounding gives: in bf16 the stock path's own gradients are 5% off those of fp32.
-_TOLERANCES = {"fp32": 1e-4, "fp16": 0.03, "bf16": 0.2}
-_SHORTEST, _LONGEST = 12, 36
+# How far apart two gradients may be, and how much they may differ in size. Rounding mostly turns
+# a gradient and hardly stretches it, so the second bound can be the tighter.
+_TOLERANCES = {"fp32": (1e-4, 1e-4), "fp16": (0.05, 0.02), "bf16": (0.25, 0.08)}
+# In tokens. With or without the prefix, one row exceeds a block and the other two share one.
+_BLOCK, _PREFIX, _OWN = 28, 7, (32, 7, 7)
+_LORA_B_SPREAD = 0.003
 
-Outcome = list[torch.Tensor]
+Outcome = Mapping[str, torch.Tensor]
+"""The loss, and each trained tensor's gradient."""
 
 
 def compare_with_stock(trainer: UpdateTrainer, plan: Plan, ids: list[int]) -> Comparison:
     """Where the whole differs, techniques are added one by one, and those that differ refused."""
     if not plan.techniques:
         return Comparison()
-    rows, prefix = _two_rows(ids)
-    tolerance = _TOLERANCES[plan.precision]
+    rows = _rows_from(ids)
+    most_apart, most_resized = _TOLERANCES[plan.precision]
     with random_streams_kept(trainer.args.device), _comparable(trainer.model):
-        stock = _outcome(trainer, (), rows, 0)
+        stock = _outcome(trainer, (), rows)
 
         def judge(techniques: Collection[Technique]) -> tuple[float, str]:
             try:
-                fast = _outcome(trainer, techniques, rows, prefix * ("shared_prefix" in techniques))
+                gaps = _gaps(_outcome(trainer, techniques, rows), stock)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 return 1, f"it fails on this architecture, with a {type(error).__name__}"
-            gap = max(_gap(fast[:1], stock[:1]), _gap(fast[1:], stock[1:]))
-            return gap, "" if gap <= tolerance else f"its gradients differ here, by {gap:.2g}"
+            for kind, (apart, resized) in gaps.items():
+                if apart > most_apart or resized > most_resized:
+                    return apart, f"its gradients differ here, by {apart:.2g} in `{kind}`"
+            return max(apart for apart, _ in gaps.values()), ""
 
         difference, fault = judge(plan.techniques)
         if not fault:
@@ -55,44 +65,72 @@ def compare_with_stock(trainer: UpdateTrainer, plan: Plan, ids: list[int]) -> Co
         return Comparison(difference=next(reversed(kept.values()), None), refused=refused)
 
 
-def _two_rows(ids: list[int]) -> tuple[list[dict[str, list[int]]], int]:
-    """Of unequal length, and alike for their first third, so that every technique has work."""
-    first = list(islice(cycle(ids), min(max(len(ids) // 2, _SHORTEST), _LONGEST)))
-    third = len(first) // 3
-    rows = (first, first[:third] + first[: third + 2 : -1])
-    labels = ([NO_LOSS] * (third + 2) + row[third + 2 :] for row in rows)
-    return [{"input_ids": r, "labels": each} for r, each in zip(rows, labels, strict=True)], third
+def _rows_from(ids: list[int]) -> list[Row]:
+    """They start alike, and go on with stretches from the end of `ids`.
+
+    Labels are random: a token that the model expects has a gradient that is mostly rounding.
+    """
+    prefix, rest = list(islice(cycle(ids), _PREFIX)), cycle(ids[-sum(_OWN) :])
+    draw = partial(random.Random(0).choices, range(max(ids) + 1))
+    return [
+        {
+            "input_ids": prefix + list(islice(rest, length)),
+            "labels": [NO_LOSS] * (_PREFIX + 1) + draw(k=length - 1),
+        }
+        for length in _OWN
+    ]
 
 
-def _outcome(
-    trainer: UpdateTrainer, techniques: Collection[Technique], rows: Any, prefix: int
-) -> Outcome:
-    """The loss, and then each gradient."""
+def _outcome(trainer: UpdateTrainer, techniques: Collection[Technique], rows: list[Row]) -> Outcome:
     trainer.use(techniques)
-    trainable = [p for p in trainer.model.parameters() if p.requires_grad]
-    loss = trainer.token_losses(trainer.laid_out((rows, prefix))).sum()
-    gradients = torch.autograd.grad(loss, trainable, allow_unused=True, materialize_grads=True)
-    return [loss.detach(), *gradients]
+    inputs = trainer.laid_out((rows, _PREFIX * ("shared_prefix" in techniques)))
+    if layout := inputs.get("row_layout"):
+        layout.block_tokens = _BLOCK
+    trainable = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+    loss = trainer.token_losses(inputs).sum()
+    gradients = torch.autograd.grad(loss, [*trainable.values()], materialize_grads=True)
+    return dict(zip(trainable, gradients, strict=True)) | {"loss": loss.detach()}
 
 
-def _gap(these: Outcome, those: Outcome) -> float:
-    norm = torch.nn.utils.get_total_norm
-    apart = torch.stack([(a - b).norm() for a, b in zip(these, those, strict=True)]).norm()
-    return float((apart / norm(those).clamp(min=1e-30)).nan_to_num(1))
+def _gaps(fast: Outcome, stock: Outcome) -> dict[str, tuple[float, float]]:
+    """For each kind of tensor: the relative distance, and the relative difference in size.
+
+    In one norm over all, the kinds with small gradients would not count.
+    """
+    norms: dict[str, list[torch.Tensor]] = defaultdict(list)
+    for name, expected in stock.items():
+        parts = (fast[name] - expected, fast[name], expected)
+        norms[_kind(name)].append(torch.stack([each.norm() for each in parts]).cpu().double())
+    gaps = {}
+    for kind, listed in norms.items():
+        apart, size, expected = torch.stack(listed).norm(dim=0)
+        relative = torch.stack([apart, (size - expected).abs()]) / expected.clamp(min=1e-30)
+        distance, resized = relative.nan_to_num(1, 1).tolist()
+        gaps[kind] = distance, resized
+    return gaps
+
+
+def _kind(name: str) -> str:
+    """Such as `self_attn.q_proj.lora_A`, whatever the layer."""
+    if name.endswith(".bias"):  # together, since that of the keys has no gradient but rounding
+        return "bias"
+    return re.sub(r"^.*\.\d+\.|(\.default)?\.weight$", "", name)
 
 
 @contextmanager
 def _comparable(model: torch.nn.Module) -> Iterator[None]:
     """Without dropout, and with no `lora_B` at zero, which would leave `lora_A` no gradient."""
     zeros = [p for name, p in model.named_parameters() if "lora_B" in name and not p.any()]
+    modes = {module: module.training for module in model.modules()}
     generator = torch.Generator().manual_seed(0)
-    for parameter in zeros:
-        parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 1000)
-    for module in model.modules():
-        module.training = bool(getattr(module, "gradient_checkpointing", False))
     try:
+        for parameter in zeros:
+            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * _LORA_B_SPREAD)
+        for module in modes:
+            module.training = bool(getattr(module, "gradient_checkpointing", False))
         yield
     finally:
-        model.train()
+        for module, is_training in modes.items():
+            module.training = is_training
         for parameter in zeros:
             parameter.data.zero_()

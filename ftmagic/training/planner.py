@@ -114,7 +114,7 @@ class Planner:
         index, positions = trainer.splitter.heaviest(shapes)
         rows = [trainer.train_dataset[row] for row in self._updates[index]]
         update = trainer.trial_update(rows, positions, shapes[index].prefix)
-        return run_trial(
+        observed = run_trial(
             trainer,
             update,
             self._journal.progress("trial"),
@@ -123,6 +123,10 @@ class Planner:
             if plan.method == "dpo"
             else None,
         )
+        shape = shapes[index]
+        of_pairs = sum(shape.pairs[each][0] for each in positions) if shape.pairs else 0
+        shareable = of_pairs or shape.prefix * (len(positions) > 1)
+        return observed.model_copy(update={"shareable_prefix": shareable})
 
     def _shrink(self, cause: str) -> bool:
         facts, failed = self._journal.state.facts, self._plan

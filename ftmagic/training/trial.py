@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
+from ftmagic.fastpath.usage import RAN
 from ftmagic.host.survey import host_memory
 from ftmagic.records.facts import Observed
 from ftmagic.records.tally import tally
@@ -63,6 +64,7 @@ def run_trial(
             stand_in.add_callback(_HoldingGradients())
         is_profiled = confirms_memory and trainer.args.device.type == "cpu"
         peak = ProfiledPeak(model) if is_profiled else PeakMemory(trainer.args.device)
+        RAN.clear()
         with watching(model) as seen, peak:
             Trainer.train(stand_in)  # not a subclass's, which may save or upload
         moved = {name: _moved_share(p, before[name]) for name, p in trainable.items()}
@@ -100,6 +102,7 @@ def run_trial(
         rounded_away=tally([name for name in coarse if moved[name] < _FEWEST_MOVED_SHARE]),
         outside_optimizer=tally([name for name, p in trainable.items() if id(p) not in held]),
         packed_rows_leak=leak,
+        techniques=sorted(RAN),
         peak_bytes=peak.bytes,
         peak_method=peak.method,
         first_drift=steps.first_drift,

@@ -133,5 +133,13 @@ def test_rows_that_would_see_each_other_are_caught_by_the_trial(recipe, monkeypa
     assert loss == pytest.approx(expected, abs=1e-4)
     assert "no padding" in finding(report, "fast-path-differs").message
 
-    monkeypatch.setattr("ftmagic.training.exactness._TOLERANCES", {"fp32": 1e9})
+    monkeypatch.setattr("ftmagic.training.exactness._TOLERANCES", {"fp32": (1e9, 1e9)})
     assert losses()[0] != pytest.approx(expected, abs=1e-2)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_what_is_shown_as_observed_is_what_ran(recipe, monkeypatch):
+    monkeypatch.setattr("ftmagic.fastpath.switch.fusable_layers", lambda model: ())
+    setting = ftmagic.check(recipe(system="Name the colour of it.")).settings["fast_path"]
+    assert (setting.planned, setting.observed) == ("on", "3 techniques")
+    assert setting.detail.startswith("ran logits only at labels, no padding and a shared prefix")

@@ -4,8 +4,11 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
+from statistics import mean
 from typing import Any
 
+from ftmagic.data.cells import is_blank
 from ftmagic.data.shapes import MESSAGES, PAIR, PREFERENCE, PROMPTS, SHAPES, TEXT, Cells, Row, Shape
 from ftmagic.data.turns import looks_like_turns
 from ftmagic.records.errors import DataError
@@ -16,6 +19,9 @@ from ftmagic.records.wording import code, did_you_mean
 _BOOKKEEPING = re.compile(
     r"(.*_)?id|idx|index|url|source|meta(data)?|title|date|timestamp|lang(uage)?|unnamed:.*|__.*"
 )
+_ID = re.compile(r"[a-z]{0,8}[#_-]?\d+(\.0)?|(?=.*\d)[\da-f-]{16,}", re.IGNORECASE)
+_DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})([ T][\d:.+Z-]+)?")
+_SHORT_SENTENCE = 20
 _ROLES: dict[MethodName, str] = {
     "sft": "`prompt` and `completion`, or `messages`, or `text`",
     "dpo": "`prompt`, `chosen` and `rejected`",
@@ -80,7 +86,7 @@ def unclear(
         fix = f"Name {_ROLES[method]}."
         return DataError(f"{code(asked)} alone cannot make a row of {source}.", fix, id="columns")
     return UnclearColumns(
-        f"It is not clear what to learn from {source}. {columns}", guesses(record, method)
+        f"It is not clear what to learn from {source}. {columns}", guesses([record], method)
     )
 
 
@@ -140,20 +146,39 @@ def _of_prompts(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None
     return None
 
 
-def guesses(record: Mapping[str, Any], method: MethodName = "sft") -> list[dict[str, str]]:
-    names = [name for name in record if not _BOOKKEEPING.fullmatch(folded(name))] or list(record)
+def guesses(records: Sequence[Mapping[str, Any]], method: MethodName) -> list[dict[str, str]]:
+    record = records[0]
+    texts = {n: [str(r[n]) for r in records if not is_blank(r.get(n))] for n in record}
+    names = _without_ids(texts, needed={"sft": 2, "dpo": 3, "grpo": 1}[method])
     if method == "dpo":
         return [dict(zip(("prompt", "chosen", "rejected"), [*names, "NAME", "NAME"], strict=False))]
     if turns := [name for name, value in record.items() if looks_like_turns(value)]:
         return [{"messages": turns[0]}]
     text = _match(names, "text")
+    # The first column that holds sentences, or else the longest. The last is kept for the answer.
+    lengths = {name: mean(map(len, texts[name] or [""])) for name in names[:-1] or names}
+    prompt = text or max(lengths, key=lambda name: min(lengths[name], _SHORT_SENTENCE))
     if method == "grpo":
-        return [{"prompt": text or names[0]}]
+        return [{"prompt": prompt}]
     if len(names) == 1:
         return [{"text": names[0]}]
-    prompt = text or names[0]
     pair = {"prompt": prompt, "completion": [name for name in names if name != prompt][-1]}
     return [pair, {"text": text}] if text else [pair]
+
+
+def _without_ids(texts: Mapping[str, list[str]], needed: int) -> list[str]:
+    """Numbers that follow the text may be its answers, so they stay where nothing else is."""
+
+    def is_id(name: str) -> bool:
+        values = texts[name]
+        is_unique = len(set(values)) == len(values) and all(map(_ID.fullmatch, values))
+        return is_unique or all(map(_DATE.fullmatch, values))
+
+    named = [name for name in texts if not _BOOKKEEPING.fullmatch(folded(name))] or list(texts)
+    names = list(dropwhile(is_id, named)) or named
+    # One value cannot tell an id from a label.
+    kept = [name for name in names if len(texts[name]) == 1 or not is_id(name)]
+    return kept if len(kept) >= needed else names
 
 
 def columns_line(columns: Mapping[str, str]) -> str:

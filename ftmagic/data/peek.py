@@ -7,7 +7,9 @@ from itertools import islice
 from typing import Any
 
 from ftmagic.data.cells import is_blank
+from ftmagic.data.files import file_kind, list_files
 from ftmagic.data.layout import find_layout, guesses
+from ftmagic.data.readers.spreadsheet import visible_sheets
 from ftmagic.data.sources import open_tables
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
@@ -37,9 +39,15 @@ def peek(source: Source, asked: Mapping[str, str], method: MethodName) -> Peek:
     if not records:
         raise DataError(f"{source.label} has no rows.", "Check that it is the right one.")
     names = list(dict.fromkeys(name for record in records for name in record))
-    layout, guess = find_layout(list(records[0]), {}, method), guesses(records[0], method)[0]
+    layout, guess = find_layout(list(records[0]), {}, method), guesses(records, method)[0]
     guess = {role: name for role, name in guess.items() if name in names}
     return Peek(names, records, dict(layout.columns) if layout else None, guess)
+
+
+def sheets_of(name: str) -> list[str]:
+    """Those of the first workbook that a path or a pattern stands for."""
+    workbook = next((path for path in list_files(name) if file_kind(path) == "Excel"), None)
+    return visible_sheets(workbook) if workbook else []
 
 
 def _records(

@@ -23,7 +23,7 @@ _SAVE_AGAIN = "Open it in Excel, and save it as a workbook without a password, o
 
 
 def read_spreadsheet(path: Path, table: Table) -> Records:
-    with _workbooks(path, table) as (values, formulas):
+    with _workbooks(path, table.name) as (values, formulas):
         sheet = _choose_sheet(values, table)
         table.name, table.unit, table.part = f"{table.name}, sheet {sheet}", "row", f"sheet {sheet}"
         rows = _rows(values[sheet], formulas[sheet])
@@ -37,8 +37,13 @@ def read_spreadsheet(path: Path, table: Table) -> Records:
         yield from under_header(enumerate(padded, 1), index, table, "")
 
 
+def visible_sheets(path: Path) -> list[str]:
+    with _workbooks(path, path.name) as (values, _):
+        return [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
+
+
 @contextmanager
-def _workbooks(path: Path, table: Table) -> Iterator[tuple[Any, Any]]:
+def _workbooks(path: Path, name: str) -> Iterator[tuple[Any, Any]]:
     """The workbook twice: with its formulas' results, and with the formulas."""
     import openpyxl
 
@@ -46,7 +51,7 @@ def _workbooks(path: Path, table: Table) -> Iterator[tuple[Any, Any]]:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
         if unpacked > MAX_UNPACKED_BYTES:
-            cause = f"{table.name} unpacks to more than {size(MAX_UNPACKED_BYTES)}."
+            cause = f"{name} unpacks to more than {size(MAX_UNPACKED_BYTES)}."
             raise DataError(cause, "Save the sheet as CSV.")
         with ExitStack() as stack:
             with warnings.catch_warnings(action="ignore"):  # about styles that it does not know
@@ -58,7 +63,7 @@ def _workbooks(path: Path, table: Table) -> Iterator[tuple[Any, Any]]:
                 ]
             yield books[0], books[1]
     except (zipfile.BadZipFile, KeyError, ParseError, ValueError):
-        raise DataError(f"{table.name} is not a workbook that can be read.", _SAVE_AGAIN) from None
+        raise DataError(f"{name} is not a workbook that can be read.", _SAVE_AGAIN) from None
 
 
 def _choose_sheet(workbook: Any, table: Table) -> str:

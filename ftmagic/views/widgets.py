@@ -15,6 +15,7 @@ class Stage:
     """A widget, and beside it a static copy that shows only once the widget does not.
 
     A widget is not saved with a notebook. Its stylesheet hides the copy, and goes with it.
+    One whose kernel has restarted is hidden too, so that it does not look alive.
     """
 
     def __init__(self, *children: Any) -> None:
@@ -48,3 +49,7 @@ def joined(*bundles: Bundle) -> Bundle:
 
 def show_if(widget: Any, is_shown: object) -> None:
     widget.layout.display = None if is_shown else "none"
+
+
+def class_if(widget: Any, name: str, applies: object) -> None:
+    (widget.add_class if applies else widget.remove_class)(name)

@@ -22,6 +22,7 @@ from ftmagic.views.live import NOTHING, Bundle, LiveView
 from ftmagic.views.monitor import Monitor, StopButton
 from ftmagic.views.note import Note
 from ftmagic.views.panel import Verdict
+from ftmagic.views.widgets import class_if
 
 _GOALS: dict[Goal, str] = {
     "plan": "Decide everything that needs no weights",
@@ -57,6 +58,7 @@ class Actions:
         self._job: _Job | None = None
         self.cell = ""
         """As it stood when the last job began."""
+        self._planned_for: str | None = None
         self._outcome = ""
         self._findings: list[Finding] = []
         self._buttons = {
@@ -70,6 +72,7 @@ class Actions:
         self._status = widgets.HTML().add_class("ftm-note")
         cards = {"this machine": ""} | {card.name: key for key, card in CARDS.items()}
         self._card = widgets.Dropdown(description="Plan for", options=cards)
+        editor.on_choice(self._card, lambda _: None)
         self.card_row = Row(
             self._card, help="Plan can also tell whether it fits a GPU that is not here."
         )
@@ -78,9 +81,14 @@ class Actions:
         self.results = widgets.VBox().add_class("ftm-results")
 
     @property
+    def is_outdated(self) -> bool:
+        is_same_card = self._planned_for in (None, self._card.value)
+        return bool(self.cell) and not (is_same_card and self.cell == self._draft.cell())
+
+    @property
     def findings(self) -> list[Finding]:
         """Of the last job, for as long as the form says what it said then."""
-        return self._findings if self.cell == self._draft.cell() else []
+        return [] if self.is_outdated else self._findings
 
     def refresh(self, obstacle: str) -> None:
         for button in self._buttons.values():
@@ -88,9 +96,9 @@ class Actions:
         self._stop.widget.disabled = not self._job
         if not self._job:
             self._stop.reset()
-        is_outdated = self.cell and self.cell != self._draft.cell()
-        below = "What stands below is of earlier settings." if is_outdated else self._outcome
-        self._status.value = snippet("quiet", obstacle or below)
+        below = "What stands below is of earlier settings." if self.is_outdated else self._outcome
+        self._status.value = snippet("quiet", f"{obstacle} {below}".strip())
+        class_if(self.results, "ftm-outdated", self.is_outdated and not self._job)
 
     def _start(self, goal: Goal) -> None:
         if self._job or self._draft.mistakes():  # the notebook's variables may have changed
@@ -100,14 +108,16 @@ class Actions:
             name, self._keep, lambda state: self._editor.apply(partial(self._end, job, state))
         )
         self._job, self.cell, self._outcome, self._findings = job, cell, "", []
+        self._planned_for = self._card.value if goal == "plan" else None
         self.results.children = (job.progress, job.panel)
-        threading.Thread(target=self._work, args=(job, recipe, goal, name), daemon=True).start()
+        self._keep(NOTHING)
+        order = job, recipe, goal, name, self._planned_for or None
+        threading.Thread(target=self._work, args=order, daemon=True).start()
 
-    def _work(self, job: _Job, recipe: Recipe, goal: Goal, name: str) -> None:
+    def _work(self, job: _Job, recipe: Recipe, goal: Goal, name: str, gpu: str | None) -> None:
         def work() -> None:
             with suppress(KeyboardInterrupt):  # Stop, while the rows were being read
                 try:
-                    gpu = self._card.value if goal == "plan" and self._card.value else None
                     result = carry_out(recipe, goal, name, job, background=goal == "train", gpu=gpu)
                 except (RunError, Interrupted) as error:
                     result = error.result

@@ -6,13 +6,14 @@ import ipywidgets as widgets
 
 from ftmagic.data.layout import folded
 from ftmagic.data.peek import Peek, peek
+from ftmagic.form.column_choices import SHAPES, ColumnChoices
 from ftmagic.form.draft import Draft
 from ftmagic.form.editor import Editor
 from ftmagic.form.errands import Errand
 from ftmagic.form.fields import Row
 from ftmagic.recipe.mistakes import mistake
 from ftmagic.recipe.places import source_kind
-from ftmagic.recipe.sources import Columns, Source
+from ftmagic.recipe.sources import Source
 from ftmagic.recipe.writing import Variable
 from ftmagic.records.errors import RecipeError
 from ftmagic.records.findings import Finding
@@ -21,18 +22,6 @@ from ftmagic.views.html import snippet
 from ftmagic.views.table import Table
 from ftmagic.views.widgets import show_if
 
-_SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
-    "sft": {
-        "a prompt and its answer": ("prompt", "completion"),
-        "a conversation": ("messages",),
-        "plain text": ("text",),
-    },
-    "dpo": {
-        "a prompt and two answers": ("prompt", "chosen", "rejected"),
-        "a conversation and two answers": ("messages", "chosen", "rejected"),
-    },
-    "grpo": {"a prompt": ("prompt",), "a conversation": ("messages",)},
-}
 _LABELS = {"prompt": "Prompt", "completion": "Answer", "messages": "Messages", "text": "Text"}
 _LABELS |= {"chosen": "Better", "rejected": "Worse"}
 _ROWS_SHOWN, _COLUMNS_SHOWN, _LONGEST_CELL = 3, 5, 90
@@ -40,10 +29,11 @@ _ROWS_SHOWN, _COLUMNS_SHOWN, _LONGEST_CELL = 3, 5, 90
 
 class ColumnPicker:
     def __init__(self, draft: Draft, editor: Editor) -> None:
-        self._draft, self._is_as_opened = draft, bool(draft.get("data.source"))
-        self._guessed_dpo = False
+        self._draft, self._choices = draft, ColumnChoices()
+        self._stored: dict[str, str] = {}
+        self._stored_for: object = None
         self.look: Errand[Peek] = Errand(editor)
-        self._shape = widgets.Dropdown(description="Each row is", options=_SHAPES["sft"])
+        self._shape = widgets.Dropdown(description="Each row is", options=SHAPES["sft"])
         self._pickers = {role: widgets.Dropdown(description=text) for role, text in _LABELS.items()}
         self._sample = widgets.HTML().add_class("ftm-indented")
         self.row = Row(*self._pickers.values())
@@ -53,12 +43,15 @@ class ColumnPicker:
             editor.on_choice(picker, partial(self._assign, role))
 
     def refresh(self) -> None:
+        if self._asked() != self._stored:  # it was typed, or came with the recipe
+            self._choices.pick(self._draft.method, self._asked(), self._stored)
+            self._stored = self._asked()
         if source := self._source():
             asked, rows = self._asked(), source.source
             is_named = isinstance(self._draft.get("data.source"), Variable)  # and so may be rebound
             method = self._draft.method
             question = repr(source.model_dump(exclude={"columns"})), id(rows) * is_named, method
-            self.look.ask(question, lambda: peek(source, asked, method), self._guess)
+            self.look.ask(question, lambda: peek(source, asked, method), self._arrange)
         else:
             self.look.forget()
         seen = self.look.answer
@@ -68,7 +61,7 @@ class ColumnPicker:
         if not seen:
             self._sample.value = snippet("quiet", "Reading the first rows…")
             return
-        roles, shapes = self._roles(seen), _SHAPES[self._draft.method]
+        roles, shapes = self._roles(seen), SHAPES[self._draft.method]
         if tuple(self._shape.options) != tuple(shapes):
             self._shape.options = shapes
         usual, *others = shapes.values()
@@ -106,44 +99,40 @@ class ColumnPicker:
         }
 
     def _asked(self) -> dict[str, str]:
-        asked = self._draft.get(self._draft.columns_path)
+        asked = self._draft.resolved(self._draft.get(self._draft.columns_path))
         named = asked.items() if isinstance(asked, dict) else ()
-        values = self._draft.variables
-        return {r: str(values.get(n.name) if isinstance(n, Variable) else n) for r, n in named if n}
+        return {role: str(self._draft.resolved(name)) for role, name in named if name}
 
     def _lacking(self, seen: Peek) -> list[str]:
         return [
             name for name in self._asked().values() if folded(name) not in map(folded, seen.names)
         ]
 
-    def _guess(self, seen: Peek) -> None:
-        """What was chosen before stays, if this source has those columns."""
-        was_opened, self._is_as_opened = self._is_as_opened, False
-        method, are_pairs = self._draft.get("method"), "chosen" in (seen.recognised or ())
-        if not self._asked() and (method is None or (method == "dpo" and self._guessed_dpo)):
-            self._guessed_dpo = are_pairs
-            self._draft.set("method", "dpo" if are_pairs else None)
-            if method and not are_pairs:
-                return  # it is looked at again, as rows of answers
-        if not self._asked() or (self._lacking(seen) and not was_opened):
-            self._store(seen, seen.recognised or seen.guess)
+    def _arrange(self, seen: Peek) -> None:
+        draft, method = self._draft, self._draft.method
+        before, self._stored_for = self._stored_for, (method, seen.names)
+        if before in (None, self._stored_for) and draft.get(draft.columns_path):
+            return
+        if not draft.is_method_chosen:
+            are_pairs = "chosen" in (seen.recognised or ()) and not self._choices.has_answer(seen)
+            draft.set("method", "dpo" if are_pairs else None)
+        if draft.method == method:  # or else it is looked at again
+            self._store(seen, self._choices.roles(seen, method))
 
     def _reshape(self, shape: tuple[str, ...]) -> None:
         if seen := self.look.answer:
-            names = dict.fromkeys([*self._roles(seen).values(), *seen.guess.values(), *seen.names])
-            self._store(seen, dict(zip(shape, names, strict=False)))
+            roles = self._choices.roles(seen, self._draft.method, self._roles(seen).values(), shape)
+            self._assign(shape[0], roles.get(shape[0], seen.names[0]))
 
     def _assign(self, role: str, name: str) -> None:
-        if not (seen := self.look.answer):
-            return
-        roles = self._roles(seen)
-        # Choosing the other role's column swaps the two.
-        swapped = {other: roles.get(role) for other, taken in roles.items() if taken == name}
-        chosen = roles | swapped | {role: name}
-        self._store(seen, {r: n for r, n in chosen.items() if n and r in Columns.model_fields})
+        if seen := self.look.answer:
+            method, shown = self._draft.method, self._roles(seen)
+            self._choices.pick(method, {role: name}, {})
+            self._store(seen, self._choices.roles(seen, method, shown.values()))
 
     def _store(self, seen: Peek, roles: dict[str, str]) -> None:
-        self._draft.set(self._draft.columns_path, None if roles == seen.recognised else roles)
+        self._stored = {} if roles == seen.recognised else roles
+        self._draft.set(self._draft.columns_path, self._stored or None)
 
 
 def _sample(seen: Peek, roles: dict[str, str]) -> Table:

@@ -16,6 +16,7 @@ from ftmagic.recipe.sources import Source
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.findings import Finding
 from ftmagic.views.html import snippet
+from ftmagic.views.widgets import class_if
 
 FIRST = ("system", "rewards", "epochs", "learning_rate")
 """What matters most. Every other key is folded away."""
@@ -34,8 +35,7 @@ class Row:
 
     def say(self, findings: Sequence[Finding]) -> None:
         self._note.value = snippet("beside", self.help, findings)
-        is_wrong = any(finding.level == "error" for finding in findings)
-        (self.box.add_class if is_wrong else self.box.remove_class)("ftm-wrong")
+        class_if(self.box, "ftm-wrong", any(finding.level == "error" for finding in findings))
 
 
 class Field(Row):
@@ -70,6 +70,7 @@ class Field(Row):
         )
 
     def refresh(self) -> None:
+        self.control.disabled = self._draft.is_overridden(self.path)
         if self._is_list:
             text = self._draft.text(self.path) or self._default
             if text not in self.control.options:  # a synonym, or a mistake

@@ -6,7 +6,6 @@ from ftmagic.form.draft import Draft
 from ftmagic.form.editor import Editor
 from ftmagic.form.fields import Row
 from ftmagic.recipe.rewards import rewards_among
-from ftmagic.recipe.values import OFF_WORDS
 from ftmagic.recipe.writing import Variable
 
 _METHODS = {
@@ -27,14 +26,19 @@ class MethodPicker:
             self._extent, help="Tuning all weights takes about 16 bytes for each."
         )
         editor.on_choice(self._method, self._choose)
-        editor.on_choice(self._extent, lambda is_all: draft.set("lora", "none" if is_all else None))
+        editor.on_choice(self._extent, self._tune)
 
     def refresh(self) -> None:
         self._method.value = self._draft.method
-        self._extent.value = self._draft.text("lora").lower() in ("none", *OFF_WORDS)
+        self._extent.value = self._draft.is_overridden("lora")
 
     def _choose(self, method: str) -> None:
-        self._draft.set("method", method)
-        self._draft.set(self._draft.columns_path, None)
-        likely = rewards_among(self._draft.variables) if method == "grpo" else ()
-        self._draft.set("rewards", [*map(Variable, likely)] or None)
+        draft = self._draft
+        draft.is_method_chosen = True
+        draft.set("method", None if method == "sft" else method)
+        draft.override("rewards", None, method != "grpo")
+        if method == "grpo" and not draft.get("rewards"):
+            draft.set("rewards", [*map(Variable, rewards_among(draft.variables))] or None)
+
+    def _tune(self, is_all: bool) -> None:
+        self._draft.override("lora", "none", is_all)

@@ -20,9 +20,16 @@ class ModelPicker:
         options = {
             f"{each.model.partition('/')[2]} · {each.remark}": each.model for each in suggested
         }
-        if draft.get("model") is None:
-            draft.set("model", suggested[0].model)
-        chosen = draft.text("model") if draft.text("model") in options.values() else _OTHER
+        chosen = draft.text("model") or suggested[0].model
+        if chosen in options.values():
+            draft.set("model", None)
+        else:
+            chosen = _OTHER
+
+        def choose(model: str) -> None:
+            draft.override("model", model, model != _OTHER)
+
+        choose(chosen)
         options["Another Hub id, folder or run…"] = _OTHER
         self._list = widgets.Dropdown(
             description="Model", options=list(options.items()), value=chosen
@@ -33,7 +40,7 @@ class ModelPicker:
         where = host.gpus[0] if host.gpus else "a machine without a CUDA GPU"
         self._help = f"Suggested for {where}."
         self.row = Row(widgets.VBox([self._list, self._text]))
-        editor.on_choice(self._list, partial(draft.type_in, "model"))
+        editor.on_choice(self._list, choose)
         editor.on_text(self._text, partial(draft.text, "model"), partial(draft.type_in, "model"))
 
     def refresh(self) -> None:

@@ -4,20 +4,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import ipywidgets as widgets
 
 from ftmagic.data.files import file_kind
+from ftmagic.data.peek import sheets_of
 from ftmagic.data.readers.objects import describe_table, tables_in
 from ftmagic.form.draft import Draft
 from ftmagic.form.editor import Editor
+from ftmagic.form.errands import Errand
 from ftmagic.form.fields import Row
 from ftmagic.form.opening import likeliest_table
 from ftmagic.recipe.places import TABLE_PREFIX, matching_paths, source_kind
 from ftmagic.recipe.writing import Variable
 from ftmagic.views.widgets import show_if
 
-SOURCE = "data.source"
+SOURCE, SHEET = "data.source", "data.sheet"
+_OPTIONS = ("data.config", "data.split", SHEET, "data.encoding")
 _KINDS = {"Notebook": "variable", "File": "files", "Table": "table", "Hub": "hub"}
 _ASKING = {
     "files": ("File", "rows.csv", "CSV, JSON, Parquet, Excel or text; also a folder or a pattern."),
@@ -37,22 +41,38 @@ class SourcePicker:
         self._text = widgets.Combobox()
         again = widgets.Button(description="Refresh", tooltip="Look at the data again")
         self.row = Row(self._variable, self._text, again)
-        self.rows = [Row(self._kind.add_class("ftm-kinds")), self.row]
+        self._sheet = widgets.Dropdown(description="Sheet")
+        self.sheet_row = Row(
+            self._sheet, help="If none is chosen, the one whose columns fit is read."
+        )
+        self.rows = [Row(self._kind.add_class("ftm-kinds")), self.row, self.sheet_row]
         self._files = _files_here()
+        self._sheets: Errand[list[str]] = Errand(editor)
+        self._sources: dict[str, Any] = {self._kind.value: draft.get(SOURCE)}
+        """The last of each kind."""
+        self._options: dict[str, dict[str, Any]] = {}
+        self._owner = self._options_owner()
 
         def look_again() -> None:
             self._files = _files_here()
             if draft.get(SOURCE) is None:
                 self._switch(self._kind.value)
+            self._sheets.forget()
             reread()
 
         again.on_click(lambda _: editor.apply(look_again))
         editor.on_choice(self._kind, self._switch)
         editor.on_choice(self._variable, lambda name: self._choose(name and f"${name}"))
         editor.on_text(self._text, self._typed_source, self._choose)
+        editor.on_choice(self._sheet, lambda name: draft.set(SHEET, name))
+
+    @property
+    def has_sheets(self) -> bool:
+        return len(self._sheets.answer or ()) > 1
 
     def refresh(self) -> None:
         kind, source = self._kind.value, self._draft.get(SOURCE)
+        self._refresh_sheets(source if kind == "files" else None)
         show_if(self._variable, kind == "variable")
         show_if(self._text, kind != "variable")
         if kind != "variable":
@@ -68,6 +88,17 @@ class SourcePicker:
         self._variable.value = source.name if isinstance(source, Variable) else None
         self.row.help = "" if options else "No DataFrame yet. Make one in a cell, then refresh."
 
+    def _refresh_sheets(self, path: Any) -> None:
+        if isinstance(path, str) and source_kind(path) == "files":
+            self._sheets.ask(path, lambda: sheets_of(path))
+        else:
+            self._sheets.forget()
+        sheets, chosen = tuple(self._sheets.answer or ()), self._draft.text(SHEET)
+        if self._sheet.options != sheets:
+            self._sheet.options = sheets
+        self._sheet.value = chosen if chosen in sheets else None
+        show_if(self.sheet_row.box, self.has_sheets)
+
     def _typed_source(self) -> str:
         return self._draft.text(SOURCE).removeprefix(TABLE_PREFIX)
 
@@ -79,16 +110,31 @@ class SourcePicker:
 
     def _switch(self, kind: str) -> None:
         likeliest = likeliest_table(self._draft.variables) if kind == "variable" else None
-        self._choose(str(likeliest or ""))
+        self._draft.set(SOURCE, self._sources.get(kind) or likeliest)
+        self._swap_options()
 
     def _choose(self, text: str | None) -> None:
         name = (text or "").strip()
         if name and self._kind.value == "table":
             name = TABLE_PREFIX + name.removeprefix(TABLE_PREFIX)
-        # What was said of another source would be wrong for this one.
-        for option in ("config", "split", "sheet", "encoding"):
-            self._draft.set(f"data.{option}", None)
         self._draft.type_in(SOURCE, name, is_prose=bool(matching_paths(name)))
+        self._sources[self._kind.value] = self._draft.get(SOURCE)
+        self._swap_options()
+
+    def _swap_options(self) -> None:
+        """What was said of one source would be wrong for the next, and comes back with its own."""
+        said = {path: self._draft.get(path) for path in _OPTIONS}
+        if self._owner != self._kind.value:
+            self._options[self._owner], said = said, {}
+        self._owner = self._options_owner()
+        own = self._options.pop(self._owner, {})
+        for path in _OPTIONS:
+            self._draft.set(path, said.get(path) or own.get(path))
+
+    def _options_owner(self) -> str:
+        """The kind, while no source is named. Always on the Hub, so a mended id keeps its split."""
+        kind, source = self._kind.value, self._draft.get(SOURCE)
+        return str(kind) if source is None or kind == "hub" else repr(source)
 
 
 def _files_here() -> tuple[str, ...]:

@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -13,21 +14,9 @@ from tests.support.forks import pause_before_update
 from tests.support.forms import User, descendants, words_in
 from tests.support.kernels import wait_until
 from tests.support.recorded import GIB, HOST
-from tests.support.tiny import colour_pairs, colour_rows, share_of_vowels
+from tests.support.tiny import colour_pairs, share_of_vowels
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.fixture
-def variables(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    table = pd.DataFrame(colour_rows()).set_axis(["asked", "said"], axis=1)
-    return {"known": pd.DataFrame(colour_rows()), "number": 3, "table": table}
-
-
-@pytest.fixture
-def no_tokens(monkeypatch):
-    monkeypatch.setattr(PREVIEWER, "previews", lambda recipe: [])
 
 
 @pytest.fixture
@@ -75,6 +64,11 @@ def test_what_a_plan_finds_stands_beside_its_field_until_it_is_changed(variables
     user.set("Checkpointing", "[7]")
     user.press("Plan")
     wait_until(lambda: "no layer 7" in user.beside("Checkpointing"))
+    wait_until(lambda: not user.control("Plan").disabled)
+    user.control("Plan for").value = "T4"
+    assert "of earlier settings" in words_in(user.box)
+    user.control("Plan for").value = ""
+    assert "of earlier settings" not in words_in(user.box)
     user.set("Checkpointing", "on")
     assert "no layer" not in user.beside("Checkpointing")
     variables["table"]["asked"] = [["a", "list"] if row == 9 else "a" for row in range(16)]
@@ -104,9 +98,47 @@ def test_a_mistake_shows_beside_its_field_and_holds_the_buttons(variables, label
     user.set(label, text)
     assert words in user.beside(label)
     assert user.control(label).value == text
-    assert user.control("Train").disabled
+    assert (user.control("Train").disabled, user.can_insert) == (True, False)
+    assert user.cell != before  # a cell that is copied must not look as if nothing were typed
     user.set(label, "")
-    assert (user.cell, user.control("Train").disabled) == (before, False)
+    assert (user.cell, user.control("Train").disabled, user.can_insert) == (before, False, True)
+
+
+@pytest.mark.usefixtures("no_tokens")
+def test_tabs_say_which_of_them_hold_mistakes(variables):
+    user = User(variables)
+    for label in ("Seed", "LoRA r", "Devices"):
+        user.set(label, "some")
+    assert user.tabs() == ["Learning · 2 mistakes", "Rows", "Running · 1 mistake"]
+    user.set("Devices", "")
+    assert user.tabs() == ["Learning · 2 mistakes", "Rows", "Running"]
+    user.press("More settings (2 set) · 2 mistakes")
+    assert user.tabs() == []
+
+
+@pytest.mark.usefixtures("no_tokens")
+def test_a_source_that_needs_an_option_is_answered_with_its_control(variables):
+    with pd.ExcelWriter("book.xlsx") as book:
+        for month in ("March", "2024"):
+            variables["table"].assign(said=f"in {month}").to_excel(
+                book, sheet_name=month, index=False
+            )
+    user = User({}, "book.xlsx")
+    wait_until(lambda: user.shows("Sheet"))
+    assert user.control("Sheet").options == ("March", "2024")
+    assert user.beside("Sheet").endswith("has the sheets March and 2024. Choose one.")
+    assert (user.control("Train").disabled, user.can_insert) == (True, False)
+    user.set("Sheet", "2024")
+    user.sees("in 2024")
+    assert (user.form.draft.read().data[0].sheet, user.can_insert) == ("2024", True)
+
+    Path("rows.csv").write_text("a,b\nc,d\n")
+    user.set("File", "rows.csv")
+    user.set("Data encoding", "utf-32")
+    assert not user.shows("Sheet")
+    assert user.beside("Data encoding").endswith("or name its encoding.")
+    user.set("File", "book.xlsx")
+    user.sees("in 2024")
 
 
 @pytest.mark.usefixtures("no_tokens")
@@ -133,6 +165,16 @@ def test_the_cell_says_what_was_typed(variables):
         for w in descendants(user.box)
         if type(w).__name__ == "HTML"
     )
+
+
+@pytest.mark.usefixtures("no_tokens", "small", "forked")
+def test_what_is_left_of_a_form_has_its_last_cell_and_says_which_one_was_run(variables):
+    user, kept = User(variables), []
+    user.form.stage.keep = lambda copy: kept.append(copy["text/html"])
+    user.press("Plan")
+    wait_until(lambda: not user.control("Plan").disabled)
+    user.set("Epochs", "7")
+    assert re.search("epochs: 7.*of this earlier cell.*Planned", kept[-1], re.DOTALL)
 
 
 def test_every_key_has_a_field():

@@ -45,25 +45,40 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     lab.run(1)
     form, results = (lab.output(1).locator(name) for name in (".ftm-form", ".ftm-results"))
 
+    # From here on, the form is worked by keyboard alone.
     def press(name, within=form):
-        within.get_by_role("button", name=name, exact=True).click()
+        lab.tab_to(within.get_by_role("button", name=name)).press("Enter")
 
     def pick(label):
-        return form.locator(f".widget-dropdown:has(label:text-is('{label}')) select")
+        return lab.tab_to(form.locator(f".widget-dropdown:has(label:text-is('{label}')) select"))
 
-    pick("Variable").select_option(label="colours · 16 rows")
+    def fill(label, text):
+        keys = lab.tab_to(form.get_by_label(label))
+        keys.press("ControlOrMeta+a")
+        keys.type(text)
+
+    pick("Variable").press("ArrowDown")
     expect(form.locator(".ftm-cell")).to_contain_text("{prompt: asked, completion: note}")
-    pick("Answer").select_option(label="said")
+    pick("Answer").type("said")
     expect(form.locator(".ftm-indented pre mark").first).to_contain_text("blue")
-    form.get_by_label("Epochs").fill("many")
-    expect(form.locator(".ftm-wrong")).to_contain_text("must be a number above 0")
-    expect(form.get_by_role("button", name="Train")).to_be_disabled()
-    form.get_by_label("Epochs").fill("75")
+    lab.tab_to(form.get_by_role("button", name="Refresh")).type("text")  # X would cut the cell
+    assert (lab.source(1), lab.source(4)) == ("%finetune", None)
+    fill("Epochs", "75")
+    press("More settings")
+    press("Running")
+    fill("Save every", "often")
+    expect(form.locator(".ftm-row.ftm-wrong")).to_contain_text("must be a time")
+    expect(form.locator(".ftm-tabs")).to_contain_text("Running · 1 mistake")
+    for name in ("Train", "Insert below"):
+        expect(form.get_by_role("button", name=name)).to_be_disabled()
+    fill("Save every", "9min")
 
     press("Check")
     expect(results).to_contain_text("Two trial steps ran")
     press("Train")
     see_the_chart_move(lab.output(1))
+    lab.page.keyboard.press("Tab")
+    expect(form.get_by_role("button", name="Stop")).to_be_focused()
     press("Stop")
     expect(form).to_contain_text("Stopped. Train resumes it.")
     stopped_at = len(ftmagic.open_run("run").history)
@@ -87,6 +102,10 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     expect(overlay.locator(".ftm-plot polyline")).to_have_count(2)
     overlay.get_by_role("checkbox").first.uncheck()
     expect(overlay.locator(".ftm-plot polyline")).to_have_count(1)
+
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(form).to_be_hidden()
+    expect(lab.output(1).locator(".ftm-copy .ftm-cell")).to_be_visible()
 
     lab.command("docmanager:save")
     lab.command("notebook:shutdown-kernel")

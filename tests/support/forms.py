@@ -33,8 +33,25 @@ class User:
     def cell(self):
         return self.form.draft.cell()
 
+    @property
+    def can_insert(self):
+        pages = (w.value for w in descendants(self.box) if isinstance(w, widgets.HTML))
+        return not any('ftm-insert" disabled' in page for page in pages)
+
+    def shows(self, label):
+        return [w for w in descendants(self.box) if getattr(w, "description", "") == label]
+
     def control(self, label):
-        return next(w for w in descendants(self.box) if getattr(w, "description", "") == label)
+        """Looked for under More settings too."""
+        if not self.shows(label) and not self.tabs():
+            self._with_class("ftm-header")[0].click()
+        for tab in self.tabs():
+            if not self.shows(label):
+                self.shows(tab)[0].click()
+        return self.shows(label)[0]
+
+    def tabs(self):
+        return [tab.description for bar in self._with_class("ftm-tabs") for tab in bar.children]
 
     def set(self, label, value):
         self.control(label).value = value
@@ -47,7 +64,7 @@ class User:
 
     def beside(self, label):
         control = self.control(label)
-        rows = (w for w in descendants(self.box) if "ftm-row" in w._dom_classes)
+        rows = self._with_class("ftm-row")
         return words_in(next(row for row in rows if control in descendants(row)))
 
     def sees(self, words):
@@ -56,6 +73,9 @@ class User:
                 return words in words_in(self.box)
 
         return wait_until(is_there, 90)
+
+    def _with_class(self, name):
+        return [w for w in descendants(self.box) if name in w._dom_classes]
 
     def _settle(self):
         def is_settled():

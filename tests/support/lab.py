@@ -64,6 +64,18 @@ class Lab:
         script = "i => jupyterapp.shell.currentWidget.model.cells.get(i)?.sharedModel.source"
         return self.page.evaluate(script, index)
 
+    def tab_to(self, control):
+        """By the Tab key alone, forwards or backwards."""
+        expect(control).to_be_enabled()
+        way = """e => e == document.activeElement ? ""
+            : e.compareDocumentPosition(document.activeElement) & Node.DOCUMENT_POSITION_PRECEDING
+            ? "Tab" : "Shift+Tab" """
+        for _ in range(60):
+            if not (key := control.evaluate(way)):
+                return self.page.keyboard
+            self.page.keyboard.press(key)
+        raise AssertionError(f"Tab does not reach {control}")
+
     def run(self, index):
         """Until the cell has ended."""
         self.page.evaluate("i => jupyterapp.shell.currentWidget.content.activeCellIndex = i", index)

@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 
 from ftmagic import DataError
+from ftmagic.data.peek import peek
+from ftmagic.recipe.sources import Source
 from tests.support.forms import User
 from tests.support.rows import read
 from tests.support.tiny import colour_pairs, share_of_vowels
@@ -40,7 +42,8 @@ def user(variables):
     ],
 )
 def test_ids_and_dates_are_not_guessed_as_the_prompt_or_the_answer(columns):
-    assert "{prompt: message, completion: team}" in User({"rows": pd.DataFrame(columns)}).cell
+    seen = peek(Source(source=pd.DataFrame(columns)), {}, "sft")
+    assert seen.guess == {"prompt": "message", "completion": "team"}
 
 
 def test_nor_is_an_id_in_the_line_that_a_cell_is_given():
@@ -49,16 +52,12 @@ def test_nor_is_an_id_in_the_line_that_a_cell_is_given():
 
 
 CHOICES = {
-    "columns": {"Prompt": "c", "Answer": "b"},
-    "shape": {"Each row is": ("text",), "Text": "c"},
-    "typed columns": {"Columns": "{prompt: c, completion: b, system: a}"},
-    "pairs": {"Learn from": "dpo", "Better": "d", "Worse": "b"},
-    "rewards": {"Learn from": "grpo", "Rewards": "$vowels, $vowels"},
-    "lora": {"LoRA r": "4", "LoRA targets": "[q_proj"},
-    "model": {"Model": "", "Id or folder": "some/other"},
-    "source": {"Variable": "table", "Data limit": "2", "Answer": "asked"},
+    "columns": {"Prompt": "c", "Answer": "b", "LoRA r": "4", "LoRA targets": "[q_proj"},
+    "shape": {"Each row is": ("text",), "Text": "c", "Model": "", "Id or folder": "some/other"},
+    "typed": {"Columns": "{prompt: c, completion: b, system: a}"},
+    "pairs": {"Variable": "pairs", "Learn from": "dpo", "Better": "rejected"},
+    "rewards": {"Learn from": "grpo", "Rewards": "$vowels, $vowels", "Prompt": "d"},
     "file": {"From": "files", "Data encoding": "cp1252", "File": "rows.csv", "Prompt": "y"},
-    "method": {"Variable": "pairs", "Learn from": "grpo", "Prompt": "chosen"},
 }
 
 

@@ -59,5 +59,5 @@ class Comparison(Record):
     """The fast path against the stock one, on the user's model."""
 
     difference: float | None = None
-    """The largest relative one, in the loss or a kind of trained tensor, with the techniques that were kept."""
+    """The largest, relative, in the loss or in a kind of tensor, with the techniques kept."""
     refused: dict[Technique, str] = {}

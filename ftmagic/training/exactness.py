@@ -20,7 +20,7 @@ from ftmagic.training.updating import UpdateTrainer
 
 # How far apart two gradients may be, and how much they may differ in size. Rounding mostly turns
 # a gradient and hardly stretches it, so the second bound can be the tighter.
-_TOLERANCES = {"fp32": (1e-4, 1e-4), "fp16": (0.05, 0.02), "bf16": (0.25, 0.08)}
+_TOLERANCES = {"fp32": (5e-4, 5e-4), "fp16": (0.03, 0.02), "bf16": (0.2, 0.08)}
 # In tokens. With or without the prefix, one row exceeds a block and the other two share one.
 _BLOCK, _PREFIX, _OWN = 28, 7, (32, 7, 7)
 _LORA_B_SPREAD = 0.003

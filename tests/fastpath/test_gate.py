@@ -1,6 +1,9 @@
 """The comparison with the stock path, with faults put into the fast one."""
 
+import os
 import random
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +28,8 @@ def arguments_of_the_gate(folder, **keys):
     asked = ftmagic.Recipe(
         model=folder, data=colour_rows(), output=folder / "runs", ignore=["bf16-on-old-gpu"], **keys
     )
-    with pytest.MonkeyPatch.context() as patch:
+    # transformers 4 leaves its precision in a variable, and a module's fixture is not isolated.
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
         patch.setattr("ftmagic.runs.start.start_worker", lambda it, *_: work(Journal(it)))
         patch.setattr(planner, "compare_with_stock", stop)
         with pytest.raises(Reached) as caught:
@@ -72,12 +76,11 @@ def without_gradient(states, positions):
 
 
 def spoil_attention(monkeypatch, change):
+    def spoilt(usual, query, key, value, layout, *others):
+        return usual(*change(query, key, value, layout), layout, *others)
+
     for name in ("attend_by_kernel", "attend_in_tiles"):
-
-        def spoilt(query, key, value, layout, *others, usual=getattr(attention, name)):
-            return usual(*change(query, key, value, layout), layout, *others)
-
-        monkeypatch.setattr(attention, name, spoilt)
+        monkeypatch.setattr(attention, name, partial(spoilt, getattr(attention, name)))
 
 
 def test_a_prefix_whose_keys_get_no_gradient_is_refused(gate, monkeypatch):

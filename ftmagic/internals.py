@@ -100,6 +100,10 @@ def supports_sdpa(model: Any) -> bool:
     return getattr(model, "_supports_sdpa", False)
 
 
+def own_loss_function(model: Any) -> Any:
+    return getattr(model, "_loss_function", None)
+
+
 def forget_quantization(config: Any) -> None:
     for name in ("quantization_config", "_pre_quantization_dtype"):
         vars(config).pop(name, None)

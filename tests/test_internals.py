@@ -32,7 +32,7 @@ HOMES = {
     "accelerate.state": "_shared_state _cpu _reset_state _mixed_precision _from_accelerator",
     "accelerate.accelerator": "_is_accelerate_prepared _original_forward",
     "transformers.configuration_utils": "_attn_implementation _pre_quantization_dtype",
-    "transformers.modeling_utils": "_supports_sdpa _gradient_checkpointing_func",
+    "transformers.modeling_utils": "_supports_sdpa _gradient_checkpointing_func _loss_function",
     "transformers.training_args": "_setup_devices _n_gpu _apply_legacy_fsdp_to_config",
     "transformers.trainer": "_prepare_inputs _created_lr_scheduler",
     "accelerate.utils.other": "_core _reconstruct",  # numpy's, as pickles name them

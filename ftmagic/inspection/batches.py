@@ -1,9 +1,10 @@
 """A Trainer's rows as its own collator hands them to the model."""
 
 import copy
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import datasets
@@ -13,7 +14,7 @@ import torch
 
 from ftmagic.data.tokens import NO_LOSS
 
-# Each is collated alone, at a millisecond or so.
+# Each is collated alone and in a batch, at a millisecond or so.
 _MOST_ROWS, _MOST_STREAMED_ROWS = 2000, 200
 
 
@@ -23,9 +24,9 @@ class NoBatches(Exception):
 
 @dataclass(frozen=True)
 class Row:
-    index: int
     ids: list[int]
-    """Without padding. Empty where the model reads no tokens."""
+    """Empty where the model reads no tokens."""
+    mask: list[bool]
     labels: list[int] | None
     """None unless there is one for each token."""
     is_like_its_rejected: bool | None = None
@@ -34,10 +35,19 @@ class Row:
 
 @dataclass(frozen=True)
 class Sample:
-    rows: list[Row]
+    rows: dict[int, Row]
+    """By index, each collated alone."""
+    batched: list[Row]
+    """The same in real batches, where a collator may pad, join or reorder them."""
     total: int | None
     heaviest: Any
     """A batch of the longest rows."""
+    uneven: Any
+    """A small batch that has padding if any has."""
+
+    @property
+    def has_labels(self) -> bool:
+        return all(row.labels is not None for row in self.rows.values())
 
 
 def sample_rows(stand_in: Any, progress: Callable[[int, int], None]) -> Sample:
@@ -54,19 +64,43 @@ def sample_rows(stand_in: Any, progress: Callable[[int, int], None]) -> Sample:
     else:
         fetch, total = dataset.__getitem__, len(dataset)
         indices = _chosen(dataset, batch_size)
-    rows = []
-    for index in indices:
-        rows.append(_row(index, _alone(fetch(index), collate, batch_size)))
+
+    def collated(items: list[Any]) -> Any:
+        try:
+            return collate([copy.copy(item) for item in items])
+        except (ValueError, IndexError):  # a collator that mixes rows needs several
+            return collate([copy.copy(item) for item in islice(cycle(items), batch_size)])
+
+    random.Random(0).shuffle(indices)  # as a sampler does, so that padding is as in a run
+    rows: dict[int, Row] = {}
+    batched: list[Row] = []
+    for start in range(0, len(indices), batch_size):
+        group = {index: fetch(index) for index in indices[start : start + batch_size]}
+        alone = {index: _first_row(collated([item])) for index, item in group.items()}
+        are_pairs = any(row.is_like_its_rejected is not None for row in alone.values())
+        batched += alone.values() if are_pairs else rows_of(collated([*group.values()]))
+        rows |= alone
         progress(len(rows), len(indices))
-    longest = sorted(rows, key=lambda row: (_has_loss(row), len(row.ids)))[-batch_size:]
-    return Sample(rows, total, collate([fetch(row.index) for row in longest]) if rows else None)
+    if not rows:
+        raise NoBatches("It has no rows.")
+    rows = dict(sorted(rows.items()))
+    by_length = sorted(rows, key=lambda index: (_has_loss(rows[index]), sum(rows[index].mask)))
+    usable = [index for index in by_length if _has_loss(rows[index])] or by_length
+    few = [usable[0], usable[-1]] if batch_size > 1 else [usable[len(usable) // 2]]
+    heaviest, uneven = (collated([*map(fetch, each)]) for each in (by_length[-batch_size:], few))
+    return Sample(rows, batched, total, heaviest, uneven)
 
 
-def _alone(item: Any, collate: Callable[[list[Any]], Any], batch_size: int) -> Any:
-    try:
-        return collate([copy.copy(item)])
-    except (ValueError, IndexError):  # a collator that mixes rows needs several
-        return collate([copy.copy(item) for _ in range(batch_size)])
+def rows_of(batch: Any) -> list[Row]:
+    """Empty unless the batch has rows of tokens, with a label for each."""
+    ids, labels = batch.get("input_ids"), batch.get("shift_labels", batch.get("labels"))
+    if not (torch.is_tensor(ids) and torch.is_tensor(labels)):
+        return []
+    if ids.dim() != 2 or labels.shape != ids.shape:
+        return []
+    first = [NO_LOSS] * ("shift_labels" in batch)
+    parts = zip(ids.tolist(), _mask_of(batch), labels.tolist(), strict=True)
+    return [Row(tokens, mask, first + targets) for tokens, mask, targets in parts]
 
 
 def _has_tensors(batch: Any) -> bool:
@@ -95,19 +129,22 @@ def _chosen(dataset: Any, batch_size: int) -> list[int]:
     return sorted(chosen)
 
 
-def _row(index: int, batch: Any) -> Row:
+def _first_row(batch: Any) -> Row:
     if not _has_tensors(batch):
         raise NoBatches("Its batches are no mapping of tensors, as where a trainer generates.")
-    ids, labels, mask = map(batch.get, ("input_ids", "labels", "attention_mask"))
-    if ids is None or ids.dim() != 2:
-        return Row(index, [], None)
-    is_real = mask[0].bool() if mask is not None and mask.shape == ids.shape else slice(None)
+    if (ids := batch.get("input_ids")) is None or ids.dim() != 2:
+        return Row([], [], None)
     if "completion_mask" in batch and len(ids) == 2:
-        labels = ids.masked_fill(batch["completion_mask"] == 0, NO_LOSS)[0][is_real].tolist()
-        return Row(index, ids[0][is_real].tolist(), labels, torch.equal(*ids))
-    if labels is None or labels.shape != ids.shape:
-        return Row(index, ids[0][is_real].tolist(), None)
-    return Row(index, ids[0][is_real].tolist(), labels[0][is_real].tolist())
+        labels = ids.masked_fill(batch["completion_mask"] == 0, NO_LOSS)[0].tolist()
+        return Row(ids[0].tolist(), _mask_of(batch)[0], labels, torch.equal(*ids))
+    return next(iter(rows_of(batch)), None) or Row(ids[0].tolist(), _mask_of(batch)[0], None)
+
+
+def _mask_of(batch: Any) -> list[list[bool]]:
+    ids, mask = batch["input_ids"], batch.get("attention_mask")
+    has_one = mask is not None and mask.shape == ids.shape
+    rows: list[list[bool]] = (mask if has_one else torch.ones_like(ids)).bool().tolist()
+    return rows
 
 
 def _has_loss(row: Row) -> bool:

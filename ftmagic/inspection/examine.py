@@ -14,15 +14,17 @@ from ftmagic.diagnosis.last_error import load_of
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import host_memory
 from ftmagic.inspection.batches import NoBatches, sample_rows
-from ftmagic.inspection.labels import describe_rows
+from ftmagic.inspection.labels import describe_rows, tokenizer_of
+from ftmagic.inspection.loss import observe_loss
 from ftmagic.inspection.model import read_model, read_plan, writes_text
 from ftmagic.inspection.sampling import sample_groups
+from ftmagic.inspection.targets import TargetReader
 from ftmagic.inspection.trainer import read_trainer
 from ftmagic.planning.own_settings import describe_own_settings
 from ftmagic.records.events import Event, Preflight, Stage, StageName
 from ftmagic.records.facts import Embeddings, Facts
 from ftmagic.records.host import Host
-from ftmagic.records.trainer import NoTrial
+from ftmagic.records.trainer import NoTrial, ObservedLoss
 from ftmagic.training.architecture import input_embeddings
 from ftmagic.training.device import describe_device
 from ftmagic.training.embeddings import inspect_embeddings
@@ -61,10 +63,11 @@ def examine(
 
     is_grpo = own.method == "grpo"
     sample, no_trial = (None, None) if is_grpo else _look(trainer, tell, "collating", sample_rows)
-    if sample and not sample.rows:
-        sample, no_trial = None, NoTrial(reason=f"{_NOT_RUN} It has no rows.")
     plan = read_plan(trainer, own, model, device, sample and sample.heaviest)
-    data = describe_rows(trainer, sample) if sample and writes_text(trainer.model) else None
+    data = reader = None
+    if sample and sample.has_labels and writes_text(trainer.model):
+        reader = TargetReader(sample.batched, trainer.model, tokenizer_of(trainer))
+        data = describe_rows(trainer, sample, reader, ObservedLoss())
     can_go_on = learn(
         trainer=read_trainer(trainer, plan.updates, resumes),
         storage=survey_storage(Path(trainer.args.output_dir), host.runtime.name, probe=True),
@@ -92,6 +95,9 @@ def examine(
     if data:
         learn(embeddings=_embeddings(trainer.model, data.special_tokens))
     tell(Stage(name="trial", total=STEPS))
+    read_loss = None
+    if sample and own.is_supervised:
+        read_loss = partial(observe_loss, sample.uneven, reader, own, trainer.args)
     try:
         with _quiet():
             observed = run_trial(
@@ -100,12 +106,15 @@ def examine(
                 lambda n, of: tell(Stage(name="trial", done=n, total=of)),
                 adapt=internals.take_batches_as_scored if is_grpo else lambda stand_in: None,
                 evaluate=partial(_loss_in_eval_mode, batch) if own.method == "dpo" else None,
+                read_loss=read_loss,
             )
     except Exception as error:
         failure = explain_failure(error, in_recipe=False, load=load_of(trainer))
         learn(no_trial=NoTrial(reason="The trial step failed.", failure=failure))
     else:
-        learn(observed=observed)
+        if sample and reader and observed.loss:  # which may read the labels in its own way
+            data = describe_rows(trainer, sample, reader, observed.loss)
+        learn(observed=observed, data=data)
 
 
 def _look(

@@ -11,9 +11,11 @@ from ftmagic.data.preview import histogram, preview
 from ftmagic.data.tokens import NO_LOSS, Example
 from ftmagic.inspection.batches import Row, Sample
 from ftmagic.inspection.columns import column_faults, turns_of
+from ftmagic.inspection.targets import TargetReader
 from ftmagic.inspection.trainer import is_trl
 from ftmagic.records.facts import Data, Fault, Template
 from ftmagic.records.tally import Tally, tally
+from ftmagic.records.trainer import ObservedLoss
 
 # A template may put a line break or two after its stop token.
 _TAIL = 4
@@ -27,40 +29,35 @@ def tokenizer_of(trainer: Any) -> Any:
     return next((each for each in candidates if hasattr(each, "added_tokens_decoder")), None)
 
 
-def describe_rows(trainer: Any, sample: Sample) -> Data | None:
-    """None where the labels are not those of a language model."""
-    rows, tokenizer = sample.rows, tokenizer_of(trainer)
-    if not rows or any(row.labels is None for row in rows):
-        return None
-    stops = _stop_ids(trainer.model, tokenizer) if tokenizer else []
+def describe_rows(trainer: Any, sample: Sample, reader: TargetReader, loss: ObservedLoss) -> Data:
+    tokenizer = tokenizer_of(trainer)
+    indexed = {index: reader.unpadded(row, loss) for index, row in sample.rows.items()}
+    rows, targets = list(indexed.values()), reader.summarize(sample.batched, loss)
+    stops = reader.stops if tokenizer else []
     is_packed = getattr(trainer.args, "packing", False)
     limit = None if is_packed else getattr(trainer.args, "max_length", None)
     # Blocks of running text end wherever the count ran out.
     (length, *others) = {len(row.ids) for row in rows}
     is_even = not others and length >= _SHORTEST_BLOCK and length != limit and len(rows) > 1
-    are_blocks = is_packed or (
-        is_even and all(row.labels[1:] == row.ids[1:] for row in rows if row.labels)
-    )
+    are_blocks = is_packed or (is_even and all(len(_trained(row)) == length - 1 for row in rows))
     places: dict[Fault, list[str]] = defaultdict(list)
     conversations, are_pairs = 0, rows[0].is_like_its_rejected is not None
-    for row in rows:
+    for index, row in indexed.items():
         faults = _token_faults(row, tokenizer, stops, limit, are_blocks)
         if row.is_like_its_rejected:
             faults = {"pair_equal_cut" if len(row.ids) == limit else "pair_equal": ""}
         if tokenizer and not are_pairs and isinstance(trainer.train_dataset, datasets.Dataset):
-            columns = _raw_columns(trainer.train_dataset, row.index)
+            columns = _raw_columns(trainer.train_dataset, index)
             conversations += bool(turns_of(columns))
             faults |= column_faults(columns, row.ids, tokenizer, is_whole=len(row.ids) != limit)
         for fault, detail in faults.items():
-            places[fault].append(f"row {row.index}" + (f" ({detail})" if detail else ""))
+            places[fault].append(f"row {index}" + (f" ({detail})" if detail else ""))
     dropped = _rows_dropped(trainer)
     lengths = np.array([len(row.ids) for row in rows], np.int32)
     used = {token for row in rows for token in row.ids}
     controls = added_tokens(tokenizer) if tokenizer else {}
-    shown = [
-        *rows[:_FIRST_PREVIEWS],
-        *sorted(rows[_FIRST_PREVIEWS:], key=lambda r: len(r.ids))[-1:],
-    ]
+    first, later = [*indexed][:_FIRST_PREVIEWS], [*indexed][_FIRST_PREVIEWS:]
+    shown = [*first, *sorted(later, key=lambda index: len(indexed[index].ids))[-1:]]
     evaluated = trainer.eval_dataset
     return Data(
         rows=sample.total or len(rows),
@@ -69,12 +66,13 @@ def describe_rows(trainer: Any, sample: Sample) -> Data | None:
         conversations=conversations,
         eval_rows=len(evaluated) if isinstance(evaluated, datasets.Dataset | list) else 0,
         eval_reason="as the trainer has them",
-        tokens=int(lengths.sum()),
-        trained_tokens=sum(len(_trained(row)) for row in rows),
+        tokens=targets.real_tokens + targets.trained_padding,
+        trained_tokens=targets.trained,
+        targets=None if are_pairs else targets,
         longest=int(lengths.max()),
         median=int(np.median(lengths)),
         max_length=limit or int(lengths.max()),
-        largest_token_id=max(int(sample.heaviest["input_ids"].max()), *used),  # padding too
+        largest_token_id=max(max(row.ids, default=0) for row in (*sample.batched, *rows)),
         special_tokens={index: text for index, text in controls.items() if index in used},
         template=Template(stop_ids=stops, stop_token=(tokenizer and tokenizer.eos_token) or ""),
         rows_dropped=dropped,
@@ -82,8 +80,8 @@ def describe_rows(trainer: Any, sample: Sample) -> Data | None:
         | ({"cut_away": Tally(count=dropped)} if dropped else {}),
         histogram=histogram(lengths),
         previews=[
-            preview(_example(row), f"row {row.index}", tokenizer, controls)
-            for row in (shown if tokenizer else ())
+            preview(_example(indexed[index]), f"row {index}", tokenizer, controls)
+            for index in (shown if tokenizer else ())
         ],
     )
 
@@ -107,20 +105,14 @@ def _token_faults(
 def _stop_is_masked(row: Row, pad: int | None, stops: list[int]) -> bool:
     """The pad token follows a trained one as real text, and never has a label."""
     assert row.labels
-    follows = zip(row.labels[:-1], row.ids[1:], strict=True)
-    is_due = any(label != NO_LOSS and token == pad for label, token in follows)
+    follows = zip(row.labels[:-1], row.ids[1:], row.labels[1:], strict=True)
+    is_due = any(token == pad and own == NO_LOSS != before for before, token, own in follows)
     return pad in stops and is_due and not set(stops) & set(_trained(row))
 
 
 def _trained(row: Row) -> list[int]:
     """Nothing predicts the first token."""
     return [label for label in (row.labels or [])[1:] if label != NO_LOSS]
-
-
-def _stop_ids(model: Any, tokenizer: Any) -> list[int]:
-    configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-    return list(dict.fromkeys(index for index in ids if index is not None))
 
 
 def _raw_columns(dataset: Any, index: int) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ftmagic.inspection.saved import read_checkpoint
 from ftmagic.inspection.tracking import read_mlflow
 from ftmagic.records.trainer import Checkpointing, Distribution, Evaluation, OwnTrainer
 from ftmagic.training import libraries
-from ftmagic.training.architecture import decoder_layers, text_config
+from ftmagic.training.architecture import decoder_layers, text_config, under_adapters
 from ftmagic.training.device import dtype_name
 
 _NUMBER = re.compile(r"[-+]?\d[\d_.]*(e[-+]?\d+)?", re.IGNORECASE)
@@ -51,6 +51,7 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnT
         has_sdpa=internals.supports_sdpa(model),
         packing=args.packing_strategy if getattr(args, "packing", False) else None,
         is_supervised=is_trl(trainer, "SFTTrainer") or not is_trl(trainer),
+        has_own_loss=_has_own_loss(trainer),
         method="dpo"
         if is_trl(trainer, "DPOTrainer")
         else "grpo"
@@ -71,6 +72,14 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnT
 def is_trl(trainer: Any, name: str = "") -> bool:
     kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
     return any(name in ("", kind.__name__) for kind in kinds)
+
+
+def _has_own_loss(trainer: Any) -> bool:
+    model = under_adapters(trainer.model)
+    parts = [trainer.compute_loss, trainer.training_step, trainer.compute_loss_func, type(model)]
+    parts.append(internals.own_loss_function(model))
+    homes = (str(getattr(each, "__module__", "")) for each in parts if each)
+    return not all(home.startswith(("transformers.", "trl.")) for home in homes)
 
 
 def _checkpointing(trainer: Any) -> Checkpointing:

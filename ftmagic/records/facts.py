@@ -6,7 +6,7 @@ from ftmagic.records.base import Record
 from ftmagic.records.costs import Comparison, LayerCost, Technique, UpdateShape
 from ftmagic.records.host import Host, Installation, Storage
 from ftmagic.records.tally import Tally
-from ftmagic.records.trainer import NoTrial, OwnTrainer
+from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer, Targets
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Quantization = Literal["4bit", "8bit", "none"]
@@ -177,6 +177,8 @@ class Data(Record):
     histogram: Histogram | None = None
     previews: list[Preview] = []
     heavy_updates: list[UpdateShape] = []
+    targets: Targets | None = None
+    """For the user's own supervised trainer."""
 
     @property
     def rows_seen(self) -> int:
@@ -288,6 +290,8 @@ class Observed(Record):
     the model starts as its reference."""
     evaluated_loss: float | None = None
     """Of an evaluation between the two steps."""
+    loss: ObservedLoss | None = None
+    """For the user's own supervised trainer."""
 
 
 class Completion(Record):

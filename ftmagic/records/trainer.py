@@ -103,6 +103,8 @@ class OwnTrainer(Record):
     has_sdpa: bool = False
     packing: str | None = None
     is_supervised: bool = True
+    has_own_loss: bool = False
+    """Whether code that is not a library's computes the loss."""
     method: Literal["sft", "dpo", "grpo"] = "sft"
     """`sft` stands for any other."""
     recomputes_some: bool = False
@@ -116,6 +118,42 @@ class OwnTrainer(Record):
     mlflow: MlflowUse | None = None
     steps_taken: int = 0
     """By an earlier `train()` that did not finish, where this one does not resume."""
+
+
+class Targets(Record):
+    """What carries loss in real batches of the rows."""
+
+    rows: int
+    real_tokens: int
+    trained: int
+    trained_padding: int = 0
+    misaligned_rows: int = 0
+    offset: int | None = None
+    """How many places beyond the next token most of those rows' targets lie."""
+
+
+class LossScale(Record):
+    """Of an optimizer step whose micro-batches are all the same."""
+
+    accumulation: int
+    by_accumulation: float
+    """The gradient's size, over its size without accumulation."""
+    gradient: float | None = None
+    loss: float | None = None
+    """This and `gradient` are over those of the stock loss."""
+    tokens: int = 0
+    """That a micro-batch trains."""
+
+
+class ObservedLoss(Record):
+    """What the trainer's loss did with a real batch. None stands for not seen."""
+
+    shift: int | None = None
+    """How many places ahead a position's label stands. The stock loss has 1."""
+    skips_padding: bool | None = None
+    ignored_label: int | None = None
+    """A token that it passes over, as it does -100."""
+    scale: LossScale | None = None
 
 
 class NoTrial(Record):

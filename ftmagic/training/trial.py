@@ -18,6 +18,7 @@ from ftmagic.fastpath.usage import RAN
 from ftmagic.host.survey import host_memory
 from ftmagic.records.facts import Observed
 from ftmagic.records.tally import tally
+from ftmagic.records.trainer import ObservedLoss
 from ftmagic.training.device import dtype_name
 from ftmagic.training.peaks import PeakMemory, ProfiledPeak
 from ftmagic.training.probes import packed_rows_leak, stored_bytes, watching
@@ -41,12 +42,13 @@ def run_trial(
     confirms_memory: bool = False,
     adapt: Callable[[Any], None] = lambda stand_in: None,
     evaluate: Callable[[Any], float] | None = None,
+    read_loss: Callable[[Any], ObservedLoss] | None = None,
 ) -> Observed:
     """Observe `trainer` on `batch`. Afterwards it trains as if this had not happened.
 
     `confirms_memory` makes the peak that of a run's tensors. It may take torch's profiler, which
-    a user's own process could be using. `adapt` is given the trainer's stand-in first, and
-    `evaluate` between the steps.
+    a user's own process could be using. `adapt` is given the trainer's stand-in first,
+    `evaluate` between the steps, and `read_loss` after them.
     """
     model = trainer.model
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -74,6 +76,7 @@ def run_trial(
         leak = packed_rows_leak(stand_in, batch)
         # The stand-in is in a cycle, so its optimizer's state would wait for a collection.
         stand_in.optimizer.state.clear()
+        loss = read_loss(stand_in) if read_loss else None
     coarse = (n for n in trainable if n in steps.dense and trainable[n].dtype != torch.float32)
     return Observed(
         steps=steps.applied,
@@ -107,6 +110,7 @@ def run_trial(
         peak_method=peak.method,
         first_drift=steps.first_drift,
         evaluated_loss=between.loss,
+        loss=loss,
     )
 
 

@@ -15,7 +15,16 @@ from ftmagic.records.facts import Facts, Memory, Resume, Sampled, Template
 from ftmagic.records.findings import Finding
 from ftmagic.records.host import Runtime
 from ftmagic.records.tally import Tally
-from ftmagic.records.trainer import Evaluation, MlflowUse, NoTrial, SavedCheckpoint, Wrapper
+from ftmagic.records.trainer import (
+    Evaluation,
+    LossScale,
+    MlflowUse,
+    NoTrial,
+    ObservedLoss,
+    SavedCheckpoint,
+    Targets,
+    Wrapper,
+)
 from tests.support.recorded import (
     GIB,
     HOST,
@@ -167,6 +176,11 @@ def own(**fields):
     return {"trainer": fields}
 
 
+def targets(**counts):
+    return {"data": {"targets": Targets(rows=10, real_tokens=200, trained=100, **counts)}}
+
+
+ADDED_UP = ObservedLoss(scale=LossScale(accumulation=4, by_accumulation=4))
 DDP = {"is_distributed": True, "finds_unused": True}
 FAILURE = Finding(id="out-of-memory", level="error", message="Memory ran out.", fix="Use less.")
 OFF = {"reads_on": False, "will_enable": False}
@@ -228,6 +242,11 @@ TRAINER_CASES = [
     ("vocab-resize-mismatch", "warning", own(adapters={"grown_embeddings": 1})),
     ("output-unwritable", "warning", {"storage": {"refuses": "append"}}),
     ("output-unwritable", "error", {"storage": {"free_bytes": GIB // 2}}),
+    ("labels-misaligned", "error", targets(misaligned_rows=10, offset=1)),
+    ("labels-misaligned", "warning", targets(misaligned_rows=2)),
+    ("padding-trained", "error", targets(trained_padding=90)),
+    ("padding-trained", "warning", targets(trained_padding=9)),
+    ("loss-scaled-wrongly", "warning", {"observed": {"loss": ADDED_UP}}),
     ("pad-is-eos", "error", faults(stop_masked=1000)),
     ("sharegpt-roles-unmapped", "error", faults(unknown_role=2)),
     ("tool-arguments-as-string", "warning", faults(string_arguments=2)),

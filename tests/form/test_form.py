@@ -43,6 +43,7 @@ def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, fo
     user.sees("Stopping")
     (tmp_path / "go").touch()
     user.sees("Train resumes it")
+    assert "Ready" not in words_in(user.box)
     user.press("Train")
     user.sees("The result is in run")
     user.sees("after update 2")

@@ -221,8 +221,11 @@ class FinetuneMagics(Magics):
 
     def _stop(self, arguments: argparse.Namespace) -> Any:
         from ftmagic.api.listing import stop_runs
+        from ftmagic.api.run import variable_for
 
-        return stop_runs(self._all(arguments.run))
+        run = stop_runs(self._all(arguments.run))
+        self.shell.user_ns.setdefault(variable_for(run.name), run)  # which its next steps name
+        return run
 
     def _chat(self, text: str) -> Any:
         from ftmagic.notebook.chat import chat

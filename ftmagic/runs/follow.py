@@ -13,8 +13,8 @@ from ftmagic.runs.watch import Watch
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 20
-DOUBLE_TAP_SECONDS = 2
-"""A second stop loses the updates since the last save, so a double tap is not one."""
+# A second stop loses the updates since the last save, so a double tap is not one.
+_DOUBLE_TAP_SECONDS = 2
 
 Show = Callable[[RunState], None]
 
@@ -39,7 +39,7 @@ def follow(watch: Watch, show: Show, *, interrupt_stops: bool) -> bool:
             if not interrupt_stops or watch.state.ended:
                 return True
             interrupted = True
-            if time.monotonic() - watch.state.stopping_since < DOUBLE_TAP_SECONDS:
+            if time.monotonic() - watch.state.stopping_since < _DOUBLE_TAP_SECONDS:
                 continue
             if watch.state.is_stopping and not watch.is_here:
                 return True  # it has been asked, and cannot be killed from here

@@ -11,9 +11,11 @@ import ipywidgets as widgets
 from ftmagic.records.events import RunState
 from ftmagic.views.late import LateOutput
 from ftmagic.views.live import NOTHING, Bundle, LiveView, Messenger, panel_bundle, progress_bundle
+from ftmagic.views.note import Note
+from ftmagic.views.panel import Verdict
 from ftmagic.views.widgets import Stage, joined, show_if
 
-_COPY_SECONDS, _SECOND_PRESS_SECONDS = 20, 2
+_COPY_SECONDS = 20
 # The folder may be a mount, and is looked at for as long as the run goes on.
 _POLL_SECONDS = 0.2
 
@@ -87,7 +89,9 @@ class _CellMonitor(Monitor):
         super().close(state)
         self._hide_button()
         if state.ended:
-            self._late.offer(progress_bundle(state, self.folder, self.variable))
+            label = f"`{state.name}/{self.folder.name}`, which ran in the background, has ended."
+            heading = Note(Verdict("quiet", "Meanwhile", label)).bundle
+            self._late.offer(joined(heading, progress_bundle(state, self.folder, self.variable)))
 
     def leave(self, state: RunState) -> None:
         super().leave(state)
@@ -105,7 +109,7 @@ def open_monitor(state: RunState, folder: Path, variable: str | None) -> Monitor
 
 
 class StopButton:
-    """A second press loses the updates since the last save, so a double click is not one."""
+    """A press is an interrupt to whoever follows the run, who passes over a double click."""
 
     def __init__(self, stop: Callable[[], None]) -> None:
         self._stop, self.widget = stop, widgets.Button().add_class("ftm-stop")
@@ -113,15 +117,10 @@ class StopButton:
         self.reset()
 
     def reset(self) -> None:
-        self._pressed_at: float | None = None
         self.widget.description = "Stop"
         self.widget.tooltip = "Finish this update, save a checkpoint and stop"
 
     def _press(self, button: object) -> None:
-        if self._pressed_at is None:
-            self._pressed_at = time.monotonic()
-            self.widget.description = "Stop without saving"
-            self.widget.tooltip = "End the worker at once"
-            self._stop()
-        elif time.monotonic() - self._pressed_at > _SECOND_PRESS_SECONDS:
-            self._stop()
+        self.widget.description = "Stop without saving"
+        self.widget.tooltip = "End the worker at once"
+        self._stop()

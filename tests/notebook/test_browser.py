@@ -8,6 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 import ftmagic
+from ftmagic.views.note import Note
+from ftmagic.views.panel import Verdict
+from ftmagic.views.table import Table
 from tests.support.lab import CHROMIUM, jupyter_lab
 from tests.support.tiny import colour_rows
 
@@ -40,7 +43,9 @@ def see_the_chart_move(output):
 
 
 def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
-    lab.open([DATA, "%finetune", ENDLESS.format(tiny_model), "%finetune runs"])
+    lab.open(
+        [DATA, "%finetune", ENDLESS.format(tiny_model), "%finetune runs", "%finetune chat run"]
+    )
     lab.run(0)
     lab.run(1)
     form, results = (lab.output(1).locator(name) for name in (".ftm-form", ".ftm-results"))
@@ -62,7 +67,7 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     pick("Answer").type("said")
     expect(form.locator(".ftm-indented pre mark").first).to_contain_text("blue")
     lab.tab_to(form.get_by_role("button", name="Refresh")).type("text")  # X would cut the cell
-    assert (lab.source(1), lab.source(4)) == ("%finetune", None)
+    assert (lab.source(1), lab.source(5)) == ("%finetune", None)
     fill("Epochs", "75")
     press("More settings")
     press("Running")
@@ -103,6 +108,12 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     overlay.get_by_role("checkbox").first.uncheck()
     expect(overlay.locator(".ftm-plot polyline")).to_have_count(1)
 
+    lab.run(5)
+    lab.output(5).locator("textarea").fill("sky?")
+    lab.output(5).locator("textarea").blur()
+    press("Send", lab.output(5))
+    expect(lab.output(5).locator(".ftm-copy")).to_contain_text("sky?")
+
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(form).to_be_hidden()
     expect(lab.output(1).locator(".ftm-copy .ftm-cell")).to_be_visible()
@@ -115,3 +126,13 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     expect(lab.output(1).locator(".jp-OutputArea-child").first).to_be_hidden()
     for index in (1, 2, 3):
         expect(lab.output(index).locator(".ftm-plot")).to_be_visible()
+    expect(lab.output(5).locator(".ftm-copy")).to_contain_text("sky?")
+
+    # A long answer leaves the other columns in sight, and an id stays as `attach` takes it.
+    table = Table(["v/0a1b", "Loss"], [["x" * 400, "1.573"]])
+    lab.page.set_content(Note(Verdict("ok", "Compared", ""), table=table)._repr_html_())
+    assert lab.page.locator("th").first.inner_text() == "v/0a1b"
+    number = lab.page.locator("td").last
+    assert number.bounding_box()["x"] < 960
+    lines = "cell => (r => (r.selectNodeContents(cell), r.getClientRects().length))(new Range())"
+    assert number.evaluate(lines) == 1

@@ -147,3 +147,21 @@ def test_who_is_watching(monkeypatch, takes_input, environ, is_watched):
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
     assert isinstance(audience.view_for_here("run", True), NotebookView) == is_watched
+
+
+@pytest.mark.parametrize("page", ["the same", "reloaded"])
+def test_after_a_reload_a_background_runs_ending_is_shown_under_the_next_cell(
+    clock, shell, monkeypatch, page
+):
+    shown, header = [], {"session": "the same"}
+    monkeypatch.setattr(
+        shell, "kernel", SimpleNamespace(get_parent=lambda: {"header": header}), False
+    )
+    monkeypatch.setattr("IPython.display.display", lambda bundle, **_: shown.append(bundle))
+    view = NotebookView("run", keeps_panel=True).hand_over(state_of(healthy_facts()))
+    assert shown[-1]["text/plain"].startswith("SNAPSHOT  In the background, as of")
+    simulate(view, clock, 10, seconds=1)
+    header["session"], shown[:] = page, []
+    for _ in range(2):
+        shell.events.trigger("post_run_cell", None)
+    assert ["FINISHED" in each["text/plain"] for each in shown] == [True] * (page == "reloaded")

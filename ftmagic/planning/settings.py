@@ -102,10 +102,10 @@ def _fast_path(recipe: Recipe, facts: Facts) -> Setting:
     if seen and (ran := seen.techniques) is not None:
         due = {each for each in plan.techniques if each != "shared_prefix" or seen.shareable_prefix}
         observed = word if set(ran) == due else counted(len(ran), "technique") if ran else "off"
-        names = listing(TECHNIQUES[each] for each in ran)
+        listed = listing(TECHNIQUES[each] for each in ran)
         if ran:
             is_all = set(ran) == set(plan.techniques)
-            details.append(f"{counted(len(ran), 'technique')} ran" if is_all else f"ran {names}")
+            details.append(f"{counted(len(ran), 'technique')} ran" if is_all else f"ran {listed}")
     if facts.comparison and (difference := facts.comparison.difference) is not None:
         details.append(f"gradients {agreement(difference, plan.precision)}")
     return Setting(

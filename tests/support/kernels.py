@@ -14,7 +14,11 @@ def execute(notebook, allow_errors=False):
     if isinstance(notebook, list):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, notebook)))
     client = nbclient.NotebookClient(
-        notebook, timeout=240, kernel_name="python3", allow_errors=allow_errors
+        notebook,
+        timeout=240,
+        kernel_name="python3",
+        allow_errors=allow_errors,
+        coalesce_streams=True,
     )
     return client.execute()
 

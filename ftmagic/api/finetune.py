@@ -9,21 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from ftmagic.api.doctor import check_host, check_trainer, is_trainer
+from ftmagic.api.notes import explained_by_notes, first_notes
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, variable_for
 from ftmagic.api.tracked import Tracked
 from ftmagic.data.snapshot import OfAnotherMethod
-from ftmagic.host.stale import restart_advice
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.planning.cards import card_named
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.mistakes import locate, mistake
-from ftmagic.recipe.schema import Recipe, lines_of, notes_of
+from ftmagic.recipe.schema import Recipe, lines_of
 from ftmagic.records.errors import DataError, FtmagicError, recipe_error
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
-from ftmagic.records.findings import Finding
 from ftmagic.records.host import Host
 from ftmagic.records.wording import counted
 from ftmagic.runs.continuing import resolve_parent
@@ -33,15 +32,6 @@ from ftmagic.runs.spark import distributor_for
 from ftmagic.runs.start import Order, first_preflight, resume_run, start_run
 from ftmagic.views.audience import view_for_here
 from ftmagic.views.live import LiveView
-
-_STALE = "notebook-install-broken"
-_ENDS_WITH_THE_KERNEL = Finding(
-    id="output-lost",
-    level="warning",
-    message="Databricks lets a process use this `output` only while the kernel that started it "
-    "lives. If the kernel ends, this run stops too, and running the cell again resumes it.",
-    fix="To train without a notebook attached, run the cell as a job.",
-)
 
 
 def plan(recipe: Recipe, *, gpu: str | None = None) -> Report:
@@ -125,26 +115,16 @@ def carry_out(
     output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()
     facts = Facts(host=host, storage=survey_storage(output, host.runtime.name))
     waiting = RunState(name, goal, recipe.model, first_preflight(recipe, facts))
-    waiting.notes = notes_of(recipe)
-    if stale := restart_advice():
-        waiting.notes.append(Finding(id=_STALE, level="warning", message=stale))
-    if background and facts.storage and facts.storage.needs_the_kernel:
-        waiting.notes.append(_ENDS_WITH_THE_KERNEL)
+    waiting.notes = first_notes(recipe, facts, background=background)
     with ExitStack() as stack:
         if goal != "train":
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
         order = Order(recipe, parent, goal, output, fresh, background, gpu, rewards, distributor)
         try:
-            watch = start_run(order, waiting, view.show)
-        except BaseException as error:
+            with explained_by_notes(waiting.notes):
+                watch = start_run(order, waiting, view.show)
+        except BaseException:
             view.close(waiting)
-            if isinstance(error, DataError) and (cuts := notes_of(recipe)):  # as of a column's name
-                error.args, error.findings = (
-                    ("\n".join(map(str, [error, *cuts])),),
-                    [*error.findings, *cuts],
-                )
-            if isinstance(error, Exception) and not isinstance(error, FtmagicError) and stale:
-                raise FtmagicError(stale, id=_STALE) from error
             raise
         if goal == "train":
             remember_output(output)

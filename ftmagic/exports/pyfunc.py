@@ -57,13 +57,27 @@ def save_pyfunc(merged: Path, settings: dict[str, Any], folder: Path) -> None:
         python_model=str(Path(__file__).with_name("pyfunc_model.py")),
         artifacts={"model": str(merged)},
         model_config=settings,
-        signature=ModelSignature(text, text, length),
+        signature=ModelSignature(_as_this_mlflow_takes(text), text, length),
         # Without a build's tag, such as `+cpu`, which no index has.
         pip_requirements=[
             *(f"{name}=={version(name).partition('+')[0]}" for name in _PINNED),
             *_UNPINNED,
         ],
     )
+
+
+def _as_this_mlflow_takes(text: Any) -> Any:
+    """MLflow from before pandas 3 refuses that version's text as a `string` column."""
+    import pandas as pd
+    from mlflow.exceptions import MlflowException
+    from mlflow.models import validate_schema
+    from mlflow.types.schema import AnyType, ColSpec, Schema
+
+    try:
+        validate_schema(pd.DataFrame(["text"]), text)
+    except MlflowException:
+        return Schema([ColSpec(AnyType())])
+    return text
 
 
 def load_pyfunc(folder: Path) -> Any:

@@ -1,6 +1,7 @@
 """What people type by mistake gets its cure."""
 
 import random
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -119,3 +120,10 @@ def test_unclear_columns_are_a_finding_and_errors_come_first_in_text(recipe):
         assert (report.ok, errors(report)) == (False, ["columns"])
     lines = repr(ftmagic.plan(recipe(checkpointing=[9]))).splitlines()
     assert "no layer 9" in lines[3]
+
+
+def test_a_token_in_a_comment_is_not_stored(typed):
+    typed(f"%%finetune\n{BODY}system: Be brief #hf_{'a' * 34}").raise_error()
+    stored = "".join(path.read_text() for path in Path("ftmagic-runs").rglob("*.json"))
+    assert "recipe-text-lost" in stored
+    assert "hf_aaa" not in stored

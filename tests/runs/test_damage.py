@@ -36,7 +36,7 @@ def cut_short(run, pattern):
 
 
 def killed(recipe, forked, **keys):
-    forked.faults = [(forks.kill_at, "copy", 25)]
+    forked.faults = [(forks.kill_at, "list", 3)]
     run = failing(recipe(**KEYS, **keys))
     assert whole_steps(run) == [4, 2]
     return run

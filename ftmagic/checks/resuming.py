@@ -23,7 +23,7 @@ def run_is_the_same(
     """Whether the checkpoint belongs to the same data and settings."""
     if not (resume and resume.step and plan and data):
         return
-    if not resume.trained_tokens:
+    if resume.precision is None and not resume.trained_tokens:
         yield found(
             "warning",
             f"The record of how this run began is lost. It goes on from update {resume.step:,}, "

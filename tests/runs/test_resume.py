@@ -153,7 +153,8 @@ def test_each_method_resumes_after_a_kill(recipe, forked, keys):
     expected = result(ftmagic.train(asked, "unbroken"))
     forked.faults = [(forks.kill_at, "backward", 7)]
     assert whole_steps(failing(asked)) == [2]
-    assert result(ftmagic.train(asked)) == expected
+    resumed = ftmagic.train(asked)
+    assert (result(resumed), finding(resumed.report, "resume-stale-run").level) == (expected, "ok")
 
 
 def test_checkpoints_are_saved_by_time(recipe, forked):

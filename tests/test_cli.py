@@ -1,4 +1,5 @@
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -60,3 +61,9 @@ def test_the_demo_shows_answers_before_and_after(hub, tiny_model, capsys):
     assert not any(new.startswith(old) for old, new in zip(before, after, strict=True))
     assert list(Path("kept").glob("demo/*/adapter"))
     assert not orders.UNSEEN.keys() & {row["prompt"] for row in orders.training_rows(240)}
+
+
+def test_a_warm_python_exits_as_the_command_does(warm):
+    words = ([], ["attach", "nothing"], ["env"])
+    statuses = [subprocess.run([warm.path, "-m", "ftmagic", *each]).returncode for each in words]
+    assert statuses == [2, 1, 0]

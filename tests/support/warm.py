@@ -97,6 +97,9 @@ def _run(link):
 
     threading.Thread(target=die_with_the_stand_in, daemon=True).start()
     link.sendall(b"%d\n" % os.getpid())
-    with suppress(SystemExit):
+    try:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    link.sendall(b"0\n")
+        status = 0
+    except SystemExit as ending:
+        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+    link.sendall(b"%d\n" % status)

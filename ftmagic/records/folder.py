@@ -4,12 +4,8 @@ Each file is created once, written front to back and never touched again, becaus
 Drive cannot append, seek or be trusted to rename. docs/run-folder.md describes the layout.
 """
 
-import io
 import json
 import os
-import zipfile
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -19,15 +15,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from ftmagic.records.base import Record
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import Event, Goal, Preflight
+from ftmagic.records.events import Goal, Preflight
 from ftmagic.records.files import digest_of, write_once
 from ftmagic.records.findings import Finding
 
 FORMAT_VERSION = 1
 ADAPTER_WEIGHTS, WHOLE_WEIGHTS = "adapter_model.safetensors", "model.safetensors"
 
-_EVENTS = TypeAdapter(list[Event], config={"ser_json_inf_nan": "strings"})
-_SEGMENTS_PER_ARCHIVE = 50
 
 T = TypeVar("T")
 
@@ -109,12 +103,12 @@ _EARLIER_RUNS, _REWARD_VALUES = TypeAdapter(list[EarlierRun]), TypeAdapter(dict[
 
 def _read(kind: TypeAdapter[T], path: Path) -> T | None:
     try:
-        return _parsed(kind, path.read_bytes(), path)
+        return parsed(kind, path.read_bytes(), path)
     except OSError:
         return None
 
 
-def _parsed(kind: TypeAdapter[T], content: bytes, path: Path) -> T | None:
+def parsed(kind: TypeAdapter[T], content: bytes, path: Path) -> T | None:
     """None for a file that ends too early. A power cut can leave zeros in place of its end."""
     try:
         return kind.validate_json(content.rstrip(b"\0"))
@@ -267,75 +261,3 @@ class Attempt:
 
     def segment(self, number: int) -> Path:
         return self.path / "events" / f"{number:06d}.json"
-
-    def archive_of(self, segment: int) -> Path:
-        return self.path / "events" / f"{(segment - 1) // _SEGMENTS_PER_ARCHIVE:04d}.zip"
-
-    def read_segment(self, number: int) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return self.segment(number).read_bytes()
-        absent = suppress(FileNotFoundError, KeyError, zipfile.BadZipFile)
-        with absent, zipfile.ZipFile(self.archive_of(number)) as archive:
-            return archive.read(self.segment(number).name)
-        return None
-
-    def last_segment(self) -> int:
-        names = [path.name for path in self.path.glob("events/*.json")]
-        for path in self.path.glob("events/*.zip"):
-            with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-                names += archive.namelist()
-        stems = (name.removesuffix(".json") for name in names)
-        return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
-
-
-class EventWriter:
-    """Adds numbered segments after those that exist. An attempt has one writer at a time.
-
-    With `archives`, segments are moved into zip files, for a host that limits their number.
-    """
-
-    def __init__(self, attempt: Attempt, *, archives: bool = False) -> None:
-        self.attempt, self._archives = attempt, archives
-        self._next = attempt.last_segment() + 1
-
-    def write(self, events: Sequence[Event]) -> None:
-        # A full disk may leave a torn segment or none, and a live reader stops at a gap.
-        while self.attempt.segment(self._next).exists():
-            self._next += 1
-        write_once(self.attempt.segment(self._next), _EVENTS.dump_json(list(events)))
-        is_last = any(event.kind == "ended" for event in events)
-        if self._archives and (is_last or self._next % _SEGMENTS_PER_ARCHIVE == 0):
-            with suppress(OSError):  # the segments then stay as they are
-                self._archive()
-        self._next += 1
-
-    def _archive(self) -> None:
-        first = self._next - (self._next - 1) % _SEGMENTS_PER_ARCHIVE
-        segments = [self.attempt.segment(number) for number in range(first, self._next + 1)]
-        with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-            for path in segments:
-                archive.writestr(path.name, path.read_bytes())
-        write_once(self.attempt.archive_of(self._next), content.getvalue(), durably=True)
-        for path in segments:
-            path.unlink()
-
-
-class EventReader:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._next = attempt, 1
-        self._last_at_first = attempt.last_segment()  # any gap before it is a file that was lost
-        self.passed_over = 0
-
-    def read_new(self) -> list[Event]:
-        events: list[Event] = []
-        attempt, number = self._attempt, self._next
-        while True:
-            # Looked at first: once a later segment exists, this one can no longer grow.
-            closed = number < self._last_at_first or attempt.read_segment(number + 1) is not None
-            found = _parsed(_EVENTS, attempt.read_segment(number) or b"", attempt.segment(number))
-            if found is None and not closed:
-                self._next = number
-                return events
-            events += found or ()
-            self.passed_over += found is None
-            number += 1

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from ftmagic.records.base import Record
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
+from ftmagic.records.event_files import EventReader
 from ftmagic.records.events import HeldOut, Preflight, RunState, Step
 from ftmagic.records.facts import Facts
-from ftmagic.records.folder import Attempt, EventReader, Process, Request, RunFolder
+from ftmagic.records.folder import Attempt, Process, Request, RunFolder
 from ftmagic.records.host import Host, Runtime
 
 HISTORY_FILE = "history.json"

@@ -14,9 +14,10 @@ from ftmagic.host.processes import is_orphaned, living
 from ftmagic.host.scratch import deliver_unsent, put_away
 from ftmagic.recipe.trainer_keys import LESS_MEMORY
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
+from ftmagic.records.event_files import EventWriter
 from ftmagic.records.events import PULSE_SECONDS, Ended
 from ftmagic.records.findings import Finding
-from ftmagic.records.folder import EventWriter, RunFolder
+from ftmagic.records.folder import RunFolder
 from ftmagic.records.history import History
 
 SILENCE_SECONDS = 4 * PULSE_SECONDS

@@ -19,9 +19,10 @@ from ftmagic.planning.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.schema import join_keys
 from ftmagic.records import checkpoints
+from ftmagic.records.event_files import EventWriter
 from ftmagic.records.events import PULSE_SECONDS, Ended, Event, Preflight, Pulse, Stage, StageName
 from ftmagic.records.files import remove_folder, write_once
-from ftmagic.records.folder import Attempt, EventWriter, RunFolder
+from ftmagic.records.folder import Attempt, RunFolder
 from ftmagic.records.history import HISTORY_FILE, History, SavedHistory
 from ftmagic.records.report import report_dict
 

@@ -4,9 +4,10 @@ import random
 import pytest
 
 from ftmagic import FtmagicError
+from ftmagic.records.event_files import EventReader, EventWriter
 from ftmagic.records.events import Ended, HeldOut
 from ftmagic.records.files import files_under, write_once
-from ftmagic.records.folder import Attempt, EventReader, EventWriter
+from ftmagic.records.folder import Attempt
 
 
 def test_a_file_is_never_written_twice(tmp_path):

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import ftmagic
 from ftmagic.cli import main
+from ftmagic.records.folder import Process
 from ftmagic.runs.identity import _fingerprint
 from tests.support import forks
 from tests.support.reports import complaints, errors, finding
@@ -190,29 +190,28 @@ def test_a_limit_on_a_files_size_is_named(recipe, forked, most_bytes):
     assert "limit" in str(finding(run.report, "output-unwritable"))
 
 
-@pytest.mark.parametrize(("step", "status"), [(5, "stopped"), (7, "finished")])
-def test_a_worker_that_loses_its_folder_saves_to_local_disk(recipe, forked, step, status):
+@pytest.mark.parametrize(
+    ("step", "status", "number"),
+    [(5, "stopped", errno.EPERM), (7, "finished", errno.EPERM), (5, "stopped", errno.ENOENT)],
+)
+def test_a_worker_that_loses_its_folder_saves_to_local_disk(
+    recipe, forked, monkeypatch, step, status, number
+):
     unbroken = outcome(ftmagic.train(recipe(**KEYS), "whole"))
     output, go = Path("volume").absolute(), Path("go").absolute()
-    forked.faults = [(forks.lose_access, output, str(go), errno.EPERM)]
-    first = paused(forked, recipe(**KEYS, output=output), step)
+    forked.faults = [(forks.lose_access, output, str(go), number)]
+    with monkeypatch.context() as patch:  # a background run on Databricks, whose kernel has gone
+        patch.setenv("DATABRICKS_RUNTIME_VERSION", "17.3")
+        patch.setattr("ftmagic.host.storage._DATABRICKS_MOUNTS", (str(output),))
+        patch.setattr("ftmagic.runs.start.identify", lambda pid: Process(pid=pid, started=-99))
+        first = paused(forked, recipe(**KEYS, output=output, tracking="none"), step)
+    assert "only while the kernel" in finding(first.report, "output-lost").message
     go.touch()
     forked.started[-1].join(60)
     assert (first.status, len(first.history)) == (status, step)
     if status == "stopped":
-        assert (whole_steps(first)[0], complaints(first.report)) == (5, ["output-lost"])
+        assert whole_steps(first)[0] == 5
+        assert "saved its work to local disk" in finding(first.report, "output-lost").message
     assert outcome(ftmagic.train(recipe(**KEYS, output=output))) == unbroken
     scratch = json.loads((first.path / "attempts/001/request.json").read_text())["scratch"]
     assert not os.path.exists(f"{scratch}-unsent")  # noqa: PTH110
-
-
-def test_on_databricks_a_background_run_says_that_it_ends_with_its_kernel(
-    recipe, forked, monkeypatch
-):
-    volume = Path("volume").absolute()
-    monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "17.3")
-    monkeypatch.setattr("ftmagic.host.storage._DATABRICKS_MOUNTS", (str(volume),))
-    run = paused(forked, recipe(**KEYS, output=volume, tracking="none"), 1)
-    assert "only while the kernel" in finding(run.report, "output-lost").message
-    threading.Timer(0.3, Path("go").touch).start()
-    run.stop()

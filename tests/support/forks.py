@@ -77,7 +77,7 @@ def kill_at(moment, nth):
     """SIGKILL at the nth time that the worker is at such a moment. A file is left half written."""
     import torch
 
-    from ftmagic.records import checkpoints, folder
+    from ftmagic.records import checkpoints, event_files
 
     def die(call, *args):
         if call != nth:
@@ -98,7 +98,7 @@ def kill_at(moment, nth):
             "copy": (shutil, "copyfileobj", die, lambda _, to: "checkpoints" in to.name),
             "list": (checkpoints, "write_once", die),
             "prune": (checkpoints.Checkpoint, "remove", die),
-            "event": (folder, "write_once", die, lambda path, text: b'"step"' in text),
+            "event": (event_files, "write_once", die, lambda path, text: b'"step"' in text),
             "adapter": (shutil, "copyfileobj", die, lambda _, to: "/adapter/" in to.name),
         }[moment]
     )

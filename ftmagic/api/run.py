@@ -19,7 +19,7 @@ from ftmagic.records.folder import weights_in
 from ftmagic.records.wording import counted
 from ftmagic.runs.base import point_at_base, recipe_on_its_base
 from ftmagic.runs.follow import ask_to_stop
-from ftmagic.runs.index import find_runs, likeliest
+from ftmagic.runs.index import find_runs
 from ftmagic.runs.watch import Watch
 from ftmagic.views.audience import announce, view_for_here
 from ftmagic.views.html import progress_html
@@ -220,7 +220,7 @@ def open_run(
     """
     unreadable: list[Finding] = []
     watches = find_runs(name_or_path, unreadable)
-    watch = likeliest(watches)
+    watch = next((each for each in watches if each.state.status == "running"), watches[0])
     if len(watches) > 1 or unreadable:
         announce(several_runs(watches, watch, unreadable))
     if model is not None:

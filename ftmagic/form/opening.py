@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftmagic.api.report import Report
-from ftmagic.api.run import Run, variable_for
+from ftmagic.api.run import Run, open_run, variable_for
 from ftmagic.data.files import file_kind, looks_held_out
 from ftmagic.data.readers.objects import is_table, tables_in
 from ftmagic.data.snapshot import read_snapshot, write_snapshot
@@ -20,8 +20,8 @@ from ftmagic.recipe.writing import Variable, read_values
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import numbered
-from ftmagic.runs.identity import fingerprint
-from ftmagic.runs.index import find_run
+from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.identity import is_run_of
 from ftmagic.runs.rewards import pack_rewards
 from ftmagic.runs.watch import Watch
 
@@ -51,7 +51,7 @@ def open_draft(subject: str | None, variables: dict[str, Any]) -> Draft:
             name, text = _free_name(magic[1] or name, variables), text[magic.end() :]
         return Draft(read_values(text), name, variables)
     try:
-        watch = find_run(held if isinstance(held, Run) else subject)
+        watch = open_run(held if isinstance(held, Run) else subject)._tracked.watch
     except FtmagicError as error:
         fix = (
             "The form opens on a table or a `Recipe` in a variable, a data or YAML file, or a run."
@@ -69,7 +69,7 @@ def _values_of(recipe: Recipe, variables: dict[str, Any]) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_defaults=True)
     names = {id(variables[name]): name for name in tables_in(variables)}
     for key, sources in (("data", recipe.data), ("eval_data", eval_sources(recipe))):
-        for source, written in zip(sources, values.get(key, ()), strict=False):
+        for source, written in zip(sources, _listed(values.get(key)), strict=False):
             if not isinstance(source.source, str):
                 name = names.get(id(source.source))
                 written["source"] = Variable(name) if name else None  # which the form asks for
@@ -83,7 +83,10 @@ def _draft_of_run(watch: Watch, variables: dict[str, Any]) -> Draft:
     """Where its sources are gone or have changed, the run's own copy of them stands in."""
     manifest = watch.manifest
     name = _free_name(variable_for(manifest.name), variables)
-    values = _values_of(join_keys(manifest.experiment, watch.request.execution), variables)
+    recipe = join_keys(manifest.experiment, watch.request.execution)
+    with suppress(FtmagicError):  # the form then shows that its base is gone
+        recipe = recipe_on_its_base(watch)
+    values = _values_of(recipe, variables)
     if manifest.start:
         values["model"] = str(watch.folder.path.parent.parent / manifest.start.run)
     for each in (each for key in ("data", "eval_data") for each in _listed(values.get(key))):
@@ -110,8 +113,9 @@ def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
         if all(not isinstance(each, str) or source_kind(each) == "files" for each in sources):
             digest = write_snapshot(recipe, RunFolder(Path(local)), lambda rows: None)[1]
             digest += pack_rewards(recipe).digest if all(r.function for r in recipe.rewards) else ""
-            stored = join_keys(watch.manifest.experiment, watch.request.execution)
-            return fingerprint(stored, digest, watch.manifest.start) == watch.manifest.fingerprint
+            return is_run_of(
+                watch.manifest, recipe_on_its_base(watch), digest, watch.manifest.start
+            )
     return False
 
 

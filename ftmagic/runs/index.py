@@ -40,14 +40,6 @@ def runs_under(outputs: list[Path], pattern: str, unreadable: list[Finding]) -> 
     return sorted(watches, key=lambda each: -each.request.at)
 
 
-def find_run(name_or_path: str | os.PathLike[str]) -> Watch:
-    return likeliest(find_runs(name_or_path, []))
-
-
-def likeliest(watches: list[Watch]) -> Watch:
-    return next((each for each in watches if each.state.status == "running"), watches[0])
-
-
 def find_runs(name_or_path: str | os.PathLike[str], unreadable: list[Finding]) -> list[Watch]:
     """A run's folder, the folder of all runs of a name, a name, or `NAME/ID`."""
     asked = os.fspath(name_or_path)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import ftmagic
 from ftmagic.cli import main
+from ftmagic.form.opening import open_draft
 from ftmagic.records.folder import Process
 from ftmagic.runs.identity import _fingerprint
 from tests.support import forks
@@ -170,6 +171,8 @@ def test_a_base_is_the_same_wherever_it_lies(recipe, forked, tiny_model, monkeyp
     assert config["base_model_name_or_path"] == str(Path("moved/base").absolute())
 
     monkeypatch.chdir("moved")
+    draft = open_draft("run", {})
+    assert draft.get("model") == str(Path("base").absolute())
     Path("base").rename("elsewhere")
     with pytest.raises(ftmagic.FtmagicError, match="If it has moved, say where"):
         ftmagic.open_run("run").export("merged")

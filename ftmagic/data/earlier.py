@@ -3,15 +3,13 @@
 Stages may differ in method and system prompt, so a row counts by its prompt and its answer.
 """
 
-import hashlib
-import json
 from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ftmagic.data.held_out import choose_held_out
-from ftmagic.data.ledger import row_digest
+from ftmagic.data.ledger import digest_of, row_digest
 from ftmagic.data.questions import questions_in
 from ftmagic.data.shapes import Row
 from ftmagic.data.snapshot import all_rows, read_snapshot
@@ -39,8 +37,12 @@ def training_keys(folder: RunFolder, recipe: Recipe, data: Data) -> Keys | None:
     return keys[~choose_held_out(digests, recipe.eval_data, recipe.seed)[0]]
 
 
+def earlier_keys(folder: RunFolder) -> Keys:
+    return np.fromfile(folder.earlier_rows, np.uint64).reshape(-1, 2)
+
+
 def seen_before(folder: RunFolder, held_out_numbers: set[int]) -> Tally:
-    earlier = np.fromfile(folder.earlier_rows, np.uint64).reshape(-1, 2)
+    earlier = earlier_keys(folder)
     rows = [row for number, row in enumerate(all_rows(folder)) if number in held_out_numbers]
     prompts, answered = _keys(rows).T
     is_seen = np.where(
@@ -61,9 +63,5 @@ def _key(row: Row) -> tuple[int, int]:
         if not isinstance(prompt, str):
             prompt = [turn["content"] for turn in prompt if turn["role"] != "system"]
         answer = question.reference
-        return _digest(prompt), 0 if answer is None else _digest([prompt, answer])
+        return digest_of(prompt), 0 if answer is None else digest_of([prompt, answer])
     return 0, 0
-
-
-def _digest(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest())

@@ -111,5 +111,8 @@ class Ledger:
 
 def row_digest(row: Row) -> int:
     answers = [row[side] for side in ("chosen", "rejected") if side in row]
-    content = json.dumps([*map(row.get, ("text", "messages", "tools")), *answers]).encode()
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+    return digest_of([*map(row.get, ("text", "messages", "tools")), *answers])
+
+
+def digest_of(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest())

@@ -79,10 +79,8 @@ def prepare(
         is_held_out, reason = choose_held_out(digests, recipe.eval_data, recipe.seed)
     train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
     ledger.count_repeats(all_rows(folder), train, held_out)
-    faults, earlier = (
-        ledger.tallies(),
-        folder.earlier_runs() if folder.earlier_rows.exists() else [],
-    )
+    faults = ledger.tallies()
+    earlier = folder.earlier_runs() if folder.earlier_rows.exists() else []
     if earlier and (seen := seen_before(folder, {ledger.row_numbers[index] for index in held_out})):
         faults["seen_before"] = seen
     are_known = bool(earlier) and all(each.rows_are_known for each in earlier)

@@ -46,8 +46,9 @@ def find_existing(
         if any(newest.attempt(number).had_a_worker for number in newest.attempt_numbers()):
             raise
         return None  # its kernel died as it was starting it
-    is_damaged = not weights_in(newest.adapter) or Checkpoint(newest.adapter).damaged_files()
-    if watch.state.status == "finished" and is_damaged:
+    if watch.state.status == "finished" and (
+        not weights_in(newest.adapter) or Checkpoint(newest.adapter).damaged_files()
+    ):
         message = f"The adapter of `{newest.label}` is missing or damaged, so this is a new run."
         notes.append(Finding(id="adapter-damaged", level="warning", message=message))
         return None

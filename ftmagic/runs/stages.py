@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from ftmagic.data.earlier import NO_KEYS, Keys, training_keys
+from ftmagic.data.earlier import NO_KEYS, Keys, earlier_keys, training_keys
 from ftmagic.recipe.schema import join_keys
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import EarlierRun, RunFolder
@@ -18,7 +18,7 @@ def stages_before(run: History) -> tuple[list[EarlierRun], Keys]:
     if not (start := run.manifest.start):
         return [], NO_KEYS
     with suppress(OSError, ValueError):
-        rows = np.fromfile(run.folder.earlier_rows, np.uint64).reshape(-1, 2)
+        rows = earlier_keys(run.folder)
         if stored := run.folder.earlier_runs():
             return stored, rows
     with suppress(FtmagicError):  # release 0.1 stored only the name of the run before

@@ -61,9 +61,8 @@ def labels_of(runs: Sequence[History]) -> list[str]:
     for name, own in zip(names, stated, strict=True):
         siblings = [each for other, each in zip(names, stated, strict=True) if other == name]
         differing = [key for key in own if any(each.get(key) != own[key] for each in siblings)]
-        differing = [
-            key for key in differing if key != "rows"
-        ] or differing  # which follow from others
+        # The rows follow from other keys, so they are named only where nothing else differs.
+        differing = [key for key in differing if key != "rows"] or differing
         words.append(", ".join(f"{key}: {shortened(own[key], 30)}" for key in differing[:3]))
     return [f"{run.folder.label}\n{each}".strip() for run, each in zip(runs, words, strict=True)]
 

@@ -7,7 +7,9 @@ from ftmagic.recipe.trainer_keys import LESS_MEMORY
 from ftmagic.records.findings import Finding
 from ftmagic.records.wording import size
 
-_SIGNS = re.compile(r"out of memory|OutOfMemoryError|can't allocate memory|\bMemoryError")
+_SIGNS = re.compile(
+    r"out of memory|OutOfMemoryError|can't allocate memory|\bMemoryError|STATUS_ALLOC_FAILED"
+)
 _AMOUNT = r"(\d[\d.]{0,20} (?:bytes|[KMGT]iB))"
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 # torch changed its wording in 2.1, and spelt one word two ways since.

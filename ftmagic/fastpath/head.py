@@ -8,6 +8,8 @@ from ftmagic.data.tokens import NO_LOSS
 from ftmagic.fastpath.usage import RAN
 from ftmagic.planning.footprint import head_slice_tokens
 
+_FP16_ERROR = 256
+
 
 def token_losses(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     """One for each label. `model` is the causal model under the adapters, with a frozen head."""
@@ -34,19 +36,20 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> torch.Tensor:
         gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        sizes = torch.ones_like(losses)[:, None]
         step = head_slice_tokens(len(head.weight), hidden.device.type)
         for start in range(0, len(hidden), step):
             part = slice(start, start + step)
-            out = None if gradient is None else gradient[part]
+            out = None if gradient is None else (gradient[part], sizes[part])
             losses[part] = _slice_losses(hidden[part], targets[part, None], head, cap, out)
-        ctx.save_for_backward(gradient)
+        ctx.save_for_backward(gradient, sizes)
         return losses
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # In fp32, since a loss scaler's factor may be beyond fp16.
-        (gradient,) = ctx.saved_tensors
-        return (gradient.float() * upstream[:, None]).to(gradient.dtype), None, None, None
+        gradient, sizes = ctx.saved_tensors
+        return (gradient * (upstream[:, None] * sizes)).to(gradient.dtype), None, None, None
 
 
 def _slice_losses(
@@ -54,8 +57,9 @@ def _slice_losses(
     targets: torch.Tensor,
     head: Any,
     cap: float | None,
-    gradient: torch.Tensor | None,
+    out: tuple[torch.Tensor, torch.Tensor] | None,
 ) -> torch.Tensor:
+    """`out` takes each token's gradient, and the factor that gives it its true size."""
     logits = torch.nn.functional.linear(hidden, head.weight, head.bias).float()
     slope = None
     if cap:
@@ -64,8 +68,15 @@ def _slice_losses(
     chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
     odds = logits.exp_()
     total = odds.sum(1, keepdim=True)
-    if gradient is not None:
-        errors = odds.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
+    if out:
+        gradient, sizes = out
+        if hidden.dtype == torch.float16:
+            # A token that is nearly learnt has errors below what fp16 holds, so all get one size.
+            unit = odds.scatter_(1, targets, 0).sum(1, keepdim=True).clamp_(1e-30) / _FP16_ERROR
+            errors = odds.div_(unit).scatter_(1, targets, -_FP16_ERROR)
+            torch.div(unit, total, out=sizes)
+        else:
+            errors = odds.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
         errors = errors if slope is None else errors.mul_(slope)
         torch.mm(errors.to(hidden.dtype), head.weight, out=gradient)
     return (total.log() - chosen)[:, 0]

@@ -76,8 +76,8 @@ def load_base(
         model.generation_config.temperature = 1.0
     libraries.keep_4bit_layout(model)
     for module in model.modules():
-        if hasattr(module, "compute_dtype"):  # a checkpoint that is already NF4 brings its own
-            module.compute_dtype = DTYPES[precision]
+        if type(module).__name__ == "Linear4bit":  # one that is saved in NF4 brings its own dtype
+            module.compute_dtype = module.weight.quant_state.dtype = DTYPES[precision]
     # The adapter records this, and a cache path would mean nothing on another machine.
     model.name_or_path = model.config.name_or_path = files.name
     return model

@@ -143,3 +143,19 @@ def test_what_is_shown_as_observed_is_what_ran(recipe, monkeypatch):
     setting = ftmagic.check(recipe(system="Name the colour of it.")).settings["fast_path"]
     assert (setting.planned, setting.observed) == ("on", "3 techniques")
     assert setting.detail.startswith("ran logits only at labels, no padding and a shared prefix")
+
+
+@pytest.mark.parametrize("margin", [0, 18, 22, 30])
+def test_in_fp16_a_token_that_is_nearly_learnt_keeps_its_gradient(margin):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(256, 2000, bias=False).half().requires_grad_(False)
+    torch.nn.init.normal_(layer.weight, std=1 / 16)
+    targets = torch.arange(20)
+    hidden = (layer.weight[targets] * margin + 0.1).requires_grad_()
+    # A loss scale under which the smallest of these gradients fits fp16.
+    scale = 2.0 ** (4 + margin)
+    losses = head._CrossEntropy.apply(hidden, targets, layer, None)
+    (found,) = torch.autograd.grad(losses.sum() * scale, hidden)
+    errors = layer(hidden).double().softmax(1) - torch.eye(20, 2000)
+    expected = scale * errors @ layer.weight.double()
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 2e-3

@@ -7,7 +7,9 @@ import torch
 from huggingface_hub import constants
 
 import ftmagic
-from ftmagic.training.hub import fetch_description, fetch_weights
+from ftmagic.training.hub import ModelFiles, fetch_description, fetch_weights
+from ftmagic.training.libraries import import_bitsandbytes
+from ftmagic.training.loading import load_base
 from tests.support import forks
 from tests.support.kernels import wait_until
 from tests.support.mock_hub import FINE_GRAINED, WITHOUT_TERMS, MockHub
@@ -147,6 +149,18 @@ def test_a_checkpoint_that_is_already_nf4_trains_in_this_devices_precision(recip
     assert (report.ok, report.settings["precision"].observed) == (True, "fp32")
     refused = ftmagic.plan(recipe(model="nf4", quantization="none"))
     assert errors(refused) == ["checkpoint-not-trainable"]
+
+
+def test_a_checkpoint_quantized_for_bf16_is_not_rounded_to_bf16_first(tiny_model):
+    def unpacked(folder, precision):
+        options = {"device": "cpu", "quantization": "4bit", "trust_remote_code": False}
+        model = load_base(ModelFiles("tiny", folder), precision=precision, **options)
+        weight = model.model.layers[0].mlp.up_proj.weight
+        return model, import_bitsandbytes().functional.dequantize_4bit(weight, weight.quant_state)
+
+    unpacked(tiny_model, "bf16")[0].save_pretrained("nf4")
+    weight = unpacked(Path("nf4"), "fp16")[1]
+    assert not torch.equal(weight.half(), weight.bfloat16().half())
 
 
 def test_pickled_weights_draw_a_warning(recipe, tiny_model):

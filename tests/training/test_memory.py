@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import ftmagic
+from ftmagic.training.failures import is_out_of_memory
 from ftmagic.training.methods.sft import MethodTrainer
 from tests.support import recorded
 from tests.support.reports import errors, finding
@@ -77,6 +78,11 @@ def test_running_out_gives_a_leaner_plan_and_the_same_run(recipe, monkeypatch, a
     run = ftmagic.train(asked, fresh=True)
     assert when in finding(run.report, "memory-replanned").message
     assert (run.history.loss - expected).abs().max() < 1e-4
+
+
+def test_cublas_running_out_is_running_out():
+    text = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
+    assert is_out_of_memory(RuntimeError(text))
 
 
 @pytest.mark.parametrize(

@@ -13,15 +13,24 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from workloads import RANK, RATE, ROWS_PER_UPDATE, SEED, conversations, recipe_keys, tokenized
+from workloads import (
+    MAX_LENGTH,
+    RANK,
+    RATE,
+    ROWS_PER_UPDATE,
+    SEED,
+    conversations,
+    recipe_keys,
+    tokenized,
+)
 
 Result = dict[str, Any]
 
 
-def run_ftmagic(rows: Any, model: str, output: str) -> Result:
+def run_ftmagic(rows: Any, model: str, output: str, **keys: Any) -> Result:
     import ftmagic
 
-    run = ftmagic.train(ftmagic.Recipe(**recipe_keys(rows, model), output=output))
+    run = ftmagic.train(ftmagic.Recipe(**recipe_keys(rows, model) | keys, output=output))
     psutil.wait_procs(psutil.Process().children())
     first, last = run.history.iloc[0], run.history.iloc[-1]
     facts = run.report.to_dict()
@@ -29,18 +38,22 @@ def run_ftmagic(rows: Any, model: str, output: str) -> Result:
         "tokens": int(last.tokens - first.tokens),
         "seconds": last.seconds - first.seconds,
         "losses": run.history.loss.tolist(),
+        "predicted": facts["memory"]["predicted_bytes"],
+        "fast_path": run.report.settings["fast_path"].observed,
         "bytes": int(last.memory_bytes) if facts["device"]["kind"] == "cuda" else _most_resident(),
     }
 
 
-def run_baseline(rows: Any, model: str, output: str, library: str, **settings: Any) -> Result:
+def run_baseline(
+    rows: Any, model: str, output: str, library: str, max_length: int = MAX_LENGTH, **settings: Any
+) -> Result:
     """Without `settings`, at the library's defaults."""
     import torch
     import transformers
     from datasets import Dataset
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    examples = tokenized(rows, tokenizer)
+    examples = tokenized(rows, tokenizer, max_length)
     trainer = _trainer(library, model, tokenizer, Dataset.from_list(examples), output, **settings)
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(examples)
     ends: list[float] = []
@@ -76,24 +89,25 @@ def _trainer(
     precision: str = "bf16",
     autocast: bool = True,
     rows_at_once: int = ROWS_PER_UPDATE,
+    attention: str = "sdpa",
     **fields: Any,
 ) -> Any:
     import peft
     import torch
     import transformers
     import trl
+    from synthetic import nf4
 
     from ftmagic.training.device import DTYPES
 
-    nf4 = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=DTYPES[precision],
-    )
     on_gpu = torch.cuda.is_available()
+    torch.manual_seed(SEED)
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, quantization_config=nf4, dtype=DTYPES[precision], device_map=0 if on_gpu else "cpu"
+        name,
+        quantization_config=nf4(DTYPES[precision]),
+        dtype=DTYPES[precision],
+        device_map=0 if on_gpu else "cpu",
+        attn_implementation=attention,
     )
     model.config.use_cache = False
     lora = peft.LoraConfig(

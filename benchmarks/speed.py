@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from tables import print_table
-from workloads import MODEL, ROWS_PER_UPDATE, SAMPLES, skip_without
+from workloads import MODEL, ROWS_PER_UPDATE, SAME_WORK, SAMPLES, skip_without
 
 from ftmagic.planning.precision import best_precision
 from ftmagic.training.device import DTYPES, find_device
@@ -29,8 +29,6 @@ PRECISION = best_precision(DEVICE)[0]
 # With one to warm up. Short updates are noisy, so more of them are timed.
 SWEPT_UPDATES = {"long": 2, "short": 4, "pairs": 2}
 KEEPING_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-# The most by which a first loss may differ from ftmagic's, if both trained on the same.
-SAME_WORK = 0.02
 
 
 class Bench:

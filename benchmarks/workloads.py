@@ -11,6 +11,8 @@ from typing import Any
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = Path(__file__).parents[2] / "shared" / "data"
 ROWS_PER_UPDATE, MAX_LENGTH, RANK, RATE, SEED = 8, 512, 16, 2e-4, 42
+# The most by which a first loss may differ from ftmagic's, if both trained on the same.
+SAME_WORK = 0.02
 
 _FILES = ("formats/alpaca_en.json", "banking77/ten_train.csv", "banking77/ten_system.txt")
 
@@ -83,7 +85,7 @@ def recipe_keys(rows: list[Conversation], model: str) -> dict[str, Any]:
     }
 
 
-def tokenized(rows: list[Conversation], tokenizer: Any) -> list[dict[str, list[int]]]:
+def tokenized(rows: list[Conversation], tokenizer: Any, most: int) -> list[dict[str, list[int]]]:
     """For the baselines: the same labels as ftmagic's, in the order in which it trains."""
     from ftmagic.planning.updates import Schedule
 
@@ -95,7 +97,7 @@ def tokenized(rows: list[Conversation], tokenizer: Any) -> list[dict[str, list[i
         prompt, ids = ids_of(messages[:-1], add_generation_prompt=True), ids_of(messages)
         answer = range(len(prompt), len(ids) - ids[::-1].index(tokenizer.eos_token_id))
         labels = [each if index in answer else -100 for index, each in enumerate(ids)]
-        return {"input_ids": ids[:MAX_LENGTH], "labels": labels[:MAX_LENGTH]}
+        return {"input_ids": ids[:most], "labels": labels[:most]}
 
     def paired(messages: Conversation) -> dict[str, list[int]]:
         question, *answers = messages

@@ -42,6 +42,52 @@ def softmax_backward(upstream: Any, weights: Any) -> Any:
     )
 
 
+def has_fused_rms_norm() -> bool:
+    return hasattr(sys.modules["torch"].ops.aten, "_fused_rms_norm")
+
+
+class FlashAttention:
+    """For packed sequences. The public `varlen_attn` takes no gradient through its log-sum-exp."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Any, Any, Any]:
+        *inputs, is_causal, scale = arguments
+        run = sys.modules["torch"].ops.aten._flash_attention_forward
+        result, sums, *state = run(*inputs, 0.0, is_causal, False, scale=scale)
+        return result, sums, state[:2]
+
+    @staticmethod
+    def backward(*arguments: Any) -> Any:
+        *inputs, is_causal, state, scale = arguments
+        run = sys.modules["torch"].ops.aten._flash_attention_backward
+        return run(*inputs, 0.0, is_causal, *state, scale=scale)
+
+
+class EfficientAttention:
+    """The same in fp32 and before Ampere. Grouped heads are repeated for the length of a call."""
+
+    @staticmethod
+    def forward(query: Any, key: Any, value: Any, *arguments: Any) -> tuple[Any, Any, Any]:
+        (*bounds, is_causal, scale), groups = arguments, query.shape[1] // key.shape[1]
+        inputs = (
+            each[None] for each in (query, *(t.repeat_interleave(groups, 1) for t in (key, value)))
+        )
+        run = sys.modules["torch"].ops.aten._efficient_attention_forward
+        result, sums, *state = run(*inputs, None, *bounds, 0.0, int(is_causal), True, scale=scale)
+        return result[0], sums, state[:2]
+
+    @staticmethod
+    def backward(above: Any, query: Any, key: Any, value: Any, result: Any, *arguments: Any) -> Any:
+        (sums, *bounds, is_causal, state, scale), groups = arguments, query.shape[1] // key.shape[1]
+        inputs = (above, query, *(each.repeat_interleave(groups, 1) for each in (key, value)))
+        of_query, *repeated, _ = sys.modules["torch"].ops.aten._efficient_attention_backward(
+            *(*(each[None] for each in inputs), None, result[None], *bounds, sums),
+            *(0.0, *state, int(is_causal), False),
+            scale=scale,
+        )
+        return of_query[0], *(each[0].unflatten(1, (-1, groups)).sum(2) for each in repeated)
+
+
 def cpu_has_avx512_bf16() -> bool:
     """For a torch without `get_capabilities`."""
     return bool(sys.modules["torch"].cpu._is_avx512_bf16_supported())
@@ -173,6 +219,15 @@ def forget_colab_secret() -> None:
 
 
 # TRL
+
+
+def chunked_log_probs() -> Any:
+    """The module of TRL's output head."""
+    return import_module("trl.kernels.chunked_logprob")
+
+
+def keep_trl_off_triton() -> None:
+    chunked_log_probs()._TRITON_AVAILABLE = False
 
 
 def running_metrics(trainer: Any) -> Any:

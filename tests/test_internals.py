@@ -23,7 +23,9 @@ HOMES = {
     "torch": "_C",
     "torch.autograd": "_autograd _enable_record_function",
     "torch._ops": "_schema",
-    "torch._decomp.decompositions": "_softmax_backward_data",
+    "torch.utils.flop_counter": "_flash_attention_forward _flash_attention_backward "
+    "_efficient_attention_forward _efficient_attention_backward",
+    "torch._decomp.decompositions": "_softmax_backward_data _fused_rms_norm",
     "torch._subclasses.fake_tensor": "_subclasses",
     "torch._subclasses.functional_tensor": "_python_dispatch",
     "torch.cpu": "_is_avx512_bf16_supported",
@@ -41,6 +43,7 @@ HOMES = {
     "bitsandbytes": "_functions",
     "huggingface_hub.utils": "_auth",
     "huggingface_hub.utils._auth": "_IS_GOOGLE_COLAB_CHECKED",
+    "trl.kernels.chunked_logprob": "_TRITON_AVAILABLE",
     "trl.trainer.dpo_trainer": "_prepare_dataset _precompute_ref_logps _metrics",
     "trl.trainer.grpo_trainer": "_logs _metrics _generate_and_score_completions "
     "_calculate_rewards _generate_single_turn _tokenize_prompts _prepare_inputs",

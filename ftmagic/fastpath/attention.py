@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 from ftmagic.fastpath.packing import Block, Layout
 from ftmagic.fastpath.tiles import attend_in_tiles
 from ftmagic.fastpath.usage import RAN
+from ftmagic.fastpath.varlen import attend_varlen, kernel_for
 from ftmagic.planning.footprint import BLOCK_TOKENS
 
 ATTENTION = "ftmagic_rows"
@@ -35,6 +36,8 @@ def attend(
     scale = scaling or query.shape[-1] ** -0.5
     if query.device.type == "cpu" and value.dtype == torch.bfloat16 and not dropout:
         return attend_in_tiles(query, key, value, row_layout, scale), None
+    if query.is_cuda and not dropout and (kernel := kernel_for(query, value)):
+        return attend_varlen(query, key, value, row_layout, scale, kernel), None
     return attend_by_kernel(query, key, value, row_layout, scale, dropout), None
 
 

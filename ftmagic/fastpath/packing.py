@@ -40,6 +40,8 @@ class Layout:
     """Each is a prefix, and the lengths of the rows that follow it."""
     block_tokens: int | None = None
     """In the place of the usual size, so that short rows too can fill several blocks."""
+    calls: list[Any] = field(default_factory=list)
+    """On CUDA, what the first layer has worked out for all of them."""
     _masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
 
     def blocks(self, most: int, *, cuts_rows: bool) -> Iterator[Block]:

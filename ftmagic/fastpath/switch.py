@@ -7,6 +7,7 @@ from typing import Any
 from ftmagic import internals
 from ftmagic.fastpath.attention import ATTENTION
 from ftmagic.fastpath.lora import fusable_layers, fused_forward
+from ftmagic.fastpath.norms import fusable_norms, fused_norm_of
 from ftmagic.records.costs import Technique
 
 
@@ -16,6 +17,11 @@ def use_techniques(model: Any, techniques: Collection[Technique]) -> None:
         vars(layer).pop("forward", None)
         if "fused_lora" in techniques:
             layer.forward = partial(fused_forward, layer)
+    for norm in fusable_norms(model):
+        if isinstance(vars(norm).get("forward"), partial):  # and not Liger's, which is a method
+            del norm.forward
+        if "fused_norms" in techniques:
+            norm.forward = fused_norm_of(norm)
     is_packed = internals.attention_of(model.config.get_text_config()) == ATTENTION
     if ("packing" in techniques) != is_packed:
         model.set_attn_implementation(ATTENTION if "packing" in techniques else "sdpa")

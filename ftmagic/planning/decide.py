@@ -10,14 +10,14 @@ from ftmagic.planning.footprint import Footprint
 from ftmagic.planning.memory import ADAMW_BYTES, optimizer_bytes
 from ftmagic.planning.precision import best_precision
 from ftmagic.planning.remedies import what_would_fit
-from ftmagic.planning.techniques import obstacles, with_dependents
+from ftmagic.planning.techniques import choose_techniques
 from ftmagic.planning.updates import Schedule
 from ftmagic.recipe.derived import lora_of, option, rows_per_update
 from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.recipe.values import bytes_in
-from ftmagic.records.costs import TECHNIQUES, Technique
+from ftmagic.records.costs import Technique
 from ftmagic.records.facts import Data, Device, Memory, Model, Plan, Precision, Quantization
 from ftmagic.records.wording import counted, size
 
@@ -58,8 +58,7 @@ def decide(
     """`refused` and `ceiling` are what trying has taught: inexact techniques, and less room."""
     precision, precision_reason = decide_precision(recipe, device)
     quantization = decide_quantization(recipe)
-    left_out = with_dependents({**obstacles(recipe, model, data), **(refused or {})})
-    techniques = [each for each in TECHNIQUES if each not in left_out]
+    techniques, left_out = choose_techniques(recipe, device, model, data, refused or {})
     smooths = bool(recipe.trainer.get("label_smoothing_factor"))
     processes = 1 if recipe.devices == "all" else recipe.devices
     reference = reference_of(recipe, continues=continues)

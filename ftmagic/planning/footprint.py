@@ -97,10 +97,15 @@ class Footprint:
         cost = model.layer_cost or rough_layer_cost(model, self.precision)
         packs, reach = "packing" in self.techniques, batch.longest
         # The trace is of one row, so with no mask, and with keys that are not repeated.
-        repeats = self.device != "cpu" if packs else batch.rows > 1 or self.device == "cuda"
+        is_varlen = self.device == "cuda" and not model.has_dropout
+        repeats = (
+            self.device != "cpu" and not is_varlen
+            if packs
+            else batch.rows > 1 or self.device == "cuda"
+        )
         extra = repeats * 2 * (model.query_width - model.key_width)
         is_tiled = self.device == "cpu" and self.precision == "bf16" and not model.has_dropout
-        if packs and batch.rows > 1 and not is_tiled:
+        if packs and batch.rows > 1 and not (is_tiled or is_varlen):
             reach = max(reach, min(batch.tokens, BLOCK_TOKENS + batch.prefix))
             # Joining the blocks copies their results, and a prefix is joined to a block's keys.
             extra += model.query_width * (batch.prefix > 0 or batch.tokens > BLOCK_TOKENS)

@@ -1,9 +1,11 @@
 """Which techniques of the fast path are known beforehand not to be exact here, and why."""
 
+from collections.abc import Mapping
+
 from ftmagic.recipe.derived import lora_of, option
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import TECHNIQUES, Technique
-from ftmagic.records.facts import Data, Model
+from ftmagic.records.facts import Data, Device, Model
 
 _OWN_LOSS = (
     "label_smoothing_factor",
@@ -14,7 +16,18 @@ _OWN_LOSS = (
 )
 
 
-def obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
+def choose_techniques(
+    recipe: Recipe, device: Device, model: Model, data: Data, refused: Mapping[Technique, str]
+) -> tuple[list[Technique], dict[Technique, str]]:
+    """Those to use, and those left out with the reason. One that has no use here is in neither."""
+    fuses_norms = device.kind == "cuda" and model.has_rms_norms
+    useful = [each for each in TECHNIQUES if each != "fused_norms" or fuses_norms]
+    against = with_dependents({**_obstacles(recipe, model, data), **refused})
+    left_out = {each: why for each, why in against.items() if each in useful}
+    return [each for each in useful if each not in left_out], left_out
+
+
+def _obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
     if recipe.fast_path == "off":
         return dict.fromkeys(TECHNIQUES, "as asked")
     if recipe.trainer.get("torch_compile"):
@@ -28,7 +41,11 @@ def obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
     lora = lora_of(recipe)
     rate = drops and lora and lora.dropout
     if not lora:
-        found |= dict.fromkeys(("fused_lora", "labelled_head"), "every weight is trained")
+        found |= dict.fromkeys(
+            ("fused_lora", "fused_norms", "labelled_head"), "every weight is trained"
+        )
+    if recipe.trainer.get("use_liger_kernel"):
+        found["fused_norms"] = "`use_liger_kernel` is left to TRL"
     if recipe.quantization == "8bit":
         found |= dict.fromkeys(("fused_lora", "packing"), "8-bit products round by the batch")
     if rate:

@@ -5,10 +5,11 @@ from typing import Literal
 
 from ftmagic.records.base import Record
 
-Technique = Literal["fused_lora", "labelled_head", "packing", "shared_prefix"]
+Technique = Literal["fused_lora", "fused_norms", "labelled_head", "packing", "shared_prefix"]
 
 TECHNIQUES: dict[Technique, str] = {
     "fused_lora": "fused LoRA",
+    "fused_norms": "fused RMSNorm",
     "labelled_head": "logits only at labels",
     "packing": "no padding",
     "shared_prefix": "a shared prefix once",

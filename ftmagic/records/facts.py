@@ -85,6 +85,7 @@ class Model(Record):
     has_dropout: bool = False
     has_router: bool = False
     is_recurrent: bool = False
+    has_rms_norms: bool = False
     caps_logits: bool = False
     layer_cost: LayerCost | None = None
     is_tuned_whole: bool = False

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic import internals
+from ftmagic.fastpath.norms import fusable_norms
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.records.facts import Model
@@ -92,6 +93,7 @@ def summarize(model: Any, name: str) -> Model:
             if cpu_misreads_4bit(getattr(module, "nx", None) or module.in_features)
         ),
         largest_linear=max((_values(module.weight) for module in linears.values()), default=0),
+        has_rms_norms=any(fusable_norms(model)),
         **_traits(text),
         linear_names=last_names(linears),
     )

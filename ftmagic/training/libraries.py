@@ -43,6 +43,16 @@ def choose_cuda_attention(capability: int, precision: str) -> None:
         sdpa_attention.use_gqa_in_sdpa = lambda *arguments: False
 
 
+def avoid_broken_triton(device: str) -> None:
+    """TRL's head takes Triton wherever that is installed, also without the C compiler it needs."""
+    states, targets = torch.ones(16, 16, device=device), torch.zeros(16, device=device).long()
+    try:
+        head = internals.chunked_log_probs().ChunkedLogProbFunction
+        head.apply(states, states, None, targets, 1.0, 16)
+    except Exception:
+        internals.keep_trl_off_triton()
+
+
 def keep_4bit_layout(model: torch.nn.Module) -> None:
     """Stop bitsandbytes from repacking weights at the first forward pass in eval mode.
 

@@ -97,11 +97,10 @@ class Planner:
         comparison = compare_with_stock(self._trainer, self._plan, max(rows, key=len))
         model = self._journal.state.facts.model
         assert model
-        if "fused_lora" in comparison.refused:
+        if comparison.refused.keys() & {"fused_lora", "fused_norms"}:
+            kept = [each for each in self._plan.techniques if each not in comparison.refused]
             recipe, dtype = self._journal.recipe, DTYPES[self._plan.precision]
-            cost = trace_layer(
-                architecture.empty_with_adapters(self._files, recipe), dtype, is_fused=False
-            )
+            cost = trace_layer(architecture.empty_with_adapters(self._files, recipe), dtype, kept)
             model = model.model_copy(update={"layer_cost": cost})
         plan = self._decide(model, comparison) if comparison.refused else self._plan
         self._journal.learn(comparison=comparison, model=model, plan=plan)

@@ -5,7 +5,7 @@ then tells how that tensor grows, so that one pass serves every micro-batch.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,7 +14,8 @@ import torch
 
 from ftmagic import internals
 from ftmagic.fastpath.lora import fusable_layers, fused_forward
-from ftmagic.records.costs import LayerCost, Terms
+from ftmagic.fastpath.norms import fusable_norms, fused_norm_of
+from ftmagic.records.costs import LayerCost, Technique, Terms
 from ftmagic.training.architecture import decoder_layers, text_config, under_adapters
 
 _TOKENS = 251
@@ -23,16 +24,21 @@ _DispatchMode: Any = internals.dispatch_mode_class()
 Sizes = tuple[int, int, int]
 
 
-def trace_layer(empty: Any, dtype: torch.dtype, *, is_fused: bool) -> LayerCost | None:
+def trace_layer(
+    empty: Any, dtype: torch.dtype, techniques: Collection[Technique]
+) -> LayerCost | None:
     """`empty` has no weights, and is used up. None where shapes depend on values."""
     with suppress(Exception):
         layer = decoder_layers(empty)[0]
         # Where the embeddings are trained, they and all that is added to them stay in fp32.
         stream = torch.float32 if under_adapters(empty) is empty else dtype
         arguments, options = _what_a_layer_is_given(under_adapters(empty), layer, stream)
+        for norm in fusable_norms(layer) if "fused_norms" in techniques else ():
+            # A CPU has no such kernel, and its layer norm keeps what that one keeps.
+            norm.forward = fused_norm_of(norm, torch.nn.functional.layer_norm)
         with internals.fake_tensors():
             _give_values(layer, dtype, torch.empty)
-            for each in fusable_layers(layer) if is_fused else ():
+            for each in fusable_layers(layer) if "fused_lora" in techniques else ():
                 each.forward = partial(fused_forward, each)
             kept, peaks = _step(layer.train(), arguments, options, dtype)
         return LayerCost(kept=_terms(kept), peaks=list(map(_terms, peaks)))

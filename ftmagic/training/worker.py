@@ -12,7 +12,7 @@ from ftmagic.host.scratch import note_download
 from ftmagic.planning.cards import card_named
 from ftmagic.planning.decide import decide_precision, total_updates
 from ftmagic.planning.precision import best_precision
-from ftmagic.planning.techniques import obstacles
+from ftmagic.planning.techniques import choose_techniques
 from ftmagic.planning.updates import Schedule, heavy_updates, shape_of
 from ftmagic.recipe.derived import lora_of, rows_per_update
 from ftmagic.recipe.schema import Recipe
@@ -30,7 +30,7 @@ from ftmagic.training.ending import close
 from ftmagic.training.failures import explain_failure
 from ftmagic.training.group import ALONE, Group, PeerLost
 from ftmagic.training.journal import Journal, Refused, StopRequested, Superseded
-from ftmagic.training.libraries import choose_cuda_attention, reading_any_numpy
+from ftmagic.training.libraries import avoid_broken_triton, choose_cuda_attention, reading_any_numpy
 from ftmagic.training.methods import trainer_class
 from ftmagic.training.planner import Planner
 from ftmagic.training.progress import Progress
@@ -78,8 +78,8 @@ def _carry_out(journal: Journal, group: Group) -> Ended:
     if not rows.facts.rows:
         journal.learn(model=model, data=rows.facts)  # which a check refuses
     updates, data = _sample_updates(recipe, rows)
-    is_fused = "fused_lora" not in obstacles(recipe, model, data)
-    cost = trace_layer(empty, DTYPES[decide_precision(recipe, device)[0]], is_fused=is_fused)
+    techniques, _ = choose_techniques(recipe, device, model, data, {})
+    cost = trace_layer(empty, DTYPES[decide_precision(recipe, device)[0]], techniques)
     model = model.model_copy(update={"layer_cost": cost})
     plan, resume, checkpoint = plan_attempt(journal, device, model, data)
     journal.learn(model=model, data=data, plan=plan, resume=resume)
@@ -89,6 +89,7 @@ def _carry_out(journal: Journal, group: Group) -> Ended:
     hold_to(plan.memory.limit_bytes, device)
     if device.capability:
         choose_cuda_attention(device.capability[0], plan.precision)
+    avoid_broken_triton(plan.device)
     trainer = _load(journal, files, tokenizer, rows, plan, group)
     planner = Planner(journal, trainer, files, updates)
     planner.run_trial()

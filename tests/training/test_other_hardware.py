@@ -9,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import sdpa_attention
 
 import ftmagic
+from ftmagic import internals
 from ftmagic.training import libraries
 from ftmagic.training.journal import Journal
 from ftmagic.training.stand_in import standing_in
@@ -44,6 +45,13 @@ def test_widths_that_this_cpu_misreads_in_4_bits_are_refused(recipe, tmp_path):
     is_misread = bool((unpacked - weight).norm() > 0.15 * weight.norm())
     assert errors(ftmagic.plan(recipe(model=folder))) == ["4bit-misread"] * is_misread
     assert ftmagic.plan(recipe(model=folder, quantization="none")).ok
+
+
+def test_a_triton_that_cannot_compile_is_done_without(recipe, monkeypatch):
+    head = internals.chunked_log_probs()
+    monkeypatch.setattr(head, "_TRITON_AVAILABLE", True)
+    monkeypatch.setattr(head, "_use_triton", lambda device: head._TRITON_AVAILABLE)
+    assert ftmagic.check(recipe()).settings["fast_path"].observed == "on"
 
 
 def test_a_run_with_a_scaler_resumes_without_one(recipe, monkeypatch):

@@ -1,0 +1,163 @@
+"""Run the GPU tests, time ftmagic beside tuned TRL, and compare predicted with allocated memory.
+
+It is offline, and writes one Markdown file. Without a GPU, `--shapes tiny` goes through it all.
+"""
+
+import argparse
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from contestants import Result, run_baseline, run_ftmagic
+from flash import FLASH
+from in_process import work_here
+from synthetic import LONGEST, SHAPES, WORKLOADS, rows_of, save_model
+from tables import print_table
+from workloads import ROWS_PER_UPDATE, SAME_WORK
+
+from ftmagic.planning.precision import best_precision
+from ftmagic.training.device import DTYPES, find_device
+
+DEVICE = find_device()
+PRECISION = best_precision(DEVICE)[0]
+HAS_FLASH = bool(DEVICE.capability) and DEVICE.capability >= (8, 0)
+MIXES: list[tuple[str, dict[str, Any]]] = [
+    ("long", {"checkpointing": "on"}),
+    ("long", {"checkpointing": "offload"}),
+    ("long", {"fast_path": "off"}),
+    ("long", {"precision": "fp16"}),
+    ("long", {"memory_limit": "14GiB"}),
+    ("shared", {"batch_size": 32}),
+    ("shared", {"checkpointing": "on"}),
+    ("short", {"precision": "fp32"}),
+    ("pairs", {"checkpointing": "on"}),
+]
+
+
+class Bench:
+    def __init__(self, shape: str, scratch: Path, updates: int) -> None:
+        self.shape, self.scratch, self.updates = shape, scratch, updates
+        self.model = save_model(shape, scratch, DTYPES[PRECISION], in_nf4=True)
+
+    def measure(self, run: Any, workload: str, updates: int, **settings: Any) -> Result | None:
+        """None where memory runs out."""
+        count = updates * settings.get("batch_size", ROWS_PER_UPDATE)
+        rows = rows_of(workload, count, shortened=20 if self.shape == "tiny" else 1)
+        gc.collect()
+        if DEVICE.kind == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        with (
+            tempfile.TemporaryDirectory(dir=self.scratch) as output,
+            contextlib.redirect_stdout(sys.stderr),
+            contextlib.suppress(torch.OutOfMemoryError),
+        ):
+            result = run(rows, self.model, output, max_length=LONGEST, **settings)
+            result["rate"] = result["tokens"] / result["seconds"]
+            print("Measured", self.shape, workload, settings, result, flush=True)
+            return result
+        return None
+
+    def trl(self, workload: str, **settings: Any) -> Result:
+        """With as many rows at a time as fit, and gradient checkpointing only if none do."""
+        ways = [{"rows_at_once": rows, "gradient_checkpointing": False} for rows in (8, 4, 2, 1)]
+        ways += [{"rows_at_once": rows} for rows in (8, 2, 1)]
+        for way in ways:
+            tried = {"library": "trl", "precision": PRECISION} | way | settings
+            if result := self.measure(run_baseline, workload, self.updates, **tried):
+                return result | {"settings": way | settings}
+        raise MemoryError(f"{self.shape} does not fit on {DEVICE.name}.")
+
+    def speed(self, workloads: list[str]) -> None:
+        own = {each: self.measure(run_ftmagic, each, self.updates) for each in workloads}
+        tuned = {each: self.trl(each, **_without_padding(each)) for each in workloads}
+        baselines = {"Tuned TRL": tuned}
+        if DEVICE.kind == "cuda" and find_spec("liger_kernel"):  # last, as it patches for good
+            baselines["With Liger"] = {
+                each: self.trl(each, **tuned[each]["settings"], use_liger_kernel=True)
+                for each in workloads
+            }
+        table = []
+        for workload, ours in own.items():
+            assert ours, f"ftmagic ran out of memory on {workload} rows"
+            row = [workload, f"{ours['rate']:,.0f}", _gib(ours["bytes"]), _error(ours)]
+            for theirs in (each[workload] for each in baselines.values()):
+                assert abs(theirs["losses"][0] / ours["losses"][0] - 1) < SAME_WORK
+                rate, ratio = theirs["rate"], ours["rate"] / theirs["rate"]
+                row += [f"{rate:,.0f}", _gib(theirs["bytes"]), f"{ratio:.2f}"]
+            table.append(row)
+        head = [self.shape, "ftmagic, tokens/s", "GiB", "Prediction"]
+        print_table(head + [each for name in baselines for each in (name, "GiB", "Ratio")], table)
+
+    def memory(self, workloads: list[str]) -> None:
+        table = []
+        for workload, keys in (each for each in MIXES if each[0] in workloads):
+            if keys.get("precision") == "fp16" and DEVICE.kind != "cuda":
+                continue
+            result = self.measure(run_ftmagic, workload, 2, **keys)
+            assert result, f"ftmagic ran out of memory with {keys}"
+            setting = ", ".join(f"`{key}: {value}`" for key, value in keys.items())
+            figures = _gib(result["predicted"]), _gib(result["bytes"]), _error(result)
+            table.append([workload, setting, *figures])
+        print_table([self.shape, "Setting", "Predicted GiB", "Allocated GiB", "Error"], table)
+
+
+def _without_padding(workload: str) -> dict[str, Any]:
+    """TRL's DPO has no such option."""
+    return {"padding_free": True, "attention": FLASH} if HAS_FLASH and workload != "pairs" else {}
+
+
+def _gib(count: int) -> str:
+    return f"{count / 2**30:.1f}"
+
+
+def _error(result: Result) -> str:
+    return f"{result['predicted'] / result['bytes'] - 1:+.1%}"
+
+
+def run_tests() -> bool:
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    print(f"```text\n{done.stdout[-6000:]}```\n")
+    return done.returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = ["tests", "speed", "memory"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES][:2])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    parser.add_argument("--updates", type=int, default=7, help="the first of them is not timed")
+    parser.add_argument("--to", type=Path, default=Path("gpu-report.md"))
+    options = parser.parse_args()
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    work_here()
+    with (
+        options.to.open("w", buffering=1) as report,
+        contextlib.redirect_stdout(report),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        names = ("torch", "transformers", "trl", "peft", "bitsandbytes")
+        stack = ", ".join(f"{name} {version(name)}" for name in names)
+        print(f"# ftmagic on {DEVICE.name}\n\nIn {PRECISION}, with {stack}.\n")
+        passed = "tests" not in options.parts or run_tests()
+        # Memory comes first, because Liger changes how a family of models computes from then on.
+        for part in (each for each in ("memory", "speed") if each in options.parts):
+            for shape in options.shapes:
+                getattr(Bench(shape, Path(scratch), options.updates), part)(options.workloads)
+    print(options.to.read_text())
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

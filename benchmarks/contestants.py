@@ -98,7 +98,7 @@ def _trainer(
     import trl
     from synthetic import nf4
 
-    from ftmagic.training.device import DTYPES
+    from ftmagic.models.device import DTYPES
 
     on_gpu = torch.cuda.is_available()
     torch.manual_seed(SEED)

@@ -23,8 +23,8 @@ from synthetic import LONGEST, SHAPES, WORKLOADS, rows_of, save_model
 from tables import print_table
 from workloads import ROWS_PER_UPDATE, SAME_WORK
 
-from ftmagic.planning.precision import best_precision
-from ftmagic.training.device import DTYPES, find_device
+from ftmagic.models.device import DTYPES, find_device
+from ftmagic.preflight.planning.precision import best_precision
 
 DEVICE = find_device()
 PRECISION = best_precision(DEVICE)[0]

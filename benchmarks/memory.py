@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workloads import MODEL, SAMPLES, conversations, recipe_keys, skip_without
 
 import ftmagic
-from ftmagic.training import worker
-from ftmagic.training.peaks import PeakMemory, ProfiledPeak
+from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
+from ftmagic.runs.worker import flow
 
 # Random weights, in a published model's widths, with six of its layers.
 SHAPES = {
@@ -65,7 +65,7 @@ def with_random_weights(kind: str, folder: Path) -> str:
 
 def observe(keys: dict[str, Any]) -> tuple[Any, int]:
     """The run, and the peak of its training."""
-    usual, peaks = worker._train, []
+    usual, peaks = flow._train, []
 
     def watched(journal: Any, trainer: Any, *others: Any) -> Any:
         device = trainer.args.device
@@ -74,12 +74,12 @@ def observe(keys: dict[str, Any]) -> tuple[Any, int]:
         peaks.append(peak.bytes)
         return ended
 
-    worker._train = watched
+    flow._train = watched
     try:
         with contextlib.redirect_stdout(sys.stderr):
             return ftmagic.train(ftmagic.Recipe(**keys), fresh=True), peaks[0]
     finally:
-        worker._train = usual
+        flow._train = usual
 
 
 def mebibytes(count: int) -> str:

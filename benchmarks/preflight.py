@@ -41,7 +41,7 @@ def time_the_trial(workload: str, samples: Path) -> None:
     from in_process import work_here
 
     import ftmagic
-    from ftmagic.training import planner
+    from ftmagic.runs.worker import planner
 
     work_here()
     usual_trial, usual_steps, heaviest, ratios = (

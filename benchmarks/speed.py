@@ -19,8 +19,8 @@ import torch
 from tables import print_table
 from workloads import MODEL, ROWS_PER_UPDATE, SAME_WORK, SAMPLES, skip_without
 
-from ftmagic.planning.precision import best_precision
-from ftmagic.training.device import DTYPES, find_device
+from ftmagic.models.device import DTYPES, find_device
+from ftmagic.preflight.planning.precision import best_precision
 
 Spec = dict[str, Any]
 

@@ -14,11 +14,11 @@ from tables import print_table
 from workloads import MODEL, ROWS_PER_UPDATE, SAMPLES, conversations, recipe_keys, skip_without
 
 import ftmagic
-from ftmagic.fastpath import attention
-from ftmagic.planning.techniques import with_dependents
+from ftmagic.engine.fastpath import attention
+from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
+from ftmagic.preflight.planning.techniques import with_dependents
 from ftmagic.records.costs import TECHNIQUES
-from ftmagic.training import planner
-from ftmagic.training.peaks import PeakMemory, ProfiledPeak
+from ftmagic.runs.worker import planner
 
 REPEATS = 5
 WAYS = {"nothing": ""} | {words: each for each, words in TECHNIQUES.items()} | {"tiles": "tiles"}

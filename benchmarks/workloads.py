@@ -87,7 +87,7 @@ def recipe_keys(rows: list[Conversation], model: str) -> dict[str, Any]:
 
 def tokenized(rows: list[Conversation], tokenizer: Any, most: int) -> list[dict[str, list[int]]]:
     """For the baselines: the same labels as ftmagic's, in the order in which it trains."""
-    from ftmagic.planning.updates import Schedule
+    from ftmagic.engine.schedule import Schedule
 
     def ids_of(messages: Conversation, **options: bool) -> list[int]:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **options)

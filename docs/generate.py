@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ftmagic.checks.registry import CHECKS
+from ftmagic.preflight.checks.registry import CHECKS
 from ftmagic.recipe.mistakes import key_of
 from ftmagic.recipe.schema import Lora, Recipe
 from ftmagic.recipe.sources import Source

@@ -23,7 +23,7 @@ HEIGHT = 3600
 DATA = """\
 %load_ext ftmagic
 import pandas as pd
-from ftmagic.demo.orders import training_rows
+from ftmagic.ui.demo.orders import training_rows
 orders = pd.DataFrame(training_rows(120)).set_axis(["said", "ticket"], axis=1)"""
 
 
@@ -45,7 +45,7 @@ def take(folder, looks):
                 clip = {side: box[side] for side in ("x", "y", "width", "height")}
                 lab.page.screenshot(path=folder / f"{name}{suffix}.png", clip=clip)
 
-        shutil.copytree(ROOT / "tests" / "importing" / "sources", ".", dirs_exist_ok=True)
+        shutil.copytree(ROOT / "tests" / "importers" / "sources", ".", dirs_exist_ok=True)
         Path("rows.jsonl").touch()
         lab.open([DATA, "%finetune", "%finetune import axolotl.yml"])
         lab.run(0)

@@ -63,18 +63,18 @@ def __dir__() -> list[str]:
 def load_ipython_extension(shell: Any) -> None:
     """Register `%%finetune`, `%finetune` and their completion. Loading patches nothing."""
     from ftmagic.host.stale import restart_advice
-    from ftmagic.notebook import completion, slips
-    from ftmagic.notebook.magics import FinetuneMagics
+    from ftmagic.ui.notebook import completion, misplaced_magic
+    from ftmagic.ui.notebook.magics import FinetuneMagics
 
     shell.register_magics(FinetuneMagics)
     completion.register(shell)
-    slips.register(shell)
+    misplaced_magic.register(shell)
     if advice := restart_advice():
         print(advice, file=sys.stderr)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from ftmagic.notebook import completion, slips
+    from ftmagic.ui.notebook import completion, misplaced_magic
 
     completion.unregister(shell)
-    slips.unregister(shell)
+    misplaced_magic.unregister(shell)

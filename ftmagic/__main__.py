@@ -1,3 +1,3 @@
-from ftmagic.cli import main
+from ftmagic.ui.cli import main
 
 raise SystemExit(main())

@@ -95,8 +95,8 @@ def shell():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    import_module("ftmagic.training.worker")
-    import_module("ftmagic.training.methods.sft")
+    import_module("ftmagic.runs.worker.flow")
+    import_module("ftmagic.methods.sft.trainer")
     gc.freeze()
     return make_model(tmp_path_factory.mktemp("tiny-llama"))
 
@@ -140,8 +140,8 @@ def recipe(tiny_model):
 @pytest.fixture
 def in_process(monkeypatch):
     """Call the worker as a function, so that torch is imported once for all tests."""
-    from ftmagic.training.journal import Journal
-    from ftmagic.training.worker import work
+    from ftmagic.runs.worker.flow import work
+    from ftmagic.runs.worker.journal import Journal
 
     monkeypatch.setattr(
         "ftmagic.runs.start.start_worker", lambda attempt, *_: work(Journal(attempt))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ftmagic.cli import main
-from ftmagic.demo import orders
+from ftmagic.ui.cli import main
+from ftmagic.ui.demo import orders
 from tests.support.kernels import write_recipe
 from tests.support.tiny import colour_rows
 

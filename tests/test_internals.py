@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import ftmagic
-from ftmagic import internals
+from ftmagic.host import internals
 
 SOURCES = {
     path: ast.parse(path.read_bytes()) for path in Path(ftmagic.__file__).parent.rglob("*.py")

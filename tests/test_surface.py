@@ -5,16 +5,16 @@ import inspect
 from pathlib import Path
 
 import ftmagic
-from ftmagic import cli
 from ftmagic.api.exported import ModelExport, ScriptExport
 from ftmagic.api.guarding import Guard
 from ftmagic.api.report import failure_report
-from ftmagic.checks.registry import CHECKS
-from ftmagic.notebook.lines import CELL_FLAGS, COMMANDS, command_parser
+from ftmagic.api.views.imported import ImportView
+from ftmagic.preflight.checks.registry import CHECKS
 from ftmagic.recipe.mistakes import key_of, section_in
 from ftmagic.records.events import Setting
 from ftmagic.records.findings import Finding
-from ftmagic.views.imported import ImportView
+from ftmagic.ui import cli
+from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS, command_parser
 
 RETURNED = (Finding, Setting, Guard, ModelExport, ScriptExport, ImportView)
 

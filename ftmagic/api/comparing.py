@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 
 from ftmagic.api.run import Run, tuned_model
+from ftmagic.api.views.front_end import working
+from ftmagic.api.views.note import Note
+from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.table import Table
 from ftmagic.data.questions import Question, questions_in, questions_of_run
 from ftmagic.data.rows import SourceRows
-from ftmagic.recipe.places import matching_paths
+from ftmagic.recipe.paths import matching_paths
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.wording import counted
-from ftmagic.views.audience import working
-from ftmagic.views.note import Note
-from ftmagic.views.panel import Verdict
-from ftmagic.views.table import Table
 
 # Longer answers can be right in many wordings.
 _SHORT_CHARACTERS = 80

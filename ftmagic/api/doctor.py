@@ -6,15 +6,15 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ftmagic.api.report import Report
-from ftmagic.checks import run_checks
-from ftmagic.host.children import child_environment
+from ftmagic.api.views.live import LiveView
 from ftmagic.host.secrets import scrubbed
+from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.survey import survey_host
+from ftmagic.preflight.checks import run_checks
 from ftmagic.records.events import Ended, Event, Preflight, RunState, Stage
 from ftmagic.records.facts import Device, Facts
 from ftmagic.records.findings import Finding
 from ftmagic.records.host import Installation
-from ftmagic.views.live import LiveView
 
 _SELFTEST_SECONDS = 300
 
@@ -32,7 +32,7 @@ def check_trainer(
     cures: Sequence[Finding] = (),
     resumes: object = None,
 ) -> Report:
-    from ftmagic.inspection.examine import examine
+    from ftmagic.doctor.examine import examine
 
     host = survey_host()
     model = getattr(trainer.model, "name_or_path", "") or type(trainer.model).__name__
@@ -74,7 +74,7 @@ def _first_state(facts: Facts, model: str, stage: Stage) -> RunState:
 
 
 def _try_installation() -> tuple[Installation, Device | None]:
-    command = [sys.executable, "-P", "-m", "ftmagic.training.selftest"]
+    command = [sys.executable, "-P", "-m", "ftmagic.doctor.selftest"]
     try:
         result = subprocess.run(
             command,

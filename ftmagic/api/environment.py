@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from ftmagic.api.views.html import host_html
+from ftmagic.api.views.text import host_text
 from ftmagic.host.survey import survey_host
 from ftmagic.records.host import Host, RuntimeName
-from ftmagic.views.html import host_html
-from ftmagic.views.text import host_text
 
 
 class Environment:

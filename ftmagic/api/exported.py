@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ftmagic.api.views.note import Note
+from ftmagic.api.views.panel import Verdict
 from ftmagic.records.files import files_under
 from ftmagic.records.wording import listing, size
-from ftmagic.views.note import Note
-from ftmagic.views.panel import Verdict
 
 
 @dataclass(frozen=True, repr=False)

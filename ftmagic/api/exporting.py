@@ -9,13 +9,14 @@ from pathlib import Path
 
 from ftmagic.api.exported import Export, ModelExport, ScriptExport
 from ftmagic.api.run import Run, release_held_model, tuned_model
+from ftmagic.api.views.front_end import working
 from ftmagic.data.questions import questions_of_run
 from ftmagic.data.snapshot import refuse_missing_rows
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
-from ftmagic.planning.reproducibility import split_effects
+from ftmagic.preflight.planning.reproducibility import split_effects
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
@@ -24,7 +25,6 @@ from ftmagic.records.files import copy_once, remove_folder, write_once
 from ftmagic.records.folder import weights_in
 from ftmagic.records.wording import code, did_you_mean, numbered, size
 from ftmagic.runs.base import recipe_on_its_base
-from ftmagic.views.audience import working
 
 FORMATS = ("adapter", "merged", "mlflow", "script")
 _PROMPTS_TRIED = 8
@@ -55,7 +55,7 @@ def _write(run: Run, format: str, destination: Path) -> tuple[int, int, float, f
     watch, recipe = run._tracked.watch, recipe_on_its_base(run._tracked.watch)
     questions, _ = questions_of_run(watch.folder, run._trained, _PROMPTS_TRIED)
 
-    from ftmagic.exports.writing import Subject, write_export
+    from ftmagic.inference.exports.writing import Subject, write_export
 
     subject = Subject(run.adapter, recipe, watch, questions)
     with _staged_for(destination) as staged:
@@ -80,7 +80,7 @@ def _export_script(run: Run, to: str | os.PathLike[str] | None) -> ScriptExport:
         inputs = _destination(run, "script", to)
         script = inputs / "train.py"
 
-    from ftmagic.exports.script import script_text, write_inputs
+    from ftmagic.inference.exports.script import script_text, write_inputs
 
     text = script_text(watch.folder, recipe, state.trained, inputs.name * (inputs != script.parent))
     with _staged_for(inputs) as staged:
@@ -173,7 +173,7 @@ def _copy(staged: Path, destination: Path) -> None:
 
 
 def _log_and_register(run: Run, folder: Path, name: str | None) -> str:
-    from ftmagic.exports.registry import log_and_register
+    from ftmagic.inference.exports.registry import log_and_register
 
     tracker = run._tracked.track(even_if_off=True)
     assert tracker

@@ -13,16 +13,19 @@ from ftmagic.api.notes import explained_by_notes, first_notes
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, variable_for
 from ftmagic.api.tracked import Tracked
+from ftmagic.api.views.front_end import view_for_here
+from ftmagic.api.views.live import LiveView
 from ftmagic.data.snapshot import OfAnotherMethod
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
-from ftmagic.planning.cards import card_named
+from ftmagic.preflight.planning.cards import card_named
 from ftmagic.recipe.contradictions import contradictions
-from ftmagic.recipe.mistakes import locate, mistake
+from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.schema import Recipe, lines_of
 from ftmagic.records.errors import DataError, FtmagicError, recipe_error
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
+from ftmagic.records.findings import mistake
 from ftmagic.records.host import Host
 from ftmagic.records.wording import counted
 from ftmagic.runs.continuing import resolve_parent
@@ -30,8 +33,6 @@ from ftmagic.runs.index import remember_output
 from ftmagic.runs.rewards import pack_rewards
 from ftmagic.runs.spark import distributor_for
 from ftmagic.runs.start import Order, first_preflight, resume_run, start_run
-from ftmagic.views.audience import view_for_here
-from ftmagic.views.live import LiveView
 
 
 def plan(recipe: Recipe, *, gpu: str | None = None) -> Report:

@@ -10,17 +10,17 @@ from typing import Any, Self
 from ftmagic.api.doctor import check_trainer
 from ftmagic.api.report import Report
 from ftmagic.api.run import RunError
-from ftmagic.checks.distribution import spelt_out
-from ftmagic.checks.host import autologged
-from ftmagic.host import autologging, leftovers
+from ftmagic.api.views.front_end import view_for_here
+from ftmagic.api.views.live import SilentView
+from ftmagic.host import autologging, distributed_state
 from ftmagic.host.environ import restored_environment
 from ftmagic.host.imports import once_imported
 from ftmagic.host.variables import rank_variables
 from ftmagic.host.wrappers import bypassed
+from ftmagic.preflight.checks.distribution import spelt_out
+from ftmagic.preflight.checks.host import autologged
 from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.wording import code
-from ftmagic.views.audience import view_for_here
-from ftmagic.views.live import SilentView
 
 
 class Guard:
@@ -80,19 +80,19 @@ class _Shield:
             self.close = stack.pop_all().close
 
     def hide(self) -> None:
-        if not leftovers.real_launcher():
+        if not distributed_state.real_launcher():
             self._hidden.hide(rank_variables(os.environ))
 
     def clean(self) -> None:
-        if leftovers.real_launcher() or self._is_training:
+        if distributed_state.real_launcher() or self._is_training:
             return
         self.hide()
-        if wrappers := leftovers.hooked_wrappers():
-            leftovers.unhook(wrappers)
+        if wrappers := distributed_state.hooked_wrappers():
+            distributed_state.unhook(wrappers)
             self._note("leftover-ddp-hooks", "Removed the DDP hooks of an earlier attempt.")
-        if leftovers.end_process_group():
+        if distributed_state.end_process_group():
             self._note("leftover-process-group", "Closed the process group of an earlier attempt.")
-        if leftovers.make_accelerate_single():
+        if distributed_state.make_accelerate_single():
             self._note("accelerator-state-reset", "Reset accelerate from DDP to one process.")
 
     def _note(self, id: str, message: str) -> None:
@@ -131,13 +131,13 @@ class _Shield:
         return train
 
     def _preflight(self, trainer: Any, resumes: object) -> None:
-        from ftmagic.inspection.cures import cure
+        from ftmagic.doctor.cures import cure
 
         if not trainer.is_deepspeed_enabled:  # on one GPU, it is given a rank on purpose
             self.clean()
         cures = [*self._standing_cures(), *self._cures, *cure(trainer)]
         self._cures = []
-        is_first_rank = not leftovers.real_launcher() or trainer.args.process_index == 0
+        is_first_rank = not distributed_state.real_launcher() or trainer.args.process_index == 0
         report = check_trainer(
             trainer,
             view_for_here(None, keeps_panel=True) if is_first_rank else SilentView(None, False),

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ftmagic.api.run import Run, run_of
+from ftmagic.api.views.front_end import announce
+from ftmagic.api.views.note import Note
+from ftmagic.api.views.overlay import Overlay, build_overlay
+from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.runs import runs_table
 from ftmagic.records.findings import Finding
 from ftmagic.records.wording import code, counted
 from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.index import find_runs, known_outputs, runs_under
 from ftmagic.runs.watch import Watch
-from ftmagic.views.audience import announce
-from ftmagic.views.note import Note
-from ftmagic.views.overlay import Overlay, build_overlay
-from ftmagic.views.panel import Verdict
-from ftmagic.views.runs import runs_table
 
 Asked = str | os.PathLike[str]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ftmagic.api.run import release_held_model
-from ftmagic.host.leftovers import real_launcher
+from ftmagic.host.distributed_state import real_launcher
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import recipe_error
@@ -40,7 +40,7 @@ def load_model(
     )
     if mistakes := contradictions(recipe):
         raise recipe_error(mistakes)
-    from ftmagic.training.own_model import load_for_training
+    from ftmagic.doctor.loading import load_for_training
 
     release_held_model()
     return load_for_training(recipe, int(os.environ.get("LOCAL_RANK", 0)) if real_launcher() else 0)

@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from ftmagic.api.report import Report
 from ftmagic.api.tracked import Tracked
-from ftmagic.checks.registry import crashes
+from ftmagic.api.views.front_end import announce, view_for_here
+from ftmagic.api.views.html import progress_html
+from ftmagic.api.views.progress import Progress, build_progress
+from ftmagic.api.views.runs import several_runs
+from ftmagic.api.views.text import progress_text
+from ftmagic.preflight.checks.registry import crashes
 from ftmagic.recipe.schema import Recipe, join_keys
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import FtmagicError
@@ -21,17 +26,12 @@ from ftmagic.runs.base import point_at_base, recipe_on_its_base
 from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.index import find_runs
 from ftmagic.runs.watch import Watch
-from ftmagic.views.audience import announce, view_for_here
-from ftmagic.views.html import progress_html
-from ftmagic.views.progress import Progress, build_progress
-from ftmagic.views.runs import several_runs
-from ftmagic.views.text import progress_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from ftmagic.api.exported import Export, ModelExport, ScriptExport
-    from ftmagic.training.inference import Prompt, Tuned
+    from ftmagic.inference.predictor import Prompt, Tuned
 
 # The one model that ftmagic keeps in this process between calls of `generate`, by its adapter.
 _held: "dict[Path, Tuned]" = {}
@@ -39,7 +39,7 @@ _held: "dict[Path, Tuned]" = {}
 
 def release_held_model() -> None:
     _held.clear()
-    if inference := sys.modules.get("ftmagic.training.inference"):
+    if inference := sys.modules.get("ftmagic.inference.predictor"):
         inference.return_freed_memory()
 
 
@@ -244,7 +244,7 @@ def follow_run(run: Run, *, keeps_panel: bool, background: bool = False) -> None
 
 def tuned_model(run: Run) -> "Tuned":
     if (adapter := run.adapter) not in _held:
-        from ftmagic.training.inference import load_tuned
+        from ftmagic.inference.predictor import load_tuned
 
         recipe = recipe_on_its_base(run._tracked.watch)
         release_held_model()

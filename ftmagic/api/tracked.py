@@ -3,6 +3,9 @@
 import threading
 from contextlib import suppress
 
+from ftmagic.api.views.html import panel_html
+from ftmagic.api.views.live import LiveView
+from ftmagic.api.views.panel import build_panel
 from ftmagic.host.runtime import current_shell
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState
@@ -10,9 +13,6 @@ from ftmagic.records.folder import RunFolder
 from ftmagic.runs.follow import ask_to_stop, follow
 from ftmagic.runs.tracking import Tracker, wants_tracking
 from ftmagic.runs.watch import Watch
-from ftmagic.views.html import panel_html
-from ftmagic.views.live import LiveView
-from ftmagic.views.panel import build_panel
 
 # One for each run, or every rerun of a cell would leave a thread that redraws an output long gone.
 _background_views: dict[RunFolder, LiveView] = {}

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftmagic.data.held_out import choose_held_out
-from ftmagic.data.ledger import digest_of, row_digest
 from ftmagic.data.questions import questions_in
 from ftmagic.data.shapes import Row
 from ftmagic.data.snapshot import all_rows, read_snapshot
+from ftmagic.data.statistics import digest_of, row_digest
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.facts import Data
+from ftmagic.records.findings import Occurrences, occurrences
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.tally import Tally, tally
 
 Keys = NDArray[np.uint64]
 """For each row a digest of its prompt, and one of prompt and answer, or 0 without an answer."""
@@ -41,7 +41,7 @@ def earlier_keys(folder: RunFolder) -> Keys:
     return np.fromfile(folder.earlier_rows, np.uint64).reshape(-1, 2)
 
 
-def seen_before(folder: RunFolder, held_out_numbers: set[int]) -> Tally:
+def seen_before(folder: RunFolder, held_out_numbers: set[int]) -> Occurrences:
     earlier = earlier_keys(folder)
     rows = [row for number, row in enumerate(all_rows(folder)) if number in held_out_numbers]
     prompts, answered = _keys(rows).T
@@ -50,7 +50,7 @@ def seen_before(folder: RunFolder, held_out_numbers: set[int]) -> Tally:
         np.isin(prompts, earlier[:, 0]),
         np.isin(answered, earlier[:, 1]) | np.isin(prompts, earlier[earlier[:, 1] == 0, 0]),
     )
-    return tally([row["at"] for row, seen in zip(rows, is_seen, strict=True) if seen])
+    return occurrences([row["at"] for row, seen in zip(rows, is_seen, strict=True) if seen])
 
 
 def _keys(rows: Iterable[Row]) -> Keys:

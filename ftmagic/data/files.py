@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ftmagic.recipe.places import matching_paths, why_absent
+from ftmagic.recipe.paths import matching_paths, why_absent
 from ftmagic.records.errors import DataError
 from ftmagic.records.wording import code, listing
 

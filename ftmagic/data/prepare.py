@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from ftmagic.data.chat import ChatFormat, study_template, template_source
 from ftmagic.data.earlier import seen_before
 from ftmagic.data.held_out import choose_held_out
-from ftmagic.data.ledger import Indices, Ledger
 from ftmagic.data.preview import histogram
 from ftmagic.data.shapes import Row
 from ftmagic.data.snapshot import all_rows
+from ftmagic.data.statistics import Indices, Ledger
 from ftmagic.data.tokens import Example, Labeller
 from ftmagic.recipe.derived import eval_sources, option
 from ftmagic.recipe.schema import Recipe
@@ -79,7 +79,7 @@ def prepare(
         is_held_out, reason = choose_held_out(digests, recipe.eval_data, recipe.seed)
     train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
     ledger.count_repeats(all_rows(folder), train, held_out)
-    faults = ledger.tallies()
+    faults = ledger.faults()
     earlier = folder.earlier_runs() if folder.earlier_rows.exists() else []
     if earlier and (seen := seen_before(folder, {ledger.row_numbers[index] for index in held_out})):
         faults["seen_before"] = seen

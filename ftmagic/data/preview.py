@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftmagic.data.tokens import NO_LOSS, Example
+from ftmagic.data.tokens import Example
+from ftmagic.records.examples import NO_LOSS
 from ftmagic.records.facts import Histogram, Piece, Preview
 
 _BINS = 24

@@ -13,7 +13,7 @@ from ftmagic.data.readers.spark import read_spark, spark_table
 from ftmagic.data.readers.spreadsheet import read_spreadsheet
 from ftmagic.data.readers.text import read_lines
 from ftmagic.data.table import Table, UsedColumns
-from ftmagic.recipe.places import TABLE_PREFIX, source_kind
+from ftmagic.recipe.paths import TABLE_PREFIX, source_kind
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 

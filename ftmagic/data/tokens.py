@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ftmagic.data.chat import ChatFormat, opening_ids
 from ftmagic.data.shapes import Row
 from ftmagic.data.spans import Rendered, Renderer
+from ftmagic.records.examples import NO_LOSS
 from ftmagic.records.facts import Fault
 
-NO_LOSS = -100
 _SIDES = ("chosen", "rejected")
 
 

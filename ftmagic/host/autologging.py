@@ -4,7 +4,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ftmagic.internals import is_autologging_suspended
+from ftmagic.host.internals import is_autologging_suspended
 
 MODULE = "mlflow.utils.autologging_utils"
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 from ftmagic.host.autologging import active_integrations
-from ftmagic.host.holders import pinned_by_history
-from ftmagic.host.leftovers import process_group_size, real_launcher
+from ftmagic.host.distributed_state import process_group_size, real_launcher
 from ftmagic.host.runtime import current_shell, detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.host.stale import KERNEL_LIBRARIES, installed_version, stale_imports
+from ftmagic.host.tensor_memory import pinned_by_history
 from ftmagic.host.variables import folklore_variables, launcher_variables, visible_gpus
 from ftmagic.records.host import Host
 

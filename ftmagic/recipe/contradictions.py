@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ftmagic.recipe.derived import lora_of, option, rows_per_update
-from ftmagic.recipe.mistakes import mistake
-from ftmagic.records.findings import Finding
+from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.wording import counted
 
 if TYPE_CHECKING:

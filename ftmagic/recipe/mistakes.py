@@ -10,10 +10,6 @@ from ftmagic.recipe.values import Key
 from ftmagic.records.findings import Finding
 
 
-def mistake(key: str | None, message: str, fix: str = "", line: int | None = None) -> Finding:
-    return Finding(id="recipe-mistake", level="error", message=message, fix=fix, key=key, line=line)
-
-
 def key_of(field: FieldInfo) -> Key:
     return next(item for item in field.metadata if isinstance(item, Key))
 

@@ -20,7 +20,7 @@ from ftmagic.recipe.invalid import explain
 from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.mistakes import key_of, locate
 from ftmagic.recipe.parser import parse, read_recipe_file
-from ftmagic.recipe.places import missing_places
+from ftmagic.recipe.paths import missing_places
 from ftmagic.recipe.rewards import Rewards
 from ftmagic.recipe.sources import Columns, HeldOut, Section, Sources
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS, without_secrets

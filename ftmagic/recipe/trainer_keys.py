@@ -3,10 +3,6 @@
 from typing import Any
 
 MICRO_BATCH_FIELD = "per_device_train_batch_size"
-LESS_MEMORY = (
-    "Set a lower `memory_limit` and leave `checkpointing` on `auto`, which keeps the rows of each "
-    "update. If that is not enough, lower `max_length` or choose a smaller model."
-)
 
 # These change only how a run is carried out, so they do not identify it.
 EXECUTION_FIELDS = (

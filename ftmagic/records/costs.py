@@ -16,6 +16,14 @@ TECHNIQUES: dict[Technique, str] = {
 }
 
 
+BLOCK_TOKENS = 256
+"""Packed rows share a call of attention up to this, which wastes less than a call each would."""
+TILE_TOKENS = 128
+"""The same in bf16 on a CPU, where longer rows are also cut to it."""
+_SLICE_LOGITS = {"cpu": 2**23}
+_SLICE_LOGITS_ELSEWHERE = 2**26
+
+
 class Terms(Record):
     """Bytes, as they grow with a micro-batch."""
 
@@ -62,3 +70,7 @@ class Comparison(Record):
     difference: float | None = None
     """The largest, relative, in the loss or in a kind of tensor, with the techniques kept."""
     refused: dict[Technique, str] = {}
+
+
+def head_slice_tokens(vocabulary: int, device: str) -> int:
+    return max(_SLICE_LOGITS.get(device, _SLICE_LOGITS_ELSEWHERE) // vocabulary, 1)

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from ftmagic.records.base import Record
 from ftmagic.records.costs import Comparison, LayerCost, Technique, UpdateShape
+from ftmagic.records.findings import Occurrences
 from ftmagic.records.host import Host, Installation, Storage
-from ftmagic.records.tally import Tally
 from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer, Targets
 
 Precision = Literal["bf16", "fp16", "fp32"]
@@ -173,7 +173,7 @@ class Data(Record):
     """Those that the rows use."""
     template: Template = Template()
     rows_dropped: int = 0
-    faults: dict[Fault, Tally] = {}
+    faults: dict[Fault, Occurrences] = {}
     """Over training and held-out rows alike."""
     histogram: Histogram | None = None
     previews: list[Preview] = []
@@ -185,8 +185,8 @@ class Data(Record):
     def rows_seen(self) -> int:
         return self.examined or self.rows + self.eval_rows
 
-    def having(self, fault: Fault) -> Tally:
-        return self.faults.get(fault, Tally())
+    def having(self, fault: Fault) -> Occurrences:
+        return self.faults.get(fault, Occurrences())
 
 
 class Memory(Record):
@@ -270,12 +270,12 @@ class Observed(Record):
     wrapper: str | None
     trainable_parameters: int
     trainable_tensors: int
-    without_gradient: Tally = Tally()
-    not_finite: Tally = Tally()
-    unmoved: Tally = Tally()
-    rounded_away: Tally = Tally()
+    without_gradient: Occurrences = Occurrences()
+    not_finite: Occurrences = Occurrences()
+    unmoved: Occurrences = Occurrences()
+    rounded_away: Occurrences = Occurrences()
     """16-bit tensors in which most values had a gradient and did not change."""
-    outside_optimizer: Tally = Tally()
+    outside_optimizer: Occurrences = Occurrences()
     packed_rows_leak: bool | None = None
     """Whether one row of a packed batch changed the next. None where rows are not packed."""
     techniques: list[Technique] | None = None

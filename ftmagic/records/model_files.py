@@ -1,5 +1,7 @@
 """Which files of a folder make up a transformers model, as patterns."""
 
+import os
+
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.index.json")
 CONFIG_FILES = ("config.json", "generation_config.json", "adapter_config.json")
 TOKENIZER_FILES = (
@@ -8,3 +10,9 @@ TOKENIZER_FILES = (
     "*processor_config.json",
 )  # fmt: skip
 CODE_FILES = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
+
+
+def model_folder(name: str) -> str | None:
+    """The absolute path, if the model's name is that of a folder."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else None

@@ -6,13 +6,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, join_keys
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import Manifest
 from ftmagic.records.history import History
-from ftmagic.records.model_files import CODE_FILES, CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES
+from ftmagic.records.model_files import (
+    CODE_FILES,
+    CONFIG_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    model_folder,
+)
 
 _MODEL_FILES = (*WEIGHT_FILES, *CONFIG_FILES, *TOKENIZER_FILES, *CODE_FILES)
 # Release 0.1 took every file with one of these endings for a part of the model.

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftmagic.data.earlier import Keys
-from ftmagic.recipe.mistakes import locate, mistake
-from ftmagic.recipe.places import model_folder
+from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.schema import Recipe, lines_of
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import recipe_error
 from ftmagic.records.files import digest_of, write_once
-from ftmagic.records.findings import Finding
+from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.folder import EarlierRun, RunFolder, Start, weights_in
+from ftmagic.records.model_files import model_folder
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.identity import is_run_of
 from ftmagic.runs.stages import stages_before, stages_through

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ftmagic import internals
+from ftmagic.host import internals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.events import HeldOut, RunState, Step

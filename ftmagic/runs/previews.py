@@ -7,11 +7,11 @@ import threading
 from contextlib import suppress
 
 from ftmagic.data.rows import SourceRows
-from ftmagic.host.children import child_environment
-from ftmagic.recipe.places import model_folder
+from ftmagic.host.subprocesses import child_environment
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Preview
+from ftmagic.records.model_files import model_folder
 from ftmagic.runs.continuing import resolve_parent
 
 TOKEN_KEYS = {"method", "model", "revision", "system", "template_options", "train_on", "max_length"}
@@ -52,7 +52,7 @@ class Previewer:
             self.close()
             self._environ = environ
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "ftmagic.training.previewer"],
+                [sys.executable, "-P", "-m", "ftmagic.runs.previewer"],
                 env=environ,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

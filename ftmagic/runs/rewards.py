@@ -15,10 +15,11 @@ from typing import Any
 
 import cloudpickle
 
-from ftmagic.recipe.mistakes import locate, mistake
+from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.rewards import Reward
 from ftmagic.recipe.schema import Recipe, lines_of
 from ftmagic.records.errors import RecipeError, recipe_error
+from ftmagic.records.findings import mistake
 from ftmagic.records.wording import numbered, shortened
 from ftmagic.runs.reward_values import codes_in, values_read_by
 

@@ -100,6 +100,6 @@ def _entrance() -> Callable[[str, dict[str, str], bytes], None]:
         os.environ.update(environ)
         from importlib import import_module
 
-        import_module("ftmagic.training.rank").serve(attempt, rewards)
+        import_module("ftmagic.runs.worker.rank").serve(attempt, rewards)
 
     return enter

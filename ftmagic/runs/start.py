@@ -15,15 +15,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from ftmagic.checks import run_checks
 from ftmagic.data.snapshot import write_snapshot
-from ftmagic.host.children import child_environment
 from ftmagic.host.processes import identify
 from ftmagic.host.scratch import make_scratch, rewards_in
+from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
-from ftmagic.planning.settings import describe_settings
+from ftmagic.preflight.checks import run_checks
+from ftmagic.preflight.planning.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.places import model_folder
 from ftmagic.recipe.schema import Recipe, lines_of, split_keys
 from ftmagic.records.events import Goal, Preflight, RunState, Stage
 from ftmagic.records.facts import Facts
@@ -36,6 +35,7 @@ from ftmagic.records.folder import (
     RunFolder,
     Start,
 )
+from ftmagic.records.model_files import model_folder
 from ftmagic.records.wording import numbered
 from ftmagic.runs.base import model_digest, note_base
 from ftmagic.runs.continuing import StartingPoint, starting_point
@@ -190,7 +190,7 @@ def _launch(order: Order, folder: RunFolder, number: int, state: RunState) -> Wa
         rewards_in(scratch).write_bytes(order.rewards.pickled)
     has_ranks = order.goal != "plan" and bool(order.recipe.devices != 1 or order.distributor)
     environ = child_environment(order.recipe.hub_endpoint, all_gpus=has_ranks)
-    module = "ftmagic.training" + ".supervisor" * has_ranks
+    module = "ftmagic.runs.worker" + ".supervisor" * has_ranks
     worker = start_worker(attempt, scratch, environ, module)
     if order.distributor:
         distribute(order.distributor, attempt, worker, environ, order.rewards.pickled)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from ftmagic.checks.watchdog import notices
-from ftmagic.diagnosis.explain import diagnose
+from ftmagic.host.diagnosis.explain import diagnose
+from ftmagic.host.diagnosis.memory import LESS_MEMORY
 from ftmagic.host.processes import is_orphaned, living
 from ftmagic.host.scratch import deliver_unsent, put_away
-from ftmagic.recipe.trainer_keys import LESS_MEMORY
+from ftmagic.preflight.checks.watchdog import notices
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.event_files import EventWriter
 from ftmagic.records.events import PULSE_SECONDS, Ended

@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerCallback
 from trl import SFTConfig
 
 import ftmagic
-from ftmagic.host import leftovers
+from ftmagic.host import distributed_state
 from tests.support import own
 from tests.support.kernels import launcher_variables
 from tests.support.own import REENTRANT, base_model, losses, sft_trainer, weights, with_lora
@@ -28,7 +28,7 @@ ONLY_ONCE = "Expected to mark a variable ready only once"
 def stray():
     """The host's variables, set by a call so that a test can first train without them."""
     yield lambda: os.environ.update(launcher_variables(world_size=1))
-    leftovers.end_process_group()
+    distributed_state.end_process_group()
     gc.collect()
 
 

@@ -4,10 +4,10 @@ import sys
 import pytest
 
 import ftmagic
+from ftmagic.doctor import selftest
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.host.variables import named_launcher
-from ftmagic.training import selftest
 from tests.support.mock_hub import MockHub
 from tests.support.reports import errors, finding
 

@@ -11,8 +11,8 @@ import torch
 import trl
 
 import ftmagic
-from ftmagic.cli import main
 from ftmagic.data.held_out import choose_held_out
+from ftmagic.ui.cli import main
 from tests.support.reports import complaints, errors, finding
 from tests.support.rows import WITH_TOOLS, chat
 from tests.support.tiny import colour_rows, make_model, make_tokenizer

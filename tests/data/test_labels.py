@@ -10,7 +10,8 @@ import pytest
 import trl
 
 from ftmagic.data.chat import ChatFormat, study_template
-from ftmagic.data.tokens import NO_LOSS, Labeller
+from ftmagic.data.tokens import Labeller
+from ftmagic.records.examples import NO_LOSS
 from tests.support.rows import WITH_TOOLS, chat
 from tests.support.tiny import make_tokenizer
 

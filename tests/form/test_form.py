@@ -7,9 +7,9 @@ import pytest
 
 import ftmagic
 from ftmagic import Recipe
-from ftmagic.form.fields import schema_fields
-from ftmagic.planning.suggestions import suggest_models
+from ftmagic.preflight.planning.suggestions import suggest_models
 from ftmagic.runs.previews import PREVIEWER
+from ftmagic.ui.form.fields import schema_fields
 from tests.support.forks import pause_before_update
 from tests.support.forms import User, descendants, words_in
 from tests.support.kernels import wait_until

@@ -9,10 +9,10 @@ import pytest
 from filelock import FileLock
 
 import ftmagic
-from ftmagic.checks import run_checks
 from ftmagic.host import storage
-from ftmagic.host.children import child_environment
 from ftmagic.host.scratch import make_scratch, note_download, put_away
+from ftmagic.host.subprocesses import child_environment
+from ftmagic.preflight.checks import run_checks
 from ftmagic.records.files import files_under
 from ftmagic.records.host import Runtime
 from tests.support.recorded import healthy_facts

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 import ftmagic
-from ftmagic.views.note import Note
-from ftmagic.views.panel import Verdict
-from ftmagic.views.table import Table
+from ftmagic.api.views.note import Note
+from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.table import Table
 from tests.support.lab import CHROMIUM, jupyter_lab
 from tests.support.tiny import colour_rows
 

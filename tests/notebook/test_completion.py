@@ -7,8 +7,8 @@ import pytest
 from IPython.core.completer import provisionalcompleter, rectify_completions
 
 from ftmagic import Recipe
-from ftmagic.notebook.completion import complete
-from ftmagic.notebook.lines import CELL_FLAGS, COMMANDS
+from ftmagic.ui.notebook.completion import complete
+from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS
 
 
 @pytest.fixture

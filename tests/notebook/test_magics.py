@@ -3,7 +3,7 @@ import pytest
 from IPython.core.error import UsageError
 
 import ftmagic
-from ftmagic.notebook.lines import command_parser
+from ftmagic.ui.notebook.lines import command_parser
 from tests.support.tiny import colour_rows
 
 pytestmark = pytest.mark.usefixtures("in_process")

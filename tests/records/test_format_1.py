@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ftmagic
-from ftmagic.cli import main
+from ftmagic.ui.cli import main
 from tests.support.reports import complaints
 
 STORED = Path(__file__).with_name("format_1")

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ftmagic
-from ftmagic.cli import main
-from ftmagic.form.opening import open_draft
 from ftmagic.records.folder import Process
 from ftmagic.runs.identity import _fingerprint
+from ftmagic.ui.cli import main
+from ftmagic.ui.form.opening import open_draft
 from tests.support import forks
 from tests.support.reports import complaints, errors, finding
 from tests.support.runs import failing, outcome, paused, whole_steps

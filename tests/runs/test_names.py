@@ -4,9 +4,9 @@ import threading
 from pathlib import Path
 
 import ftmagic
+from ftmagic.api.views.live import panel_bundle, progress_bundle
+from ftmagic.api.views.overlay import held_out_score
 from ftmagic.records.events import Began, Ended, HeldOut, Step
-from ftmagic.views.live import panel_bundle, progress_bundle
-from ftmagic.views.overlay import held_out_score
 from tests.support.kernels import wait_until
 from tests.support.recorded import healthy_facts
 from tests.support.reports import both_forms, state_of

@@ -13,8 +13,8 @@ import pytest
 import ftmagic
 from ftmagic.records.folder import Attempt
 from ftmagic.runs.spark import distribute
-from ftmagic.training.journal import Journal
-from ftmagic.training.worker import work
+from ftmagic.runs.worker.flow import work
+from ftmagic.runs.worker.journal import Journal
 from tests.support.kernels import wait_until
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD

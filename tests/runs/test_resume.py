@@ -16,7 +16,7 @@ import torch
 from transformers.trainer import safe_globals
 
 import ftmagic
-from ftmagic.training.libraries import reading_any_numpy
+from ftmagic.models.libraries import reading_any_numpy
 from tests.support import forks
 from tests.support.kernels import wait_until
 from tests.support.reports import errors, finding

@@ -12,8 +12,8 @@ import pytest
 
 import ftmagic
 from ftmagic import FtmagicError, Recipe, RecipeError
+from ftmagic.methods.grpo.rewards import CheckedReward
 from ftmagic.runs.rewards import pack_rewards
-from ftmagic.training.rewards import CheckedReward
 from tests.support.reports import complaints, finding
 from tests.support.tiny import OF_METHOD
 

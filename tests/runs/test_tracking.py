@@ -8,7 +8,7 @@ import mlflow
 import pytest
 
 import ftmagic
-from ftmagic.exports.registry import registry_for
+from ftmagic.inference.exports.registry import registry_for
 from ftmagic.runs.mlflow_record import Unreachable, ping
 from tests.support import forks
 from tests.support.kernels import launcher_variables, wait_until

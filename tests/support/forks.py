@@ -21,8 +21,8 @@ MOMENTS = ("backward", "local save", "copy", "list", "prune", "event", "adapter"
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
-        "ftmagic.training.worker",
-        *(f"ftmagic.training.methods.{each}" for each in ("sft", "dpo", "grpo")),
+        "ftmagic.runs.worker.flow",
+        *(f"ftmagic.methods.{each}.trainer" for each in ("sft", "dpo", "grpo")),
         "ipykernel.kernelapp",
     ]
 )
@@ -49,8 +49,8 @@ class Forks:
 
 
 def _work(attempt, scratch, environ, faults):
-    from ftmagic.training.journal import Journal
-    from ftmagic.training.worker import work
+    from ftmagic.runs.worker.flow import work
+    from ftmagic.runs.worker.journal import Journal
 
     gc.freeze()
     os.environ.update(environ)
@@ -106,7 +106,7 @@ def kill_at(moment, nth):
 
 def pause_before_update(step, until):
     """Hold the worker in that update until the file `until` exists."""
-    from ftmagic.training.progress import Progress
+    from ftmagic.runs.worker.progress import Progress
 
     def wait(call, progress, args, state, *others):
         Path(f"{until}.reached").touch()

@@ -1,4 +1,4 @@
-"""Stands in for `python -u -m ftmagic.training.rank`, and lets accelerate shard over CPUs.
+"""Stands in for `python -u -m ftmagic.runs.worker.rank`, and lets accelerate shard over CPUs.
 
 torch's FSDP2 runs on them over gloo. accelerate only never chooses it there.
 """
@@ -9,7 +9,7 @@ import sys
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
-from ftmagic.checks.registry import CHECKS
+from ftmagic.preflight.checks.registry import CHECKS
 
 
 def choosing_fsdp(self, *args, usual=AcceleratorState.__init__, fsdp_plugin=None, **options):
@@ -21,5 +21,5 @@ def choosing_fsdp(self, *args, usual=AcceleratorState.__init__, fsdp_plugin=None
 
 AcceleratorState.__init__ = choosing_fsdp
 CHECKS[:] = [each for each in CHECKS if each.id != "strategy-unusable"]
-sys.argv = sys.argv[sys.argv.index("ftmagic.training.rank") :]
+sys.argv = sys.argv[sys.argv.index("ftmagic.runs.worker.rank") :]
 runpy.run_module(sys.argv[0], run_name="__main__")

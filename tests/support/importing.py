@@ -1,11 +1,11 @@
 import shutil
 from pathlib import Path
 
-from ftmagic.importing.draft import Options
-from ftmagic.importing.importer import import_file
+from ftmagic.importers.draft import Options
+from ftmagic.importers.importer import import_file
 from ftmagic.recipe.writing import read_values
 
-SOURCES = Path(__file__).parents[1] / "importing" / "sources"
+SOURCES = Path(__file__).parents[1] / "importers" / "sources"
 
 
 class Import:

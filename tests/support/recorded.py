@@ -4,8 +4,8 @@ Capabilities and memory sizes are NVIDIA's published ones; the model is Llama 2 
 """
 
 from ftmagic import Recipe
-from ftmagic.checks import run_checks
-from ftmagic.planning.decide import decide
+from ftmagic.preflight.checks import run_checks
+from ftmagic.preflight.planning.decide import decide
 from ftmagic.records.costs import Comparison
 from ftmagic.records.facts import (
     Data,

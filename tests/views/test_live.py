@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from ftmagic.api.views import front_end, lines, live, monitor
+from ftmagic.api.views.chart import build_chart, training_curve
+from ftmagic.api.views.lines import LineView
+from ftmagic.api.views.live import progress_bundle
+from ftmagic.api.views.outputs import NotebookView
 from ftmagic.records.events import Began, Ended, HeldOut, Pulse, Saved, Stage, Step
-from ftmagic.views import audience, lines, live, monitor
-from ftmagic.views.chart import build_chart, training_curve
-from ftmagic.views.lines import LineView
-from ftmagic.views.live import progress_bundle
-from ftmagic.views.outputs import NotebookView
 from tests.support.recorded import GIB, healthy_facts, recipe
 from tests.support.reports import both_forms, state_of
 
@@ -143,10 +143,10 @@ def test_any_losses_stay_inside_the_chart_and_a_spike_is_not_averaged_away():
 )
 def test_who_is_watching(monkeypatch, takes_input, environ, is_watched):
     kernel = SimpleNamespace(get_parent=lambda: {"content": {"allow_stdin": takes_input}})
-    monkeypatch.setattr(audience, "current_shell", lambda: SimpleNamespace(kernel=kernel))
+    monkeypatch.setattr(front_end, "current_shell", lambda: SimpleNamespace(kernel=kernel))
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
-    assert isinstance(audience.view_for_here("run", True), NotebookView) == is_watched
+    assert isinstance(front_end.view_for_here("run", True), NotebookView) == is_watched
 
 
 @pytest.mark.parametrize("page", ["the same", "reloaded"])

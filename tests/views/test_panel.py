@@ -1,8 +1,8 @@
 import pytest
 
+from ftmagic.api.views.live import panel_bundle
 from ftmagic.records.events import Ended, Stage
 from ftmagic.records.facts import Facts
-from ftmagic.views.live import panel_bundle
 from tests.support.recorded import HOST, healthy_facts, recipe
 from tests.support.reports import both_forms, state_of
 

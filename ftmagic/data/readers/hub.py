@@ -12,8 +12,8 @@ import tempfile
 
 from ftmagic.data.cells import Unreadable
 from ftmagic.data.table import Records, Table
-from ftmagic.host.children import child_environment
 from ftmagic.host.secrets import scrubbed
+from ftmagic.host.subprocesses import child_environment
 from ftmagic.records.errors import DataError
 
 

@@ -1,0 +1,78 @@
+"""What the panel says of the data."""
+
+from dataclasses import dataclass
+
+from ftmagic.api.views.bars import Bar, shares
+from ftmagic.records.facts import Data, Facts, Preview, SourceSummary
+from ftmagic.records.wording import code, counted, listing
+
+
+@dataclass(frozen=True)
+class Lengths:
+    bars: list[Bar]
+    """Those past the cut are marked."""
+    cut_before: int | None
+    """The index of the first bar that holds a cut row."""
+    caption: str
+
+
+@dataclass(frozen=True)
+class DataSection:
+    headline: str
+    notes: list[str]
+    lengths: Lengths | None
+    previews: list[Preview]
+
+
+def data_section(facts: Facts) -> DataSection | None:
+    if not facts.sources and not facts.data:
+        return None
+    notes, data = [describe_source(source) for source in facts.sources], facts.data
+    if data is None:
+        rows = sum(source.rows for source in facts.sources)
+        return DataSection(f"{counted(rows, 'row')} read", notes, None, [])
+    counts = [f"{counted(data.rows, 'pair' if data.kind == 'pairs' else 'row')} to train on"]
+    counts += [f"{data.rows_dropped:,} left out"] if data.rows_dropped else []
+    counts += [f"{data.eval_rows:,} held out" if data.eval_rows else "none held out"]
+    share = f" ({data.trained_tokens / data.tokens:.0%})" if data.tokens else ""
+    learnt = f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
+    if data.kind == "prompts":
+        learnt = "They are prompts: what carries loss is what the model samples after them."
+    headline = f"{', '.join(counts)} ({data.eval_reason}). {learnt}"
+    if data.examined:
+        notes.append(f"Tokens, lengths and faults are those of {counted(data.examined, 'row')}.")
+    if options := data.template.options:
+        pairs = code(f"{name}: {value}" for name, value in options.items())
+        notes.append(f"The template gets {pairs}, in training and in `generate`.")
+    return DataSection(headline, notes, _lengths(data), data.previews)
+
+
+def describe_source(source: SourceSummary) -> str:
+    held_out = "held-out " if source.held_out else ""
+    parts = [f"{counted(source.rows, held_out + 'row')}, as {source.shape}"]
+    parts += [f"{role} from `{name}`" for role, name in source.columns.items() if role != name]
+    if source.unused_columns:
+        parts.append(f"not used: {code(source.unused_columns, most=8)}")
+    if source.encodings:
+        parts.append(f"read as {listing(source.encodings)} (set `encoding` if that is wrong)")
+    if source.skipped:
+        parts.append(f"skipped {listing(counted(n, kind) for kind, n in source.skipped.items())}")
+    part = f" ({source.part})" if source.part else ""
+    return f"`{source.name}`{part}: {'; '.join(parts)}."
+
+
+def _lengths(data: Data) -> Lengths | None:
+    if not (histogram := data.histogram):
+        return None
+    bars = []
+    for index, share in enumerate(shares(histogram.counts)):
+        low = histogram.first + index * histogram.width
+        high = min(low + histogram.width - 1, data.longest)
+        span = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+        label = f"{counted(histogram.counts[index], 'row')} of {span} tokens"
+        bars.append(Bar(share, label, marked=high > data.max_length))
+    cut_before = next((index for index, bar in enumerate(bars) if bar.marked), None)
+    is_cut = cut_before is not None or data.having("cut")
+    cut = f"cut at {data.max_length:,}" if is_cut else "none is cut"
+    caption = f"{histogram.first:,} to {data.longest:,} tokens a row, median {data.median:,}; {cut}"
+    return Lengths(bars, cut_before, caption)

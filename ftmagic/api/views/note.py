@@ -1,0 +1,28 @@
+"""A short answer: a verdict, and perhaps findings, labelled rows or a table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ftmagic.api.views.html import note_html
+from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.table import Table
+from ftmagic.api.views.text import note_text
+from ftmagic.records.findings import Finding
+
+
+@dataclass(frozen=True, repr=False)
+class Note:
+    verdict: Verdict
+    findings: Sequence[Finding] = ()
+    rows: Sequence[tuple[str, str]] = ()
+    table: Table | None = None
+
+    def __repr__(self) -> str:
+        return note_text(self.verdict, self.findings, self.rows, self.table)
+
+    def _repr_html_(self) -> str:
+        return note_html(self.verdict, self.findings, self.rows, self.table)
+
+    @property
+    def bundle(self) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}

@@ -1,0 +1,124 @@
+"""Several runs side by side: their curves overlaid, and the settings in which they differ."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from ftmagic.api.views.chart import Chart, build_chart, overlaid_curve
+from ftmagic.api.views.html import render
+from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.table import Table
+from ftmagic.api.views.text import note_text
+from ftmagic.recipe.writing import write_value
+from ftmagic.records.events import RunState, score_of
+from ftmagic.records.history import History
+from ftmagic.records.wording import counted, duration, shortened
+
+MOST_OVERLAID = 6
+"""As many as there are dashes to tell them apart by."""
+_SERIES = {"Training": "steps", "Held-out": "held_out"}
+
+
+@dataclass(frozen=True, repr=False)
+class Overlay:
+    verdict: Verdict
+    charts: list[tuple[str, Chart]]
+    table: Table
+
+    def __repr__(self) -> str:
+        return note_text(self.verdict, (), (), self.table)
+
+    def _repr_html_(self) -> str:
+        return render("runs.html", overlay=self)
+
+
+def build_overlay(chosen: Sequence[History]) -> Overlay:
+    runs = chosen[:MOST_OVERLAID]
+    labels = labels_of(runs)
+    charts = []
+    for score, (title, series) in product(("loss", "reward"), _SERIES.items()):
+        curves = [
+            overlaid_curve(labels[style], style, getattr(run.state, series), score)
+            for style, run in enumerate(runs)
+            if run.state.score == score
+        ]
+        charts += [(f"{title} {score}", chart)] if (chart := build_chart(curves)) else []
+    settings = _rows([dict(_settings(run)) for run in runs])
+    differing = [row for row in settings if len(set(row[1:])) > 1]
+    sentence = f"They differ in {counted(len(differing), 'setting')}." * (len(runs) > 1)
+    if more := len(chosen) - len(runs):
+        sentence += f" At most {MOST_OVERLAID} are overlaid, so {more:,} more are left out."
+    rows = [*differing, *_rows([dict(_outcome(run)) for run in runs])]
+    table = Table(["", *(run.folder.label for run in runs)], rows)
+    return Overlay(Verdict("quiet", counted(len(runs), "run"), sentence.strip()), charts, table)
+
+
+def labels_of(runs: Sequence[History]) -> list[str]:
+    """Each run's label, with the experiment's settings that tell it from others of its name."""
+    stated = [dict(_stated(run.manifest.experiment)) | dict(_origin(run)) for run in runs]
+    names, words = [run.manifest.name for run in runs], []
+    for name, own in zip(names, stated, strict=True):
+        siblings = [each for other, each in zip(names, stated, strict=True) if other == name]
+        differing = [key for key in own if any(each.get(key) != own[key] for each in siblings)]
+        # The rows follow from other keys, so they are named only where nothing else differs.
+        differing = [key for key in differing if key != "rows"] or differing
+        words.append(", ".join(f"{key}: {shortened(own[key], 30)}" for key in differing[:3]))
+    return [f"{run.folder.label}\n{each}".strip() for run, each in zip(runs, words, strict=True)]
+
+
+def held_out_score(state: RunState) -> str:
+    """Never that of the untrained model, and with its update unless that is the last."""
+    if not state.held_out or not (point := state.held_out[-1]).step:
+        return ""
+    when = f" at update {point.step:,}" * (point.step != state.last_step)
+    return f"{score_of(point, state.score):.3f}{when}"
+
+
+def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    keys = dict.fromkeys(key for column in columns for key in column)
+    return [[key, *(column.get(key, "–") for column in columns)] for key in keys]
+
+
+def _settings(run: History) -> Iterator[tuple[str, str]]:
+    """As asked, and for `auto` with what it came to, since that can differ by machine."""
+    experiment, execution = run.manifest.experiment, run.request.execution
+    keys = experiment | execution | {"trainer": experiment["trainer"] | execution["trainer"]}
+    for key, value in _stated(keys):
+        setting = run.state.preflight.settings.get(key)
+        is_resolved = value == "auto" and setting and setting.planned
+        yield key, f"{setting.planned} (auto)" if setting and is_resolved else value
+    yield from _origin(run)
+
+
+def _stated(keys: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{k}", _written(v, key)) for k, v in value.items() if v is not None)
+        elif value not in (None, []):
+            yield key, _written(value, key)
+
+
+def _origin(run: History) -> Iterator[tuple[str, str]]:
+    if run.manifest.start:
+        yield "continues", run.manifest.start.run
+    if data := (run.state.trained or run.state.facts).data:
+        yield "rows", f"{data.rows:,}, of {counted(data.tokens, 'token')}"
+
+
+def _written(value: Any, key: str) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        stated = ({k: v for k, v in source.items() if v is not None} for source in value)
+        return "; ".join(" ".join([s.pop("source"), write_value(s, key) * bool(s)]) for s in stated)
+    return value if isinstance(value, str) else write_value(value, key)
+
+
+def _outcome(run: History) -> Iterator[tuple[str, str]]:
+    state = run.state
+    yield "Status", state.status
+    if state.steps:
+        last = state.steps[-1]
+        yield "Trained", f"{counted(last.step, 'update')} in {duration(last.seconds)}"
+        yield state.score.capitalize(), f"{score_of(last, state.score):.3f}"
+    if score := held_out_score(state):
+        yield f"Held-out {state.score}", score

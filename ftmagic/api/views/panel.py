@@ -1,0 +1,220 @@
+"""What the preflight panel says. The HTML and the text forms both lay out this."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ftmagic.api.views.data import DataSection, data_section
+from ftmagic.api.views.host import doctor_rows, runtime_words
+from ftmagic.records.events import RunState, Setting, Stage
+from ftmagic.records.facts import Facts
+from ftmagic.records.findings import Finding
+from ftmagic.records.report import expected_seconds, passed
+from ftmagic.records.wording import counted, listing, magnitude, roughly, size
+
+Tone = Literal["ok", "warning", "error", "fixed", "busy", "quiet"]
+
+LEVEL_WORDS = {
+    "error": "Error",
+    "warning": "Warning",
+    "fixed": "Fixed",
+    "ok": "Passed",
+    "not_checked": "Not checked",
+}
+_STAGE_WORDS = {
+    "reading": "Reading the data",
+    "starting": "Starting a fresh worker",
+    "inspecting": "Reading the model's config",
+    "tokenizing": "Tokenizing",
+    "downloading": "Downloading the weights",
+    "loading": "Loading the model",
+    "trial": "Running the trial step",
+    "sampling": "Sampling groups, and calling the rewards",
+    "scoring": "Computing the reference's log-probabilities",
+    "examining": "Reading the trainer",
+    "collating": "Collating its rows",
+    "trying": "Trying the libraries, the device and the Hub in a fresh process",
+}
+_SETTING_WORDS = {"lora": "Adapters", "device_map": "Device"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Tone
+    word: str
+    sentence: str
+    share: float | None = None
+    """How far along a busy stage is, where that is known."""
+
+
+@dataclass(frozen=True)
+class SettingRow:
+    label: str
+    setting: Setting
+    observed: str
+    match: Literal["same", "differs", "unknown"]
+
+
+@dataclass(frozen=True)
+class Strip:
+    recomputes: list[bool]
+    caption: str
+
+
+@dataclass(frozen=True)
+class MemoryBar:
+    """Lengths are shares of the whole bar."""
+
+    headline: str
+    parts: list[tuple[str, float]]
+    limit: float
+    observed: float | None
+
+
+@dataclass(frozen=True)
+class Panel:
+    verdict: Verdict
+    subject: str
+    runtime_evidence: str
+    host: list[tuple[str, str]]
+    settings: list[SettingRow]
+    strip: Strip | None
+    memory: MemoryBar | None
+    data: DataSection | None
+    notable: list[Finding]
+    passed: list[Finding]
+    not_checked: list[Finding]
+
+
+def build_panel(state: RunState) -> Panel:
+    facts, findings = state.facts, state.findings
+    is_busy = not state.ended and not state.training_began
+
+    def at(*levels: str) -> list[Finding]:
+        return [finding for level in levels for finding in findings if finding.level == level]
+
+    return Panel(
+        verdict=_busy(state.stage) if is_busy else _verdict(state),
+        subject=_subject(state),
+        runtime_evidence=listing(facts.host.runtime.evidence),
+        host=doctor_rows(facts) if facts.route == "host" else [],
+        settings=[_row(name, each, is_busy) for name, each in state.preflight.settings.items()],
+        strip=_strip(facts),
+        memory=_memory(facts),
+        data=data_section(facts),
+        notable=at("error", "warning", "fixed"),
+        passed=at("ok"),
+        not_checked=[] if is_busy else at("not_checked"),
+    )
+
+
+def stage_words(stage: Stage) -> str:
+    return _STAGE_WORDS.get(stage.name, "")
+
+
+def _joined(*parts: str | None, by: str = " · ") -> str:
+    return by.join(filter(None, parts))
+
+
+def _busy(stage: Stage) -> Verdict:
+    extent = ""
+    if stage.name == "downloading":
+        extent = _joined(size(stage.done), size(stage.total) if stage.total else None, by=" of ")
+    elif stage.total:
+        unit = {"loading": "tensors", "trial": "steps", "sampling": "groups"}.get(
+            stage.name, "rows"
+        )
+        extent = f"{stage.done:,} of {stage.total:,} {unit}"
+    elif stage.done:
+        extent = counted(stage.done, "row")
+    share = min(stage.done / stage.total, 1) if stage.total else None
+    return Verdict("busy", "Checking", _joined(stage_words(stage), extent, by=": ") + "…", share)
+
+
+def _verdict(state: RunState) -> Verdict:
+    if errors := state.errors:
+        if state.training_began:
+            return Verdict("error", "Failed", "The checks passed, but training then failed.")
+        verb = "stands" if len(errors) == 1 else "stand"
+        sentence = f"{counted(len(errors), 'error')} {verb} in the way."
+        is_untrained = state.facts.route == "recipe" and not state.trained
+        sentence += " Nothing was trained." if is_untrained else ""
+        return Verdict("error", "Will not work", sentence)
+    if not passed(state):
+        return Verdict("quiet", "Stopped", "The checks were interrupted.")
+    if state.status == "stopped":
+        return Verdict("quiet", "Stopped", "The checks passed, and training was then stopped.")
+    warnings = sum(f.level == "warning" and not f.ignored for f in state.findings)
+    ignored = sum(f.ignored for f in state.findings)
+    fixed = sum(f.level == "fixed" for f in state.findings)
+    counts = _joined(
+        counted(warnings, "warning") if warnings else None,
+        f"{counted(fixed, 'problem')} fixed" if fixed else None,
+        f"{counted(ignored, 'finding')} ignored" if ignored else None,
+        by=", ",
+    )
+    facts = state.facts
+    if facts.observed:
+        learners = "adapters" if facts.model and facts.model.adapter_parameters else "weights"
+        is_still = facts.observed.unmoved.count == facts.observed.trainable_tensors
+        word = "Ready"
+        sentence = f"Two trial steps ran, and the {learners} {'do not ' * is_still}learn."
+        if seconds := expected_seconds(facts):
+            sentence += f" Training should take {roughly(seconds)}."
+    elif facts.plan and facts.plan.setbacks:
+        word, sentence = "Replanned", "The trial step passed on an earlier plan than this one."
+    elif facts.installation:
+        word, sentence = "Ready", "The libraries import, and a 4-bit product runs."
+    elif facts.no_trial:
+        word, sentence = "Partly checked", facts.no_trial.reason
+    else:
+        word, sentence = "Planned", "No weights were loaded, so nothing is observed yet."
+    if (resume := facts.resume) and resume.step:
+        plan = f"a new plan: {why}" if (why := resume.replanned_because) else "the stored plan"
+        sentence += f" Resuming after update {resume.step:,}, with {plan}."
+    tone: Tone = "warning" if warnings else "ok" if word == "Ready" else "quiet"
+    return Verdict(tone, word, f"{sentence} {counts}." if counts else sentence)
+
+
+def _subject(state: RunState) -> str:
+    model, device = state.facts.model, state.facts.device
+    return _joined(
+        state.facts.trainer.name if state.facts.trainer else None,
+        state.model,
+        f"{magnitude(model.parameters)} parameters" if model else None,
+        device.name.removeprefix("the ") if device else None,
+        runtime_words(state.facts.host.runtime),
+    )
+
+
+def _row(name: str, setting: Setting, is_busy: bool) -> SettingRow:
+    label = _SETTING_WORDS.get(name) or name.replace("_", " ").capitalize()
+    if setting.observed is not None:
+        is_same = setting.observed == setting.planned
+        return SettingRow(label, setting, setting.observed, "same" if is_same else "differs")
+    if name in ("batch_size", "max_length", "learning_rate", "epochs"):
+        return SettingRow(label, setting, "", "unknown")  # a trial cannot show these
+    return SettingRow(label, setting, "…" if is_busy else "not checked", "unknown")
+
+
+def _strip(facts: Facts) -> Strip | None:
+    if facts.observed:
+        chosen, layers, kind = facts.observed.recomputed, facts.observed.layers, "observed"
+    elif facts.plan and facts.model:
+        chosen, layers, kind = facts.plan.checkpointed, facts.model.layers, "planned"
+    else:
+        return None
+    caption = f"{len(chosen)} of {layers} recompute ({kind})"
+    return Strip([index in chosen for index in range(layers)], caption) if layers else None
+
+
+def _memory(facts: Facts) -> MemoryBar | None:
+    if not facts.plan:
+        return None
+    memory, seen = facts.plan.memory, facts.observed
+    predicted, limit = memory.predicted_bytes, memory.limit_bytes
+    headline = f"{'roughly ' * memory.is_rough}{size(predicted)} predicted, of {size(limit)}"
+    if seen:
+        headline += f"; the trial took {size(seen.peak_bytes)} ({seen.peak_method})"
+    scale = max(predicted, limit, seen.peak_bytes if seen else 0, 1)
+    parts = [(f"{name} {size(n)}", n / scale) for name, n in memory.by_component.items() if n]
+    return MemoryBar(headline, parts, limit / scale, seen.peak_bytes / scale if seen else None)

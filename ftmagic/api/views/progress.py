@@ -1,0 +1,197 @@
+"""What is said while a run trains, and once it has ended."""
+
+import re
+import shlex
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ftmagic.api.views.bars import Bar, shares
+from ftmagic.api.views.chart import Chart, build_chart, held_out_curve, means, training_curve
+from ftmagic.api.views.panel import Verdict
+from ftmagic.records.events import RunState, score_of
+from ftmagic.records.wording import counted, duration, size
+
+_SKETCH_BARS = 40
+_PAUSES = {"evaluating": "scoring the held-out rows", "checkpointing": "saving a checkpoint"}
+
+Control = Literal["interrupt", "button", "none"]
+"""How the reader stops what is shown. With none, this is a snapshot that no one redraws."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Progress:
+    verdict: Verdict
+    figures: list[Figure]
+    chart: Chart | None
+    score: str
+    sketch: str
+    """The training loss in glyphs, for wherever the chart cannot be drawn."""
+    remarks: list[tuple[str, str]]
+    adapter: str | None
+    next_steps: list[tuple[str, str]]
+    """Code, and what it does."""
+
+
+def build_progress(
+    state: RunState, folder: Path, variable: str | None, control: Control = "none"
+) -> Progress:
+    """`variable` is the run's name in a notebook; a shell has none."""
+    adapter, plan = state.ended and state.ended.adapter, (state.trained or state.facts).plan
+    total, is_live = plan.updates if plan else 0, control != "none" and not state.ended
+    verdict = _verdict(state, total, control)
+    if not state.ended and not is_live:
+        sentence = f"In the background, as of {_clock(state)}. {verdict.sentence}"
+        verdict = Verdict("quiet", "Snapshot", sentence)
+    training = training_curve(state.steps, state.score)
+    sketched = shares([loss for _, loss in means(training.line, _SKETCH_BARS)])
+    return Progress(
+        verdict=verdict,
+        figures=_figures(state),
+        chart=build_chart([training, held_out_curve(state.held_out, state.score)], total),
+        score=state.score,
+        sketch="".join(Bar(share).glyph for share in sketched),
+        remarks=_remarks(state, folder, is_live),
+        adapter=str(folder / adapter) if adapter else None,
+        next_steps=[] if is_live else _next_steps(state, folder, variable),
+    )
+
+
+def _verdict(state: RunState, total: int, control: Control) -> Verdict:
+    steps = state.steps
+    done, seconds = (steps[-1].step, steps[-1].seconds) if steps else (0, 0.0)
+    where = f"update {done:,} of {total:,}"
+    if state.status == "finished":
+        return Verdict("ok", "Finished", f"{counted(done, 'update')} in {duration(seconds)}.")
+    if state.ended and not state.trained:
+        word = state.status.capitalize()
+        return Verdict("error" if state.errors else "quiet", word, "Nothing was trained.")
+    if state.ended and state.status == "stopped":
+        cure = "Run its `%%finetune` cell again to resume."
+        if state.adapter_step < done or not state.ended.adapter:
+            cure = (
+                f"The last save is of update {state.adapter_step:,}. {cure}"
+                if state.ended.adapter
+                else "Nothing was saved."
+            )
+        return Verdict("warning", "Stopped", f"After {where}. {cure}")
+    if state.ended:
+        return Verdict("error", "Failed", f"After {where}: {state.errors[0].message}")
+    if not state.training_began:
+        return Verdict("busy", "Checking", "Training starts once the checks have passed.")
+    share = done / total if total else None
+    if state.is_stopping:
+        unsaved = counted(done - (state.saved_step or 0), "unsaved update")
+        again = f" Interrupt again to stop at once, and lose {unsaved}." * (control == "interrupt")
+        return Verdict("busy", "Stopping", f"Finishing this update, then saving.{again}", share)
+    if state.stage.name == "saving":
+        return Verdict("busy", "Saving", "Writing the adapter…", share)
+    parts = [where.capitalize()]
+    if rates := _rates(state):
+        parts.append(f"about {duration((total - done) / rates[0])} left")
+    parts += filter(None, [_PAUSES.get(state.stage.name)])
+    return Verdict("busy", "Training", " · ".join(parts), share)
+
+
+def _clock(state: RunState) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(state.heard_at))
+
+
+def _rates(state: RunState) -> tuple[float, float] | None:
+    """Updates and tokens a second, from this attempt's first update on, so without the warm-up."""
+    taken = state.last_step - (state.began_after or 0)
+    if not 2 <= taken <= len(state.steps):
+        return None
+    since, last = state.steps[-taken], state.steps[-1]
+    elapsed = max(last.seconds - since.seconds, 1e-9)
+    return (last.step - since.step) / elapsed, (last.tokens - since.tokens) / elapsed
+
+
+def _figures(state: RunState) -> list[Figure]:
+    figures, score = [], state.score
+    for label, series in ((score.capitalize(), state.steps), (f"Held-out {score}", state.held_out)):
+        if series:
+            first, now = score_of(series[0], score), score_of(series[-1], score)
+            detail = (
+                f"from {first:.3f}" * (len(series) > 1) if series[-1].step else "before training"
+            )
+            figures.append(Figure(label, f"{now:.3f}", detail))
+    if not state.steps:
+        return figures
+    last, facts = state.steps[-1], state.trained or state.facts
+    if "margin" in (own := last.metrics):
+        figures.append(
+            Figure("Margin", f"{own['margin']:.3f}", f"{own['accuracy']:.0%} of pairs right")
+        )
+    if "cut_off" in own:
+        figures.append(
+            Figure("Spread", f"{own['reward_spread']:.3f}", f"{own['cut_off']:.0%} cut off")
+        )
+    if rates := _rates(state):
+        figures.append(Figure("Speed", f"{rates[1]:,.0f} tokens/s", f"at epoch {last.epoch:.2f}"))
+    if last.memory_bytes and facts.plan:
+        limit = f"of {size(facts.plan.memory.limit_bytes)}"
+        # The limit is on tensors, and only CUDA counts those as a run goes.
+        detail = limit if facts.plan.device.startswith("cuda") else "the whole process"
+        figures.append(Figure("Memory", size(last.memory_bytes), detail))
+    if state.saved_step and state.status != "finished":
+        ago = f"{duration(state.heard_at - state.saved_at)} ago" * (not state.ended)
+        figures.append(Figure("Last save", f"update {state.saved_step:,}", ago))
+    elif not state.ended:
+        every = state.execution.get("save_every", "")
+        due = (
+            counted(every, "update")
+            if isinstance(every, int)
+            else re.sub(r"(?<=\d)(?=[a-z])", " ", every)
+        )
+        figures.append(Figure("Last save", "none yet", f"every {due}" if due else ""))
+    return figures
+
+
+def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, str]]:
+    remarks = [("Warning", notice.message) for notice in state.notices]
+    if samples := state.samples:
+        best, worst = samples.completions
+        remarks.append(("Prompt", best.prompt))
+        for label, each in (("Best", best), ("Worst", worst)):
+            remarks.append((label, f"{each.reward:.3g}: {each.text}"))
+    if not state.ended and is_live:  # a kernel that dies leaves its last drawing behind
+        remarks.append(("As of", _clock(state)))
+    if state.was_found:
+        remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
+    if state.began_after:
+        remarks.append(("Resumed", f"after update {state.began_after:,}"))
+    if "tensorboard" in str(state.execution.get("trainer", {}).get("report_to")):
+        remarks.append(("TensorBoard", f"`tensorboard --logdir {shlex.quote(str(folder))}`"))
+    if tracking := state.tracking:
+        remarks.append(("MLflow", f"{tracking.message} {tracking.evidence}".strip()))
+    return remarks
+
+
+def _next_steps(state: RunState, folder: Path, variable: str | None) -> list[tuple[str, str]]:
+    command = "%finetune" if variable else "ftmagic"
+    name = f"{state.name}/{folder.name}"  # a name alone means all of its runs
+    if not state.ended:
+        waiting = [(f"{variable}.wait()", "in a job: wait, and raise if it fails")]
+        return [
+            (f"{command} attach {name}", "see how it stands now, or how it ended"),
+            (f"{command} stop {name}", "save a checkpoint and stop"),
+            *(waiting if variable else ()),
+        ]
+    if not state.ended.adapter:
+        return []
+    if variable is None:
+        return [(f"ftmagic export {name} merged FOLDER", "a model that needs no ftmagic")]
+    return [
+        (f"{variable}.compare()", "answers before and after, side by side"),
+        (f'{variable}.generate(["your prompt"])', f"or %finetune chat {state.name}"),
+        (f'{variable}.export("merged", "my-model")', "a model that needs no ftmagic"),
+    ]

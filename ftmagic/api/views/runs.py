@@ -1,0 +1,42 @@
+"""Lists of runs, in which those of one name are told apart by their settings."""
+
+from collections.abc import Sequence
+
+from ftmagic.api.views.note import Note
+from ftmagic.api.views.overlay import held_out_score, labels_of
+from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.table import Table
+from ftmagic.records.events import score_of
+from ftmagic.records.findings import Finding
+from ftmagic.records.history import History
+from ftmagic.records.wording import counted
+
+_HEADINGS = ("Run", "Status", "Model", "Updates", "Loss", "Held-out", "Started")
+_MOST_SHOWN = 50
+
+
+def runs_table(runs: Sequence[History]) -> Table:
+    shown, more = runs[:_MOST_SHOWN], len(runs[_MOST_SHOWN:])
+    rows = [_row(run, label) for run, label in zip(shown, labels_of(shown), strict=True)]
+    return Table(_HEADINGS, rows, f"and {more:,} older" * bool(more))
+
+
+def several_runs(runs: Sequence[History], taken: History, unreadable: Sequence[Finding]) -> Note:
+    which = "one that is running" if taken.state.status == "running" else "the latest"
+    sentence = f"Taking `{taken.folder.label}`, {which}. For another, write its name with its id."
+    count = counted(len(runs) + len(unreadable), "run")
+    return Note(Verdict("fixed", f"{count} fit", sentence), unreadable, table=runs_table(runs))
+
+
+def _row(run: History, label: str) -> list[str]:
+    state, plan = run.state, (run.state.trained or run.state.facts).plan
+    unit = " (reward)" * (state.score == "reward")
+    return [
+        label,
+        state.status,
+        state.model,
+        f"{state.last_step:,} of {plan.updates:,}" if plan else "",
+        f"{score_of(state.steps[-1], state.score):.3f}{unit}" if state.steps else "",
+        held_out_score(state),
+        f"{run.manifest.created.astimezone():%Y-%m-%d %H:%M}",
+    ]

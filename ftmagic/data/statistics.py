@@ -1,0 +1,118 @@
+"""The account that is kept of every row as it is tokenized."""
+
+import hashlib
+import json
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftmagic.data.chat import added_tokens
+from ftmagic.data.preview import preview
+from ftmagic.data.shapes import Row
+from ftmagic.data.tokens import Example
+from ftmagic.records.facts import Fault, Preview
+from ftmagic.records.findings import EXAMPLES_KEPT, Occurrences
+from ftmagic.records.wording import shortened
+
+Indices = NDArray[np.intp]
+
+_UNUSABLE: set[Fault] = {
+    "rejected", "turn_lost", "no_answer", "cut_away", "pair_equal", "pair_equal_cut",
+}  # fmt: skip
+_FIRST_PREVIEWS = 2
+
+
+class Ledger:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.controls = added_tokens(tokenizer)
+        self.token_ids: set[int] = set()
+        self.conversations = 0
+        self.longest_answer = 0
+        # One entry for every row.
+        self.full_lengths = array("i")
+        # One entry for every row that is kept.
+        self.lengths = array("i")
+        self.trained = array("i")
+        self.digests = array("Q")
+        self.from_eval = array("B")
+        self.row_numbers = array("i")
+
+        self._counts: Counter[Fault] = Counter()
+        self._examples: dict[Fault, list[str]] = defaultdict(list)
+        self._shown: list[tuple[Example, str]] = []
+        self._longest: tuple[Example, str] | None = None
+
+    def enter(self, row: Row, example: Example) -> bool:
+        """Count the row, and say whether it can be trained on."""
+        is_silent = "columns" not in row and not all(side.trained for side in example.sides)
+        if is_silent and not example.faults.keys() & _UNUSABLE:
+            example.faults["no_answer"] = ""
+        for fault, detail in example.faults.items():
+            self._counts[fault] += 1
+            if len(self._examples[fault]) < EXAMPLES_KEPT:
+                self._examples[fault].append(
+                    f"{row['at']} ({shortened(detail, 160)})" if detail else row["at"]
+                )
+        self.full_lengths.append(example.full_length)
+        self.conversations += example.is_chat
+        if example.faults.keys() & _UNUSABLE:
+            return False
+        self.row_numbers.append(len(self.full_lengths) - 1)
+        self.lengths.append(sum(len(side.ids) for side in example.sides))
+        self.trained.append(sum(side.trained for side in example.sides))
+        self.digests.append(row_digest(row))
+        self.from_eval.append("eval" in row)
+        self.token_ids.update(*(side.ids for side in example.sides))
+        self.longest_answer = max(self.longest_answer, example.longest_answer)
+        if len(self._shown) < _FIRST_PREVIEWS:
+            self._shown.append((example, row["at"]))
+        elif not self._longest or example.full_length > self._longest[0].full_length:
+            self._longest = example, row["at"]
+        return True
+
+    def count_repeats(self, rows: Iterable[Row], train: Indices, held_out: Indices) -> None:
+        """Find repeated rows by their digests, then read `rows` again for the first few places."""
+        digests = np.frombuffer(self.digests, np.uint64)
+        order = train[np.argsort(digests[train], kind="stable")]
+        ordered = digests[order]
+        repeats: dict[Fault, Indices] = {
+            "duplicate": np.sort(order[1:][ordered[1:] == ordered[:-1]]),
+            "leaked": held_out[np.isin(digests[held_out], ordered)] if len(held_out) else held_out,
+        }
+        wanted: dict[int, Fault] = {}
+        for fault, indices in repeats.items():
+            self._counts[fault] = len(indices)
+            wanted |= {self.row_numbers[index]: fault for index in indices[:EXAMPLES_KEPT]}
+        for number, row in zip(range(max(wanted, default=-1) + 1), rows, strict=False):
+            if number in wanted:
+                self._examples[wanted[number]].append(row["at"])
+
+    def faults(self) -> dict[Fault, Occurrences]:
+        return {
+            fault: Occurrences(count=count, examples=self._examples[fault])
+            for fault, count in self._counts.items()
+            if count
+        }
+
+    def previews(self) -> list[Preview]:
+        """The first rows, and the longest of the others."""
+        shown = [*self._shown, *filter(None, [self._longest])]
+        return [
+            preview(side, at + name * bool(example.rejected), self._tokenizer, self.controls)
+            for example, at in shown
+            for side, name in zip(example.sides, (", chosen", ", rejected"), strict=False)
+        ]
+
+
+def row_digest(row: Row) -> int:
+    answers = [row[side] for side in ("chosen", "rejected") if side in row]
+    return digest_of([*map(row.get, ("text", "messages", "tools")), *answers])
+
+
+def digest_of(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest())

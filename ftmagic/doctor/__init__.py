@@ -1,0 +1,1 @@
+"""The user's own Trainer and host: inspecting them, and curing what can be cured."""

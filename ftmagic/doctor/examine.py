@@ -1,0 +1,156 @@
+"""A Trainer's facts, in the order in which they can be had. Nothing about the trainer changes."""
+
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ftmagic.doctor.batches import NoBatches, sample_rows
+from ftmagic.doctor.labels import describe_rows, tokenizer_of
+from ftmagic.doctor.last_error import load_of
+from ftmagic.doctor.loss import observe_loss
+from ftmagic.doctor.model import read_model, read_plan, writes_text
+from ftmagic.doctor.sampling import sample_groups
+from ftmagic.doctor.targets import TargetReader
+from ftmagic.doctor.trainer import read_trainer
+from ftmagic.engine.trainer_copy import standing_in
+from ftmagic.engine.trial import STEPS, run_trial
+from ftmagic.host import internals
+from ftmagic.host.diagnosis.explain import explain_failure
+from ftmagic.host.storage import survey_storage
+from ftmagic.host.survey import host_memory
+from ftmagic.models.architecture import input_embeddings
+from ftmagic.models.device import describe_device
+from ftmagic.models.embeddings import inspect_embeddings
+from ftmagic.preflight.checks.registry import crashes, run_checks
+from ftmagic.preflight.planning.own_settings import describe_own_settings
+from ftmagic.records.events import Event, Preflight, Stage, StageName
+from ftmagic.records.facts import Embeddings, Facts
+from ftmagic.records.host import Host
+from ftmagic.records.trainer import NoTrial, ObservedLoss
+
+_NOT_RUN = "The trial step was not run."
+
+T = TypeVar("T")
+
+
+def examine(
+    trainer: Any,
+    host: Host,
+    ignore: Collection[str],
+    resumes: object,
+    tell: Callable[[Event], None],
+) -> None:
+    facts = Facts(route="trainer", host=host)
+
+    def learn(**more: Any) -> bool:
+        """Whether it is safe to go on."""
+        nonlocal facts
+        facts = facts.model_copy(update=more)
+        findings = run_checks(facts, ignore=ignore)
+        tell(Preflight(facts=facts, settings=describe_own_settings(facts), findings=findings))
+        return not crashes(findings, "trainer")
+
+    own, model = read_trainer(trainer), read_model(trainer.model)
+    device = describe_device(trainer.args.device) if not own.distribution.state_is_lost else None
+    learn(trainer=own, model=model, device=device)
+    if device is None or own.numbers_as_text:  # then not even a batch can be made
+        learn(no_trial=NoTrial(reason=f"{_NOT_RUN} It would crash."))
+        return
+
+    is_grpo = own.method == "grpo"
+    sample, no_trial = (None, None) if is_grpo else _look(trainer, tell, "collating", sample_rows)
+    plan = read_plan(trainer, own, model, device, sample and sample.heaviest)
+    data = reader = None
+    if sample and sample.has_labels and writes_text(trainer.model):
+        reader = TargetReader(sample.batched, trainer.model, tokenizer_of(trainer))
+        data = describe_rows(trainer, sample, reader, ObservedLoss())
+    can_go_on = learn(
+        trainer=read_trainer(trainer, plan.updates, resumes),
+        storage=survey_storage(Path(trainer.args.output_dir), host.runtime.name, probe=True),
+        plan=plan,
+        data=data,
+    )
+    if not can_go_on:
+        no_trial = NoTrial(reason=f"{_NOT_RUN} It would crash.")
+    elif sharded_by := own.distribution.sharded_by:
+        no_trial = NoTrial(reason=f"{_NOT_RUN} What {sharded_by} does to a model cannot be undone.")
+    elif plan.memory.by_component["trained"] > host_memory()[1] / 2:
+        no_trial = NoTrial(reason=f"{_NOT_RUN} The host cannot hold a copy of the trained weights.")
+    batch = sample and sample.heaviest
+    if is_grpo and not no_trial:
+        groups, no_trial = _look(trainer, tell, "sampling", sample_groups)
+        if groups:
+            sampled, batch = groups
+            learn(sampled=sampled)
+            if sampled.tied_groups == sampled.groups:
+                no_trial = NoTrial(reason=f"{_NOT_RUN} No completion stood out to learn from.")
+    if no_trial:
+        learn(no_trial=no_trial)
+        return
+
+    if data:
+        learn(embeddings=_embeddings(trainer.model, data.special_tokens))
+    tell(Stage(name="trial", total=STEPS))
+    read_loss = None
+    if sample and own.is_supervised:
+        read_loss = partial(observe_loss, sample.uneven, reader, own, trainer.args)
+    try:
+        with _quiet():
+            observed = run_trial(
+                trainer,
+                batch,
+                lambda n, of: tell(Stage(name="trial", done=n, total=of)),
+                adapt=internals.take_batches_as_scored if is_grpo else lambda stand_in: None,
+                evaluate=partial(_loss_in_eval_mode, batch) if own.method == "dpo" else None,
+                read_loss=read_loss,
+            )
+    except Exception as error:
+        failure = explain_failure(error, in_recipe=False, load=load_of(trainer))
+        learn(no_trial=NoTrial(reason="The trial step failed.", failure=failure))
+    else:
+        if sample and reader and observed.loss:  # which may read the labels in its own way
+            data = describe_rows(trainer, sample, reader, observed.loss)
+        learn(observed=observed, data=data)
+
+
+def _look(
+    trainer: Any,
+    tell: Callable[[Event], None],
+    stage: StageName,
+    look: Callable[[Any, Callable[[int, int], None]], T],
+) -> tuple[T | None, NoTrial | None]:
+    try:
+        with _quiet(), standing_in(trainer) as stand_in:
+            return look(stand_in, lambda n, of: tell(Stage(name=stage, done=n, total=of))), None
+    except NoBatches as reason:
+        return None, NoTrial(reason=f"{_NOT_RUN} {reason}")
+    except Exception as error:
+        failure = explain_failure(error, in_recipe=False)
+        return None, NoTrial(reason="The trainer could not make a batch.", failure=failure)
+
+
+def _loss_in_eval_mode(batch: Any, stand_in: Any) -> float:
+    return float(stand_in.prediction_step(stand_in.model.eval(), batch, True)[0])
+
+
+def _embeddings(model: Any, special_tokens: dict[int, str]) -> Embeddings:
+    """Rows that are being trained may start from anything."""
+    is_trained = any(p.requires_grad for p in input_embeddings(model).parameters())
+    return inspect_embeddings(model, {} if is_trained else special_tokens)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The real run will say the same, once."""
+    logger = logging.getLogger("transformers.trainer")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.disabled = was_disabled

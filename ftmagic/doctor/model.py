@@ -1,0 +1,159 @@
+"""A loaded model and its adapters, and the plan that a Trainer's arguments amount to."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, try_to_load_from_cache
+
+from ftmagic.engine.probes import stored_bytes
+from ftmagic.host import internals
+from ftmagic.models.architecture import input_embeddings, last_names, linear_layers, summarize
+from ftmagic.models.device import dtype_name
+from ftmagic.models.libraries import checkpointing_options
+from ftmagic.preflight.planning.memory import ADAMW_BYTES, optimizer_bytes, step_bytes
+from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Quantization, Reference
+from ftmagic.records.trainer import Adapters, OwnTrainer
+
+_PRECISIONS: dict[str | None, Precision] = {"bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
+
+
+def read_model(model: Any) -> Model:
+    name = getattr(model, "name_or_path", "") or type(model).__name__
+    adapted = _adapted_layers(model)
+    listed = getattr(_lora_config(model), "target_modules", None)
+    # A string is a pattern, and PEFT itself refuses one that matches nothing.
+    targets = [] if isinstance(listed, str) or not adapted else sorted(listed or ())
+    fused = " ".join(getattr(_lora_config(model), "target_parameters", None) or ())
+    unmatched = [
+        target
+        for target in targets
+        if target not in fused and not any(f".{key}".endswith(f".{target}") for key in adapted)
+    ]
+    return summarize(model, name).model_copy(update={"unmatched_targets": unmatched})
+
+
+def read_adapters(model: Any) -> Adapters:
+    tensors = {name: p for name, p in model.named_parameters() if ".lora_" in name}
+    if not tensors:
+        return Adapters()
+    config = _lora_config(model)
+    return Adapters(
+        tensors=len(tensors),
+        trainable=sum(p.requires_grad for p in tensors.values()),
+        rank=getattr(config, "r", None),
+        alpha=getattr(config, "lora_alpha", None),
+        targets=last_names(_adapted_layers(model)),
+        wrapped_twice=any(name.count("base_model.model.") > 1 for name in tensors),
+        grown_embeddings=_grown_embeddings(model),
+    )
+
+
+def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch: Any) -> Plan:
+    """What the arguments say will happen. `batch` is the heaviest, if one could be made."""
+    args, frozen = trainer.args, stored_bytes(trainer.model)
+    quantization: Quantization = "8bit" if "int8" in frozen else "none"
+    quantization = "4bit" if {"nf4", "fp4"} & frozen.keys() else quantization
+    precision = _precision(trainer, own, device)
+    options = checkpointing_options(args)
+    every = range(0, model.layers, options.get("every_n_layers", 1))
+    checkpointed = list(every) if own.checkpointing.reads_on else []
+
+    rows = args.train_batch_size * args.gradient_accumulation_steps * own.distribution.processes
+    dataset = trainer.train_dataset
+    per_epoch = math.ceil(len(dataset) / rows) if hasattr(dataset, "__len__") else 0
+    updates = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+
+    ids = batch.get("input_ids") if batch is not None else None
+    tokens = ids.numel() if ids is not None else 0
+    # Only TRL's configs have a `max_length`, and only its trainers a head that works in slices.
+    has_own_loss = trainer.label_smoother or trainer.compute_loss_func
+    is_sliced = hasattr(args, "max_length") and not has_own_loss
+    recomputed = len(checkpointed) or len(own.checkpointing.on_model)
+    step = step_bytes(model, precision, tokens, recomputed, all_logits=not is_sliced)
+    trained = sum(p.nbytes for p in trainer.model.parameters() if p.requires_grad)
+    held = {"weights": sum(frozen.values()), "trained": trained}
+    known = None if trainer.optimizer else optimizer_bytes(args.optim.value, own.adapters.rank)
+    state_bytes = ADAMW_BYTES if known is None else known
+    return Plan(
+        method=own.method,
+        reference=_reference(trainer, own),
+        device=device.torch_name,
+        precision=precision,
+        quantization=quantization,
+        checkpointed=checkpointed,
+        learning_rate=_rate(trainer),
+        batch_size=rows,
+        updates=updates,
+        updates_per_epoch=per_epoch,
+        warmup_updates=0 if _has_no_warmup(trainer) else args.get_warmup_steps(updates),
+        micro_batch_tokens=tokens,
+        micro_batch_rows=args.per_device_train_batch_size,
+        memory=Memory(
+            by_component=held
+            | {"gradients": trained, "optimizer": round(trained / 4 * state_bytes)}
+            | (step if writes_text(trainer.model) else step | {"logits": 0}),
+            limit_bytes=min(device.total_bytes, device.free_bytes + sum(held.values())),
+        ),
+        reasons={},
+    )
+
+
+def writes_text(model: Any) -> bool:
+    can_generate = getattr(model, "can_generate", lambda: False)()
+    return bool(can_generate and not getattr(model.config, "is_encoder_decoder", False))
+
+
+def _reference(trainer: Any, own: OwnTrainer) -> Reference | None:
+    """With PEFT, `ref_model` is None by design."""
+    if own.method == "sft" or not trainer.beta:
+        return None
+    if getattr(trainer, "precompute_ref_logps", False):
+        return "precomputed"
+    if trainer.ref_model is not None:
+        return "model"
+    copied = (p for name, p in trainer.model.named_parameters() if ".lora_B.ref." in name)
+    return "start" if any(p.any() for p in copied) else "base"
+
+
+def _precision(trainer: Any, own: OwnTrainer, device: Device) -> Precision:
+    is_inert = own.mixed_precision == "fp16" and device.kind == "cpu"
+    stored = (dtype_name(m.weight.dtype) for m in linear_layers(trainer.model).values())
+    candidates = (None if is_inert else own.mixed_precision, own.quantized_compute, *stored)
+    return next((_PRECISIONS[name] for name in candidates if name in _PRECISIONS), "fp32")
+
+
+def _rate(trainer: Any) -> float:
+    groups = trainer.optimizer.param_groups if trainer.optimizer else ()
+    rates = [group.get("initial_lr", group["lr"]) for group in groups]
+    return float(max(rates, default=trainer.args.learning_rate))
+
+
+def _has_no_warmup(trainer: Any) -> bool:
+    is_users = internals.has_the_users_scheduler(trainer)
+    return bool(is_users or trainer.args.lr_scheduler_type == "constant")
+
+
+def _lora_config(model: Any) -> Any:
+    return next(iter((getattr(model, "peft_config", None) or {}).values()), None)
+
+
+def _adapted_layers(model: Any) -> list[str]:
+    return [
+        name for name, module in model.named_modules() if "lora_A" in dict(module.named_children())
+    ]
+
+
+def _grown_embeddings(model: Any) -> int:
+    """Against the base's own `config.json`, where that is on this disk."""
+    name, embeddings = getattr(model, "name_or_path", ""), input_embeddings(model)
+    try:
+        is_folder = Path(name).is_dir()
+        file = (
+            Path(name, "config.json") if is_folder else try_to_load_from_cache(name, "config.json")
+        )
+        config = json.loads(Path(file).read_bytes())
+        return len(embeddings.weight) - int(config.get("text_config", config)["vocab_size"])
+    except (OSError, TypeError, KeyError, ValueError, AttributeError, errors.HFValidationError):
+        return 0

@@ -1,0 +1,173 @@
+"""What a built Trainer will do, read from the fields that it really reads."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import torch.utils.checkpoint
+from transformers import modeling_utils
+
+from ftmagic.doctor.model import read_adapters
+from ftmagic.doctor.saved import read_checkpoint
+from ftmagic.doctor.tracking import read_mlflow
+from ftmagic.host import internals
+from ftmagic.host.distributed_state import hooked_wrappers
+from ftmagic.host.wrappers import wrappers_of
+from ftmagic.models import libraries
+from ftmagic.models.architecture import decoder_layers, text_config, under_adapters
+from ftmagic.models.device import dtype_name
+from ftmagic.records.trainer import Checkpointing, Distribution, Evaluation, OwnTrainer
+
+_NUMBER = re.compile(r"[-+]?\d[\d_.]*(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnTrainer:
+    """`resumes` is what `train()` was given as `resume_from_checkpoint`."""
+    args, model, state = trainer.args, trainer.model, trainer.state
+    parameters = list(model.parameters())
+    device_map = getattr(model, "hf_device_map", None) or {}
+    is_cut_short = (
+        trainer.is_in_train and state.global_step < state.max_steps and not trainer.model_init
+    )
+    return OwnTrainer(
+        name=type(trainer).__name__,
+        wrappers=wrappers_of(type(trainer)),
+        checkpointing=_checkpointing(trainer),
+        distribution=_distribution(trainer),
+        adapters=read_adapters(model),
+        evaluation=_evaluation(trainer),
+        flagged_precision="fp16" if args.fp16 else "bf16" if args.bf16 else None,
+        mixed_precision=None if (kind := _precision_of(trainer)) == "no" else kind,
+        quantized_compute=next(
+            (dtype_name(t) for m in model.modules() if (t := getattr(m, "compute_dtype", None))),
+            None,
+        ),
+        trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+        trainable_dtypes=sorted({dtype_name(p.dtype) for p in parameters if p.requires_grad}),
+        placement=sorted({str(p.device) for p in parameters} | {*device_map.values()} & {"disk"}),
+        moves_model=len(set(device_map.values())) < 2 and not getattr(model, "is_quantized", False),
+        attention=internals.attention_of(text_config(model)),
+        has_sdpa=internals.supports_sdpa(model),
+        packing=args.packing_strategy if getattr(args, "packing", False) else None,
+        is_supervised=is_trl(trainer, "SFTTrainer") or not is_trl(trainer),
+        has_own_loss=_has_own_loss(trainer),
+        method="dpo"
+        if is_trl(trainer, "DPOTrainer")
+        else "grpo"
+        if is_trl(trainer, "GRPOTrainer")
+        else "sft",
+        recomputes_some=bool(getattr(args, libraries.checkpointing_field()))
+        and bool({"every_n_layers", "selective"} & libraries.checkpointing_options(args).keys()),
+        deepspeed_stage=getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", None),
+        will_repack=libraries.will_repack(model),
+        numbers_as_text=_numbers_as_text(args),
+        checkpoints_kept=_checkpoints_kept(args, updates),
+        resumes_from=read_checkpoint(trainer, resumes),
+        mlflow=read_mlflow(trainer) if updates else None,
+        steps_taken=state.global_step if is_cut_short and not resumes else 0,
+    )
+
+
+def is_trl(trainer: Any, name: str = "") -> bool:
+    kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
+    return any(name in ("", kind.__name__) for kind in kinds)
+
+
+def _has_own_loss(trainer: Any) -> bool:
+    model = under_adapters(trainer.model)
+    parts = [trainer.compute_loss, trainer.training_step, trainer.compute_loss_func, type(model)]
+    parts.append(internals.own_loss_function(model))
+    homes = (str(getattr(each, "__module__", "")) for each in parts if each)
+    return not all(home.startswith(("transformers.", "trl.")) for home in homes)
+
+
+def _checkpointing(trainer: Any) -> Checkpointing:
+    args, field = trainer.args, libraries.checkpointing_field()
+    options, will_enable = libraries.checkpointing_options(args), bool(getattr(args, field))
+    layers = decoder_layers(trainer.model)
+    flagged = {i: m for i, m in enumerate(layers) if getattr(m, "gradient_checkpointing", False)}
+    for_torch = {k: v for k, v in options.items() if k not in ("every_n_layers", "offload")}
+    if not will_enable and flagged:
+        function = internals.checkpoint_function(next(iter(flagged.values())))
+        for_torch = {"use_reentrant": getattr(function, "keywords", {}).get("use_reentrant")}
+    functions = (torch.utils.checkpoint.checkpoint, modeling_utils.checkpoint)
+    modules = (str(getattr(each, "__module__", "")) for each in functions)
+    return Checkpointing(
+        reads_on=bool(args.gradient_checkpointing),
+        will_enable=will_enable,
+        field=field,
+        on_model=list(flagged),
+        reentrant=libraries.is_reentrant(for_torch),
+        offload=bool(will_enable and options.get("offload"))
+        or getattr(args, "activation_offloading", False),
+        options_ignored=will_enable and (args.gradient_checkpointing_kwargs or options) != options,
+        function_from=next((name for name in modules if not name.startswith("torch.")), None),
+    )
+
+
+def _precision_of(trainer: Any) -> str:
+    shared = internals.shared_precision(trainer.accelerator)
+    flagged = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no"
+    return str(getattr(trainer.args, "mixed_precision", shared or flagged))
+
+
+def _distribution(trainer: Any) -> Distribution:
+    # Every accelerator's `state` is one dict, which each new `TrainingArguments` empties.
+    shared = vars(trainer.accelerator.state)
+    handler, asked = trainer.accelerator.ddp_handler, trainer.args.ddp_find_unused_parameters
+    # transformers 4 decides only in `train()`. A PEFT model is no `PreTrainedModel`.
+    by_default = asked is None and not isinstance(trainer.model, modeling_utils.PreTrainedModel)
+    is_wrapped = isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    is_distributed = shared.get("distributed_type", "NO") != "NO"
+    sharded_by = "DeepSpeed" if trainer.is_deepspeed_enabled else None
+    sharded_by = sharded_by or ("FSDP" if trainer.is_fsdp_enabled else None)
+    own = set(map(id, trainer.model.parameters()))
+    precision = internals.shared_precision(trainer.accelerator)
+    is_replaced = precision != _precision_of(trainer) and not sharded_by
+    return Distribution(
+        is_distributed=is_distributed or is_wrapped,
+        processes=shared.get("num_processes", 1),
+        gpus=trainer.args.n_gpu,
+        sharded_by=sharded_by,
+        finds_unused=handler.find_unused_parameters if handler else bool(asked or by_default),
+        static_graph=bool(handler and handler.static_graph),
+        state_is_lost="distributed_type" not in shared or is_replaced,
+        old_wrappers=sum(
+            each is not trainer.model_wrapped and not own.isdisjoint(map(id, each.parameters()))
+            for each in hooked_wrappers()
+        ),
+    )
+
+
+def _evaluation(trainer: Any) -> Evaluation | None:
+    args, held_out = trainer.args, trainer.eval_dataset
+    if held_out is None or (args.eval_strategy == "no" and not args.eval_on_start):
+        return None
+    sets = held_out.values() if isinstance(held_out, dict) else [held_out]
+    is_reduced = trainer.preprocess_logits_for_metrics or args.batch_eval_metrics
+    is_reduced = (
+        is_reduced or args.prediction_loss_only or getattr(args, "predict_with_generate", 0)
+    )
+    return Evaluation(
+        rows=max((len(each) for each in sets if hasattr(each, "__len__")), default=0),
+        batch_size=args.per_device_eval_batch_size,
+        keeps_logits=trainer.compute_metrics is not None and not is_reduced,
+    )
+
+
+def _numbers_as_text(args: Any) -> dict[str, str]:
+    numeric = (f.name for f in dataclasses.fields(args) if type(f.default) in (int, float))
+    values = {name: getattr(args, name, None) for name in numeric}
+    return {k: v for k, v in values.items() if isinstance(v, str) and _NUMBER.fullmatch(v.strip())}
+
+
+def _checkpoints_kept(args: Any, updates: int) -> int:
+    if args.save_strategy == "no" or not updates:
+        return 0
+    saves = math.ceil(args.num_train_epochs)
+    if args.save_strategy == "steps":
+        every = args.save_steps if args.save_steps >= 1 else math.ceil(updates * args.save_steps)
+        saves = math.ceil(updates / max(every, 1))
+    # The new one is written before the oldest is removed.
+    return int(min(saves, args.save_total_limit + 1) if args.save_total_limit else saves)

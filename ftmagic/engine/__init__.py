@@ -1,0 +1,1 @@
+"""The training loop that every method runs on, its fast path, and the trial step."""

@@ -1,0 +1,59 @@
+"""Stored rows as updates, and rows as a padded batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Sampler
+
+from ftmagic.engine.schedule import Row, Schedule
+from ftmagic.records.examples import NO_LOSS
+
+
+def padded(rows: Sequence[Row], pad_id: int, multiple: int | None) -> dict[str, torch.Tensor]:
+    step = multiple or 1
+    width = -(-max(len(row["input_ids"]) for row in rows) // step) * step
+
+    def filled(lists: Iterator[list[int]], value: int) -> torch.Tensor:
+        return torch.tensor([each + [value] * (width - len(each)) for each in lists])
+
+    return {
+        "input_ids": filled((row["input_ids"] for row in rows), pad_id),
+        "attention_mask": filled(([1] * len(row["input_ids"]) for row in rows), 0),
+        "labels": filled((row["labels"] for row in rows), NO_LOSS),
+    }
+
+
+def updates_in(dataset: Any, size: int) -> Iterator[dict[str, Any]]:
+    for columns in dataset.iter(size):
+        rows = zip(*columns.values(), strict=True)
+        yield {"rows": [dict(zip(columns, row, strict=True)) for row in rows]}
+
+
+def epoch_loader(dataset: Any, schedule: Schedule) -> DataLoader[Any]:
+    return _EpochLoader(
+        dataset,
+        batch_sampler=_EpochSampler(schedule),
+        collate_fn=lambda rows: {"rows": rows},
+        generator=torch.Generator(),  # or each epoch would draw from dropout's stream
+    )
+
+
+class _EpochSampler(Sampler[list[int]]):
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._epoch = schedule, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return self._schedule.updates_per_epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._schedule.epoch(self._epoch)
+
+
+class _EpochLoader(DataLoader[Any]):
+    def set_epoch(self, epoch: int) -> None:
+        assert isinstance(self.batch_sampler, _EpochSampler)
+        self.batch_sampler.set_epoch(epoch)

@@ -1,0 +1,82 @@
+"""The loss from the last hidden states: logits only where there is a label, a slice at a time."""
+
+from typing import Any
+
+import torch
+
+from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.records.costs import head_slice_tokens
+from ftmagic.records.examples import NO_LOSS
+
+_FP16_ERROR = 256
+
+
+def token_losses(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    """One for each label. `model` is the causal model under the adapters, with a frozen head."""
+    RAN.add("labelled_head")
+    inputs = dict(inputs)
+    if (targets := inputs.pop("shift_labels", None)) is None:
+        targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)
+    # In transformers 4, Gemma 3 names a body that it does not have.
+    body = model.model if model.base_model is model else model.base_model
+    hidden = body(**inputs, use_cache=False).last_hidden_state
+    head, is_labelled = model.get_output_embeddings(), targets != NO_LOSS
+    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    labelled = hidden[is_labelled].to(head.weight.dtype)
+    loss: torch.Tensor = _CrossEntropy.apply(labelled, targets[is_labelled], head, cap)
+    return loss
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradient is taken while a slice's logits are at hand, so none is kept or made twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, targets: torch.Tensor, head: Any, cap: float | None
+    ) -> torch.Tensor:
+        gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        sizes = torch.ones_like(losses)[:, None]
+        step = head_slice_tokens(len(head.weight), hidden.device.type)
+        for start in range(0, len(hidden), step):
+            part = slice(start, start + step)
+            out = None if gradient is None else (gradient[part], sizes[part])
+            losses[part] = _slice_losses(hidden[part], targets[part, None], head, cap, out)
+        ctx.save_for_backward(gradient, sizes)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # In fp32, since a loss scaler's factor may be beyond fp16.
+        gradient, sizes = ctx.saved_tensors
+        return (gradient * (upstream[:, None] * sizes)).to(gradient.dtype), None, None, None
+
+
+def _slice_losses(
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    head: Any,
+    cap: float | None,
+    out: tuple[torch.Tensor, torch.Tensor] | None,
+) -> torch.Tensor:
+    """`out` takes each token's gradient, and the factor that gives it its true size."""
+    logits = torch.nn.functional.linear(hidden, head.weight, head.bias).float()
+    slope = None
+    if cap:
+        slope = logits.div_(cap).tanh_().square().neg_().add_(1)
+        logits.mul_(cap)
+    chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
+    odds = logits.exp_()
+    total = odds.sum(1, keepdim=True)
+    if out:
+        gradient, sizes = out
+        if hidden.dtype == torch.float16:
+            # A token that is nearly learnt has errors below what fp16 holds, so all get one size.
+            unit = odds.scatter_(1, targets, 0).sum(1, keepdim=True).clamp_(1e-30) / _FP16_ERROR
+            errors = odds.div_(unit).scatter_(1, targets, -_FP16_ERROR)
+            torch.div(unit, total, out=sizes)
+        else:
+            errors = odds.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
+        errors = errors if slope is None else errors.mul_(slope)
+        torch.mm(errors.to(hidden.dtype), head.weight, out=gradient)
+    return (total.log() - chosen)[:, 0]

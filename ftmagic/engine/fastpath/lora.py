@@ -1,0 +1,71 @@
+"""A frozen linear layer and its adapter as one step of autograd, which adds in place."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from transformers.pytorch_utils import Conv1D
+
+from ftmagic.engine.fastpath.usage import RAN
+
+_ADAPTER = "default"
+
+
+def fusable_layers(model: torch.nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        if isinstance(module, LoraLayer) and _ADAPTER in module.lora_A:
+            base = module.get_base_layer()
+            if type(base) in (torch.nn.Linear, Conv1D) or type(base).__name__ == "Linear4bit":
+                yield module
+
+
+def fused_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    flat, (name, *_) = x.reshape(-1, x.shape[-1]).to(dtype), layer.active_adapters
+    # A reference's pass switches the adapter off, or to a frozen one.
+    if layer.disable_adapters:
+        return _frozen_product(layer.base_layer, flat).view(*x.shape[:-1], -1)
+    RAN.add("fused_lora")
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    result: torch.Tensor = _Adapted.apply(flat, down, up, layer.base_layer, layer.scaling[name])
+    return result.view(*x.shape[:-1], -1)
+
+
+def _frozen_product(base: Any, x: torch.Tensor) -> torch.Tensor:
+    bias = None if base.bias is None else base.bias.to(x.dtype)
+    return torch.nn.functional.linear(x, _weight_of(base, x.dtype), bias)
+
+
+def _weight_of(base: Any, dtype: torch.dtype) -> torch.Tensor:
+    """With a row for each output."""
+    weight: Any = base.weight
+    if state := getattr(weight, "quant_state", None):
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight = dequantize_4bit(weight.data, state)
+    return torch.Tensor.to(weight.t() if isinstance(base, Conv1D) else weight, dtype)
+
+
+class _Adapted(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, base: Any, scale: float
+    ) -> torch.Tensor:
+        result = _frozen_product(base, x)
+        narrow = torch.mm(x, down.to(x.dtype).t()).mul_(scale)
+        ctx.save_for_backward(x, narrow, down, up)
+        ctx.base, ctx.scale = base, scale
+        return result.addmm_(narrow, up.to(x.dtype).t())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, narrow, down, up = ctx.saved_tensors
+        upstream = upstream.contiguous()
+        of_narrow = torch.mm(upstream, up.to(x.dtype)).mul_(ctx.scale)
+        of_down, of_up, of_x = torch.mm(of_narrow.t(), x), torch.mm(upstream.t(), narrow), None
+        if ctx.needs_input_grad[0]:
+            of_x = torch.mm(upstream, _weight_of(ctx.base, x.dtype))
+            of_x.addmm_(of_narrow, down.to(x.dtype))
+        return of_x, of_down.to(down.dtype), of_up.to(up.dtype), None, None

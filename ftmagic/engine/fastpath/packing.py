@@ -1,0 +1,101 @@
+"""Rows end to end without padding, and what they start with alike only once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ftmagic.engine.schedule import Row
+from ftmagic.records.examples import NO_LOSS
+
+Family = tuple[Sequence[Row], int]
+"""Rows, and how many tokens they start with alike. Those must predict nothing that is learnt."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Tokens that attend in one call: to all of `context`, and each row to its own past."""
+
+    own: slice
+    lengths: tuple[int, ...]
+    context: tuple[slice, ...]
+
+    def keys_in(self, states: torch.Tensor, dim: int) -> torch.Tensor:
+        parts = [states.narrow(dim, each.start, each.stop - each.start) for each in self.seen]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+    @property
+    def seen(self) -> list[slice]:
+        joined: list[slice] = []
+        for each in (each for each in (*self.context, self.own) if each.stop > each.start):
+            start = joined.pop().start if joined and joined[-1].stop == each.start else each.start
+            joined.append(slice(start, each.stop))
+        return joined
+
+
+@dataclass
+class Layout:
+    families: list[tuple[int, list[int]]]
+    """Each is a prefix, and the lengths of the rows that follow it."""
+    block_tokens: int | None = None
+    """In the place of the usual size, so that short rows too can fill several blocks."""
+    calls: list[Any] = field(default_factory=list)
+    """On CUDA, what the first layer has worked out for all of them."""
+    _masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
+
+    def blocks(self, most: int, *, cuts_rows: bool) -> Iterator[Block]:
+        """Short rows share a block of up to `most` tokens. A longer one is cut, or goes alone."""
+        at, most = 0, self.block_tokens or most
+        for prefix, lengths in self.families:
+            shared = slice(at, at + prefix)
+            for index, rows in enumerate([[prefix], *_gathered(lengths, most)]):
+                end, before = at + sum(rows), (shared,) * (index > 0)
+                if cuts_rows and end - at > most:
+                    for start in range(at, end, most):
+                        own = slice(start, min(start + most, end))
+                        yield Block(own, (own.stop - start,), (*before, slice(at, start)))
+                elif end > at:
+                    yield Block(slice(at, end), tuple(rows), before)
+                at = end
+
+    def mask(self, lengths: tuple[int, ...], context: int, like: torch.Tensor) -> torch.Tensor:
+        """To add to a block's scores. All layers share it."""
+        if (key := (lengths, context, like.dtype)) not in self._masks:
+            own = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool) for n in lengths)).tril_()
+            sees = torch.cat([own.new_ones(len(own), context), own], dim=1).to(like.device)
+            self._masks[key] = like.new_zeros(sees.shape).masked_fill_(~sees, -torch.inf)
+        return self._masks[key]
+
+
+def _gathered(lengths: list[int], most: int) -> list[list[int]]:
+    blocks: list[list[int]] = []
+    for length in lengths:
+        if blocks and sum(blocks[-1]) + length <= most:
+            blocks[-1].append(length)
+        else:
+            blocks.append([length])
+    return blocks
+
+
+def pack(*families: Family) -> dict[str, Any]:
+    ids: list[int] = []
+    positions: list[int] = []
+    targets: list[int] = []
+    layout = Layout([])
+    for rows, alike in families:
+        prefix = alike if len(rows) > 1 else 0
+        ids += rows[0]["input_ids"][:prefix]
+        positions += range(prefix)
+        targets += [NO_LOSS] * prefix
+        for row in rows:
+            ids += row["input_ids"][prefix:]
+            positions += range(prefix, len(row["input_ids"]))
+            targets += [*row["labels"][prefix + 1 :], NO_LOSS]
+        layout.families.append((prefix, [len(row["input_ids"]) - prefix for row in rows]))
+    return {
+        "input_ids": torch.tensor([ids]),
+        "position_ids": torch.tensor([positions]),
+        "shift_labels": torch.tensor([targets]),
+        "row_layout": layout,
+    }

@@ -1,0 +1,134 @@
+"""Which rows make each update, and how an update is split to fit in memory.
+
+The first depends only on the number of rows, the seed and `batch_size`. The second can then be
+anything, and the run stays the same.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, islice, takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftmagic.records.costs import UpdateShape
+from ftmagic.records.examples import NO_LOSS
+
+_FEWEST_SEARCHED, _HEAVY_KEPT = 2000, 6
+# Below this share of an update's tokens, a prefix saves less than attending to it apart costs.
+_WORTHWHILE_PREFIX = 0.05
+
+Row = Mapping[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rows: int
+    batch_size: int
+    seed: int
+
+    @property
+    def updates_per_epoch(self) -> int:
+        return -(-self.rows // self.batch_size)
+
+    def epoch(self, number: int) -> Iterator[list[int]]:
+        # RandomState, because numpy promises that its stream never changes.
+        order = np.random.RandomState([self.seed, number]).permutation(self.rows)
+        for start in range(0, self.rows, self.batch_size):
+            yield order[start : start + self.batch_size].tolist()
+
+    def updates(self, total: int) -> Iterator[list[int]]:
+        return islice((rows for number in count() for rows in self.epoch(number)), total)
+
+
+@dataclass(frozen=True)
+class Splitter:
+    most_tokens: int
+    """As computed: with any padding, and a shared prefix once. A longer row goes alone."""
+    most_rows: int
+    packs: bool = False
+
+    def split(self, lengths: Sequence[int], prefix: int = 0) -> list[list[int]]:
+        """Positions in `lengths`. Longest first, each row joins the first group that has room."""
+        groups: list[list[int]] = []
+        sizes: list[int] = []
+        for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
+            for index, group in enumerate(groups):
+                more = lengths[position] - prefix if self.packs else lengths[group[0]]
+                if len(group) < self.most_rows and sizes[index] + more <= self.most_tokens:
+                    group.append(position)
+                    sizes[index] += more
+                    break
+            else:
+                groups.append([position])
+                sizes.append(lengths[position])
+        return groups
+
+    def tokens(self, lengths: Sequence[int], prefix: int = 0) -> int:
+        """Those that are computed for one group."""
+        if self.packs:
+            return sum(lengths) - prefix * (len(lengths) - 1)
+        return len(lengths) * max(lengths)
+
+    def heaviest(self, updates: Sequence[UpdateShape]) -> tuple[int, list[int]]:
+        """The index of the update, and the positions in it, of the largest micro-batch."""
+        weighed = []
+        for index, update in enumerate(updates):
+            for group in self.split(update.lengths, update.prefix):
+                lengths = [update.lengths[position] for position in group]
+                weighed.append((self.tokens(lengths, update.prefix), lengths[0], index, group))
+        return max(weighed)[2:]
+
+
+def heavy_updates(schedule: Schedule, total: int, lengths: NDArray[np.int32]) -> list[list[int]]:
+    """The few with the most tokens, and one with the longest row that the run will meet."""
+    updates = list(schedule.updates(min(total, max(schedule.updates_per_epoch, _FEWEST_SEARCHED))))
+    each = lengths.tolist()
+    with_longest = max(updates, key=lambda rows: max(each[row] for row in rows))
+    heavy = sorted(updates, key=lambda rows: -sum(each[row] for row in rows))[:_HEAVY_KEPT]
+    return heavy if with_longest in heavy else [*heavy, with_longest]
+
+
+def share_of(lengths: Sequence[int], rank: int, ranks: int) -> list[int]:
+    """One rank's positions. Longest first, each row goes to the rank with the fewest tokens."""
+    loads, own = [0] * ranks, []
+    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
+        taker = loads.index(min(loads))
+        loads[taker] += lengths[position]
+        own += [position] * (taker == rank)
+    return sorted(own)
+
+
+def sides_of(pair: Row) -> list[Row]:
+    return [pair, {"input_ids": pair["rejected_ids"], "labels": pair["rejected_labels"]}]
+
+
+def shape_of(rows: Sequence[Row]) -> UpdateShape:
+    if not rows or "rejected_ids" not in rows[0]:
+        return shape_of_sequences(rows)
+    pairs = [shape_of_sequences(sides_of(row)) for row in rows]
+    return UpdateShape(
+        lengths=[sum(each.lengths) for each in pairs],
+        trained=[sum(each.trained) for each in pairs],
+        pairs=[(each.prefix, each.lengths[0], each.lengths[1]) for each in pairs],
+    )
+
+
+def with_completions(prompts: UpdateShape, group: int, tokens: int) -> UpdateShape:
+    """An update of GRPO at its worst, where every completion runs to the limit."""
+    lengths = [length + tokens for length in prompts.lengths for _ in range(group)]
+    return UpdateShape(lengths=lengths, trained=[tokens] * len(lengths))
+
+
+def shape_of_sequences(rows: Sequence[Row]) -> UpdateShape:
+    lengths = [len(row["input_ids"]) for row in rows]
+    trained = [len(row["labels"]) - row["labels"].count(NO_LOSS) for row in rows]
+    columns = zip(*(row["input_ids"] for row in rows), strict=False)
+    alike = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
+    # A position that predicts a label stays with its row, as each may have another to predict.
+    labelled = (
+        i for row in rows for i, label in enumerate(row["labels"][: alike + 1]) if label != NO_LOSS
+    )
+    prefix = max(min(alike, min(labelled, default=alike + 1) - 1, min(lengths, default=0) - 1), 0)
+    is_worthwhile = prefix * (len(rows) - 1) >= _WORTHWHILE_PREFIX * sum(lengths)
+    return UpdateShape(lengths=lengths, trained=trained, prefix=prefix * is_worthwhile)

@@ -1,0 +1,258 @@
+"""What every method's trainer has in common: it is fed whole updates, and splits them itself."""
+
+import gc
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback, Trainer
+
+from ftmagic.engine.batches import epoch_loader, padded, updates_in
+from ftmagic.engine.fastpath import head
+from ftmagic.engine.fastpath.packing import Family, pack
+from ftmagic.engine.fastpath.switch import use_techniques
+from ftmagic.engine.group import ALONE, Group
+from ftmagic.engine.schedule import Row, Schedule, Splitter, shape_of, share_of
+from ftmagic.host import internals
+from ftmagic.host.diagnosis.explain import is_out_of_memory
+from ftmagic.models.architecture import under_adapters
+from ftmagic.models.loading import checkpoint_layers
+from ftmagic.models.saving import save_adapter
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.costs import Technique, UpdateShape
+from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.facts import Completion, Plan, Template
+
+Update = dict[str, Any]
+"""Its `rows`. The trial's also has `prefix`, and is computed whole by each rank."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    plan: Plan
+    schedule: Schedule
+    template: Template
+    group: Group
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of an update."""
+
+    rows: Sequence[Any]
+    shape: UpdateShape
+    count: int
+    """What the whole update's loss is a mean over."""
+    tokens: int
+    """In this part."""
+
+
+class UpdateTrainer(Trainer):
+    """A method subclasses this and TRL's trainer, and says how rows become a loss.
+
+    `compute_loss` gives a micro-batch's sum over `num_items_in_batch`, and may add to `sums`.
+    """
+
+    config_class: Any
+
+    @classmethod
+    def config_fields(cls, recipe: Recipe) -> dict[str, Any]:
+        """What TRL's config must say, whatever the user's fields."""
+        raise NotImplementedError
+
+    def micro_batch(self, rows: Sequence[Any], prefix: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def count_of(self, shape: UpdateShape) -> int:
+        return len(shape.lengths)
+
+    def before_training(self, progress: Callable[[int, int], None]) -> None:
+        """With the weights as the run began, also when it resumes."""
+
+    def trial_update(self, rows: Sequence[Row], positions: list[int], prefix: int) -> Update:
+        """The micro-batch at these positions of the update, as it is computed."""
+        return {"rows": [rows[position] for position in positions], "prefix": prefix}
+
+    def __init__(self, setup: Setup, **arguments: Any) -> None:
+        with _keeping_fp32(arguments["model"]):
+            super().__init__(**arguments)
+        self.remove_callback(PrinterCallback)
+        # The loss is already divided by its count. Older trainers are told so by the second name.
+        self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
+        # TRL divides a mixture's router loss by this, also in an evaluation before any step.
+        self.current_gradient_accumulation_steps = 1
+        self.setup, self.is_sharded = setup, setup.plan.strategy != "ddp"
+        if setup.plan.reference == "base" and "ref" in getattr(self.model, "peft_config", ()):
+            self.model.delete_adapter("ref")  # TRL's copy of an adapter that is still zero
+        self.sums: dict[str, float] = defaultdict(float)
+        self.last_metrics: dict[str, float] = {}
+        self.last_samples: list[Completion] = []
+        self.tokens_seen = 0
+        self.recover: Callable[[], bool] = lambda: False
+        """Called when memory has run out. It says whether a leaner plan is now followed."""
+        self.follow(setup.plan)
+
+    def follow(self, plan: Plan) -> None:
+        self.plan = plan
+        self.use(plan.techniques)
+        checkpoint_layers(under_adapters(self.model), plan.checkpointed, offload=plan.offload)
+        packs = "packing" in plan.techniques
+        self.splitter = Splitter(plan.micro_batch_tokens, plan.micro_batch_rows, packs)
+
+    def use(self, techniques: Collection[Technique]) -> None:
+        self.techniques = techniques
+        use_techniques(under_adapters(self.model), techniques)
+
+    def start_at_loss_scale(self, scale: float) -> None:
+        """Ranks sum scaled gradients, so all take one scale. A checkpoint's own replaces it."""
+        scaler, least = self.accelerator.scaler, min(self.setup.group.gathered(scale))
+        scaler.load_state_dict(scaler.state_dict() | {"scale": least})
+
+    def share(self, update: Update, group: Group) -> Share:
+        rows, whole = update["rows"], shape_of(update["rows"])
+        own = [rows[position] for position in share_of(whole.lengths, group.rank, group.size)]
+        shape = whole if group.size == 1 else shape_of(own)
+        shape = shape.model_copy(update={"prefix": update.get("prefix", shape.prefix)})
+        computed = shape.as_computed(self.techniques)
+        return Share(own, computed, self.count_of(whole), sum(shape.lengths))
+
+    def laid_out(self, *families: Family) -> dict[str, Any]:
+        if "packing" in self.techniques:
+            return pack(*families)
+        rows = [row for each, _ in families for row in each]
+        return padded(rows, self.processing_class.pad_token_id, self.args.pad_to_multiple_of)
+
+    def token_losses(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """One for each label, in the order of the rows."""
+        inputs = internals.on_its_device(self, inputs)
+        with self.accelerator.autocast():
+            if "labelled_head" in self.techniques:
+                return head.token_losses(under_adapters(self.model), inputs)
+            targets = (
+                inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
+            )
+            logs: torch.Tensor = self.model(**inputs, fused_lm_head=True).log_probs
+            return -logs[targets != NO_LOSS]
+
+    def training_step(
+        self, model: torch.nn.Module, inputs: Update, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        group = ALONE if "prefix" in inputs else self.setup.group
+        if group.size > 1 or self.plan.method == "grpo":
+            # A checkpoint has one rank's stream alone.
+            torch.manual_seed(hash((self.args.seed, self.state.global_step, group.rank)) % 2**32)
+        if scaler := self.accelerator.scaler:  # it starts at its first use, and a rank may be idle
+            scaler.scale(torch.zeros((), device=self.args.device))
+        model.train()
+        share = self.share(inputs, group)
+        step = partial(Trainer.training_step, self, model)
+        self.last_metrics, tokens = self._totals([self._sums_over(share, group, step)], group)
+        self.tokens_seen += tokens
+        if not self.is_sharded:
+            group.sum_gradients([each for each in model.parameters() if each.requires_grad])
+        return torch.tensor(self.last_metrics["loss"], device=self.args.device)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        updates = updates_in(self.eval_dataset, self.plan.batch_size)
+        metrics = {f"eval_{name}": value for name, value in self.score(updates).items()}
+        self.log(dict(metrics))
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    @torch.no_grad()
+    def score(self, updates: Iterable[Update], group: Group | None = None) -> dict[str, float]:
+        """Means over all of them. The stock mean of batch means depends on the split."""
+
+        def step(inputs: Any, count: float) -> torch.Tensor:
+            with self.accelerator.autocast():
+                prepared = internals.on_its_device(self, inputs)
+                loss: torch.Tensor = self.compute_loss(
+                    self.model_wrapped, prepared, num_items_in_batch=count
+                )
+                return loss
+
+        self.model.eval()
+        group = group or self.setup.group
+        parts = [self._sums_over(self.share(each, group), group, step) for each in updates]
+        return self._totals(parts, group)[0]
+
+    def _sums_over(
+        self, share: Share, group: Group, step: Callable[[Any, float], torch.Tensor]
+    ) -> tuple[dict[str, float], int, int]:
+        def attempt() -> tuple[dict[str, float], int, int]:
+            self.sums = defaultdict(float)
+            parts = self.splitter.split(share.shape.lengths, share.shape.prefix)
+            counts: list[float] = [share.count] * len(parts)
+            if self.is_sharded:  # each pass gathers weights, so all ranks must make as many
+                idle = max(group.gathered(len(parts))) - len(parts)
+                parts, counts = parts + [[]] * idle, counts + [math.inf] * idle
+            self.current_gradient_accumulation_steps, losses = len(parts), []
+            for index, (part, count) in enumerate(zip(parts, counts, strict=True), 1):
+                rows = [share.rows[position] for position in part] or [self.train_dataset[0]]
+                # DeepSpeed steps within the backward pass that this marks.
+                self.accelerator.sync_gradients = index == len(parts) or not self.is_sharded
+                losses.append(step(self.micro_batch(rows, share.shape.prefix), count))
+            # Sharding averages gradients, for which TRL has multiplied the loss.
+            loss = float(sum(losses)) * share.count / (group.size if self.is_sharded else 1)
+            return self.sums | {"loss": loss}, share.count, share.tokens
+
+        return self.within_memory(attempt)
+
+    def _totals(
+        self, parts: list[tuple[dict[str, float], int, int]], group: Group
+    ) -> tuple[dict[str, float], int]:
+        """The means and the tokens, over all ranks."""
+        every = [part for each in group.gathered(parts) for part in each]
+        count = max(sum(count for _, count, _ in parts), 1)
+        names = dict.fromkeys(name for sums, _, _ in every for name in sums)
+        means = {name: sum(sums.get(name, 0) for sums, _, _ in every) / count for name in names}
+        return means, sum(tokens for _, _, tokens in every)
+
+    def within_memory(self, compute: Callable[[], T]) -> T:
+        """The weights have not changed yet, so an update that runs out can simply start again."""
+        while True:
+            try:
+                return compute()
+            except Exception as error:
+                if self.is_sharded or not is_out_of_memory(error) or not self.recover():
+                    raise
+            self.release_memory()  # only here has the traceback let go of the failed pass
+
+    def release_memory(self) -> None:
+        self.model.zero_grad()
+        gc.collect()
+        clear_device_cache()
+
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        """So a checkpoint is also an adapter that can be used, and holds no pickled arguments."""
+        gathered = self.accelerator.get_state_dict(self.model_wrapped) if self.is_sharded else None
+        if self.setup.group.rank == 0:
+            parts = self.processing_class, self.setup.template, Path(output_dir)
+            save_adapter(self.model, *parts, gathered)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL writes one at each checkpoint. An export gets one of ftmagic's."""
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        return epoch_loader(self.train_dataset, self.setup.schedule)
+
+
+@contextmanager
+def _keeping_fp32(model: torch.nn.Module) -> Iterator[None]:
+    """Under 4 bits and bf16, TRL casts the adapters to bf16, where small updates round away."""
+    adapters = {p: p.data for name, p in model.named_parameters() if ".lora_" in name}
+    yield
+    for parameter, data in adapters.items():
+        parameter.data = data.to(parameter.device, torch.float32)

@@ -1,0 +1,129 @@
+"""A second trainer on the same model, and putting back all that the two share."""
+
+import copy
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import DefaultFlowCallback, Trainer, TrainerControl
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
+
+from ftmagic.engine.rng import random_streams_kept
+from ftmagic.host import autologging
+from ftmagic.host.distributed_state import unhook
+from ftmagic.host.wrappers import bypassed
+from ftmagic.models.libraries import bare_optimizer, keep_4bit_layout
+
+# Deep enough for TRL's running metrics: lists, in a dict for each mode, in a dict.
+_BOOKKEEPING_DEPTH = 3
+# Larger buffers are masks and tables, which no step changes.
+_LARGEST_STATISTIC = 2**20
+
+
+@contextmanager
+def standing_in(trainer: Any) -> Iterator[Any]:
+    """A shallow copy: the same class, model and accelerator, with bookkeeping of its own.
+
+    Whatever it does, bar changing weights, `trainer` afterwards trains as if it had not existed.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(autologging.suspended())
+        stack.enter_context(bypassed(type(trainer)))
+        stack.enter_context(random_streams_kept(trainer.args.device, vars(trainer).values()))
+        stack.enter_context(_modules_kept(trainer.model))
+        keep_4bit_layout(trainer.model)  # repacking cannot be undone, and this switch is put back
+        stack.enter_context(_accelerator_kept(trainer.accelerator))
+        stand_in = _copy_of(trainer)
+        try:
+            yield stand_in
+        finally:
+            wrapper = stand_in.model_wrapped
+            is_ddp = isinstance(wrapper, torch.nn.parallel.DistributedDataParallel)
+            unhook([wrapper] if is_ddp and wrapper is not trainer.model_wrapped else [])
+
+
+def _copy_of(trainer: Any) -> Any:
+    stand_in = copy.copy(trainer)
+    for name, value in vars(trainer).items():
+        if not name.endswith("_dataset"):
+            setattr(stand_in, name, _own(value, _BOOKKEEPING_DEPTH))
+    args = stand_in.args = copy.copy(trainer.args)
+    args.gradient_accumulation_steps = 1
+    # A warm-up would make the first rate zero, in the arguments or in a subclass.
+    args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT, {}
+    stand_in.create_scheduler = partial(Trainer.create_scheduler, stand_in)
+    args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
+    args.save_strategy, args.push_to_hub = SaveStrategy.NO, False
+    args.logging_strategy, args.logging_steps = IntervalStrategy.STEPS, 1
+    args.logging_nan_inf_filter = args.auto_find_batch_size = False
+    args.dataloader_num_workers, args.dataloader_persistent_workers = 0, False
+    args.dataloader_prefetch_factor = None
+    stand_in.control, stand_in.state = TrainerControl(), copy.copy(trainer.state)
+    stand_in.data_collator = copy.copy(trainer.data_collator)  # it may yet make a random stream
+    stand_in.model_init = stand_in.lr_scheduler = None
+    stand_in.optimizer = trainer.optimizer and _fresh_optimizer(trainer.optimizer)
+    stand_in.callback_handler = CallbackHandler(
+        [DefaultFlowCallback()], trainer.model, trainer.processing_class, None, None
+    )
+    return stand_in
+
+
+def _own(value: Any, depth: int) -> Any:
+    """Plain containers are copied; whatever else they hold is shared."""
+    if depth and type(value) in (dict, defaultdict):
+        copied = copy.copy(value)
+        copied.update({key: _own(item, depth - 1) for key, item in value.items()})
+        return copied
+    return copy.copy(value) if type(value) in (list, set, deque) else value
+
+
+def _fresh_optimizer(optimizer: Any) -> Any:
+    """The user's own, without its state. `copy` would drop what a subclass adds."""
+    optimizer = bare_optimizer(optimizer)
+    fresh = object.__new__(type(optimizer))
+    vars(fresh).update(vars(optimizer))
+    vars(fresh).pop("step", None)  # a scheduler's patch, bound to the original
+    fresh.state = defaultdict(dict)
+    fresh.param_groups = [
+        group | {"lr": group.get("initial_lr", group["lr"])} for group in optimizer.param_groups
+    ]
+    return fresh
+
+
+@contextmanager
+def _modules_kept(model: torch.nn.Module) -> Iterator[None]:
+    """`train()` sets modes, checkpointing flags, hooks and an autocast `forward` on modules."""
+    attributes = {module: dict(vars(module)) for module in model.modules()}
+    hooks = [
+        (registry, dict(registry))
+        for names in attributes.values()
+        for name, registry in names.items()
+        if "hooks" in name and isinstance(registry, dict)
+    ]
+    statistics = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_STATISTIC]
+    gradients = [(p, p.grad) for p in model.parameters()]
+    try:
+        yield
+    finally:
+        for registry, content in [*hooks, *((vars(m), kept) for m, kept in attributes.items())]:
+            registry.clear()
+            registry.update(content)
+        for buffer, values in statistics:
+            if not buffer.is_meta and not buffer.is_inference():
+                buffer.data.copy_(values)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+@contextmanager
+def _accelerator_kept(accelerator: Any) -> Iterator[None]:
+    scaler, accelerator.scaler = accelerator.scaler, copy.deepcopy(accelerator.scaler)
+    try:
+        yield
+    finally:
+        accelerator.scaler = scaler
+        accelerator.free_memory()  # which lets go of the stand-in's optimizer

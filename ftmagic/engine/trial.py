@@ -1,0 +1,212 @@
+"""The trial step: two real updates of a trainer, watched, and then undone.
+
+It goes through `train()`, because that is where checkpointing, autocast and DDP take hold. It
+takes two, because `lora_B` starts at zero and so `lora_A` has no gradient on the first.
+"""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
+from ftmagic.engine.probes import packed_rows_leak, stored_bytes, watching
+from ftmagic.engine.trainer_copy import standing_in
+from ftmagic.host.survey import host_memory
+from ftmagic.models.device import dtype_name
+from ftmagic.records.facts import Observed
+from ftmagic.records.findings import occurrences
+from ftmagic.records.trainer import ObservedLoss
+
+STEPS = 2
+# A loss scaler starts at 2**16, and halves at each step that it throws away.
+_MOST_SKIPPED = 16
+# A loss that is ramped up gives no gradient at first.
+_MOST_IDLE = 1
+_FEWEST_MOVED_SHARE = 0.25
+
+Weights = dict[str, torch.Tensor]
+
+
+def run_trial(
+    trainer: Any,
+    batch: Any,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+    *,
+    confirms_memory: bool = False,
+    adapt: Callable[[Any], None] = lambda stand_in: None,
+    evaluate: Callable[[Any], float] | None = None,
+    read_loss: Callable[[Any], ObservedLoss] | None = None,
+) -> Observed:
+    """Observe `trainer` on `batch`. Afterwards it trains as if this had not happened.
+
+    `confirms_memory` makes the peak that of a run's tensors. It may take torch's profiler, which
+    a user's own process could be using. `adapt` is given the trainer's stand-in first,
+    `evaluate` between the steps, and `read_loss` after them.
+    """
+    model = trainer.model
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    has_scaler = trainer.accelerator.scaler is not None
+    kept = {**trainable, **_tensors_beside_the_model(trainer)}
+    started = time.monotonic()
+    with standing_in(trainer) as stand_in, _weights_kept(kept) as before:
+        steps = _StepWatcher(trainable, has_scaler, progress)
+        total = stand_in.args.max_steps = STEPS + (_MOST_SKIPPED if has_scaler else _MOST_IDLE)
+        stand_in.get_train_dataloader = lambda: [copy.copy(batch) for _ in range(total)]
+        stand_in.add_callback(steps)
+        adapt(stand_in)
+        stand_in.add_callback(between := _Evaluating(evaluate and partial(evaluate, stand_in)))
+        if confirms_memory:
+            stand_in.add_callback(_HoldingGradients())
+        is_profiled = confirms_memory and trainer.args.device.type == "cpu"
+        peak = ProfiledPeak(model) if is_profiled else PeakMemory(trainer.args.device)
+        RAN.clear()
+        with watching(model) as seen, peak:
+            Trainer.train(stand_in)  # not a subclass's, which may save or upload
+        moved = {name: _moved_share(p, before[name]) for name, p in trainable.items()}
+        held = {id(p) for group in stand_in.optimizer.param_groups for p in group["params"]}
+        wrapper = type(stand_in.model_wrapped).__name__
+        loss_scale = stand_in.accelerator.scaler.get_scale() if has_scaler else None
+        leak = packed_rows_leak(stand_in, batch)
+        # The stand-in is in a cycle, so its optimizer's state would wait for a collection.
+        stand_in.optimizer.state.clear()
+        loss = read_loss(stand_in) if read_loss else None
+    coarse = (n for n in trainable if n in steps.dense and trainable[n].dtype != torch.float32)
+    return Observed(
+        steps=steps.applied,
+        skipped_steps=steps.skipped,
+        loss_scale=loss_scale,
+        rows=seen.input_shape[0],
+        row_length=seen.input_shape[-1],
+        losses=steps.losses,
+        seconds=time.monotonic() - started,
+        step_seconds=steps.seconds,
+        layers=seen.layers,
+        recomputed=sorted(seen.recomputed),
+        reentrant=seen.reentrant,
+        stored_bytes=stored_bytes(model),
+        compute_dtypes=sorted(seen.compute_dtypes),
+        autocast=seen.autocast,
+        adapter_dtypes=sorted({dtype_name(p.dtype) for p in trainable.values()}),
+        scaler=has_scaler,
+        devices=sorted({str(p.device) for p in model.parameters()}),
+        wrapper=wrapper if "Parallel" in wrapper else None,
+        trainable_parameters=sum(p.numel() for p in trainable.values()),
+        trainable_tensors=len(trainable),
+        without_gradient=occurrences(
+            [name for name in trainable if name not in steps.with_gradient]
+        ),
+        not_finite=occurrences(steps.not_finite),
+        unmoved=occurrences([name for name, share in moved.items() if not share]),
+        rounded_away=occurrences([name for name in coarse if moved[name] < _FEWEST_MOVED_SHARE]),
+        outside_optimizer=occurrences([name for name, p in trainable.items() if id(p) not in held]),
+        packed_rows_leak=leak,
+        techniques=sorted(RAN),
+        peak_bytes=peak.bytes,
+        peak_method=peak.method,
+        first_drift=steps.first_drift,
+        evaluated_loss=between.loss,
+        loss=loss,
+    )
+
+
+def _moved_share(now: torch.Tensor, before: torch.Tensor) -> float:
+    return int(torch.count_nonzero(now.detach().cpu() != before)) / max(now.numel(), 1)
+
+
+def _tensors_beside_the_model(trainer: Any) -> Weights:
+    """What a subclass may change in a step, such as a moving average or a teacher."""
+    tensors: Weights = {}
+    for name, value in vars(trainer).items():
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+        elif isinstance(value, torch.nn.Module) and name not in (
+            "model",
+            "model_wrapped",
+            "ref_model",
+        ):
+            tensors |= value.state_dict(prefix=f"{name}/")
+    return tensors if sum(each.nbytes for each in tensors.values()) < host_memory()[1] / 4 else {}
+
+
+@contextmanager
+def _weights_kept(trainable: Weights) -> Iterator[Weights]:
+    before = {name: p.detach().to("cpu", copy=True) for name, p in trainable.items()}
+    try:
+        yield before
+    finally:
+        for name, parameter in trainable.items():
+            parameter.data.copy_(before[name])
+
+
+class _Evaluating(TrainerCallback):
+    def __init__(self, evaluate: Callable[[], float] | None) -> None:
+        self._evaluate = evaluate
+        self.loss: float | None = None
+
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        if self._evaluate and self.loss is None:
+            self.loss = self._evaluate()
+
+
+class _HoldingGradients(TrainerCallback):
+    """As every micro-batch of an update does but the first."""
+
+    def on_step_begin(self, *args: Any, model: Any, **kwargs: Any) -> None:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+
+
+class _StepWatcher(TrainerCallback):
+    def __init__(
+        self,
+        trainable: dict[str, torch.nn.Parameter],
+        has_scaler: bool,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        self._trainable, self._has_scaler, self._progress = trainable, has_scaler, progress
+        self.applied = self.skipped = 0
+        self._began = self.seconds = 0.0
+        self.losses: list[float] = []
+        self.first_drift: float | None = None
+        self.with_gradient: set[str] = set()
+        self.dense: set[str] = set()
+        """Those with a gradient in most values, which an embedding has not."""
+        self.not_finite: list[str] = []
+        """As of the last step: a scaler expects overflows until it has found its scale."""
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._began = time.monotonic()
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.seconds = time.monotonic() - self._began  # reading the loss has waited for the device
+        gradients = {name: p.grad for name, p in self._trainable.items() if p.grad is not None}
+        self.not_finite = [name for name, grad in gradients.items() if not grad.isfinite().all()]
+        nonzero = {name: int(torch.count_nonzero(grad)) for name, grad in gradients.items()}
+        self.with_gradient = {name for name, count in nonzero.items() if count}
+        self.dense = {
+            name for name, count in nonzero.items() if 2 * count > gradients[name].numel()
+        }
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # accelerate cannot tell: a fused optimizer, the default, skips inside its own kernel.
+        is_skipped = self._has_scaler and bool(self.not_finite)
+        is_idle = not self.with_gradient and state.global_step <= _MOST_IDLE
+        self.skipped += is_skipped
+        self.applied += not (is_skipped or is_idle)
+        self._progress(self.applied, STEPS)
+        if self.applied == STEPS:
+            control.should_training_stop = True
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            if not self.losses and "rewards/chosen" in logs:
+                self.first_drift = max(abs(logs["rewards/chosen"]), abs(logs["rewards/rejected"]))
+            self.losses.append(logs["loss"])

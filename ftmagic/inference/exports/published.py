@@ -1,0 +1,81 @@
+"""The base's config and tokenizer files as published, but for what tuning changed."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from ftmagic.models.portable import add_older_names, edited
+from ftmagic.records.files import copy_once
+from ftmagic.records.model_files import TOKENIZER_FILES
+
+
+def keep_published_files(base: Path, folder: Path, tokenizer: Any, *, trusted: bool) -> None:
+    """`folder` holds what transformers saved, with `tokenizer` as it was trained."""
+    if (folder / "config.json").exists():
+        _keep_config(base, folder)
+    _keep_tokenizer(base, folder, tokenizer, trusted)
+    add_older_names(folder)
+    # vLLM does not read `do_sample`. transformers would refuse to save this beside it.
+    with edited(folder / "generation_config.json") as generation:
+        generation["temperature"] = 0.0
+
+
+def _keep_config(base: Path, folder: Path) -> None:
+    saved, published = (json.loads((each / "config.json").read_bytes()) for each in (folder, base))
+    if saved.get("model_type") != published.get("model_type"):
+        return  # only the language model was taken out of a larger one
+    shutil.copyfile(base / "config.json", folder / "config.json")
+    if "auto_map" in published:
+        for path in base.glob("*.py"):
+            shutil.copyfile(path, folder / path.name)
+    with edited(folder / "config.json") as config:
+        config["architectures"] = saved["architectures"]
+        config.pop("quantization_config", None)
+        if not config.keys() & {"dtype", "torch_dtype"}:
+            config["torch_dtype"] = saved["dtype"]
+        for part in (config, *(each for each in config.values() if isinstance(each, dict))):
+            changed = dict.fromkeys(("dtype", "torch_dtype"), saved["dtype"]) | {"use_cache": True}
+            part |= {name: value for name, value in changed.items() if name in part}
+        if saved.get("tie_word_embeddings") is False:
+            for part in (config, config.get("text_config") or {}):
+                part["tie_word_embeddings"] = False
+
+
+def _keep_tokenizer(base: Path, folder: Path, tokenizer: Any, trusted: bool) -> None:
+    """Beside another config, or none, the same files can give another tokenizer."""
+    with tempfile.TemporaryDirectory() as local:
+        trial = Path(local)
+        for path in (*_files(base, TOKENIZER_FILES), *_files(folder, ("config.json", "*.py"))):
+            shutil.copyfile(path, trial / path.name)
+        try:
+            published = AutoTokenizer.from_pretrained(trial, trust_remote_code=trusted)
+        except (OSError, ValueError):
+            return
+        if _workings(published) != _workings(tokenizer):
+            return
+        with edited(trial / "special_tokens_map.json") as special:
+            if "pad_token" in special and published.pad_token != tokenizer.pad_token:
+                special["pad_token"] = tokenizer.pad_token
+        with edited(trial / "tokenizer_config.json") as config:
+            if published.pad_token != tokenizer.pad_token:
+                config["pad_token"] = tokenizer.pad_token
+            if not published.chat_template:
+                config["chat_template"] = tokenizer.chat_template
+        for path in _files(folder, TOKENIZER_FILES):
+            path.unlink()
+        copy_once(trial, folder, [path.name for path in _files(trial, TOKENIZER_FILES)])
+
+
+def _workings(tokenizer: Any) -> tuple[object, ...]:
+    parts = json.loads(tokenizer.backend_tokenizer.to_str())
+    steps = (parts[name] for name in ("normalizer", "pre_tokenizer", "model"))
+    return *steps, tokenizer.get_added_vocab(), tokenizer("a")["input_ids"], tokenizer.eos_token
+
+
+def _files(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}

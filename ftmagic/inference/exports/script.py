@@ -1,0 +1,106 @@
+"""A plain TRL script that repeats a supervised run, and the files that it reads."""
+
+import json
+from enum import Enum
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from jinja2 import Environment, StrictUndefined
+
+from ftmagic.data.prepare import prepare
+from ftmagic.models import hub, libraries
+from ftmagic.models.device import DTYPES
+from ftmagic.models.loading import stored_precision
+from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
+from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.facts import Data, Facts, Model, Plan
+from ftmagic.records.files import copy_once
+from ftmagic.records.folder import RunFolder
+from ftmagic.runs.worker.arguments import planned_fields
+
+
+def write_inputs(
+    run: RunFolder, recipe: Recipe, facts: Facts, losses: list[float], to: Path
+) -> None:
+    model, data, _ = _known(facts)
+    to.mkdir()
+    stored = hub.fetch_description(recipe.model, model.commit, recipe.hub_endpoint)
+    tokenizer = load_tokenizer(stored, recipe.trust_remote_code, model.vocabulary)
+    rows = prepare(
+        *(recipe, run, tokenizer),
+        context=model.context,
+        model_stop_ids=model_stop_ids(stored),
+        path=to.with_name("rows.arrow"),
+        progress=lambda done: None,
+    )
+    counts = ("rows", "tokens", "trained_tokens")
+    if any(getattr(rows.facts, name) != getattr(data, name) for name in counts):
+        raise FtmagicError(
+            f"The rows now give {rows.facts.tokens:,} tokens, and the run had {data.tokens:,}.",
+            "Export with the tokenizer and the version of transformers that trained.",
+        )
+    tokenized = Dataset.from_file(str(rows.path))
+    for name, chosen in (("train", rows.train), ("eval", rows.held_out)):
+        if len(chosen):
+            with (to / f"{name}.jsonl").open("w") as file:
+                selected = tokenized.select(chosen, keep_in_memory=True)
+                file.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in selected)
+    tokenizer.save_pretrained(to / "tokenizer")
+    (to / "losses.json").write_text(json.dumps(losses))
+    if run.starting_adapter.exists():
+        copy_once(run.starting_adapter, to / "start")
+
+
+def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> str:
+    """`inputs` is their folder, from the script's."""
+    model, data, plan = _known(facts)
+    environment = Environment(
+        trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined
+    )
+    environment.filters["python"] = _as_python
+    template = environment.from_string((files(__package__) / "train.py.jinja").read_text())
+    needed = ["transformers", "trl", "peft", *["bitsandbytes"] * (plan.quantization != "none")]
+    return template.render(
+        requirements=[f"{name}=={version(name)}" for name in needed],
+        recipe=recipe,
+        lora=lora_of(recipe),
+        plan=plan,
+        commit=model.commit,
+        files=inputs,
+        fields=_fields(recipe, plan, data),
+        stored=DTYPES[stored_precision(recipe, plan.precision)],
+        quantizes=plan.quantization != "none" and not model.stored_as,
+        continues=run.starting_adapter.exists(),
+        has_held_out=bool(data.eval_rows),
+    )
+
+
+def _known(facts: Facts) -> tuple[Model, Data, Plan]:
+    assert facts.model
+    assert facts.data
+    assert facts.plan
+    return facts.model, facts.data, facts.plan
+
+
+def _fields(recipe: Recipe, plan: Plan, data: Data) -> dict[str, Any]:
+    # Stock TRL pads, and its micro-batches are all of one size.
+    most = min(plan.micro_batch_tokens // min(data.longest, data.max_length), plan.micro_batch_rows)
+    rows = max(n for n in range(1, max(most, 1) + 1) if plan.batch_size % n == 0)
+    return libraries.with_warmup_as_read(planned_fields(recipe, plan, bool(data.eval_rows))) | {
+        "per_device_train_batch_size": rows,
+        "per_device_eval_batch_size": rows,
+        "gradient_accumulation_steps": plan.batch_size // rows,
+        libraries.checkpointing_field(): bool(plan.checkpointed),
+        "use_cpu": plan.device == "cpu",
+        "logging_steps": 1,
+        "report_to": "none",
+    }
+
+
+def _as_python(value: Any) -> str:
+    return repr(value.value if isinstance(value, Enum) else value)

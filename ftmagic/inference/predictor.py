@@ -1,0 +1,176 @@
+"""Using a run's result, in the user's own process."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, PeftModelForCausalLM
+from transformers import AutoTokenizer
+
+from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
+from ftmagic.data.table import BadRow
+from ftmagic.data.turns import message, read_turns
+from ftmagic.models import hub
+from ftmagic.models.device import find_device
+from ftmagic.models.loading import load_base, load_trained_weights
+from ftmagic.models.saving import greedy_config
+from ftmagic.preflight.planning.precision import best_precision, can_run
+from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import DataError
+from ftmagic.records.facts import Data, Facts
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+BATCH_PROMPTS = 16
+_FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
+
+
+@dataclass
+class Tuned:
+    model: Any
+    tokenizer: Any
+    system: str | None
+    data: Data
+    context: int | None
+    load_base: Callable[[], Any]
+
+    @contextmanager
+    def untuned(self) -> Iterator["Tuned"]:
+        """With the adapter off. After full tuning, the base takes the model's place."""
+        if isinstance(self.model, PeftModel):
+            with self.model.disable_adapter():
+                yield self
+            return
+        device, base = self.model.device, replace(self)
+        self.model.to("cpu")
+        try:
+            base.model = self.load_base()
+            yield base
+        finally:
+            base.model = None
+            return_freed_memory()
+            self.model.to(device)
+
+    @property
+    def usual_new_tokens(self) -> int:
+        answer = self.data.longest_answer
+        return max(_FEWEST_NEW_TOKENS, 2 * answer) if answer else _TEXT_NEW_TOKENS
+
+    def can_answer(self, prompt: Prompt, tools: Any) -> bool:
+        """A row that was cut for training, or left out, may not fit the model or its template."""
+        try:
+            return bool(self._encode(prompt, 0, tools))
+        except DataError:
+            return False
+
+    @torch.no_grad()
+    def next_logits(self, prompt: Prompt, tools: Any) -> torch.Tensor:
+        ids = torch.tensor([self._encode(prompt, 0, tools)], device=self.model.device)
+        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        output = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        logits: torch.Tensor = output.logits[0][0].float().cpu()
+        return logits
+
+    def generate(
+        self, prompts: Sequence[Prompt], max_new_tokens: int | None, tools: Sequence[Any] = ()
+    ) -> list[str]:
+        """`tools`, if given, has an entry for each prompt."""
+        max_new_tokens = max_new_tokens or self.usual_new_tokens
+        encoded = [self._encode(p, n, tools[n] if tools else None) for n, p in enumerate(prompts)]
+        by_length = sorted(range(len(encoded)), key=lambda index: -len(encoded[index]))
+        answers: dict[int, str] = {}
+        while by_length:
+            longest = len(encoded[by_length[0]])
+            room = min(max_new_tokens, (self.context or longest + max_new_tokens) - longest)
+            # A prompt that leaves less room than was asked for must not cut others short.
+            size = BATCH_PROMPTS if room == max_new_tokens else 1
+            batch, by_length = by_length[:size], by_length[size:]
+            answers |= zip(batch, self._continue([encoded[i] for i in batch], room), strict=True)
+        return [answers[index] for index in range(len(encoded))]
+
+    def _encode(self, prompt: Prompt, number: int, tools: Any) -> list[int]:
+        if isinstance(prompt, str) and not self.data.conversations:
+            text, opening = prompt, opening_ids(self.tokenizer)
+        else:
+            chat = ChatFormat(self.tokenizer, self.data.template, self.system)
+            try:
+                is_text = isinstance(prompt, str)
+                turns = [message("user", str(prompt))] if is_text else read_turns(prompt, "it")
+                text, opening = chat.prompt(turns, tools), []
+            except BadRow as fault:
+                raise DataError(f"Prompt {number}: {fault.cause}", fault.fix) from None
+            except TemplateRejects as error:
+                cause = f"The chat template refuses prompt {number}: {error}"
+                raise DataError(cause, "Order its turns as the template asks.") from None
+        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = ids if ids[:1] == opening else opening + ids
+        if self.context and len(ids) >= self.context:
+            cause = (
+                f"Prompt {number} has {len(ids):,} tokens, and the model reads {self.context:,}."
+            )
+            raise DataError(cause, "Shorten it.")
+        return ids or [self.tokenizer.eos_token_id]
+
+    @torch.no_grad()
+    def _continue(self, prompts: list[list[int]], new_tokens: int) -> list[str]:
+        width = max(map(len, prompts))
+        padded = [[self.tokenizer.pad_token_id] * (width - len(ids)) + ids for ids in prompts]
+        mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
+        output = self.model.generate(
+            input_ids=torch.tensor(padded, device=self.model.device),
+            attention_mask=torch.tensor(mask, device=self.model.device),
+            max_new_tokens=new_tokens,
+        )
+        return [self._decode(ids) for ids in output[:, width:].tolist()]
+
+    def _decode(self, ids: list[int]) -> str:
+        stops = self.data.template.stop_ids
+        end = next((position for position, token in enumerate(ids) if token in stops), len(ids))
+        text: str = self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        # Templates put a space or a line break before an answer; a plain text's is its own.
+        return text.strip() if self.data.conversations else text
+
+
+def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
+    """The base exactly as it was trained on, where this device can run that, and the adapter."""
+    assert facts.model
+    assert facts.plan
+    assert facts.data
+    device, precision = find_device(), facts.plan.precision
+    commit, quantization, template = (
+        facts.model.commit,
+        facts.plan.quantization,
+        facts.data.template,
+    )
+    tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=recipe.trust_remote_code)
+
+    def load(files: hub.ModelFiles | None = None) -> Any:
+        model = load_base(
+            files or hub.fetch_again(recipe.model, commit, recipe.hub_endpoint),
+            device=device.torch_name,
+            precision=precision if can_run(precision, device) else best_precision(device)[0],
+            quantization=quantization,
+            trust_remote_code=recipe.trust_remote_code,
+        )
+        model.generation_config = greedy_config(tokenizer, template)
+        return model
+
+    if lora_of(recipe):
+        model = PeftModelForCausalLM(load(), PeftConfig.from_pretrained(str(adapter)))
+        load_trained_weights(model, adapter)
+    else:
+        model = load(hub.ModelFiles(recipe.model, adapter))
+    return Tuned(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)
+
+
+def return_freed_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()

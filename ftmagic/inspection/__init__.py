@@ -1,1 +1,0 @@
-"""Reading, curing and trying the user's own Trainer, in the user's own process."""

@@ -1,0 +1,158 @@
+"""GRPO: each update samples a group for each of its prompts, and TRL's loss learns from them."""
+
+import copy
+import json
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import add_fused_lm_head
+
+from ftmagic.data.chat import ChatFormat
+from ftmagic.engine.group import Group
+from ftmagic.engine.rng import random_streams_kept
+from ftmagic.engine.schedule import Row
+from ftmagic.engine.trainer import Setup, Share, Update, UpdateTrainer
+from ftmagic.host import internals
+from ftmagic.methods.grpo.rewards import receive_rewards
+from ftmagic.methods.grpo.sampling import SampledGroup, examples_of, last_groups
+from ftmagic.models.architecture import under_adapters
+from ftmagic.models.loading import recomputation_hidden
+from ftmagic.recipe.derived import option
+from ftmagic.recipe.methods import METHODS
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.costs import UpdateShape
+
+_OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
+
+
+class MethodTrainer(internals.OwnSampling, UpdateTrainer, GRPOTrainer):
+    config_class = GRPOConfig
+
+    @classmethod
+    def config_fields(cls, recipe: Recipe) -> dict[str, Any]:
+        sizes = ("per_device_train_batch_size", "per_device_eval_batch_size")
+        stated = {name: option(recipe, name) for name in METHODS["grpo"].defaults}
+        return stated | dict.fromkeys(sizes, recipe.batch_size)
+
+    def __init__(self, setup: Setup, *, model: Any, args: Any, **arguments: Any) -> None:
+        under_adapters(model).generation_config.eos_token_id = setup.template.stop_ids
+        beta, frozen = args.beta, None
+        if setup.plan.reference == "model":  # TRL would load one by its name, whatever the start
+            args.beta, frozen = 0.0, copy.deepcopy(model).requires_grad_(False).eval()
+            add_fused_lm_head(frozen, temperature=args.temperature)
+        rewards = receive_rewards(setup.scratch)
+        super().__init__(setup, model=model, args=args, reward_funcs=rewards, **arguments)
+        self.beta, self.ref_model = beta, frozen
+        args.per_device_train_batch_size = 1  # now only for the reference's pass
+        self._chat = ChatFormat(self.processing_class, setup.template, setup.recipe.system)
+        self._groups: list[SampledGroup] = []
+
+    def sample(self, rows: Sequence[Any]) -> tuple[dict[str, Any], list[SampledGroup]]:
+        """TRL's batch of scored completions, and the same for people to read."""
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        self.prompt_ids = [row["input_ids"] for row in rows for _ in range(size)]
+        records = [json.loads(row["row"]) for row in rows for _ in range(size)]
+        for record in records:
+            record["messages"] = self._chat.with_system(record["messages"])
+        inputs = [{"prompt": each["messages"][-1]["content"], "record": each} for each in records]
+        with recomputation_hidden(self.model):
+            scored = self.within_memory(lambda: internals.sample_and_score(self, inputs))
+        return scored, last_groups(self, scored, size)
+
+    def complete(self, prompt_ids: list[list[int]], generate: Callable[[Any], Any]) -> Any:
+        """In eval mode, as many at a time as the plan has room for."""
+        if self.use_vllm:
+            return generate(prompt_ids)
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            size = self.plan.sampled_at_once
+            parts = (prompt_ids[start : start + size] for start in range(0, len(prompt_ids), size))
+            completions = [ids for each in parts for ids in generate(each)[0]]
+        finally:
+            self.model.train(was_training)
+        return completions, None, None
+
+    def trial_update(self, rows: Sequence[Row], positions: list[int], prefix: int) -> Update:
+        """Completions of the greatest length, half of them above their group and half below."""
+        prompts = [rows[position // self.num_generations]["input_ids"] for position in positions]
+        longest, most = torch.tensor(max(prompts, key=len)), self.max_completion_length
+        completion = longest.repeat(most)[: most + len(prompts)]
+        zeros, ones = torch.zeros(most), torch.ones(most, dtype=torch.long)
+        made_up = {"prompt_ids": longest, "prompt_mask": torch.ones_like(longest)}
+        made_up |= {"completion_mask": ones, "ref_per_token_logps": zeros - 5}
+        made_up |= {"sampling_per_token_logps": zeros + torch.nan}
+        scored = [
+            made_up
+            | {"completion_ids": completion.roll(n)[:most], "advantages": torch.tensor((-1.0) ** n)}
+            for n in range(len(prompts))
+        ]
+        return {"scored": scored, "prefix": 0}
+
+    def share(self, update: Update, group: Group) -> Share:
+        own, self._groups = update.get("scored", []), []
+        if prompts := update.get("rows", [])[group.rank :: group.size]:
+            batch, self._groups = self.sample(prompts)
+            del batch["num_items_in_batch"]
+            own = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+        asked, answered = (
+            [int(row[f"{k}_mask"].sum()) for row in own] for k in ("prompt", "completion")
+        )
+        is_by_token = self.loss_type in (*_OVER_ALL_TOKENS, "bnpo")
+        count = sum(group.gathered(sum(answered) if is_by_token else len(own)))
+        shape = UpdateShape(lengths=[max(asked) + n for n in answered], trained=answered)
+        return Share(own, shape, max(count, 1), sum(asked) + sum(answered))
+
+    def micro_batch(self, rows: Sequence[Any], prefix: int) -> dict[str, Any]:
+        batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        asked = int(batch["prompt_mask"].sum(1).max())
+        answered = max(int(batch["completion_mask"].sum(1).max()), 1)
+        return {
+            name: values
+            if values.dim() == 1
+            else (values[:, -asked:] if name.startswith("prompt") else values[:, :answered])
+            for name, values in batch.items()
+        }
+
+    def compute_loss(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
+        tokens, rows = inputs["completion_mask"].sum(), len(inputs["completion_mask"])
+        self.current_gradient_accumulation_steps = 1  # so that TRL gives this micro-batch's mean
+        mean: torch.Tensor = super().compute_loss(model, inputs | {"num_items_in_batch": tokens})
+        is_by_token = self.loss_type in (*_OVER_ALL_TOKENS, "bnpo")
+        return mean * (int(tokens) if is_by_token else rows) / float(num_items_in_batch)
+
+    def training_step(
+        self, model: torch.nn.Module, inputs: Update, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        loss = super().training_step(model, inputs)
+        if "rows" in inputs:
+            groups = [each for part in self.setup.group.gathered(self._groups) for each in part]
+            self.last_metrics |= _figures(groups) | {
+                "reward_spread": fmean(pstdev(each.totals) for each in groups),
+                "tied": fmean(each.is_tied for each in groups),
+            }
+            self.last_samples = examples_of(groups)
+        return loss
+
+    def score(self, updates: Iterable[Update], group: Group | None = None) -> dict[str, float]:
+        """The same draws each time, so that only the model differs."""
+        group, own = group or self.setup.group, []
+        rows = [row for update in updates for row in update["rows"]][group.rank :: group.size]
+        size = max(self.plan.batch_size // self.num_generations_eval, 1)
+        self.model.eval()
+        with random_streams_kept(self.args.device):
+            torch.manual_seed(self.args.seed)
+            for start in range(0, len(rows), size):
+                own += self.sample(rows[start : start + size])[1]
+        return _figures([each for part in group.gathered(own) for each in part])
+
+
+def _figures(groups: Sequence[SampledGroup]) -> dict[str, float]:
+    figures = {"reward": fmean(total for each in groups for total in each.totals)}
+    for name in groups[0].rewards if len(groups[0].rewards) > 1 else ():
+        if given := [value for each in groups for value in each.given(name)]:
+            figures[f"reward_{name}"] = fmean(given)
+    return figures | {"cut_off": fmean(each.cut_off_share for each in groups)}

@@ -1,0 +1,1 @@
+"""A model's files, its architecture, and loading and saving it with adapters."""

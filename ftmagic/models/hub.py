@@ -1,0 +1,203 @@
+"""A model's files on local disk: its config and tokenizer first, its weights only when needed."""
+
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from ftmagic.host import internals
+from ftmagic.host.diagnosis.access import explain_access
+from ftmagic.host.diagnosis.explain import error_text
+from ftmagic.host.downloads import remove_stranded
+from ftmagic.host.secrets import scrubbed
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.model_files import model_folder
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py"]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_POLL_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    commit: str | None = None
+    """None for a local folder."""
+    endpoint: str | None = None
+
+    @property
+    def repository(self) -> Path:
+        """A Hub model's folder in the cache."""
+        return self.folder.parent.parent
+
+
+def fetch_description(name: str, revision: str | None, endpoint: str | None) -> ModelFiles:
+    if name.lower().endswith(".gguf"):
+        raise _is_gguf(name)
+    if folder := model_folder(name):
+        files = ModelFiles(name, Path(folder))
+    else:
+        with _explained(name, revision, endpoint):
+            snapshot = hub.snapshot_download(
+                name,
+                revision=revision,
+                endpoint=endpoint,
+                allow_patterns=_SMALL_FILES,
+                ignore_patterns=["*/*"],
+            )
+        files = ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint)
+    if not (files.folder / "config.json").exists():
+        raise _unusable(
+            files,
+            f"`{name}` has no `config.json`, so it is not a whole transformers model.",
+            "Name the original model. To go on from a run's adapter, write `model: $run`.",
+        )
+    return files
+
+
+def stored_as(files: ModelFiles) -> str | None:
+    """How the checkpoint is already quantized, if it is."""
+    try:
+        config = json.loads((files.folder / "config.json").read_bytes())
+        how = config.get("quantization_config") or config.get("quantization")
+    except (ValueError, AttributeError):
+        return None  # transformers will say what is wrong with the file
+    if not isinstance(how, dict):
+        return None
+    if how.get("load_in_4bit"):
+        return f"bitsandbytes {how.get('bnb_4bit_quant_type', 'fp4')}"
+    if how.get("load_in_8bit"):
+        return "bitsandbytes int8"
+    return str(how.get("quant_method") or f"{how.get('bits')}-bit MLX")
+
+
+def fetch_weights(files: ModelFiles, progress: Callable[[int, int | None], None]) -> None:
+    """Download what the cache lacks, beside the description."""
+    if files.commit is None:
+        return
+    with _explained(files.name, files.commit, files.endpoint):
+        missing = [name for name in weight_names(files) if not (files.folder / name).exists()]
+        if not missing:
+            return
+        total = sum(_size(files, name) for name in missing) or None
+        remove_stranded(files.repository)
+        before = _bytes_under(files.repository)
+        with ThreadPoolExecutor(max_workers=4) as pool:
+            downloads = [
+                pool.submit(
+                    hub.hf_hub_download,
+                    files.name,
+                    name,
+                    revision=files.commit,
+                    endpoint=files.endpoint,
+                )
+                for name in missing
+            ]
+            progress(0, total)
+            # The cache is watched because the Hub client's own bars differ by version.
+            while wait(downloads, _POLL_SECONDS).not_done:
+                progress(_bytes_under(files.repository) - before, total)
+        for download in downloads:
+            download.result()
+
+
+def describe_again(name: str, commit: str | None, endpoint: str | None) -> ModelFiles:
+    """The files that a run was trained on. Where they are cached, the Hub is not asked."""
+    cached = hub.try_to_load_from_cache(name, "config.json", revision=commit) if commit else None
+    if isinstance(cached, str):
+        return ModelFiles(name, Path(cached).parent, commit, endpoint)
+    return fetch_description(name, commit, endpoint)
+
+
+def fetch_again(name: str, commit: str | None, endpoint: str | None) -> ModelFiles:
+    fetch_weights(files := describe_again(name, commit, endpoint), lambda done, total: None)
+    return files
+
+
+def weight_names(files: ModelFiles) -> list[str]:
+    """Only those that transformers would read: repositories often hold other formats too."""
+    for name in _WEIGHT_FILES:
+        if (index := files.folder / f"{name}.index.json").exists():
+            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if (files.folder / name).exists():
+            return [name]
+    for name in _WEIGHT_FILES if files.commit else ():
+        explained = _explained(files.name, files.commit, files.endpoint)
+        with explained, suppress(errors.EntryNotFoundError):
+            _size(files, name)
+            return [name]
+    message = f"`{files.name}` has no weights that transformers reads."
+    raise _unusable(files, message, "Choose a model with `model.safetensors`.")
+
+
+def _unusable(files: ModelFiles, message: str, fix: str) -> FtmagicError:
+    names = [path.name for path in files.folder.glob("*")]
+    if files.commit:
+        with _explained(files.name, files.commit, files.endpoint):
+            names = hub.HfApi(files.endpoint).list_repo_files(files.name, revision=files.commit)
+    if any(name.lower().endswith(".gguf") for name in names):
+        return _is_gguf(files.name)
+    return FtmagicError(message, fix, id="model-unusable")
+
+
+def _is_gguf(name: str) -> FtmagicError:
+    return FtmagicError(
+        f"`{name}` is in GGUF, a format for running a model and not for training it.",
+        "Name the model that it was made from, which its page gives as the base model.",
+        id="checkpoint-not-trainable",
+    )
+
+
+def _size(files: ModelFiles, name: str) -> int:
+    url = hub.hf_hub_url(files.name, name, revision=files.commit, endpoint=files.endpoint)
+    return int(hub.get_hf_file_metadata(url, endpoint=files.endpoint).size or 0)
+
+
+def _bytes_under(repository: Path) -> int:
+    total = 0
+    for path in repository.glob("blobs/*"):
+        with suppress(FileNotFoundError):  # a finished download is renamed
+            total += path.stat().st_size
+    return total
+
+
+def _refused(name: str, error: Exception) -> FtmagicError | None:
+    found = explain_access(error_text(error), hub.get_token() is not None, f"`{name}`")
+    evidence = scrubbed(f"{type(error).__name__}: {error.__cause__ or error}")[:300]
+    internals.forget_colab_secret()
+    if found is None:
+        return None
+    return FtmagicError(found.message, found.fix, id=found.id, evidence=evidence)
+
+
+@contextmanager
+def _explained(name: str, revision: str | None, endpoint: str | None) -> Iterator[None]:
+    address = scrubbed(endpoint or hub.constants.ENDPOINT)
+    try:
+        yield
+    except FtmagicError:
+        raise
+    except errors.GatedRepoError as error:
+        raise _refused(name, error) or error from None
+    except errors.RevisionNotFoundError:
+        fix = "Give a branch, tag or commit that it has, or remove `revision`."
+        message = f"`{name}` has no revision `{revision}`."
+        raise FtmagicError(message, fix, id="model-unavailable") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        message = f"`{name}` is neither a folder here nor a model on {address}."
+        fix = "Check the spelling, `owner/name`. If it is private, set `HF_TOKEN`."
+        raise FtmagicError(message, fix, id="model-unavailable") from None
+    except Exception as error:  # the client's HTTP library, and so its errors, differ by version
+        raise _refused(name, error) or FtmagicError(
+            f"`{name}` could not be downloaded from {address}, and is not whole in the cache.",
+            "Check the name, the connection and the disk's space; or set `hub_endpoint` to a "
+            "mirror; or give a folder as `model`.",
+            id="model-unavailable",
+            evidence=scrubbed(f"{type(error).__name__}: {error.__cause__ or error}")[:600],
+        ) from None

@@ -1,0 +1,183 @@
+"""Where library versions differ."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy
+import torch
+import transformers
+from transformers.integrations import sdpa_attention
+from transformers.utils import logging as transformers_logging
+
+from ftmagic.host import internals
+
+
+@contextmanager
+def silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def import_bitsandbytes() -> Any:
+    # On AVX512-BF16 CPUs the import asks the Hub for an inference kernel, and warns when it is
+    # refused. `keep_4bit_layout` means that the kernel is never called.
+    with silenced("bitsandbytes.backends.cpu.ops"):
+        import bitsandbytes
+    internals.quieten_8bit_layers()
+    return bitsandbytes
+
+
+def choose_cuda_attention(capability: int, precision: str) -> None:
+    """For a whole process, which must be ftmagic's own."""
+    # cuDNN keeps a graph for each shape, and rows here have every length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Only FlashAttention takes grouped heads. Without it, torch would keep every score.
+    if capability < 8 or precision == "fp32":
+        sdpa_attention.use_gqa_in_sdpa = lambda *arguments: False
+
+
+def avoid_broken_triton(device: str) -> None:
+    """TRL's head takes Triton wherever that is installed, also without the C compiler it needs."""
+    states, targets = torch.ones(16, 16, device=device), torch.zeros(16, device=device).long()
+    try:
+        head = internals.chunked_log_probs().ChunkedLogProbFunction
+        head.apply(states, states, None, targets, 1.0, 16)
+    except Exception:
+        internals.keep_trl_off_triton()
+
+
+def keep_4bit_layout(model: torch.nn.Module) -> None:
+    """Stop bitsandbytes from repacking weights at the first forward pass in eval mode.
+
+    It does so on AVX512-BF16 CPUs, for a kernel without a backward pass. After one evaluation,
+    gradients would no longer flow through the frozen layers, and nothing would say so.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+@cache
+def cpu_misreads_4bit(width: int) -> bool:
+    """With AVX-512, bitsandbytes 0.50 takes each row of a weight to begin a block of 64."""
+    if width % 64 == 0:
+        return False
+    functional = import_bitsandbytes().functional
+    weight = torch.randn(64, width, generator=torch.Generator().manual_seed(0))
+    weight *= torch.arange(1, 65)[:, None] % 8 + 1  # so that another block's scale is far off
+    unpacked = functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4"))
+    return bool((unpacked.view_as(weight) - weight).norm() > 0.15 * weight.norm())  # NF4's is 0.1
+
+
+def cpu_has_bf16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        flags = torch.cpu.get_capabilities()
+        has_instructions = any(flags.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    else:
+        has_instructions = internals.cpu_has_avx512_bf16()
+    # Without oneDNN, as on a Mac, torch does not use the instructions.
+    return has_instructions and torch.backends.mkldnn.is_available()
+
+
+def will_repack(model: torch.nn.Module) -> bool:
+    modules = (m for m in model.modules() if getattr(m, "support_avx512bf16_for_cpu", False))
+    return any(p.device.type == "cpu" for module in modules for p in module.parameters())
+
+
+def checkpointing_field() -> str:
+    """The config's switch, under the name that this transformers reads."""
+    renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    return "activation_checkpointing" if renamed else "gradient_checkpointing"
+
+
+def checkpointing_options(args: Any) -> dict[str, Any]:
+    return dict(getattr(args, f"{checkpointing_field()}_kwargs") or {})
+
+
+def with_warmup_as_read(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 has a field of its own for a share of the run."""
+    is_a_share = 0 < fields.get("warmup_steps", 0) < 1
+    if not is_a_share or not str(transformers.__version__).startswith("4."):
+        return fields
+    return {name.replace("warmup_steps", "warmup_ratio"): each for name, each in fields.items()}
+
+
+def fsdp_switch() -> bool | str:
+    """Newer arguments take True and warn of words, and older ones take only words."""
+    takes_true = internals.takes_fsdp_as_a_switch(transformers.TrainingArguments)
+    return True if takes_true else "full_shard auto_wrap"
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    """Without accelerate's wrappers, of which each `train()` may add one."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def is_reentrant(options: Any) -> bool:
+    """Without options transformers chooses, and without that key among them torch does."""
+    if options:
+        return options.get("use_reentrant") is not False
+    return str(transformers.__version__).startswith("4.")
+
+
+def enable_checkpointing(model: Any, *, offload: bool = False) -> None:
+    # Always spelt out: where the key is missing, torch falls back to the reentrant kind.
+    options = {"use_reentrant": False}
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable(activation_checkpointing_kwargs=options)
+    else:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+    # Version 4 has no option for this.
+    for module in model.modules() if offload else ():
+        if function := internals.checkpoint_function(module):
+            internals.set_checkpoint_function(module, partial(_offloading, function))
+
+
+def _offloading(checkpoint: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """All that a checkpoint saves outside itself is its layer's input."""
+    with torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available()):
+        return checkpoint(*arguments, **options)
+
+
+def smooths_labels_by_update() -> bool:
+    """Before 5.15, label smoothing divides by a micro-batch's tokens, and not the update's."""
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 15)
+
+
+@contextmanager
+def loading_progress(report: Callable[[int, int], None]) -> Iterator[None]:
+    """Take the place of the bar that transformers draws. Version 4 has no hook, and no bar."""
+    if not hasattr(transformers_logging, "set_tqdm_hook"):
+        yield
+        return
+
+    def reporting(items: Any) -> Iterable[Any]:
+        for done, item in enumerate(items):
+            report(done, len(items))
+            yield item
+
+    def hook(make_bar: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if args and options.get("desc") == "Loading weights":
+            return reporting(args[0])
+        return make_bar(*args, **options)
+
+    previous = transformers_logging.set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)
+
+
+def reading_any_numpy() -> AbstractContextManager[None]:
+    """A checkpoint names numpy's array maker as its own numpy does, and Trainer allows one name."""
+    make_array: Any = numpy.empty(0).__reduce__()[0]
+    return torch.serialization.safe_globals([(make_array, n) for n in internals.ARRAY_MAKERS])

@@ -1,0 +1,149 @@
+"""Weights onto the one device, and adapters onto the weights."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
+
+from ftmagic.host.diagnosis.explain import is_out_of_memory
+from ftmagic.models import libraries
+from ftmagic.models.architecture import decoder_layers, lora_config
+from ftmagic.models.device import DTYPES
+from ftmagic.models.hub import ModelFiles, stored_as
+from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.facts import Precision, Quantization
+from ftmagic.records.folder import ADAPTER_WEIGHTS
+from ftmagic.records.wording import counted
+
+
+def load_base(
+    files: ModelFiles,
+    *,
+    device: str | None,
+    precision: Precision,
+    quantization: Quantization,
+    trust_remote_code: bool,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Any:
+    """Not `prepare_model_for_kbit_training`: it would widen embeddings and the head to fp32.
+
+    Without a `device` it stays in the host's memory, for whatever shards it.
+    """
+    libraries.import_bitsandbytes()
+    options = {}
+    if quantization == "4bit" and not stored_as(files):
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=DTYPES[precision],
+        )
+    elif quantization == "8bit":
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+    try:
+        with libraries.loading_progress(progress):
+            model, loaded = AutoModelForCausalLM.from_pretrained(
+                files.folder,
+                dtype=DTYPES[precision],
+                # Never "auto", which spills to the CPU or the disk when memory is short.
+                device_map=device and {"": device},
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+    except (OSError, SafetensorError) as error:
+        raise FtmagicError(
+            f"The weights of `{files.name}` are missing or damaged.",
+            f"Copy or download them again, into `{files.folder}`.",
+            id="model-unusable",
+            evidence=str(error)[:400],
+        ) from None
+    if missing := loaded["missing_keys"]:  # which transformers has filled with random values
+        raise FtmagicError(
+            f"The weights of `{files.name}` do not fit its config: "
+            f"{_odd_tensors(missing, loaded['unexpected_keys'])}.",
+            "Copy or download the model again, or use the version of transformers that saved it.",
+            id="model-unusable",
+        )
+    if model.generation_config.temperature == 0:  # an export's, which transformers 4 cannot save
+        model.generation_config.temperature = 1.0
+    libraries.keep_4bit_layout(model)
+    for module in model.modules():
+        if type(module).__name__ == "Linear4bit":  # one that is saved in NF4 brings its own dtype
+            module.compute_dtype = module.weight.quant_state.dtype = DTYPES[precision]
+    # The adapter records this, and a cache path would mean nothing on another machine.
+    model.name_or_path = model.config.name_or_path = files.name
+    return model
+
+
+def attach_adapters(model: Any, recipe: Recipe, commit: str | None = None) -> Any:
+    set_seed(recipe.seed)
+    if not (lora := lora_of(recipe)):
+        return model
+    return get_peft_model(model, lora_config(model, lora), revision=commit)
+
+
+def stored_precision(recipe: Recipe, computed: Precision) -> Precision:
+    """Trained weights are fp32: 16 bits round updates away, and a loss scaler refuses them."""
+    return computed if lora_of(recipe) else "fp32"
+
+
+def load_trained_weights(model: Any, folder: Path) -> None:
+    """PEFT itself passes over tensors that are missing or have no place."""
+    try:
+        result = set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise _misfit(folder, " ".join(str(error).split())) from None
+    missing = [key for key in result.missing_keys if ".lora_" in key and ".default" in key]
+    if missing or result.unexpected_keys:
+        raise _misfit(folder, _odd_tensors(missing, result.unexpected_keys))
+
+
+def _odd_tensors(missing: Collection[str], unexpected: Collection[str]) -> str:
+    kinds = {"missing": missing, "without a place": unexpected}
+    return "; ".join(
+        f"{counted(len(keys), 'tensor')} {kind}, such as {min(keys)}"
+        for kind, keys in kinds.items()
+        if keys
+    )
+
+
+def _misfit(folder: Path, evidence: str) -> FtmagicError:
+    return FtmagicError(
+        f"The trained weights do not fit the model: {evidence[:300]}.",
+        "Use the base, and the versions of transformers and PEFT, that they were trained with.",
+        id="adapter-does-not-fit",
+        evidence=str(folder),
+    )
+
+
+@contextmanager
+def recomputation_hidden(model: Any) -> Iterator[None]:
+    """Around a pass without gradients, TRL switches it off and then on again for every layer."""
+    chosen = [each for each in model.modules() if getattr(each, "gradient_checkpointing", False)]
+    for module in chosen:
+        module.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        for module in chosen:
+            module.gradient_checkpointing = True
+
+
+def checkpoint_layers(model: Any, chosen: Sequence[int], *, offload: bool = False) -> None:
+    """Set on the model itself: the trainer's own switch would overwrite a choice of layers."""
+    if chosen:
+        libraries.enable_checkpointing(model, offload=offload)
+    for index, layer in enumerate(decoder_layers(model)):
+        for module in layer.modules() if index not in chosen else ():
+            if getattr(module, "gradient_checkpointing", False):
+                module.gradient_checkpointing = False  # type: ignore[assignment]

@@ -1,0 +1,163 @@
+"""Whether the adapters exist and learn."""
+
+from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.facts import Model, Observed, Plan
+from ftmagic.records.trainer import OwnTrainer
+from ftmagic.records.wording import code, counted, did_you_mean
+
+# TRL's default of 2e-5 is for full tuning. Its maintainers advise ten times that for LoRA.
+_LOWEST_LORA_RATE = 5e-5
+
+
+@check("lora-targets-unmatched", "recipe", can_be_ignored=False)
+def targets_match(model: Model) -> Findings:
+    """Whether each LoRA target names a layer of the model."""
+    for target in model.unmatched_targets:
+        yield found(
+            "error",
+            f"`{target}` is not a layer that can take an adapter in {model.architecture}.",
+            f"{did_you_mean(target, model.linear_names)} Use `targets: all-linear`, or choose "
+            f"from {code(model.linear_names)}.".lstrip(),
+            key="lora.targets",
+        )
+    if not model.unmatched_targets and not model.is_tuned_whole:
+        yield found("ok", "Every LoRA target matches a layer.")
+
+
+@check("lora-targets-unmatched")
+def targets_were_matched(trainer: OwnTrainer, model: Model) -> Findings:
+    """Whether each LoRA target names a layer of the model."""
+    if model.unmatched_targets:
+        yield found(
+            "warning",
+            f"{model.architecture} has no layer named {code(model.unmatched_targets, 'or')}. PEFT "
+            f"says nothing, and only {code(trainer.adapters.targets)} got adapters.",
+            f'Use `target_modules="all-linear"`, or choose from {code(model.linear_names)}.',
+        )
+    elif trainer.adapters.tensors:
+        yield found("ok", "Every LoRA target matches a layer.")
+
+
+@check("gc-no-grads")
+def adapters_get_gradients(observed: Observed) -> Findings:
+    """Whether every trained tensor gets a gradient."""
+    lacking, total = observed.without_gradient, observed.trainable_tensors
+    if not lacking:
+        yield found("ok", f"All {total} trained tensors get a gradient.")
+        return
+    if observed.outside_optimizer:
+        return  # while `lora_B` stays zero, `lora_A` gets none
+    is_cut = observed.reentrant and lacking.count > total / 2
+    bypassed = "Text does not pass through those layers, as in a vision tower or a rare expert."
+    yield found(
+        "error" if is_cut or lacking.count == total else "warning",
+        f"{lacking.count} of {total} trained tensors got no gradient.",
+        f"{bypassed} Leave them out with `lora: {{targets: [...]}}`.",
+        in_code="Reentrant checkpointing behind frozen embeddings cuts the graph. Pass "
+        '`gradient_checkpointing_kwargs={"use_reentrant": False}`.'
+        if is_cut
+        else f"{bypassed} Leave them out of `target_modules`, or freeze them.",
+        evidence=lacking,
+    )
+
+
+@check("adapter-frozen", "recipe")
+def adapters_move(observed: Observed) -> Findings:
+    """Whether the adapters can be trained, and change within two steps."""
+    still, total = observed.unmoved, observed.trainable_tensors
+    if observed.not_finite:
+        return  # the overflow is the cause, and has its own finding
+    if still.count <= observed.without_gradient.count < total:
+        yield found("ok", f"{total - still.count} trained tensors moved in two steps.")
+        return
+    yield found(
+        "error",
+        f"{still.count} of {total} trained tensors did not change in two steps.",
+        "Raise `learning_rate`, and check the optimizer's fields under `trainer`.",
+        evidence=still,
+        key="learning_rate",
+    )
+
+
+@check("adapter-frozen", can_be_ignored=False)
+def something_is_trainable(trainer: OwnTrainer) -> Findings:
+    """Whether the adapters can be trained, and change within two steps."""
+    adapters = trainer.adapters
+    if adapters.tensors and not adapters.trainable:
+        yield found(
+            "warning" if trainer.trainable_dtypes else "error",
+            f"All {adapters.tensors} adapter tensors are frozen. Training can run to its end "
+            "like that, and change nothing in them.",
+            "Load the adapter with `PeftModel.from_pretrained(base, folder, is_trainable=True)`, "
+            "and call `prepare_model_for_kbit_training`, if at all, before it is attached.",
+        )
+    elif not trainer.trainable_dtypes:
+        message = "Every parameter of the model is frozen."
+        yield found("error", message, "Attach an adapter, or call `model.requires_grad_()`.")
+    else:
+        yield found("ok", "The model has trainable parameters.")
+
+
+@check("weights-do-not-move", "trainer")
+def trained_weights_move(observed: Observed) -> Findings:
+    """Whether the optimizer holds the trained tensors, and changes them within two steps."""
+    still, total = observed.unmoved, observed.trainable_tensors
+    if outside := observed.outside_optimizer:
+        yield found(
+            "error" if outside.count == total else "warning",
+            f"The optimizer does not hold {outside.count} of the {total} trainable tensors.",
+            "Build it after the adapters are attached, or leave `optimizers` out.",
+            evidence=outside,
+        )
+    elif observed.not_finite:
+        return
+    elif still.count - observed.without_gradient.count > total / 2:
+        yield found(
+            "error" if still.count == total else "warning",
+            f"{still.count} of {total} trained tensors did not change in two steps.",
+            "Raise `learning_rate`, and keep the trained weights in fp32.",
+            evidence=still,
+        )
+    elif still.count < total:
+        yield found("ok", f"{total - still.count} trained tensors moved in two steps.")
+
+
+@check("adapter-keys-missing")
+def wrapped_once(trainer: OwnTrainer) -> Findings:
+    """Whether the model was wrapped by PEFT twice, which saves keys that no base matches."""
+    if trainer.adapters.wrapped_twice:
+        yield found(
+            "error",
+            "PEFT has wrapped this model twice, as when a cell is run again. The saved adapter "
+            "would match no base, and load as if it were empty.",
+            "Load the base again, and call `get_peft_model` once.",
+        )
+    elif trainer.adapters.tensors:
+        yield found("ok", "PEFT wraps the model once.")
+
+
+@check("lora-learning-rate-too-low")
+def rate_suits_lora(model: Model, plan: Plan, trainer: OwnTrainer | None = None) -> Findings:
+    """Whether the rate, after any warm-up, is high enough for LoRA to change the answers."""
+    is_supervised = trainer.is_supervised if trainer else plan.method == "sft"
+    if not model.adapter_parameters or not is_supervised:
+        return
+    if plan.learning_rate < _LOWEST_LORA_RATE:
+        yield found(
+            "warning",
+            f"A rate of {plan.learning_rate:g} suits full tuning. With LoRA the model will "
+            "probably still answer like its base.",
+            "Set `learning_rate: 2e-4`, or leave it on `auto`.",
+            in_code="Pass `learning_rate=2e-4`.",
+            key="learning_rate",
+        )
+    elif plan.warmup_updates >= max(plan.updates, 2):
+        yield found(
+            "warning",
+            f"The warm-up takes {counted(plan.warmup_updates, 'update')} and the run has "
+            f"{plan.updates:,}, so the rate never reaches {plan.learning_rate:g}.",
+            "Lower `warmup_steps` to a tenth of the run or less.",
+            key="trainer.warmup_steps",
+        )
+    else:
+        yield found("ok", f"A rate of {plan.learning_rate:g} is high enough for LoRA.")

@@ -1,0 +1,18 @@
+"""The fast path, against the stock one."""
+
+from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.preflight.planning.settings import agreement
+from ftmagic.records.costs import TECHNIQUES, Comparison
+from ftmagic.records.facts import Plan
+
+
+@check("fast-path-differs")
+def gradients_are_the_stock_ones(comparison: Comparison, plan: Plan) -> Findings:
+    """Whether the fast path gives the stock path's loss and gradients on this model."""
+    for technique, why in comparison.refused.items():
+        yield found(
+            "fixed", f"Left one technique out of the fast path ({TECHNIQUES[technique]}): {why}."
+        )
+    if comparison.difference is not None:
+        closeness = agreement(comparison.difference, plan.precision)
+        yield found("ok", f"Loss and gradients are {closeness}.")

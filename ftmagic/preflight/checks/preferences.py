@@ -1,0 +1,66 @@
+"""DPO: its pairs, and its reference."""
+
+from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.preflight.planning.method_settings import REFERENCES, starts_at_its_reference
+from ftmagic.records.facts import Data, Observed, Plan, Route
+from ftmagic.records.trainer import OwnTrainer
+from ftmagic.records.wording import counted
+
+
+@check("dpo-pairs-equal")
+def pairs_differ(data: Data, route: Route) -> Findings:
+    """Whether a pair's two answers are equal, or become equal when cut."""
+    equal, when_cut = data.having("pair_equal"), data.having("pair_equal_cut")
+    is_most = equal.count + when_cut.count > (data.rows_seen + data.rows_dropped) / 2
+    left_out = " They are left out." * (route == "recipe")
+    if equal:
+        yield found(
+            "error" if is_most else "warning",
+            f"Both answers are the same in {counted(equal.count, 'pair')}, which teaches nothing."
+            f"{left_out}",
+            "Check that `chosen` and `rejected` are two columns, and remove those rows.",
+            evidence=equal,
+        )
+    if when_cut:
+        yield found(
+            "error" if is_most else "warning",
+            f"In {counted(when_cut.count, 'pair')} the answers differ only past the cut at "
+            f"{data.max_length:,} tokens.{left_out}",
+            "Raise `max_length`.",
+            evidence=when_cut,
+            key="max_length",
+        )
+    if data.kind == "pairs" and not equal and not when_cut:
+        yield found("ok", "The answers of each pair differ, also as they are cut.")
+
+
+@check("dpo-reference")
+def run_starts_at_its_reference(plan: Plan, observed: Observed, route: Route) -> Findings:
+    """Whether DPO's reference is the model that it starts from, so that the first loss is ln 2."""
+    if plan.method != "dpo" or not plan.reference or observed.first_drift is None:
+        return
+    first, what = f"The first loss is {observed.losses[0]:.3f}", REFERENCES[plan.reference][1]
+    if starts_at_its_reference(plan, observed):
+        evaluated = " Evaluation works between steps." * (observed.evaluated_loss is not None)
+        yield found("ok", f"{first}: the reference is {what}.{evaluated}")
+        return
+    yield found(
+        "error" if route == "recipe" else "warning",
+        f"{first}, and rewards are {observed.first_drift:.2g} before any update. So the model "
+        f"does not start as its reference, which is {what}.",
+        "Remove `disable_dropout` from under `trainer`, or set `fast_path: off`.",
+        in_code="Leave `ref_model` out, and load an earlier adapter with `is_trainable=True`: with "
+        "PEFT, `ref_model is None` is normal. If another reference is meant, ignore this.",
+    )
+
+
+@check("gc-partial-dpo", can_be_ignored=False)
+def all_layers_or_none(trainer: OwnTrainer, plan: Plan) -> Findings:
+    """Whether DPO or GRPO meets a choice of layers to recompute, which TRL undoes at each step."""
+    if plan.method != "sft" and trainer.recomputes_some:
+        yield found(
+            "error",
+            "TRL switches checkpointing off and on again in each step, and then hands "
+            "`every_n_layers` or `selective` to a function that does not take them.",
+            "Remove them from the checkpointing options. A `%%finetune` recipe can choose layers.",
+        )

@@ -1,0 +1,186 @@
+"""Faults in the rows themselves."""
+
+from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.facts import Data, Model, Route
+from ftmagic.records.wording import counted
+
+
+def _longer_limit(data: Data, model: Model) -> str:
+    if model.context and data.longest > model.context:
+        return f"The model reads {model.context:,} tokens at most: shorten or split those rows."
+    return f"Set `max_length: {data.longest}` or `auto`, which keeps every row whole."
+
+
+@check("no-rows-left", "recipe", can_be_ignored=False)
+def rows_remain(data: Data) -> Findings:
+    """Whether any row is left to train on."""
+    if not data.rows:
+        message = f"None of the {counted(data.rows_dropped, 'row')} can be trained on."
+        yield found("error", message, "The other findings say why.", key="data")
+
+
+@check("max-length-beyond-model")
+def model_can_read_the_rows(data: Data, model: Model) -> Findings:
+    """Whether the rows, as cut, are within the model's own limit."""
+    if model.context and min(data.longest, data.max_length) > model.context:
+        yield found(
+            "error",
+            f"Rows of up to {min(data.longest, data.max_length):,} tokens would reach a model "
+            f"that reads {model.context:,}.",
+            f"Set `max_length: {model.context}` or `auto`.",
+            in_code=f"Cut the rows to {model.context:,} tokens, as with `max_length`.",
+            key="max_length",
+        )
+
+
+@check("truncation-removes-answer")
+def answers_survive_the_cut(data: Data, model: Model) -> Findings:
+    """Whether rows are cut at `max_length`, or lose their whole answer to the cut."""
+    cut, gone = data.having("cut"), data.having("cut_away")
+    limit, fix = f"the cut at {data.max_length:,} tokens", _longer_limit(data, model)
+    in_code = "Raise `max_length`, or pass `max_length=None` to keep every row whole."
+    if gone:
+        why = "longer than" if data.kind == "prompts" else "with nothing to learn before"
+        yield found(
+            "error" if gone.count > data.rows else "warning",
+            f"Left out {counted(gone.count, 'row')} {why} {limit}.",
+            fix,
+            in_code=in_code,
+            evidence=gone,
+            key="max_length",
+        )
+    if cut:
+        message = f"The end of {counted(cut.count, 'row')} is lost to {limit}."
+        yield found("warning", message, fix, in_code=in_code, evidence=cut, key="max_length")
+    if not cut and not gone:
+        yield found("ok", f"No row is cut; the longest has {data.longest:,} tokens.")
+
+
+@check("stop-token-not-trained")
+def answers_end_on_a_stop_token(data: Data, model: Model, route: Route) -> Findings:
+    """Whether each trained answer ends on a token that stops generation."""
+    if data.kind == "prompts":
+        return
+    if not data.template.stop_ids:
+        yield found("not_checked", "Without a tokenizer, the stop token is not known.")
+        return
+    if not (open_ended := data.having("no_stop")):
+        if not data.having("stop_masked"):
+            yield found("ok", "Every trained answer ends on a stop token.")
+        return
+    yield found(
+        "error" if route == "recipe" and open_ended.count >= data.rows_seen else "warning",
+        f"In {counted(open_ended.count, 'row')} an answer has no stop token, which teaches the "
+        "model to run on.",
+        _longer_limit(data, model)
+        if data.having("cut")
+        else "This template leaves earlier turns open: set `train_on: last_answer`.",
+        in_code="Raise `max_length`, so that rows keep their end."
+        if data.having("cut")
+        else f"End each row on `{data.template.stop_token}`, and give it a label. If the template "
+        "ends turns on another token, add that one to `generation_config.eos_token_id`.",
+        evidence=open_ended,
+    )
+
+
+@check("assistant-mask-empty", "recipe")
+def rows_have_answers(data: Data) -> Findings:
+    """Whether every row has something to learn."""
+    if data.kind == "prompts":
+        return
+    if not (silent := data.having("no_answer")):
+        yield found("ok", "Every row has an answer or a text to learn.")
+        return
+    yield found(
+        "warning",
+        f"Left out {counted(silent.count, 'row')} without an assistant turn or a text to learn.",
+        "Add the answers, or set `train_on: everything`.",
+        evidence=silent,
+    )
+
+
+@check("assistant-mask-empty", "trainer", can_be_ignored=False)
+def rows_have_labels(data: Data) -> Findings:
+    """Whether every row has something to learn."""
+    if not (silent := data.having("no_answer")):
+        yield found("ok", "Every row has labels.")
+        return
+    yield found(
+        "warning" if data.trained_tokens else "error",
+        f"Every label is masked in {counted(silent.count, 'row')}, which gives a loss of 0 or NaN.",
+        "Either the marker that the collator looks for is not among the tokens, or the answer "
+        "lies past `max_length`. The rows above show what is trained.",
+        evidence=silent,
+    )
+
+
+@check("empty-answers", "recipe")
+def answers_have_text(data: Data) -> Findings:
+    """Whether any answer is empty."""
+    if data.kind == "prompts":
+        return
+    if not (empty := data.having("empty_answer")):
+        yield found("ok", "No answer is empty.")
+        return
+    yield found(
+        "error" if empty.count > data.rows_seen / 2 else "warning",
+        f"The answer is empty in {counted(empty.count, 'row')}, which teaches the model to say "
+        "nothing.",
+        "Fill them in or remove them. If silence is meant, add `ignore: [empty-answers]`.",
+        evidence=empty,
+    )
+
+
+@check("empty-prompts", "recipe")
+def prompts_have_text(data: Data) -> Findings:
+    """Whether any user turn is empty."""
+    if empty := data.having("empty_prompt"):
+        message = f"The prompt is empty in {counted(empty.count, 'row')}."
+        yield found("warning", message, "Fill them in or remove them.", evidence=empty)
+
+
+@check("duplicate-rows", "recipe")
+def rows_differ(data: Data) -> Findings:
+    """Whether training rows repeat."""
+    if not (repeats := data.having("duplicate")):
+        yield found("ok", "No training row repeats.")
+        return
+    yield found(
+        "warning",
+        f"The training data has {counted(repeats.count, 'repeat')} of an earlier row, and each "
+        "is trained on again.",
+        "Remove them, unless they are meant to weigh more.",
+        evidence=repeats,
+    )
+
+
+@check("eval-rows-in-training")
+def held_out_rows_are_unseen(recipe: Recipe, data: Data) -> Findings:
+    """Whether held-out rows are also trained on."""
+    if seen := data.having("seen_before"):
+        yield found(
+            "warning",
+            f"An earlier stage, from which this run continues, trained on {seen.count:,} of the "
+            f"{counted(data.eval_rows, 'held-out row')}, so the held-out loss will flatter.",
+            "Give `eval_data` rows that no stage has trained on.",
+            evidence=seen,
+            key="eval_data",
+        )
+    if leaked := data.having("leaked"):
+        yield found(
+            "warning",
+            f"The training data also holds {leaked.count:,} of the "
+            f"{counted(data.eval_rows, 'held-out row')}, so the held-out loss will flatter.",
+            "Remove them from `eval_data` or from `data`.",
+            evidence=leaked,
+            key="eval_data",
+        )
+    elif data.eval_rows and data.earlier_rows_unknown and not seen:
+        yield found("not_checked", "Whether an earlier stage trained on held-out rows.")
+    elif data.eval_rows and not seen:
+        yield found("ok", "No held-out row is trained on.")
+    elif recipe.eval_data not in ("auto", "none") and data.rows and not data.eval_rows:
+        message = "No row could be held out, so there will be no held-out loss."
+        fix = "Hold out fewer rows than `data` has, or give `eval_data` rows of its own."
+        yield found("warning", message, fix, key="eval_data")

@@ -1,0 +1,110 @@
+"""Whether what is saved can be written, and will still be there."""
+
+from pathlib import PurePath
+
+from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.facts import Model, Plan
+from ftmagic.records.host import Host, Installation, Storage
+from ftmagic.records.trainer import OwnTrainer
+from ftmagic.records.wording import counted, size
+
+_DURABLE = {
+    "databricks": "a Volume, `/Volumes/CATALOG/SCHEMA/VOLUME`",
+    "colab": "a folder in `/content/drive/MyDrive`, after mounting Drive",
+    "kaggle": "a folder in `/kaggle/working`, with *Persistence* switched on for files",
+}
+# The weights of a model of 7B in 16 bits.
+_ROOM_FOR_A_MODEL = 14 * 2**30
+# Two checkpoints with their optimizer state, and the adapter.
+_ADAPTERS_PER_RUN = 7
+
+
+@check("ephemeral-output", "recipe", "trainer")
+def output_outlives_the_host(host: Host, storage: Storage) -> Findings:
+    """Whether the output is still there when the host has gone."""
+    if storage.lasting:
+        yield found("ok", f"`{storage.path}` outlives this session.")
+        return
+    durable, path = _DURABLE[host.runtime.name], PurePath(storage.path)
+    fate = "is on this machine's own disk, and goes when the machine does"
+    if host.runtime.name == "kaggle" and path.is_relative_to("/kaggle/working"):
+        if host.runtime.job:
+            yield found("ok", f"`{storage.path}` is kept as this version's output.")
+            return
+        fate = "is wiped when the session ends, unless the notebook's *Persistence* keeps files"
+    elif path.is_relative_to("/content/drive"):
+        fate += ": Drive is not mounted there, and will not mount until that folder is removed"
+    yield found(
+        "warning",
+        f"`{storage.path}` {fate}.",
+        f"Set `output` to {durable}.",
+        in_code=f"When training ends, copy what you need to {durable}.",
+        key="output",
+    )
+
+
+@check("output-unwritable", "recipe")
+def run_has_room(storage: Storage, model: Model, plan: Plan | None = None) -> Findings:
+    """Whether the output can be written as it will be, and has room."""
+    needed = model.trained_parameters * 4 * _ADAPTERS_PER_RUN
+    largest = max(
+        model.trained_parameters * 4, plan.memory.by_component.get("optimizer", 0) if plan else 0
+    )
+    fix = "Set `output` to a folder that has space and that you may write to."
+    if storage.refuses:
+        yield found("error", f"`{storage.path}` cannot be written to.", fix, key="output")
+    elif storage.largest_file and largest > storage.largest_file:
+        message = (
+            f"A checkpoint has a file of {size(largest)}, and `{storage.path}` takes at most "
+            f"{storage.largest_file // 10**6} MB a file."
+        )
+        yield found("error", message, f"Set `output` to {_DURABLE['databricks']}.", key="output")
+    elif storage.free_bytes is not None and storage.free_bytes < needed:
+        free = size(storage.free_bytes)
+        message = f"The run can need {size(needed)}, and `{storage.path}` has {free} free."
+        yield found("warning", message, fix, key="output")
+    else:
+        yield found("ok", "The output can be written to.")
+
+
+@check("output-unwritable")
+def checkpoints_have_room(trainer: OwnTrainer, storage: Storage, plan: Plan) -> Findings:
+    """Whether the output can be written as it will be, and has room."""
+    parts, kept = plan.memory.by_component, trainer.checkpoints_kept
+    # With adapters, those alone are saved.
+    weights = parts["trained"] + (0 if trainer.adapters.tensors else parts["weights"])
+    needed = kept * (weights + parts["optimizer"])
+    if storage.refuses and kept:
+        yield found(
+            "error" if storage.refuses == "write" else "warning",
+            f"`{storage.path}` refuses to {storage.refuses}, which saving a checkpoint can need.",
+            "Set `output_dir` to a folder on local disk, and copy whole files from there.",
+        )
+    elif storage.free_bytes is not None and storage.free_bytes < needed:
+        yield found(
+            "error",
+            f"{counted(kept, 'checkpoint')} will take {size(needed)}, and `{storage.path}` has "
+            f"{size(storage.free_bytes)} free.",
+            "Pass `save_total_limit=1`, or set `output_dir` to a folder on a larger disk.",
+        )
+    elif kept:
+        yield found("ok", f"The output takes {counted(kept, 'checkpoint')} of {size(needed)}.")
+
+
+@check("disk-space-low")
+def cache_has_room(installation: Installation) -> Findings:
+    """Whether the disk of the Hub's cache has room for a model."""
+    if not (cache := installation.cache) or cache.free_bytes is None:
+        return
+    if cache.refuses:
+        message = f"The Hub's cache, `{cache.path}`, cannot be written to."
+        yield found("error", message, "Set `HF_HOME` to a folder that can.")
+    elif cache.free_bytes < _ROOM_FOR_A_MODEL:
+        yield found(
+            "warning",
+            f"The Hub's cache, `{cache.path}`, has {size(cache.free_bytes)} free. A model of 7B "
+            "is a download of about 14 GB, even for 4-bit training.",
+            "Free some space, or set `HF_HOME` to a folder on a larger disk.",
+        )
+    else:
+        yield found("ok", f"The Hub's cache has {size(cache.free_bytes)} free.")

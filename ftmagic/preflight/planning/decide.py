@@ -1,0 +1,159 @@
+"""Resolve every `auto`. The rest is planned as asked, and the checks refuse the impossible."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ftmagic.engine.schedule import Schedule
+from ftmagic.preflight.planning.extras import held_beside, reference_of, sampling_bytes
+from ftmagic.preflight.planning.fit import Fit, computed_share, fastest_fit, updates_of
+from ftmagic.preflight.planning.footprint import Footprint
+from ftmagic.preflight.planning.memory import ADAMW_BYTES, optimizer_bytes
+from ftmagic.preflight.planning.precision import best_precision
+from ftmagic.preflight.planning.remedies import what_would_fit
+from ftmagic.preflight.planning.techniques import choose_techniques
+from ftmagic.recipe.derived import lora_of, option, rows_per_update
+from ftmagic.recipe.methods import METHODS
+from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
+from ftmagic.recipe.values import bytes_in
+from ftmagic.records.costs import Technique
+from ftmagic.records.facts import Data, Device, Memory, Model, Plan, Precision, Quantization
+from ftmagic.records.wording import counted, size
+
+USABLE_SHARE = 0.9
+"""The rest is for what no shape tells: fragments, and kernels' workspaces."""
+
+
+def decide_precision(recipe: Recipe, device: Device) -> tuple[Precision, str]:
+    return best_precision(device) if recipe.precision == "auto" else (recipe.precision, "as asked")
+
+
+def decide_quantization(recipe: Recipe) -> Quantization:
+    if recipe.quantization != "auto":
+        return recipe.quantization
+    return "4bit" if lora_of(recipe) else "none"
+
+
+def memory_limit(recipe: Recipe, device: Device) -> int:
+    return min(bytes_in(recipe.memory_limit) or device.free_bytes, device.free_bytes)
+
+
+def total_updates(recipe: Recipe, rows: int) -> int:
+    per_epoch = Schedule(rows, rows_per_update(recipe), recipe.seed).updates_per_epoch
+    # Rounded first, or 1.1 epochs of 10 updates would be 12.
+    return recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6)))
+
+
+def decide(
+    recipe: Recipe,
+    device: Device,
+    model: Model,
+    data: Data,
+    refused: Mapping[Technique, str] | None = None,
+    ceiling: float = math.inf,
+    *,
+    continues: bool = False,
+) -> Plan:
+    """`refused` and `ceiling` are what trying has taught: inexact techniques, and less room."""
+    precision, precision_reason = decide_precision(recipe, device)
+    quantization = decide_quantization(recipe)
+    techniques, left_out = choose_techniques(recipe, device, model, data, refused or {})
+    smooths = bool(recipe.trainer.get("label_smoothing_factor"))
+    processes = 1 if recipe.devices == "all" else recipe.devices
+    reference = reference_of(recipe, continues=continues)
+    per_completion = sampling_bytes(recipe, model, data, precision)
+    lora = lora_of(recipe)
+    state_bytes = optimizer_bytes(str(option(recipe, "optim") or "adamw"), lora.r if lora else None)
+    footprint = Footprint(
+        *(model, device.kind, precision, quantization, techniques, smooths, processes),
+        strategy=recipe.strategy if processes > 1 else "ddp",
+        beside=held_beside(recipe, reference, model, device),
+        least_sampled=per_completion,
+        state_bytes=ADAMW_BYTES if state_bytes is None else state_bytes,
+    )
+    limit = memory_limit(recipe, device)
+    room = min(USABLE_SHARE * limit, ceiling)
+    fit = fastest_fit(recipe, footprint, data, room)
+    per_epoch = Schedule(data.rows, rows_per_update(recipe), recipe.seed).updates_per_epoch
+    updates = total_updates(recipe, data.rows)
+    share = computed_share(fit, updates_of(recipe, data, techniques))
+    is_tight = fit.bytes > USABLE_SHARE * limit
+    at_once = -(-rows_per_update(recipe) // processes) * (option(recipe, "num_generations") or 0)
+    by_component = fit.by_component
+    if per_completion:
+        at_once = max(
+            min(at_once, int(room - sum(footprint.resident.values())) // per_completion), 1
+        )
+        at_its_fullest = replace(footprint, least_sampled=at_once * per_completion)
+        by_component = at_its_fullest.by_component(fit.batch, fit.checkpointed, fit.offload)
+    usual_rate = METHODS[recipe.method].lora_rate / (1 if lora else 10)
+    return Plan(
+        method=recipe.method,
+        reference=reference,
+        device=device.torch_name,
+        processes=processes,
+        strategy=footprint.strategy,
+        precision=precision,
+        quantization=quantization,
+        checkpointed=fit.checkpointed,
+        offload=fit.offload,
+        techniques=techniques,
+        left_out=left_out,
+        learning_rate=usual_rate if recipe.learning_rate == "auto" else recipe.learning_rate,
+        batch_size=recipe.batch_size,
+        updates=updates,
+        warmup_updates=_warmup_updates(recipe, updates),
+        updates_per_epoch=per_epoch,
+        micro_batch_tokens=fit.splitter.most_tokens,
+        micro_batch_rows=fit.splitter.most_rows,
+        sampled_at_once=at_once,
+        tokens_per_update=round(share * data.tokens / max(per_epoch, 1)),
+        memory=Memory(
+            by_component=by_component,
+            limit_bytes=limit,
+            is_rough=not model.layer_cost
+            or quantization == "8bit"
+            or footprint.strategy != "ddp"
+            or state_bytes is None,
+            remedies=what_would_fit(recipe, footprint, data, limit, device, USABLE_SHARE)
+            if is_tight
+            else [],
+        ),
+        reasons={
+            "precision": precision_reason,
+            "checkpointing": _why_recomputed(recipe, footprint, fit, room),
+            "batch_size": _how_split(recipe, fit),
+        },
+    )
+
+
+def _warmup_updates(recipe: Recipe, updates: int) -> int:
+    asked = recipe.trainer.get("warmup_steps")
+    if not isinstance(asked, int | float) or not 0 < asked < math.inf:
+        return 0
+    if recipe.trainer.get("lr_scheduler_type") == "constant":
+        return 0
+    return math.ceil(asked * updates) if asked < 1 else int(asked)
+
+
+def _how_split(recipe: Recipe, fit: Fit) -> str:
+    what = {"sft": "rows per update", "dpo": "pairs per update"}.get(recipe.method) or (
+        f"completions per update, {option(recipe, 'num_generations')} for each of "
+        f"{counted(rows_per_update(recipe), 'prompt')}"
+    )
+    if MICRO_BATCH_FIELD in recipe.trainer:
+        return f"{what}, computed {fit.splitter.most_rows} at a time as asked"
+    return f"{what}, computed up to {counted(fit.splitter.most_tokens, 'token')} at a time"
+
+
+def _why_recomputed(recipe: Recipe, footprint: Footprint, fit: Fit, room: float) -> str:
+    if recipe.checkpointing != "auto":
+        return "as asked"
+    if not footprint.model.supports_checkpointing:
+        return f"{footprint.model.architecture} cannot recompute"
+    if not fit.checkpointed:
+        return "a step fits without it, so recomputing would only cost time"
+    without = replace(fit, by_component=footprint.by_component(fit.batch, [], False))
+    least = "the least that fits" if fit.bytes <= room else "the most that can be saved"
+    return f"{least}; with none a step would need {size(without.bytes)}"

@@ -1,0 +1,125 @@
+"""The fastest way to compute an update that fits in memory. Each keeps the update's rows."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from ftmagic.engine.schedule import Splitter, with_completions
+from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
+from ftmagic.recipe.derived import option, recomputation, rows_per_update
+from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
+from ftmagic.records.costs import Technique, UpdateShape
+from ftmagic.records.facts import Data
+
+# Tokens in a micro-batch: above the first a device gains nothing, and below the second it is
+# idle enough that recomputing costs less. Only the CPU's are measured.
+_BUDGETS = {"cpu": (512, 128), "mps": (2048, 512), "cuda": (16_384, 1024)}
+
+
+@dataclass(frozen=True)
+class Fit:
+    splitter: Splitter
+    batch: MicroBatch
+    checkpointed: list[int]
+    offload: bool
+    by_component: dict[str, int]
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.by_component.values())
+
+
+def fastest_fit(recipe: Recipe, footprint: Footprint, data: Data, room: float) -> Fit:
+    """Where none fits, the leanest."""
+    tried = []
+    for fit in _fastest_first(recipe, footprint, data):
+        if fit.bytes <= room:
+            return fit
+        tried.append(fit)
+    return min(tried, key=lambda fit: fit.bytes)
+
+
+def computed_share(fit: Fit, updates: Sequence[UpdateShape]) -> float:
+    """Tokens computed for each that the rows hold: above 1 with padding, below with a prefix."""
+
+    def of(update: UpdateShape) -> float:
+        prefix, lengths = update.prefix, update.lengths
+        held = sum(first + second for _, first, second in update.pairs) or sum(lengths)
+        groups = ([lengths[i] for i in group] for group in fit.splitter.split(lengths, prefix))
+        return sum(fit.splitter.tokens(group, prefix) for group in groups) / max(held, 1)
+
+    return fmean(map(of, updates))
+
+
+def stored_updates(recipe: Recipe, data: Data) -> list[UpdateShape]:
+    """Where none were sampled, the worst that there could be."""
+    lengths = [min(data.longest, data.max_length)] * max(min(rows_per_update(recipe), data.rows), 1)
+    return data.heavy_updates or [UpdateShape(lengths=lengths, trained=lengths)]
+
+
+def updates_of(recipe: Recipe, data: Data, techniques: Collection[Technique]) -> list[UpdateShape]:
+    """The heavy updates as they are computed."""
+    updates = stored_updates(recipe, data)
+    if recipe.method == "grpo":
+        group, tokens = option(recipe, "num_generations"), option(recipe, "max_completion_length")
+        return [with_completions(each, group, tokens) for each in updates]
+    return [each.as_computed(techniques) for each in updates]
+
+
+def _fastest_first(recipe: Recipe, footprint: Footprint, data: Data) -> Iterator[Fit]:
+    """Smaller micro-batches while the device stays busy, then recomputing, then offloading."""
+    splits = list(_splits(recipe, footprint, data))
+    busy = [split for split in splits if split[0].most_tokens >= _BUDGETS[footprint.device][1]]
+    busy = busy or splits[:1]
+    ways = list(_ways_to_recompute(recipe, footprint))
+    for (splitter, batch), (layers, offload) in (
+        *((split, ways[0]) for split in busy),
+        *((busy[-1], way) for way in ways[1:]),
+        *((split, ways[-1]) for split in splits[len(busy) :]),
+    ):
+        yield Fit(splitter, batch, layers, offload, footprint.by_component(batch, layers, offload))
+
+
+def _splits(
+    recipe: Recipe, footprint: Footprint, data: Data
+) -> Iterator[tuple[Splitter, MicroBatch]]:
+    updates = updates_of(recipe, data, footprint.techniques)
+    packs = "packing" in footprint.techniques
+    rows = -(-max(len(u.lengths) for u in updates) // footprint.processes)
+    longest, budget = max(max(u.lengths) for u in updates), _BUDGETS[footprint.device][0]
+    asked = recipe.trainer.get(MICRO_BATCH_FIELD)
+    if is_asked := (isinstance(asked, int) and asked > 0):
+        rows = min(rows, int(str(asked)))
+        budget = rows * longest
+    while True:
+        splitter = Splitter(max(budget, longest), rows, packs)
+        index, group = splitter.heaviest(updates)
+        update, prefix = updates[index], updates[index].prefix * (len(group) > 1)
+        lengths = [update.lengths[position] for position in group]
+        labelled = sum(update.trained[position] for position in group)
+        sequences, reach = len(group), lengths[0]
+        if pairs := [update.pairs[position] for position in group if update.pairs]:
+            sequences, reach = 2 * len(pairs), max(map(max, pairs))
+        batch = MicroBatch(splitter.tokens(lengths, prefix), sequences, reach, labelled, prefix)
+        # No more than the heaviest that was found, so that no update of the run is heavier.
+        yield splitter if is_asked else Splitter(batch.tokens, rows, packs), batch
+        if is_asked or batch.tokens <= longest:
+            return
+        budget = batch.tokens * 3 // 4
+
+
+def _ways_to_recompute(recipe: Recipe, footprint: Footprint) -> Iterator[tuple[list[int], bool]]:
+    (asked, offload), every = recomputation(recipe), list(range(footprint.model.layers))
+    offload = offload and footprint.device == "cuda"
+    if isinstance(asked, tuple):
+        yield [layer for layer in every if layer in asked], offload
+    elif asked != "auto":
+        yield every if asked == "on" else [], offload
+    elif not footprint.model.supports_checkpointing:
+        yield [], False
+    else:
+        # The first layers, since by their turn in the backward pass the others have let go.
+        yield from ((every[:count], False) for count in range(len(every) + 1))
+        if footprint.device == "cuda":
+            yield every, True

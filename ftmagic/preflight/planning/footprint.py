@@ -1,0 +1,127 @@
+"""The peak of tensor memory in a run, by component, from shapes and one traced layer."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ftmagic.preflight.planning.memory import (
+    ADAMW_BYTES,
+    bytes_per_value,
+    resident_bytes,
+    rough_layer_cost,
+)
+from ftmagic.records.costs import BLOCK_TOKENS, Technique, head_slice_tokens
+from ftmagic.records.facts import Model, Precision, Quantization, Strategy
+
+_FP32 = 4
+# TRL's head works in tiles of this many tokens and entries. Without Triton, it copies them.
+_TILE_TOKENS, _TILE_ENTRIES, _TILE_COPIES = 4096, 32_768, 7
+_SMOOTHED_COPIES = 4
+_ALL = ("weights", "adapters", "gradients", "optimizer")
+_SHARDED = {"ddp": (), "zero2": ("gradients", "optimizer"), "zero3": _ALL, "fsdp": _ALL}
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: int
+    """As computed."""
+    rows: int
+    longest: int
+    labelled: int
+    prefix: int = 0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    model: Model
+    device: str
+    precision: Precision
+    quantization: Quantization
+    techniques: Collection[Technique]
+    all_logits: bool = False
+    processes: int = 1
+    strategy: Strategy = "ddp"
+    beside: dict[str, int] = field(default_factory=dict)
+    """What else is held all along, such as a reference."""
+    least_sampled: int = 0
+    """What sampling takes at its leanest. It and a step take turns."""
+    state_bytes: float = ADAMW_BYTES
+    """What the optimizer keeps for each trained weight."""
+
+    def by_component(
+        self, batch: MicroBatch, checkpointed: Collection[int], offload: bool
+    ) -> dict[str, int]:
+        """At the worst moment of a step: in the head, or in one layer's backward pass."""
+        model, width = self.model, bytes_per_value(self.precision)
+        kept, busiest = self._layer(batch)
+        states = batch.tokens * model.hidden_size
+        below = in_a_layer = 0
+        # An 8-bit layer holds on to its input where checkpointing does not see it.
+        inputs = 3 * model.hidden_size + model.largest_linear // model.hidden_size
+        outside = (self.quantization == "8bit") * batch.tokens * inputs * width
+        for layer in range(model.layers):
+            recomputes = layer in checkpointed
+            # Its input is held beside what it recomputes, unless in fp32 that is the same tensor.
+            in_a_layer = max(
+                in_a_layer, below + busiest + recomputes * (width < _FP32) * states * width
+            )
+            stream = _FP32 if model.is_tuned_whole else width
+            below += (not offload) * states * stream + outside if recomputes else kept
+        # The last norm keeps its input in fp32, and the hidden states and their gradient are there.
+        at_the_head, logits = below + states * (_FP32 + 2 * width), self._logits(batch)
+        step = (at_the_head, logits) if at_the_head + logits > in_a_layer else (in_a_layer, 0)
+        if self.least_sampled > sum(step):
+            return self.resident | {"activations": 0, "logits": 0, "sampling": self.least_sampled}
+        return self.resident | {"activations": step[0], "logits": step[1]}
+
+    @property
+    def resident(self) -> dict[str, int]:
+        model = self.model
+        held = resident_bytes(model, self.precision, self.quantization, self.state_bytes)
+        sharded = {name: held[name] // self.processes for name in _SHARDED[self.strategy]}
+        if "weights" in sharded:
+            # The embeddings and two layers are whole at a time: one in use, and one on its way.
+            linear = model.linear_parameters
+            whole = model.parameters - linear + 2 * linear // model.layers
+            sharded["weights"] += whole * bytes_per_value(self.precision)
+        return held | sharded | self.beside
+
+    def _layer(self, batch: MicroBatch) -> tuple[int, int]:
+        """What one keeps for its backward pass, and the most that it holds."""
+        model, width = self.model, bytes_per_value(self.precision)
+        cost = model.layer_cost or rough_layer_cost(model, self.precision)
+        packs, reach = "packing" in self.techniques, batch.longest
+        # The trace is of one row, so with no mask, and with keys that are not repeated.
+        is_varlen = self.device == "cuda" and not model.has_dropout
+        repeats = (
+            self.device != "cpu" and not is_varlen
+            if packs
+            else batch.rows > 1 or self.device == "cuda"
+        )
+        extra = repeats * 2 * (model.query_width - model.key_width)
+        is_tiled = self.device == "cpu" and self.precision == "bf16" and not model.has_dropout
+        if packs and batch.rows > 1 and not (is_tiled or is_varlen):
+            reach = max(reach, min(batch.tokens, BLOCK_TOKENS + batch.prefix))
+            # Joining the blocks copies their results, and a prefix is joined to a block's keys.
+            extra += model.query_width * (batch.prefix > 0 or batch.tokens > BLOCK_TOKENS)
+            extra += 2 * model.key_width * (batch.prefix > 0)
+        elif not packs and batch.rows > 1 and model.attention == "sdpa":
+            extra += batch.longest
+        if self.device == "cuda" and model.attention == "sdpa":
+            reach = 0  # with dropout a CPU keeps every score, and CUDA's kernels do not
+        extra *= batch.tokens * width
+        dequantized = model.largest_linear * width * (self.quantization != "none")
+        busiest = max(peak.at(batch.tokens, reach) for peak in cost.peaks)
+        return cost.kept.at(batch.tokens, reach) + extra, busiest + extra + dequantized
+
+    def _logits(self, batch: MicroBatch) -> int:
+        entries, width = self.model.vocabulary, bytes_per_value(self.precision)
+        if self.all_logits:
+            return batch.tokens * entries * _FP32 * _SMOOTHED_COPIES
+        if "labelled_head" in self.techniques:
+            tokens = min(batch.labelled, head_slice_tokens(entries, self.device))
+            return tokens * entries * (_FP32 * (1 + self.model.caps_logits) + width % _FP32)
+        of_the_head = self.model.is_tuned_whole * entries * self.model.hidden_size * _FP32
+        if self.device == "cuda":
+            return min(batch.labelled, _TILE_TOKENS) * _TILE_ENTRIES * width + of_the_head
+        copies = min(entries, _TILE_ENTRIES) * _FP32 * _TILE_COPIES
+        return min(batch.tokens, _TILE_TOKENS) * (_TILE_ENTRIES * width + copies) + of_the_head

@@ -1,0 +1,77 @@
+"""A training example on its way from a reader to the model: as a row, and then as tokens."""
+
+from collections.abc import Sequence
+from typing import NotRequired, TypedDict
+
+from pydantic import JsonValue
+
+NO_LOSS = -100
+
+
+class Function(TypedDict):
+    name: str
+    arguments: JsonValue
+
+
+class ToolCall(TypedDict):
+    type: str
+    function: Function
+    id: NotRequired[str]
+
+
+class Tool(TypedDict):
+    type: str
+    function: dict[str, JsonValue]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    name: NotRequired[str]
+    tool_call_id: NotRequired[str]
+    weight: NotRequired[int]
+    """It is 0 for an answer that belongs to the prompt, and so carries no loss."""
+
+
+class Row(TypedDict, total=False):
+    """A row as a run stores it, whatever shape it came in. It has `text` or `messages`."""
+
+    text: str
+    messages: list[Message]
+    tools: list[Tool]
+    chosen: list[Message]
+    rejected: list[Message]
+    """In a preference pair, the two answers to `messages`."""
+    columns: dict[str, JsonValue]
+    """In a prompt that has no answer, the whole record, which reward functions read."""
+    is_text: bool
+    """Whether that prompt was a text, and not a conversation."""
+    extras: dict[str, float]
+    """By role, the columns that only this method reads."""
+    at: str
+    """Where the row stands in its source."""
+    eval: bool
+
+
+class Example(TypedDict):
+    """A tokenized row, as the trainer's data set holds it."""
+
+    input_ids: list[int]
+    labels: list[int]
+    rejected_ids: NotRequired[list[int]]
+    rejected_labels: NotRequired[list[int]]
+    row: NotRequired[str]
+    """For a prompt that has no answer, its `Row` as JSON."""
+    extras: NotRequired[dict[str, float]]
+
+
+def message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def with_system(messages: Sequence[Message], system: str | None) -> list[Message]:
+    if system and messages[0]["role"] != "system":
+        return [message("system", system), *messages]
+    return list(messages)

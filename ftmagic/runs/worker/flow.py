@@ -1,0 +1,239 @@
+"""The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from ftmagic.data.prepare import Prepared, prepare
+from ftmagic.engine.group import ALONE, Group, PeerLost
+from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
+from ftmagic.engine.tracing import trace_layer
+from ftmagic.engine.trainer import Setup, UpdateTrainer
+from ftmagic.host import autologging
+from ftmagic.host.diagnosis.explain import explain_failure
+from ftmagic.host.scratch import note_download
+from ftmagic.methods import trainer_class
+from ftmagic.models import architecture, hub, loading
+from ftmagic.models.device import DTYPES, find_device, hold_to
+from ftmagic.models.embeddings import inspect_embeddings
+from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention, reading_any_numpy
+from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
+from ftmagic.preflight.planning.cards import card_named
+from ftmagic.preflight.planning.decide import decide_precision, total_updates
+from ftmagic.preflight.planning.precision import best_precision
+from ftmagic.preflight.planning.techniques import choose_techniques
+from ftmagic.recipe.derived import lora_of, rows_per_update
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.checkpoints import Checkpoint
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.events import Began, Ended
+from ftmagic.records.facts import Data, Device, Model, Plan
+from ftmagic.records.files import copy_once, write_once
+from ftmagic.records.wording import listing
+from ftmagic.runs.worker.arguments import build_config, review_options
+from ftmagic.runs.worker.ending import close
+from ftmagic.runs.worker.journal import Journal, Refused, StopRequested, Superseded
+from ftmagic.runs.worker.planner import Planner
+from ftmagic.runs.worker.progress import Progress
+from ftmagic.runs.worker.reporting import log_to_the_run
+from ftmagic.runs.worker.resuming import plan_attempt
+
+
+def work(journal: Journal) -> None:
+    """Carry out an attempt's request. However it goes, the last event says so."""
+    close(journal, ending_of(journal, ALONE))
+
+
+def ending_of(journal: Journal, group: Group) -> Ended:
+    try:
+        with autologging.suspended():
+            return _carry_out(journal, group)
+    except Refused:
+        return Ended(status="failed")
+    except (StopRequested, Superseded):
+        return Ended(status="stopped")
+    except PeerLost:
+        raise
+    except FtmagicError as error:
+        return Ended(status="failed", failures=error.findings)
+    except Exception as error:
+        return Ended(status="failed", failures=[explain_failure(error, in_recipe=True)])
+
+
+def _carry_out(journal: Journal, group: Group) -> Ended:
+    recipe, scratch = journal.recipe, journal.scratch
+    journal.begin("inspecting")
+    device = card_named(gpu) if (gpu := journal.request.gpu) else _least_device(journal, group)
+    journal.learn(device=device, options=review_options(recipe, device, scratch))
+
+    # A branch may have moved on since the run began.
+    begun_on = journal.state.trained and journal.state.trained.model
+    revision = begun_on.commit if begun_on else recipe.revision
+    files = hub.fetch_description(recipe.model, revision, recipe.hub_endpoint)
+    model, empty = architecture.describe_model(files, recipe)
+    tokenizer = load_tokenizer(files, recipe.trust_remote_code, model.vocabulary)
+    rows = _tokenize(journal, files, model, tokenizer, scratch)
+    if not rows.facts.rows:
+        journal.learn(model=model, data=rows.facts)  # which a check refuses
+    updates, data = _sample_updates(recipe, rows)
+    techniques, _ = choose_techniques(recipe, device, model, data, {})
+    cost = trace_layer(empty, DTYPES[decide_precision(recipe, device)[0]], techniques)
+    model = model.model_copy(update={"layer_cost": cost})
+    plan, resume, checkpoint = plan_attempt(journal, device, model, data)
+    journal.learn(model=model, data=data, plan=plan, resume=resume)
+    if journal.state.goal == "plan":
+        return Ended(status="finished")
+
+    hold_to(plan.memory.limit_bytes, device)
+    if device.capability:
+        choose_cuda_attention(device.capability[0], plan.precision)
+    avoid_broken_triton(plan.device)
+    trainer = _load(journal, files, tokenizer, rows, plan, group)
+    planner = Planner(journal, trainer, files, updates)
+    planner.run_trial()
+    if journal.state.goal == "check":
+        return Ended(status="finished")
+    trainer.recover = planner.recover
+    return _train(journal, trainer, checkpoint)
+
+
+def _least_device(journal: Journal, group: Group) -> Device:
+    """All ranks plan for the one with the least room, and so plan alike."""
+    device = find_device(group.device_index)
+    if device.kind == "cpu":
+        is_planning = journal.state.goal == "plan" and isinstance(journal.recipe.devices, int)
+        sharers = int(journal.recipe.devices) if is_planning else group.on_this_machine
+        device = device.model_copy(update={"free_bytes": device.free_bytes // sharers})
+    devices = group.gathered(device)
+    if len({(each.kind, best_precision(each)[0]) for each in devices}) > 1:
+        raise FtmagicError(
+            f"The ranks have devices of different kinds: {listing(each.name for each in devices)}.",
+            "Lower `devices`, or name like GPUs in `CUDA_VISIBLE_DEVICES`.",
+            id="strategy-unusable",
+        )
+    return device.model_copy(update={"free_bytes": min(each.free_bytes for each in devices)})
+
+
+def _sample_updates(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data]:
+    schedule = Schedule(len(rows.train), rows_per_update(recipe), recipe.seed)
+    total = total_updates(recipe, len(rows.train))
+    updates = heavy_updates(schedule, total, rows.lengths[rows.train])
+    stored = Dataset.from_file(str(rows.path))
+    shapes = [shape_of([stored[int(row)] for row in rows.train[update]]) for update in updates]
+    return updates, rows.facts.model_copy(update={"heavy_updates": shapes})
+
+
+def _tokenize(
+    journal: Journal, files: hub.ModelFiles, model: Model, tokenizer: Any, scratch: Path
+) -> Prepared:
+    total = sum(source.rows for source in journal.state.facts.sources)
+    journal.begin("tokenizing", total)
+    report = journal.progress("tokenizing")
+    return prepare(
+        journal.recipe,
+        journal.attempt.run,
+        tokenizer,
+        context=model.context,
+        model_stop_ids=model_stop_ids(files),
+        path=scratch / "rows.arrow",
+        progress=lambda done: report(done, total),
+    )
+
+
+def _load(
+    journal: Journal,
+    files: hub.ModelFiles,
+    tokenizer: Any,
+    rows: Prepared,
+    plan: Plan,
+    group: Group,
+) -> UpdateTrainer:
+    recipe, scratch, is_sharded = journal.recipe, journal.scratch, plan.strategy != "ddp"
+    if files.commit:
+        note_download(scratch, files.repository)
+    hub.fetch_weights(files, journal.progress("downloading"))
+    journal.begin("loading")
+    # Shards are saved side by side. ZeRO-3 must know of its config before the model loads.
+    staging = Path(journal.request.scratch) if is_sharded else scratch
+    config = build_config(recipe, plan, staging, has_held_out=len(rows.held_out) > 0)
+    if journal.state.goal == "train" and group.rank == 0:
+        log_to_the_run(config, journal.attempt.run, staging)
+    start = _local_start(journal, files) if journal.manifest.start else None
+    base = loading.load_base(
+        dataclasses.replace(files, folder=start) if start and not lora_of(recipe) else files,
+        device=None if is_sharded else plan.device,
+        precision=loading.stored_precision(recipe, plan.precision),
+        quantization=plan.quantization,
+        trust_remote_code=recipe.trust_remote_code,
+        progress=journal.progress("loading"),
+    )
+    stay_frozen = rows.facts.special_tokens if lora_of(recipe) and not is_sharded else {}
+    journal.learn(embeddings=inspect_embeddings(base, stay_frozen))
+    model = loading.attach_adapters(base, recipe, files.commit)
+    if start and lora_of(recipe):
+        loading.load_trained_weights(model, start)
+    stored = Dataset.from_file(str(rows.path))
+    train, held_out = (
+        stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
+    )
+    schedule = Schedule(len(train), rows_per_update(recipe), recipe.seed)
+    return trainer_class(recipe.method)(
+        Setup(recipe, plan, schedule, rows.facts.template, group, scratch),
+        model=model,
+        args=config,
+        processing_class=tokenizer,
+        train_dataset=train,
+        eval_dataset=held_out or None,
+    )
+
+
+def _local_start(journal: Journal, base: hub.ModelFiles) -> Path:
+    """With the base's config, because only transformers knows how it has renamed whole weights."""
+    run, local = journal.attempt.run, journal.scratch / "start"
+    if not run.has_its_start():
+        cure = "Copy the folder again, or give the earlier run as `model` and run the cell."
+        raise run.damaged("the weights that it continues from, in `start`, are damaged", cure)
+    copy_once(run.starting_adapter, local)
+    if not lora_of(journal.recipe):
+        for path in (*base.folder.glob("*config.json"), *base.folder.glob("*.py")):
+            write_once(local / path.name, path.read_bytes())
+    return local
+
+
+def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | None) -> Ended:
+    scratch, group = journal.scratch, trainer.setup.group
+    report = journal.progress("scoring")
+
+    def scoring(done: int, total: int) -> None:
+        if journal.should_stop:
+            raise StopRequested
+        report(done, total)
+
+    trainer.before_training(scoring)
+    if group.as_the_first_has_it(journal.should_stop):
+        raise StopRequested
+    local = None
+    if checkpoint:
+        # safetensors maps its files into memory, which a mount may refuse.
+        copy_once(checkpoint.path, local := scratch / "resumed")
+        if trainer.accelerator.scaler is None:  # Trainer would load it all the same
+            (local / "scaler.pt").unlink(missing_ok=True)
+        if lora_of(journal.recipe) and not trainer.is_sharded:  # Trainer would not mind a misfit
+            loading.load_trained_weights(trainer.model, local)
+        trainer.args.eval_on_start = False
+    journal.record(Began(step=checkpoint.step if checkpoint else 0))
+    journal.begin("training")
+    trainer.add_callback(progress := Progress(trainer, journal))
+    with reading_any_numpy():
+        trainer.train(resume_from_checkpoint=local and str(local))
+    if progress.is_stopped:
+        return Ended(status="stopped")
+
+    journal.begin("saving")
+    journal.assert_still_in_charge()
+    trainer.save_model(str(scratch / "adapter"))
+    if group.rank == 0:
+        journal.save_adapter(scratch / "adapter")
+    return Ended(status="finished", adapter=journal.attempt.run.adapter.name)

@@ -1,0 +1,125 @@
+"""`python -m ftmagic.runs.worker.rank ATTEMPT` is one of several workers, as torchrun starts it.
+
+It leaves its outcome for the supervisor, and goes as soon as the run is over for any of them.
+"""
+
+import gc
+import os
+import platform
+import select
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ftmagic.host.processes import living
+from ftmagic.host.scratch import log_in, put_away, rewards_in
+from ftmagic.host.variables import launcher_variables, visible_gpus
+from ftmagic.records.events import Ended
+from ftmagic.records.findings import Finding
+from ftmagic.records.folder import Attempt
+from ftmagic.records.ranks import Outcome, outcomes, rank_log, write_outcome
+from ftmagic.runs.worker.journal import Journal
+
+_POLL_SECONDS = 1
+# After another rank has failed: enough to fail in the same way, and to say why.
+_GRACE_SECONDS = 15
+
+
+def serve(attempt_path: str, rewards: bytes = b"") -> None:
+    """It returns, since under Spark a rank that does not would have the others killed."""
+    rank, size, local, neighbours = (
+        int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    )
+    journal = Journal(Attempt(Path(attempt_path)), rank)
+    _settle_in(journal, rewards)
+    _watch(journal, rank)
+    # Without sharding, each rank is to its libraries a single process with a single GPU.
+    is_sharded = journal.recipe.strategy != "ddp" and size > 1
+    if not is_sharded:
+        visible = visible_gpus(os.environ)
+        own = str(local) if visible is None else "".join(visible[local : local + 1])
+        os.environ["CUDA_VISIBLE_DEVICES"] = own
+    gc.disable()
+    from ftmagic.engine.group import Group, PeerLost
+    from ftmagic.runs.worker.flow import ending_of
+
+    gc.freeze()
+    gc.enable()
+    group = Group(rank, size, local * is_sharded, neighbours)
+    try:
+        group.join()
+        for name in () if is_sharded else launcher_variables(os.environ):
+            del os.environ[name]
+        ended = ending_of(journal, group)
+    except PeerLost as error:
+        _report(journal, rank, _lost(f"lost touch with the others: {error}"), followed=True)
+        return
+    if rank and ended.status == "failed":  # whose findings no panel shows
+        ended = Ended(status="failed", failures=ended.failures or journal.state.errors)
+    _report(journal, rank, ended)
+    if ended.status == "finished":
+        group.leave()
+
+
+def _settle_in(journal: Journal, rewards: bytes) -> None:
+    journal.scratch.mkdir(mode=0o700, parents=True)
+    if journal.recipe.rewards:
+        handed = rewards or rewards_in(Path(journal.request.scratch)).read_bytes()
+        rewards_in(journal.scratch).write_bytes(handed)
+    with log_in(journal.scratch).open("wb") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def _watch(journal: Journal, rank: int) -> None:
+    """In a thread, since the main one may be waiting inside an exchange, where no handler runs."""
+    attempt, (heard, told) = journal.attempt, socket.socketpair()
+    told.setblocking(False)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.set_wakeup_fd(told.detach())
+
+    def is_abandoned() -> bool:
+        supervisor = attempt.worker() if journal.request.machine == platform.node() else None
+        return attempt.log.exists() or bool(supervisor and not living(supervisor))
+
+    def watch() -> None:
+        waited = 0
+        while waited < _GRACE_SECONDS and not is_abandoned():
+            if select.select([heard], [], [], _POLL_SECONDS)[0] and signal.SIGTERM in heard.recv(
+                64
+            ):
+                break
+            has_failed = any(each.ended.status == "failed" for each in outcomes(attempt).values())
+            waited += _POLL_SECONDS * has_failed
+        _report(journal, rank, _lost("was told to end"), followed=True)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _lost(how: str) -> Ended:
+    fix = "Run the cell again to go on from the last checkpoint."
+    failure = Finding(id="rank-died", level="error", message=f"The process {how[:400]}.", fix=fix)
+    return Ended(status="failed", failures=[failure])
+
+
+def _report(journal: Journal, rank: int, ended: Ended, *, followed: bool = False) -> None:
+    with suppress(OSError):
+        if journal.has_its_folder and not journal.attempt.log.exists():
+            journal.flush()
+            write_outcome(
+                journal.attempt, rank, Outcome(ended=ended, at=time.time(), followed=followed)
+            )
+            put_away(journal.scratch, rank_log(journal.attempt, rank))
+        shutil.rmtree(journal.scratch, ignore_errors=True)
+        if journal.request.machine != platform.node():
+            journal.scratch.parent.rmdir()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

@@ -1,0 +1,62 @@
+"""Where a later attempt takes a run up."""
+
+from ftmagic.preflight.planning.decide import decide
+from ftmagic.preflight.planning.resume import plan_again
+from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
+from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.facts import Data, Device, Model, Plan, Resume
+from ftmagic.records.wording import counted
+from ftmagic.runs.worker.journal import Journal
+
+
+def newest_whole(journal: Journal) -> tuple[Checkpoint | None, list[int]]:
+    """The checkpoint to go on from, and the steps of the newer ones that are torn."""
+    torn: list[int] = []
+    for each in checkpoints_of(journal.attempt.run):
+        if each.is_whole(thoroughly=True):
+            return each, torn
+        torn.append(each.step)
+    return None, torn
+
+
+def plan_attempt(
+    journal: Journal, device: Device, model: Model, data: Data
+) -> tuple[Plan, Resume | None, Checkpoint | None]:
+    before, (checkpoint, torn) = journal.state.trained, newest_whole(journal)
+    if not (checkpoint and before and before.plan and before.data):
+        continues = journal.manifest.start is not None
+        plan = decide(journal.recipe, device, model, data, continues=continues)
+        if checkpoint:
+            lost = "the stored one was lost"
+            return plan, Resume(step=checkpoint.step, torn=torn, replanned_because=lost), checkpoint
+        return plan, Resume(step=0, torn=torn) if before or torn else None, None
+    is_alike = _shaping(journal.state.trained_execution) == _shaping(journal.state.execution)
+    plan, why = plan_again(journal.recipe, device, model, data, before.plan, is_alike)
+    if _sharding(plan) != _sharding(before.plan):
+        raise FtmagicError(
+            f"The checkpoint was saved under `strategy: {before.plan.strategy}` on "
+            f"{counted(before.plan.processes, 'device')}, and its optimizer fits nothing else.",
+            "Go back to those, or start anew with `--fresh`.",
+            id="resume-stale-run",
+        )
+    resume = Resume(
+        step=checkpoint.step,
+        torn=torn,
+        replanned_because=why,
+        precision=before.plan.precision,
+        trained_tokens=before.data.trained_tokens,
+    )
+    return plan, resume, checkpoint
+
+
+def _sharding(plan: Plan) -> tuple[str, int]:
+    return plan.strategy, plan.processes * plan.strategy.startswith("zero")
+
+
+def _shaping(execution: dict[str, object]) -> tuple[object, ...]:
+    """The execution keys that a plan is made from."""
+    fields = execution["trainer"]
+    assert isinstance(fields, dict)
+    keys = ("checkpointing", "memory_limit", "fast_path", "devices", "strategy")
+    return *map(execution.get, keys), fields.get(MICRO_BATCH_FIELD)

@@ -1,1 +1,0 @@
-"""The worker's side: everything that needs torch."""

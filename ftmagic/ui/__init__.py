@@ -1,0 +1,1 @@
+"""The magics, the form and the command line. Each parses, calls the API and displays."""

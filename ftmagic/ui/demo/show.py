@@ -1,0 +1,47 @@
+"""Train on the café task, and print the answers before and after."""
+
+import sys
+
+from ftmagic.api.finetune import carry_out
+from ftmagic.api.run import Run, tuned_model
+from ftmagic.api.views.lines import LineView
+from ftmagic.recipe.schema import Recipe
+from ftmagic.records.wording import shortened
+from ftmagic.ui.demo.orders import SYSTEM, UNSEEN, training_rows
+
+_RECIPE = """\
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: $orders
+system: $system
+eval_data: none
+epochs: 1
+learning_rate: 1e-3
+"""
+_ROWS = 240
+_NEW_TOKENS = 20
+
+
+def show_demo(output: str | None) -> None:
+    print("Teaching a small model to turn a café order into a ticket. As a notebook cell:\n")
+    print(f"%%finetune demo\n{_RECIPE}", flush=True)
+    variables = {"orders": training_rows(_ROWS), "system": SYSTEM, "output": output}
+    recipe = Recipe.from_yaml(f"{_RECIPE}output: $output", variables)
+    view = LineView(None, True, sys.stdout, sys.stderr)
+    run = carry_out(recipe, "train", "demo", view, fresh=True)
+    assert isinstance(run, Run)
+
+    print("\nAsking about orders that it has not seen…\n", flush=True)
+    after = run.generate(UNSEEN.keys(), max_new_tokens=_NEW_TOKENS)
+    with tuned_model(run).model.disable_adapter():
+        before = run.generate(UNSEEN.keys(), max_new_tokens=_NEW_TOKENS)
+    for (said, ticket), old, new in zip(UNSEEN.items(), before, after, strict=True):
+        verdict = "right" if new == ticket else f"wrong: {ticket}"
+        print(f"{said}\n  before  {_one_line(old)}\n  after   {_one_line(new)}  ({verdict})\n")
+    scores = [sum(map(str.__eq__, answers, UNSEEN.values())) for answers in (before, after)]
+    print(
+        f"Exactly right: {scores[0]} of {len(UNSEEN)} before, {scores[1]} of {len(UNSEEN)} after."
+    )
+
+
+def _one_line(answer: str) -> str:
+    return shortened(" ".join(answer.split()), 88)

@@ -1,0 +1,128 @@
+"""What a form starts from: nothing, a table, a recipe or a run."""
+
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ftmagic.api.report import Report
+from ftmagic.api.run import Run, open_run, variable_for
+from ftmagic.data.files import file_kind, looks_held_out
+from ftmagic.data.readers.objects import is_table, tables_in
+from ftmagic.data.snapshot import read_snapshot, write_snapshot
+from ftmagic.recipe.derived import eval_sources
+from ftmagic.recipe.parser import read_recipe_file
+from ftmagic.recipe.paths import source_kind
+from ftmagic.recipe.schema import Recipe, join_keys
+from ftmagic.recipe.writing import Variable, read_values
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.folder import RunFolder
+from ftmagic.records.wording import numbered
+from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.identity import is_run_of
+from ftmagic.runs.rewards import pack_rewards
+from ftmagic.runs.watch import Watch
+from ftmagic.ui.form.draft import Draft
+
+# A run's own copy of its rows has a column `at`, beside which `text` would be unclear.
+_SNAPSHOT_OF_TEXT = {"text": "text"}
+
+
+def likeliest_table(variables: dict[str, Any]) -> Variable | None:
+    """The newest, unless its name says that it is held out."""
+    return next(map(Variable, sorted(tables_in(variables), key=looks_held_out)), None)
+
+
+def open_draft(subject: str | None, variables: dict[str, Any]) -> Draft:
+    name = _free_name("run", variables)
+    if not subject:
+        return Draft({"data": likeliest_table(variables)}, name, variables)
+    held = variables.get(subject.removeprefix("$"))
+    if is_table(held):
+        return Draft({"data": Variable(subject.removeprefix("$"))}, name, variables)
+    if isinstance(held, Recipe):
+        return Draft(_values_of(held, variables), name, variables)
+    if file_kind(Path(subject)):
+        return Draft({"data": subject}, name, variables)
+    if re.search(r"\.ya?ml$", subject, re.IGNORECASE):
+        text = read_recipe_file(Path(subject))
+        if magic := re.match(r"%%finetune *(\w*).*", text):
+            name, text = _free_name(magic[1] or name, variables), text[magic.end() :]
+        return Draft(read_values(text), name, variables)
+    try:
+        watch = open_run(held if isinstance(held, Run) else subject)._tracked.watch
+    except FtmagicError as error:
+        fix = (
+            "The form opens on a table or a `Recipe` in a variable, a data or YAML file, or a run."
+        )
+        raise FtmagicError(str(error), fix) from None
+    return _draft_of_run(watch, variables)
+
+
+def _free_name(wanted: str, variables: dict[str, Any]) -> str:
+    names = (name.replace("-", "_") for name in numbered(wanted))
+    return next(n for n in names if n not in variables or isinstance(variables[n], Run | Report))
+
+
+def _values_of(recipe: Recipe, variables: dict[str, Any]) -> dict[str, Any]:
+    values = recipe.model_dump(mode="json", exclude_defaults=True)
+    names = {id(variables[name]): name for name in tables_in(variables)}
+    for key, sources in (("data", recipe.data), ("eval_data", eval_sources(recipe))):
+        for source, written in zip(sources, _listed(values.get(key)), strict=False):
+            if not isinstance(source.source, str):
+                name = names.get(id(source.source))
+                written["source"] = Variable(name) if name else None  # which the form asks for
+    if recipe.rewards:
+        labels = (each.label for each in recipe.rewards)
+        values["rewards"] = [Variable(each[1:]) if each[0] == "$" else each for each in labels]
+    return values
+
+
+def _draft_of_run(watch: Watch, variables: dict[str, Any]) -> Draft:
+    """Where its sources are gone or have changed, the run's own copy of them stands in."""
+    manifest = watch.manifest
+    name = _free_name(variable_for(manifest.name), variables)
+    recipe = join_keys(manifest.experiment, watch.request.execution)
+    with suppress(FtmagicError):  # the form then shows that its base is gone
+        recipe = recipe_on_its_base(watch)
+    values = _values_of(recipe, variables)
+    if manifest.start:
+        values["model"] = str(watch.folder.path.parent.parent / manifest.start.run)
+    for each in (each for key in ("data", "eval_data") for each in _listed(values.get(key))):
+        if each["source"].startswith("$"):
+            each["source"] = Variable(each["source"][1:])
+    if _has_the_runs_rows(draft := Draft(values, name, variables), watch):
+        return draft
+    values.pop("columns", None)
+    for key, part in (("data", "train"), ("eval_data", "eval")):
+        if _listed(values.get(key)):
+            values[key] = _snapshot(watch.folder.rows(part))  # type: ignore[arg-type]
+    draft = Draft(values, name, variables)
+    draft.remark_on_source(
+        "This is the run's own copy of its rows. Their source is gone, has changed, or is remote."
+    )
+    return draft
+
+
+def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
+    """Tables and Hub data sets are not fetched to find out."""
+    with suppress(FtmagicError), tempfile.TemporaryDirectory() as local:
+        recipe = draft.read()
+        sources = (each.source for each in (*recipe.data, *eval_sources(recipe)))
+        if all(not isinstance(each, str) or source_kind(each) == "files" for each in sources):
+            digest = write_snapshot(recipe, RunFolder(Path(local)), lambda rows: None)[1]
+            digest += pack_rewards(recipe).digest if all(r.function for r in recipe.rewards) else ""
+            return is_run_of(
+                watch.manifest, recipe_on_its_base(watch), digest, watch.manifest.start
+            )
+    return False
+
+
+def _listed(value: Any) -> list[dict[str, Any]]:
+    return value if isinstance(value, list) else []
+
+
+def _snapshot(path: Path) -> dict[str, Any]:
+    is_text = "text" in next(read_snapshot(path))
+    return {"source": str(path), **({"columns": _SNAPSHOT_OF_TEXT} if is_text else {})}

@@ -1,0 +1,87 @@
+"""`%finetune chat`: a conversation with a run's model."""
+
+from typing import Any
+
+from ftmagic.api.run import Run
+from ftmagic.api.views.front_end import has_front_end
+from ftmagic.api.views.note import Note
+from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.table import Table
+from ftmagic.records.errors import FtmagicError
+
+# By adapter, so that a conversation goes on from cell to cell, and ends with a new run.
+_conversations: dict[object, list[dict[str, str]]] = {}
+
+
+class Chat:
+    def __init__(self, run: Run) -> None:
+        self._run, self._turns = run, _conversations.setdefault(run.adapter, [])
+
+    def say(self, text: str) -> None:
+        facts, turns = self._run._state.trained, [*self._turns, {"role": "user", "content": text}]
+        # A model that was trained on plain text continues it, and keeps no conversation.
+        is_chat = facts and facts.data and facts.data.conversations
+        (answer,) = self._run.generate([turns if is_chat else text])
+        self._turns[:] = [*turns, {"role": "assistant", "content": answer}]
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+    def note(self, trouble: str = "") -> Note:
+        name = self._run.name
+        rows = [("You" if t["role"] == "user" else name, t["content"]) for t in self._turns]
+        sentence = f'`%finetune chat {name} "MESSAGE"` goes on; without one, it starts anew.'
+        verdict = (
+            Verdict("error", "Not sent", trouble) if trouble else Verdict("quiet", "Chat", sentence)
+        )
+        return Note(verdict, table=Table(("Who", "Said"), rows) if rows else None)
+
+
+def chat(run: Run, message: str) -> Any:
+    """With a message this needs no widget, so it also works in a job or a terminal."""
+    conversation = Chat(run)
+    if message:
+        conversation.say(message)
+        return conversation.note()
+    conversation.clear()
+    if not has_front_end():
+        return conversation.note()
+    return chat_box(conversation).display(conversation.note().bundle)
+
+
+def chat_box(conversation: Chat) -> Any:
+    import ipywidgets as widgets
+
+    from ftmagic.api.views.widgets import Stage
+
+    transcript = widgets.HTML(conversation.note()._repr_html_())
+    text = widgets.Textarea(placeholder="Your message", rows=2, layout={"flex": "1 1 auto"})
+    send = widgets.Button(description="Send", button_style="primary")
+    clear = widgets.Button(description="New chat")
+
+    def redraw(trouble: str = "") -> None:
+        transcript.value = conversation.note(trouble)._repr_html_()
+        stage.keep(conversation.note().bundle)
+
+    def on_send(button: Any) -> None:
+        if not text.value.strip():
+            return
+        send.disabled, send.description, trouble = True, "Answering…", ""
+        try:
+            conversation.say(text.value)
+            text.value = ""
+        except FtmagicError as error:  # raised here, it would show nowhere
+            trouble = str(error)
+        finally:
+            send.disabled, send.description = False, "Send"
+        redraw(trouble)
+
+    def on_clear(button: Any) -> None:
+        conversation.clear()
+        redraw()
+
+    send.on_click(on_send)
+    clear.on_click(on_clear)
+    controls = widgets.HBox([text, send, clear], layout={"max_width": "1040px"})
+    stage = Stage(transcript, controls)
+    return stage

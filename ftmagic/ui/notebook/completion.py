@@ -1,0 +1,119 @@
+"""Tab completion in the magics. It reads the schema and the notebook, and never the network."""
+
+import inspect
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from IPython.core import completer
+
+from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS
+
+_WORD = re.compile(r"[^\s,\[\]{}]*$")
+
+
+def register(shell: Any) -> None:
+    """In place of any earlier one, which `%reload_ext` would otherwise double."""
+    unregister(shell)
+    make = _matcher if hasattr(completer, "context_matcher") else _matcher_before_ipython_8_6
+    shell.Completer.custom_matchers.append(make(shell))
+
+
+def unregister(shell: Any) -> None:
+    matchers = shell.Completer.custom_matchers
+    matchers[:] = [each for each in matchers if getattr(each, "__module__", "") != __name__]
+
+
+def complete(before: str, variables: dict[str, Any]) -> list[str] | None:
+    """Whole words for the one at the end of `before`. None where that is in no magic of ours."""
+    *above, line = before.lstrip("\n").split("\n")
+    first = (above[0] if above else line).split()
+    if above and first[:1] == ["%%finetune"]:
+        if {"--python", "explain", "chat"} & set(first):
+            return None
+        from ftmagic.ui.notebook.recipe_words import recipe_words
+
+        word, candidates = recipe_words(above[1:], line, variables)
+    elif re.match(r"\s*%?%finetune\s", line):
+        word = _last_word(line)
+        candidates = _line_words(line.removesuffix(word).split(), variables)
+    else:
+        return None
+    return [each for each in dict.fromkeys(candidates) if each.startswith(word)]
+
+
+def _last_word(line: str) -> str:
+    found = _WORD.search(line)
+    return found[0] if found else ""
+
+
+def _line_words(words: list[str], variables: dict[str, Any]) -> Iterable[str]:
+    from ftmagic.ui.notebook import names
+
+    if words[-1] == "--ignore":
+        return names.finding_ids()
+    if words[-1] == "--gpu":
+        from ftmagic.preflight.planning.cards import CARDS
+
+        return CARDS
+    if words[0] == "%%finetune":
+        return [flag for flag in CELL_FLAGS if flag not in words]
+    match words[1:]:
+        case []:
+            return COMMANDS
+        case ["import"]:
+            return names.importable_files()
+        case ["import", *_, "--method"]:
+            from ftmagic.recipe.methods import METHODS
+
+            return METHODS
+        case ["import", *_]:
+            return ("--devices", "--method")
+        case ["guard"]:
+            return ("on", "off")
+        case ["doctor"]:
+            return [*names.trainers(variables), "--ignore"]
+        case ["doctor" | "guard", _]:
+            return ["--ignore"]
+        case ["form"]:
+            return [*names.tables(variables), *names.runs(variables), *names.recipe_files()]
+        case ["attach" | "stop" | "chat" | "export" | "explain"] | ["runs", *_]:
+            return names.runs(variables)
+        case ["attach", _]:
+            return ["--background"]
+        case ["export", _]:
+            return names.export_formats()
+        case ["export", _, "mlflow", *_]:
+            return ["--name"]
+    return ()
+
+
+def _for_token(before: str, token: str, variables: dict[str, Any]) -> list[str] | None:
+    """IPython replaces only its own token, which may start within our word: after `$` or `:`."""
+    if (words := complete(before, variables)) is None:
+        return None
+    kept = len(_last_word(before)) - len(token)
+    return [word[kept:] for word in words] if kept >= 0 else []
+
+
+def _matcher(shell: Any) -> Any:
+    @completer.context_matcher(identifier="ftmagic", priority=100)
+    def match(context: Any) -> dict[str, Any]:
+        above = context.full_text.split("\n")[: context.cursor_line]
+        before = "\n".join([*above, context.text_until_cursor])
+        words = _for_token(before, context.token, shell.user_ns)
+        completions = [completer.SimpleCompletion(word, type="keyword") for word in words or ()]
+        return {"completions": completions, "suppress": bool(words), "ordered": True}
+
+    return match
+
+
+def _matcher_before_ipython_8_6(shell: Any) -> Any:
+    def match(token: str) -> list[str]:
+        # Such a matcher is told of its own line alone. Its caller knows the cell.
+        caller = next((f.frame.f_locals for f in inspect.stack(0) if f.function == "_complete"), {})
+        above = (caller.get("full_text") or "").split("\n")[: caller.get("cursor_line") or 0]
+        before = "\n".join([*above, shell.Completer.text_until_cursor])
+        return _for_token(before, token, shell.user_ns) or []
+
+    return match

@@ -1,0 +1,284 @@
+"""`%%finetune` and `%finetune`. The API is imported on first use, so that loading is instant."""
+
+import argparse
+import inspect
+import keyword
+import operator
+import re
+import shlex
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+
+from ftmagic.ui.notebook.lines import COMMANDS, command_parser, read_cell_line
+from ftmagic.ui.notebook.misplaced_magic import is_python
+
+
+@magics_class
+class FinetuneMagics(Magics):
+    _latest_form: Any = None
+
+    @no_var_expand
+    @cell_magic("finetune")
+    def finetune_cell(self, line: str, cell: str) -> Any:
+        """
+        %%finetune router
+        model: HuggingFaceTB/SmolLM2-135M-Instruct
+        data:
+          - {prompt: I was charged twice., completion: billing}
+          - {prompt: My parcel is late., completion: delivery}
+
+        Fine-tune a language model, and see before the first step that it will work. For your own
+        rows write `data: $tickets`, and `columns: {prompt: text, completion: category}`.
+
+        Usage: %%finetune [NAME] [FLAGS]
+
+          NAME          the variable that gets the Run or the Report (default: run)
+          --plan        stop before any weights are downloaded
+          --gpu NAME    with --plan, for a card that is not here, such as T4 or A100
+          --check       stop after the trial step
+          --background  return at once; the run outlives the kernel
+          --fresh       start anew; without it, the cell shows, joins or resumes its earlier run
+          --python      the body is your own training code: run it guarded, with the panel first
+          --ignore IDS  with --python, findings to let pass
+
+        The body is a recipe in YAML. Only `model` and `data` are required, and a whole value
+        `$name` is that notebook variable. Tab completes keys and values. `%finetune` alone opens
+        a form, and `%%finetune explain` explains a pasted error.
+        """
+        __tracebackhide__ = True
+        command, _, rest = line.strip().partition(" ")
+        if command == "explain" or (command == "chat" and rest.strip()[:1] not in ("", "-")):
+            return self.finetune_line(f"{command} {rest} \n{cell}")
+        arguments = read_cell_line(line)
+        name = arguments.name
+        if arguments.help:
+            return self._print_help()
+        if name and (not name.isidentifier() or keyword.iskeyword(name)):
+            raise UsageError(f"`{name}` cannot name a variable. Use letters, digits and `_`.")
+        if arguments.mode == "python":
+            from ftmagic.ui.notebook.own_code import run_guarded
+
+            return run_guarded(self.shell, cell, name, arguments.ignore)
+        return self._run_recipe(cell, name or "run", arguments)
+
+    @no_var_expand
+    @line_magic("finetune")
+    def finetune_line(self, line: str) -> Any:
+        """Open the form, or with a command:
+
+        form [FROM]           open the form on a table, a `Recipe`, a YAML file or a run
+        cell                  put the form's cell into the notebook
+        import FILE [--devices N] [--method M]
+                              write a cell from a LLaMA-Factory, Axolotl or TRL config, or from a
+                              script or notebook that uses TRL or Unsloth
+        runs [OUTPUT|RUN...]  list the runs, or overlay those named and show how they differ
+        attach NAME           show a run as it goes and bind it; --background returns at once
+        stop NAME             save a checkpoint and stop, for every run of that name
+        chat NAME ["TEXT"]    talk to a run's model
+        export NAME [FORMAT] [TO] [--name REGISTERED] [--model FOLDER]
+                              write it as adapter, merged (the default), mlflow or script
+        env                   the runtime, and what it has set that matters to training
+        doctor [TRAINER]      check the Trainer in that variable, or without one the host
+        explain [TEXT]        the cause and cure of the last error, of a run, or of a message
+        guard on|off          run every cell as under `%%finetune --python`
+        free                  release what old tracebacks and outputs hold, and name the rest
+        """
+        command, _, rest = (line.strip() or "form").partition(" ")
+        if command in ("-h", "--help"):
+            return self._print_help()
+        if command not in COMMANDS:
+            raise UsageError(
+                f"`{command}` is no command. To train, begin a cell with `%%finetune`, with two "
+                f"percent signs.\n{inspect.getdoc(self.finetune_line)}"
+            )
+        if command in ("explain", "chat"):  # their text is not arguments, and need not pair quotes
+            return getattr(self, f"_{command}")(rest)
+        arguments = command_parser(command).read(rest)
+        return self._print_help() if arguments.help else getattr(self, f"_{command}")(arguments)
+
+    def _run_recipe(self, cell: str, name: str, arguments: argparse.Namespace) -> None:
+        from ftmagic.recipe.derived import eval_sources
+        from ftmagic.recipe.schema import Recipe
+        from ftmagic.records.errors import RecipeError
+
+        variables = self.shell.user_ns
+        try:
+            recipe = Recipe.from_yaml(f"\n{cell}\n", variables)  # line 1 is the magic's own
+        except RecipeError:
+            if not is_python(cell):
+                raise
+            cure = "To run your own training code under the checks, write `%%finetune --python`."
+            raise RecipeError("This cell holds Python, and not a recipe.", cure) from None
+        if any(source.label == f"${name}" for source in (*recipe.data, *eval_sources(recipe))):
+            raise UsageError(f"The run would replace your data in `{name}`. Give it another name.")
+
+        from ftmagic.api.finetune import carry_out
+        from ftmagic.api.run import Interrupted, RunError
+        from ftmagic.api.views.front_end import view_for_here
+
+        view = view_for_here(name, keeps_panel=True)
+        goal: Any = arguments.mode if arguments.mode in ("plan", "check") else "train"
+        options = {"background": arguments.mode == "background", "fresh": arguments.fresh}
+        try:
+            variables[name] = carry_out(recipe, goal, name, view, gpu=arguments.gpu, **options)
+        except (RunError, Interrupted) as error:
+            # Bound all the same, or later cells would go on using an earlier run.
+            variables[name] = error.result
+            raise
+
+    def _form(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.views.front_end import has_front_end
+
+        if not has_front_end():
+            print("The form needs a notebook. Here, write a cell:\n")
+            return self._print_help()
+        from ftmagic.ui.form.form import Form
+        from ftmagic.ui.form.opening import open_draft
+
+        self._latest_form = Form(open_draft(arguments.subject, self.shell.user_ns))
+        return self._latest_form.display()
+
+    def _cell(self, arguments: argparse.Namespace) -> None:
+        if not self._latest_form:
+            raise UsageError("No form has written a cell yet. `%finetune` opens one.")
+        self._latest_form.editor.apply()
+        cell = self._latest_form.draft.cell().rstrip("\n")
+        self.shell.set_next_input(cell)
+        print(cell)  # for a host that takes no cell from its kernel
+
+    def _import(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.views.imported import ImportView
+        from ftmagic.importers.draft import Options
+        from ftmagic.importers.importer import import_file
+
+        if not arguments.file:
+            raise UsageError("Name the file: `%finetune import config.yaml`.")
+        view = ImportView(import_file(arguments.file, Options(arguments.devices, arguments.method)))
+        if not view.code:  # which must come first, and only one cell can be sent
+            self.shell.set_next_input(view.cell.rstrip("\n"))
+        return view
+
+    def _env(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.environment import environment
+
+        return environment()
+
+    def _doctor(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.finetune import check
+
+        if not arguments.trainer:
+            return check(ignore=arguments.ignore)
+        first, _, attributes = arguments.trainer.removeprefix("$").partition(".")
+        try:
+            trainer = self.shell.user_ns[first]
+            trainer = operator.attrgetter(attributes)(trainer) if attributes else trainer
+        except (KeyError, AttributeError):
+            trainer = None
+        if trainer is None:
+            raise UsageError(f"No trainer is named `{arguments.trainer}`. Build it first.")
+        return check(trainer, ignore=arguments.ignore)
+
+    def _explain(self, text: str) -> Any:
+        from ftmagic.api.troubleshooting import explain
+
+        return explain(self.shell, text.strip())
+
+    def _guard(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.ui.notebook.own_code import switch_guard
+
+        return switch_guard(self.shell, arguments.switch, arguments.ignore)
+
+    def _free(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.troubleshooting import free
+
+        return free(self.shell)
+
+    def _runs(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.listing import show_runs
+        from ftmagic.api.views.front_end import is_watched
+
+        shown, listed = show_runs([each for name in arguments.runs for each in self._all(name)])
+        if len(listed) < 2 or not is_watched():
+            return shown
+        from IPython.display import display
+
+        from ftmagic.ui.notebook.run_picker import RunPicker
+
+        display(shown)
+        return RunPicker(listed).display()
+
+    def _attach(self, arguments: argparse.Namespace) -> None:
+        from ftmagic.api.report import Report
+        from ftmagic.api.run import Run, follow_run, variable_for
+
+        run = self._named(arguments.run)
+        variable = variable_for(run.name)
+        if isinstance(self.shell.user_ns.get(variable, run), Run | Report):
+            self.shell.user_ns[variable] = run
+        follow_run(run, keeps_panel=True, background=arguments.background)
+
+    def _stop(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.listing import stop_runs
+        from ftmagic.api.run import variable_for
+
+        run = stop_runs(self._all(arguments.run))
+        self.shell.user_ns.setdefault(variable_for(run.name), run)  # which its next steps name
+        return run
+
+    def _chat(self, text: str) -> Any:
+        from ftmagic.ui.notebook.chat import chat
+
+        is_nameless = text.strip().startswith(("'", '"'))
+        name, _, message = ("", "", text) if is_nameless else text.strip().partition(" ")
+        # IPython takes a line that ends in `?` for a call for help, so a question needs quotes.
+        quoted = re.fullmatch(r"([\"'])(.*)\1", message.strip(), re.DOTALL)
+        return chat(self._named(name or self._only_run()), quoted[2] if quoted else message.strip())
+
+    def _export(self, arguments: argparse.Namespace) -> Any:
+        from ftmagic.api.exporting import FORMATS
+        from ftmagic.records.wording import code, did_you_mean
+
+        if (format := arguments.format) not in FORMATS and not arguments.to:
+            line = f"%finetune export {arguments.run} merged {shlex.quote(format)}"
+            cure = did_you_mean(format, FORMATS) or f"For a folder, write `{line}`."
+            raise UsageError(f"`{format}` is not one of the formats, {code(FORMATS)}. {cure}")
+        run = self._named(arguments.run, arguments.model)
+        return run.export(format, arguments.to, name=arguments.name)
+
+    def _held(self, name: str) -> Any:
+        from ftmagic.api.run import Run
+
+        held = self.shell.user_ns.get(name.removeprefix("$"))
+        return held if isinstance(held, Run) else None
+
+    def _named(self, name: str, model: str | None = None) -> Any:
+        """The run in that variable, or else one of that name, or in that folder."""
+        from ftmagic.api.run import open_run
+
+        held = self._held(name)
+        return held if held and not model else open_run(held or name, model=model)
+
+    def _all(self, name: str) -> list[Any]:
+        """A run's name means all of its runs, and `$name` the one in that variable."""
+        from ftmagic.runs.index import known_outputs
+
+        if not (held := self._held(name)):
+            return [name]
+        if held.name != name:
+            return [held]
+        places = (held.path.parent, *(output / name for output in known_outputs()))
+        return [place for place in places if any(place.glob("*/run.json"))] or [held]
+
+    def _only_run(self) -> str:
+        from ftmagic.records.wording import code
+        from ftmagic.ui.notebook.names import holding
+
+        names = holding("Run", self.shell.user_ns)
+        if len(names) > 1 and "run" not in names:
+            raise UsageError(f'Name the run, {code(names, "or")}: `%finetune chat NAME "MESSAGE"`.')
+        return names[0] if len(names) == 1 else "run"
+
+    def _print_help(self) -> None:
+        print(*map(inspect.getdoc, (self.finetune_cell, self.finetune_line)), sep="\n\n")

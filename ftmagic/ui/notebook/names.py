@@ -1,0 +1,50 @@
+"""What there is to name in this notebook, for completion."""
+
+import glob
+from typing import Any
+
+
+def runs(variables: dict[str, Any]) -> list[str]:
+    from ftmagic.runs.index import known_outputs
+
+    stored = (path.parent for output in known_outputs() for path in output.glob("*/*/run.json"))
+    labels = [(path.parent.name, f"{path.parent.name}/{path.name}") for path in stored]
+    return [*holding("Run", variables), *sorted(word for pair in labels for word in pair)]
+
+
+def trainers(variables: dict[str, Any]) -> list[str]:
+    return holding("Trainer", variables)
+
+
+def holding(class_name: str, variables: dict[str, Any]) -> list[str]:
+    return [
+        name
+        for name, value in variables.items()
+        if name[:1] not in "_" and any(cls.__name__ == class_name for cls in type(value).__mro__)
+    ]
+
+
+def tables(variables: dict[str, Any]) -> list[str]:
+    from ftmagic.data.readers.objects import tables_in
+
+    return tables_in(variables)
+
+
+def recipe_files() -> list[str]:
+    return sorted(glob.glob("*.yaml") + glob.glob("*.yml"))  # noqa: PTH207
+
+
+def importable_files() -> list[str]:
+    return [*recipe_files(), *sorted(glob.glob("*.py") + glob.glob("*.ipynb"))]  # noqa: PTH207
+
+
+def finding_ids() -> list[str]:
+    from ftmagic.preflight.checks.registry import CHECKS
+
+    return sorted({check.id for check in CHECKS if check.can_be_ignored})
+
+
+def export_formats() -> tuple[str, ...]:
+    from ftmagic.api.exporting import FORMATS
+
+    return FORMATS

@@ -1,0 +1,112 @@
+"""Branches for hardware that may not be here, each with that hardware's one trait simulated."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import Trainer, TrainingArguments
+from transformers.integrations import sdpa_attention
+
+import ftmagic
+from ftmagic.engine.trainer import UpdateTrainer
+from ftmagic.engine.trainer_copy import standing_in
+from ftmagic.host import internals
+from ftmagic.models import libraries
+from ftmagic.runs.worker.journal import Journal
+from tests.support.reports import errors
+from tests.support.tiny import make_model
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+def test_a_check_does_not_let_bitsandbytes_repack_the_users_weights(tiny_model, monkeypatch):
+    def repack(*arguments):
+        raise NotImplementedError
+
+    model, _ = ftmagic.load_model(tiny_model, precision="fp32")
+    monkeypatch.setattr("bitsandbytes.nn.modules._convert_weight_packed_for_cpu", repack)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = True
+    ids = torch.arange(8)[None]
+    with standing_in(Trainer(model, TrainingArguments("out", report_to=[]))), torch.no_grad():
+        model.eval()(input_ids=ids)
+    with pytest.raises(NotImplementedError), torch.no_grad():
+        model.eval()(input_ids=ids)
+
+
+def test_widths_that_this_cpu_misreads_in_4_bits_are_refused(recipe, tmp_path):
+    """Only a CPU with AVX-512 has the fault. On any other, nothing may be refused."""
+    folder = make_model(tmp_path / "ragged", intermediate_size=96)
+    weight = load_file(folder / "model.safetensors")["model.layers.0.mlp.down_proj.weight"]
+    functional = libraries.import_bitsandbytes().functional
+    unpacked = functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4"))
+    is_misread = bool((unpacked - weight).norm() > 0.15 * weight.norm())
+    assert errors(ftmagic.plan(recipe(model=folder))) == ["4bit-misread"] * is_misread
+    assert ftmagic.plan(recipe(model=folder, quantization="none")).ok
+
+
+def test_a_triton_that_cannot_compile_is_done_without(recipe, monkeypatch):
+    head = internals.chunked_log_probs()
+    monkeypatch.setattr(head, "_TRITON_AVAILABLE", True)
+    monkeypatch.setattr(head, "_use_triton", lambda device: head._TRITON_AVAILABLE)
+    assert ftmagic.check(recipe()).settings["fast_path"].observed == "on"
+
+
+def test_a_run_with_a_scaler_resumes_without_one(recipe, monkeypatch):
+    usual = UpdateTrainer.follow
+
+    def with_a_scaler(trainer, plan):
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+        usual(trainer, plan)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(UpdateTrainer, "follow", with_a_scaler)
+        patch.setattr(Journal, "should_stop", property(lambda each: bool(each.state.steps)))
+        with pytest.raises(KeyboardInterrupt):
+            ftmagic.train(recipe(ignore=["precision-differs"]))
+    assert list(Path().glob("ftmagic-runs/**/scaler.pt"))
+    assert len(ftmagic.train(recipe()).history) == 4
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "is_grouped"),
+    [(7, "fp16", False), (9, "fp32", False), (8, "bf16", True)],
+)
+def test_heads_stay_grouped_only_for_flash_attention(
+    capability, precision, is_grouped, monkeypatch
+):
+    seen = []
+
+    def attend(query, key, value, **options):
+        seen.append(key.shape[1])
+        return query
+
+    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", attend)
+    libraries.choose_cuda_attention(capability, precision)
+    module, keys = torch.nn.Module(), torch.zeros(1, 2, 5, 8)
+    module.num_key_value_groups = 2
+    sdpa_attention.sdpa_attention_forward(module, torch.zeros(1, 4, 5, 8), keys, keys, None)
+    assert seen == [2 if is_grouped else 4]
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "dtype", "expected"),
+    [
+        (5, "bf16", ("cuda", torch.float32)),
+        (9, "bf16", ("cuda", "auto")),
+        (5, "fp16", ("cuda", "auto")),
+        (9999, "fp16", ("cpu", "auto")),
+    ],
+)
+def test_an_mlflow_model_goes_where_it_fits_beside_a_t4(gibibytes, dtype, expected, monkeypatch):
+    from ftmagic.inference.exports.pyfunc_model import TunedModel
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (14 * 2**30, 15 * 2**30))
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (7, 5))
+    model = TunedModel()
+    model.settings = {"dtype": dtype}
+    assert model.placement(gibibytes * 2**30) == expected

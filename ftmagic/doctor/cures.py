@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ftmagic.doctor.trainer import read_trainer
+from ftmagic.engine.checkpointing import enable_checkpointing
 from ftmagic.host import internals
 from ftmagic.host.autologging import configured_integrations
 from ftmagic.host.distributed_state import hooked_wrappers, real_launcher, unhook
 from ftmagic.models import libraries
-from ftmagic.models.architecture import input_embeddings
+from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import describe_device
 from ftmagic.preflight.checks.distribution import marks_twice
 from ftmagic.preflight.checks.precision import unscalable
@@ -74,7 +75,7 @@ def _rebuild_accelerator(trainer: Any, own: OwnTrainer) -> None:
 
 def _cuts_the_graph(trainer: Any, own: OwnTrainer) -> bool:
     """Reentrant checkpointing passes no gradient where its input needs none."""
-    state, embeddings = own.checkpointing, input_embeddings(trainer.model)
+    state, embeddings = own.checkpointing, architecture_of(trainer.model).embeddings
     if not (state.is_active and state.reentrant and embeddings):
         return False
     is_fed = internals.has_forward_hooks(embeddings) or any(
@@ -86,7 +87,7 @@ def _cuts_the_graph(trainer: Any, own: OwnTrainer) -> bool:
 
 def _stop_reentering(trainer: Any, own: OwnTrainer) -> None:
     if not own.checkpointing.will_enable:
-        libraries.enable_checkpointing(trainer.model)
+        enable_checkpointing(trainer.model)
         return
     options = libraries.checkpointing_options(trainer.args) | {"use_reentrant": False}
     for field in {own.checkpointing.field, "gradient_checkpointing"}:

@@ -22,7 +22,7 @@ from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import host_memory
-from ftmagic.models.architecture import input_embeddings
+from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import describe_device
 from ftmagic.models.embeddings import inspect_embeddings
 from ftmagic.preflight.checks.registry import crashes, run_checks
@@ -139,7 +139,7 @@ def _loss_in_eval_mode(batch: Any, stand_in: Any) -> float:
 
 def _embeddings(model: Any, special_tokens: dict[int, str]) -> Embeddings:
     """Rows that are being trained may start from anything."""
-    is_trained = any(p.requires_grad for p in input_embeddings(model).parameters())
+    is_trained = any(p.requires_grad for p in architecture_of(model).embeddings.parameters())
     return inspect_embeddings(model, {} if is_trained else special_tokens)
 
 

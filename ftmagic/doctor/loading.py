@@ -4,11 +4,13 @@ from typing import Any
 
 from ftmagic.engine.rng import random_streams_kept
 from ftmagic.host.survey import survey_host
-from ftmagic.models import architecture, hub, loading
+from ftmagic.models import hub, loading
+from ftmagic.models.description import describe_model
 from ftmagic.models.device import find_device
 from ftmagic.models.tokenizer import load_tokenizer
 from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.planning.decide import decide
+from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Facts
@@ -19,20 +21,23 @@ _ANY_ROWS = Data(rows=1, tokens=2, trained_tokens=1, longest=2, max_length=2)
 
 def load_for_training(recipe: Recipe, gpu: int) -> tuple[Any, Any]:
     device = find_device(gpu)
-    files = hub.fetch_description(recipe.model, recipe.revision, recipe.hub_endpoint)
-    model, _ = architecture.describe_model(files, recipe)
+    files = hub.fetch_description(
+        recipe.model, recipe.revision, recipe.hub_endpoint, recipe.trust_remote_code
+    )
+    model, _ = describe_model(files, lora_of(recipe))
     plan = decide(recipe, device, model, _ANY_ROWS)
     facts = Facts(host=survey_host(), device=device, model=model, plan=plan)
     if errors := [each for each in run_checks(facts, recipe) if each.level == "error"]:
         raise FtmagicError(errors[0].message, errors[0].fix, id=errors[0].id)
-    tokenizer = load_tokenizer(files, recipe.trust_remote_code, model.vocabulary)
-    hub.fetch_weights(files, lambda done, total: None)
+    tokenizer = load_tokenizer(files, model.vocabulary)
+    hub.fetch_weights(files)
     base = loading.load_base(
         files,
         device=plan.device,
-        precision=loading.stored_precision(recipe, plan.precision),
+        precision=loading.stored_precision(lora_of(recipe), plan.precision),
         quantization=plan.quantization,
-        trust_remote_code=recipe.trust_remote_code,
     )
     with random_streams_kept(base.device):
-        return loading.attach_adapters(base, recipe, files.commit).train(), tokenizer
+        return loading.attach_adapters(
+            base, lora_of(recipe), recipe.seed, files.commit
+        ).train(), tokenizer

@@ -9,7 +9,8 @@ from huggingface_hub import errors, try_to_load_from_cache
 
 from ftmagic.engine.probes import stored_bytes
 from ftmagic.host import internals
-from ftmagic.models.architecture import input_embeddings, last_names, linear_layers, summarize
+from ftmagic.models.architecture import architecture_of
+from ftmagic.models.description import last_names, summarize
 from ftmagic.models.device import dtype_name
 from ftmagic.models.libraries import checkpointing_options
 from ftmagic.preflight.planning.memory import ADAMW_BYTES, optimizer_bytes, step_bytes
@@ -119,7 +120,7 @@ def _reference(trainer: Any, own: OwnTrainer) -> Reference | None:
 
 def _precision(trainer: Any, own: OwnTrainer, device: Device) -> Precision:
     is_inert = own.mixed_precision == "fp16" and device.kind == "cpu"
-    stored = (dtype_name(m.weight.dtype) for m in linear_layers(trainer.model).values())
+    stored = (dtype_name(m.weight.dtype) for m in architecture_of(trainer.model).linears.values())
     candidates = (None if is_inert else own.mixed_precision, own.quantized_compute, *stored)
     return next((_PRECISIONS[name] for name in candidates if name in _PRECISIONS), "fp32")
 
@@ -147,7 +148,7 @@ def _adapted_layers(model: Any) -> list[str]:
 
 def _grown_embeddings(model: Any) -> int:
     """Against the base's own `config.json`, where that is on this disk."""
-    name, embeddings = getattr(model, "name_or_path", ""), input_embeddings(model)
+    name, embeddings = getattr(model, "name_or_path", ""), architecture_of(model).embeddings
     try:
         is_folder = Path(name).is_dir()
         file = (

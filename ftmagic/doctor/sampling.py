@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ftmagic.doctor.batches import NoBatches
+from ftmagic.engine.checkpointing import enable_checkpointing
 from ftmagic.host import internals
 from ftmagic.methods.grpo.sampling import (
     MOST_GROUPS,
@@ -26,7 +27,7 @@ def sample_groups(stand_in: Any, progress: Callable[[int, int], None]) -> tuple[
     if stand_in.use_vllm or stand_in.environment_factories or stand_in.tools:
         raise NoBatches("Sampling by vLLM or with tools has effects that cannot be undone.")
     if getattr(stand_in.args, libraries.checkpointing_field()):
-        libraries.enable_checkpointing(stand_in.model)
+        enable_checkpointing(stand_in.model)
     stand_in.model.train()
     scored: list[dict[str, Any]] = []
 

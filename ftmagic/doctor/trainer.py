@@ -15,7 +15,7 @@ from ftmagic.host import internals
 from ftmagic.host.distributed_state import hooked_wrappers
 from ftmagic.host.wrappers import wrappers_of
 from ftmagic.models import libraries
-from ftmagic.models.architecture import decoder_layers, text_config, under_adapters
+from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import dtype_name
 from ftmagic.records.trainer import Checkpointing, Distribution, Evaluation, OwnTrainer
 
@@ -47,7 +47,7 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnT
         trainable_dtypes=sorted({dtype_name(p.dtype) for p in parameters if p.requires_grad}),
         placement=sorted({str(p.device) for p in parameters} | {*device_map.values()} & {"disk"}),
         moves_model=len(set(device_map.values())) < 2 and not getattr(model, "is_quantized", False),
-        attention=internals.attention_of(text_config(model)),
+        attention=internals.attention_of(architecture_of(model).text_config),
         has_sdpa=internals.supports_sdpa(model),
         packing=args.packing_strategy if getattr(args, "packing", False) else None,
         is_supervised=is_trl(trainer, "SFTTrainer") or not is_trl(trainer),
@@ -75,7 +75,7 @@ def is_trl(trainer: Any, name: str = "") -> bool:
 
 
 def _has_own_loss(trainer: Any) -> bool:
-    model = under_adapters(trainer.model)
+    model = architecture_of(trainer.model).base
     parts = [trainer.compute_loss, trainer.training_step, trainer.compute_loss_func, type(model)]
     parts.append(internals.own_loss_function(model))
     homes = (str(getattr(each, "__module__", "")) for each in parts if each)
@@ -85,7 +85,7 @@ def _has_own_loss(trainer: Any) -> bool:
 def _checkpointing(trainer: Any) -> Checkpointing:
     args, field = trainer.args, libraries.checkpointing_field()
     options, will_enable = libraries.checkpointing_options(args), bool(getattr(args, field))
-    layers = decoder_layers(trainer.model)
+    layers = architecture_of(trainer.model).layers
     flagged = {i: m for i, m in enumerate(layers) if getattr(m, "gradient_checkpointing", False)}
     for_torch = {k: v for k, v in options.items() if k not in ("every_n_layers", "offload")}
     if not will_enable and flagged:

@@ -13,7 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from ftmagic.engine.rng import random_streams_kept
 from ftmagic.host import internals
-from ftmagic.models.architecture import decoder_layers, input_embeddings, linear_layers
+from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import dtype_name
 
 
@@ -31,7 +31,8 @@ class Sightings:
 
 @contextmanager
 def watching(model: Any) -> Iterator[Sightings]:
-    layers = decoder_layers(model)
+    parts = architecture_of(model)
+    layers = parts.layers
     seen = Sightings(len(layers))
 
     tracker = ModuleTracker()
@@ -65,14 +66,14 @@ def watching(model: Any) -> Iterator[Sightings]:
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(on_model))
         hooks.enter_context(model.register_forward_hook(after_model))
-        if embeddings := input_embeddings(model):
+        if embeddings := parts.embeddings:
             hooks.enter_context(embeddings.register_forward_pre_hook(on_tokens))
         for index, layer in enumerate(layers):
             # T5 keeps a layer's parts in a list, which is itself never called.
             groups = (c if isinstance(c, torch.nn.ModuleList) else [c] for c in layer.children())
             for child in chain.from_iterable(groups):
                 hooks.enter_context(child.register_forward_pre_hook(partial(on_child, index)))
-        for name, linear in linear_layers(model).items():
+        for name, linear in parts.linears.items():
             # A mixture's router computes in fp32 by design.
             if not name.endswith((".gate", ".router")):
                 # A fused adapter multiplies for its frozen layer, which is then never called.
@@ -86,7 +87,7 @@ def watching(model: Any) -> Iterator[Sightings]:
 def packed_rows_leak(trainer: Any, batch: Any) -> bool | None:
     """Change the first of the rows that are packed together, and see whether the rest changes."""
     positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
-    layers = decoder_layers(trainer.model)
+    layers = architecture_of(trainer.model).layers
     if positions is None or positions.dim() != 2 or not layers:
         return None
     if len(starts := (positions[0] == 0).nonzero().flatten().tolist()) < 2:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from ftmagic.engine.fastpath.lora import fusable_layers, fused_forward
-from ftmagic.engine.fastpath.norms import fusable_norms, fused_norm_of
+from ftmagic.engine.fastpath.norms import fuse_norms
 from ftmagic.host import internals
-from ftmagic.models.architecture import decoder_layers, text_config, under_adapters
+from ftmagic.models.architecture import Architecture, architecture_of
 from ftmagic.records.costs import LayerCost, Technique, Terms
 
 _TOKENS = 251
@@ -29,13 +29,13 @@ def trace_layer(
 ) -> LayerCost | None:
     """`empty` has no weights, and is used up. None where shapes depend on values."""
     with suppress(Exception):
-        layer = decoder_layers(empty)[0]
+        parts = architecture_of(empty)
+        layer = parts.layers[0]
         # Where the embeddings are trained, they and all that is added to them stay in fp32.
-        stream = torch.float32 if under_adapters(empty) is empty else dtype
-        arguments, options = _what_a_layer_is_given(under_adapters(empty), layer, stream)
-        for norm in fusable_norms(layer) if "fused_norms" in techniques else ():
-            # A CPU has no such kernel, and its layer norm keeps what that one keeps.
-            norm.forward = fused_norm_of(norm, torch.nn.functional.layer_norm)
+        stream = torch.float32 if parts.base is empty else dtype
+        arguments, options = _what_a_layer_is_given(parts, layer, stream)
+        if "fused_norms" in techniques:  # a CPU has no such kernel, but layer norm keeps as much
+            fuse_norms(layer, torch.nn.functional.layer_norm)
         with internals.fake_tensors():
             _give_values(layer, dtype, torch.empty)
             for each in fusable_layers(layer) if "fused_lora" in techniques else ():
@@ -49,24 +49,24 @@ class _Reached(Exception):
     pass
 
 
-def _what_a_layer_is_given(base: Any, layer: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+def _what_a_layer_is_given(parts: Architecture, layer: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     def reach(module: Any, arguments: Any, options: Any) -> None:
         raise _Reached(arguments, options)
 
-    layers = {module for each in decoder_layers(base) for module in each.modules()}
-    for module in (each for each in base.modules() if each not in layers):
+    layers = {module for each in parts.layers for module in each.modules()}
+    for module in (each for each in parts.base.modules() if each not in layers):
         _give_values(
             module,
             dtype,
             lambda shape, dtype: torch.zeros((), dtype=dtype).expand(shape),
             deep=False,
         )
-    states = torch.zeros(1, _TOKENS, text_config(base).hidden_size, dtype=dtype)
+    states = torch.zeros(1, _TOKENS, parts.text_config.hidden_size, dtype=dtype)
     # Without it, transformers 4 takes the row for a packed one, and gives the layer a mask.
     unpadded = torch.ones(1, _TOKENS, dtype=torch.long)
     try:
         with layer.register_forward_pre_hook(reach, with_kwargs=True), torch.no_grad():
-            base.base_model(inputs_embeds=states, attention_mask=unpadded, use_cache=False)
+            parts.base.base_model(inputs_embeds=states, attention_mask=unpadded, use_cache=False)
     except _Reached as reached:
         return reached.args[0], reached.args[1]
     raise LookupError
@@ -85,17 +85,17 @@ def _step(
     layer: Any, arguments: Any, options: Any, dtype: torch.dtype
 ) -> tuple[Sizes, list[Sizes]]:
     first = torch.empty(arguments[0].shape, dtype=arguments[0].dtype, requires_grad=True)
-    with _Ledger() as ledger:
+    with _LiveBytes() as counter:
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
             result = layer(first.clone(), *arguments[1:], **options)
         # The result is the next layer's to keep.
         loss = (result[0] if isinstance(result, tuple) else result).sum()
         del result
-        kept = ledger.live
+        kept = counter.live
         upstream = torch.empty_like(first)  # what the sum's gradient would take, were it whole
         loss.backward()
         del upstream
-    moments = ledger.moments
+    moments = counter.moments
     outdone = {a for a in moments for b in moments if a != b and all(map(int.__le__, a, b))}
     return kept, sorted(moments - outdone)
 
@@ -104,7 +104,7 @@ def _terms(sizes: Sizes) -> Terms:
     return Terms(fixed=sizes[0], per_token=sizes[1], per_pair=sizes[2])
 
 
-class _Ledger(_DispatchMode):
+class _LiveBytes(_DispatchMode):
     """Bytes that are alive, by the power of the number of tokens that they grow with."""
 
     def __init__(self) -> None:

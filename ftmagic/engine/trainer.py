@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
 
 from ftmagic.engine.batches import epoch_loader, padded, updates_in
+from ftmagic.engine.checkpointing import checkpoint_layers
 from ftmagic.engine.fastpath import head
 from ftmagic.engine.fastpath.packing import Family, pack
 from ftmagic.engine.fastpath.switch import use_techniques
@@ -23,8 +24,7 @@ from ftmagic.engine.group import ALONE, Group
 from ftmagic.engine.schedule import Row, Schedule, Splitter, shape_of, share_of
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
-from ftmagic.models.architecture import under_adapters
-from ftmagic.models.loading import checkpoint_layers
+from ftmagic.models.architecture import architecture_of
 from ftmagic.models.saving import save_adapter
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import Technique, UpdateShape
@@ -93,6 +93,7 @@ class UpdateTrainer(Trainer):
         self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
         # TRL divides a mixture's router loss by this, also in an evaluation before any step.
         self.current_gradient_accumulation_steps = 1
+        self.architecture = architecture_of(self.model)
         self.setup, self.is_sharded = setup, setup.plan.strategy != "ddp"
         if setup.plan.reference == "base" and "ref" in getattr(self.model, "peft_config", ()):
             self.model.delete_adapter("ref")  # TRL's copy of an adapter that is still zero
@@ -107,13 +108,13 @@ class UpdateTrainer(Trainer):
     def follow(self, plan: Plan) -> None:
         self.plan = plan
         self.use(plan.techniques)
-        checkpoint_layers(under_adapters(self.model), plan.checkpointed, offload=plan.offload)
+        checkpoint_layers(self.architecture.base, plan.checkpointed, offload=plan.offload)
         packs = "packing" in plan.techniques
         self.splitter = Splitter(plan.micro_batch_tokens, plan.micro_batch_rows, packs)
 
     def use(self, techniques: Collection[Technique]) -> None:
         self.techniques = techniques
-        use_techniques(under_adapters(self.model), techniques)
+        use_techniques(self.architecture.base, techniques)
 
     def start_at_loss_scale(self, scale: float) -> None:
         """Ranks sum scaled gradients, so all take one scale. A checkpoint's own replaces it."""
@@ -139,7 +140,7 @@ class UpdateTrainer(Trainer):
         inputs = internals.on_its_device(self, inputs)
         with self.accelerator.autocast():
             if "labelled_head" in self.techniques:
-                return head.token_losses(under_adapters(self.model), inputs)
+                return head.token_losses(self.architecture, inputs)
             targets = (
                 inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
             )

@@ -147,15 +147,17 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
         facts.plan.quantization,
         facts.data.template,
     )
-    tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=recipe.trust_remote_code)
+    is_trusted = recipe.trust_remote_code
+    tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=is_trusted)
 
     def load(files: hub.ModelFiles | None = None) -> Any:
+        files = files or hub.describe_again(recipe.model, commit, recipe.hub_endpoint, is_trusted)
+        hub.fetch_weights(files)
         model = load_base(
-            files or hub.fetch_again(recipe.model, commit, recipe.hub_endpoint),
+            files,
             device=device.torch_name,
             precision=precision if can_run(precision, device) else best_precision(device)[0],
             quantization=quantization,
-            trust_remote_code=recipe.trust_remote_code,
         )
         model.generation_config = greedy_config(tokenizer, template)
         return model
@@ -164,7 +166,7 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
         model = PeftModelForCausalLM(load(), PeftConfig.from_pretrained(str(adapter)))
         load_trained_weights(model, adapter)
     else:
-        model = load(hub.ModelFiles(recipe.model, adapter))
+        model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
     return Tuned(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)
 
 

@@ -1,214 +1,129 @@
-"""What a model is made of, read from an empty copy that has shapes and no weights."""
+"""A kind of model: how it loads, where its parts are, and what is quantized and adapted.
 
-import re
-from collections.abc import Iterable
+A kind that differs in any of these subclasses `Architecture`, and says which configs it `fits`.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from peft import LoraConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 from transformers.pytorch_utils import Conv1D
 
-from ftmagic.engine.fastpath.norms import fusable_norms
-from ftmagic.host import internals
-from ftmagic.models.hub import ModelFiles, stored_as, weight_names
-from ftmagic.models.libraries import cpu_misreads_4bit
-from ftmagic.models.unreadable import reading_model
-from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.schema import Lora, Recipe
-from ftmagic.records.facts import Model
+from ftmagic.records.facts import LoraSpec, Quantization
 
 
-def decoder_layers(model: Any) -> list[torch.nn.Module]:
-    """The stack of layers. A vision tower may have as many, but is the smaller."""
-    count = getattr(text_config(model), "num_hidden_layers", None)
-    lists = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
-    stacks = [each for each in lists if count in (len(each), None)]
-    return list(max(stacks, key=_parameter_count, default=[]))
+class Architecture:
+    """A causal language model with one stack of decoder layers, with or without adapters.
+
+    A user's Trainer may also hold a plain torch module. The parts that it lacks are None.
+    """
+
+    auto_class = AutoModelForCausalLM
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.text_config = _asked(getattr(model, "config", None), "get_text_config")
+        self.embeddings = _asked(model, "get_input_embeddings")
+        self.head = _asked(model, "get_output_embeddings")
+
+    @classmethod
+    def fits(cls, config: PretrainedConfig | None) -> bool:
+        return True
+
+    @classmethod
+    def empty(cls, config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+        """The model with shapes and no weights."""
+        with init_empty_weights():
+            model = cls.auto_class.from_config(config, trust_remote_code=trust_remote_code)
+        model.tie_weights()
+        return model
+
+    @classmethod
+    def quantization_config(
+        cls, quantization: Quantization, dtype: torch.dtype
+    ) -> BitsAndBytesConfig:
+        if quantization == "8bit":
+            return BitsAndBytesConfig(load_in_8bit=True)
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+
+    @property
+    def body(self) -> PreTrainedModel:
+        """All but the head. In transformers 4, Gemma 3 names a body that it does not have."""
+        return self.base.model if self.base.base_model is self.base else self.base.base_model
+
+    @property
+    def layers(self) -> list[torch.nn.Module]:
+        """The decoder layers. A vision tower may have as many, but is the smaller."""
+        count = getattr(self.text_config, "num_hidden_layers", None)
+        lists = (m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList))
+        stacks = [each for each in lists if count in (len(each), None)]
+        return list(max(stacks, key=lambda s: sum(map(torch.numel, s.parameters())), default=[]))
+
+    @property
+    def linears(self) -> dict[str, torch.nn.Linear | Conv1D]:
+        """The layers that quantization and `all-linear` reach, which is all but the head."""
+        heads = set(self.head.modules()) if self.head else set()
+        return {
+            name.removesuffix(".base_layer"): module
+            for name, module in self.model.named_modules()
+            if isinstance(module, torch.nn.Linear | Conv1D)
+            and module not in heads
+            and ".lora_" not in name
+        }
+
+    def lora_config(self, lora: LoraSpec) -> LoraConfig:
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.r,
+            lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+            lora_dropout=lora.dropout,
+            target_modules="all-linear" if lora.all_linear else list(lora.targets),
+            # GPT-2 stores its weights transposed, unless 4-bit loading has replaced those layers.
+            fan_in_fan_out=any(isinstance(each, Conv1D) for each in self.linears.values()),
+        )
 
 
-# A Trainer also takes a plain torch module, which has none of these three.
-def text_config(model: Any) -> Any:
-    return _asked(getattr(model, "config", None), "get_text_config")
+def kind_of(config: PretrainedConfig | None) -> type[Architecture]:
+    kinds: list[type[Architecture]] = [*Architecture.__subclasses__(), Architecture]
+    return next(kind for kind in kinds if kind.fits(config))
 
 
-def under_adapters(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+def architecture_of(model: PreTrainedModel) -> Architecture:
+    return kind_of(getattr(model, "config", None))(model)
 
 
-def input_embeddings(model: Any) -> Any:
-    return _asked(model, "get_input_embeddings")
+def load_config(folder: Path, trust_remote_code: bool) -> PretrainedConfig:
+    return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def output_embeddings(model: Any) -> Any:
-    return _asked(model, "get_output_embeddings")
+def rms_norms(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, float]]:
+    """Each with its epsilon. transformers has a class of its own for every family."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+            shapes = [(name, each.dim()) for name, each in module.named_parameters()]
+            if epsilon and shapes == [("weight", 1)]:
+                yield module, epsilon
 
 
-def _asked(owner: Any, method: str) -> Any:
+def _asked(owner: object, method: str) -> Any:
     try:
         return getattr(owner, method)()
     except (AttributeError, NotImplementedError):
         return None
-
-
-def linear_layers(model: Any) -> dict[str, Any]:
-    """Those that 4-bit loading and `all-linear` reach: all but the output head."""
-    head = output_embeddings(model)
-    heads = set(head.modules()) if head else set()
-    return {
-        name.removesuffix(".base_layer"): module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and module not in heads
-        and ".lora_" not in name
-    }
-
-
-def summarize(model: Any, name: str) -> Model:
-    """From shapes alone, so that an empty model and a loaded one give the same."""
-    text, layers, linears = text_config(model), decoder_layers(model), linear_layers(model)
-    outputs = sum(getattr(module, "nf", None) or module.out_features for module in linears.values())
-    named = dict(model.named_parameters())
-    adapters = {key: p for key, p in named.items() if ".lora_" in key}
-    return Model(
-        name=name,
-        architecture=type(under_adapters(model)).__name__,
-        family=getattr(text, "model_type", ""),
-        parameters=sum(_values(p) for key, p in named.items() if key not in adapters),
-        linear_parameters=sum(_values(module.weight) for module in linears.values()),
-        expert_parameters=sum(
-            p.numel() for k, p in named.items() if p.dim() == 3 and "expert" in k
-        ),
-        adapter_parameters=sum(p.numel() for p in adapters.values() if p.requires_grad),
-        layers=len(layers),
-        hidden_size=getattr(text, "hidden_size", 0),
-        layer_width=outputs // max(len(layers), 1),
-        vocabulary=len(getattr(input_embeddings(model), "weight", ())),
-        context=getattr(text, "max_position_embeddings", None),
-        supports_checkpointing=getattr(model, "supports_gradient_checkpointing", False),
-        misread_in_4bit=last_names(
-            key
-            for key, module in linears.items()
-            if cpu_misreads_4bit(getattr(module, "nx", None) or module.in_features)
-        ),
-        largest_linear=max((_values(module.weight) for module in linears.values()), default=0),
-        has_rms_norms=any(fusable_norms(model)),
-        **_traits(text),
-        linear_names=last_names(linears),
-    )
-
-
-def last_names(paths: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
-
-
-def _traits(text: Any) -> dict[str, Any]:
-    """What the fast path and the memory plan must know of the layers, as far as a config tells."""
-    fields = text.to_dict() if hasattr(text, "to_dict") else {}
-    heads = getattr(text, "num_attention_heads", None)
-    heads, key_heads = (
-        each if isinstance(each, int) else 1
-        for each in (heads, fields.get("num_key_value_heads", heads))
-    )
-    head_width = fields.get("head_dim") or getattr(text, "hidden_size", 0) // heads
-    kinds = set(fields.get("layer_types") or ())
-    windows = (
-        fields.get(name) for name in ("sliding_window", "attention_chunk_size", "window_size")
-    )
-    rates = (
-        rate
-        for name, rate in fields.items()
-        if re.search("(?<!summary_first_)(?<!classifier_)(dropout|pdrop)", name)
-    )
-    return {
-        "query_width": heads * head_width,
-        "key_width": key_heads * head_width,
-        "attention": internals.attention_of(text) or "eager",
-        "window": None
-        if kinds == {"full_attention"}
-        else min((w for w in windows if isinstance(w, int) and w > 0), default=None),
-        "has_dropout": any(isinstance(rate, float) and rate > 0 for rate in rates),
-        "has_router": "output_router_logits" in fields,
-        "is_recurrent": bool(kinds - {"full_attention", "sliding_attention", "chunked_attention"})
-        or any(re.match("mamba|ssm|conv_kernel|state_size", name) for name in fields),
-        "caps_logits": bool(fields.get("final_logit_softcapping")),
-    }
-
-
-def lora_config(model: Any, lora: Lora) -> Any:
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.r,
-        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules="all-linear" if lora.all_linear else list(lora.targets),
-        # GPT-2 stores its weights transposed, unless 4-bit loading has replaced those layers.
-        fan_in_fan_out=any(isinstance(each, Conv1D) for each in linear_layers(model).values()),
-    )
-
-
-def describe_model(files: ModelFiles, recipe: Recipe) -> tuple[Model, Any]:
-    """Also the empty model that it was read from, with its adapters if they can be attached."""
-    stored = stored_as(files)
-    with reading_model(files.name):
-        model = _empty_model(files, recipe)
-    linears, summary = linear_layers(model), summarize(model, files.name)
-    from_the_files = {
-        "commit": files.commit,
-        "stored_as": stored,
-        "pickled": weight_names(files)[0].endswith(".bin"),
-    }
-    if not (lora := lora_of(recipe)):
-        return summary.model_copy(update=from_the_files | {"is_tuned_whole": True}), model
-
-    def is_matched(target: str) -> bool:
-        if lora.all_linear or any(f".{name}".endswith(f".{target}") for name in linears):
-            return True
-        # PEFT also reaches embeddings and fused experts.
-        alone = lora.model_copy(update={"targets": (target,)})
-        return _with_adapters(_empty_model(files, recipe), alone) is not None
-
-    adapted = _with_adapters(model, lora)
-    parameters = adapted.parameters() if adapted else ()
-    from_the_recipe = {
-        "adapter_parameters": sum(p.numel() for p in parameters if p.requires_grad),
-        "unmatched_targets": [target for target in lora.targets if not is_matched(target)],
-    }
-    return summary.model_copy(update=from_the_files | from_the_recipe), adapted
-
-
-def empty_with_adapters(files: ModelFiles, recipe: Recipe) -> Any:
-    lora = lora_of(recipe)
-    assert lora
-    return _with_adapters(_empty_model(files, recipe), lora)
-
-
-def _empty_model(files: ModelFiles, recipe: Recipe) -> Any:
-    trust = {"trust_remote_code": recipe.trust_remote_code}
-    config = AutoConfig.from_pretrained(files.folder, **trust)
-    with init_empty_weights():
-        model = AutoModelForCausalLM.from_config(config, **trust)
-    model.tie_weights()
-    return model
-
-
-def _with_adapters(empty: Any, lora: Lora) -> Any:
-    """As PEFT itself attaches them; None where it cannot, or where TRL would refuse the result."""
-    head = empty.get_output_embeddings()
-    try:
-        with init_empty_weights():
-            adapted = get_peft_model(empty, lora_config(empty, lora))
-    except ValueError:
-        return None
-    return adapted if empty.get_output_embeddings() is head else None
-
-
-def _values(parameter: Any) -> int:
-    """A 4-bit weight packs two into a byte."""
-    state = getattr(parameter, "quant_state", None)
-    return int(state.shape.numel() if state else parameter.numel())
-
-
-def _parameter_count(module: torch.nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ftmagic.models.architecture import architecture_of
 from ftmagic.records.facts import Embeddings
 
 _NEAR_ZERO = 1e-2
@@ -18,10 +19,10 @@ def inspect_embeddings(model: Any, special_tokens: Mapping[int, str]) -> Embeddi
     ids = list(special_tokens)
     untrained = torch.zeros(len(ids), dtype=torch.bool)
     if ids:
-        inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-        untrained = _near_zero(inputs, ids) | _have_twins(outputs, ids)
+        parts = architecture_of(model)
+        untrained = _near_zero(parts.embeddings.weight, ids) | _have_twins(parts.head.weight, ids)
         # `padding_idx` zeroes one row on purpose, and that token is often also the stop token.
-        padding = model.get_input_embeddings().padding_idx
+        padding = parts.embeddings.padding_idx
         untrained &= torch.tensor([index != padding for index in ids])
     flagged = zip(special_tokens.values(), untrained.tolist(), strict=True)
     return Embeddings(untrained=[text for text, is_untrained in flagged if is_untrained])

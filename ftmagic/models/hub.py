@@ -30,6 +30,8 @@ class ModelFiles:
     commit: str | None = None
     """None for a local folder."""
     endpoint: str | None = None
+    is_trusted: bool = False
+    """Whether the Python code that comes with the model may run."""
 
     @property
     def repository(self) -> Path:
@@ -37,11 +39,13 @@ class ModelFiles:
         return self.folder.parent.parent
 
 
-def fetch_description(name: str, revision: str | None, endpoint: str | None) -> ModelFiles:
+def fetch_description(
+    name: str, revision: str | None, endpoint: str | None, is_trusted: bool
+) -> ModelFiles:
     if name.lower().endswith(".gguf"):
         raise _is_gguf(name)
     if folder := model_folder(name):
-        files = ModelFiles(name, Path(folder))
+        files = ModelFiles(name, Path(folder), is_trusted=is_trusted)
     else:
         with _explained(name, revision, endpoint):
             snapshot = hub.snapshot_download(
@@ -51,7 +55,7 @@ def fetch_description(name: str, revision: str | None, endpoint: str | None) -> 
                 allow_patterns=_SMALL_FILES,
                 ignore_patterns=["*/*"],
             )
-        files = ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint)
+        files = ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint, is_trusted)
     if not (files.folder / "config.json").exists():
         raise _unusable(
             files,
@@ -77,7 +81,9 @@ def stored_as(files: ModelFiles) -> str | None:
     return str(how.get("quant_method") or f"{how.get('bits')}-bit MLX")
 
 
-def fetch_weights(files: ModelFiles, progress: Callable[[int, int | None], None]) -> None:
+def fetch_weights(
+    files: ModelFiles, progress: Callable[[int, int | None], None] = lambda done, total: None
+) -> None:
     """Download what the cache lacks, beside the description."""
     if files.commit is None:
         return
@@ -107,17 +113,14 @@ def fetch_weights(files: ModelFiles, progress: Callable[[int, int | None], None]
             download.result()
 
 
-def describe_again(name: str, commit: str | None, endpoint: str | None) -> ModelFiles:
+def describe_again(
+    name: str, commit: str | None, endpoint: str | None, is_trusted: bool
+) -> ModelFiles:
     """The files that a run was trained on. Where they are cached, the Hub is not asked."""
     cached = hub.try_to_load_from_cache(name, "config.json", revision=commit) if commit else None
     if isinstance(cached, str):
-        return ModelFiles(name, Path(cached).parent, commit, endpoint)
-    return fetch_description(name, commit, endpoint)
-
-
-def fetch_again(name: str, commit: str | None, endpoint: str | None) -> ModelFiles:
-    fetch_weights(files := describe_again(name, commit, endpoint), lambda done, total: None)
-    return files
+        return ModelFiles(name, Path(cached).parent, commit, endpoint, is_trusted)
+    return fetch_description(name, commit, endpoint, is_trusted)
 
 
 def weight_names(files: ModelFiles) -> list[str]:

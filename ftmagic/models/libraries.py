@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy
@@ -127,25 +127,6 @@ def is_reentrant(options: Any) -> bool:
     if options:
         return options.get("use_reentrant") is not False
     return str(transformers.__version__).startswith("4.")
-
-
-def enable_checkpointing(model: Any, *, offload: bool = False) -> None:
-    # Always spelt out: where the key is missing, torch falls back to the reentrant kind.
-    options = {"use_reentrant": False}
-    if hasattr(model, "activation_checkpointing_enable"):
-        model.activation_checkpointing_enable(activation_checkpointing_kwargs=options)
-    else:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
-    # Version 4 has no option for this.
-    for module in model.modules() if offload else ():
-        if function := internals.checkpoint_function(module):
-            internals.set_checkpoint_function(module, partial(_offloading, function))
-
-
-def _offloading(checkpoint: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """All that a checkpoint saves outside itself is its layer's input."""
-    with torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available()):
-        return checkpoint(*arguments, **options)
 
 
 def smooths_labels_by_update() -> bool:

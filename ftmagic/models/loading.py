@@ -1,24 +1,21 @@
 """Weights onto the one device, and adapters onto the weights."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from peft import get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
+from transformers import set_seed
 
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models import libraries
-from ftmagic.models.architecture import decoder_layers, lora_config
+from ftmagic.models.architecture import architecture_of, kind_of, load_config
 from ftmagic.models.device import DTYPES
 from ftmagic.models.hub import ModelFiles, stored_as
-from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.schema import Recipe
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.facts import Precision, Quantization
+from ftmagic.records.facts import LoraSpec, Precision, Quantization
 from ftmagic.records.folder import ADAPTER_WEIGHTS
 from ftmagic.records.wording import counted
 
@@ -29,7 +26,6 @@ def load_base(
     device: str | None,
     precision: Precision,
     quantization: Quantization,
-    trust_remote_code: bool,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Any:
     """Not `prepare_model_for_kbit_training`: it would widen embeddings and the head to fp32.
@@ -37,24 +33,17 @@ def load_base(
     Without a `device` it stays in the host's memory, for whatever shards it.
     """
     libraries.import_bitsandbytes()
-    options = {}
-    if quantization == "4bit" and not stored_as(files):
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=DTYPES[precision],
-        )
-    elif quantization == "8bit":
-        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+    kind, options = kind_of(load_config(files.folder, files.is_trusted)), {}
+    if quantization != "none" and not stored_as(files):
+        options["quantization_config"] = kind.quantization_config(quantization, DTYPES[precision])
     try:
         with libraries.loading_progress(progress):
-            model, loaded = AutoModelForCausalLM.from_pretrained(
+            model, loaded = kind.auto_class.from_pretrained(
                 files.folder,
                 dtype=DTYPES[precision],
                 # Never "auto", which spills to the CPU or the disk when memory is short.
                 device_map=device and {"": device},
-                trust_remote_code=trust_remote_code,
+                trust_remote_code=files.is_trusted,
                 output_loading_info=True,
                 **options,
             )
@@ -83,16 +72,16 @@ def load_base(
     return model
 
 
-def attach_adapters(model: Any, recipe: Recipe, commit: str | None = None) -> Any:
-    set_seed(recipe.seed)
-    if not (lora := lora_of(recipe)):
+def attach_adapters(model: Any, lora: LoraSpec | None, seed: int, commit: str | None = None) -> Any:
+    set_seed(seed)
+    if not lora:
         return model
-    return get_peft_model(model, lora_config(model, lora), revision=commit)
+    return get_peft_model(model, architecture_of(model).lora_config(lora), revision=commit)
 
 
-def stored_precision(recipe: Recipe, computed: Precision) -> Precision:
+def stored_precision(lora: LoraSpec | None, computed: Precision) -> Precision:
     """Trained weights are fp32: 16 bits round updates away, and a loss scaler refuses them."""
-    return computed if lora_of(recipe) else "fp32"
+    return computed if lora else "fp32"
 
 
 def load_trained_weights(model: Any, folder: Path) -> None:
@@ -124,26 +113,3 @@ def _misfit(folder: Path, evidence: str) -> FtmagicError:
         id="adapter-does-not-fit",
         evidence=str(folder),
     )
-
-
-@contextmanager
-def recomputation_hidden(model: Any) -> Iterator[None]:
-    """Around a pass without gradients, TRL switches it off and then on again for every layer."""
-    chosen = [each for each in model.modules() if getattr(each, "gradient_checkpointing", False)]
-    for module in chosen:
-        module.gradient_checkpointing = False
-    try:
-        yield
-    finally:
-        for module in chosen:
-            module.gradient_checkpointing = True
-
-
-def checkpoint_layers(model: Any, chosen: Sequence[int], *, offload: bool = False) -> None:
-    """Set on the model itself: the trainer's own switch would overwrite a choice of layers."""
-    if chosen:
-        libraries.enable_checkpointing(model, offload=offload)
-    for index, layer in enumerate(decoder_layers(model)):
-        for module in layer.modules() if index not in chosen else ():
-            if getattr(module, "gradient_checkpointing", False):
-                module.gradient_checkpointing = False  # type: ignore[assignment]

@@ -10,9 +10,9 @@ from ftmagic.models.unreadable import reading_model
 from ftmagic.records.errors import FtmagicError
 
 
-def load_tokenizer(files: ModelFiles, trust_remote_code: bool, vocabulary: float = math.inf) -> Any:
+def load_tokenizer(files: ModelFiles, vocabulary: float = math.inf) -> Any:
     with reading_model(files.name):
-        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=files.is_trusted)
     # Without its files, transformers 5 builds an empty tokenizer and says nothing.
     if not getattr(tokenizer, "is_fast", False) or not tokenizer.tokenize("a"):
         raise FtmagicError(

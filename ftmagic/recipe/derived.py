@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.values import seconds_in
+from ftmagic.records.facts import LoraSpec
 
 if TYPE_CHECKING:
-    from ftmagic.recipe.schema import Lora, Recipe
+    from ftmagic.recipe.schema import Recipe
     from ftmagic.recipe.sources import Source
 
 
-def lora_of(recipe: Recipe) -> Lora | None:
-    return None if isinstance(recipe.lora, str) else recipe.lora
+def lora_of(recipe: Recipe) -> LoraSpec | None:
+    return None if isinstance(recipe.lora, str) else LoraSpec(**dict(recipe.lora))
 
 
 def rows_per_update(recipe: Recipe) -> int:

@@ -77,10 +77,6 @@ class Lora(Section):
         Key("experiment", "`all-linear` or a list of layer names", "Which layers get an adapter."),
     ] = ("all-linear",)
 
-    @property
-    def all_linear(self) -> bool:
-        return self.targets == ("all-linear",)
-
 
 class Recomputation(Section):
     layers: Annotated[

@@ -1,5 +1,6 @@
 """What is known about a run. Decisions and checks read nothing else."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from ftmagic.records.base import Record
@@ -45,6 +46,18 @@ class Device(Record):
     @property
     def torch_name(self) -> str:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
+
+
+@dataclass(frozen=True)
+class LoraSpec:
+    r: int
+    alpha: float
+    dropout: float
+    targets: tuple[str, ...]
+
+    @property
+    def all_linear(self) -> bool:
+        return self.targets == ("all-linear",)
 
 
 class Model(Record):

@@ -27,8 +27,8 @@ def _tokenizer_of(model: str, revision: str | None) -> tuple[Any, list[int]]:
     from ftmagic.models.hub import fetch_description
     from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
 
-    files = fetch_description(model, revision, None)
-    return load_tokenizer(files, trust_remote_code=False), model_stop_ids(files)
+    files = fetch_description(model, revision, None, is_trusted=False)
+    return load_tokenizer(files), model_stop_ids(files)
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:

@@ -4,17 +4,18 @@ import random
 
 import pytest
 import torch
-from peft import get_peft_model
 
 import ftmagic
+from ftmagic.engine.checkpointing import checkpoint_layers
 from ftmagic.engine.fastpath import head, packing
 from ftmagic.engine.fastpath.switch import use_techniques
 from ftmagic.engine.schedule import shape_of
-from ftmagic.models.architecture import lora_config
+from ftmagic.models.architecture import architecture_of
 from ftmagic.models.hub import ModelFiles
-from ftmagic.models.loading import checkpoint_layers, load_base
+from ftmagic.models.loading import attach_adapters, load_base
 from ftmagic.recipe.schema import Lora
 from ftmagic.records.costs import TECHNIQUES
+from ftmagic.records.facts import LoraSpec
 from tests.support.reports import complaints, finding
 from tests.support.tiny import make_model
 
@@ -70,9 +71,12 @@ def test_loss_and_gradients_are_the_stock_ones(kind, tmp_path, monkeypatch):
         ("4bit", 40, [0, 1], False),
         ("none", 40, [1], True),
     ):
-        options = {"device": "cpu", "precision": "fp32", "trust_remote_code": False}
+        options = {"device": "cpu", "precision": "fp32"}
         base = load_base(files, quantization=quantization, **options)
-        model, rows = get_peft_model(base, lora_config(base, Lora())).train(), rows_behind(prefix)
+        model, rows = (
+            attach_adapters(base, LoraSpec(**dict(Lora())), seed=0).train(),
+            rows_behind(prefix),
+        )
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.02)
@@ -82,7 +86,7 @@ def test_loss_and_gradients_are_the_stock_ones(kind, tmp_path, monkeypatch):
         use_techniques(base, TECHNIQUES)
         checkpoint_layers(base, layers, offload=offload)
         assert shape_of(rows).prefix == prefix
-        loss = head.token_losses(base, packing.pack((rows, prefix))).sum()
+        loss = head.token_losses(architecture_of(base), packing.pack((rows, prefix))).sum()
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
         assert (
             gradient_of(model, loss) - expected_gradient

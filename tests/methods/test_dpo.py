@@ -8,6 +8,7 @@ from safetensors import safe_open
 
 import ftmagic
 from ftmagic.methods.dpo import trainer
+from ftmagic.recipe.derived import lora_of
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD, colour_pairs
 
@@ -34,7 +35,7 @@ def test_it_starts_at_ln_2_raises_the_margin_and_evaluates_while_recomputing(pai
 
 
 def test_trl_alone_would_lose_the_choice_of_layers(pairs, monkeypatch):
-    monkeypatch.setattr(trainer, "recomputation_hidden", nullcontext)
+    monkeypatch.setattr(trainer, "checkpointing_hidden", nullcontext)
     # With transformers 4 it also comes back as the reentrant kind.
     assert errors(ftmagic.check(pairs(checkpointing=[0, 2]))) in (
         ["gc-silently-off"],
@@ -64,7 +65,9 @@ def test_the_losses_are_those_of_plain_trl(pairs, tiny_model):
     options = {"max_steps": 3, "learning_rate": 1e-3, "per_device_train_batch_size": 16}
     options |= {"bf16": False, "use_cpu": True, "report_to": "none", "logging_steps": 1}
     trainer = DPOTrainer(
-        attach_adapters(AutoModelForCausalLM.from_pretrained(tiny_model), asked),
+        attach_adapters(
+            AutoModelForCausalLM.from_pretrained(tiny_model), lora_of(asked), asked.seed
+        ),
         args=DPOConfig("trl", **options),
         train_dataset=Dataset.from_list([as_text(row) for row in colour_pairs()]),
         processing_class=tokenizer,

@@ -39,7 +39,10 @@ def test_shards_are_downloaded_with_progress(hub, tiny_model, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     model.save_pretrained(tmp_path / "shards", max_shard_size="300KB")
     shards = list((tmp_path / "shards").glob("*.safetensors"))
-    files, reports = fetch_description(hub.add("tests/shards", tmp_path / "shards"), None, None), []
+    files, reports = (
+        fetch_description(hub.add("tests/shards", tmp_path / "shards"), None, None, False),
+        [],
+    )
     fetch_weights(files, lambda done, total: reports.append(total))
     assert len(list(files.folder.glob("*.safetensors"))) == len(shards) > 1
     assert reports[0] == sum(shard.stat().st_size for shard in shards)
@@ -153,7 +156,7 @@ def test_a_checkpoint_that_is_already_nf4_trains_in_this_devices_precision(recip
 
 def test_a_checkpoint_quantized_for_bf16_is_not_rounded_to_bf16_first(tiny_model):
     def unpacked(folder, precision):
-        options = {"device": "cpu", "quantization": "4bit", "trust_remote_code": False}
+        options = {"device": "cpu", "quantization": "4bit"}
         model = load_base(ModelFiles("tiny", folder), precision=precision, **options)
         weight = model.model.layers[0].mlp.up_proj.weight
         return model, import_bitsandbytes().functional.dequantize_4bit(weight, weight.quant_state)

@@ -5,23 +5,22 @@ from typing import Any
 import torch
 
 from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.models.architecture import Architecture
 from ftmagic.records.costs import head_slice_tokens
 from ftmagic.records.examples import NO_LOSS
 
 _FP16_ERROR = 256
 
 
-def token_losses(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-    """One for each label. `model` is the causal model under the adapters, with a frozen head."""
+def token_losses(model: Architecture, inputs: dict[str, Any]) -> torch.Tensor:
+    """One for each label. The model's head is frozen."""
     RAN.add("labelled_head")
     inputs = dict(inputs)
     if (targets := inputs.pop("shift_labels", None)) is None:
         targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)
-    # In transformers 4, Gemma 3 names a body that it does not have.
-    body = model.model if model.base_model is model else model.base_model
-    hidden = body(**inputs, use_cache=False).last_hidden_state
-    head, is_labelled = model.get_output_embeddings(), targets != NO_LOSS
-    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    hidden = model.body(**inputs, use_cache=False).last_hidden_state
+    head, is_labelled = model.head, targets != NO_LOSS
+    cap = getattr(model.text_config, "final_logit_softcapping", None)
     labelled = hidden[is_labelled].to(head.weight.dtype)
     loss: torch.Tensor = _CrossEntropy.apply(labelled, targets[is_labelled], head, cap)
     return loss

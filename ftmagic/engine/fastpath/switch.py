@@ -4,10 +4,13 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+import torch
+
 from ftmagic.engine.fastpath.attention import ATTENTION
 from ftmagic.engine.fastpath.lora import fusable_layers, fused_forward
-from ftmagic.engine.fastpath.norms import fusable_norms, fused_norm_of
+from ftmagic.engine.fastpath.norms import fuse_norms
 from ftmagic.host import internals
+from ftmagic.models.architecture import architecture_of
 from ftmagic.records.costs import Technique
 
 
@@ -17,11 +20,7 @@ def use_techniques(model: Any, techniques: Collection[Technique]) -> None:
         vars(layer).pop("forward", None)
         if "fused_lora" in techniques:
             layer.forward = partial(fused_forward, layer)
-    for norm in fusable_norms(model):
-        if isinstance(vars(norm).get("forward"), partial):  # and not Liger's, which is a method
-            del norm.forward
-        if "fused_norms" in techniques:
-            norm.forward = fused_norm_of(norm)
-    is_packed = internals.attention_of(model.config.get_text_config()) == ATTENTION
+    fuse_norms(model, torch.nn.functional.rms_norm if "fused_norms" in techniques else None)
+    is_packed = internals.attention_of(architecture_of(model).text_config) == ATTENTION
     if ("packing" in techniques) != is_packed:
         model.set_attn_implementation(ATTENTION if "packing" in techniques else "sdpa")

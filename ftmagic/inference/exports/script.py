@@ -29,8 +29,10 @@ def write_inputs(
 ) -> None:
     model, data, _ = _known(facts)
     to.mkdir()
-    stored = hub.fetch_description(recipe.model, model.commit, recipe.hub_endpoint)
-    tokenizer = load_tokenizer(stored, recipe.trust_remote_code, model.vocabulary)
+    stored = hub.fetch_description(
+        recipe.model, model.commit, recipe.hub_endpoint, recipe.trust_remote_code
+    )
+    tokenizer = load_tokenizer(stored, model.vocabulary)
     rows = prepare(
         *(recipe, run, tokenizer),
         context=model.context,
@@ -73,7 +75,7 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> st
         commit=model.commit,
         files=inputs,
         fields=_fields(recipe, plan, data),
-        stored=DTYPES[stored_precision(recipe, plan.precision)],
+        stored=DTYPES[stored_precision(lora_of(recipe), plan.precision)],
         quantizes=plan.quantization != "none" and not model.stored_as,
         continues=run.starting_adapter.exists(),
         has_held_out=bool(data.eval_rows),

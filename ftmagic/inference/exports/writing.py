@@ -84,7 +84,7 @@ def write_export(
         (_write_adapter if format == "adapter" else _write_merged)(tuned, subject, saved)
         recipe, model = subject.recipe, subject.facts.model
         assert model
-        files = hub.describe_again(recipe.model, model.commit, recipe.hub_endpoint).folder
+        files = hub.describe_again(recipe.model, model.commit, recipe.hub_endpoint, False).folder
         keep_published_files(files, saved, tuned.tokenizer, trusted=recipe.trust_remote_code)
         tuned.model = None
         return_freed_memory()

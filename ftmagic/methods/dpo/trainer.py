@@ -10,11 +10,11 @@ import torch
 from trl import DPOConfig, DPOTrainer
 
 from ftmagic.engine.batches import padded, updates_in
+from ftmagic.engine.checkpointing import checkpointing_hidden
 from ftmagic.engine.group import ALONE
 from ftmagic.engine.schedule import Row, shape_of, sides_of
 from ftmagic.engine.trainer import Setup, Update, UpdateTrainer
 from ftmagic.host import internals
-from ftmagic.models.loading import recomputation_hidden
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.schema import Recipe
 from ftmagic.records.examples import NO_LOSS
@@ -79,7 +79,7 @@ class MethodTrainer(internals.PreparedPairs, UpdateTrainer, DPOTrainer):
         return inputs
 
     def _reference(self, inputs: dict[str, Any]) -> Any:
-        with recomputation_hidden(self.model):
+        with checkpointing_hidden(self.model):
             return self.compute_ref_log_probs(self._caller(), internals.on_its_device(self, inputs))
 
     def _precomputed(self, update: Update) -> dict[int, list[float]]:

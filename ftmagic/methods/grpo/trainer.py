@@ -11,6 +11,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from ftmagic.data.chat import ChatFormat
+from ftmagic.engine.checkpointing import checkpointing_hidden
 from ftmagic.engine.group import Group
 from ftmagic.engine.rng import random_streams_kept
 from ftmagic.engine.schedule import Row
@@ -18,8 +19,7 @@ from ftmagic.engine.trainer import Setup, Share, Update, UpdateTrainer
 from ftmagic.host import internals
 from ftmagic.methods.grpo.rewards import receive_rewards
 from ftmagic.methods.grpo.sampling import SampledGroup, examples_of, last_groups
-from ftmagic.models.architecture import under_adapters
-from ftmagic.models.loading import recomputation_hidden
+from ftmagic.models.architecture import architecture_of
 from ftmagic.recipe.derived import option
 from ftmagic.recipe.methods import METHODS
 from ftmagic.recipe.schema import Recipe
@@ -38,7 +38,7 @@ class MethodTrainer(internals.OwnSampling, UpdateTrainer, GRPOTrainer):
         return stated | dict.fromkeys(sizes, recipe.batch_size)
 
     def __init__(self, setup: Setup, *, model: Any, args: Any, **arguments: Any) -> None:
-        under_adapters(model).generation_config.eos_token_id = setup.template.stop_ids
+        architecture_of(model).base.generation_config.eos_token_id = setup.template.stop_ids
         beta, frozen = args.beta, None
         if setup.plan.reference == "model":  # TRL would load one by its name, whatever the start
             args.beta, frozen = 0.0, copy.deepcopy(model).requires_grad_(False).eval()
@@ -58,7 +58,7 @@ class MethodTrainer(internals.OwnSampling, UpdateTrainer, GRPOTrainer):
         for record in records:
             record["messages"] = self._chat.with_system(record["messages"])
         inputs = [{"prompt": each["messages"][-1]["content"], "record": each} for each in records]
-        with recomputation_hidden(self.model):
+        with checkpointing_hidden(self.model):
             scored = self.within_memory(lambda: internals.sample_and_score(self, inputs))
         return scored, last_groups(self, scored, size)
 

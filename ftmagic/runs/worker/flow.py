@@ -15,7 +15,8 @@ from ftmagic.host import autologging
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.scratch import note_download
 from ftmagic.methods import trainer_class
-from ftmagic.models import architecture, hub, loading
+from ftmagic.models import hub, loading
+from ftmagic.models.description import describe_model
 from ftmagic.models.device import DTYPES, find_device, hold_to
 from ftmagic.models.embeddings import inspect_embeddings
 from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention, reading_any_numpy
@@ -71,9 +72,11 @@ def _carry_out(journal: Journal, group: Group) -> Ended:
     # A branch may have moved on since the run began.
     begun_on = journal.state.trained and journal.state.trained.model
     revision = begun_on.commit if begun_on else recipe.revision
-    files = hub.fetch_description(recipe.model, revision, recipe.hub_endpoint)
-    model, empty = architecture.describe_model(files, recipe)
-    tokenizer = load_tokenizer(files, recipe.trust_remote_code, model.vocabulary)
+    files = hub.fetch_description(
+        recipe.model, revision, recipe.hub_endpoint, recipe.trust_remote_code
+    )
+    model, empty = describe_model(files, lora_of(recipe))
+    tokenizer = load_tokenizer(files, model.vocabulary)
     rows = _tokenize(journal, files, model, tokenizer, scratch)
     if not rows.facts.rows:
         journal.learn(model=model, data=rows.facts)  # which a check refuses
@@ -164,14 +167,13 @@ def _load(
     base = loading.load_base(
         dataclasses.replace(files, folder=start) if start and not lora_of(recipe) else files,
         device=None if is_sharded else plan.device,
-        precision=loading.stored_precision(recipe, plan.precision),
+        precision=loading.stored_precision(lora_of(recipe), plan.precision),
         quantization=plan.quantization,
-        trust_remote_code=recipe.trust_remote_code,
         progress=journal.progress("loading"),
     )
     stay_frozen = rows.facts.special_tokens if lora_of(recipe) and not is_sharded else {}
     journal.learn(embeddings=inspect_embeddings(base, stay_frozen))
-    model = loading.attach_adapters(base, recipe, files.commit)
+    model = loading.attach_adapters(base, lora_of(recipe), recipe.seed, files.commit)
     if start and lora_of(recipe):
         loading.load_trained_weights(model, start)
     stored = Dataset.from_file(str(rows.path))

@@ -13,12 +13,13 @@ from ftmagic.engine.trainer import UpdateTrainer
 from ftmagic.engine.trial import STEPS, run_trial
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.methods.grpo.sampling import MOST_GROUPS, sample_until_told_apart
-from ftmagic.models import architecture
+from ftmagic.models.description import empty_with_adapters
 from ftmagic.models.device import DTYPES
 from ftmagic.models.hub import ModelFiles
 from ftmagic.preflight.planning.decide import decide
 from ftmagic.preflight.planning.fit import updates_of
 from ftmagic.preflight.planning.resume import as_begun
+from ftmagic.recipe.derived import lora_of
 from ftmagic.records.costs import Comparison
 from ftmagic.records.facts import Model, Observed, Plan
 from ftmagic.records.trainer import NoTrial
@@ -99,8 +100,9 @@ class Planner:
         assert model
         if comparison.refused.keys() & {"fused_lora", "fused_norms"}:
             kept = [each for each in self._plan.techniques if each not in comparison.refused]
-            recipe, dtype = self._journal.recipe, DTYPES[self._plan.precision]
-            cost = trace_layer(architecture.empty_with_adapters(self._files, recipe), dtype, kept)
+            lora, dtype = lora_of(self._journal.recipe), DTYPES[self._plan.precision]
+            assert lora
+            cost = trace_layer(empty_with_adapters(self._files, lora), dtype, kept)
             model = model.model_copy(update={"layer_cost": cost})
         plan = self._decide(model, comparison) if comparison.refused else self._plan
         self._journal.learn(comparison=comparison, model=model, plan=plan)

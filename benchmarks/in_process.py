@@ -2,8 +2,8 @@
 
 from ftmagic.runs import start
 from ftmagic.runs.worker import flow
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 
 
 def work_here() -> None:
-    start.start_worker = lambda attempt, *_: flow.work(Journal(attempt))
+    start.start_worker = lambda attempt, *_: flow.work(Job(attempt))

@@ -67,10 +67,10 @@ def observe(keys: dict[str, Any]) -> tuple[Any, int]:
     """The run, and the peak of its training."""
     usual, peaks = flow._train, []
 
-    def watched(journal: Any, trainer: Any, *others: Any) -> Any:
+    def watched(job: Any, trainer: Any, *others: Any) -> Any:
         device = trainer.args.device
         with ProfiledPeak(trainer.model) if device.type == "cpu" else PeakMemory(device) as peak:
-            ended = usual(journal, trainer, *others)
+            ended = usual(job, trainer, *others)
         peaks.append(peak.bytes)
         return ended
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 from workloads import MODEL, SAMPLES, conversations, recipe_keys, skip_without
 
@@ -41,37 +42,29 @@ def time_the_trial(workload: str, samples: Path) -> None:
     from in_process import work_here
 
     import ftmagic
-    from ftmagic.runs.worker import planner
+    from ftmagic.runs.worker import flow, verify
 
     work_here()
-    usual_trial, usual_steps, heaviest, ratios = (
-        planner.Planner.run_trial,
-        planner.run_trial,
-        [],
-        [],
-    )
+    ratios = []
 
-    def noting(trainer: Any, update: Any, *others: Any, **options: Any) -> Any:
-        heaviest[:] = update["rows"]
-        return usual_steps(trainer, update, *others, **options)
-
-    def timed(self: Any) -> None:
+    def timed(job: Any, planner: Any, trainer: Any, *others: Any) -> None:
         started = time.monotonic()
-        usual_trial(self)
-        seconds, trainer = time.monotonic() - started, self._trainer
+        with mock.patch.object(verify, "run_trial", wraps=verify.run_trial) as trial:
+            verify.verify_plan(job, planner, trainer, *others)
+        seconds, heaviest = time.monotonic() - started, trial.call_args.args[1]["rows"]
         trainer.use(())
         ratios.append(seconds / min(_stock_pass(trainer, heaviest) for _ in range(2)))
 
-    planner.Planner.run_trial, planner.run_trial = timed, noting
-    for _ in range(REPEATS):
-        ftmagic.check(ftmagic.Recipe(**recipe_keys(conversations(workload, samples, 72), MODEL)))
-    planner.Planner.run_trial, planner.run_trial = usual_trial, usual_steps
+    asked = ftmagic.Recipe(**recipe_keys(conversations(workload, samples, 72), MODEL))
+    with mock.patch.object(flow, "verify_plan", timed):
+        for _ in range(REPEATS):
+            ftmagic.check(asked)
     print(f"The trial on {workload} rows: {median(ratios):.1f} stock passes.")
 
 
 def _stock_pass(trainer: Any, rows: Any) -> float:
     started = time.monotonic()
-    trainer.token_losses(trainer.laid_out((rows, 0))).sum().backward()
+    trainer.log_probs(trainer.laid_out((rows, 0))).sum().backward()
     return time.monotonic() - started
 
 

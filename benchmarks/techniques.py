@@ -18,7 +18,7 @@ from ftmagic.engine.fastpath import attention
 from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
 from ftmagic.preflight.planning.techniques import with_dependents
 from ftmagic.records.costs import TECHNIQUES
-from ftmagic.runs.worker import planner
+from ftmagic.runs.worker import flow
 
 REPEATS = 5
 WAYS = {"nothing": ""} | {words: each for each, words in TECHNIQUES.items()} | {"tiles": "tiles"}
@@ -44,14 +44,16 @@ def peak_of(trainer: Any, plan: Any, without: str) -> int:
 
 
 def take_each_away(workload: str, samples: Path) -> None:
-    planners = []
+    loaded = []
     keys = recipe_keys(conversations(workload, samples, ROWS_PER_UPDATE), MODEL)
     with (
-        mock.patch.object(planner.Planner, "run_trial", lambda self: planners.append(self)),
+        mock.patch.object(
+            flow, "verify_plan", lambda job, planner, trainer, *_: loaded.append(trainer)
+        ),
         contextlib.redirect_stdout(sys.stderr),
     ):
         ftmagic.check(ftmagic.Recipe(**keys))
-    trainer, plan = planners[0]._trainer, planners[0]._plan
+    trainer, plan = loaded[0], loaded[0].plan
     one_update(trainer, plan, "")
     peaks = {name: peak_of(trainer, plan, way) for name, way in WAYS.items()}
     runs = [{n: one_update(trainer, plan, way) for n, way in WAYS.items()} for _ in range(REPEATS)]

@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from ftmagic.preflight.checks.registry import CHECKS
+from ftmagic.preflight.checks import CHECKS
 from ftmagic.recipe.mistakes import key_of
-from ftmagic.recipe.schema import Lora, Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.sources import Source
 
 DOCS = Path(__file__).parent

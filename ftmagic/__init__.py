@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ftmagic.api.models import load_model
     from ftmagic.api.report import Report
     from ftmagic.api.run import Run, RunError, open_run
-    from ftmagic.recipe.schema import Recipe
+    from ftmagic.recipe.recipe import Recipe
     from ftmagic.records.errors import DataError, FtmagicError, RecipeError
 
 __all__ = [
@@ -42,7 +42,7 @@ _NAMES_BY_MODULE = {
     "api.models": ("load_model",),
     "api.report": ("Report",),
     "api.run": ("Run", "RunError", "open_run"),
-    "recipe.schema": ("Recipe",),
+    "recipe.recipe": ("Recipe",),
     "records.errors": ("DataError", "FtmagicError", "RecipeError"),
 }
 

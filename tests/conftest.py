@@ -141,11 +141,9 @@ def recipe(tiny_model):
 def in_process(monkeypatch):
     """Call the worker as a function, so that torch is imported once for all tests."""
     from ftmagic.runs.worker.flow import work
-    from ftmagic.runs.worker.journal import Journal
+    from ftmagic.runs.worker.job import Job
 
-    monkeypatch.setattr(
-        "ftmagic.runs.start.start_worker", lambda attempt, *_: work(Journal(attempt))
-    )
+    monkeypatch.setattr("ftmagic.runs.start.start_worker", lambda attempt, *_: work(Job(attempt)))
 
 
 @pytest.fixture

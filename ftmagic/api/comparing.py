@@ -15,8 +15,10 @@ from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
 from ftmagic.data.questions import Question, questions_in, questions_of_run
 from ftmagic.data.rows import SourceRows
+from ftmagic.methods import evaluation_change, method_of_run
+from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.paths import matching_paths
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.wording import counted
 
@@ -66,8 +68,11 @@ def compare(run: Run, data: Any, limit: int | None) -> pd.DataFrame:
     )
     known = [each.strip() for each in references if each is not None]
     rows = []
-    if losses := run._state.held_out_change:
-        score, change = run._state.score, f"{losses[0]:.3f} before this run, {losses[1]:.3f} after"
+    if losses := evaluation_change(run._state):
+        score, change = (
+            method_of_run(run._state).score,
+            f"{losses[0]:.3f} before this run, {losses[1]:.3f} after",
+        )
         frame.attrs[f"held_out_{score}"] = {"before": losses[0], "after": losses[1]}
         rows.append((f"Held-out {score}", change))
     if known and median(map(len, known)) <= _SHORT_CHARACTERS:
@@ -97,7 +102,7 @@ def _questions(run: Run, data: Any, limit: int) -> tuple[list[Question], tuple[s
     like_the_run = {"method": trained.method, "hub_endpoint": trained.hub_endpoint}
     recipe = Recipe(model="unused", data=data, columns=columns, **like_the_run)
     rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
-    return questions_in(islice(rows, limit)), ("row", "")
+    return questions_in(islice(rows, limit), method_of(recipe).rows), ("row", "")
 
 
 def _as_prompts(data: Any) -> list[Any] | None:

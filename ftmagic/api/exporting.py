@@ -16,15 +16,16 @@ from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
-from ftmagic.preflight.planning.reproducibility import split_effects
-from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.schema import Recipe
+from ftmagic.preflight.planning.reproducibility import accumulation_effects
+from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Facts
 from ftmagic.records.files import copy_once, remove_folder, write_once
 from ftmagic.records.folder import weights_in
 from ftmagic.records.wording import code, did_you_mean, numbered, size
 from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.stages import stage_recipes
 
 FORMATS = ("adapter", "merged", "mlflow", "script")
 _PROMPTS_TRIED = 8
@@ -57,7 +58,7 @@ def _write(run: Run, format: str, destination: Path) -> tuple[int, int, float, f
 
     from ftmagic.inference.exports.writing import Subject, write_export
 
-    subject = Subject(run.adapter, recipe, watch, questions)
+    subject = Subject(run.adapter, recipe, watch, stage_recipes(watch), questions)
     with _staged_for(destination) as staged:
         return write_export(format, subject, staged, lambda: tuned_model(run), release_held_model)
 
@@ -65,7 +66,7 @@ def _write(run: Run, format: str, destination: Path) -> tuple[int, int, float, f
 @working("Exporting", "Tokenizing the rows…")
 def _export_script(run: Run, to: str | os.PathLike[str] | None) -> ScriptExport:
     recipe, state, watch = run._recipe, run._state, run._tracked.watch
-    if recipe.method != "sft":
+    if not method_of(recipe).is_supervised:
         message = f"A script repeats a supervised run, and this one is {recipe.method.upper()}."
         raise FtmagicError(message, "Export the `adapter` or the `merged` model.")
     if not state.trained:
@@ -94,7 +95,7 @@ def _differences(recipe: Recipe, facts: Facts) -> tuple[str, ...]:
     assert facts.plan
     assert facts.model
     rounding = [f"{facts.plan.precision} rounds differently in other batches"]
-    return *rounding * (facts.plan.precision != "fp32"), *split_effects(recipe, facts.model)
+    return *rounding * (facts.plan.precision != "fp32"), *accumulation_effects(recipe, facts.model)
 
 
 def _refuse_unfit_place(run: Run, format: str, destination: Path) -> None:

@@ -18,10 +18,11 @@ from ftmagic.api.views.live import LiveView
 from ftmagic.data.snapshot import OfAnotherMethod
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
+from ftmagic.preflight.panel import preflight_of
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.schema import Recipe, lines_of
+from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.records.errors import DataError, FtmagicError, recipe_error
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
@@ -32,7 +33,7 @@ from ftmagic.runs.continuing import resolve_parent
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.rewards import pack_rewards
 from ftmagic.runs.spark import distributor_for
-from ftmagic.runs.start import Order, first_preflight, resume_run, start_run
+from ftmagic.runs.start import Order, resume_run, start_run
 
 
 def plan(recipe: Recipe, *, gpu: str | None = None) -> Report:
@@ -115,7 +116,7 @@ def carry_out(
     distributor = distributor_for(recipe, host) if uses_spark else None
     output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()
     facts = Facts(host=host, storage=survey_storage(output, host.runtime.name))
-    waiting = RunState(name, goal, recipe.model, first_preflight(recipe, facts))
+    waiting = RunState(name, goal, recipe.model, preflight_of(recipe, facts))
     waiting.notes = first_notes(recipe, facts, background=background)
     with ExitStack() as stack:
         if goal != "train":

@@ -7,7 +7,7 @@ from typing import Any
 from ftmagic.api.run import release_held_model
 from ftmagic.host.distributed_state import real_launcher
 from ftmagic.recipe.contradictions import contradictions
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import recipe_error
 
 

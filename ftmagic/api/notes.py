@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ftmagic.host.secrets import scrubbed
 from ftmagic.host.stale import restart_advice
-from ftmagic.recipe.schema import Recipe, notes_of
+from ftmagic.recipe.recipe import Recipe, notes_of
 from ftmagic.records.errors import DataError, FtmagicError
 from ftmagic.records.facts import Facts
 from ftmagic.records.findings import Finding

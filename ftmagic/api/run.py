@@ -13,9 +13,9 @@ from ftmagic.api.views.html import progress_html
 from ftmagic.api.views.progress import Progress, build_progress
 from ftmagic.api.views.runs import several_runs
 from ftmagic.api.views.text import progress_text
-from ftmagic.preflight.checks.registry import crashes
-from ftmagic.recipe.schema import Recipe, join_keys
+from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.records.checkpoints import Checkpoint
+from ftmagic.records.checks import crashes
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState, Status, Step, score_of
 from ftmagic.records.facts import Facts

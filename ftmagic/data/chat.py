@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ftmagic.data.turns import Message, message
 from ftmagic.records.errors import FtmagicError
+from ftmagic.records.examples import Message, message, with_system
 from ftmagic.records.facts import Template
 
 # Letters only, so that no template trims, escapes or splits them.
@@ -30,12 +30,7 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, template: Template, system: str | None) -> None:
         self.tokenizer = tokenizer
         self.template = template
-        self._system = system
-
-    def with_system(self, messages: Sequence[Message]) -> list[Message]:
-        if self._system and messages[0]["role"] != "system":
-            return [message("system", self._system), *messages]
-        return list(messages)
+        self.system = system
 
     def folded(self, messages: list[Message]) -> list[Message]:
         """For a template without a system turn, that text opens the first user turn."""
@@ -60,7 +55,7 @@ class ChatFormat:
             raise TemplateRejects(str(error)) from None
 
     def prompt(self, messages: Sequence[Message], tools: Any = None) -> str:
-        return self.render(self.folded(self.with_system(messages)), tools, prompt=True)
+        return self.render(self.folded(with_system(messages, self.system)), tools, prompt=True)
 
 
 def added_tokens(tokenizer: Any) -> dict[int, str]:

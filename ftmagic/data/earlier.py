@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from ftmagic.data.held_out import choose_held_out
 from ftmagic.data.questions import questions_in
-from ftmagic.data.shapes import Row
 from ftmagic.data.snapshot import all_rows, read_snapshot
 from ftmagic.data.statistics import digest_of, row_digest
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.examples import Row
 from ftmagic.records.facts import Data
 from ftmagic.records.findings import Occurrences, occurrences
 from ftmagic.records.folder import RunFolder

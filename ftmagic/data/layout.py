@@ -9,10 +9,21 @@ from statistics import mean
 from typing import Any
 
 from ftmagic.data.cells import is_blank
-from ftmagic.data.shapes import MESSAGES, PAIR, PREFERENCE, PROMPTS, SHAPES, TEXT, Cells, Row, Shape
+from ftmagic.data.shapes import (
+    MESSAGES,
+    PAIR,
+    PREFERENCE,
+    PROMPTS,
+    SHAPES,
+    TEXT,
+    Cells,
+    Shape,
+    read_extra,
+)
 from ftmagic.data.turns import looks_like_turns
+from ftmagic.methods.rows import ExtraColumn, Rows
 from ftmagic.records.errors import DataError
-from ftmagic.records.facts import MethodName
+from ftmagic.records.examples import Row
 from ftmagic.records.wording import code, did_you_mean
 
 # Beside any other column, `text` may as well be the prompt of a labelled set.
@@ -22,20 +33,19 @@ _BOOKKEEPING = re.compile(
 _ID = re.compile(r"[a-z]{0,8}[#_-]?\d+(\.0)?|(?=.*\d)[\da-f-]{16,}", re.IGNORECASE)
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})([ T][\d:.+Z-]+)?")
 _SHORT_SENTENCE = 20
-_ROLES: dict[MethodName, str] = {
-    "sft": "`prompt` and `completion`, or `messages`, or `text`",
-    "dpo": "`prompt`, `chosen` and `rejected`",
-    "grpo": "`prompt` or `messages`",
-}
 
 
 @dataclass(frozen=True)
 class Layout:
     shape: Shape
     columns: Mapping[str, str]
+    extras: tuple[ExtraColumn, ...] = ()
 
-    def convert(self, record: Mapping[str, Any]) -> Row:
-        return self.shape.convert(Cells(record, self.columns))
+    def convert(self, record: Mapping[str, object]) -> Row:
+        row = self.shape.convert(cells := Cells(record, self.columns))
+        if self.extras:
+            row["extras"] = {each.role: read_extra(cells, each) for each in self.extras}
+        return row
 
 
 class UnclearColumns(DataError):
@@ -49,12 +59,20 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def find_layout(
-    names: Sequence[str], asked: Mapping[str, str], method: MethodName = "sft"
-) -> Layout | None:
-    if method == "grpo":
-        return _of_prompts(names, asked)
-    return _as_asked(names, asked) if asked else _recognised(names)
+def find_layout(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> Layout | None:
+    spellings = {e.role: (asked[e.role],) if e.role in asked else e.names for e in rows.extras}
+    claimed = [_match(names, name) for role, name in asked.items() if role not in spellings]
+    extras = _assign([name for name in names if name not in claimed], spellings, {})
+    names = [name for name in names if name not in extras.values()]
+    asked = {role: name for role, name in asked.items() if role not in spellings}
+    if rows.kind == "prompts":
+        layout = _of_prompts(names, asked)
+    else:
+        layout = _as_asked(names, asked) if asked else _recognised(names)
+    if not layout or not spellings or layout.shape is PREFERENCE:  # which is refused by its name
+        return layout
+    is_whole = extras.keys() == spellings.keys() and layout.shape is not TEXT
+    return Layout(layout.shape, {**layout.columns, **extras}, rows.extras) if is_whole else None
 
 
 def clashing(names: Sequence[str], layout: Layout, asked: Mapping[str, str]) -> list[str]:
@@ -72,7 +90,7 @@ def unclear(
     where: str,
     record: Mapping[str, Any],
     asked: Mapping[str, str],
-    method: MethodName = "sft",
+    rows: Rows,
 ) -> DataError:
     """Why these columns make no shape, with a `columns:` line to paste."""
     names = list(record)
@@ -83,10 +101,10 @@ def unclear(
             fix = f"{columns} {did_you_mean(name, names)}".rstrip()
             return DataError(f"{source} has no column `{name}` for `{role}`.", fix, id="columns")
     if asked:
-        fix = f"Name {_ROLES[method]}."
+        fix = f"Name {', or '.join(map(code, rows.forms.values()))}."
         return DataError(f"{code(asked)} alone cannot make a row of {source}.", fix, id="columns")
     return UnclearColumns(
-        f"It is not clear what to learn from {source}. {columns}", guesses([record], method)
+        f"It is not clear what to learn from {source}. {columns}", guesses([record], rows)
     )
 
 
@@ -146,11 +164,23 @@ def _of_prompts(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None
     return None
 
 
-def guesses(records: Sequence[Mapping[str, Any]], method: MethodName) -> list[dict[str, str]]:
+def guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[str, str]]:
+    """Where no name tells, a method's extra columns are taken to be the last."""
+    names = list(records[0])
+    extras = _assign(names, {each.role: each.names for each in rows.extras}, {})
+    for role in (each.role for each in rows.extras if each.role not in extras):
+        free = [name for name in names if name not in extras.values()]
+        extras[role] = free[-1] if len(free) > 2 else "NAME"
+    others = [name for name in names if name not in extras.values()] or names
+    found = _guesses([{name: each.get(name) for name in others} for each in records], rows)
+    return [each | extras for each in found if each.keys() <= rows.roles] or [found[0] | extras]
+
+
+def _guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[str, str]]:
     record = records[0]
     texts = {n: [str(r[n]) for r in records if not is_blank(r.get(n))] for n in record}
-    names = _without_ids(texts, needed={"sft": 2, "dpo": 3, "grpo": 1}[method])
-    if method == "dpo":
+    names = _without_ids(texts, needed=max(map(len, rows.forms.values())) - len(rows.extras))
+    if rows.kind == "pairs":
         return [dict(zip(("prompt", "chosen", "rejected"), [*names, "NAME", "NAME"], strict=False))]
     if turns := [name for name, value in record.items() if looks_like_turns(value)]:
         return [{"messages": turns[0]}]
@@ -158,7 +188,7 @@ def guesses(records: Sequence[Mapping[str, Any]], method: MethodName) -> list[di
     # The first column that holds sentences, or else the longest. The last is kept for the answer.
     lengths = {name: mean(map(len, texts[name] or [""])) for name in names[:-1] or names}
     prompt = text or max(lengths, key=lambda name: min(lengths[name], _SHORT_SENTENCE))
-    if method == "grpo":
+    if rows.kind == "prompts":
         return [{"prompt": prompt}]
     if len(names) == 1:
         return [{"text": names[0]}]

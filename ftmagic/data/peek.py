@@ -11,9 +11,9 @@ from ftmagic.data.files import file_kind, list_files
 from ftmagic.data.layout import find_layout, guesses
 from ftmagic.data.readers.spreadsheet import visible_sheets
 from ftmagic.data.sources import open_tables
+from ftmagic.methods.rows import Rows
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
-from ftmagic.records.facts import MethodName
 
 _RECORDS = 20
 
@@ -27,11 +27,11 @@ class Peek:
     guess: dict[str, str]
 
 
-def peek(source: Source, asked: Mapping[str, str], method: MethodName) -> Peek:
+def peek(source: Source, asked: Mapping[str, str], rows: Rows) -> Peek:
     """`asked` only helps to find the header, under a title or on one of several sheets."""
     limited = source.model_copy(update={"limit": min(source.limit or _RECORDS, _RECORDS)})
     try:
-        with closing(_records(limited, asked, method)) as all_records:
+        with closing(_records(limited, asked, rows)) as all_records:
             records = list(islice(all_records, limited.limit))
     except OSError as error:
         cause = f"{source.label} cannot be read: {error.strerror or error}."
@@ -39,7 +39,7 @@ def peek(source: Source, asked: Mapping[str, str], method: MethodName) -> Peek:
     if not records:
         raise DataError(f"{source.label} has no rows.", "Check that it is the right one.")
     names = list(dict.fromkeys(name for record in records for name in record))
-    layout, guess = find_layout(list(records[0]), {}, method), guesses(records, method)[0]
+    layout, guess = find_layout(list(records[0]), {}, rows), guesses(records, rows)[0]
     guess = {role: name for role, name in guess.items() if name in names}
     return Peek(names, records, dict(layout.columns) if layout else None, guess)
 
@@ -51,10 +51,10 @@ def sheets_of(name: str) -> list[str]:
 
 
 def _records(
-    source: Source, asked: Mapping[str, str], method: MethodName
+    source: Source, asked: Mapping[str, str], rows: Rows
 ) -> Generator[dict[str, Any], None, None]:
     def all_if_a_shape(names: Sequence[str]) -> list[str]:
-        return list(names) if find_layout(names, asked, method) else []
+        return list(names) if find_layout(names, asked, rows) else []
 
     for table in open_tables(source, all_if_a_shape, None):
         with closing(table.records):

@@ -17,13 +17,13 @@ from ftmagic.data.chat import ChatFormat, study_template, template_source
 from ftmagic.data.earlier import seen_before
 from ftmagic.data.held_out import choose_held_out
 from ftmagic.data.preview import histogram
-from ftmagic.data.shapes import Row
 from ftmagic.data.snapshot import all_rows
-from ftmagic.data.statistics import Indices, Ledger
-from ftmagic.data.tokens import Example, Labeller
-from ftmagic.recipe.derived import eval_sources, option
-from ftmagic.recipe.schema import Recipe
-from ftmagic.records.facts import Data, MethodName, RowKind
+from ftmagic.data.statistics import Indices, RowStatistics
+from ftmagic.data.tokens import Labeller, Tokenized
+from ftmagic.recipe.derived import eval_sources, method_of
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.examples import Example, Row
+from ftmagic.records.facts import Data
 from ftmagic.records.folder import RunFolder
 
 _BATCH_ROWS = 500
@@ -36,7 +36,6 @@ _COLUMNS = {
     "pairs": _ANSWERS | {"rejected_ids": _TOKENS, "rejected_labels": _TOKENS},
     "prompts": _ANSWERS | {"row": pa.large_string()},
 }
-_KINDS: dict[MethodName, RowKind] = {"sft": "answers", "dpo": "pairs", "grpo": "prompts"}
 
 
 @dataclass(frozen=True)
@@ -62,64 +61,80 @@ def prepare(
     options = _template_options(recipe, tokenizer, folder.rows("train"))
     chat = ChatFormat(tokenizer, study_template(tokenizer, options, model_stop_ids), recipe.system)
     limit = context if recipe.max_length == "auto" else recipe.max_length
-    labeller, ledger = Labeller(chat, recipe.train_on, limit), Ledger(tokenizer)
-    schema = pa.schema(_COLUMNS[kind := _KINDS[recipe.method]])
+    method = method_of(recipe)
+    train_on = method.rows.train_on if recipe.train_on == "auto" else recipe.train_on
+    labeller, statistics = Labeller(chat, train_on, limit), RowStatistics(tokenizer)
+    extras = [(each.role, pa.float64()) for each in method.rows.extras]
+    schema = pa.schema(
+        _COLUMNS[method.rows.kind] | ({"extras": pa.struct(extras)} if extras else {})
+    )
     with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
         for batch in _batches(all_rows(folder)):
             examples = labeller.label(batch)
             entered = zip(batch, examples, strict=True)
-            kept = [_stored(row, each) for row, each in entered if ledger.enter(row, each)]
+            kept = [_stored(row, each) for row, each in entered if statistics.add(row, each)]
             writer.write_batch(pa.RecordBatch.from_pylist(kept, schema))
-            progress(len(ledger.full_lengths))
-    digests = np.frombuffer(ledger.digests, np.uint64)
+            progress(len(statistics.full_lengths))
+    digests = np.frombuffer(statistics.digests, np.uint64)
     if eval_sources(recipe):
-        is_held_out, reason = np.frombuffer(ledger.from_eval, np.bool_), "from `eval_data`"
+        is_held_out, reason = np.frombuffer(statistics.from_eval, np.bool_), "from `eval_data`"
     else:
         assert not isinstance(recipe.eval_data, tuple)
         is_held_out, reason = choose_held_out(digests, recipe.eval_data, recipe.seed)
     train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-    ledger.count_repeats(all_rows(folder), train, held_out)
-    faults = ledger.faults()
+    statistics.count_repeats(all_rows(folder), train, held_out)
+    faults = statistics.faults()
     earlier = folder.earlier_runs() if folder.earlier_rows.exists() else []
-    if earlier and (seen := seen_before(folder, {ledger.row_numbers[index] for index in held_out})):
+    if earlier and (
+        seen := seen_before(folder, {statistics.row_numbers[index] for index in held_out})
+    ):
         faults["seen_before"] = seen
     are_known = bool(earlier) and all(each.rows_are_known for each in earlier)
-    lengths = np.frombuffer(ledger.lengths, np.int32)
-    full_lengths = np.frombuffer(ledger.full_lengths, np.int32)
+    lengths = np.frombuffer(statistics.lengths, np.int32)
+    full_lengths = np.frombuffer(statistics.full_lengths, np.int32)
     full_lengths = full_lengths[full_lengths > 0] if full_lengths.any() else full_lengths
     longest = int(full_lengths.max())
     facts = Data(
         rows=len(train),
-        kind=kind,
-        conversations=ledger.conversations,
+        kind=method.rows.kind,
+        conversations=statistics.conversations,
         eval_rows=len(held_out),
         eval_reason=reason,
-        held_out_numbers=[ledger.row_numbers[index] for index in held_out[:_HELD_OUT_NOTED]],
+        held_out_numbers=[statistics.row_numbers[index] for index in held_out[:_HELD_OUT_NOTED]],
         earlier_rows_unknown=folder.starting_adapter.exists() and not are_known,
         tokens=int(lengths[train].sum(dtype=np.int64)),
-        trained_tokens=int(np.frombuffer(ledger.trained, np.int32)[train].sum(dtype=np.int64)),
+        trained_tokens=int(np.frombuffer(statistics.trained, np.int32)[train].sum(dtype=np.int64)),
         longest=longest,
         median=int(np.median(full_lengths)),
-        longest_answer=ledger.longest_answer or option(recipe, "max_completion_length") or 0,
+        longest_answer=statistics.longest_answer or method.option("max_completion_length") or 0,
         max_length=min(longest, limit or longest)
         if recipe.max_length == "auto"
         else recipe.max_length,
-        largest_token_id=max(ledger.token_ids, default=0),
-        special_tokens={i: text for i, text in ledger.controls.items() if i in ledger.token_ids},
+        largest_token_id=max(statistics.token_ids, default=0),
+        special_tokens={
+            i: text for i, text in statistics.controls.items() if i in statistics.token_ids
+        },
         template=chat.template,
-        rows_dropped=len(ledger.full_lengths) - len(lengths),
+        rows_dropped=len(statistics.full_lengths) - len(lengths),
+        extra_totals={
+            role: float(np.array(each)[train].sum()) for role, each in statistics.extras.items()
+        },
         faults=faults,
         histogram=histogram(full_lengths),
-        previews=ledger.previews(),
+        previews=statistics.previews(),
     )
     return Prepared(path, lengths, train, held_out, facts)
 
 
-def _stored(row: Row, example: Example) -> dict[str, Any]:
-    stored: dict[str, Any] = {"input_ids": example.ids, "labels": example.labels}
-    if worse := example.rejected:
-        stored |= {"rejected_ids": worse.ids, "rejected_labels": worse.labels}
-    return stored | {"row": json.dumps(row)} if "columns" in row else stored
+def _stored(row: Row, tokens: Tokenized) -> Example:
+    stored: Example = {"input_ids": tokens.ids, "labels": tokens.labels}
+    if worse := tokens.rejected:
+        stored["rejected_ids"], stored["rejected_labels"] = worse.ids, worse.labels
+    if "columns" in row:
+        stored["row"] = json.dumps(row)
+    if "extras" in row:
+        stored["extras"] = row["extras"]
+    return stored
 
 
 def _template_options(recipe: Recipe, tokenizer: Any, rows: Path) -> dict[str, Any]:

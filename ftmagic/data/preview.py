@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftmagic.data.tokens import Example
+from ftmagic.data.tokens import Tokenized
 from ftmagic.records.examples import NO_LOSS
 from ftmagic.records.facts import Histogram, Piece, Preview
 
@@ -24,7 +24,9 @@ def histogram(lengths: NDArray[np.int32]) -> Histogram:
     )
 
 
-def preview(example: Example, origin: str, tokenizer: Any, controls: Mapping[int, str]) -> Preview:
+def preview(
+    example: Tokenized, origin: str, tokenizer: Any, controls: Mapping[int, str]
+) -> Preview:
     def kind(position: int) -> tuple[bool, bool]:
         return example.labels[position] != NO_LOSS, example.ids[position] in controls
 

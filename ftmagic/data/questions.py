@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from ftmagic.data.shapes import Row
 from ftmagic.data.snapshot import all_rows, refuse_missing_rows
+from ftmagic.methods import DEFAULT_METHOD, METHODS
+from ftmagic.methods.rows import Rows
+from ftmagic.records.examples import Row
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
 
@@ -33,11 +35,16 @@ def questions_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[
     wanted = set((data.held_out_numbers or spread)[:limit])
     rows = islice(enumerate(all_rows(folder)), max(wanted) + 1)
     chosen = (row for number, row in rows if number in wanted)
-    return questions_in(chosen), bool(data.held_out_numbers)
+    assert facts.plan
+    return questions_in(chosen, METHODS[facts.plan.method].rows), bool(data.held_out_numbers)
 
 
-def questions_in(rows: Iterable[Row]) -> list[Question]:
-    return [question for row in rows if (question := _question(row))]
+def questions_in(rows: Iterable[Row], of_method: Rows = DEFAULT_METHOD.rows) -> list[Question]:
+    return [
+        question if of_method.has_good_answer(row) else replace(question, reference=None)
+        for row in rows
+        if (question := _question(row))
+    ]
 
 
 def _question(row: Row) -> Question | None:

@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.layout import Layout, clashing, find_layout, unclear
-from ftmagic.data.shapes import Row
 from ftmagic.data.sources import open_tables
 from ftmagic.data.table import BadRow, Table
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.derived import method_of
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
+from ftmagic.records.examples import Row
 from ftmagic.records.facts import SourceSummary
 from ftmagic.records.wording import code
 
@@ -25,7 +27,7 @@ class SourceRows:
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         self._source, self._hub_endpoint = source, recipe.hub_endpoint
-        self._method = recipe.method
+        self._rows = method_of(recipe).rows
         asked = source.columns or recipe.columns
         self._asked = asked.by_role() if asked else {}
         self._tables: list[Table] = []
@@ -51,15 +53,15 @@ class SourceRows:
             part=f"{len(self._tables):,} files" if len(self._tables) > 1 else self._tables[0].part,
             columns=self._columns,
             unused_columns=[name for name in self._names if name not in self._columns.values()]
-            if self._method != "grpo"
+            if self._rows.kind != "prompts"
             else [],
             skipped=sum((table.skipped for table in self._tables), Counter()),
             encodings=sorted({table.encoding for table in self._tables if table.encoding}),
         )
 
     def _used_columns(self, names: Sequence[str]) -> list[str]:
-        layout = find_layout(names, self._asked, self._method)
-        if layout and self._method == "grpo":
+        layout = find_layout(names, self._asked, self._rows)
+        if layout and self._rows.kind == "prompts":
             return list(names)  # the rewards may ask for any
         return list(dict.fromkeys(layout.columns.values())) if layout else []
 
@@ -97,16 +99,17 @@ class SourceRows:
         self, record: Mapping[str, Any], first: Layout | None, table: Table, number: int
     ) -> Layout:
         names = list(record)
-        layout = find_layout(names, self._asked, self._method)
+        layout = find_layout(names, self._asked, self._rows)
         # Conversations of any spelling may share a file; a row that lost its answer may not.
         if first and (layout is None or ("text" in layout.columns) != ("text" in first.columns)):
-            wanted = [first.columns[role] for role in first.shape.required]
+            roles = [*first.shape.required, *(each.role for each in first.extras)]
+            wanted = [first.columns[role] for role in roles]
             if lacking := [name for name in wanted if name not in names]:
                 fix = "Give it the columns of the rows before it, or remove it."
                 raise BadRow(f"the row has no {code(lacking)}.", fix)
-            return Layout(first.shape, {r: n for r, n in first.columns.items() if n in names})
+            return replace(first, columns={r: n for r, n in first.columns.items() if n in names})
         if layout is None:
-            raise unclear(table.name, f"{table.unit} {number}", record, self._asked, self._method)
+            raise unclear(table.name, f"{table.unit} {number}", record, self._asked, self._rows)
         if twins := clashing(names, layout, self._asked):
             raise DataError(
                 f"{table.name} has more than one column named `{twins[0]}`.",

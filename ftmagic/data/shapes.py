@@ -1,9 +1,4 @@
-"""The shapes that rows come in, and the one shape that they all become.
-
-A row is `{"messages": [...]}` with `tools` where it has any, or `{"text": ...}`. A preference
-pair is a conversation with `chosen` and `rejected` turns beside it. A prompt for GRPO is one with
-its record's `columns`.
-"""
+"""The shapes that rows come in, and how each becomes a `Row`."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -12,9 +7,10 @@ from typing import Any
 
 from ftmagic.data.cells import Unreadable, as_structure, as_text, plain
 from ftmagic.data.table import BadRow
-from ftmagic.data.turns import Message, looks_like_turns, message, read_tools, read_turns
-
-Row = dict[str, Any]
+from ftmagic.data.turns import looks_like_turns, read_tools, read_turns
+from ftmagic.methods.rows import ExtraColumn
+from ftmagic.records.examples import Message, Row, message
+from ftmagic.records.wording import shortened
 
 
 @dataclass(frozen=True)
@@ -119,6 +115,13 @@ def _from_prompt(cells: Cells) -> Row:
     }
     is_text = "prompt" in cells.columns and not looks_like_turns(plain(cells.get("prompt")))
     return _conversation(cells, turns) | {"columns": columns, "is_text": is_text}
+
+
+def read_extra(cells: Cells, extra: ExtraColumn) -> float:
+    if (value := extra.read(text := cells.text(extra.role).strip())) is None:
+        holds = f"holds `{shortened(text)}`" if text else "is empty"
+        raise BadRow(f"`{cells.columns[extra.role]}` {holds}.", f"Write {extra.expects}.")
+    return value
 
 
 def _from_text(cells: Cells) -> Row:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from ftmagic.data.layout import columns_line
 from ftmagic.data.rows import SourceRows
-from ftmagic.data.shapes import Row
 from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG
-from ftmagic.recipe.derived import eval_sources
-from ftmagic.recipe.schema import Recipe
+from ftmagic.methods import method_for
+from ftmagic.methods.method import Method
+from ftmagic.recipe.derived import eval_sources, method_of
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import DataError, FtmagicError
+from ftmagic.records.examples import Row
 from ftmagic.records.facts import SourceSummary
 from ftmagic.records.files import digest_of
 from ftmagic.records.folder import RunFolder
@@ -33,6 +35,7 @@ def write_snapshot(
 ) -> tuple[list[SourceSummary], str]:
     """Also returns a digest of the rows, which does not depend on where they came from."""
     summaries, written, digest = [], 0, hashlib.sha256()
+    method = method_of(recipe)
     (folder.path / "data").mkdir(parents=True)
     for held_out, sources in ((False, recipe.data), (True, eval_sources(recipe))):
         if not sources:
@@ -42,8 +45,8 @@ def write_snapshot(
             for source in sources:
                 rows = SourceRows(source, recipe)
                 for place, row in rows:
-                    if ("chosen" in row) != (recipe.method == "dpo"):
-                        raise _of_another_method(place, recipe, rows.summary())
+                    if ("chosen" in row) != (method.rows.kind == "pairs"):
+                        raise _of_another_method(place, method, rows.summary())
                     line = encoded(row | {"at": place}, place)
                     file.write(line)
                     digest.update(line[: line.rindex(b',"at":"')])
@@ -109,11 +112,11 @@ def encoded(row: Row, place: str) -> bytes:
         ) from None
 
 
-def _of_another_method(place: str, recipe: Recipe, source: SourceSummary) -> DataError:
-    if recipe.method == "dpo":
+def _of_another_method(place: str, method: Method, source: SourceSummary) -> DataError:
+    if method.rows.kind == "pairs":
         roles = {"prompt": "NAME", "chosen": "NAME", "rejected": "NAME"}
         return OfAnotherMethod(
-            f"{place} has no better and worse answer, which `method: dpo` learns from.",
+            f"{place} has no better and worse answer, which `method: {method.name}` learns from.",
             f"Name their columns with `{columns_line(roles)}`, or remove `method`.",
         )
     columns = source.columns
@@ -121,6 +124,8 @@ def _of_another_method(place: str, recipe: Recipe, source: SourceSummary) -> Dat
     chosen = columns["chosen"]
     roles = {"prompt": prompt, "completion": chosen} if prompt else {"messages": chosen}
     return OfAnotherMethod(
-        f"{source.name} holds preference pairs, and `method: sft` takes one answer a row.",
-        f"Add `method: dpo`. Or, to train on the chosen answers, add `{columns_line(roles)}`.",
+        f"{source.name} holds preference pairs, and `method: {method.name}` takes one "
+        "answer a row.",
+        f"Add `method: {method_for('pairs').name}`. Or, to train on the chosen answers, add "
+        f"`{columns_line(roles)}`{'' if method.is_supervised else ' and remove `method`'}.",
     )

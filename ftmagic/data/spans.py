@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from ftmagic.data.chat import MARK, ChatFormat, TemplateRejects, added_tokens, any_of
-from ftmagic.data.shapes import Row
-from ftmagic.data.turns import Message, message
+from ftmagic.records.examples import Message, Row, Tool, ToolCall, message, with_system
 from ftmagic.records.facts import Fault
 
 
@@ -38,8 +37,8 @@ class Renderer:
     def render(self, row: Row) -> Rendered:
         if "text" in row:
             return self._plain_text(row["text"])
-        with_system = self._chat.with_system(row["messages"])
-        messages = self._chat.folded(with_system)
+        turns = with_system(row["messages"], self._chat.system)
+        messages = self._chat.folded(turns)
         try:
             rendered = (
                 Rendered(self._chat.render(messages, row.get("tools"), prompt=True))
@@ -48,9 +47,9 @@ class Renderer:
             )
         except TemplateRejects as error:
             return Rendered(faults={"rejected": str(error)})
-        if len(messages) < len(with_system):
+        if len(messages) < len(turns):
             rendered.faults["system_folded"] = ""
-        for turn in with_system:
+        for turn in turns:
             if turn["role"] == "user" and not turn["content"].strip():
                 rendered.faults["empty_prompt"] = ""
             if found := self._specials.search(turn["content"]):
@@ -64,7 +63,7 @@ class Renderer:
         closed = any(stop.end() == len(ending) for stop in self._stops.finditer(ending))
         return Rendered(text if closed else text + self._eos, whole=True, is_chat=False)
 
-    def _conversation(self, messages: list[Message], tools: list[Row] | None) -> Rendered:
+    def _conversation(self, messages: list[Message], tools: list[Tool] | None) -> Rendered:
         text = self._chat.render(messages, tools)
         rendered = Rendered(text, whole=self._train_on == "everything")
         answers = [
@@ -90,7 +89,7 @@ class Renderer:
         return rendered
 
     def _start(
-        self, messages: list[Message], index: int, tools: list[Row] | None, text: str
+        self, messages: list[Message], index: int, tools: list[Tool] | None, text: str
     ) -> tuple[int, bool]:
         """Where an answer starts, and whether what precedes it is the prompt as used."""
         if index:
@@ -120,10 +119,12 @@ class Renderer:
         rendered.spans.append((start, end))
 
     def _keep_out_result(
-        self, rendered: Rendered, messages: list[Message], index: int, tools: list[Row] | None
+        self, rendered: Rendered, messages: list[Message], index: int, tools: list[Tool] | None
     ) -> None:
         """Some templates write a tool's result inside the turn that called it."""
-        result = self._marked(messages, index, {"content": MARK}, tools).find(MARK)
+        result = self._marked(messages, index, messages[index] | {"content": MARK}, tools).find(
+            MARK
+        )
         start, end = rendered.spans[-1]
         if start < result < end:
             rendered.spans[-1] = start, result
@@ -141,32 +142,33 @@ class Renderer:
         return stops[-1].end() if stops else None
 
     def _lost(
-        self, messages: list[Message], tools: list[Row] | None, text: str, answers: list[int]
+        self, messages: list[Message], tools: list[Tool] | None, text: str, answers: list[int]
     ) -> Iterator[str]:
         """What the template leaves out without a word."""
         for index, turn in enumerate(messages):
             if "tool_calls" in turn:
                 calls = [_renamed(call) for call in turn["tool_calls"]]
-                if MARK not in self._marked(messages, index, {"tool_calls": calls}, tools):
+                if MARK not in self._marked(messages, index, turn | {"tool_calls": calls}, tools):
                     yield "a tool call"
             if _visible(turn["content"]) not in text and MARK not in self._marked(
-                messages, index, {"content": MARK}, tools
+                messages, index, turn | {"content": MARK}, tools
             ):
                 yield f"a turn of the role {turn['role']}"
-        if tools and tools[0]["function"]["name"] not in self._chat.render(messages[:2], tools):
+        if tools and str(tools[0]["function"]["name"]) not in self._chat.render(
+            messages[:2], tools
+        ):
             yield "the list of tools"
         # Templates drop the reasoning of earlier answers on purpose, as they do in use.
         if answers and _reasoning(messages[answers[-1]]) not in text:
             yield "the reasoning"
 
     def _marked(
-        self, messages: list[Message], index: int, change: Message, tools: list[Row] | None
+        self, messages: list[Message], index: int, changed: Message, tools: list[Tool] | None
     ) -> str:
-        changed = [*messages[:index], messages[index] | change, *messages[index + 1 :]]
-        return self._chat.render(changed, tools)
+        return self._chat.render([*messages[:index], changed, *messages[index + 1 :]], tools)
 
 
-def _renamed(call: Row) -> Row:
+def _renamed(call: ToolCall) -> ToolCall:
     return call | {"function": call["function"] | {"name": MARK}}
 
 

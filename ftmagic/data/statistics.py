@@ -1,4 +1,4 @@
-"""The account that is kept of every row as it is tokenized."""
+"""Lengths, digests and faults of the rows, gathered as they are tokenized."""
 
 import hashlib
 import json
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from ftmagic.data.chat import added_tokens
 from ftmagic.data.preview import preview
-from ftmagic.data.shapes import Row
-from ftmagic.data.tokens import Example
+from ftmagic.data.tokens import Tokenized
+from ftmagic.records.examples import Row
 from ftmagic.records.facts import Fault, Preview
 from ftmagic.records.findings import EXAMPLES_KEPT, Occurrences
 from ftmagic.records.wording import shortened
@@ -26,7 +26,7 @@ _UNUSABLE: set[Fault] = {
 _FIRST_PREVIEWS = 2
 
 
-class Ledger:
+class RowStatistics:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.controls = added_tokens(tokenizer)
@@ -41,13 +41,14 @@ class Ledger:
         self.digests = array("Q")
         self.from_eval = array("B")
         self.row_numbers = array("i")
+        self.extras: dict[str, array[float]] = defaultdict(lambda: array("d"))
 
         self._counts: Counter[Fault] = Counter()
         self._examples: dict[Fault, list[str]] = defaultdict(list)
-        self._shown: list[tuple[Example, str]] = []
-        self._longest: tuple[Example, str] | None = None
+        self._shown: list[tuple[Tokenized, str]] = []
+        self._longest: tuple[Tokenized, str] | None = None
 
-    def enter(self, row: Row, example: Example) -> bool:
+    def add(self, row: Row, example: Tokenized) -> bool:
         """Count the row, and say whether it can be trained on."""
         is_silent = "columns" not in row and not all(side.trained for side in example.sides)
         if is_silent and not example.faults.keys() & _UNUSABLE:
@@ -67,6 +68,8 @@ class Ledger:
         self.trained.append(sum(side.trained for side in example.sides))
         self.digests.append(row_digest(row))
         self.from_eval.append("eval" in row)
+        for role, value in row.get("extras", {}).items():
+            self.extras[role].append(value)
         self.token_ids.update(*(side.ids for side in example.sides))
         self.longest_answer = max(self.longest_answer, example.longest_answer)
         if len(self._shown) < _FIRST_PREVIEWS:
@@ -110,8 +113,8 @@ class Ledger:
 
 
 def row_digest(row: Row) -> int:
-    answers = [row[side] for side in ("chosen", "rejected") if side in row]
-    return digest_of([*map(row.get, ("text", "messages", "tools")), *answers])
+    others = [row.get(key) for key in ("chosen", "rejected", "extras") if key in row]
+    return digest_of([*map(row.get, ("text", "messages", "tools")), *others])
 
 
 def digest_of(value: object) -> int:

@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ftmagic.data.chat import ChatFormat, opening_ids
-from ftmagic.data.shapes import Row
 from ftmagic.data.spans import Rendered, Renderer
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.examples import NO_LOSS, Message, Row
 from ftmagic.records.facts import Fault
-
-_SIDES = ("chosen", "rejected")
 
 
 @dataclass
-class Example:
+class Tokenized:
     ids: list[int]
     labels: list[int]
     full_length: int
@@ -22,11 +19,11 @@ class Example:
     is_chat: bool
     faults: dict[Fault, str]
     cut_tokens: int = 0
-    rejected: "Example | None" = None
+    rejected: "Tokenized | None" = None
     """In a pair, the same prompt with the worse answer."""
 
     @property
-    def sides(self) -> list["Example"]:
+    def sides(self) -> list["Tokenized"]:
         return [self, self.rejected] if self.rejected else [self]
 
     @property
@@ -43,10 +40,14 @@ class Labeller:
         self._bos: int | None = chat.tokenizer.bos_token_id
         self._opening = opening_ids(chat.tokenizer)
 
-    def label(self, rows: Sequence[Row]) -> list[Example]:
+    def label(self, rows: Sequence[Row]) -> list[Tokenized]:
         if rows and "chosen" in rows[0]:
-            better, worse = (self.label([_with(row, side) for row in rows]) for side in _SIDES)
+            better = self._label([_with(row, row["chosen"]) for row in rows])
+            worse = self._label([_with(row, row["rejected"]) for row in rows])
             return list(map(_paired, rows, better, worse))
+        return self._label(rows)
+
+    def _label(self, rows: Sequence[Row]) -> list[Tokenized]:
         rendered = [self._renderer.render(row) for row in rows]
         # A template writes its own BOS. Letting the tokenizer add one too gives two.
         encoded = self._tokenizer(
@@ -60,7 +61,7 @@ class Labeller:
 
     def _example(
         self, rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]]
-    ) -> Example:
+    ) -> Tokenized:
         faults = rendered.faults
         if not rendered.is_chat and ids and ids[:1] != self._opening:
             ids = self._opening + ids
@@ -79,7 +80,7 @@ class Labeller:
             labels[first:last] = ids[first:last]
             longest_answer = max(longest_answer, last - first)
         labels[:1] = [NO_LOSS] * len(labels[:1])  # nothing predicts the first token
-        example = Example(ids, labels, len(ids), longest_answer, rendered.is_chat, faults)
+        example = Tokenized(ids, labels, len(ids), longest_answer, rendered.is_chat, faults)
         if self._max_length and len(ids) > self._max_length:
             self._cut(example, self._max_length)
         return example
@@ -103,7 +104,7 @@ class Labeller:
             ids[index : index + 1] = [token.id for token in left + right]
             offsets[index : index + 1] = [(begin, start)] * len(left) + [(start, end)] * len(right)
 
-    def _cut(self, example: Example, length: int) -> None:
+    def _cut(self, example: Tokenized, length: int) -> None:
         example.cut_tokens = len(example.ids) - length
         next_label = example.labels[length]
         example.ids, example.labels = example.ids[:length], example.labels[:length]
@@ -116,13 +117,13 @@ class Labeller:
                 example.faults["no_stop"] = ""
 
 
-def _with(pair: Row, side: str) -> Row:
+def _with(pair: Row, answer: list[Message]) -> Row:
     """Earlier answers are part of the prompt, and the same on both sides."""
     prompt = [turn | {"weight": 0} for turn in pair["messages"]]
-    return {"messages": prompt + pair[side], "tools": pair.get("tools")}
+    return pair | {"messages": prompt + answer}
 
 
-def _paired(row: Row, chosen: Example, rejected: Example) -> Example:
+def _paired(row: Row, chosen: Tokenized, rejected: Tokenized) -> Tokenized:
     chosen.rejected, chosen.faults = rejected, rejected.faults | chosen.faults
     if chosen.ids == rejected.ids and chosen.trained:
         is_cut = "cut" in chosen.faults and row["chosen"] != row["rejected"]

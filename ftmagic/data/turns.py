@@ -5,9 +5,8 @@ from typing import Any
 
 from ftmagic.data.cells import as_structure, as_text, without_nulls
 from ftmagic.data.table import BadRow
+from ftmagic.records.examples import Message, Tool, ToolCall, message
 from ftmagic.records.wording import code, shortened
-
-Message = dict[str, Any]
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -16,10 +15,6 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-
-
-def message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
 
 
 def looks_like_turns(value: Any) -> bool:
@@ -42,7 +37,7 @@ def read_turns(value: Any, column: str) -> list[Message]:
     return [_read_turn(turn, number) for number, turn in enumerate(turns, 1)]
 
 
-def read_tools(value: Any, column: str) -> list[dict[str, Any]]:
+def read_tools(value: Any, column: str) -> list[Tool]:
     tools = as_structure(value, column) or []
     specs = [as_structure(tool, column) for tool in (tools if isinstance(tools, list) else [tools])]
     functions = [spec.get("function", spec) if isinstance(spec, dict) else None for spec in specs]
@@ -78,7 +73,10 @@ def _read_turn(turn: Any, number: int) -> Message:
         read["tool_calls"] = [_read_call(call, number) for call in calls]
     if reasoning:
         read["reasoning_content"] = as_text(reasoning, "reasoning_content")
-    read |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
+    if turn.get("name"):
+        read["name"] = turn["name"]
+    if turn.get("tool_call_id"):
+        read["tool_call_id"] = turn["tool_call_id"]
     if 0 in (turn.get("weight"), turn.get("loss_weight")):
         read["weight"] = 0
     return read
@@ -107,7 +105,7 @@ def _read_parts(parts: list[dict[str, Any]], number: int) -> tuple[str, str, lis
     return text, reasoning, calls
 
 
-def _read_call(call: Any, number: int) -> dict[str, Any]:
+def _read_call(call: Any, number: int) -> ToolCall:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(
@@ -115,5 +113,5 @@ def _read_call(call: Any, number: int) -> dict[str, Any]:
         )
     # OpenAI keeps arguments as JSON text; templates would encode that text a second time.
     arguments = as_structure(function.get("arguments"), "arguments") or {}
-    read = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return read | ({"id": call["id"]} if call.get("id") else {})
+    read = ToolCall(type="function", function={"name": function["name"], "arguments": arguments})
+    return read | {"id": call["id"]} if call.get("id") else read

@@ -22,11 +22,13 @@ from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import host_memory
+from ftmagic.methods import METHODS
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import describe_device
 from ftmagic.models.embeddings import inspect_embeddings
-from ftmagic.preflight.checks.registry import crashes, run_checks
+from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.planning.own_settings import describe_own_settings
+from ftmagic.records.checks import crashes
 from ftmagic.records.events import Event, Preflight, Stage, StageName
 from ftmagic.records.facts import Embeddings, Facts
 from ftmagic.records.host import Host
@@ -61,8 +63,10 @@ def examine(
         learn(no_trial=NoTrial(reason=f"{_NOT_RUN} It would crash."))
         return
 
-    is_grpo = own.method == "grpo"
-    sample, no_trial = (None, None) if is_grpo else _look(trainer, tell, "collating", sample_rows)
+    method = METHODS[own.method]
+    sample, no_trial = (
+        (None, None) if method.samples else _look(trainer, tell, "collating", sample_rows)
+    )
     plan = read_plan(trainer, own, model, device, sample and sample.heaviest)
     data = reader = None
     if sample and sample.has_labels and writes_text(trainer.model):
@@ -81,7 +85,7 @@ def examine(
     elif plan.memory.by_component["trained"] > host_memory()[1] / 2:
         no_trial = NoTrial(reason=f"{_NOT_RUN} The host cannot hold a copy of the trained weights.")
     batch = sample and sample.heaviest
-    if is_grpo and not no_trial:
+    if method.samples and not no_trial:
         groups, no_trial = _look(trainer, tell, "sampling", sample_groups)
         if groups:
             sampled, batch = groups
@@ -104,8 +108,8 @@ def examine(
                 trainer,
                 batch,
                 lambda n, of: tell(Stage(name="trial", done=n, total=of)),
-                adapt=internals.take_batches_as_scored if is_grpo else lambda stand_in: None,
-                evaluate=partial(_loss_in_eval_mode, batch) if own.method == "dpo" else None,
+                adapt=internals.take_batches_as_scored if method.samples else lambda stand_in: None,
+                evaluate=partial(_loss_in_eval_mode, batch) if method.evaluates_in_trial else None,
                 read_loss=read_loss,
             )
     except Exception as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ftmagic.data.chat import added_tokens
 from ftmagic.data.preview import histogram, preview
-from ftmagic.data.tokens import Example
+from ftmagic.data.tokens import Tokenized
 from ftmagic.doctor.batches import Row, Sample
 from ftmagic.doctor.columns import column_faults, turns_of
 from ftmagic.doctor.targets import TargetReader
@@ -129,5 +129,5 @@ def _rows_dropped(trainer: Any) -> int:
     return int(dataset.data.num_rows - len(dataset)) if hasattr(dataset, "data") else 0
 
 
-def _example(row: Row) -> Example:
-    return Example(row.ids, row.labels or [], len(row.ids), 0, False, {})
+def _example(row: Row) -> Tokenized:
+    return Tokenized(row.ids, row.labels or [], len(row.ids), 0, False, {})

@@ -11,7 +11,7 @@ from ftmagic.models.tokenizer import load_tokenizer
 from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.planning.decide import decide
 from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Facts
 

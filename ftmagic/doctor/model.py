@@ -9,6 +9,8 @@ from huggingface_hub import errors, try_to_load_from_cache
 
 from ftmagic.engine.probes import stored_bytes
 from ftmagic.host import internals
+from ftmagic.methods import METHODS
+from ftmagic.methods.reference import ReferenceMethod
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.description import last_names, summarize
 from ftmagic.models.device import dtype_name
@@ -108,7 +110,7 @@ def writes_text(model: Any) -> bool:
 
 def _reference(trainer: Any, own: OwnTrainer) -> Reference | None:
     """With PEFT, `ref_model` is None by design."""
-    if own.method == "sft" or not trainer.beta:
+    if not issubclass(METHODS[own.method], ReferenceMethod) or not trainer.beta:
         return None
     if getattr(trainer, "precompute_ref_logps", False):
         return "precomputed"

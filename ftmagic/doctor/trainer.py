@@ -14,6 +14,7 @@ from ftmagic.doctor.tracking import read_mlflow
 from ftmagic.host import internals
 from ftmagic.host.distributed_state import hooked_wrappers
 from ftmagic.host.wrappers import wrappers_of
+from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.models import libraries
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import dtype_name
@@ -52,11 +53,10 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnT
         packing=args.packing_strategy if getattr(args, "packing", False) else None,
         is_supervised=is_trl(trainer, "SFTTrainer") or not is_trl(trainer),
         has_own_loss=_has_own_loss(trainer),
-        method="dpo"
-        if is_trl(trainer, "DPOTrainer")
-        else "grpo"
-        if is_trl(trainer, "GRPOTrainer")
-        else "sft",
+        method=next(
+            (name for name, each in METHODS.items() if is_trl(trainer, each.trl_name("Trainer"))),
+            DEFAULT_METHOD.name,
+        ),
         recomputes_some=bool(getattr(args, libraries.checkpointing_field()))
         and bool({"every_n_layers", "selective"} & libraries.checkpointing_options(args).keys()),
         deepspeed_stage=getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", None),

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from ftmagic.engine.schedule import Row, Schedule
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.engine.schedule import Schedule
+from ftmagic.records.examples import NO_LOSS, Example
 
 
-def padded(rows: Sequence[Row], pad_id: int, multiple: int | None) -> dict[str, torch.Tensor]:
+def padded(rows: Sequence[Example], pad_id: int, multiple: int | None) -> dict[str, torch.Tensor]:
     step = multiple or 1
     width = -(-max(len(row["input_ids"]) for row in rows) // step) * step
 

@@ -11,11 +11,10 @@ from itertools import cycle, islice
 import torch
 
 from ftmagic.engine.rng import random_streams_kept
-from ftmagic.engine.schedule import Row
-from ftmagic.engine.trainer import UpdateTrainer
+from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.records.costs import Comparison, Technique
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.examples import NO_LOSS, Example
 from ftmagic.records.facts import Plan
 
 # How far apart two gradients may be, and how much they may differ in size. Rounding mostly turns
@@ -29,7 +28,7 @@ Outcome = Mapping[str, torch.Tensor]
 """The loss, and each trained tensor's gradient."""
 
 
-def compare_with_stock(trainer: UpdateTrainer, plan: Plan, ids: list[int]) -> Comparison:
+def compare_with_stock(trainer: BaseTrainer, plan: Plan, ids: list[int]) -> Comparison:
     """Where the whole differs, techniques are added one by one, and those that differ refused."""
     if not plan.techniques:
         return Comparison()
@@ -65,7 +64,7 @@ def compare_with_stock(trainer: UpdateTrainer, plan: Plan, ids: list[int]) -> Co
         return Comparison(difference=next(reversed(kept.values()), None), refused=refused)
 
 
-def _rows_from(ids: list[int]) -> list[Row]:
+def _rows_from(ids: list[int]) -> list[Example]:
     """They start alike, and go on with stretches from the end of `ids`.
 
     Labels are random: a token that the model expects has a gradient that is mostly rounding.
@@ -81,13 +80,15 @@ def _rows_from(ids: list[int]) -> list[Row]:
     ]
 
 
-def _outcome(trainer: UpdateTrainer, techniques: Collection[Technique], rows: list[Row]) -> Outcome:
+def _outcome(
+    trainer: BaseTrainer, techniques: Collection[Technique], rows: list[Example]
+) -> Outcome:
     trainer.use(techniques)
     inputs = trainer.laid_out((rows, _PREFIX * ("shared_prefix" in techniques)))
     if layout := inputs.get("row_layout"):
         layout.block_tokens = _BLOCK
     trainable = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
-    loss = trainer.token_losses(inputs).sum()
+    loss = -trainer.log_probs(inputs).sum()
     gradients = torch.autograd.grad(loss, [*trainable.values()], materialize_grads=True)
     return dict(zip(trainable, gradients, strict=True)) | {"loss": loss.detach()}
 

@@ -4,7 +4,7 @@ The first depends only on the number of rows, the seed and `batch_size`. The sec
 anything, and the run stays the same.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
 
@@ -12,13 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftmagic.records.costs import UpdateShape
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.examples import NO_LOSS, Example
 
 _FEWEST_SEARCHED, _HEAVY_KEPT = 2000, 6
 # Below this share of an update's tokens, a prefix saves less than attending to it apart costs.
 _WORTHWHILE_PREFIX = 0.05
-
-Row = Mapping[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -99,11 +97,14 @@ def share_of(lengths: Sequence[int], rank: int, ranks: int) -> list[int]:
     return sorted(own)
 
 
-def sides_of(pair: Row) -> list[Row]:
-    return [pair, {"input_ids": pair["rejected_ids"], "labels": pair["rejected_labels"]}]
+def sides_of(row: Example) -> list[Example]:
+    """The row, and for a pair also its rejected answer."""
+    if "rejected_ids" not in row:
+        return [row]
+    return [row, {"input_ids": row["rejected_ids"], "labels": row["rejected_labels"]}]
 
 
-def shape_of(rows: Sequence[Row]) -> UpdateShape:
+def shape_of(rows: Sequence[Example]) -> UpdateShape:
     if not rows or "rejected_ids" not in rows[0]:
         return shape_of_sequences(rows)
     pairs = [shape_of_sequences(sides_of(row)) for row in rows]
@@ -114,13 +115,7 @@ def shape_of(rows: Sequence[Row]) -> UpdateShape:
     )
 
 
-def with_completions(prompts: UpdateShape, group: int, tokens: int) -> UpdateShape:
-    """An update of GRPO at its worst, where every completion runs to the limit."""
-    lengths = [length + tokens for length in prompts.lengths for _ in range(group)]
-    return UpdateShape(lengths=lengths, trained=[tokens] * len(lengths))
-
-
-def shape_of_sequences(rows: Sequence[Row]) -> UpdateShape:
+def shape_of_sequences(rows: Sequence[Example]) -> UpdateShape:
     lengths = [len(row["input_ids"]) for row in rows]
     trained = [len(row["labels"]) - row["labels"].count(NO_LOSS) for row in rows]
     columns = zip(*(row["input_ids"] for row in rows), strict=False)

@@ -21,15 +21,14 @@ from ftmagic.engine.fastpath import head
 from ftmagic.engine.fastpath.packing import Family, pack
 from ftmagic.engine.fastpath.switch import use_techniques
 from ftmagic.engine.group import ALONE, Group
-from ftmagic.engine.schedule import Row, Schedule, Splitter, shape_of, share_of
+from ftmagic.engine.schedule import Schedule, Splitter, shape_of, share_of
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.saving import save_adapter
-from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import Technique, UpdateShape
-from ftmagic.records.examples import NO_LOSS
-from ftmagic.records.facts import Completion, Plan, Template
+from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.facts import Completion, Data, Plan, Sampled
 
 Update = dict[str, Any]
 """Its `rows`. The trial's also has `prefix`, and is computed whole by each rank."""
@@ -39,10 +38,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Setup:
-    recipe: Recipe
     plan: Plan
     schedule: Schedule
-    template: Template
+    data: Data
+    system: str | None
     group: Group
     scratch: Path
 
@@ -59,18 +58,11 @@ class Share:
     """In this part."""
 
 
-class UpdateTrainer(Trainer):
+class BaseTrainer(Trainer):
     """A method subclasses this and TRL's trainer, and says how rows become a loss.
 
     `compute_loss` gives a micro-batch's sum over `num_items_in_batch`, and may add to `sums`.
     """
-
-    config_class: Any
-
-    @classmethod
-    def config_fields(cls, recipe: Recipe) -> dict[str, Any]:
-        """What TRL's config must say, whatever the user's fields."""
-        raise NotImplementedError
 
     def micro_batch(self, rows: Sequence[Any], prefix: int) -> dict[str, Any]:
         raise NotImplementedError
@@ -78,10 +70,14 @@ class UpdateTrainer(Trainer):
     def count_of(self, shape: UpdateShape) -> int:
         return len(shape.lengths)
 
+    def before_trial(self, progress: Callable[[int, int], None]) -> Sampled | None:
+        """A method that samples tries its rewards here."""
+        return None
+
     def before_training(self, progress: Callable[[int, int], None]) -> None:
         """With the weights as the run began, also when it resumes."""
 
-    def trial_update(self, rows: Sequence[Row], positions: list[int], prefix: int) -> Update:
+    def trial_update(self, rows: Sequence[Example], positions: list[int], prefix: int) -> Update:
         """The micro-batch at these positions of the update, as it is computed."""
         return {"rows": [rows[position] for position in positions], "prefix": prefix}
 
@@ -101,8 +97,8 @@ class UpdateTrainer(Trainer):
         self.last_metrics: dict[str, float] = {}
         self.last_samples: list[Completion] = []
         self.tokens_seen = 0
-        self.recover: Callable[[], bool] = lambda: False
-        """Called when memory has run out. It says whether a leaner plan is now followed."""
+        self.replan: Callable[[], Plan | None] = lambda: None
+        """Called when memory has run out, for a leaner plan."""
         self.follow(setup.plan)
 
     def follow(self, plan: Plan) -> None:
@@ -135,23 +131,23 @@ class UpdateTrainer(Trainer):
         rows = [row for each, _ in families for row in each]
         return padded(rows, self.processing_class.pad_token_id, self.args.pad_to_multiple_of)
 
-    def token_losses(self, inputs: dict[str, Any]) -> torch.Tensor:
-        """One for each label, in the order of the rows."""
+    def log_probs(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """Of each labelled token of rows that are `laid_out`, by the fastest path that is exact."""
         inputs = internals.on_its_device(self, inputs)
         with self.accelerator.autocast():
             if "labelled_head" in self.techniques:
-                return head.token_losses(self.architecture, inputs)
+                return -head.token_losses(self.architecture, inputs)
             targets = (
                 inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
             )
             logs: torch.Tensor = self.model(**inputs, fused_lm_head=True).log_probs
-            return -logs[targets != NO_LOSS]
+            return logs[targets != NO_LOSS]
 
     def training_step(
         self, model: torch.nn.Module, inputs: Update, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         group = ALONE if "prefix" in inputs else self.setup.group
-        if group.size > 1 or self.plan.method == "grpo":
+        if group.size > 1 or self.plan.sampled_at_once:
             # A checkpoint has one rank's stream alone.
             torch.manual_seed(hash((self.args.seed, self.state.global_step, group.rank)) % 2**32)
         if scaler := self.accelerator.scaler:  # it starts at its first use, and a rank may be idle
@@ -227,8 +223,9 @@ class UpdateTrainer(Trainer):
             try:
                 return compute()
             except Exception as error:
-                if self.is_sharded or not is_out_of_memory(error) or not self.recover():
+                if self.is_sharded or not is_out_of_memory(error) or not (plan := self.replan()):
                     raise
+            self.follow(plan)
             self.release_memory()  # only here has the traceback let go of the failed pass
 
     def release_memory(self) -> None:
@@ -240,7 +237,7 @@ class UpdateTrainer(Trainer):
         """So a checkpoint is also an adapter that can be used, and holds no pickled arguments."""
         gathered = self.accelerator.get_state_dict(self.model_wrapped) if self.is_sharded else None
         if self.setup.group.rank == 0:
-            parts = self.processing_class, self.setup.template, Path(output_dir)
+            parts = self.processing_class, self.setup.data.template, Path(output_dir)
             save_adapter(self.model, *parts, gathered)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:

@@ -207,6 +207,7 @@ class _StepWatcher(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
         if "loss" in logs:
-            if not self.losses and "rewards/chosen" in logs:
-                self.first_drift = max(abs(logs["rewards/chosen"]), abs(logs["rewards/rejected"]))
+            rewards = [logs[key] for key in ("rewards/chosen", "rewards/rejected") if key in logs]
+            if rewards and not self.losses:
+                self.first_drift = max(map(abs, rewards))
             self.losses.append(logs["loss"])

@@ -266,8 +266,8 @@ def take_batches_as_scored(trainer: Any) -> None:
     trainer._prepare_inputs = lambda batch: batch
 
 
-class PreparedPairs:
-    """Before `DPOTrainer`, which then leaves the rows as they are."""
+class PreparedRows:
+    """Before one of TRL's preference trainers, which then leaves the rows as they are."""
 
     def _prepare_dataset(self, dataset: Any, *others: Any) -> Any:
         return dataset

@@ -8,10 +8,9 @@ from typing import Any
 
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.parser import FILL_IN
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.writing import Variable, write_value, write_values
 from ftmagic.records.errors import FtmagicError, RecipeError
-from ftmagic.records.facts import MethodName
 from ftmagic.records.imports import Fate, KeyNote
 
 
@@ -19,7 +18,7 @@ from ftmagic.records.imports import Fate, KeyNote
 class Options:
     devices: int | None = None
     """How many the source ran on, which no file need say."""
-    method: MethodName | None = None
+    method: str | None = None
     code_file: str = ""
 
     def __post_init__(self) -> None:

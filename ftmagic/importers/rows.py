@@ -6,6 +6,7 @@ from typing import Any
 from ftmagic.data.peek import peek
 from ftmagic.importers.draft import Draft
 from ftmagic.importers.source_keys import Keys
+from ftmagic.methods import DEFAULT_METHOD
 from ftmagic.recipe.parser import FILL_IN
 from ftmagic.recipe.paths import matching_paths, source_kind
 from ftmagic.recipe.sources import Source
@@ -91,6 +92,6 @@ def _local_roles(name: Any) -> dict[str, str] | None:
     if not isinstance(name, str) or not name or source_kind(name) != "files":
         return None
     try:
-        return peek(Source(source=name), {}, "sft").recognised
+        return peek(Source(source=name), {}, DEFAULT_METHOD.rows).recognised
     except FtmagicError:  # which the run will report
         return None

@@ -15,7 +15,7 @@ from ftmagic.importers.rows import (
     sources_of,
 )
 from ftmagic.importers.source_keys import Entry, Keys, entries_of, reading
-from ftmagic.recipe.methods import METHODS
+from ftmagic.methods import METHODS
 
 LACKING = {
     "kto": "KTO", "orpo": "ORPO", "cpo": "CPO", "ppo": "PPO", "rloo": "RLOO", "gkd": "GKD",

@@ -13,15 +13,16 @@ from transformers import AutoTokenizer
 
 from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
 from ftmagic.data.table import BadRow
-from ftmagic.data.turns import message, read_turns
+from ftmagic.data.turns import read_turns
 from ftmagic.models import hub
 from ftmagic.models.device import find_device
 from ftmagic.models.loading import load_base, load_trained_weights
 from ftmagic.models.saving import greedy_config
 from ftmagic.preflight.planning.precision import best_precision, can_run
 from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import DataError
+from ftmagic.records.examples import message
 from ftmagic.records.facts import Data, Facts
 
 Prompt = str | Sequence[Mapping[str, Any]]

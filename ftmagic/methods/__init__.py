@@ -1,11 +1,35 @@
-"""A module for each method, whose `MethodTrainer` is an `UpdateTrainer`."""
+"""The training methods. Each is a folder, with its `method`, its `trainer` and any `checks`."""
 
 from importlib import import_module
+from importlib.util import find_spec
 
-from ftmagic.engine.trainer import UpdateTrainer
-from ftmagic.records.facts import MethodName
+from ftmagic.methods.dpo.method import Dpo
+from ftmagic.methods.grpo.method import Grpo
+from ftmagic.methods.method import Method
+from ftmagic.methods.sft.method import Sft
+from ftmagic.records.events import RunState, score_of
+from ftmagic.records.facts import RowKind
+
+METHODS: dict[str, type[Method]] = {each.name: each for each in (Sft, Dpo, Grpo)}
+DEFAULT_METHOD = Sft
+
+for _name in METHODS:
+    if find_spec(_checks := f"{__name__}.{_name}.checks"):
+        import_module(_checks)  # which registers them
 
 
-def trainer_class(method: MethodName) -> type[UpdateTrainer]:
-    kind: type[UpdateTrainer] = import_module(f"{__name__}.{method}.trainer").MethodTrainer
-    return kind
+def method_for(kind: RowKind) -> type[Method]:
+    """The first that takes such rows."""
+    return next(each for each in METHODS.values() if each.rows.kind == kind)
+
+
+def method_of_run(state: RunState) -> type[Method]:
+    plan = (state.trained or state.facts).plan
+    return METHODS[plan.method] if plan else DEFAULT_METHOD
+
+
+def evaluation_change(state: RunState) -> tuple[float, float] | None:
+    """The evaluation score before the first step and with the saved adapter, if both are known."""
+    scores = {point.step: score_of(point, method_of_run(state).score) for point in state.held_out}
+    before, after = scores.get(0), scores.get(state.adapter_step)
+    return None if before is None or after is None else (before, after)

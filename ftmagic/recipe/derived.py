@@ -1,38 +1,27 @@
 """What follows from a recipe's keys. They are no methods, since all of `Recipe` is public."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
-from ftmagic.recipe.methods import METHODS
+from ftmagic.methods import METHODS
+from ftmagic.methods.method import Method
+from ftmagic.recipe.schema import RecipeKeys
+from ftmagic.recipe.sources import Source
 from ftmagic.recipe.values import seconds_in
 from ftmagic.records.facts import LoraSpec
 
-if TYPE_CHECKING:
-    from ftmagic.recipe.schema import Recipe
-    from ftmagic.recipe.sources import Source
 
-
-def lora_of(recipe: Recipe) -> LoraSpec | None:
+def lora_of(recipe: RecipeKeys) -> LoraSpec | None:
     return None if isinstance(recipe.lora, str) else LoraSpec(**dict(recipe.lora))
 
 
-def rows_per_update(recipe: Recipe) -> int:
-    """In GRPO a row is a prompt, and gives a group of completions."""
-    group = option(recipe, "num_generations") if recipe.method == "grpo" else 1
-    return max(recipe.batch_size // group, 1) if type(group) is int and group > 0 else 1
+def method_of(recipe: RecipeKeys) -> Method:
+    has_lora = not isinstance(recipe.lora, str)
+    return METHODS[recipe.method](recipe.trainer, recipe.batch_size, has_lora, len(recipe.rewards))
 
 
-def option(recipe: Recipe, name: str) -> Any:
-    """A field under `trainer`, or ftmagic's default for it."""
-    return recipe.trainer.get(name, METHODS[recipe.method].defaults.get(name))
-
-
-def eval_sources(recipe: Recipe) -> tuple[Source, ...]:
+def eval_sources(recipe: RecipeKeys) -> tuple[Source, ...]:
     return recipe.eval_data if isinstance(recipe.eval_data, tuple) else ()
 
 
-def recomputation(recipe: Recipe) -> tuple[str | tuple[int, ...], bool]:
+def recomputation(recipe: RecipeKeys) -> tuple[str | tuple[int, ...], bool]:
     """`auto`, `on`, `off` or the layers; and whether their inputs are offloaded."""
     asked = recipe.checkpointing
     if isinstance(asked, str | tuple):
@@ -40,7 +29,7 @@ def recomputation(recipe: Recipe) -> tuple[str | tuple[int, ...], bool]:
     return "on" if asked.layers == "all" else asked.layers, asked.offload
 
 
-def save_interval(recipe: Recipe) -> tuple[int | None, float | None]:
+def save_interval(recipe: RecipeKeys) -> tuple[int | None, float | None]:
     """In updates, or else in seconds."""
     every = recipe.save_every
     return (every, None) if isinstance(every, int) else (None, seconds_in(every))

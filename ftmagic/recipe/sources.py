@@ -12,10 +12,12 @@ from pydantic import (
     Field,
     PrivateAttr,
     Tag,
+    create_model,
     field_serializer,
     field_validator,
 )
 
+from ftmagic.methods import METHODS
 from ftmagic.recipe.values import OFF_WORDS, Count, Encoding, Key, Text
 
 Column = Annotated[Text | None, Key("experiment", "a column's name", "")]
@@ -27,22 +29,19 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
 
-class Columns(Section):
+_ROLES = (
+    *("prompt", "completion", "system", "text", "messages"),
+    *("chosen", "rejected", "input", "history", "tools"),
+    *(extra.role for method in METHODS.values() for extra in method.rows.extras),
+)
+_FIELDS: dict[str, Any] = dict.fromkeys(_ROLES, (Column, None))
+
+
+class Columns(create_model("Roles", __base__=Section, **_FIELDS)):  # type: ignore[misc]
     """Which column plays which role."""
 
-    prompt: Column = None
-    completion: Column = None
-    system: Column = None
-    text: Column = None
-    messages: Column = None
-    chosen: Column = None
-    rejected: Column = None
-    input: Column = None
-    history: Column = None
-    tools: Column = None
-
     def by_role(self) -> dict[str, str]:
-        return self.model_dump(exclude_none=True)
+        return dict(self.model_dump(exclude_none=True))
 
 
 class Source(Section):

@@ -31,6 +31,13 @@ class Setting(Record):
     """What else the trial step saw of this setting."""
 
 
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str = ""
+
+
 class Stage(Record):
     kind: Literal["stage"] = "stage"
     name: StageName
@@ -196,19 +203,6 @@ class RunState:
     @property
     def last_step(self) -> int:
         return self.steps[-1].step if self.steps else 0
-
-    @property
-    def score(self) -> str:
-        """What tells whether the run is learning. GRPO's loss hovers around 0 whatever happens."""
-        plan = (self.trained or self.facts).plan
-        return "reward" if plan and plan.method == "grpo" else "loss"
-
-    @property
-    def held_out_change(self) -> tuple[float, float] | None:
-        """Before the first update, and with that adapter; where both were scored."""
-        losses = {point.step: score_of(point, self.score) for point in self.held_out}
-        before, after = losses.get(0), losses.get(self.adapter_step)
-        return None if before is None or after is None else (before, after)
 
     @property
     def training_began(self) -> bool:

@@ -11,7 +11,6 @@ from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer, Targets
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Quantization = Literal["4bit", "8bit", "none"]
-MethodName = Literal["sft", "dpo", "grpo"]
 RowKind = Literal["answers", "pairs", "prompts"]
 Strategy = Literal["ddp", "fsdp", "zero2", "zero3"]
 Reference = Literal["base", "start", "precomputed", "model"]
@@ -186,6 +185,8 @@ class Data(Record):
     """Those that the rows use."""
     template: Template = Template()
     rows_dropped: int = 0
+    extra_totals: dict[str, float] = {}
+    """The sum of each of the method's extra columns."""
     faults: dict[Fault, Occurrences] = {}
     """Over training and held-out rows alike."""
     histogram: Histogram | None = None
@@ -218,7 +219,7 @@ class Memory(Record):
 class Plan(Record):
     """Every `auto` resolved. `reasons` is keyed by the setting's name."""
 
-    method: MethodName = "sft"
+    method: str = "sft"
     reference: Reference | None = None
     device: str
     processes: int = 1

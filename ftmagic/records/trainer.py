@@ -1,7 +1,5 @@
 """What is read from the user's own Trainer before it runs."""
 
-from typing import Literal
-
 from ftmagic.records.base import Record
 from ftmagic.records.findings import Finding
 
@@ -105,8 +103,8 @@ class OwnTrainer(Record):
     is_supervised: bool = True
     has_own_loss: bool = False
     """Whether code that is not a library's computes the loss."""
-    method: Literal["sft", "dpo", "grpo"] = "sft"
-    """`sft` stands for any other."""
+    method: str = "sft"
+    """It is `sft` also for a trainer that is of no known method."""
     recomputes_some: bool = False
     """Whether its options choose layers or operators to recompute, and not all."""
     deepspeed_stage: int | None = None

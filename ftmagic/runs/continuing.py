@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ftmagic.data.earlier import Keys
 from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.schema import Recipe, lines_of
+from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import recipe_error

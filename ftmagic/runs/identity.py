@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from ftmagic.recipe.derived import eval_sources
-from ftmagic.recipe.schema import Recipe, split_keys
+from ftmagic.recipe.recipe import Recipe, split_keys
 from ftmagic.records.folder import Manifest, Start
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.base import is_base_of, model_digest

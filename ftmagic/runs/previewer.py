@@ -15,7 +15,7 @@ from typing import Any
 
 from ftmagic.data.prepare import prepare
 from ftmagic.data.snapshot import write_snapshot
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import RunFolder
 

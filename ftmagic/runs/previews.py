@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ftmagic.data.rows import SourceRows
 from ftmagic.host.subprocesses import child_environment
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Preview
 from ftmagic.records.model_files import model_folder

@@ -16,8 +16,8 @@ from typing import Any
 import cloudpickle
 
 from ftmagic.recipe.mistakes import locate
+from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.recipe.rewards import Reward
-from ftmagic.recipe.schema import Recipe, lines_of
 from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.findings import mistake
 from ftmagic.records.wording import numbered, shortened

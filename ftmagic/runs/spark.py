@@ -10,7 +10,7 @@ from typing import Any
 
 from ftmagic.data.readers.spark import active_session
 from ftmagic.host.secrets import scrubbed
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import Attempt

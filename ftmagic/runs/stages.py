@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from ftmagic.data.earlier import NO_KEYS, Keys, earlier_keys, training_keys
-from ftmagic.recipe.schema import join_keys
+from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import EarlierRun, RunFolder
 from ftmagic.records.history import History

@@ -20,12 +20,9 @@ from ftmagic.host.processes import identify
 from ftmagic.host.scratch import make_scratch, rewards_in
 from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
-from ftmagic.preflight.checks import run_checks
-from ftmagic.preflight.planning.settings import describe_settings
-from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.schema import Recipe, lines_of, split_keys
-from ftmagic.records.events import Goal, Preflight, RunState, Stage
-from ftmagic.records.facts import Facts
+from ftmagic.preflight.panel import preflight_of
+from ftmagic.recipe.recipe import Recipe, lines_of, split_keys
+from ftmagic.records.events import Goal, RunState, Stage
 from ftmagic.records.files import copy_once, remove_folder
 from ftmagic.records.folder import (
     ADAPTER_WEIGHTS,
@@ -60,11 +57,6 @@ class Order:
     rewards: Parcel
     distributor: Any
     """Spark's, where that is the launcher."""
-
-
-def first_preflight(recipe: Recipe, facts: Facts) -> Preflight:
-    findings = locate(run_checks(facts, recipe), lines_of(recipe))
-    return Preflight(facts=facts, settings=describe_settings(recipe, facts), findings=findings)
 
 
 def start_run(order: Order, state: RunState, show: Show) -> Watch:
@@ -119,7 +111,7 @@ def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -
 
     reading(0)
     sources, digest = write_snapshot(recipe, staged, reading)
-    state.apply(first_preflight(recipe, state.facts.model_copy(update={"sources": sources})))
+    state.apply(preflight_of(recipe, state.facts.model_copy(update={"sources": sources})))
     state.apply(Stage(name="starting"))
     return digest
 

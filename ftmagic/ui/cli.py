@@ -27,8 +27,8 @@ from ftmagic.data.rows import SourceRows
 from ftmagic.data.snapshot import encoded
 from ftmagic.importers.draft import Options
 from ftmagic.importers.importer import import_file
-from ftmagic.recipe.methods import METHODS
-from ftmagic.recipe.schema import Recipe
+from ftmagic.methods import METHODS
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 
 _FAILED, _INTERRUPTED = 1, 130

@@ -11,9 +11,9 @@ import torch
 import ftmagic
 from ftmagic.engine.exactness import compare_with_stock
 from ftmagic.engine.fastpath import attention, lora, packing, tiles
-from ftmagic.runs.worker import planner
+from ftmagic.runs.worker import verify
 from ftmagic.runs.worker.flow import work
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 from tests.support.tiny import colour_rows, make_model
 
 
@@ -30,8 +30,8 @@ def arguments_of_the_gate(folder, **keys):
     )
     # transformers 4 leaves its precision in a variable, and a module's fixture is not isolated.
     with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
-        patch.setattr("ftmagic.runs.start.start_worker", lambda it, *_: work(Journal(it)))
-        patch.setattr(planner, "compare_with_stock", stop)
+        patch.setattr("ftmagic.runs.start.start_worker", lambda it, *_: work(Job(it)))
+        patch.setattr(verify, "compare_with_stock", stop)
         with pytest.raises(Reached) as caught:
             ftmagic.check(asked)
     return caught.value.args

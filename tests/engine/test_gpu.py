@@ -8,7 +8,7 @@ import torch
 import ftmagic
 from ftmagic.models.device import apple_gpu_has_bf16
 from ftmagic.runs.worker import flow
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD, colour_rows, make_model
 
@@ -83,7 +83,7 @@ class TestInHalfPrecision:
     def test_a_stopped_run_resumes_to_the_same_losses(self, recipe, precision, monkeypatch):
         asked = recipe(precision=precision, max_steps=8, learning_rate=1e-3, system="Name it.")
         with monkeypatch.context() as patch:
-            patch.setattr(Journal, "should_stop", property(lambda it: len(it.state.steps) >= 3))
+            patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 3))
             with pytest.raises(KeyboardInterrupt):
                 ftmagic.train(asked, "stopped")
         resumed, whole = (ftmagic.train(asked, name) for name in ("stopped", "whole"))
@@ -103,13 +103,13 @@ class TestInHalfPrecision:
 @pytest.mark.gpu
 @pytest.mark.usefixtures("in_process")
 def test_when_the_allocator_runs_out_a_leaner_plan_learns_the_same(recipe, tmp_path, monkeypatch):
-    def with_less_room(journal, *others):
+    def with_less_room(job, *others):
         torch.cuda.empty_cache()
-        parts = journal.state.facts.plan.memory.by_component
+        parts = job.state.facts.plan.memory.by_component
         room = torch.cuda.memory_reserved() + 0.75 * parts["activations"]
         torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
         try:
-            return train(journal, *others)
+            return train(job, *others)
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
 

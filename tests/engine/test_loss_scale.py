@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ftmagic
-from ftmagic.engine.trainer import UpdateTrainer
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.engine.trainer import BaseTrainer
+from ftmagic.runs.worker.job import Job
 from tests.support.own import plain_trainer
 from tests.support.reports import complaints, errors, finding
 
@@ -34,17 +34,17 @@ def scaled(recipe, monkeypatch):
                 trainer, lambda: trainer.is_in_train and trainer.state.global_step in overflowing
             )
 
-        monkeypatch.setattr(UpdateTrainer, "__init__", build)
+        monkeypatch.setattr(BaseTrainer, "__init__", build)
         small = {"quantization": "none", "lora": {"targets": ["v_proj"]}, "fast_path": "off"}
         return recipe(max_steps=6, batch_size=2, ignore=["precision-differs"], **small | keys)
 
-    usual = UpdateTrainer.__init__
+    usual = BaseTrainer.__init__
     return make
 
 
 def stop_after(steps, asked, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "should_stop", property(lambda it: len(it.state.steps) + 1 >= steps))
+        patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) + 1 >= steps))
         with pytest.raises(KeyboardInterrupt):
             ftmagic.train(asked, "broken")
 

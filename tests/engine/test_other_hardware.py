@@ -9,11 +9,11 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import sdpa_attention
 
 import ftmagic
-from ftmagic.engine.trainer import UpdateTrainer
+from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.engine.trainer_copy import standing_in
 from ftmagic.host import internals
 from ftmagic.models import libraries
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 from tests.support.reports import errors
 from tests.support.tiny import make_model
 
@@ -55,15 +55,15 @@ def test_a_triton_that_cannot_compile_is_done_without(recipe, monkeypatch):
 
 
 def test_a_run_with_a_scaler_resumes_without_one(recipe, monkeypatch):
-    usual = UpdateTrainer.follow
+    usual = BaseTrainer.follow
 
     def with_a_scaler(trainer, plan):
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
         usual(trainer, plan)
 
     with monkeypatch.context() as patch:
-        patch.setattr(UpdateTrainer, "follow", with_a_scaler)
-        patch.setattr(Journal, "should_stop", property(lambda each: bool(each.state.steps)))
+        patch.setattr(BaseTrainer, "follow", with_a_scaler)
+        patch.setattr(Job, "should_stop", property(lambda each: bool(each.state.steps)))
         with pytest.raises(KeyboardInterrupt):
             ftmagic.train(recipe(ignore=["precision-differs"]))
     assert list(Path().glob("ftmagic-runs/**/scaler.pt"))

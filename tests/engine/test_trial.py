@@ -110,8 +110,8 @@ def test_losses_are_identical_with_and_without_it(recipe, monkeypatch):
         # The fault: with nothing put back, the same trial does change the run.
         patch.setattr(torch.random, "fork_rng", lambda *args, **kwargs: nullcontext())
         assert ftmagic.train(asked, fresh=True).history.loss.tolist() != tried.history.loss.tolist()
-    monkeypatch.setattr(flow.Planner, "run_trial", lambda *args: None)
-    monkeypatch.setattr("ftmagic.runs.worker.journal.run_checks", lambda *args: [])
+    monkeypatch.setattr(flow, "verify_plan", lambda *args: None)
+    monkeypatch.setattr("ftmagic.preflight.panel.run_checks", lambda *args: [])
     untried = ftmagic.train(asked, fresh=True)
     costs = ["seconds", "memory_bytes"]
     assert tried.history.drop(columns=costs).equals(untried.history.drop(columns=costs))

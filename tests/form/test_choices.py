@@ -7,6 +7,7 @@ import pytest
 
 from ftmagic import DataError
 from ftmagic.data.peek import peek
+from ftmagic.methods.sft.method import Sft
 from ftmagic.recipe.sources import Source
 from tests.support.forms import User
 from tests.support.rows import read
@@ -42,7 +43,7 @@ def user(variables):
     ],
 )
 def test_ids_and_dates_are_not_guessed_as_the_prompt_or_the_answer(columns):
-    seen = peek(Source(source=pd.DataFrame(columns)), {}, "sft")
+    seen = peek(Source(source=pd.DataFrame(columns)), {}, Sft.rows)
     assert seen.guess == {"prompt": "message", "completion": "team"}
 
 

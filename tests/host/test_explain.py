@@ -129,7 +129,7 @@ def test_a_failed_run_is_explained_the_same_way(shell, recipe, monkeypatch):
     def run_out(*args, **options):
         raise RuntimeError(OLD_OOM)
 
-    monkeypatch.setattr("ftmagic.runs.worker.planner.run_trial", run_out)
+    monkeypatch.setattr("ftmagic.runs.worker.verify.run_trial", run_out)
     shell.push({"m": recipe().model, "rows": [{"text": "a b"}]})
     shell.run_cell("%%finetune tried\nmodel: $m\ndata: $rows")
     assert "at least 13 MiB too little" in explained(shell)

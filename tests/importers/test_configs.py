@@ -1,5 +1,6 @@
 import dataclasses
 import random
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import ftmagic
 from ftmagic.api.views.imported import ImportView, with_its_notes
 from ftmagic.importers import axolotl, llamafactory, trl
 from ftmagic.importers.known import known
+from ftmagic.methods import METHODS
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, OWNED_FIELDS
 from ftmagic.ui.cli import main
 from tests.support.importing import Import, source
@@ -186,11 +188,10 @@ def test_any_value_under_any_key_gives_notes_or_a_refusal(name):
     assert accounted > 75
 
 
-@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+@pytest.mark.parametrize("method", METHODS)
 def test_the_tables_know_every_field_of_the_installed_trl(method):
-    from ftmagic.methods import trainer_class
-
-    fields = {f.name for f in dataclasses.fields(trainer_class(method).config_class) if f.init}
+    config = getattr(import_module("trl"), METHODS[method].trl_name("Config"))
+    fields = {f.name for f in dataclasses.fields(config) if f.init}
     rules = known(*trl.groups_of(method)).rules
     assert fields - rules.keys() == set()
     carried = {name for name, rule in rules.items() if rule.fate == "carried"}

@@ -7,7 +7,7 @@ import pytest
 from safetensors import safe_open
 
 import ftmagic
-from ftmagic.methods.dpo import trainer
+from ftmagic.methods import preference_trainer
 from ftmagic.recipe.derived import lora_of
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD, colour_pairs
@@ -35,7 +35,7 @@ def test_it_starts_at_ln_2_raises_the_margin_and_evaluates_while_recomputing(pai
 
 
 def test_trl_alone_would_lose_the_choice_of_layers(pairs, monkeypatch):
-    monkeypatch.setattr(trainer, "checkpointing_hidden", nullcontext)
+    monkeypatch.setattr(preference_trainer, "checkpointing_hidden", nullcontext)
     # With transformers 4 it also comes back as the reentrant kind.
     assert errors(ftmagic.check(pairs(checkpointing=[0, 2]))) in (
         ["gc-silently-off"],
@@ -105,7 +105,9 @@ def test_after_a_run_the_reference_is_that_run_and_stays_out_of_the_result(recip
 
 def test_a_reference_that_is_another_model_is_caught(recipe, pairs, monkeypatch):
     tuned = ftmagic.train(recipe(learning_rate=5e-3), "tuned")
-    monkeypatch.setattr("ftmagic.preflight.planning.decide.reference_of", lambda *_, **__: "base")
+    monkeypatch.setattr(
+        "ftmagic.methods.reference.PreferenceMethod.reference", lambda *_, **__: "base"
+    )
     assert errors(ftmagic.check(pairs(model=tuned))) == ["dpo-reference"]
 
 

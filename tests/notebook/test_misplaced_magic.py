@@ -8,7 +8,7 @@ import pytest
 
 import ftmagic
 from ftmagic import Recipe, RecipeError
-from ftmagic.recipe.schema import notes_of
+from ftmagic.recipe.recipe import notes_of
 from ftmagic.recipe.writing import write_values
 from ftmagic.ui.notebook.misplaced_magic import mend
 from tests.support.reports import errors, finding

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ftmagic.preflight.checks import run_checks
+from ftmagic.preflight.checks import CHECKS, run_checks
 from ftmagic.preflight.checks.installation import SUPPORTED
-from ftmagic.preflight.checks.registry import CHECKS
 from ftmagic.records.base import Record
 from ftmagic.records.facts import Facts, Memory, Resume, Sampled, Template
 from ftmagic.records.findings import Finding, Occurrences
@@ -69,12 +68,12 @@ COLAB = {"runtime": Runtime(name="colab")}
 # id, level, recipe keys, changes to healthy facts
 CASES = [
     ("ignore-unknown", "warning", {"ignore": ["duplicate-row"]}, {}),
-    ("dpo-pairs-equal", "warning", {}, faults(pair_equal=2)),
-    ("dpo-pairs-equal", "error", {}, faults(pair_equal_cut=900)),
-    ("dpo-reference", "error", {}, {"plan": DPO, "observed": {"first_drift": 0.1}}),
-    ("reward-constant", "error", {}, {"sampled": sampled(tied_groups=4)}),
-    ("completions-cut-off", "warning", {}, {"sampled": sampled(cut_off_share=0.9)}),
-    ("vllm-unusable", "error", {"trainer": {"use_vllm": True}}, {}),
+    ("dpo-pairs-equal", "warning", {"method": "dpo"}, faults(pair_equal=2)),
+    ("dpo-pairs-equal", "error", {"method": "dpo"}, faults(pair_equal_cut=900)),
+    ("dpo-reference", "error", {"method": "dpo"}, {"plan": DPO, "observed": {"first_drift": 0.1}}),
+    ("reward-constant", "error", {"method": "grpo"}, {"sampled": sampled(tied_groups=4)}),
+    ("completions-cut-off", "warning", {"method": "grpo"}, {"sampled": sampled(cut_off_share=0.9)}),
+    ("vllm-unusable", "error", {"method": "grpo", "trainer": {"use_vllm": True}}, {}),
     ("strategy-not-needed", "fixed", {"strategy": "fsdp"}, {}),
     ("strategy-unusable", "error", {}, {"plan": {"strategy": "zero2"}}),
     ("zero3-checkpointing", "error", {}, {"plan": {"strategy": "zero3"}, "host": OLD_DEEPSPEED}),
@@ -186,8 +185,16 @@ OFF = {"reads_on": False, "will_enable": False}
 
 # id, level, changes to a healthy trainer's facts
 TRAINER_CASES = [
-    ("gc-partial-dpo", "error", {"plan": DPO, "trainer": {"recomputes_some": True}}),
-    ("gc-generation-broken", "warning", {"sampled": sampled(differs_in_training=True)}),
+    (
+        "gc-partial-dpo",
+        "error",
+        {"plan": DPO, "trainer": {"method": "dpo", "recomputes_some": True}},
+    ),
+    (
+        "gc-generation-broken",
+        "warning",
+        {"trainer": {"method": "grpo"}, "sampled": sampled(differs_in_training=True)},
+    ),
     ("zero3-checkpointing", "error", {"trainer": {"deepspeed_stage": 3}, "host": OLD_DEEPSPEED}),
     ("lora-targets-unmatched", "warning", {"model": {"unmatched_targets": ["qkv_proj"]}}),
     ("gc-no-grads", "error", {"observed": {"reentrant": True, "without_gradient": some(400)}}),

@@ -4,9 +4,9 @@ import pytest
 
 import ftmagic
 from ftmagic.preflight.checks.watchdog import Watchdog, notices
+from ftmagic.preflight.panel import preflight_of
 from ftmagic.preflight.planning.resume import plan_again
 from ftmagic.records.events import Began, HeldOut, RunState, Stage, Step
-from ftmagic.runs.start import first_preflight
 from tests.support import recorded
 from tests.support.reports import complaints, errors
 from tests.support.tiny import colour_rows
@@ -60,7 +60,7 @@ def test_a_rising_held_out_loss_is_reported(recipe):
 def test_a_stalled_step_is_reported_but_not_an_evaluation_or_a_slow_run():
     def ids(seconds_a_step, waited, stage="training"):
         state = RunState(
-            "r", "train", "m", first_preflight(recorded.recipe(), recorded.healthy_facts())
+            "r", "train", "m", preflight_of(recorded.recipe(), recorded.healthy_facts())
         )
         state.apply(Began(step=0))
         for n in range(1, 6):

@@ -6,7 +6,7 @@ import yaml
 
 from ftmagic import Recipe, RecipeError
 from ftmagic.recipe.mistakes import key_of
-from ftmagic.recipe.schema import join_keys, split_keys
+from ftmagic.recipe.recipe import join_keys, split_keys
 
 ROWS = [{"prompt": "a", "completion": "b"}]
 HEAD = "model: owner/name\ndata: $rows\n"

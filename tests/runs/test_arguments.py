@@ -5,8 +5,8 @@ import pytest
 from trl import DPOConfig, GRPOConfig, SFTConfig
 
 import ftmagic
+from ftmagic.preflight.arguments import _typed
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
-from ftmagic.runs.worker.arguments import _typed
 from tests.support import forks
 from tests.support.reports import complaints, finding
 from tests.support.tiny import colour_rows

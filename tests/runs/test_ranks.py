@@ -14,7 +14,7 @@ import ftmagic
 from ftmagic.records.folder import Attempt
 from ftmagic.runs.spark import distribute
 from ftmagic.runs.worker.flow import work
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 from tests.support.kernels import wait_until
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD
@@ -28,7 +28,7 @@ LOSSES = ["loss", "eval_loss", "tokens"]
 def alone(monkeypatch):
     def train(asked):
         with monkeypatch.context() as patch:
-            patch.setattr("ftmagic.runs.start.start_worker", lambda it, *_: work(Journal(it)))
+            patch.setattr("ftmagic.runs.start.start_worker", lambda it, *_: work(Job(it)))
             return ftmagic.train(asked, "alone").history[LOSSES]
 
     return train

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 from ftmagic.host.processes import identify
 from ftmagic.host.scratch import log_in
+from ftmagic.methods import METHODS
 
 MOMENTS = ("backward", "local save", "copy", "list", "prune", "event", "adapter")
 
@@ -22,7 +23,7 @@ SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
         "ftmagic.runs.worker.flow",
-        *(f"ftmagic.methods.{each}.trainer" for each in ("sft", "dpo", "grpo")),
+        *(f"ftmagic.methods.{each}.trainer" for each in METHODS),
         "ipykernel.kernelapp",
     ]
 )
@@ -50,7 +51,7 @@ class Forks:
 
 def _work(attempt, scratch, environ, faults):
     from ftmagic.runs.worker.flow import work
-    from ftmagic.runs.worker.journal import Journal
+    from ftmagic.runs.worker.job import Job
 
     gc.freeze()
     os.environ.update(environ)
@@ -59,7 +60,7 @@ def _work(attempt, scratch, environ, faults):
         os.dup2(log.fileno(), 2)
     for fault, *arguments in faults:
         fault(*arguments)
-    work(Journal(attempt))
+    work(Job(attempt))
 
 
 def _before(owner, name, act, when=lambda *args: True):
@@ -110,7 +111,7 @@ def pause_before_update(step, until):
 
     def wait(call, progress, args, state, *others):
         Path(f"{until}.reached").touch()
-        progress._journal.flush()
+        progress._job.events.flush()
         while not Path(until).exists():
             time.sleep(0.02)
 

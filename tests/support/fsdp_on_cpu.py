@@ -9,7 +9,7 @@ import sys
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
-from ftmagic.preflight.checks.registry import CHECKS
+from ftmagic.preflight.checks import CHECKS
 
 
 def choosing_fsdp(self, *args, usual=AcceleratorState.__init__, fsdp_plugin=None, **options):

@@ -1,7 +1,7 @@
 import re
 
+from ftmagic.preflight.panel import preflight_of
 from ftmagic.records.events import RunState
-from ftmagic.runs.start import first_preflight
 from tests.support.recorded import recipe
 
 
@@ -21,9 +21,7 @@ def complaints(report):
 
 
 def state_of(facts, asked=None, **fields):
-    return RunState(
-        "router", "train", "llama-7b", first_preflight(asked or recipe(), facts), **fields
-    )
+    return RunState("router", "train", "llama-7b", preflight_of(asked or recipe(), facts), **fields)
 
 
 def both_forms(bundle):

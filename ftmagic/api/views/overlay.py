@@ -10,6 +10,7 @@ from ftmagic.api.views.html import render
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
 from ftmagic.api.views.text import note_text
+from ftmagic.methods import method_of_run
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.events import RunState, score_of
 from ftmagic.records.history import History
@@ -41,7 +42,7 @@ def build_overlay(chosen: Sequence[History]) -> Overlay:
         curves = [
             overlaid_curve(labels[style], style, getattr(run.state, series), score)
             for style, run in enumerate(runs)
-            if run.state.score == score
+            if method_of_run(run.state).score == score
         ]
         charts += [(f"{title} {score}", chart)] if (chart := build_chart(curves)) else []
     settings = _rows([dict(_settings(run)) for run in runs])
@@ -72,7 +73,7 @@ def held_out_score(state: RunState) -> str:
     if not state.held_out or not (point := state.held_out[-1]).step:
         return ""
     when = f" at update {point.step:,}" * (point.step != state.last_step)
-    return f"{score_of(point, state.score):.3f}{when}"
+    return f"{score_of(point, method_of_run(state).score):.3f}{when}"
 
 
 def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:
@@ -119,6 +120,9 @@ def _outcome(run: History) -> Iterator[tuple[str, str]]:
     if state.steps:
         last = state.steps[-1]
         yield "Trained", f"{counted(last.step, 'update')} in {duration(last.seconds)}"
-        yield state.score.capitalize(), f"{score_of(last, state.score):.3f}"
+        yield (
+            method_of_run(state).score.capitalize(),
+            f"{score_of(last, method_of_run(state).score):.3f}",
+        )
     if score := held_out_score(state):
-        yield f"Held-out {state.score}", score
+        yield f"Held-out {method_of_run(state).score}", score

@@ -10,7 +10,8 @@ from typing import Literal
 from ftmagic.api.views.bars import Bar, shares
 from ftmagic.api.views.chart import Chart, build_chart, held_out_curve, means, training_curve
 from ftmagic.api.views.panel import Verdict
-from ftmagic.records.events import RunState, score_of
+from ftmagic.methods import method_of_run
+from ftmagic.records.events import Figure, RunState, score_of
 from ftmagic.records.wording import counted, duration, size
 
 _SKETCH_BARS = 40
@@ -18,13 +19,6 @@ _PAUSES = {"evaluating": "scoring the held-out rows", "checkpointing": "saving a
 
 Control = Literal["interrupt", "button", "none"]
 """How the reader stops what is shown. With none, this is a snapshot that no one redraws."""
-
-
-@dataclass(frozen=True)
-class Figure:
-    label: str
-    value: str
-    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -51,13 +45,15 @@ def build_progress(
     if not state.ended and not is_live:
         sentence = f"In the background, as of {_clock(state)}. {verdict.sentence}"
         verdict = Verdict("quiet", "Snapshot", sentence)
-    training = training_curve(state.steps, state.score)
+    training = training_curve(state.steps, method_of_run(state).score)
     sketched = shares([loss for _, loss in means(training.line, _SKETCH_BARS)])
     return Progress(
         verdict=verdict,
         figures=_figures(state),
-        chart=build_chart([training, held_out_curve(state.held_out, state.score)], total),
-        score=state.score,
+        chart=build_chart(
+            [training, held_out_curve(state.held_out, method_of_run(state).score)], total
+        ),
+        score=method_of_run(state).score,
         sketch="".join(Bar(share).glyph for share in sketched),
         remarks=_remarks(state, folder, is_live),
         adapter=str(folder / adapter) if adapter else None,
@@ -116,7 +112,7 @@ def _rates(state: RunState) -> tuple[float, float] | None:
 
 
 def _figures(state: RunState) -> list[Figure]:
-    figures, score = [], state.score
+    figures, score = [], method_of_run(state).score
     for label, series in ((score.capitalize(), state.steps), (f"Held-out {score}", state.held_out)):
         if series:
             first, now = score_of(series[0], score), score_of(series[-1], score)
@@ -127,14 +123,7 @@ def _figures(state: RunState) -> list[Figure]:
     if not state.steps:
         return figures
     last, facts = state.steps[-1], state.trained or state.facts
-    if "margin" in (own := last.metrics):
-        figures.append(
-            Figure("Margin", f"{own['margin']:.3f}", f"{own['accuracy']:.0%} of pairs right")
-        )
-    if "cut_off" in own:
-        figures.append(
-            Figure("Spread", f"{own['reward_spread']:.3f}", f"{own['cut_off']:.0%} cut off")
-        )
+    figures += method_of_run(state).figures(last.metrics)
     if rates := _rates(state):
         figures.append(Figure("Speed", f"{rates[1]:,.0f} tokens/s", f"at epoch {last.epoch:.2f}"))
     if last.memory_bytes and facts.plan:

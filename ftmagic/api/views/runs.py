@@ -6,6 +6,7 @@ from ftmagic.api.views.note import Note
 from ftmagic.api.views.overlay import held_out_score, labels_of
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
+from ftmagic.methods import method_of_run
 from ftmagic.records.events import score_of
 from ftmagic.records.findings import Finding
 from ftmagic.records.history import History
@@ -30,13 +31,13 @@ def several_runs(runs: Sequence[History], taken: History, unreadable: Sequence[F
 
 def _row(run: History, label: str) -> list[str]:
     state, plan = run.state, (run.state.trained or run.state.facts).plan
-    unit = " (reward)" * (state.score == "reward")
+    unit = " (reward)" * (method_of_run(state).score == "reward")
     return [
         label,
         state.status,
         state.model,
         f"{state.last_step:,} of {plan.updates:,}" if plan else "",
-        f"{score_of(state.steps[-1], state.score):.3f}{unit}" if state.steps else "",
+        f"{score_of(state.steps[-1], method_of_run(state).score):.3f}{unit}" if state.steps else "",
         held_out_score(state),
         f"{run.manifest.created.astimezone():%Y-%m-%d %H:%M}",
     ]

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from ftmagic.engine.schedule import Row
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.examples import NO_LOSS, Example
 
-Family = tuple[Sequence[Row], int]
+Family = tuple[Sequence[Example], int]
 """Rows, and how many tokens they start with alike. Those must predict nothing that is learnt."""
 
 

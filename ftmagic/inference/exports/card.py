@@ -4,12 +4,11 @@ import json
 
 import yaml
 
+from ftmagic.methods import METHODS, evaluation_change, method_of_run
 from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.methods import METHODS
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.history import History
 from ftmagic.records.wording import counted
-from ftmagic.runs.stages import stage_recipes
 
 _STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": "unquantized"}
 _LOADING = {
@@ -23,14 +22,14 @@ _LOADING = {
 }
 
 
-def model_card(format: str, recipe: Recipe, run: History) -> str:
+def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str, str]]) -> str:
     state, manifest, facts = run.state, run.manifest, run.state.trained
     assert facts and facts.model and facts.plan and facts.data  # noqa: PT018
     header = {"library_name": "peft" if format == "adapter" else "transformers"}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
     stored, how = _STORED[facts.plan.quantization], "with LoRA" if lora_of(recipe) else "in full"
     loading = _LOADING[format] if lora_of(recipe) else _LOADING[format].partition(" The ")[0]
-    done, losses = state.adapter_step, state.held_out_change
+    done, losses = state.adapter_step, evaluation_change(state)
     versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
     commit = f" at `{facts.model.commit}`" if facts.model.commit else ""
     lines = [
@@ -40,7 +39,7 @@ def model_card(format: str, recipe: Recipe, run: History) -> str:
         f"{METHODS[recipe.method].title} on {counted(facts.data.rows, 'row')} for {done:,} of "
         f"{counted(facts.plan.updates, 'update')}. The base's licence applies.",
         f"It continues the run `{manifest.start.run}`." if manifest.start else "",
-        f"The held-out {state.score} went from {losses[0]:.3f} to {losses[-1]:.3f}."
+        f"The held-out {method_of_run(state).score} went from {losses[0]:.3f} to {losses[-1]:.3f}."
         if losses
         else "",
         "## Use",
@@ -56,7 +55,7 @@ def model_card(format: str, recipe: Recipe, run: History) -> str:
         if (options := facts.data.template.options)
         else "",
         "## Recipe",
-        *_recipe_blocks(stage_recipes(run)),
+        *_recipe_blocks(stages),
         f"## Versions\n\nPython {facts.host.python}, {versions}.",
     ]
     return "\n\n".join(filter(None, lines)) + "\n"

@@ -15,13 +15,13 @@ from ftmagic.models import hub, libraries
 from ftmagic.models.device import DTYPES
 from ftmagic.models.loading import stored_precision
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
+from ftmagic.preflight.arguments import planned_fields
 from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Facts, Model, Plan
 from ftmagic.records.files import copy_once
 from ftmagic.records.folder import RunFolder
-from ftmagic.runs.worker.arguments import planned_fields
 
 
 def write_inputs(

@@ -26,7 +26,7 @@ from ftmagic.models.saving import greedy_config
 from ftmagic.preflight.checks.precision import OVERFLOWING_FAMILIES
 from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Facts, Precision
 from ftmagic.records.files import copy_once
@@ -43,6 +43,8 @@ class Subject:
     adapter: Path
     recipe: Recipe
     run: History
+    stages: list[tuple[str, str]]
+    """The name and the recipe of each run that led to this one, and its own."""
     questions: list[Question]
 
     @property
@@ -90,7 +92,7 @@ def write_export(
         return_freed_memory()
         actual = _LOAD_AND_TRY[format](tuned, subject, folder)
     return_freed_memory()
-    card = model_card(format, subject.recipe, subject.run)
+    card = model_card(format, subject.recipe, subject.run, subject.stages)
     (folder / "README.md").write_text(card, encoding="utf-8")
     same = sum(map(str.__eq__, expected.answers, actual.answers))
     return len(subject.questions), same, _distance(expected.logits, actual.logits), effect

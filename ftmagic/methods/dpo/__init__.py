@@ -1,1 +1,1 @@
-"""DPO."""
+"""DPO, which learns to prefer the better of two answers."""

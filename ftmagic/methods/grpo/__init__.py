@@ -1,1 +1,1 @@
-"""GRPO."""
+"""GRPO, which samples completions and learns from the rewards that they earn."""

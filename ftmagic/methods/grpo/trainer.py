@@ -7,38 +7,33 @@ from statistics import fmean, pstdev
 from typing import Any
 
 import torch
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
-from ftmagic.data.chat import ChatFormat
 from ftmagic.engine.checkpointing import checkpointing_hidden
 from ftmagic.engine.group import Group
 from ftmagic.engine.rng import random_streams_kept
-from ftmagic.engine.schedule import Row
-from ftmagic.engine.trainer import Setup, Share, Update, UpdateTrainer
+from ftmagic.engine.trainer import BaseTrainer, Setup, Share, Update
 from ftmagic.host import internals
 from ftmagic.methods.grpo.rewards import receive_rewards
-from ftmagic.methods.grpo.sampling import SampledGroup, examples_of, last_groups
+from ftmagic.methods.grpo.sampling import (
+    MOST_GROUPS,
+    SampledGroup,
+    examples_of,
+    last_groups,
+    sample_until_told_apart,
+)
 from ftmagic.models.architecture import architecture_of
-from ftmagic.recipe.derived import option
-from ftmagic.recipe.methods import METHODS
-from ftmagic.recipe.schema import Recipe
 from ftmagic.records.costs import UpdateShape
+from ftmagic.records.examples import Example, with_system
+from ftmagic.records.facts import Sampled
 
 _OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
 
 
-class MethodTrainer(internals.OwnSampling, UpdateTrainer, GRPOTrainer):
-    config_class = GRPOConfig
-
-    @classmethod
-    def config_fields(cls, recipe: Recipe) -> dict[str, Any]:
-        sizes = ("per_device_train_batch_size", "per_device_eval_batch_size")
-        stated = {name: option(recipe, name) for name in METHODS["grpo"].defaults}
-        return stated | dict.fromkeys(sizes, recipe.batch_size)
-
+class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
     def __init__(self, setup: Setup, *, model: Any, args: Any, **arguments: Any) -> None:
-        architecture_of(model).base.generation_config.eos_token_id = setup.template.stop_ids
+        architecture_of(model).base.generation_config.eos_token_id = setup.data.template.stop_ids
         beta, frozen = args.beta, None
         if setup.plan.reference == "model":  # TRL would load one by its name, whatever the start
             args.beta, frozen = 0.0, copy.deepcopy(model).requires_grad_(False).eval()
@@ -47,7 +42,6 @@ class MethodTrainer(internals.OwnSampling, UpdateTrainer, GRPOTrainer):
         super().__init__(setup, model=model, args=args, reward_funcs=rewards, **arguments)
         self.beta, self.ref_model = beta, frozen
         args.per_device_train_batch_size = 1  # now only for the reference's pass
-        self._chat = ChatFormat(self.processing_class, setup.template, setup.recipe.system)
         self._groups: list[SampledGroup] = []
 
     def sample(self, rows: Sequence[Any]) -> tuple[dict[str, Any], list[SampledGroup]]:
@@ -56,7 +50,7 @@ class MethodTrainer(internals.OwnSampling, UpdateTrainer, GRPOTrainer):
         self.prompt_ids = [row["input_ids"] for row in rows for _ in range(size)]
         records = [json.loads(row["row"]) for row in rows for _ in range(size)]
         for record in records:
-            record["messages"] = self._chat.with_system(record["messages"])
+            record["messages"] = with_system(record["messages"], self.setup.system)
         inputs = [{"prompt": each["messages"][-1]["content"], "record": each} for each in records]
         with checkpointing_hidden(self.model):
             scored = self.within_memory(lambda: internals.sample_and_score(self, inputs))
@@ -76,7 +70,20 @@ class MethodTrainer(internals.OwnSampling, UpdateTrainer, GRPOTrainer):
             self.model.train(was_training)
         return completions, None, None
 
-    def trial_update(self, rows: Sequence[Row], positions: list[int], prefix: int) -> Update:
+    def before_trial(self, progress: Callable[[int, int], None]) -> Sampled:
+        group, steps = self.setup.group, self.setup.schedule.updates(MOST_GROUPS)
+        self.model.train()
+        with random_streams_kept(self.args.device):
+            torch.manual_seed(self.args.seed)  # so that all ranks come to one verdict
+            sampled = sample_until_told_apart(
+                self,
+                (rows[: -(-len(rows) // group.size)] for rows in steps),
+                lambda rows: self.sample([self.train_dataset[row] for row in rows])[1],
+                progress,
+            )
+        return group.as_the_first_has_it(sampled)
+
+    def trial_update(self, rows: Sequence[Example], positions: list[int], prefix: int) -> Update:
         """Completions of the greatest length, half of them above their group and half below."""
         prompts = [rows[position // self.num_generations]["input_ids"] for position in positions]
         longest, most = torch.tensor(max(prompts, key=len)), self.max_completion_length

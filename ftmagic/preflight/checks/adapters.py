@@ -1,6 +1,7 @@
 """Whether the adapters exist and learn."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.methods import METHODS
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Model, Observed, Plan
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code, counted, did_you_mean
@@ -139,7 +140,7 @@ def wrapped_once(trainer: OwnTrainer) -> Findings:
 @check("lora-learning-rate-too-low")
 def rate_suits_lora(model: Model, plan: Plan, trainer: OwnTrainer | None = None) -> Findings:
     """Whether the rate, after any warm-up, is high enough for LoRA to change the answers."""
-    is_supervised = trainer.is_supervised if trainer else plan.method == "sft"
+    is_supervised = trainer.is_supervised if trainer else METHODS[plan.method].is_supervised
     if not model.adapter_parameters or not is_supervised:
         return
     if plan.learning_rate < _LOWEST_LORA_RATE:

@@ -1,8 +1,8 @@
 """Recomputation: what can be asked for, and what really happens."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
 from ftmagic.recipe.derived import recomputation
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Model, Observed, Plan
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import listing

@@ -1,6 +1,6 @@
 """Faults in the columns that the user's own trainer was given. A recipe's readers leave none."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, Observed
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted

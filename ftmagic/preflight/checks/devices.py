@@ -2,7 +2,7 @@
 
 import re
 
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, Device, Observed, Plan
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer

@@ -1,8 +1,8 @@
 """One process or several, and what an accidentally distributed attempt leaves behind."""
 
 from ftmagic.host.variables import rank_variables
-from ftmagic.preflight.checks.registry import Findings, check, found
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Observed, Plan
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer

@@ -1,7 +1,7 @@
 """The fast path, against the stock one."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
 from ftmagic.preflight.planning.settings import agreement
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.costs import TECHNIQUES, Comparison
 from ftmagic.records.facts import Plan
 

@@ -2,7 +2,7 @@
 
 from ftmagic.host.variables import FOLKLORE
 from ftmagic.preflight.checks.distribution import USE_A_GUARD
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code, listing

@@ -4,7 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from ftmagic.host.stale import RESTART
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.host import Host, Installation
 from ftmagic.records.wording import code, listing
 

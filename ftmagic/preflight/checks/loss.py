@@ -2,7 +2,7 @@
 
 import math
 
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, Observed
 from ftmagic.records.trainer import LossScale, ObservedLoss, OwnTrainer
 from ftmagic.records.wording import counted

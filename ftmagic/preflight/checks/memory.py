@@ -1,9 +1,9 @@
 """Whether the run fits, and what takes memory needlessly."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
 from ftmagic.preflight.planning.decide import USABLE_SHARE
-from ftmagic.preflight.planning.reproducibility import split_effects
-from ftmagic.recipe.schema import Recipe
+from ftmagic.preflight.planning.reproducibility import accumulation_effects
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, Model, Observed, Plan, Route
 from ftmagic.records.findings import Level
 from ftmagic.records.host import Host
@@ -63,7 +63,7 @@ def trial_fits(plan: Plan, observed: Observed) -> Findings:
 def setbacks_are_told(recipe: Recipe, model: Model, plan: Plan) -> Findings:
     """Whether the plan had to be made leaner."""
     outcome = "What is learnt is the same."
-    if effects := split_effects(recipe, model):
+    if effects := accumulation_effects(recipe, model):
         outcome = f"The result will differ a little from the first plan's: {listing(effects)}."
     for cause in plan.setbacks:
         yield found("fixed", f"{cause}, so a leaner plan took over. {outcome}")

@@ -1,16 +1,16 @@
 """The fields under `trainer:`."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
-from ftmagic.recipe.methods import METHODS
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.derived import method_of
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, OWNED_FIELDS
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, TrainerOptions
 
 
 @check("trainer-field", can_be_ignored=False)
 def fields_are_valid(recipe: Recipe, options: TrainerOptions) -> Findings:
     """Whether each field under `trainer` exists in the installed TRL, and is the user's to set."""
-    config = f"`{METHODS[recipe.method].config}` in TRL {options.trl_version}"
+    config = f"`{method_of(recipe).trl_name('Config')}` in TRL {options.trl_version}"
     for name in recipe.trainer:
         key = f"trainer.{name}"
         if name in OWNED_FIELDS:

@@ -2,11 +2,11 @@
 
 import math
 
-from ftmagic.preflight.checks.registry import Findings, check, found
 from ftmagic.preflight.checks.watchdog import MANY_SKIPPED
 from ftmagic.preflight.planning.precision import best_precision, can_run
 from ftmagic.preflight.planning.settings import observed_precision, observed_quantization
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Model, Observed, Plan
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted, listing, size

@@ -2,9 +2,9 @@
 
 import re
 
-from ftmagic.preflight.checks.registry import Findings, check, found
 from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Plan
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer

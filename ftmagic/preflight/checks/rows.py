@@ -1,7 +1,7 @@
 """Faults in the rows themselves."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, Model, Route
 from ftmagic.records.wording import counted
 

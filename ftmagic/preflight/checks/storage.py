@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Model, Plan
 from ftmagic.records.host import Host, Installation, Storage
 from ftmagic.records.trainer import OwnTrainer

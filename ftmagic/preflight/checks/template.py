@@ -1,6 +1,6 @@
 """Whether the tokenizer and its chat template can carry the rows."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, Embeddings, Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code, counted

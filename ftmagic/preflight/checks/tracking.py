@@ -1,6 +1,6 @@
 """MLflow beside the user's own trainer. A recipe's run is tracked apart from training."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.trainer import OwnTrainer
 
 _AZURE_PARAMETERS = 200

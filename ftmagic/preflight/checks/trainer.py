@@ -1,6 +1,6 @@
 """The state of the user's own trainer, and how its trial step ended."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import NoTrial, OwnTrainer
 from ftmagic.records.wording import code, counted

@@ -1,8 +1,8 @@
 """Whether a checkpoint can be trained, known before it is downloaded."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
 from ftmagic.preflight.planning.decide import decide_quantization
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Model, Plan
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code

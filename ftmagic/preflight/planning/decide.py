@@ -5,16 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ftmagic.engine.schedule import Schedule
-from ftmagic.preflight.planning.extras import held_beside, reference_of, sampling_bytes
 from ftmagic.preflight.planning.fit import Fit, computed_share, fastest_fit, updates_of
 from ftmagic.preflight.planning.footprint import Footprint
-from ftmagic.preflight.planning.memory import ADAMW_BYTES, optimizer_bytes
+from ftmagic.preflight.planning.memory import ADAMW_BYTES, bytes_per_value, optimizer_bytes
 from ftmagic.preflight.planning.precision import best_precision
 from ftmagic.preflight.planning.remedies import what_would_fit
 from ftmagic.preflight.planning.techniques import choose_techniques
-from ftmagic.recipe.derived import lora_of, option, rows_per_update
-from ftmagic.recipe.methods import METHODS
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.recipe.values import bytes_in
 from ftmagic.records.costs import Technique
@@ -40,7 +38,7 @@ def memory_limit(recipe: Recipe, device: Device) -> int:
 
 
 def total_updates(recipe: Recipe, rows: int) -> int:
-    per_epoch = Schedule(rows, rows_per_update(recipe), recipe.seed).updates_per_epoch
+    per_epoch = Schedule(rows, method_of(recipe).rows_per_step, recipe.seed).updates_per_epoch
     # Rounded first, or 1.1 epochs of 10 updates would be 12.
     return recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6)))
 
@@ -61,25 +59,29 @@ def decide(
     techniques, left_out = choose_techniques(recipe, device, model, data, refused or {})
     smooths = bool(recipe.trainer.get("label_smoothing_factor"))
     processes = 1 if recipe.devices == "all" else recipe.devices
-    reference = reference_of(recipe, continues=continues)
-    per_completion = sampling_bytes(recipe, model, data, precision)
-    lora = lora_of(recipe)
-    state_bytes = optimizer_bytes(str(option(recipe, "optim") or "adamw"), lora.r if lora else None)
+    method, lora = method_of(recipe), lora_of(recipe)
+    reference = method.reference(continues=continues)
+    per_completion = method.completion_bytes(model, data, bytes_per_value(precision))
+    is_copied = reference == "model" or (reference not in (None, "base") and lora)
+    copy = {"reference": 4 * model.trained_parameters} if is_copied else {}
+    state_bytes = optimizer_bytes(str(method.option("optim") or "adamw"), lora.r if lora else None)
     footprint = Footprint(
         *(model, device.kind, precision, quantization, techniques, smooths, processes),
         strategy=recipe.strategy if processes > 1 else "ddp",
-        beside=held_beside(recipe, reference, model, device),
+        beside=copy | method.extra_bytes(device),
         least_sampled=per_completion,
         state_bytes=ADAMW_BYTES if state_bytes is None else state_bytes,
     )
     limit = memory_limit(recipe, device)
     room = min(USABLE_SHARE * limit, ceiling)
     fit = fastest_fit(recipe, footprint, data, room)
-    per_epoch = Schedule(data.rows, rows_per_update(recipe), recipe.seed).updates_per_epoch
+    per_epoch = Schedule(data.rows, method.rows_per_step, recipe.seed).updates_per_epoch
     updates = total_updates(recipe, data.rows)
     share = computed_share(fit, updates_of(recipe, data, techniques))
     is_tight = fit.bytes > USABLE_SHARE * limit
-    at_once = -(-rows_per_update(recipe) // processes) * (option(recipe, "num_generations") or 0)
+    # Each of a rank's prompts has its group of completions.
+    at_once = -(-method.rows_per_step // processes) * (recipe.batch_size // method.rows_per_step)
+    at_once *= method.samples
     by_component = fit.by_component
     if per_completion:
         at_once = max(
@@ -87,7 +89,7 @@ def decide(
         )
         at_its_fullest = replace(footprint, least_sampled=at_once * per_completion)
         by_component = at_its_fullest.by_component(fit.batch, fit.checkpointed, fit.offload)
-    usual_rate = METHODS[recipe.method].lora_rate / (1 if lora else 10)
+    usual_rate = method.lora_rate / (1 if lora else 10)
     return Plan(
         method=recipe.method,
         reference=reference,
@@ -138,10 +140,7 @@ def _warmup_updates(recipe: Recipe, updates: int) -> int:
 
 
 def _how_split(recipe: Recipe, fit: Fit) -> str:
-    what = {"sft": "rows per update", "dpo": "pairs per update"}.get(recipe.method) or (
-        f"completions per update, {option(recipe, 'num_generations')} for each of "
-        f"{counted(rows_per_update(recipe), 'prompt')}"
-    )
+    what = method_of(recipe).batch_words
     if MICRO_BATCH_FIELD in recipe.trainer:
         return f"{what}, computed {fit.splitter.most_rows} at a time as asked"
     return f"{what}, computed up to {counted(fit.splitter.most_tokens, 'token')} at a time"

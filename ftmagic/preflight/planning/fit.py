@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ftmagic.engine.schedule import Splitter, with_completions
+from ftmagic.engine.schedule import Splitter
 from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
-from ftmagic.recipe.derived import option, recomputation, rows_per_update
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.derived import method_of, recomputation
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.costs import Technique, UpdateShape
 from ftmagic.records.facts import Data
@@ -54,17 +54,16 @@ def computed_share(fit: Fit, updates: Sequence[UpdateShape]) -> float:
 
 def stored_updates(recipe: Recipe, data: Data) -> list[UpdateShape]:
     """Where none were sampled, the worst that there could be."""
-    lengths = [min(data.longest, data.max_length)] * max(min(rows_per_update(recipe), data.rows), 1)
+    lengths = [min(data.longest, data.max_length)] * max(
+        min(method_of(recipe).rows_per_step, data.rows), 1
+    )
     return data.heavy_updates or [UpdateShape(lengths=lengths, trained=lengths)]
 
 
 def updates_of(recipe: Recipe, data: Data, techniques: Collection[Technique]) -> list[UpdateShape]:
     """The heavy updates as they are computed."""
-    updates = stored_updates(recipe, data)
-    if recipe.method == "grpo":
-        group, tokens = option(recipe, "num_generations"), option(recipe, "max_completion_length")
-        return [with_completions(each, group, tokens) for each in updates]
-    return [each.as_computed(techniques) for each in updates]
+    method = method_of(recipe)
+    return [method.as_computed(each, techniques) for each in stored_updates(recipe, data)]
 
 
 def _fastest_first(recipe: Recipe, footprint: Footprint, data: Data) -> Iterator[Fit]:

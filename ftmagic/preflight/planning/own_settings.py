@@ -1,6 +1,6 @@
 """The settings of the user's own Trainer: as its arguments read, add up, and were observed."""
 
-from ftmagic.preflight.planning.method_settings import method_settings
+from ftmagic.methods import METHODS
 from ftmagic.preflight.planning.settings import layers_word, observed_precision, precision_detail
 from ftmagic.records.events import Setting
 from ftmagic.records.facts import Facts, Model, Observed, Plan
@@ -22,7 +22,7 @@ def describe_own_settings(facts: Facts) -> dict[str, Setting]:
         "device_map": _device_map(own, facts),
         "distribution": _distribution(own, facts),
     }
-    return method_settings(facts) | settings | (_schedule(plan, seen) if plan else {})
+    return METHODS[own.method].settings(facts) | settings | (_schedule(plan, seen) if plan else {})
 
 
 def _precision(own: OwnTrainer, plan: Plan | None, seen: Observed | None) -> Setting:

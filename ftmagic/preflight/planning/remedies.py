@@ -6,7 +6,8 @@ from dataclasses import replace
 from ftmagic.preflight.planning.cards import CARDS
 from ftmagic.preflight.planning.fit import fastest_fit, stored_updates
 from ftmagic.preflight.planning.footprint import Footprint
-from ftmagic.recipe.schema import Lora, Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.costs import UpdateShape
 from ftmagic.records.facts import Data, Device

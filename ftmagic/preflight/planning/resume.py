@@ -2,7 +2,7 @@
 
 from ftmagic.preflight.planning.decide import decide, memory_limit
 from ftmagic.preflight.planning.precision import can_run
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.facts import Data, Device, Model, Plan
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from ftmagic.preflight.planning.decide import decide_precision
-from ftmagic.preflight.planning.method_settings import method_settings
-from ftmagic.recipe.derived import lora_of, recomputation
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.derived import lora_of, method_of, recomputation
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.events import Setting
 from ftmagic.records.facts import Facts, Observed, Quantization
@@ -21,7 +20,7 @@ _STRATEGY_WORDS = {
 
 
 def describe_settings(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
-    return method_settings(facts) | {
+    return method_of(recipe).settings(facts) | {
         "precision": _precision(recipe, facts),
         "checkpointing": _checkpointing(recipe, facts),
         "quantization": _quantization(recipe, facts),
@@ -221,7 +220,7 @@ def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
     asked = recipe.learning_rate
     schedule = recipe.trainer.get("lr_scheduler_type", "linear")
     usual = f"the usual rate for {'LoRA' if lora_of(recipe) else 'full tuning'}"
-    usual += f" in {recipe.method.upper()}" * (recipe.method != "sft")
+    usual += f" in {recipe.method.upper()}" * (not method_of(recipe).is_supervised)
     return Setting(
         asked=asked if asked == "auto" else f"{asked:g}",
         planned=f"{facts.plan.learning_rate:g}" if facts.plan else None,

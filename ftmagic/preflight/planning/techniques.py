@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from ftmagic.recipe.derived import lora_of, option
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.costs import TECHNIQUES, Technique
 from ftmagic.records.facts import Data, Device, Model
 
@@ -32,13 +32,11 @@ def _obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]
         return dict.fromkeys(TECHNIQUES, "as asked")
     if recipe.trainer.get("torch_compile"):
         return dict.fromkeys(TECHNIQUES, "`torch_compile` is set")
-    if recipe.method == "grpo":
-        return dict.fromkeys(TECHNIQUES, "GRPO spends its time sampling")
     if recipe.strategy != "ddp" and recipe.devices != 1:
         return dict.fromkeys(TECHNIQUES, "the model is sharded")
     found: dict[Technique, str] = {}
-    drops = recipe.method == "sft" or option(recipe, "disable_dropout") is False
-    lora = lora_of(recipe)
+    method, lora = method_of(recipe), lora_of(recipe)
+    drops = method.has_dropout
     rate = drops and lora and lora.dropout
     if not lora:
         found |= dict.fromkeys(
@@ -59,12 +57,10 @@ def _obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]
     if model.is_recurrent:
         found["packing"] = "recurrent layers would carry one row into the next"
     field = next((name for name in _OWN_LOSS if recipe.trainer.get(name)), None)
-    if recipe.method == "sft" and recipe.trainer.get("loss_type", "nll") != "nll":
-        field = "loss_type"
     if field or model.has_router:
         why = f"`{field}` is left to TRL" if field else "the router's loss is left to TRL"
         found |= {"labelled_head": why, "packing": why}
-    return with_dependents(found)
+    return with_dependents(found | method.stock_only())
 
 
 def with_dependents(left_out: dict[Technique, str]) -> dict[Technique, str]:

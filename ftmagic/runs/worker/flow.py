@@ -10,47 +10,48 @@ from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.engine.group import ALONE, Group, PeerLost
 from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
 from ftmagic.engine.tracing import trace_layer
-from ftmagic.engine.trainer import Setup, UpdateTrainer
+from ftmagic.engine.trackers import log_to_the_run
+from ftmagic.engine.trainer import BaseTrainer, Setup
 from ftmagic.host import autologging
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.scratch import note_download
-from ftmagic.methods import trainer_class
 from ftmagic.models import hub, loading
 from ftmagic.models.description import describe_model
 from ftmagic.models.device import DTYPES, find_device, hold_to
 from ftmagic.models.embeddings import inspect_embeddings
 from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention, reading_any_numpy
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
+from ftmagic.preflight.arguments import build_config, review_options
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.preflight.planning.decide import decide_precision, total_updates
 from ftmagic.preflight.planning.precision import best_precision
 from ftmagic.preflight.planning.techniques import choose_techniques
-from ftmagic.recipe.derived import lora_of, rows_per_update
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Began, Ended
 from ftmagic.records.facts import Data, Device, Model, Plan
 from ftmagic.records.files import copy_once, write_once
 from ftmagic.records.wording import listing
-from ftmagic.runs.worker.arguments import build_config, review_options
 from ftmagic.runs.worker.ending import close
-from ftmagic.runs.worker.journal import Journal, Refused, StopRequested, Superseded
+from ftmagic.runs.worker.job import Job, Refused, StopRequested
 from ftmagic.runs.worker.planner import Planner
 from ftmagic.runs.worker.progress import Progress
-from ftmagic.runs.worker.reporting import log_to_the_run
 from ftmagic.runs.worker.resuming import plan_attempt
+from ftmagic.runs.worker.storage import Superseded
+from ftmagic.runs.worker.verify import verify_plan
 
 
-def work(journal: Journal) -> None:
+def work(job: Job) -> None:
     """Carry out an attempt's request. However it goes, the last event says so."""
-    close(journal, ending_of(journal, ALONE))
+    close(job, ending_of(job, ALONE))
 
 
-def ending_of(journal: Journal, group: Group) -> Ended:
+def ending_of(job: Job, group: Group) -> Ended:
     try:
         with autologging.suspended():
-            return _carry_out(journal, group)
+            return _carry_out(job, group)
     except Refused:
         return Ended(status="failed")
     except (StopRequested, Superseded):
@@ -63,51 +64,52 @@ def ending_of(journal: Journal, group: Group) -> Ended:
         return Ended(status="failed", failures=[explain_failure(error, in_recipe=True)])
 
 
-def _carry_out(journal: Journal, group: Group) -> Ended:
-    recipe, scratch = journal.recipe, journal.scratch
-    journal.begin("inspecting")
-    device = card_named(gpu) if (gpu := journal.request.gpu) else _least_device(journal, group)
-    journal.learn(device=device, options=review_options(recipe, device, scratch))
+def _carry_out(job: Job, group: Group) -> Ended:
+    recipe, scratch = job.recipe, job.scratch
+    job.begin("inspecting")
+    device = card_named(gpu) if (gpu := job.request.gpu) else _least_device(job, group)
+    job.add_facts(device=device, options=review_options(recipe, device, scratch))
 
     # A branch may have moved on since the run began.
-    begun_on = journal.state.trained and journal.state.trained.model
+    begun_on = job.state.trained and job.state.trained.model
     revision = begun_on.commit if begun_on else recipe.revision
     files = hub.fetch_description(
         recipe.model, revision, recipe.hub_endpoint, recipe.trust_remote_code
     )
     model, empty = describe_model(files, lora_of(recipe))
     tokenizer = load_tokenizer(files, model.vocabulary)
-    rows = _tokenize(journal, files, model, tokenizer, scratch)
+    rows = _tokenize(job, files, model, tokenizer, scratch)
     if not rows.facts.rows:
-        journal.learn(model=model, data=rows.facts)  # which a check refuses
+        job.add_facts(model=model, data=rows.facts)  # which a check refuses
     updates, data = _sample_updates(recipe, rows)
     techniques, _ = choose_techniques(recipe, device, model, data, {})
     cost = trace_layer(empty, DTYPES[decide_precision(recipe, device)[0]], techniques)
     model = model.model_copy(update={"layer_cost": cost})
-    plan, resume, checkpoint = plan_attempt(journal, device, model, data)
-    journal.learn(model=model, data=data, plan=plan, resume=resume)
-    if journal.state.goal == "plan":
+    plan, resume, checkpoint = plan_attempt(job, device, model, data)
+    job.add_facts(model=model, data=data, plan=plan, resume=resume)
+    if job.state.goal == "plan":
         return Ended(status="finished")
 
     hold_to(plan.memory.limit_bytes, device)
     if device.capability:
         choose_cuda_attention(device.capability[0], plan.precision)
     avoid_broken_triton(plan.device)
-    trainer = _load(journal, files, tokenizer, rows, plan, group)
-    planner = Planner(journal, trainer, files, updates)
-    planner.run_trial()
-    if journal.state.goal == "check":
+    trainer = _load(job, files, tokenizer, rows, plan, group)
+    verify_plan(job, planner := Planner(job), trainer, files, updates)
+    if job.state.goal == "check":
         return Ended(status="finished")
-    trainer.recover = planner.recover
-    return _train(journal, trainer, checkpoint)
+    trainer.replan = lambda: planner.leaner(
+        f"Memory ran out after update {trainer.state.global_step:,}"
+    )
+    return _train(job, trainer, checkpoint)
 
 
-def _least_device(journal: Journal, group: Group) -> Device:
+def _least_device(job: Job, group: Group) -> Device:
     """All ranks plan for the one with the least room, and so plan alike."""
     device = find_device(group.device_index)
     if device.kind == "cpu":
-        is_planning = journal.state.goal == "plan" and isinstance(journal.recipe.devices, int)
-        sharers = int(journal.recipe.devices) if is_planning else group.on_this_machine
+        is_planning = job.state.goal == "plan" and isinstance(job.recipe.devices, int)
+        sharers = int(job.recipe.devices) if is_planning else group.on_this_machine
         device = device.model_copy(update={"free_bytes": device.free_bytes // sharers})
     devices = group.gathered(device)
     if len({(each.kind, best_precision(each)[0]) for each in devices}) > 1:
@@ -120,7 +122,7 @@ def _least_device(journal: Journal, group: Group) -> Device:
 
 
 def _sample_updates(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data]:
-    schedule = Schedule(len(rows.train), rows_per_update(recipe), recipe.seed)
+    schedule = Schedule(len(rows.train), method_of(recipe).rows_per_step, recipe.seed)
     total = total_updates(recipe, len(rows.train))
     updates = heavy_updates(schedule, total, rows.lengths[rows.train])
     stored = Dataset.from_file(str(rows.path))
@@ -129,14 +131,14 @@ def _sample_updates(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Da
 
 
 def _tokenize(
-    journal: Journal, files: hub.ModelFiles, model: Model, tokenizer: Any, scratch: Path
+    job: Job, files: hub.ModelFiles, model: Model, tokenizer: Any, scratch: Path
 ) -> Prepared:
-    total = sum(source.rows for source in journal.state.facts.sources)
-    journal.begin("tokenizing", total)
-    report = journal.progress("tokenizing")
+    total = sum(source.rows for source in job.state.facts.sources)
+    job.begin("tokenizing", total)
+    report = job.events.progress("tokenizing")
     return prepare(
-        journal.recipe,
-        journal.attempt.run,
+        job.recipe,
+        job.storage.attempt.run,
         tokenizer,
         context=model.context,
         model_stop_ids=model_stop_ids(files),
@@ -146,33 +148,33 @@ def _tokenize(
 
 
 def _load(
-    journal: Journal,
+    job: Job,
     files: hub.ModelFiles,
     tokenizer: Any,
     rows: Prepared,
     plan: Plan,
     group: Group,
-) -> UpdateTrainer:
-    recipe, scratch, is_sharded = journal.recipe, journal.scratch, plan.strategy != "ddp"
+) -> BaseTrainer:
+    recipe, scratch, is_sharded = job.recipe, job.scratch, plan.strategy != "ddp"
     if files.commit:
         note_download(scratch, files.repository)
-    hub.fetch_weights(files, journal.progress("downloading"))
-    journal.begin("loading")
+    hub.fetch_weights(files, job.events.progress("downloading"))
+    job.begin("loading")
     # Shards are saved side by side. ZeRO-3 must know of its config before the model loads.
-    staging = Path(journal.request.scratch) if is_sharded else scratch
+    staging = Path(job.request.scratch) if is_sharded else scratch
     config = build_config(recipe, plan, staging, has_held_out=len(rows.held_out) > 0)
-    if journal.state.goal == "train" and group.rank == 0:
-        log_to_the_run(config, journal.attempt.run, staging)
-    start = _local_start(journal, files) if journal.manifest.start else None
+    if job.state.goal == "train" and group.rank == 0:
+        log_to_the_run(config, job.storage.attempt.run, staging)
+    start = _local_start(job, files) if job.manifest.start else None
     base = loading.load_base(
         dataclasses.replace(files, folder=start) if start and not lora_of(recipe) else files,
         device=None if is_sharded else plan.device,
         precision=loading.stored_precision(lora_of(recipe), plan.precision),
         quantization=plan.quantization,
-        progress=journal.progress("loading"),
+        progress=job.events.progress("loading"),
     )
     stay_frozen = rows.facts.special_tokens if lora_of(recipe) and not is_sharded else {}
-    journal.learn(embeddings=inspect_embeddings(base, stay_frozen))
+    job.add_facts(embeddings=inspect_embeddings(base, stay_frozen))
     model = loading.attach_adapters(base, lora_of(recipe), recipe.seed, files.commit)
     if start and lora_of(recipe):
         loading.load_trained_weights(model, start)
@@ -180,9 +182,9 @@ def _load(
     train, held_out = (
         stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
     )
-    schedule = Schedule(len(train), rows_per_update(recipe), recipe.seed)
-    return trainer_class(recipe.method)(
-        Setup(recipe, plan, schedule, rows.facts.template, group, scratch),
+    schedule = Schedule(len(train), method_of(recipe).rows_per_step, recipe.seed)
+    return method_of(recipe).trainer_class()(
+        Setup(plan, schedule, rows.facts, recipe.system, group, scratch),
         model=model,
         args=config,
         processing_class=tokenizer,
@@ -191,30 +193,30 @@ def _load(
     )
 
 
-def _local_start(journal: Journal, base: hub.ModelFiles) -> Path:
+def _local_start(job: Job, base: hub.ModelFiles) -> Path:
     """With the base's config, because only transformers knows how it has renamed whole weights."""
-    run, local = journal.attempt.run, journal.scratch / "start"
+    run, local = job.storage.attempt.run, job.scratch / "start"
     if not run.has_its_start():
         cure = "Copy the folder again, or give the earlier run as `model` and run the cell."
         raise run.damaged("the weights that it continues from, in `start`, are damaged", cure)
     copy_once(run.starting_adapter, local)
-    if not lora_of(journal.recipe):
+    if not lora_of(job.recipe):
         for path in (*base.folder.glob("*config.json"), *base.folder.glob("*.py")):
             write_once(local / path.name, path.read_bytes())
     return local
 
 
-def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | None) -> Ended:
-    scratch, group = journal.scratch, trainer.setup.group
-    report = journal.progress("scoring")
+def _train(job: Job, trainer: BaseTrainer, checkpoint: Checkpoint | None) -> Ended:
+    scratch, group = job.scratch, trainer.setup.group
+    report = job.events.progress("scoring")
 
     def scoring(done: int, total: int) -> None:
-        if journal.should_stop:
+        if job.should_stop:
             raise StopRequested
         report(done, total)
 
     trainer.before_training(scoring)
-    if group.as_the_first_has_it(journal.should_stop):
+    if group.as_the_first_has_it(job.should_stop):
         raise StopRequested
     local = None
     if checkpoint:
@@ -222,20 +224,20 @@ def _train(journal: Journal, trainer: UpdateTrainer, checkpoint: Checkpoint | No
         copy_once(checkpoint.path, local := scratch / "resumed")
         if trainer.accelerator.scaler is None:  # Trainer would load it all the same
             (local / "scaler.pt").unlink(missing_ok=True)
-        if lora_of(journal.recipe) and not trainer.is_sharded:  # Trainer would not mind a misfit
+        if lora_of(job.recipe) and not trainer.is_sharded:  # Trainer would not mind a misfit
             loading.load_trained_weights(trainer.model, local)
         trainer.args.eval_on_start = False
-    journal.record(Began(step=checkpoint.step if checkpoint else 0))
-    journal.begin("training")
-    trainer.add_callback(progress := Progress(trainer, journal))
+    job.events.record(Began(step=checkpoint.step if checkpoint else 0))
+    job.begin("training")
+    trainer.add_callback(progress := Progress(trainer, job))
     with reading_any_numpy():
         trainer.train(resume_from_checkpoint=local and str(local))
     if progress.is_stopped:
         return Ended(status="stopped")
 
-    journal.begin("saving")
-    journal.assert_still_in_charge()
+    job.begin("saving")
+    job.storage.assert_still_in_charge()
     trainer.save_model(str(scratch / "adapter"))
     if group.rank == 0:
-        journal.save_adapter(scratch / "adapter")
-    return Ended(status="finished", adapter=journal.attempt.run.adapter.name)
+        job.storage.save_adapter(scratch / "adapter")
+    return Ended(status="finished", adapter=job.storage.attempt.run.adapter.name)

@@ -9,27 +9,27 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ftmagic.engine.trainer import UpdateTrainer
+from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.models.device import memory_in_use
 from ftmagic.preflight.checks.watchdog import Watchdog, too_few_applied
-from ftmagic.recipe.derived import save_interval
+from ftmagic.recipe.derived import method_of, save_interval
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import HeldOut, Samples, Saved, Step
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 
 _SAMPLE_SECONDS = 15
 
 
 class Progress(TrainerCallback):
-    def __init__(self, trainer: UpdateTrainer, journal: Journal) -> None:
-        self._trainer, self._journal, self._group = trainer, journal, trainer.setup.group
+    def __init__(self, trainer: BaseTrainer, job: Job) -> None:
+        self._trainer, self._job, self._group = trainer, job, trainer.setup.group
         self._watchdog, self._sampled_at = (
-            Watchdog(may_idle=trainer.plan.method == "grpo"),
+            Watchdog(may_idle=method_of(job.recipe).samples),
             -math.inf,
         )
         self._parameters = [p for p in trainer.model.parameters() if p.requires_grad]
         self._saved_at = time.monotonic()
-        earlier = journal.state.steps[-1] if journal.state.steps else None
+        earlier = job.state.steps[-1] if job.state.steps else None
         self._began = time.monotonic() - (earlier.seconds if earlier else 0)
         trainer.tokens_seen = earlier.tokens if earlier else 0
         self._gradient_norm = self._loss_scale = 0.0
@@ -57,12 +57,10 @@ class Progress(TrainerCallback):
         if state.global_step >= state.max_steps:
             control.should_evaluate = args.eval_strategy != "no"
             return
-        steps, seconds = save_interval(self._journal.recipe)
+        steps, seconds = save_interval(self._job.recipe)
         is_late = seconds and time.monotonic() - self._saved_at >= seconds
         is_due = bool(is_late or (steps and state.global_step % steps == 0))
-        self.is_stopped, is_due = self._group.as_the_first_has_it(
-            (self._journal.should_stop, is_due)
-        )
+        self.is_stopped, is_due = self._group.as_the_first_has_it((self._job.should_stop, is_due))
         has_a_part = self._group.rank == 0 or self._trainer.is_sharded
         control.should_save = has_a_part and (is_due or self.is_stopped)
         if self.is_stopped:
@@ -86,46 +84,46 @@ class Progress(TrainerCallback):
             memory_bytes=memory_in_use(args.device),
             at=time.time(),
         )
-        self._journal.record(step)
+        self._job.events.record(step)
         is_due = step.seconds - self._sampled_at >= _SAMPLE_SECONDS or step.step == state.max_steps
         if is_due and (samples := self._trainer.last_samples):
             self._sampled_at = step.seconds
-            self._journal.record(Samples(step=step.step, completions=samples))
+            self._job.events.record(Samples(step=step.step, completions=samples))
         if self._trainer.is_sharded:  # only the library sees the whole gradient
             self._gradient_norm = 1.0 if step.grad_norm is None else step.grad_norm
         fault = self._watchdog.judge(
             step.step, step.loss, self._gradient_norm, "skipped" in metrics
         )
         if step.step >= state.max_steps:
-            fault = fault or too_few_applied(self._journal.state)
+            fault = fault or too_few_applied(self._job.state)
         if fault:
             raise FtmagicError(fault.message, fault.fix, id=fault.id)
         if control.should_evaluate:
-            self._journal.begin("evaluating")
+            self._job.begin("evaluating")
 
     def on_train_begin(self, args: Any, *others: Any, **kwargs: Any) -> None:
         if args.eval_on_start:
-            self._journal.begin("evaluating")
+            self._job.begin("evaluating")
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
         own = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         loss = own.pop("loss", None)
-        self._journal.record(
+        self._job.events.record(
             HeldOut(step=state.global_step, loss=loss, metrics=own, at=time.time())
         )
-        self._journal.begin("training")
+        self._job.begin("training")
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        journal, staged = self._journal, Path(args.output_dir, f"checkpoint-{state.global_step}")
+        job, staged = self._job, Path(args.output_dir, f"checkpoint-{state.global_step}")
         if self._trainer.is_sharded:
             self._group.gathered("written")
         if self._group.rank:
             return
-        journal.assert_still_in_charge()
+        job.storage.assert_still_in_charge()
         # Written at once, so that the history up to a checkpoint is never lost with a worker.
-        journal.begin("checkpointing")
-        journal.save_checkpoint(staged, state.global_step)
+        job.begin("checkpointing")
+        job.storage.save_checkpoint(staged, state.global_step)
         shutil.rmtree(staged)
         self._saved_at = time.monotonic()
-        journal.record(Saved(step=state.global_step))
-        journal.begin("training")
+        job.events.record(Saved(step=state.global_step))
+        job.begin("training")

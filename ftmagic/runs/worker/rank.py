@@ -23,7 +23,7 @@ from ftmagic.records.events import Ended
 from ftmagic.records.findings import Finding
 from ftmagic.records.folder import Attempt
 from ftmagic.records.ranks import Outcome, outcomes, rank_log, write_outcome
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 
 _POLL_SECONDS = 1
 # After another rank has failed: enough to fail in the same way, and to say why.
@@ -35,11 +35,11 @@ def serve(attempt_path: str, rewards: bytes = b"") -> None:
     rank, size, local, neighbours = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
-    journal = Journal(Attempt(Path(attempt_path)), rank)
-    _settle_in(journal, rewards)
-    _watch(journal, rank)
+    job = Job(Attempt(Path(attempt_path)), rank)
+    _settle_in(job, rewards)
+    _watch(job, rank)
     # Without sharding, each rank is to its libraries a single process with a single GPU.
-    is_sharded = journal.recipe.strategy != "ddp" and size > 1
+    is_sharded = job.recipe.strategy != "ddp" and size > 1
     if not is_sharded:
         visible = visible_gpus(os.environ)
         own = str(local) if visible is None else "".join(visible[local : local + 1])
@@ -55,36 +55,36 @@ def serve(attempt_path: str, rewards: bytes = b"") -> None:
         group.join()
         for name in () if is_sharded else launcher_variables(os.environ):
             del os.environ[name]
-        ended = ending_of(journal, group)
+        ended = ending_of(job, group)
     except PeerLost as error:
-        _report(journal, rank, _lost(f"lost touch with the others: {error}"), followed=True)
+        _report(job, rank, _lost(f"lost touch with the others: {error}"), followed=True)
         return
     if rank and ended.status == "failed":  # whose findings no panel shows
-        ended = Ended(status="failed", failures=ended.failures or journal.state.errors)
-    _report(journal, rank, ended)
+        ended = Ended(status="failed", failures=ended.failures or job.state.errors)
+    _report(job, rank, ended)
     if ended.status == "finished":
         group.leave()
 
 
-def _settle_in(journal: Journal, rewards: bytes) -> None:
-    journal.scratch.mkdir(mode=0o700, parents=True)
-    if journal.recipe.rewards:
-        handed = rewards or rewards_in(Path(journal.request.scratch)).read_bytes()
-        rewards_in(journal.scratch).write_bytes(handed)
-    with log_in(journal.scratch).open("wb") as log:
+def _settle_in(job: Job, rewards: bytes) -> None:
+    job.scratch.mkdir(mode=0o700, parents=True)
+    if job.recipe.rewards:
+        handed = rewards or rewards_in(Path(job.request.scratch)).read_bytes()
+        rewards_in(job.scratch).write_bytes(handed)
+    with log_in(job.scratch).open("wb") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
 
 
-def _watch(journal: Journal, rank: int) -> None:
+def _watch(job: Job, rank: int) -> None:
     """In a thread, since the main one may be waiting inside an exchange, where no handler runs."""
-    attempt, (heard, told) = journal.attempt, socket.socketpair()
+    attempt, (heard, told) = job.storage.attempt, socket.socketpair()
     told.setblocking(False)
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.set_wakeup_fd(told.detach())
 
     def is_abandoned() -> bool:
-        supervisor = attempt.worker() if journal.request.machine == platform.node() else None
+        supervisor = attempt.worker() if job.request.machine == platform.node() else None
         return attempt.log.exists() or bool(supervisor and not living(supervisor))
 
     def watch() -> None:
@@ -96,7 +96,7 @@ def _watch(journal: Journal, rank: int) -> None:
                 break
             has_failed = any(each.ended.status == "failed" for each in outcomes(attempt).values())
             waited += _POLL_SECONDS * has_failed
-        _report(journal, rank, _lost("was told to end"), followed=True)
+        _report(job, rank, _lost("was told to end"), followed=True)
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -108,17 +108,17 @@ def _lost(how: str) -> Ended:
     return Ended(status="failed", failures=[failure])
 
 
-def _report(journal: Journal, rank: int, ended: Ended, *, followed: bool = False) -> None:
+def _report(job: Job, rank: int, ended: Ended, *, followed: bool = False) -> None:
     with suppress(OSError):
-        if journal.has_its_folder and not journal.attempt.log.exists():
-            journal.flush()
+        if job.storage.has_its_folder and not job.storage.attempt.log.exists():
+            job.events.flush()
             write_outcome(
-                journal.attempt, rank, Outcome(ended=ended, at=time.time(), followed=followed)
+                job.storage.attempt, rank, Outcome(ended=ended, at=time.time(), followed=followed)
             )
-            put_away(journal.scratch, rank_log(journal.attempt, rank))
-        shutil.rmtree(journal.scratch, ignore_errors=True)
-        if journal.request.machine != platform.node():
-            journal.scratch.parent.rmdir()
+            put_away(job.scratch, rank_log(job.storage.attempt, rank))
+        shutil.rmtree(job.scratch, ignore_errors=True)
+        if job.request.machine != platform.node():
+            job.scratch.parent.rmdir()
 
 
 if __name__ == "__main__":

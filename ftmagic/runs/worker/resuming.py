@@ -7,13 +7,13 @@ from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Device, Model, Plan, Resume
 from ftmagic.records.wording import counted
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 
 
-def newest_whole(journal: Journal) -> tuple[Checkpoint | None, list[int]]:
+def newest_whole(job: Job) -> tuple[Checkpoint | None, list[int]]:
     """The checkpoint to go on from, and the steps of the newer ones that are torn."""
     torn: list[int] = []
-    for each in checkpoints_of(journal.attempt.run):
+    for each in checkpoints_of(job.storage.attempt.run):
         if each.is_whole(thoroughly=True):
             return each, torn
         torn.append(each.step)
@@ -21,18 +21,18 @@ def newest_whole(journal: Journal) -> tuple[Checkpoint | None, list[int]]:
 
 
 def plan_attempt(
-    journal: Journal, device: Device, model: Model, data: Data
+    job: Job, device: Device, model: Model, data: Data
 ) -> tuple[Plan, Resume | None, Checkpoint | None]:
-    before, (checkpoint, torn) = journal.state.trained, newest_whole(journal)
+    before, (checkpoint, torn) = job.state.trained, newest_whole(job)
     if not (checkpoint and before and before.plan and before.data):
-        continues = journal.manifest.start is not None
-        plan = decide(journal.recipe, device, model, data, continues=continues)
+        continues = job.manifest.start is not None
+        plan = decide(job.recipe, device, model, data, continues=continues)
         if checkpoint:
             lost = "the stored one was lost"
             return plan, Resume(step=checkpoint.step, torn=torn, replanned_because=lost), checkpoint
         return plan, Resume(step=0, torn=torn) if before or torn else None, None
-    is_alike = _shaping(journal.state.trained_execution) == _shaping(journal.state.execution)
-    plan, why = plan_again(journal.recipe, device, model, data, before.plan, is_alike)
+    is_alike = _shaping(job.state.trained_execution) == _shaping(job.state.execution)
+    plan, why = plan_again(job.recipe, device, model, data, before.plan, is_alike)
     if _sharding(plan) != _sharding(before.plan):
         raise FtmagicError(
             f"The checkpoint was saved under `strategy: {before.plan.strategy}` on "

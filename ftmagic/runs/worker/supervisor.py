@@ -19,7 +19,7 @@ from ftmagic.records.findings import Finding
 from ftmagic.records.folder import Attempt, Request
 from ftmagic.records.ranks import Outcome, launcher_note, outcomes, rank_log
 from ftmagic.runs.worker.ending import close
-from ftmagic.runs.worker.journal import Journal
+from ftmagic.runs.worker.job import Job
 
 _POLL_SECONDS = 0.2
 _EVIDENCE_CHARACTERS = 2500
@@ -42,8 +42,8 @@ def supervise(attempt: Attempt) -> None:
         for rank in range(size)
         if rank not in left
     }
-    journal = Journal(attempt)
-    close(journal, _ending(left, silent, scrubbed(output), was_refused=bool(journal.state.errors)))
+    job = Job(attempt)
+    close(job, _ending(left, silent, scrubbed(output), was_refused=bool(job.state.errors)))
 
 
 def _run_torchrun(attempt: Attempt, size: int) -> None:

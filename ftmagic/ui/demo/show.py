@@ -5,7 +5,7 @@ import sys
 from ftmagic.api.finetune import carry_out
 from ftmagic.api.run import Run, tuned_model
 from ftmagic.api.views.lines import LineView
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.wording import shortened
 from ftmagic.ui.demo.orders import SYSTEM, UNSEEN, training_rows
 

@@ -16,7 +16,7 @@ from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.widgets import class_if
 from ftmagic.preflight.planning.cards import CARDS
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.findings import Finding
 from ftmagic.ui.form.background import attempt

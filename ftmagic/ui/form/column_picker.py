@@ -9,6 +9,7 @@ from ftmagic.api.views.table import Table
 from ftmagic.api.views.widgets import show_if
 from ftmagic.data.layout import folded
 from ftmagic.data.peek import Peek, peek
+from ftmagic.methods import DEFAULT_METHOD, METHODS, method_for
 from ftmagic.recipe.paths import source_kind
 from ftmagic.recipe.sources import Source
 from ftmagic.recipe.writing import Variable
@@ -16,13 +17,14 @@ from ftmagic.records.errors import RecipeError
 from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.wording import counted, shortened
 from ftmagic.ui.form.background import Errand
-from ftmagic.ui.form.column_choices import SHAPES, ColumnChoices
+from ftmagic.ui.form.column_choices import ColumnChoices
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 from ftmagic.ui.form.fields import Row
 
 _LABELS = {"prompt": "Prompt", "completion": "Answer", "messages": "Messages", "text": "Text"}
 _LABELS |= {"chosen": "Better", "rejected": "Worse"}
+_LABELS |= {extra.role: extra.title for each in METHODS.values() for extra in each.rows.extras}
 _ROWS_SHOWN, _COLUMNS_SHOWN, _LONGEST_CELL = 3, 5, 90
 
 
@@ -32,7 +34,7 @@ class ColumnPicker:
         self._stored: dict[str, str] = {}
         self._stored_for: object = None
         self.look: Errand[Peek] = Errand(editor)
-        self._shape = widgets.Dropdown(description="Each row is", options=SHAPES["sft"])
+        self._shape = widgets.Dropdown(description="Each row is", options=DEFAULT_METHOD.rows.forms)
         self._pickers = {role: widgets.Dropdown(description=text) for role, text in _LABELS.items()}
         self._sample = widgets.HTML().add_class("ftm-indented")
         self.row = Row(*self._pickers.values())
@@ -50,7 +52,9 @@ class ColumnPicker:
             is_named = isinstance(self._draft.get("data.source"), Variable)  # and so may be rebound
             method = self._draft.method
             question = repr(source.model_dump(exclude={"columns"})), id(rows) * is_named, method
-            self.look.ask(question, lambda: peek(source, asked, method), self._arrange)
+            self.look.ask(
+                question, lambda: peek(source, asked, METHODS[method].rows), self._arrange
+            )
         else:
             self.look.forget()
         seen = self.look.answer
@@ -60,7 +64,7 @@ class ColumnPicker:
         if not seen:
             self._sample.value = snippet("quiet", "Reading the first rows…")
             return
-        roles, shapes = self._roles(seen), SHAPES[self._draft.method]
+        roles, shapes = self._roles(seen), METHODS[self._draft.method].rows.forms
         if tuple(self._shape.options) != tuple(shapes):
             self._shape.options = shapes
         usual, *others = shapes.values()
@@ -92,10 +96,8 @@ class ColumnPicker:
 
     def _roles(self, seen: Peek) -> dict[str, str]:
         roles = self._asked() or seen.recognised or {}
-        has_sides = self._draft.method == "dpo"
-        return {
-            r: name for r, name in roles.items() if has_sides or r not in ("chosen", "rejected")
-        }
+        own = METHODS[self._draft.method].rows.roles | DEFAULT_METHOD.rows.roles
+        return {role: name for role, name in roles.items() if role in own or role not in _LABELS}
 
     def _asked(self) -> dict[str, str]:
         asked = self._draft.resolved(self._draft.get(self._draft.columns_path))
@@ -114,7 +116,7 @@ class ColumnPicker:
             return
         if not draft.is_method_chosen:
             are_pairs = "chosen" in (seen.recognised or ()) and not self._choices.has_answer(seen)
-            draft.set("method", "dpo" if are_pairs else None)
+            draft.set("method", method_for("pairs").name if are_pairs else None)
         if draft.method == method:  # or else it is looked at again
             self._store(seen, self._choices.roles(seen, method))
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from ftmagic.api.report import Report
 from ftmagic.api.run import Run
-from ftmagic.recipe.methods import METHODS
+from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.recipe.parser import FREE_FORM, VARIABLE
-from ftmagic.recipe.schema import Lora, Recipe
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.sources import Section, Source
 from ftmagic.recipe.values import OFF_WORDS
 from ftmagic.recipe.writing import Variable, read_values, write_value, write_values
 from ftmagic.records.errors import RecipeError
-from ftmagic.records.facts import MethodName
 from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.wording import listing
 
@@ -55,8 +55,12 @@ class Draft:
         return str(self.get(NAME) or "run")
 
     @property
-    def method(self) -> MethodName:
-        return next((name for name in METHODS if name == self.text("method").lower()), "sft")
+    def method(self) -> str:
+        return METHODS.get(self.text("method").lower(), DEFAULT_METHOD).name
+
+    def takes(self, key: str) -> bool:
+        """For a key that only some methods take."""
+        return key in METHODS[self.method].own_keys
 
     def get(self, path: str) -> Any:
         value: Any = self._values

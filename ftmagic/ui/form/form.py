@@ -95,7 +95,7 @@ class Form:
         self._columns.refresh()
         self._method.refresh()
         show_if(
-            self._fields["rewards"].box, self.draft.method == "grpo" or self.draft.body("rewards")
+            self._fields["rewards"].box, self.draft.takes("rewards") or self.draft.body("rewards")
         )
         self._model.refresh()
         for field in self._fields.values():

@@ -2,17 +2,14 @@
 
 import ipywidgets as widgets
 
+from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.recipe.rewards import rewards_among
 from ftmagic.recipe.writing import Variable
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 from ftmagic.ui.form.fields import Row
 
-_METHODS = {
-    "answers (SFT)": "sft",
-    "better and worse answers (DPO)": "dpo",
-    "reward functions (GRPO)": "grpo",
-}
+_METHODS = {f"{each.learns_from} ({name.upper()})": name for name, each in METHODS.items()}
 _EXTENTS = {"adapters (LoRA)": False, "every weight": True}
 
 
@@ -35,9 +32,9 @@ class MethodPicker:
     def _choose(self, method: str) -> None:
         draft = self._draft
         draft.is_method_chosen = True
-        draft.set("method", None if method == "sft" else method)
-        draft.override("rewards", None, method != "grpo")
-        if method == "grpo" and not draft.get("rewards"):
+        draft.set("method", None if method == DEFAULT_METHOD.name else method)
+        draft.override("rewards", None, not draft.takes("rewards"))
+        if draft.takes("rewards") and not draft.get("rewards"):
             draft.set("rewards", [*map(Variable, rewards_among(draft.variables))] or None)
 
     def _tune(self, is_all: bool) -> None:

@@ -14,7 +14,7 @@ from ftmagic.data.snapshot import read_snapshot, write_snapshot
 from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.parser import read_recipe_file
 from ftmagic.recipe.paths import source_kind
-from ftmagic.recipe.schema import Recipe, join_keys
+from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.recipe.writing import Variable, read_values
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import RunFolder

@@ -64,7 +64,7 @@ def _line_words(words: list[str], variables: dict[str, Any]) -> Iterable[str]:
         case ["import"]:
             return names.importable_files()
         case ["import", *_, "--method"]:
-            from ftmagic.recipe.methods import METHODS
+            from ftmagic.methods import METHODS
 
             return METHODS
         case ["import", *_]:

@@ -82,7 +82,7 @@ def command_parser(command: str) -> _Parser:
         case "form":
             parser.add_argument("subject", nargs="?")
         case "import":
-            from ftmagic.recipe.methods import METHODS
+            from ftmagic.methods import METHODS
 
             parser.add_argument("file", nargs="?")
             parser.add_argument("--devices", type=int)

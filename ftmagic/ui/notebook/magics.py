@@ -100,7 +100,7 @@ class FinetuneMagics(Magics):
 
     def _run_recipe(self, cell: str, name: str, arguments: argparse.Namespace) -> None:
         from ftmagic.recipe.derived import eval_sources
-        from ftmagic.recipe.schema import Recipe
+        from ftmagic.recipe.recipe import Recipe
         from ftmagic.records.errors import RecipeError
 
         variables = self.shell.user_ns

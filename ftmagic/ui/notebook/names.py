@@ -39,7 +39,7 @@ def importable_files() -> list[str]:
 
 
 def finding_ids() -> list[str]:
-    from ftmagic.preflight.checks.registry import CHECKS
+    from ftmagic.records.checks import CHECKS
 
     return sorted({check.id for check in CHECKS if check.can_be_ignored})
 

@@ -10,8 +10,8 @@ from typing import Any
 from ftmagic.data.files import file_kind
 from ftmagic.data.readers.objects import column_names, tables_in
 from ftmagic.recipe.mistakes import key_of, section_in
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.rewards import rewards_among
-from ftmagic.recipe.schema import Recipe
 from ftmagic.recipe.writing import write_value
 from ftmagic.ui.notebook import names
 

@@ -3,22 +3,22 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import trl
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ftmagic.engine.sharding import sharding_fields
+from ftmagic.engine.trackers import refuse_absent_trackers
 from ftmagic.host.scratch import trainer_output_in
-from ftmagic.methods import trainer_class
 from ftmagic.models import libraries
+from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.foreign import our_line
-from ftmagic.recipe.schema import Recipe
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.facts import Device, Plan, TrainerOptions
 from ftmagic.records.wording import did_you_mean
-from ftmagic.runs.worker.reporting import refuse_absent_trackers
 
 _EVALUATIONS = 5
 
@@ -82,8 +82,7 @@ def _present_name(name: str, value: Any) -> str:
 def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) -> Any:
     # TRL's defaults are not relied on: it turns on bf16, checkpointing and on some GPUs padding
     # unasked, and before transformers 5 every installed tracker is reported to.
-    kind = trainer_class(recipe.method)
-    return kind.config_class(
+    return _config_class(recipe)(
         **{
             "output_dir": str(trainer_output_in(scratch)),
             "use_cpu": device == "cpu",
@@ -96,13 +95,17 @@ def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) 
             "pad_to_multiple_of": None,
             libraries.checkpointing_field(): False,
             **libraries.with_warmup_as_read(fields),
-            **kind.config_fields(recipe),
+            **method_of(recipe).config_fields(),
         }
     )
 
 
+def _config_class(recipe: Recipe) -> Any:
+    return getattr(trl, method_of(recipe).trl_name("Config"))
+
+
 def _field_types(recipe: Recipe) -> dict[str, Any]:
-    fields = dataclasses.fields(trainer_class(recipe.method).config_class)
+    fields = dataclasses.fields(_config_class(recipe))
     return {field.name: field.type for field in fields if field.init}
 
 
@@ -111,7 +114,7 @@ def _typed(recipe: Recipe, name: str, value: Any) -> Any:
     adapter: TypeAdapter[Any] = TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
     if value is False and name.endswith("_strategy"):
         value = "no"  # which the recipe read as a switch
-    if name == "loss_type" and recipe.method == "dpo" and isinstance(value, str):
+    if name == "loss_type" and get_origin(kind) is list and isinstance(value, str):
         value = [value]  # as its config allows, and its type does not
     typed = adapter.validate_python(value)
     if name == MICRO_BATCH_FIELD and (type(value) is not int or value < 1):

@@ -1,18 +1,15 @@
 """GRPO: what real groups of completions, and their rewards, look like."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
-from ftmagic.recipe.derived import option
-from ftmagic.recipe.schema import Recipe
+from ftmagic.methods.grpo.method import Grpo
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, Device, Model, Sampled
 from ftmagic.records.host import Host
 from ftmagic.records.wording import code, counted, listing
 
 
-@check("reward-constant")
-def rewards_differ(sampled: Sampled | None = None) -> Findings:
+@check("reward-constant", of=Grpo)
+def rewards_differ(sampled: Sampled) -> Findings:
     """Whether the completions of one prompt get different rewards."""
-    if not sampled:
-        return
     groups = f"{counted(sampled.groups, 'group')} of {sampled.group_size}"
     flat = [each for each in sampled.rewards if not each.spread]
     all_tie = sampled.tied_groups == sampled.groups
@@ -51,11 +48,9 @@ def rewards_differ(sampled: Sampled | None = None) -> Findings:
         yield found("ok", f"Rewards differ within {differing} of {groups}.")
 
 
-@check("completions-cut-off")
-def completions_end(sampled: Sampled | None = None) -> Findings:
+@check("completions-cut-off", of=Grpo)
+def completions_end(sampled: Sampled) -> Findings:
     """Whether most sampled completions end before their limit."""
-    if not sampled:
-        return
     share = f"{sampled.cut_off_share:.0%} of the completions were cut off"
     if sampled.cut_off_share <= 0.5:
         yield found("ok", f"{share}.")
@@ -70,26 +65,26 @@ def completions_end(sampled: Sampled | None = None) -> Findings:
     )
 
 
-@check("gc-generation-broken", "trainer")
-def sampling_is_as_in_use(sampled: Sampled | None = None) -> Findings:
+@check("gc-generation-broken", "trainer", of=Grpo)
+def sampling_is_as_in_use(sampled: Sampled) -> Findings:
     """Whether the trainer samples as the model does in eval mode."""
-    if sampled and sampled.differs_in_training:
+    if sampled.differs_in_training:
         yield found(
             "warning",
             "Greedy text, made as this trainer makes it, differs from that of eval mode. It "
             "samples in train mode, where dropout is on and checkpointing can lose the cache.",
             "Pass `disable_dropout=True`. If that does not help, `gradient_checkpointing=False`.",
         )
-    elif sampled:
+    else:
         yield found("ok", "The trainer samples as the model does in eval mode.")
 
 
-@check("max-length-beyond-model", can_be_ignored=False)
-def completions_have_room(recipe: Recipe, data: Data, model: Model) -> Findings:
+@check("max-length-beyond-model", "recipe", can_be_ignored=False, of=Grpo)
+def completions_have_room(method: Grpo, data: Data, model: Model) -> Findings:
     """Whether the rows, as cut, are within the model's own limit."""
-    if recipe.method != "grpo" or not model.context:
+    if not model.context:
         return
-    prompt, most = min(data.longest, data.max_length), option(recipe, "max_completion_length")
+    prompt, most = min(data.longest, data.max_length), method.option("max_completion_length")
     if prompt + most > model.context:
         yield found(
             "error",
@@ -101,10 +96,10 @@ def completions_have_room(recipe: Recipe, data: Data, model: Model) -> Findings:
         )
 
 
-@check("vllm-unusable", can_be_ignored=False)
-def vllm_can_run(recipe: Recipe, device: Device, host: Host) -> Findings:
+@check("vllm-unusable", "recipe", can_be_ignored=False, of=Grpo)
+def vllm_can_run(method: Grpo, device: Device, host: Host) -> Findings:
     """Whether vLLM, if asked for, is installed and has a GPU."""
-    if not option(recipe, "use_vllm") or device.is_imagined:
+    if not method.option("use_vllm") or device.is_imagined:
         return
     if device.kind != "cuda" or not host.versions.get("vllm"):
         cause = "is not installed" if device.kind == "cuda" else "needs a CUDA GPU"

@@ -1,13 +1,13 @@
 """DPO: its pairs, and its reference."""
 
-from ftmagic.preflight.checks.registry import Findings, check, found
-from ftmagic.preflight.planning.method_settings import REFERENCES, starts_at_its_reference
+from ftmagic.methods.dpo.method import Dpo
+from ftmagic.methods.reference import REFERENCES, starts_at_its_reference
+from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Data, Observed, Plan, Route
-from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted
 
 
-@check("dpo-pairs-equal")
+@check("dpo-pairs-equal", of=Dpo)
 def pairs_differ(data: Data, route: Route) -> Findings:
     """Whether a pair's two answers are equal, or become equal when cut."""
     equal, when_cut = data.having("pair_equal"), data.having("pair_equal_cut")
@@ -34,10 +34,10 @@ def pairs_differ(data: Data, route: Route) -> Findings:
         yield found("ok", "The answers of each pair differ, also as they are cut.")
 
 
-@check("dpo-reference")
+@check("dpo-reference", of=Dpo)
 def run_starts_at_its_reference(plan: Plan, observed: Observed, route: Route) -> Findings:
     """Whether DPO's reference is the model that it starts from, so that the first loss is ln 2."""
-    if plan.method != "dpo" or not plan.reference or observed.first_drift is None:
+    if not plan.reference or observed.first_drift is None:
         return
     first, what = f"The first loss is {observed.losses[0]:.3f}", REFERENCES[plan.reference][1]
     if starts_at_its_reference(plan, observed):
@@ -52,15 +52,3 @@ def run_starts_at_its_reference(plan: Plan, observed: Observed, route: Route) ->
         in_code="Leave `ref_model` out, and load an earlier adapter with `is_trainable=True`: with "
         "PEFT, `ref_model is None` is normal. If another reference is meant, ignore this.",
     )
-
-
-@check("gc-partial-dpo", can_be_ignored=False)
-def all_layers_or_none(trainer: OwnTrainer, plan: Plan) -> Findings:
-    """Whether DPO or GRPO meets a choice of layers to recompute, which TRL undoes at each step."""
-    if plan.method != "sft" and trainer.recomputes_some:
-        yield found(
-            "error",
-            "TRL switches checkpointing off and on again in each step, and then hands "
-            "`every_n_layers` or `selective` to a function that does not take them.",
-            "Remove them from the checkpointing options. A `%%finetune` recipe can choose layers.",
-        )

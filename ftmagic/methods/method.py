@@ -1,0 +1,113 @@
+"""What a training method tells the rest of ftmagic. Nothing here needs torch."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import JsonValue
+
+from ftmagic.methods.rows import Rows
+from ftmagic.records.costs import Technique, UpdateShape
+from ftmagic.records.events import Figure, Setting
+from ftmagic.records.facts import Data, Device, Facts, Model, Reference
+from ftmagic.records.findings import Finding
+
+if TYPE_CHECKING:
+    from ftmagic.engine.trainer import BaseTrainer
+
+
+@dataclass(frozen=True)
+class Method:
+    """The class describes the method, and an instance adds what one recipe says of it."""
+
+    name: ClassVar[str]
+    """In capitals, it also starts the names of TRL's config and trainer."""
+    title: ClassVar[str]
+    learns_from: ClassVar[str]
+    rows: ClassVar[Rows]
+    lora_rate: ClassVar[float] = 1e-5
+    """The default learning rate. Full fine-tuning takes a tenth of it."""
+    defaults: ClassVar[Mapping[str, JsonValue]] = {}
+    """For the fields under `trainer` that the plan depends on."""
+    own_keys: ClassVar[tuple[str, ...]] = ()
+    """The recipe keys that it takes and other methods refuse."""
+    row_noun: ClassVar[str] = "row"
+    score: ClassVar[str] = "loss"
+    """The metric that is charted, because it tells whether the run is learning."""
+    is_supervised: ClassVar[bool] = False
+    samples: ClassVar[bool] = False
+    """Whether it learns from completions that it generates at each step."""
+    evaluates_in_trial: ClassVar[bool] = False
+    """Whether evaluation takes a path of its own, which the trial step must also try."""
+
+    options: Mapping[str, JsonValue] = field(default_factory=dict)
+    """The recipe's `trainer`."""
+    batch_size: int = 1
+    has_lora: bool = True
+    rewards: int = 0
+
+    @classmethod
+    def trainer_class(cls) -> "type[BaseTrainer]":
+        found: type[BaseTrainer] = import_module(f"{__package__}.{cls.name}.trainer").MethodTrainer
+        return found
+
+    @classmethod
+    def trl_name(cls, of: str) -> str:
+        return f"{cls.name.upper()}{of}"
+
+    def option(self, name: str) -> Any:
+        return self.options.get(name, self.defaults.get(name))
+
+    def config_fields(self) -> dict[str, Any]:
+        """What TRL's config must say, whatever the user's fields are."""
+        return {"max_length": None}
+
+    def mistakes(self) -> Iterable[Finding]:
+        """In keys that are each valid, and that this method cannot take together."""
+        return ()
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch_size
+
+    @property
+    def batch_words(self) -> str:
+        return f"{self.row_noun}s per update"
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.option("disable_dropout") is False
+
+    def stock_only(self) -> dict[Technique, str]:
+        """The techniques of the fast path that it cannot use, each with the reason."""
+        return {}
+
+    def accumulation_effects(self) -> list[str]:
+        """Why other micro-batches would change what is learnt, beyond rounding."""
+        return []
+
+    def as_computed(self, step: UpdateShape, techniques: Collection[Technique]) -> UpdateShape:
+        return step.as_computed(techniques)
+
+    def reference(self, *, continues: bool) -> Reference | None:
+        """What the model is kept near to. `continues` is for a run that starts from another."""
+        return None
+
+    def extra_bytes(self, device: Device) -> dict[str, int]:
+        """What it holds all along, beside the model and the reference."""
+        return {}
+
+    def completion_bytes(self, model: Model, data: Data, value_bytes: int) -> int:
+        """What sampling one completion takes."""
+        return 0
+
+    @classmethod
+    def settings(cls, facts: Facts) -> dict[str, Setting]:
+        """Its own rows of the panel."""
+        return {}
+
+    @classmethod
+    def figures(cls, metrics: Mapping[str, float]) -> list[Figure]:
+        """What the live view shows of the last step, beside the score."""
+        return []

@@ -1,0 +1,80 @@
+"""What the methods share that keep the model near a frozen reference."""
+
+from typing import Any
+
+from ftmagic.methods.method import Method
+from ftmagic.records.checks import Findings, check, found
+from ftmagic.records.events import Setting
+from ftmagic.records.facts import Facts, Observed, Plan, Reference
+from ftmagic.records.trainer import OwnTrainer
+
+# Two passes over one batch agree exactly. Precomputed ones had other batches, and round otherwise.
+_NO_DRIFT, _NO_DRIFT_IF_PRECOMPUTED = 0.005, 0.1
+
+
+REFERENCES: dict[Reference, tuple[str, str]] = {
+    "base": ("the base", "the base with the adapter off, which takes no more memory"),
+    "start": ("the start", "a frozen copy of the adapter that this run starts from"),
+    "precomputed": ("precomputed", "the starting model's log-probabilities, before any update"),
+    "model": ("a second model", "a frozen model, held beside the one that is trained"),
+}
+
+
+class ReferenceMethod(Method):
+    def reference(self, *, continues: bool) -> Reference | None:
+        if not self.option("beta"):
+            return None
+        return "model" if not self.has_lora else "start" if continues else "base"
+
+    @classmethod
+    def settings(cls, facts: Facts) -> dict[str, Setting]:
+        plan = facts.plan
+        return {"reference": _reference(plan, facts.observed)} if plan and plan.reference else {}
+
+
+class PreferenceMethod(ReferenceMethod):
+    """Its answers are known beforehand, so the reference's log-probabilities can be too."""
+
+    defaults = {"beta": 0.1, "precompute_ref_log_probs": False}
+    evaluates_in_trial = True
+
+    def config_fields(self) -> dict[str, Any]:
+        # Without adapters, TRL would otherwise load the model a second time.
+        return super().config_fields() | {"precompute_ref_log_probs": not self.has_lora}
+
+    def reference(self, *, continues: bool) -> Reference | None:
+        usual = super().reference(continues=continues)
+        is_precomputed = self.option("precompute_ref_log_probs") or not self.has_lora
+        return "precomputed" if usual and is_precomputed else usual
+
+
+def starts_at_its_reference(plan: Plan, observed: Observed) -> bool:
+    most = _NO_DRIFT_IF_PRECOMPUTED if plan.reference == "precomputed" else _NO_DRIFT
+    return (observed.first_drift or 0) <= most
+
+
+def _reference(plan: Plan, seen: Observed | None) -> Setting:
+    assert plan.reference
+    word, why = REFERENCES[plan.reference]
+    if not seen or seen.first_drift is None:
+        return Setting(asked="auto", planned=word, reason=why)
+    is_ln_2 = " = ln 2" * (round(seen.losses[0], 3) == 0.693)
+    return Setting(
+        asked="auto",
+        planned=word,
+        reason=why,
+        observed=word if starts_at_its_reference(plan, seen) else "another model",
+        detail=f"first loss {seen.losses[0]:.3f}{is_ln_2}",
+    )
+
+
+@check("gc-partial-dpo", can_be_ignored=False, of=ReferenceMethod)
+def all_layers_or_none(trainer: OwnTrainer) -> Findings:
+    """Whether a choice of layers meets a trainer with a reference, where TRL undoes it."""
+    if trainer.recomputes_some:
+        yield found(
+            "error",
+            "TRL switches checkpointing off and on again in each step, and then hands "
+            "`every_n_layers` or `selective` to a function that does not take them.",
+            "Remove them from the checkpointing options. A `%%finetune` recipe can choose layers.",
+        )

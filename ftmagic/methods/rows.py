@@ -1,0 +1,37 @@
+"""How a method says which rows it takes. The readers, the messages and the form follow from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ftmagic.records.examples import Row
+from ftmagic.records.facts import RowKind
+
+
+@dataclass(frozen=True)
+class ExtraColumn:
+    """A number that a method needs for each row, beside its text."""
+
+    role: str
+    title: str
+    """What the form calls it."""
+    names: tuple[str, ...]
+    """The columns that play the role without being named in `columns`, the best first."""
+    read: Callable[[str], float | None]
+    """From a cell's text. None refuses the row."""
+    expects: str
+
+
+@dataclass(frozen=True)
+class Rows:
+    kind: RowKind
+    forms: Mapping[str, tuple[str, ...]]
+    """The sets of roles that make a row, each under the words that describe it."""
+    extras: tuple[ExtraColumn, ...] = ()
+    train_on: str = "auto"
+    """Which tokens carry loss, where the recipe does not say."""
+    has_good_answer: Callable[[Row], bool] = lambda row: True
+    """Whether the row's answer is one that the model's can be compared with."""
+
+    @property
+    def roles(self) -> set[str]:
+        return {role for roles in self.forms.values() for role in roles}

@@ -1,0 +1,94 @@
+"""`Recipe`: reading one from arguments or YAML, and storing it with a run."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import (
+    PrivateAttr,
+    ValidationError,
+)
+
+from ftmagic.recipe.contradictions import contradictions
+from ftmagic.recipe.derived import eval_sources
+from ftmagic.recipe.invalid import explain
+from ftmagic.recipe.mistakes import key_of, locate
+from ftmagic.recipe.parser import parse, read_recipe_file
+from ftmagic.recipe.paths import missing_places
+from ftmagic.recipe.schema import RecipeKeys
+from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
+from ftmagic.records.errors import RecipeError, recipe_error
+from ftmagic.records.findings import Finding
+
+
+class Recipe(RecipeKeys):
+    """What to train, on what, and how. Only `model` and `data` are required.
+
+    Raises `RecipeError` with every mistake at once.
+    """
+
+    _lines: dict[str, int] = PrivateAttr(default_factory=dict)
+    _notes: list[Finding] = PrivateAttr(default_factory=list)
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise recipe_error(explain(error, Recipe, keys)) from None
+
+    @classmethod
+    def from_yaml(
+        cls,
+        text_or_path: str | os.PathLike[str],
+        variables: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Read a recipe from YAML text or a file. A whole value `$name` is `variables[name]`."""
+        text = os.fspath(text_or_path)
+        if isinstance(text_or_path, os.PathLike) or ("\n" not in text and ": " not in text):
+            text = read_recipe_file(Path(text))
+        parsed = parse(text, variables or {})
+        mistakes = missing_places(parsed.values, parsed.quoted_variables)
+        try:
+            recipe = cls(**parsed.values)
+        except RecipeError as error:
+            mistakes += error.findings
+        else:
+            mistakes += contradictions(recipe)
+        located = locate(mistakes, parsed.lines, parsed.unresolved)
+        if mistakes := [*parsed.mistakes, *parsed.open_values, *located]:
+            lines = {each.line for each in mistakes}
+            raise recipe_error([*mistakes, *(cut for cut in parsed.cuts if cut.line in lines)])
+        recipe._lines, recipe._notes = parsed.lines, parsed.cuts
+        for source in (*recipe.data, *eval_sources(recipe)):
+            source.name_after(parsed.variable_names.get(id(source.source)))
+        for reward in recipe.rewards:
+            reward.label = parsed.variable_names.get(id(reward.function), reward.label)
+        return recipe
+
+
+def notes_of(recipe: Recipe) -> list[Finding]:
+    """Warnings about the text that it was read from."""
+    return list(recipe._notes)
+
+
+def lines_of(recipe: Recipe) -> dict[str, int]:
+    return recipe._lines
+
+
+def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The recipe as plain data, in two parts: its experiment keys and its execution keys."""
+    experiment: dict[str, Any] = {}
+    execution: dict[str, Any] = {}
+    for name, value in recipe.model_dump(mode="json").items():
+        is_experiment = key_of(Recipe.model_fields[name]).kind == "experiment"
+        (experiment if is_experiment else execution)[name] = value
+    fields = experiment["trainer"]
+    names = (name for name in (*EXECUTION_FIELDS, *INERT_FIELDS) if name in fields)
+    execution["trainer"] = {name: fields.pop(name) for name in names}
+    return experiment, execution
+
+
+def join_keys(experiment: dict[str, Any], execution: dict[str, Any]) -> Recipe:
+    trainer = experiment["trainer"] | execution["trainer"]
+    return Recipe(**experiment | execution | {"trainer": trainer})

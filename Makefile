@@ -16,6 +16,7 @@ lint: .venv/.dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/python lint/structure.py
 
 compat: .venv-compat/.test
 	.venv-compat/bin/python -m compileall -q ftmagic tests/support

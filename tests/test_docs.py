@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-import ftmagic
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,10 +19,3 @@ def test_generated_tables_are_those_of_the_code():
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
-
-
-def test_every_public_name_is_documented_and_exists():
-    manual = (ROOT / "docs" / "usage.md").read_text(encoding="utf-8")
-    for name in ftmagic.__all__:
-        assert getattr(ftmagic, name).__name__ == name
-        assert name in manual

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ftmagic.api.run import Run, tuned_model
+from ftmagic.api.result import Result
 from ftmagic.api.views.front_end import working
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
@@ -45,12 +45,12 @@ class Comparison(pd.DataFrame):
         return self._shown._repr_html_()
 
 
-def compare(run: Run, data: Any, limit: int | None) -> pd.DataFrame:
+def compare(run: Result, data: Any, limit: int | None) -> pd.DataFrame:
     if limit is not None and limit < 1:
         raise FtmagicError("`limit` must be 1 or more.", "For every row, give `None`.")
     questions, origin = _questions(run, data, limit or sys.maxsize)
     with working("Comparing", f"Asking both models {counted(len(questions), 'question')}…"):
-        tuned = tuned_model(run)
+        tuned = run.predictor()
         if data is None:
             questions = [each for each in questions if tuned.can_answer(each.prompt, each.tools)]
         prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
@@ -68,9 +68,9 @@ def compare(run: Run, data: Any, limit: int | None) -> pd.DataFrame:
     )
     known = [each.strip() for each in references if each is not None]
     rows = []
-    if losses := evaluation_change(run._state):
+    if losses := evaluation_change(run.tracked.state):
         score, change = (
-            method_of_run(run._state).score,
+            method_of_run(run.tracked.state).score,
             f"{losses[0]:.3f} before this run, {losses[1]:.3f} after",
         )
         frame.attrs[f"held_out_{score}"] = {"before": losses[0], "after": losses[1]}
@@ -89,15 +89,15 @@ def compare(run: Run, data: Any, limit: int | None) -> pd.DataFrame:
     return frame
 
 
-def _questions(run: Run, data: Any, limit: int) -> tuple[list[Question], tuple[str, str]]:
+def _questions(run: Result, data: Any, limit: int) -> tuple[list[Question], tuple[str, str]]:
     if data is None:
-        run.adapter  # noqa: B018  # which says why, if nothing was trained
-        questions, is_held_out = questions_of_run(run._tracked.watch.folder, run._trained, limit)
+        run.adapter()  # which says why, if nothing was trained
+        questions, is_held_out = questions_of_run(run.tracked.watch.folder, run.facts, limit)
         flattering = ("training row", ", because none is held out. They flatter the tuned model")
         return questions, ("held-out row", "") if is_held_out else flattering
     if (prompts := _as_prompts(data)) is not None:
         return [Question(prompt) for prompt in prompts[:limit]], ("prompt", "")
-    trained = run._recipe
+    trained = run.recipe
     columns = trained.data[0].columns or trained.columns
     like_the_run = {"method": trained.method, "hub_endpoint": trained.hub_endpoint}
     recipe = Recipe(model="unused", data=data, columns=columns, **like_the_run)

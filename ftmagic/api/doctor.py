@@ -1,13 +1,15 @@
 """The panel for the user's own Trainer, and for the host alone."""
 
-import subprocess
 import sys
+import threading
+import time
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from typing import Any
 
 from ftmagic.api.report import Report
 from ftmagic.api.views.live import LiveView
-from ftmagic.host.secrets import scrubbed
+from ftmagic.host.helper import Helper, HelperDied
 from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.survey import survey_host
 from ftmagic.preflight.checks import run_checks
@@ -74,23 +76,15 @@ def _first_state(facts: Facts, model: str, stage: Stage) -> RunState:
 
 
 def _try_installation() -> tuple[Installation, Device | None]:
-    command = [sys.executable, "-P", "-m", "ftmagic.doctor.selftest"]
-    try:
-        result = subprocess.run(
-            command,
-            env=child_environment(None),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            timeout=_SELFTEST_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return Installation(product_failure=f"No result within {_SELFTEST_SECONDS} s."), None
-    if result.returncode:
-        failure = f"The process died with code {result.returncode}.\n{result.stderr[-2000:]}"
-        return Installation(product_failure=scrubbed(failure)), None
-    installation, device = result.stdout.splitlines()[-2:]
-    return (
-        Installation.model_validate_json(installation),
-        None if device == "-" else Device.model_validate_json(device),
-    )
+    with closing(Helper("ftmagic.doctor.selftest", child_environment(None))) as helper:
+        started = time.monotonic()
+        (deadline := threading.Timer(_SELFTEST_SECONDS, helper.process.kill)).start()
+        try:
+            installation, device = helper.ask()
+        except HelperDied as death:
+            is_late = time.monotonic() - started >= _SELFTEST_SECONDS
+            failure = f"No result within {_SELFTEST_SECONDS} s." if is_late else str(death)
+            return Installation(product_failure=failure), None
+        finally:
+            deadline.cancel()
+    return Installation(**installation), device and Device(**device)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ftmagic.api.exported import Export, ModelExport, ScriptExport
-from ftmagic.api.run import Run, release_held_model, tuned_model
+from ftmagic.api.result import Result, release_held_model
 from ftmagic.api.views.front_end import working
 from ftmagic.data.questions import questions_of_run
 from ftmagic.data.snapshot import refuse_missing_rows
@@ -32,14 +32,14 @@ _PROMPTS_TRIED = 8
 _ELSEWHERE = "Give a folder that has space and that you may write to."
 
 
-def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str | None) -> Export:
+def export(run: Result, format: str, to: str | os.PathLike[str] | None, name: str | None) -> Export:
     if format == "mlflow" and name is None and isinstance(to, str) and _is_a_name(to):
         to, name = None, to
     _refuse_bad_arguments(format, name)
     if format == "script":
         return _export_script(run, to)
-    run.adapter  # noqa: B018  # which says why, if there is none
-    if format == "adapter" and not lora_of(run._recipe):
+    run.adapter()  # which says why, if there is none
+    if format == "adapter" and not lora_of(run.recipe):
         raise FtmagicError(
             "Full tuning makes no adapter.", "Export `merged`, the model in 16 bits."
         )
@@ -48,29 +48,29 @@ def export(run: Run, format: str, to: str | os.PathLike[str] | None, name: str |
     outcome = _write(run, format, destination)
     is_logged = format == "mlflow" and (name is not None or to is None)
     uri = _log_and_register(run, destination, name) if is_logged else None
-    return ModelExport(run._tracked.watch.folder.label, format, destination, *outcome, uri)
+    return ModelExport(run.tracked.watch.folder.label, format, destination, *outcome, uri)
 
 
 @working("Exporting", "Writing the model, then loading it again to compare…")
-def _write(run: Run, format: str, destination: Path) -> tuple[int, int, float, float]:
-    watch, recipe = run._tracked.watch, recipe_on_its_base(run._tracked.watch)
-    questions, _ = questions_of_run(watch.folder, run._trained, _PROMPTS_TRIED)
+def _write(run: Result, format: str, destination: Path) -> tuple[int, int, float, float]:
+    watch, recipe = run.tracked.watch, recipe_on_its_base(run.tracked.watch)
+    questions, _ = questions_of_run(watch.folder, run.facts, _PROMPTS_TRIED)
 
     from ftmagic.inference.exports.writing import Subject, write_export
 
-    subject = Subject(run.adapter, recipe, watch, stage_recipes(watch), questions)
+    subject = Subject(run.adapter(), recipe, watch, stage_recipes(watch), questions)
     with _staged_for(destination) as staged:
-        return write_export(format, subject, staged, lambda: tuned_model(run), release_held_model)
+        return write_export(format, subject, staged, run.predictor, release_held_model)
 
 
 @working("Exporting", "Tokenizing the rows…")
-def _export_script(run: Run, to: str | os.PathLike[str] | None) -> ScriptExport:
-    recipe, state, watch = run._recipe, run._state, run._tracked.watch
+def _export_script(run: Result, to: str | os.PathLike[str] | None) -> ScriptExport:
+    recipe, state, watch = run.recipe, run.tracked.state, run.tracked.watch
     if not method_of(recipe).is_supervised:
         message = f"A script repeats a supervised run, and this one is {recipe.method.upper()}."
         raise FtmagicError(message, "Export the `adapter` or the `merged` model.")
     if not state.trained:
-        message = f"The run `{run.name}` has not begun to train, so its settings are not settled."
+        message = f"The run `{state.name}` has not begun to train, so its settings are not settled."
         raise FtmagicError(message, "Its `report` says how far it has come.")
     recipe = recipe_on_its_base(watch)
     refuse_missing_rows(watch.folder, state.trained.sources)
@@ -98,9 +98,9 @@ def _differences(recipe: Recipe, facts: Facts) -> tuple[str, ...]:
     return *rounding * (facts.plan.precision != "fp32"), *accumulation_effects(recipe, facts.model)
 
 
-def _refuse_unfit_place(run: Run, format: str, destination: Path) -> None:
+def _refuse_unfit_place(run: Result, format: str, destination: Path) -> None:
     """Before the model is loaded, since a merge can take many minutes."""
-    model, weights = run._trained.model, weights_in(run.adapter)
+    model, weights = run.facts.model, weights_in(run.adapter())
     assert model
     assert weights
     needed = weights.stat().st_size if format == "adapter" else 2 * model.parameters
@@ -150,9 +150,9 @@ def _refuse_bad_arguments(format: str, name: str | None) -> None:
         raise FtmagicError("MLflow is not installed.", "Run `%pip install mlflow`.")
 
 
-def _destination(run: Run, format: str, to: str | os.PathLike[str] | None) -> Path:
+def _destination(run: Result, format: str, to: str | os.PathLike[str] | None) -> Path:
     if to is None:
-        paths = (run.path / "exports" / name for name in numbered(format))
+        paths = (run.tracked.watch.folder.path / "exports" / name for name in numbered(format))
         return next(path for path in paths if not path.exists())
     _refuse_taken(path := Path(to).expanduser().absolute())
     return path
@@ -173,10 +173,10 @@ def _copy(staged: Path, destination: Path) -> None:
         raise
 
 
-def _log_and_register(run: Run, folder: Path, name: str | None) -> str:
+def _log_and_register(run: Result, folder: Path, name: str | None) -> str:
     from ftmagic.inference.exports.registry import log_and_register
 
-    tracker = run._tracked.track(even_if_off=True)
+    tracker = run.tracked.track(even_if_off=True)
     assert tracker
     tracker.wait()
     problem = tracker.problem

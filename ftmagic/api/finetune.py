@@ -11,7 +11,8 @@ from typing import Any
 from ftmagic.api.doctor import check_host, check_trainer, is_trainer
 from ftmagic.api.notes import explained_by_notes, first_notes
 from ftmagic.api.report import Report, failure_report
-from ftmagic.api.run import Interrupted, Run, RunError, release_held_model, variable_for
+from ftmagic.api.result import release_held_model
+from ftmagic.api.run import Interrupted, Run, RunError, variable_for
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import view_for_here
 from ftmagic.api.views.live import LiveView

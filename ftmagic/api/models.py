@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ftmagic.api.run import release_held_model
+from ftmagic.api.result import release_held_model
 from ftmagic.host.distributed_state import real_launcher
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.recipe import Recipe

@@ -1,28 +1,26 @@
 """`Run`: a training run, and using what it made."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
+from ftmagic.api.exported import Export, ModelExport, ScriptExport
+from ftmagic.api.exporting import export
 from ftmagic.api.report import Report
+from ftmagic.api.result import Result, release_held_model
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import announce, view_for_here
 from ftmagic.api.views.html import progress_html
 from ftmagic.api.views.progress import Progress, build_progress
 from ftmagic.api.views.runs import several_runs
 from ftmagic.api.views.text import progress_text
-from ftmagic.recipe.recipe import Recipe, join_keys
-from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.checks import crashes
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState, Status, Step, score_of
-from ftmagic.records.facts import Facts
 from ftmagic.records.findings import Finding
-from ftmagic.records.folder import weights_in
 from ftmagic.records.wording import counted
-from ftmagic.runs.base import point_at_base, recipe_on_its_base
+from ftmagic.runs.base import point_at_base
 from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.index import find_runs
 from ftmagic.runs.watch import Watch
@@ -30,25 +28,14 @@ from ftmagic.runs.watch import Watch
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ftmagic.api.exported import Export, ModelExport, ScriptExport
-    from ftmagic.inference.predictor import Prompt, Tuned
-
-# The one model that ftmagic keeps in this process between calls of `generate`, by its adapter.
-_held: "dict[Path, Tuned]" = {}
-
-
-def release_held_model() -> None:
-    _held.clear()
-    if inference := sys.modules.get("ftmagic.inference.predictor"):
-        inference.return_freed_memory()
+    from ftmagic.inference.predictor import Prompt
 
 
 class Run:
     """It reads its folder anew at each use, so it keeps up with a run in the background."""
 
     def __init__(self, tracked: Tracked) -> None:
-        self._tracked = tracked
-        self._verified: object = None
+        self._tracked, self._result = tracked, Result(tracked)
 
     @property
     def name(self) -> str:
@@ -71,22 +58,7 @@ class Run:
     def adapter(self) -> Path:
         """A folder that PEFT loads, or after full tuning transformers. For a run that did not
         finish, its last checkpoint."""
-        state = self._state
-        if not state.ended:
-            message = f"The run `{self.name}` has no adapter yet, because it is still running."
-            raise FtmagicError(message, "Call its `wait()` or its `stop()` first.")
-        if not state.ended.adapter:
-            message = f"The run `{self.name}` has no adapter, because it {state.status}."
-            raise FtmagicError(message, "Its `report` says why. Run the cell again.")
-        if not weights_in(folder := self.path / state.ended.adapter):
-            message = f"The adapter of the run `{self.name}` has been removed from `{self.path}`."
-            raise FtmagicError(message, "Put it back, or run the cell again.")
-        # Reading every byte takes a while, so it is done again only once a file has changed.
-        stamps = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir()]
-        if stamps != self._verified:
-            Checkpoint(folder).refuse_damage()
-            self._verified = stamps
-        return folder
+        return self._result.adapter()
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -139,7 +111,7 @@ class Run:
             raise FtmagicError(
                 "`max_new_tokens` must be 1 or more.", "Leave it out for the default."
             )
-        answers = tuned_model(self).generate(listed, max_new_tokens)
+        answers = self._result.predictor().generate(listed, max_new_tokens)
         return answers[0] if isinstance(prompts, str) else answers
 
     def compare(self, data: Any = None, *, limit: int | None = 20) -> "pd.DataFrame":
@@ -147,54 +119,40 @@ class Run:
 
         `data` is a source as in a recipe, or a list of prompts. The default is the held-out rows.
         """
-        from ftmagic.api.comparing import compare
+        from ftmagic.api.comparing import compare  # which imports pandas
 
-        return compare(self, data, limit)
+        return compare(self._result, data, limit)
 
     def load(self) -> tuple[Any, Any]:
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""
-        tuned = tuned_model(self)
-        _held.clear()
+        tuned = self._result.predictor()
+        release_held_model()
         return tuned.model, tuned.tokenizer
 
     @overload
     def export(  # type: ignore[overload-overlap]
         self, format: Literal["script"], to: str | os.PathLike[str] | None = None
-    ) -> "ScriptExport": ...
+    ) -> ScriptExport: ...
 
     @overload
     def export(
         self, format: str, to: str | os.PathLike[str] | None = None, *, name: str | None = None
-    ) -> "ModelExport": ...
+    ) -> ModelExport: ...
 
     def export(
         self, format: str, to: str | os.PathLike[str] | None = None, *, name: str | None = None
-    ) -> "Export":
+    ) -> Export:
         """Write the `adapter`, a `merged` 16-bit model or an `mlflow` model, and try the result.
         `script` writes a plain TRL script that repeats a supervised run.
 
         `to` is a new or empty folder, by default in the run's. An MLflow model is registered under
         `name`, which may also stand in the place of `to`.
         """
-        from ftmagic.api.exporting import export
-
-        return export(self, format, to, name)
+        return export(self._result, format, to, name)
 
     @property
     def _state(self) -> RunState:
         return self._tracked.state
-
-    @property
-    def _trained(self) -> Facts:
-        facts = self._state.trained
-        if not (facts and facts.plan):
-            raise self._tracked.watch.folder.damaged("the record of how it was trained is lost")
-        return facts
-
-    @property
-    def _recipe(self) -> Recipe:
-        watch = self._tracked.watch
-        return join_keys(watch.manifest.experiment, watch.request.execution)
 
     def _progress(self) -> Progress:
         return build_progress(self._state, self.path, variable_for(self.name))
@@ -240,16 +198,6 @@ def follow_run(run: Run, *, keeps_panel: bool, background: bool = False) -> None
         raise Interrupted(run)
     if run.status == "failed":
         raise RunError(run)
-
-
-def tuned_model(run: Run) -> "Tuned":
-    if (adapter := run.adapter) not in _held:
-        from ftmagic.inference.predictor import load_tuned
-
-        recipe = recipe_on_its_base(run._tracked.watch)
-        release_held_model()
-        _held[adapter] = load_tuned(adapter, recipe, run._trained)
-    return _held[adapter]
 
 
 class RunError(FtmagicError):

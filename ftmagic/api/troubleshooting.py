@@ -6,7 +6,8 @@ import sys
 from typing import Any
 
 from ftmagic.api.report import Report
-from ftmagic.api.run import Run, release_held_model
+from ftmagic.api.result import release_held_model
+from ftmagic.api.run import Run
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.doctor.last_error import failing_cell, failing_load, last_error, latest_cell_with

@@ -27,7 +27,7 @@ from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import describe_device
 from ftmagic.models.embeddings import inspect_embeddings
 from ftmagic.preflight.checks import run_checks
-from ftmagic.preflight.planning.own_settings import describe_own_settings
+from ftmagic.preflight.settings import describe_settings
 from ftmagic.records.checks import crashes
 from ftmagic.records.events import Event, Preflight, Stage, StageName
 from ftmagic.records.facts import Embeddings, Facts
@@ -53,7 +53,7 @@ def examine(
         nonlocal facts
         facts = facts.model_copy(update=more)
         findings = run_checks(facts, ignore=ignore)
-        tell(Preflight(facts=facts, settings=describe_own_settings(facts), findings=findings))
+        tell(Preflight(facts=facts, settings=describe_settings(None, facts), findings=findings))
         return not crashes(findings, "trainer")
 
     own, model = read_trainer(trainer), read_model(trainer.model)

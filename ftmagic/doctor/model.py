@@ -15,8 +15,10 @@ from ftmagic.models.architecture import architecture_of
 from ftmagic.models.description import last_names, summarize
 from ftmagic.models.device import dtype_name
 from ftmagic.models.libraries import checkpointing_options
-from ftmagic.preflight.planning.memory import ADAMW_BYTES, optimizer_bytes, step_bytes
-from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Quantization, Reference
+from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
+from ftmagic.preflight.planning.memory import ADAMW_BYTES, optimizer_bytes
+from ftmagic.preflight.settings.observed import quantization_of
+from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Reference
 from ftmagic.records.trainer import Adapters, OwnTrainer
 
 _PRECISIONS: dict[str | None, Precision] = {"bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
@@ -56,8 +58,7 @@ def read_adapters(model: Any) -> Adapters:
 def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch: Any) -> Plan:
     """What the arguments say will happen. `batch` is the heaviest, if one could be made."""
     args, frozen = trainer.args, stored_bytes(trainer.model)
-    quantization: Quantization = "8bit" if "int8" in frozen else "none"
-    quantization = "4bit" if {"nf4", "fp4"} & frozen.keys() else quantization
+    quantization = quantization_of(frozen)
     precision = _precision(trainer, own, device)
     options = checkpointing_options(args)
     every = range(0, model.layers, options.get("every_n_layers", 1))
@@ -73,8 +74,16 @@ def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch
     # Only TRL's configs have a `max_length`, and only its trainers a head that works in slices.
     has_own_loss = trainer.label_smoother or trainer.compute_loss_func
     is_sliced = hasattr(args, "max_length") and not has_own_loss
-    recomputed = len(checkpointed) or len(own.checkpointing.on_model)
-    step = step_bytes(model, precision, tokens, recomputed, all_logits=not is_sliced)
+    length = ids.shape[-1] if ids is not None else 0
+    heaviest = MicroBatch(tokens, tokens // max(length, 1), length, labelled=tokens)
+    footprint = Footprint(model, device.kind, precision, quantization, (), not is_sliced)
+    at_the_head, logits, in_a_layer = footprint.moments(
+        heaviest, checkpointed or own.checkpointing.on_model, False
+    )
+    step = {
+        "activations": max(at_the_head, in_a_layer),
+        "logits": logits * writes_text(trainer.model),
+    }
     trained = sum(p.nbytes for p in trainer.model.parameters() if p.requires_grad)
     held = {"weights": sum(frozen.values()), "trained": trained}
     known = None if trainer.optimizer else optimizer_bytes(args.optim.value, own.adapters.rank)
@@ -96,7 +105,7 @@ def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch
         memory=Memory(
             by_component=held
             | {"gradients": trained, "optimizer": round(trained / 4 * state_bytes)}
-            | (step if writes_text(trainer.model) else step | {"logits": 0}),
+            | step,
             limit_bytes=min(device.total_bytes, device.free_bytes + sum(held.values())),
         ),
         reasons={},

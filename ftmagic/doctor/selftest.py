@@ -1,9 +1,9 @@
-"""`python -m ftmagic.doctor.selftest` tries the installation, and prints what it found.
+"""Trying the installation: its imports, a 4-bit product on the device, and the Hub.
 
 It is a process of its own, so that the kernel neither starts CUDA nor keeps a broken import.
 """
 
-import os
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,7 +27,7 @@ _IMPORTS = {
 _PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def try_installation() -> tuple[Installation, Device | None]:
+def replies() -> Iterator[object]:
     found: dict[str, Any] = {"import_errors": _import_errors()}
     device = None
     if "torch" not in found["import_errors"]:
@@ -46,7 +46,8 @@ def try_installation() -> tuple[Installation, Device | None]:
 
         found["cache"] = survey_storage(Path(constants.HF_HUB_CACHE), "local")
         found["hub"] = ask_hub(constants.ENDPOINT)
-    return Installation(**found), device
+    yield Installation(**found).model_dump(mode="json")
+    yield device and device.model_dump(mode="json")
 
 
 def ask_hub(endpoint: str) -> HubAccess:
@@ -106,9 +107,3 @@ def _product_error(device: Device) -> float:
 
 def _described(error: BaseException) -> str:
     return scrubbed(f"{type(error).__name__}: {error}")[:500]
-
-
-if __name__ == "__main__":
-    installation, device = try_installation()
-    print(f"\n{installation.model_dump_json()}\n{device.model_dump_json() if device else '-'}")
-    os._exit(0)  # a broken CUDA can hang as it is torn down

@@ -1,8 +1,4 @@
-"""Every private name of a library that ftmagic uses. Importing this imports none of them.
-
-`tests/test_internals.py` keeps such names out of the other modules, and looks each one up in the
-installed library's source.
-"""
+"""Every private name of a library that ftmagic uses. Importing this imports none of them."""
 
 import logging
 import sys

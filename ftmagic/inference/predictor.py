@@ -32,7 +32,7 @@ _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
 
 
 @dataclass
-class Tuned:
+class Predictor:
     model: Any
     tokenizer: Any
     system: str | None
@@ -41,7 +41,7 @@ class Tuned:
     load_base: Callable[[], Any]
 
     @contextmanager
-    def untuned(self) -> Iterator["Tuned"]:
+    def untuned(self) -> Iterator["Predictor"]:
         """With the adapter off. After full tuning, the base takes the model's place."""
         if isinstance(self.model, PeftModel):
             with self.model.disable_adapter():
@@ -137,7 +137,7 @@ class Tuned:
         return text.strip() if self.data.conversations else text
 
 
-def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
+def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
     """The base exactly as it was trained on, where this device can run that, and the adapter."""
     assert facts.model
     assert facts.plan
@@ -168,7 +168,7 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts) -> Tuned:
         load_trained_weights(model, adapter)
     else:
         model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
-    return Tuned(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)
+    return Predictor(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)
 
 
 def return_freed_memory() -> None:

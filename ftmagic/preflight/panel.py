@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ftmagic.preflight.checks import run_checks
-from ftmagic.preflight.planning.settings import describe_settings
+from ftmagic.preflight.settings import describe_settings
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.records.events import Preflight

@@ -2,10 +2,11 @@
 
 import random
 from functools import partial
+from itertools import islice, pairwise
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ftmagic.engine.fastpath.attention import attend_by_kernel
 from ftmagic.engine.fastpath.packing import Layout
@@ -65,6 +66,70 @@ def test_any_layout_gives_what_rows_give_alone(attend, device):
     for layout, states in cases(device):
         found, expected = (with_gradients(each, states, layout) for each in (attend, row_by_row))
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+class PlainKernel:
+    """What CUDA's kernels compute, a sequence at a time, with either layout of the log-sum-exp."""
+
+    def __init__(self, pads):
+        self.pads = pads
+
+    def scores(self, query, key, starts, key_starts, is_causal, scale):
+        for own, seen in zip(
+            *(pairwise(each.tolist()) for each in (starts, key_starts)), strict=True
+        ):
+            keys = key[slice(*seen)].repeat_interleave(query.shape[1] // key.shape[1], 1)
+            scores = torch.einsum("qhd,khd->hqk", query[slice(*own)], keys) * scale
+            is_later = torch.ones(scores.shape[1:], dtype=torch.bool).triu(1) & is_causal
+            yield slice(*own), slice(*seen), scores.masked_fill(is_later, -torch.inf)
+
+    def forward(self, query, key, value, starts, key_starts, longest, _, is_causal, scale):
+        value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+        parts = list(self.scores(query, key, starts, key_starts, is_causal, scale))
+        result = torch.cat(
+            [torch.einsum("hqk,khd->qhd", s.softmax(2), value[k]) for _, k, s in parts]
+        )
+        sums = [scores.logsumexp(2) for *_, scores in parts]
+        padded = torch.stack([pad(each, (0, longest - each.shape[1])) for each in sums])
+        return result, padded if self.pads else torch.cat(sums, 1), None
+
+    @torch.enable_grad()
+    def backward(self, above, query, key, value, result, sums, starts, key_starts, *others):
+        inputs = query, key, value = [
+            each.detach().requires_grad_() for each in (query, key, value)
+        ]
+        value, total = value.repeat_interleave(query.shape[1] // key.shape[1], 1), 0
+        parts = self.scores(query, key, starts, key_starts, others[2], others[-1])
+        for index, (own, seen, scores) in enumerate(parts):
+            known = sums[index, :, : scores.shape[1]] if self.pads else sums[:, own]
+            gains = torch.einsum("qhd,khd->hqk", above[own], value[seen])
+            gains = gains - (above[own] * result[own]).sum(2).T[..., None]
+            total += ((scores - known[..., None]).exp() * gains).sum()
+        return torch.autograd.grad(total, inputs)
+
+
+@pytest.mark.parametrize("pads", [False, True])
+def test_two_calls_merge_to_what_rows_give_alone(pads):
+    for layout, states in islice(cases("cpu"), 8):
+        found = with_gradients(partial(attend_varlen, kernel=PlainKernel(pads)), states, layout)
+        expected = with_gradients(row_by_row, states, layout)
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_flash_attention_takes_the_calls_and_nothing_is_kept_for_each_row():
+    """At Llama-8B's shapes, on tensors that have no values."""
+    layout, kept = Layout([(1500, [150] * 32)]), []
+    states = [
+        torch.empty(1, 6300, heads, 128, device="meta").bfloat16().transpose(1, 2).requires_grad_()
+        for heads in (32, 8, 8)
+    ]
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: kept.append(t.nbytes) or t, lambda t: t
+    ):
+        result = attend_varlen(*states, layout, 0.1, FlashAttention)
+    gradients = torch.autograd.grad(result.sum(), states)
+    assert [each.shape for each in gradients] == [each.shape for each in states]
+    assert sum(kept) < 1.01 * sum(each.nbytes for each in (*states, result))
 
 
 @pytest.mark.gpu

@@ -276,7 +276,7 @@ def test_the_tokens_come_from_a_process_without_torch(variables):
     try:
         user = User(variables)
         user.sees("<|im_start|>assistant blue as can be<|im_end|>")
-        maps = Path(f"/proc/{PREVIEWER._process.pid}/maps")
+        maps = Path(f"/proc/{PREVIEWER._helper.process.pid}/maps")
         assert not maps.exists() or "libtorch" not in maps.read_text()
         user.set("System prompt", "Be brief.")
         user.sees("<|im_start|>system Be brief.")

@@ -1,8 +1,7 @@
-"""The process behind `read_hub`: it prints a data set's records as JSON lines."""
+"""The process behind `read_hub`: it fetches a data set's records."""
 
-import json
-import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import datasets
@@ -14,9 +13,22 @@ from ftmagic.records.errors import DataError
 from ftmagic.records.wording import code
 
 
-def _messages(
+def replies(name: str, **options: Any) -> Iterator[object]:
+    try:
+        yield from _records(name, **options)
+    except DataError:
+        raise
+    except Exception as error:  # the library raises many kinds, and words them for its users
+        raise DataError(
+            f"The Hub data set `{name}` cannot be read: {str(error)[:400].strip()}",
+            "Check the name and `config`; for a private or gated one, set `HF_TOKEN`.",
+        ) from None
+
+
+def _records(
     name: str, config: str | None, split: str | None, limit: int | None
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[object]:
+    """For each record its split, its cells, and the columns whose values JSON cannot hold."""
     builder = datasets.load_dataset_builder(name, config)
     splits = [str(each) for each in builder.config.data_files]
     split = split or ("train" if len(splits) > 1 else splits[0])
@@ -35,28 +47,8 @@ def _messages(
     streaming = is_plain and limit is not None  # which spares downloading the rest
     dataset = datasets.load_dataset(name, config, split=split, streaming=streaming, **options)
     for record in dataset_records(dataset):
-        said: dict[str, Any] = {"part": f"split {split}", "record": {}, "others": {}}
+        cells = {}
         for column, value in record.items():
-            try:
-                said["record"][column] = plain(value)
-            except BadRow:
-                said["others"][column] = "a value that is not text"
-        yield said
-    yield {"end": True}
-
-
-def main(request: dict[str, Any]) -> None:
-    try:
-        for said in _messages(**request):
-            print(json.dumps(said))
-    except DataError as error:
-        print(json.dumps({"cause": error.findings[0].message, "fix": error.findings[0].fix}))
-    except Exception as error:  # the library raises many kinds, and words them for its users
-        cause = f"The Hub data set `{request['name']}` cannot be read: {str(error)[:400].strip()}"
-        fix = "Check the name and `config`; for a private or gated one, set `HF_TOKEN`."
-        print(json.dumps({"cause": cause, "fix": fix}))
-    sys.stdout.flush()
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+            with suppress(BadRow):
+                cells[column] = plain(value)
+        yield f"split {split}", cells, [column for column in record if column not in cells]

@@ -10,14 +10,14 @@ from typing import Any
 
 from ftmagic.data.chat import opening_ids
 from ftmagic.host.environ import restored_environment
-from ftmagic.inference.predictor import BATCH_PROMPTS, Tuned
+from ftmagic.inference.predictor import BATCH_PROMPTS, Predictor
 
 _PINNED = ("torch", "transformers")
 # MLflow adds itself at its own version, and limits these. The host's may lie outside its limits.
 _UNPINNED = ("jinja2", "pandas", "psutil")
 
 
-def serving_settings(tuned: Tuned, dtype: str, trust_remote_code: bool) -> dict[str, Any]:
+def serving_settings(tuned: Predictor, dtype: str, trust_remote_code: bool) -> dict[str, Any]:
     template = tuned.data.template
     return {
         "system": tuned.system,

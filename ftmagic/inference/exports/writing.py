@@ -17,7 +17,7 @@ from ftmagic.inference.exports.card import model_card
 from ftmagic.inference.exports.merging import merged_copy
 from ftmagic.inference.exports.published import keep_published_files
 from ftmagic.inference.exports.pyfunc import load_pyfunc, save_pyfunc, serving_settings
-from ftmagic.inference.predictor import Tuned, load_tuned, return_freed_memory
+from ftmagic.inference.predictor import Predictor, load_predictor, return_freed_memory
 from ftmagic.models import hub
 from ftmagic.models.device import DTYPES, find_device
 from ftmagic.models.libraries import silenced
@@ -63,7 +63,7 @@ def write_export(
     format: str,
     subject: Subject,
     folder: Path,
-    trained: Callable[[], Tuned],
+    trained: Callable[[], Predictor],
     release: Callable[[], None],
 ) -> tuple[int, int, float, float]:
     """Returns the prompts, the same answers, the largest change of a logit, and the tuning's."""
@@ -120,7 +120,7 @@ def _refuse_without_memory(facts: Facts) -> None:
         )
 
 
-def _write_adapter(tuned: Tuned, subject: Subject, folder: Path) -> None:
+def _write_adapter(tuned: Predictor, subject: Subject, folder: Path) -> None:
     assert subject.facts.model
     copy_once(subject.adapter, folder)
     for path in (path for pattern in _TRAINER_STATE for path in folder.glob(pattern)):
@@ -130,7 +130,7 @@ def _write_adapter(tuned: Tuned, subject: Subject, folder: Path) -> None:
         config["revision"] = subject.facts.model.commit
 
 
-def _write_merged(tuned: Tuned, subject: Subject, folder: Path) -> None:
+def _write_merged(tuned: Predictor, subject: Subject, folder: Path) -> None:
     dtype = DTYPES[_saved_precision(subject.facts)]
     plain = (
         merged_copy(tuned.model, dtype) if lora_of(subject.recipe) else tuned.model.to("cpu", dtype)
@@ -141,11 +141,11 @@ def _write_merged(tuned: Tuned, subject: Subject, folder: Path) -> None:
     tuned.tokenizer.save_pretrained(folder)
 
 
-def _try_adapter(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
-    return _behaviour(load_tuned(folder, subject.recipe, subject.facts), subject.questions)
+def _try_adapter(like: Predictor, subject: Subject, folder: Path) -> _Behaviour:
+    return _behaviour(load_predictor(folder, subject.recipe, subject.facts), subject.questions)
 
 
-def _try_merged(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
+def _try_merged(like: Predictor, subject: Subject, folder: Path) -> _Behaviour:
     assert subject.facts.model
     device, saved = find_device(), _saved_precision(subject.facts)
     parameters = subject.facts.model.parameters
@@ -165,7 +165,7 @@ def _try_merged(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
     )
 
 
-def _try_mlflow(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
+def _try_mlflow(like: Predictor, subject: Subject, folder: Path) -> _Behaviour:
     merged, saved = folder.with_name("model"), _saved_precision(subject.facts)
     save_pyfunc(merged, serving_settings(like, saved, subject.recipe.trust_remote_code), folder)
     shutil.rmtree(merged)
@@ -179,19 +179,19 @@ def _try_mlflow(like: Tuned, subject: Subject, folder: Path) -> _Behaviour:
         served.model = None  # MLflow keeps `served` in a global
 
 
-_LOAD_AND_TRY: dict[str, Callable[[Tuned, Subject, Path], _Behaviour]] = {
+_LOAD_AND_TRY: dict[str, Callable[[Predictor, Subject, Path], _Behaviour]] = {
     "adapter": _try_adapter,
     "merged": _try_merged,
     "mlflow": _try_mlflow,
 }
 
 
-def _behaviour(tuned: Tuned, questions: list[Question]) -> _Behaviour:
+def _behaviour(tuned: Predictor, questions: list[Question]) -> _Behaviour:
     prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
     return _Behaviour(tuned.generate(prompts, _NEW_TOKENS, tools), _logits(tuned, questions))
 
 
-def _logits(tuned: Tuned, questions: list[Question]) -> torch.Tensor:
+def _logits(tuned: Predictor, questions: list[Question]) -> torch.Tensor:
     return torch.stack([tuned.next_logits(each.prompt, each.tools) for each in questions])
 
 

@@ -1,6 +1,6 @@
 """The fast path, against the stock one."""
 
-from ftmagic.preflight.planning.settings import agreement
+from ftmagic.preflight.settings.observed import agreement
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.costs import TECHNIQUES, Comparison
 from ftmagic.records.facts import Plan

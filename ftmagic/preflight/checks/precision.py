@@ -4,7 +4,7 @@ import math
 
 from ftmagic.preflight.checks.watchdog import MANY_SKIPPED
 from ftmagic.preflight.planning.precision import best_precision, can_run
-from ftmagic.preflight.planning.settings import observed_precision, observed_quantization
+from ftmagic.preflight.settings.observed import observed_precision, quantization_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Model, Observed, Plan
@@ -228,7 +228,7 @@ def frozen_weights_are_not_widened(plan: Plan, observed: Observed) -> Findings:
 @check("quantization-differs", "recipe")
 def weights_are_quantized(model: Model, plan: Plan, observed: Observed) -> Findings:
     """Whether the weights are stored as planned."""
-    seen, words = observed_quantization(observed), {"4bit": "as NF4", "8bit": "in 8 bits"}
+    seen, words = quantization_of(observed.stored_bytes), {"4bit": "as NF4", "8bit": "in 8 bits"}
     if seen == plan.quantization:
         yield found("ok", f"Linear layers are stored {words.get(seen, 'unquantized')}.")
     elif seen == "4bit":

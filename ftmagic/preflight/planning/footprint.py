@@ -50,13 +50,23 @@ class Footprint:
     def by_component(
         self, batch: MicroBatch, checkpointed: Collection[int], offload: bool
     ) -> dict[str, int]:
-        """At the worst moment of a step: in the head, or in one layer's backward pass."""
+        """At the worst moment: in the head, in one layer's backward pass, or in sampling."""
+        activations, logits, in_a_layer = self.moments(batch, checkpointed, offload)
+        step = (activations, logits) if activations + logits > in_a_layer else (in_a_layer, 0)
+        if self.least_sampled > sum(step):
+            return self.resident | {"activations": 0, "logits": 0, "sampling": self.least_sampled}
+        return self.resident | {"activations": step[0], "logits": step[1]}
+
+    def moments(
+        self, batch: MicroBatch, checkpointed: Collection[int], offload: bool
+    ) -> tuple[int, int, int]:
+        """The activations and the logits in the head, and the most in a layer's backward pass."""
         model, width = self.model, bytes_per_value(self.precision)
         kept, busiest = self._layer(batch)
         states = batch.tokens * model.hidden_size
         below = in_a_layer = 0
         # An 8-bit layer holds on to its input where checkpointing does not see it.
-        inputs = 3 * model.hidden_size + model.largest_linear // model.hidden_size
+        inputs = 3 * model.hidden_size + model.largest_linear // max(model.hidden_size, 1)
         outside = (self.quantization == "8bit") * batch.tokens * inputs * width
         for layer in range(model.layers):
             recomputes = layer in checkpointed
@@ -67,11 +77,7 @@ class Footprint:
             stream = _FP32 if model.is_tuned_whole else width
             below += (not offload) * states * stream + outside if recomputes else kept
         # The last norm keeps its input in fp32, and the hidden states and their gradient are there.
-        at_the_head, logits = below + states * (_FP32 + 2 * width), self._logits(batch)
-        step = (at_the_head, logits) if at_the_head + logits > in_a_layer else (in_a_layer, 0)
-        if self.least_sampled > sum(step):
-            return self.resident | {"activations": 0, "logits": 0, "sampling": self.least_sampled}
-        return self.resident | {"activations": step[0], "logits": step[1]}
+        return below + states * (_FP32 + 2 * width), self._logits(batch), in_a_layer
 
     @property
     def resident(self) -> dict[str, int]:

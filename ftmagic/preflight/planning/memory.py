@@ -9,8 +9,6 @@ from ftmagic.records.facts import Model, Precision, Quantization
 _NF4_BYTES = 0.516
 # A layer keeps about three values for each output of its linear maps, with LoRA on all of them.
 _KEPT_PER_OUTPUT = 3
-# TRL's head works through the vocabulary in slices, with a few fp32 copies of each.
-_HEAD_SLICE, _HEAD_COPIES = 32_768, 4
 ADAMW_BYTES = 8
 # The values that each kind of optimizer keeps for a weight, by a part of its name under `optim`.
 _STATES = {"ademamix": 3, "adam": 2, "schedule_free_sgd": 1, "sgd": 0}
@@ -43,26 +41,10 @@ def resident_bytes(
     }
 
 
-def step_bytes(
-    model: Model, precision: Precision, tokens: int, checkpointed: int, *, all_logits: bool = False
-) -> dict[str, int]:
-    width = bytes_per_value(precision)
-    # One checkpointed layer at a time is whole again, while it recomputes.
-    whole_layers = model.layers - checkpointed + (checkpointed > 0)
-    per_token = (
-        whole_layers * model.layer_width * _KEPT_PER_OUTPUT + checkpointed * model.hidden_size
-    )
-    entries = model.vocabulary if all_logits else min(model.vocabulary, _HEAD_SLICE)
-    return {
-        "activations": tokens * per_token * width,
-        "logits": tokens * entries * 4 * _HEAD_COPIES,
-    }
-
-
 def rough_layer_cost(model: Model, precision: Precision) -> LayerCost:
     width = bytes_per_value(precision)
     # Autocast keeps a 16-bit copy of each weight that is trained.
-    copies = model.linear_parameters // model.layers * (width % 4) * model.is_tuned_whole
+    copies = model.linear_parameters // max(model.layers, 1) * (width % 4) * model.is_tuned_whole
     kept = Terms(fixed=copies, per_token=model.layer_width * _KEPT_PER_OUTPUT * width)
     return LayerCost(kept=kept, peaks=[kept])
 

@@ -3,7 +3,7 @@
 import sys
 
 from ftmagic.api.finetune import carry_out
-from ftmagic.api.run import Run, tuned_model
+from ftmagic.api.run import Run
 from ftmagic.api.views.lines import LineView
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.wording import shortened
@@ -32,7 +32,7 @@ def show_demo(output: str | None) -> None:
 
     print("\nAsking about orders that it has not seen…\n", flush=True)
     after = run.generate(UNSEEN.keys(), max_new_tokens=_NEW_TOKENS)
-    with tuned_model(run).model.disable_adapter():
+    with run._result.predictor().model.disable_adapter():
         before = run.generate(UNSEEN.keys(), max_new_tokens=_NEW_TOKENS)
     for (said, ticket), old, new in zip(UNSEEN.items(), before, after, strict=True):
         verdict = "right" if new == ticket else f"wrong: {ticket}"

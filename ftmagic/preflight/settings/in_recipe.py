@@ -1,0 +1,133 @@
+"""What a recipe asks of each setting, and why the plan is as it is."""
+
+from ftmagic.preflight.planning.decide import decide_precision
+from ftmagic.preflight.settings.observed import ONE_PROCESS, layers_word
+from ftmagic.recipe.derived import lora_of, method_of, recomputation
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.costs import TECHNIQUES
+from ftmagic.records.events import Setting
+from ftmagic.records.facts import Facts
+from ftmagic.records.wording import counted, listing, magnitude
+
+_STRATEGY_WORDS = {
+    "ddp": "each takes a share of an update, and their gradients are summed",
+    "fsdp": "FSDP shards weights, gradients and optimizer",
+    "zero2": "DeepSpeed shards gradients and optimizer",
+    "zero3": "DeepSpeed shards weights, gradients and optimizer",
+}
+
+
+def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
+    reasons = facts.plan.reasons if facts.plan else {}
+    precision, why = decide_precision(recipe, facts.device) if facts.device else (None, "")
+    layers, offload = recomputation(recipe)
+    offloading = "; their inputs go to host memory" * bool(facts.plan and facts.plan.offload)
+    quantized = "QLoRA keeps the frozen linear layers in NF4, a quarter of 16 bits"
+    quantized = quantized if lora_of(recipe) else "no weight is frozen"
+    return {
+        "precision": Setting(
+            asked=recipe.precision,
+            planned=None if facts.plan else precision,
+            reason=reasons.get("precision", why),
+        ),
+        "checkpointing": Setting(
+            asked=(layers if isinstance(layers, str) else layers_word(layers, None))
+            + ", offload" * offload,
+            reason=reasons.get("checkpointing", "") + offloading,
+        ),
+        "quantization": Setting(
+            asked=recipe.quantization,
+            reason=quantized if recipe.quantization == "auto" else "as asked",
+        ),
+        "lora": _lora(recipe, facts),
+        "fast_path": Setting(asked=recipe.fast_path, reason=_why_fast(recipe, facts)),
+        "device_map": Setting(asked="auto", reason=_where(facts)),
+        "distribution": _distribution(recipe, facts),
+        "batch_size": Setting(asked=str(recipe.batch_size), reason=reasons.get("batch_size", "")),
+        "max_length": _max_length(recipe, facts),
+        "learning_rate": _learning_rate(recipe),
+        "epochs": _epochs(recipe, facts),
+    }
+
+
+def _lora(recipe: Recipe, facts: Facts) -> Setting:
+    asked, where = "none", "every weight is trained"
+    if lora := lora_of(recipe):
+        asked = f"r {lora.r}, alpha {lora.alpha:g}"
+        where = f"on {'every linear layer' if lora.all_linear else listing(lora.targets)}"
+        where += f", dropout {lora.dropout:g}" * bool(lora.dropout)
+    return Setting(
+        asked=asked,
+        planned=facts.model and f"{magnitude(facts.model.trained_parameters)} in fp32",
+        reason=f"{where}; fp32, since 16 bits would round small changes away",
+    )
+
+
+def _why_fast(recipe: Recipe, facts: Facts) -> str:
+    if not (plan := facts.plan):
+        return ""
+    if recipe.fast_path == "off":
+        return "stock TRL, as asked"
+    reasons = [listing(TECHNIQUES[each] for each in plan.techniques)]
+    for why in dict.fromkeys(plan.left_out.values()):
+        names = (TECHNIQUES[each] for each, its in plan.left_out.items() if its == why)
+        reasons.append(f"left out ({listing(names)}): {why}")
+    return "; ".join(filter(None, reasons))
+
+
+def _where(facts: Facts) -> str:
+    if not (device := facts.device):
+        return ""
+    plan = facts.plan
+    what = "the whole model" if not plan or plan.strategy in ("ddp", "zero2") else "a shard"
+    where = f"{what} on {'each rank, as on ' * bool(plan and plan.processes > 1)}{device.name}"
+    where += ", which is not here" * device.is_imagined
+    return where + "; no GPU is usable" * (device.kind == "cpu")
+
+
+def _distribution(recipe: Recipe, facts: Facts) -> Setting:
+    if recipe.devices != 1:
+        by = "torchrun" if recipe.launcher == "local" else "Spark's TorchDistributor"
+        return Setting(
+            asked=counted(recipe.devices, "device") if recipe.devices != "all" else "all",
+            planned=facts.plan and counted(facts.plan.processes, "process", "processes"),
+            reason=f"{_STRATEGY_WORDS[recipe.strategy]}; started by {by}",
+        )
+    stray = len(facts.host.launcher_variables)
+    hidden = f"{counted(stray, 'launcher variable')} hidden from the worker"
+    reason = hidden if stray else "one device needs no DDP"
+    return Setting(asked="auto", planned=ONE_PROCESS, reason=reason)
+
+
+def _max_length(recipe: Recipe, facts: Facts) -> Setting:
+    asked, data = str(recipe.max_length), facts.data
+    if data is None:
+        return Setting(asked=asked)
+    reason = "as asked"
+    if recipe.max_length == "auto":
+        fits = data.longest <= data.max_length
+        reason = "the longest row, so none is cut" if fits else "the most that the model can read"
+    return Setting(asked=asked, planned=str(data.max_length), reason=reason)
+
+
+def _learning_rate(recipe: Recipe) -> Setting:
+    asked = recipe.learning_rate
+    schedule = recipe.trainer.get("lr_scheduler_type", "linear")
+    usual = f"the usual rate for {'LoRA' if lora_of(recipe) else 'full tuning'}"
+    usual += f" in {recipe.method.upper()}" * (not method_of(recipe).is_supervised)
+    return Setting(
+        asked=asked if asked == "auto" else f"{asked:g}",
+        reason=f"{usual if asked == 'auto' else 'as asked'}; {schedule} schedule",
+    )
+
+
+def _epochs(recipe: Recipe, facts: Facts) -> Setting:
+    asked = counted(recipe.max_steps, "update") if recipe.max_steps else f"{recipe.epochs:g}"
+    if not (plan := facts.plan):
+        return Setting(asked=asked)
+    reason = f"{counted(plan.updates, 'update')}, at {plan.updates_per_epoch:,} an epoch"
+    return Setting(
+        asked=asked,
+        planned=f"{round(plan.updates / plan.updates_per_epoch, 3):g}",
+        reason=reason + ("; `max_steps` takes the place of `epochs`" if recipe.max_steps else ""),
+    )

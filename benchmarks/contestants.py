@@ -1,6 +1,6 @@
 """One measurement, in a process of its own: `contestants.py SPEC` prints the result as JSON.
 
-The first update warms up, and the others are timed. Memory is the peak of the process that trains,
+The first step warms up, and the others are timed. Memory is the peak of the process that trains,
 from its start: resident memory on a CPU, and tensors on a GPU.
 """
 
@@ -17,7 +17,7 @@ from workloads import (
     MAX_LENGTH,
     RANK,
     RATE,
-    ROWS_PER_UPDATE,
+    ROWS_PER_STEP,
     SEED,
     conversations,
     recipe_keys,
@@ -67,7 +67,7 @@ def run_baseline(
     trainer.train()
     on_gpu = torch.cuda.is_available()
     return {
-        "tokens": sum(map(_tokens, examples[ROWS_PER_UPDATE:])),
+        "tokens": sum(map(_tokens, examples[ROWS_PER_STEP:])),
         "seconds": ends[-1] - ends[0],
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
         "bytes": torch.cuda.max_memory_allocated() if on_gpu else _most_resident(),
@@ -88,7 +88,7 @@ def _trainer(
     output: str,
     precision: str = "bf16",
     autocast: bool = True,
-    rows_at_once: int = ROWS_PER_UPDATE,
+    rows_at_once: int = ROWS_PER_STEP,
     attention: str = "sdpa",
     **fields: Any,
 ) -> Any:
@@ -116,7 +116,7 @@ def _trainer(
     fields |= {
         "output_dir": output,
         "per_device_train_batch_size": rows_at_once,
-        "gradient_accumulation_steps": ROWS_PER_UPDATE // rows_at_once,
+        "gradient_accumulation_steps": ROWS_PER_STEP // rows_at_once,
         "bf16": autocast and precision == "bf16",
         "fp16": autocast and precision == "fp16",
         "learning_rate": RATE,

@@ -21,7 +21,7 @@ from flash import FLASH
 from in_process import work_here
 from synthetic import LONGEST, SHAPES, WORKLOADS, rows_of, save_model
 from tables import print_table
-from workloads import ROWS_PER_UPDATE, SAME_WORK
+from workloads import ROWS_PER_STEP, SAME_WORK
 
 from ftmagic.models.device import DTYPES, find_device
 from ftmagic.preflight.planning.precision import best_precision
@@ -49,7 +49,7 @@ class Bench:
 
     def measure(self, run: Any, workload: str, updates: int, **settings: Any) -> Result | None:
         """None where memory runs out."""
-        count = updates * settings.get("batch_size", ROWS_PER_UPDATE)
+        count = updates * settings.get("batch_size", ROWS_PER_STEP)
         rows = rows_of(workload, count, shortened=20 if self.shape == "tiny" else 1)
         gc.collect()
         if DEVICE.kind == "cuda":

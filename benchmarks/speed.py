@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from tables import print_table
-from workloads import MODEL, ROWS_PER_UPDATE, SAME_WORK, SAMPLES, skip_without
+from workloads import MODEL, ROWS_PER_STEP, SAME_WORK, SAMPLES, skip_without
 
 from ftmagic.models.device import DTYPES, find_device
 from ftmagic.preflight.planning.precision import best_precision
@@ -26,8 +26,8 @@ Spec = dict[str, Any]
 
 DEVICE = find_device()
 PRECISION = best_precision(DEVICE)[0]
-# With one to warm up. Short updates are noisy, so more of them are timed.
-SWEPT_UPDATES = {"long": 2, "short": 4, "pairs": 2}
+# With one to warm up. Short steps are noisy, so more of them are timed.
+SWEPT_STEPS = {"long": 2, "short": 4, "pairs": 2}
 KEEPING_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
@@ -56,7 +56,7 @@ class Bench:
         """One setting at a time, keeping whichever value is the fastest."""
         best = {"library": library, "precision": PRECISION, "rows_at_once": 1} | fixed
         best |= {"gradient_checkpointing": False}
-        rows = SWEPT_UPDATES[self.workload] * ROWS_PER_UPDATE
+        rows = SWEPT_STEPS[self.workload] * ROWS_PER_STEP
         rate = found = self.measure(best, rows)["rate"]
         tried = [f"start {rate:.0f}"]
         for change in _changes(library, self.workload):
@@ -147,7 +147,7 @@ def _matrix_rate() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", default=["long", "short", "pairs"])
-    parser.add_argument("--rows", type=int, default=64 + ROWS_PER_UPDATE)
+    parser.add_argument("--rows", type=int, default=64 + ROWS_PER_STEP)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--samples", type=Path, default=SAMPLES)

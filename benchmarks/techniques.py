@@ -1,4 +1,4 @@
-"""What each technique of the fast path is worth: one update, with that technique taken away."""
+"""What each technique of the fast path is worth: one step, with that technique taken away."""
 
 import argparse
 import contextlib
@@ -11,7 +11,7 @@ from unittest import mock
 
 from in_process import work_here
 from tables import print_table
-from workloads import MODEL, ROWS_PER_UPDATE, SAMPLES, conversations, recipe_keys, skip_without
+from workloads import MODEL, ROWS_PER_STEP, SAMPLES, conversations, recipe_keys, skip_without
 
 import ftmagic
 from ftmagic.engine.fastpath import attention
@@ -24,11 +24,11 @@ REPEATS = 5
 WAYS = {"nothing": ""} | {words: each for each, words in TECHNIQUES.items()} | {"tiles": "tiles"}
 
 
-def one_update(trainer: Any, plan: Any, without: str) -> float:
+def one_step(trainer: Any, plan: Any, without: str) -> float:
     gone = with_dependents({without: ""})
     kept = [each for each in plan.techniques if each not in gone]
     trainer.follow(plan.model_copy(update={"techniques": kept}))
-    update = {"rows": [trainer.train_dataset[row] for row in range(ROWS_PER_UPDATE)]}
+    update = {"rows": [trainer.train_dataset[row] for row in range(ROWS_PER_STEP)]}
     attend = attention.attend_by_kernel if without == "tiles" else attention.attend_in_tiles
     with mock.patch.object(attention, "attend_in_tiles", attend):
         started = time.monotonic()
@@ -39,13 +39,13 @@ def one_update(trainer: Any, plan: Any, without: str) -> float:
 def peak_of(trainer: Any, plan: Any, without: str) -> int:
     device = trainer.args.device
     with ProfiledPeak(trainer.model) if device.type == "cpu" else PeakMemory(device) as peak:
-        one_update(trainer, plan, without)
+        one_step(trainer, plan, without)
     return peak.bytes
 
 
 def take_each_away(workload: str, samples: Path) -> None:
     loaded = []
-    keys = recipe_keys(conversations(workload, samples, ROWS_PER_UPDATE), MODEL)
+    keys = recipe_keys(conversations(workload, samples, ROWS_PER_STEP), MODEL)
     with (
         mock.patch.object(
             flow, "verify_plan", lambda job, planner, trainer, *_: loaded.append(trainer)
@@ -54,9 +54,9 @@ def take_each_away(workload: str, samples: Path) -> None:
     ):
         ftmagic.check(ftmagic.Recipe(**keys))
     trainer, plan = loaded[0], loaded[0].plan
-    one_update(trainer, plan, "")
+    one_step(trainer, plan, "")
     peaks = {name: peak_of(trainer, plan, way) for name, way in WAYS.items()}
-    runs = [{n: one_update(trainer, plan, way) for n, way in WAYS.items()} for _ in range(REPEATS)]
+    runs = [{n: one_step(trainer, plan, way) for n, way in WAYS.items()} for _ in range(REPEATS)]
     print_table(
         [f"{workload.title()} rows, without", "Time", "Tensor memory"],
         [

@@ -10,7 +10,7 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = Path(__file__).parents[2] / "shared" / "data"
-ROWS_PER_UPDATE, MAX_LENGTH, RANK, RATE, SEED = 8, 512, 16, 2e-4, 42
+ROWS_PER_STEP, MAX_LENGTH, RANK, RATE, SEED = 8, 512, 16, 2e-4, 42
 # The most by which a first loss may differ from ftmagic's, if both trained on the same.
 SAME_WORK = 0.02
 
@@ -77,7 +77,7 @@ def recipe_keys(rows: list[Conversation], model: str) -> dict[str, Any]:
         "eval_data": "none",
         "epochs": 1,
         "max_length": MAX_LENGTH,
-        "batch_size": ROWS_PER_UPDATE,
+        "batch_size": ROWS_PER_STEP,
         "learning_rate": RATE,
         "lora": {"r": RANK, "alpha": 2 * RANK},
         "seed": SEED,
@@ -106,5 +106,5 @@ def tokenized(rows: list[Conversation], tokenizer: Any, most: int) -> list[dict[
         prompt = ids_of([question], add_generation_prompt=True)
         return {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
 
-    order = (row for each in Schedule(len(rows), ROWS_PER_UPDATE, SEED).epoch(0) for row in each)
+    order = (row for each in Schedule(len(rows), ROWS_PER_STEP, SEED).epoch(0) for row in each)
     return [(paired if are_pairs(rows) else labelled)(rows[row]) for row in order]

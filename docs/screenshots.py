@@ -64,7 +64,7 @@ def take(folder, looks):
         results = lab.output(1).locator(".ftm-results")
         expect(results).to_contain_text("Ready", timeout=900_000)
         picture("panel", results.locator("> *").nth(1))
-        expect(results).to_contain_text(re.compile(r"Update 3\d"), timeout=900_000)
+        expect(results).to_contain_text(re.compile(r"Step 3\d"), timeout=900_000)
         picture("live", results.locator("> *").nth(0))
         form.get_by_role("button", name="Stop").click()
         expect(form).to_contain_text("Train resumes it")

@@ -28,7 +28,7 @@ _ROWS_SHOWN = 20
 
 
 class Comparison(pd.DataFrame):
-    """`attrs` has the held-out losses and the shares of exact matches. Slices are plain frames."""
+    """`attrs` has the evaluation losses and the shares of exact matches. A slice is plain."""
 
     _metadata = ["note", "as_made"]
     note: Note
@@ -74,7 +74,7 @@ def compare(run: Result, data: Any, limit: int | None) -> pd.DataFrame:
             f"{losses[0]:.3f} before this run, {losses[1]:.3f} after",
         )
         frame.attrs[f"held_out_{score}"] = {"before": losses[0], "after": losses[1]}
-        rows.append((f"Held-out {score}", change))
+        rows.append((f"Evaluation {score}", change))
     if known and median(map(len, known)) <= _SHORT_CHARACTERS:
         for side in ("base", "tuned"):
             pairs = zip(frame[side], references, strict=True)
@@ -93,8 +93,11 @@ def _questions(run: Result, data: Any, limit: int) -> tuple[list[Question], tupl
     if data is None:
         run.adapter()  # which says why, if nothing was trained
         questions, is_held_out = questions_of_run(run.tracked.watch.folder, run.facts, limit)
-        flattering = ("training row", ", because none is held out. They flatter the tuned model")
-        return questions, ("held-out row", "") if is_held_out else flattering
+        flattering = (
+            "training row",
+            ", for want of an evaluation set. They flatter the tuned model",
+        )
+        return questions, ("evaluation row", "") if is_held_out else flattering
     if (prompts := _as_prompts(data)) is not None:
         return [Question(prompt) for prompt in prompts[:limit]], ("prompt", "")
     trained = run.recipe

@@ -41,7 +41,7 @@ def export(run: Result, format: str, to: str | os.PathLike[str] | None, name: st
     run.adapter()  # which says why, if there is none
     if format == "adapter" and not lora_of(run.recipe):
         raise FtmagicError(
-            "Full tuning makes no adapter.", "Export `merged`, the model in 16 bits."
+            "Full fine-tuning makes no adapter.", "Export `merged`, the model in 16 bits."
         )
     destination = _destination(run, format, to)
     _refuse_unfit_place(run, format, destination)

@@ -34,7 +34,7 @@ from ftmagic.runs.continuing import resolve_parent
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.rewards import pack_rewards
 from ftmagic.runs.spark import distributor_for
-from ftmagic.runs.start import Order, resume_run, start_run
+from ftmagic.runs.start import Submission, resume_run, start_run
 
 
 def plan(recipe: Recipe, *, gpu: str | None = None) -> Report:
@@ -122,7 +122,9 @@ def carry_out(
     with ExitStack() as stack:
         if goal != "train":
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
-        order = Order(recipe, parent, goal, output, fresh, background, gpu, rewards, distributor)
+        order = Submission(
+            recipe, parent, goal, output, fresh, background, gpu, rewards, distributor
+        )
         try:
             with explained_by_notes(waiting.notes):
                 watch = start_run(order, waiting, view.show)

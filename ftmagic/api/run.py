@@ -56,13 +56,13 @@ class Run:
 
     @property
     def adapter(self) -> Path:
-        """A folder that PEFT loads, or after full tuning transformers. For a run that did not
+        """A folder that PEFT loads, or after full fine-tuning transformers. For a run that did not
         finish, its last checkpoint."""
         return self._result.adapter()
 
     @property
     def history(self) -> "pd.DataFrame":
-        """A row for each update. `eval_loss` is filled where the held-out rows were scored."""
+        """A row for each step. `eval_loss` is filled where the evaluation rows were scored."""
         import pandas as pd
 
         state = self._state
@@ -84,7 +84,7 @@ class Run:
         return self
 
     def stop(self) -> Self:
-        """Finish the present update, save a checkpoint and stop. An interrupt ends it at once."""
+        """Finish the present step, save a checkpoint and stop. An interrupt ends it at once."""
         if self.status == "running":
             ask_to_stop(self._tracked.watch)
             view = view_for_here(variable_for(self.name), keeps_panel=False)
@@ -117,7 +117,7 @@ class Run:
     def compare(self, data: Any = None, *, limit: int | None = 20) -> "pd.DataFrame":
         """The base's, the tuned and the reference answers side by side, with exact matches.
 
-        `data` is a source as in a recipe, or a list of prompts. The default is the held-out rows.
+        `data` is a source as in a recipe, or a list of prompts. The default is the evaluation rows.
         """
         from ftmagic.api.comparing import compare  # which imports pandas
 

@@ -1,4 +1,4 @@
-"""Which held-out rows a continued run's earlier stages had in their training set.
+"""Which evaluation rows a continued run's earlier stages had in their training set.
 
 Stages may differ in method and system prompt, so a row counts by its prompt and its answer.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from ftmagic.data.held_out import choose_held_out
+from ftmagic.data.evaluation_set import choose_evaluation_set
 from ftmagic.data.questions import questions_in
 from ftmagic.data.snapshot import all_rows, read_snapshot
 from ftmagic.data.statistics import digest_of, row_digest
@@ -34,7 +34,7 @@ def training_keys(folder: RunFolder, recipe: Recipe, data: Data) -> Keys | None:
     if data.rows_dropped:
         return None
     digests = np.fromiter(map(row_digest, all_rows(folder)), np.uint64)
-    return keys[~choose_held_out(digests, recipe.eval_data, recipe.seed)[0]]
+    return keys[~choose_evaluation_set(digests, recipe.eval_data, recipe.seed)[0]]
 
 
 def earlier_keys(folder: RunFolder) -> Keys:

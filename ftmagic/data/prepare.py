@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ftmagic.data.chat import ChatFormat, study_template, template_source
 from ftmagic.data.earlier import seen_before
-from ftmagic.data.held_out import choose_held_out
+from ftmagic.data.evaluation_set import choose_evaluation_set
 from ftmagic.data.preview import histogram
 from ftmagic.data.snapshot import all_rows
 from ftmagic.data.statistics import Indices, RowStatistics
@@ -80,7 +80,7 @@ def prepare(
         is_held_out, reason = np.frombuffer(statistics.from_eval, np.bool_), "from `eval_data`"
     else:
         assert not isinstance(recipe.eval_data, tuple)
-        is_held_out, reason = choose_held_out(digests, recipe.eval_data, recipe.seed)
+        is_held_out, reason = choose_evaluation_set(digests, recipe.eval_data, recipe.seed)
     train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
     statistics.count_repeats(all_rows(folder), train, held_out)
     faults = statistics.faults()

@@ -27,7 +27,7 @@ class Question:
 
 
 def questions_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[Question], bool]:
-    """The held-out rows, else a spread of training rows; and whether they are held out."""
+    """The evaluation rows, else a spread of training rows; and whether they are held out."""
     data = facts.data
     assert data
     refuse_missing_rows(folder, facts.sources)

@@ -50,15 +50,17 @@ class Sample:
         return all(row.labels is not None for row in self.rows.values())
 
 
-def sample_rows(stand_in: Any, progress: Callable[[int, int], None]) -> Sample:
-    loader = stand_in.get_train_dataloader()
+def sample_rows(trainer_copy: Any, progress: Callable[[int, int], None]) -> Sample:
+    loader = trainer_copy.get_train_dataloader()
     collate = getattr(loader, "collate_fn", None)
     if collate is None or not hasattr(loader, "dataset"):
         raise NoBatches("The trainer has a data loader of its own kind.")
-    batch_size = stand_in.args.train_batch_size
+    batch_size = trainer_copy.args.train_batch_size
     dataset, total = loader.dataset, None
-    if isinstance(stand_in.train_dataset, torch.utils.data.IterableDataset):
-        items = dict(enumerate(islice(_restartable(stand_in.train_dataset), _MOST_STREAMED_ROWS)))
+    if isinstance(trainer_copy.train_dataset, torch.utils.data.IterableDataset):
+        items = dict(
+            enumerate(islice(_restartable(trainer_copy.train_dataset), _MOST_STREAMED_ROWS))
+        )
         fetch: Callable[[int], Any] = items.__getitem__
         indices = list(items)
     else:

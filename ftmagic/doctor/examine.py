@@ -16,7 +16,7 @@ from ftmagic.doctor.model import read_model, read_plan, writes_text
 from ftmagic.doctor.sampling import sample_groups
 from ftmagic.doctor.targets import TargetReader
 from ftmagic.doctor.trainer import read_trainer
-from ftmagic.engine.trainer_copy import standing_in
+from ftmagic.engine.trainer_copy import copied_trainer
 from ftmagic.engine.trial import STEPS, run_trial
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import explain_failure
@@ -108,7 +108,9 @@ def examine(
                 trainer,
                 batch,
                 lambda n, of: tell(Stage(name="trial", done=n, total=of)),
-                adapt=internals.take_batches_as_scored if method.samples else lambda stand_in: None,
+                adapt=internals.take_batches_as_scored
+                if method.samples
+                else lambda trainer_copy: None,
                 evaluate=partial(_loss_in_eval_mode, batch) if method.evaluates_in_trial else None,
                 read_loss=read_loss,
             )
@@ -128,8 +130,8 @@ def _look(
     look: Callable[[Any, Callable[[int, int], None]], T],
 ) -> tuple[T | None, NoTrial | None]:
     try:
-        with _quiet(), standing_in(trainer) as stand_in:
-            return look(stand_in, lambda n, of: tell(Stage(name=stage, done=n, total=of))), None
+        with _quiet(), copied_trainer(trainer) as trainer_copy:
+            return look(trainer_copy, lambda n, of: tell(Stage(name=stage, done=n, total=of))), None
     except NoBatches as reason:
         return None, NoTrial(reason=f"{_NOT_RUN} {reason}")
     except Exception as error:
@@ -137,8 +139,8 @@ def _look(
         return None, NoTrial(reason="The trainer could not make a batch.", failure=failure)
 
 
-def _loss_in_eval_mode(batch: Any, stand_in: Any) -> float:
-    return float(stand_in.prediction_step(stand_in.model.eval(), batch, True)[0])
+def _loss_in_eval_mode(batch: Any, trainer_copy: Any) -> float:
+    return float(trainer_copy.prediction_step(trainer_copy.model.eval(), batch, True)[0])
 
 
 def _embeddings(model: Any, special_tokens: dict[int, str]) -> Embeddings:

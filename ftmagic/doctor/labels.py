@@ -25,8 +25,8 @@ _FIRST_PREVIEWS = 2
 
 
 def tokenizer_of(trainer: Any) -> Any:
-    holders = (trainer.processing_class, trainer.data_collator)
-    candidates = (getattr(each, "tokenizer", each) for each in holders)
+    owners = (trainer.processing_class, trainer.data_collator)
+    candidates = (getattr(each, "tokenizer", each) for each in owners)
     return next((each for each in candidates if hasattr(each, "added_tokens_decoder")), None)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ftmagic.engine.rng import random_streams_kept
+from ftmagic.engine.rng import rng_state_kept
 from ftmagic.host.survey import survey_host
 from ftmagic.models import hub, loading
 from ftmagic.models.description import describe_model
@@ -37,7 +37,7 @@ def load_for_training(recipe: Recipe, gpu: int) -> tuple[Any, Any]:
         precision=loading.stored_precision(lora_of(recipe), plan.precision),
         quantization=plan.quantization,
     )
-    with random_streams_kept(base.device):
+    with rng_state_kept(base.device):
         return loading.attach_adapters(
             base, lora_of(recipe), recipe.seed, files.commit
         ).train(), tokenizer

@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 
 from ftmagic.doctor.batches import Row, rows_of
 from ftmagic.doctor.targets import TargetReader
-from ftmagic.engine.rng import random_streams_kept
+from ftmagic.engine.rng import rng_state_kept
 from ftmagic.host import internals
 from ftmagic.records.examples import NO_LOSS
 from ftmagic.records.trainer import LossScale, ObservedLoss, OwnTrainer
@@ -33,28 +33,34 @@ class _Pulls:
 
 
 def observe_loss(
-    batch: Any, reader: TargetReader | None, own: OwnTrainer, args: TrainingArguments, stand_in: Any
+    batch: Any,
+    reader: TargetReader | None,
+    own: OwnTrainer,
+    args: TrainingArguments,
+    trainer_copy: Any,
 ) -> ObservedLoss:
-    """`stand_in` has trained, so its model is wrapped and checkpointed as in a run."""
+    """`trainer_copy` has trained, so its model is wrapped and checkpointed as in a run."""
     seen, accumulation = ObservedLoss(), args.gradient_accumulation_steps
     if own.distribution.gpus > 1:  # DataParallel scales the loss for GPUs that few rows leave idle
         return seen
-    if scaler := stand_in.accelerator.scaler:
+    if scaler := trainer_copy.accelerator.scaler:
         scaler.update(scaler.get_scale() / _HEADROOM)
     with suppress(Exception):  # in the user's code, or for memory. What is unknown is not checked
         rows = rows_of(batch) if reader else []
-        with _watching_logits(stand_in.model, batch) if rows else nullcontext(_Pulls()) as pulls:
-            loss, gradient = _step(stand_in, batch, accumulation)
+        with (
+            _watching_logits(trainer_copy.model, batch) if rows else nullcontext(_Pulls()) as pulls
+        ):
+            loss, gradient = _step(trainer_copy, batch, accumulation)
         if reader:
             seen = _read_pulls(pulls, rows, reader)
-        alone = _step(stand_in, batch, 1)[1] if accumulation > 1 else gradient
+        alone = _step(trainer_copy, batch, 1)[1] if accumulation > 1 else gradient
         if not all(0 < each < math.inf for each in (gradient, alone)):
             return seen
         scale = LossScale(accumulation=accumulation, by_accumulation=gradient / alone)
         seen = seen.model_copy(update={"scale": scale})
         if own.has_own_loss or not math.isclose(gradient, alone, rel_tol=0.1):
             aligned = [reader.read(row, seen)[0] for row in rows] if reader else []
-            stock_loss, stock_gradient, tokens = _stock_step(stand_in, batch, aligned)
+            stock_loss, stock_gradient, tokens = _stock_step(trainer_copy, batch, aligned)
             ratios = {"gradient": gradient / stock_gradient, "loss": loss / stock_loss}
             if all(0 < each < math.inf for each in ratios.values()):
                 scale = scale.model_copy(update=ratios | {"tokens": tokens})
@@ -62,34 +68,36 @@ def observe_loss(
     return seen
 
 
-def _step(stand_in: Any, batch: Any, accumulation: int) -> tuple[float, float]:
+def _step(trainer_copy: Any, batch: Any, accumulation: int) -> tuple[float, float]:
     """The loss and the gradient's norm of an optimizer step whose micro-batches are all `batch`."""
-    args = stand_in.args
-    args.gradient_accumulation_steps = stand_in.current_gradient_accumulation_steps = accumulation
+    args = trainer_copy.args
+    args.gradient_accumulation_steps = trainer_copy.current_gradient_accumulation_steps = (
+        accumulation
+    )
     copies = (copy.copy(batch) for _ in range(accumulation))
-    (inputs, *_), items = stand_in.get_batch_samples(copies, accumulation, args.device)
-    stand_in.model.zero_grad()
-    with random_streams_kept(args.device, vars(stand_in).values()):  # the same dropout each time
-        loss = stand_in.training_step(stand_in.model_wrapped, inputs, items)
-    return float(loss) * accumulation, _gradient_norm(stand_in.model) * accumulation
+    (inputs, *_), items = trainer_copy.get_batch_samples(copies, accumulation, args.device)
+    trainer_copy.model.zero_grad()
+    with rng_state_kept(args.device, vars(trainer_copy).values()):  # the same dropout each time
+        loss = trainer_copy.training_step(trainer_copy.model_wrapped, inputs, items)
+    return float(loss) * accumulation, _gradient_norm(trainer_copy.model) * accumulation
 
 
-def _stock_step(stand_in: Any, batch: Any, aligned: list[Row]) -> tuple[float, float, int]:
+def _stock_step(trainer_copy: Any, batch: Any, aligned: list[Row]) -> tuple[float, float, int]:
     """The same for the mean cross-entropy, or the model's own loss; and the number of targets."""
-    inputs, tokens = dict(internals.on_its_device(stand_in, batch)), 0
-    stand_in.model.zero_grad()
-    with random_streams_kept(stand_in.args.device):
+    inputs, tokens = dict(internals.on_its_device(trainer_copy, batch)), 0
+    trainer_copy.model.zero_grad()
+    with rng_state_kept(trainer_copy.args.device):
         if aligned:
             inputs = {name: value for name, value in inputs.items() if "labels" not in name}
-            logits = stand_in.model_wrapped(**inputs | {"use_cache": False})["logits"]
+            logits = trainer_copy.model_wrapped(**inputs | {"use_cache": False})["logits"]
             labels = [[*(row.labels or [])[1:], NO_LOSS][: logits.shape[1]] for row in aligned]
             targets = torch.tensor(labels, device=logits.device).flatten()
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets)
             tokens = int((targets != NO_LOSS).sum())
         else:
-            loss = stand_in.model_wrapped(**inputs)["loss"]
-        stand_in.accelerator.backward(loss)
-    return loss.item(), _gradient_norm(stand_in.model), tokens
+            loss = trainer_copy.model_wrapped(**inputs)["loss"]
+        trainer_copy.accelerator.backward(loss)
+    return loss.item(), _gradient_norm(trainer_copy.model), tokens
 
 
 def _gradient_norm(model: torch.nn.Module) -> float:

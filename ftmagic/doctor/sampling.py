@@ -22,35 +22,35 @@ from ftmagic.records.facts import Sampled
 _GREEDY_TOKENS = 8
 
 
-def sample_groups(stand_in: Any, progress: Callable[[int, int], None]) -> tuple[Sampled, Any]:
+def sample_groups(trainer_copy: Any, progress: Callable[[int, int], None]) -> tuple[Sampled, Any]:
     """The batch holds the completions that stand out most from their groups."""
-    if stand_in.use_vllm or stand_in.environment_factories or stand_in.tools:
+    if trainer_copy.use_vllm or trainer_copy.environment_factories or trainer_copy.tools:
         raise NoBatches("Sampling by vLLM or with tools has effects that cannot be undone.")
-    if getattr(stand_in.args, libraries.checkpointing_field()):
-        enable_checkpointing(stand_in.model)
-    stand_in.model.train()
+    if getattr(trainer_copy.args, libraries.checkpointing_field()):
+        enable_checkpointing(trainer_copy.model)
+    trainer_copy.model.train()
     scored: list[dict[str, Any]] = []
 
     def sample(rows: Any) -> list[SampledGroup]:
-        scored.append(internals.sample_and_score(stand_in, rows))
-        return last_groups(stand_in, scored[-1], stand_in.num_generations)
+        scored.append(internals.sample_and_score(trainer_copy, rows))
+        return last_groups(trainer_copy, scored[-1], trainer_copy.num_generations)
 
     # The loader gives each batch once for every step that learns from it.
-    repeats = stand_in.args.steps_per_generation * stand_in.num_iterations
-    batches = islice(stand_in.get_train_dataloader(), 0, MOST_GROUPS * repeats, repeats)
-    sampled = sample_until_told_apart(stand_in, batches, sample, progress)
+    repeats = trainer_copy.args.steps_per_generation * trainer_copy.num_iterations
+    batches = islice(trainer_copy.get_train_dataloader(), 0, MOST_GROUPS * repeats, repeats)
+    sampled = sample_until_told_apart(trainer_copy, batches, sample, progress)
     batch = max(scored, key=lambda each: float(each["advantages"].abs().max()))
-    chosen = batch["advantages"].abs().argsort()[-stand_in.args.per_device_train_batch_size :]
+    chosen = batch["advantages"].abs().argsort()[-trainer_copy.args.per_device_train_batch_size :]
     prompt = batch["prompt_ids"][0][batch["prompt_mask"][0].bool()].tolist()
     batch = {k: v[chosen] if torch.is_tensor(v) and v.dim() else v for k, v in batch.items()}
-    differs = _greedy(stand_in, prompt, is_training=True) != _greedy(
-        stand_in, prompt, is_training=False
+    differs = _greedy(trainer_copy, prompt, is_training=True) != _greedy(
+        trainer_copy, prompt, is_training=False
     )
     return sampled.model_copy(update={"differs_in_training": differs}), batch
 
 
-def _greedy(stand_in: Any, prompt: list[int], *, is_training: bool) -> Any:
-    stand_in.model.train(is_training)
-    stand_in.generation_config = config = copy.deepcopy(stand_in.generation_config)
+def _greedy(trainer_copy: Any, prompt: list[int], *, is_training: bool) -> Any:
+    trainer_copy.model.train(is_training)
+    trainer_copy.generation_config = config = copy.deepcopy(trainer_copy.generation_config)
     config.top_k, config.max_new_tokens = 1, min(config.max_new_tokens, _GREEDY_TOKENS)
-    return internals.complete_once(stand_in, prompt)
+    return internals.complete_once(trainer_copy, prompt)

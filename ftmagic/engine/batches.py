@@ -1,4 +1,4 @@
-"""Stored rows as updates, and rows as a padded batch."""
+"""Stored rows as steps, and rows as a padded batch."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def padded(rows: Sequence[Example], pad_id: int, multiple: int | None) -> dict[s
     }
 
 
-def updates_in(dataset: Any, size: int) -> Iterator[dict[str, Any]]:
+def steps_in(dataset: Any, size: int) -> Iterator[dict[str, Any]]:
     for columns in dataset.iter(size):
         rows = zip(*columns.values(), strict=True)
         yield {"rows": [dict(zip(columns, row, strict=True)) for row in rows]}

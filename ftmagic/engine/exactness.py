@@ -10,7 +10,7 @@ from itertools import cycle, islice
 
 import torch
 
-from ftmagic.engine.rng import random_streams_kept
+from ftmagic.engine.rng import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.records.costs import Comparison, Technique
@@ -34,7 +34,7 @@ def compare_with_stock(trainer: BaseTrainer, plan: Plan, ids: list[int]) -> Comp
         return Comparison()
     rows = _rows_from(ids)
     most_apart, most_resized = _TOLERANCES[plan.precision]
-    with random_streams_kept(trainer.args.device), _comparable(trainer.model):
+    with rng_state_kept(trainer.args.device), _comparable(trainer.model):
         stock = _outcome(trainer, (), rows)
 
         def judge(techniques: Collection[Technique]) -> tuple[float, str]:

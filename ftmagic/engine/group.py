@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 # One rank may download for hours while the others wait. A dead one is noticed in another way.
-_PATIENCE = timedelta(hours=6)
+_TIMEOUT = timedelta(hours=6)
 _BUCKET_BYTES = 2**25
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ class PeerLost(Exception):
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     device_index: int = 0
@@ -33,7 +33,7 @@ class Group:
         if has_gpu:
             torch.cuda.set_device(self.device_index)
         with _exchange():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_PATIENCE)
+            dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_TIMEOUT)
             if has_gpu:  # so that NCCL has taken its memory before the rest is planned
                 dist.all_reduce(torch.zeros(1, device="cuda"))
 
@@ -41,7 +41,7 @@ class Group:
         """Only after all have finished. Else it could wait for ever, and exiting closes it too."""
         dist.destroy_process_group()
 
-    def gathered(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -49,11 +49,11 @@ class Group:
             dist.all_gather_object(values, value)
         return values
 
-    def as_the_first_has_it(self, value: T) -> T:
-        return self.gathered(value)[0]
+    def broadcast(self, value: T) -> T:
+        return self.all_gather(value)[0]
 
     def sum_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> None:
-        """Once for an update, so that each rank is free to split its share as its memory allows."""
+        """Once for a step, so that each rank is free to split its share as its memory allows."""
         for bucket in _buckets(parameters) if self.size > 1 else ():
             flat = bucket[0] if len(bucket) == 1 else torch.cat([each.flatten() for each in bucket])
             with _exchange():
@@ -64,7 +64,7 @@ class Group:
                 gradient.copy_(part.view_as(gradient))
 
 
-ALONE = Group()
+SINGLE_PROCESS = ProcessGroup()
 
 
 def _buckets(parameters: Sequence[torch.nn.Parameter]) -> list[list[torch.Tensor]]:

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from ftmagic.engine.rng import random_streams_kept
+from ftmagic.engine.rng import rng_state_kept
 from ftmagic.host import internals
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import dtype_name
 
 
 @dataclass
-class Sightings:
+class Observations:
     layers: int
     recomputed: set[int] = field(default_factory=set)
     reentrant: bool = False
@@ -30,10 +30,10 @@ class Sightings:
 
 
 @contextmanager
-def watching(model: Any) -> Iterator[Sightings]:
+def watching(model: Any) -> Iterator[Observations]:
     parts = architecture_of(model)
     layers = parts.layers
-    seen = Sightings(len(layers))
+    seen = Observations(len(layers))
 
     tracker = ModuleTracker()
 
@@ -102,7 +102,7 @@ def packed_rows_leak(trainer: Any, batch: Any) -> bool | None:
 
     with layers[-1].register_forward_hook(keep):
         for ids in (batch["input_ids"], changed):
-            with random_streams_kept(trainer.args.device):  # so that dropout is the same in both
+            with rng_state_kept(trainer.args.device):  # so that dropout is the same in both
                 inputs = internals.on_its_device(trainer, {**batch, "input_ids": ids})
                 trainer.compute_loss(trainer.model, inputs)
     # Not exactly: a mixture's experts multiply in batches that depend on every token.

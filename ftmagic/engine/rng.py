@@ -16,12 +16,12 @@ _DEPTH = 4
 
 
 @contextmanager
-def random_streams_kept(device: torch.device, holders: Iterable[object] = ()) -> Iterator[None]:
+def rng_state_kept(device: torch.device, owners: Iterable[object] = ()) -> Iterator[None]:
     devices = [] if device.type == "cpu" else [device]
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        for each in _within(holders):
+        for each in _reachable_from(owners):
             if isinstance(each, random.Random) and not isinstance(each, random.SystemRandom):
                 stack.callback(each.setstate, each.getstate())
             elif isinstance(each, np.random.RandomState | torch.Generator):
@@ -32,9 +32,9 @@ def random_streams_kept(device: torch.device, holders: Iterable[object] = ()) ->
             yield
 
 
-def _within(holders: Iterable[object]) -> list[Any]:
+def _reachable_from(owners: Iterable[object]) -> list[Any]:
     found: dict[int, Any] = {}
-    level = list(holders)
+    level = list(owners)
     for _ in range(_DEPTH + 1):
         fresh = {id(each): each for each in level if id(each) not in found}
         found |= fresh
@@ -42,19 +42,19 @@ def _within(holders: Iterable[object]) -> list[Any]:
     return list(found.values())
 
 
-def _parts(holder: Any) -> list[Any]:
+def _parts(owner: Any) -> list[Any]:
     """Attributes, and the variables that a function or a data set's own method names."""
-    if isinstance(holder, type | ModuleType | torch.nn.Module):
+    if isinstance(owner, type | ModuleType | torch.nn.Module):
         return []
-    if isinstance(holder, partial):
-        return [holder.func, *holder.args, *holder.keywords.values()]
-    if inspect.isfunction(holder):
+    if isinstance(owner, partial):
+        return [owner.func, *owner.args, *owner.keywords.values()]
+    if inspect.isfunction(owner):
         with suppress(ValueError):  # a variable of its closure is not bound yet
-            names = inspect.getclosurevars(holder)
+            names = inspect.getclosurevars(owner)
             return [*names.nonlocals.values(), *names.globals.values()]
-    if inspect.ismethod(holder):
-        return [holder.__self__, holder.__func__]
-    if isinstance(holder, dict):  # a `datasets` transform stands in one
-        return [holder["transform"]] if "transform" in holder else []
-    methods = (vars(type(holder)).get(name) for name in ("__getitem__", "__iter__", "__call__"))
-    return [*getattr(holder, "__dict__", {}).values(), *filter(inspect.isfunction, methods)]
+    if inspect.ismethod(owner):
+        return [owner.__self__, owner.__func__]
+    if isinstance(owner, dict):  # a `datasets` transform stands in one
+        return [owner["transform"]] if "transform" in owner else []
+    methods = (vars(type(owner)).get(name) for name in ("__getitem__", "__iter__", "__call__"))
+    return [*getattr(owner, "__dict__", {}).values(), *filter(inspect.isfunction, methods)]

@@ -1,4 +1,4 @@
-"""Which rows make each update, and how an update is split to fit in memory.
+"""Which rows make each step, and how a step is split to fit in memory.
 
 The first depends only on the number of rows, the seed and `batch_size`. The second can then be
 anything, and the run stays the same.
@@ -11,11 +11,11 @@ from itertools import count, islice, takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from ftmagic.records.costs import UpdateShape
+from ftmagic.records.costs import StepShape
 from ftmagic.records.examples import NO_LOSS, Example
 
 _FEWEST_SEARCHED, _HEAVY_KEPT = 2000, 6
-# Below this share of an update's tokens, a prefix saves less than attending to it apart costs.
+# Below this share of a step's tokens, a prefix saves less than attending to it apart costs.
 _WORTHWHILE_PREFIX = 0.05
 
 
@@ -40,7 +40,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Splitter:
+class MicroBatcher:
     most_tokens: int
     """As computed: with any padding, and a shared prefix once. A longer row goes alone."""
     most_rows: int
@@ -68,8 +68,8 @@ class Splitter:
             return sum(lengths) - prefix * (len(lengths) - 1)
         return len(lengths) * max(lengths)
 
-    def heaviest(self, updates: Sequence[UpdateShape]) -> tuple[int, list[int]]:
-        """The index of the update, and the positions in it, of the largest micro-batch."""
+    def heaviest(self, updates: Sequence[StepShape]) -> tuple[int, list[int]]:
+        """The index of the step, and the positions in it, of the largest micro-batch."""
         weighed = []
         for index, update in enumerate(updates):
             for group in self.split(update.lengths, update.prefix):
@@ -104,18 +104,18 @@ def sides_of(row: Example) -> list[Example]:
     return [row, {"input_ids": row["rejected_ids"], "labels": row["rejected_labels"]}]
 
 
-def shape_of(rows: Sequence[Example]) -> UpdateShape:
+def shape_of(rows: Sequence[Example]) -> StepShape:
     if not rows or "rejected_ids" not in rows[0]:
         return shape_of_sequences(rows)
     pairs = [shape_of_sequences(sides_of(row)) for row in rows]
-    return UpdateShape(
+    return StepShape(
         lengths=[sum(each.lengths) for each in pairs],
         trained=[sum(each.trained) for each in pairs],
         pairs=[(each.prefix, each.lengths[0], each.lengths[1]) for each in pairs],
     )
 
 
-def shape_of_sequences(rows: Sequence[Example]) -> UpdateShape:
+def shape_of_sequences(rows: Sequence[Example]) -> StepShape:
     lengths = [len(row["input_ids"]) for row in rows]
     trained = [len(row["labels"]) - row["labels"].count(NO_LOSS) for row in rows]
     columns = zip(*(row["input_ids"] for row in rows), strict=False)
@@ -126,4 +126,4 @@ def shape_of_sequences(rows: Sequence[Example]) -> UpdateShape:
     )
     prefix = max(min(alike, min(labelled, default=alike + 1) - 1, min(lengths, default=0) - 1), 0)
     is_worthwhile = prefix * (len(rows) - 1) >= _WORTHWHILE_PREFIX * sum(lengths)
-    return UpdateShape(lengths=lengths, trained=trained, prefix=prefix * is_worthwhile)
+    return StepShape(lengths=lengths, trained=trained, prefix=prefix * is_worthwhile)

@@ -1,4 +1,4 @@
-"""What every method's trainer has in common: it is fed whole updates, and splits them itself."""
+"""What every method's trainer has in common: it is fed whole steps, and splits them itself."""
 
 import gc
 import math
@@ -15,22 +15,22 @@ from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
 
-from ftmagic.engine.batches import epoch_loader, padded, updates_in
+from ftmagic.engine.batches import epoch_loader, padded, steps_in
 from ftmagic.engine.checkpointing import checkpoint_layers
 from ftmagic.engine.fastpath import head
 from ftmagic.engine.fastpath.packing import Family, pack
 from ftmagic.engine.fastpath.switch import use_techniques
-from ftmagic.engine.group import ALONE, Group
-from ftmagic.engine.schedule import Schedule, Splitter, shape_of, share_of
+from ftmagic.engine.group import SINGLE_PROCESS, ProcessGroup
+from ftmagic.engine.schedule import MicroBatcher, Schedule, shape_of, share_of
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.saving import save_adapter
-from ftmagic.records.costs import Technique, UpdateShape
+from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.examples import NO_LOSS, Example
 from ftmagic.records.facts import Completion, Data, Plan, Sampled
 
-Update = dict[str, Any]
+StepBatch = dict[str, Any]
 """Its `rows`. The trial's also has `prefix`, and is computed whole by each rank."""
 
 T = TypeVar("T")
@@ -42,18 +42,18 @@ class Setup:
     schedule: Schedule
     data: Data
     system: str | None
-    group: Group
+    group: ProcessGroup
     scratch: Path
 
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of an update."""
+    """One rank's part of a step."""
 
     rows: Sequence[Any]
-    shape: UpdateShape
+    shape: StepShape
     count: int
-    """What the whole update's loss is a mean over."""
+    """What the whole step's loss is a mean over."""
     tokens: int
     """In this part."""
 
@@ -67,7 +67,7 @@ class BaseTrainer(Trainer):
     def micro_batch(self, rows: Sequence[Any], prefix: int) -> dict[str, Any]:
         raise NotImplementedError
 
-    def count_of(self, shape: UpdateShape) -> int:
+    def count_of(self, shape: StepShape) -> int:
         return len(shape.lengths)
 
     def before_trial(self, progress: Callable[[int, int], None]) -> Sampled | None:
@@ -77,8 +77,8 @@ class BaseTrainer(Trainer):
     def before_training(self, progress: Callable[[int, int], None]) -> None:
         """With the weights as the run began, also when it resumes."""
 
-    def trial_update(self, rows: Sequence[Example], positions: list[int], prefix: int) -> Update:
-        """The micro-batch at these positions of the update, as it is computed."""
+    def trial_batch(self, rows: Sequence[Example], positions: list[int], prefix: int) -> StepBatch:
+        """The micro-batch at these positions of the step, as it is computed."""
         return {"rows": [rows[position] for position in positions], "prefix": prefix}
 
     def __init__(self, setup: Setup, **arguments: Any) -> None:
@@ -106,7 +106,7 @@ class BaseTrainer(Trainer):
         self.use(plan.techniques)
         checkpoint_layers(self.architecture.base, plan.checkpointed, offload=plan.offload)
         packs = "packing" in plan.techniques
-        self.splitter = Splitter(plan.micro_batch_tokens, plan.micro_batch_rows, packs)
+        self.batcher = MicroBatcher(plan.micro_batch_tokens, plan.micro_batch_rows, packs)
 
     def use(self, techniques: Collection[Technique]) -> None:
         self.techniques = techniques
@@ -114,10 +114,10 @@ class BaseTrainer(Trainer):
 
     def start_at_loss_scale(self, scale: float) -> None:
         """Ranks sum scaled gradients, so all take one scale. A checkpoint's own replaces it."""
-        scaler, least = self.accelerator.scaler, min(self.setup.group.gathered(scale))
+        scaler, least = self.accelerator.scaler, min(self.setup.group.all_gather(scale))
         scaler.load_state_dict(scaler.state_dict() | {"scale": least})
 
-    def share(self, update: Update, group: Group) -> Share:
+    def share(self, update: StepBatch, group: ProcessGroup) -> Share:
         rows, whole = update["rows"], shape_of(update["rows"])
         own = [rows[position] for position in share_of(whole.lengths, group.rank, group.size)]
         shape = whole if group.size == 1 else shape_of(own)
@@ -144,9 +144,9 @@ class BaseTrainer(Trainer):
             return logs[targets != NO_LOSS]
 
     def training_step(
-        self, model: torch.nn.Module, inputs: Update, num_items_in_batch: Any = None
+        self, model: torch.nn.Module, inputs: StepBatch, num_items_in_batch: Any = None
     ) -> torch.Tensor:
-        group = ALONE if "prefix" in inputs else self.setup.group
+        group = SINGLE_PROCESS if "prefix" in inputs else self.setup.group
         if group.size > 1 or self.plan.sampled_at_once:
             # A checkpoint has one rank's stream alone.
             torch.manual_seed(hash((self.args.seed, self.state.global_step, group.rank)) % 2**32)
@@ -162,14 +162,16 @@ class BaseTrainer(Trainer):
         return torch.tensor(self.last_metrics["loss"], device=self.args.device)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        updates = updates_in(self.eval_dataset, self.plan.batch_size)
+        updates = steps_in(self.eval_dataset, self.plan.batch_size)
         metrics = {f"eval_{name}": value for name, value in self.score(updates).items()}
         self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     @torch.no_grad()
-    def score(self, updates: Iterable[Update], group: Group | None = None) -> dict[str, float]:
+    def score(
+        self, updates: Iterable[StepBatch], group: ProcessGroup | None = None
+    ) -> dict[str, float]:
         """Means over all of them. The stock mean of batch means depends on the split."""
 
         def step(inputs: Any, count: float) -> torch.Tensor:
@@ -186,14 +188,14 @@ class BaseTrainer(Trainer):
         return self._totals(parts, group)[0]
 
     def _sums_over(
-        self, share: Share, group: Group, step: Callable[[Any, float], torch.Tensor]
+        self, share: Share, group: ProcessGroup, step: Callable[[Any, float], torch.Tensor]
     ) -> tuple[dict[str, float], int, int]:
         def attempt() -> tuple[dict[str, float], int, int]:
             self.sums = defaultdict(float)
-            parts = self.splitter.split(share.shape.lengths, share.shape.prefix)
+            parts = self.batcher.split(share.shape.lengths, share.shape.prefix)
             counts: list[float] = [share.count] * len(parts)
             if self.is_sharded:  # each pass gathers weights, so all ranks must make as many
-                idle = max(group.gathered(len(parts))) - len(parts)
+                idle = max(group.all_gather(len(parts))) - len(parts)
                 parts, counts = parts + [[]] * idle, counts + [math.inf] * idle
             self.current_gradient_accumulation_steps, losses = len(parts), []
             for index, (part, count) in enumerate(zip(parts, counts, strict=True), 1):
@@ -208,17 +210,17 @@ class BaseTrainer(Trainer):
         return self.within_memory(attempt)
 
     def _totals(
-        self, parts: list[tuple[dict[str, float], int, int]], group: Group
+        self, parts: list[tuple[dict[str, float], int, int]], group: ProcessGroup
     ) -> tuple[dict[str, float], int]:
         """The means and the tokens, over all ranks."""
-        every = [part for each in group.gathered(parts) for part in each]
+        every = [part for each in group.all_gather(parts) for part in each]
         count = max(sum(count for _, count, _ in parts), 1)
         names = dict.fromkeys(name for sums, _, _ in every for name in sums)
         means = {name: sum(sums.get(name, 0) for sums, _, _ in every) / count for name in names}
         return means, sum(tokens for _, _, tokens in every)
 
     def within_memory(self, compute: Callable[[], T]) -> T:
-        """The weights have not changed yet, so an update that runs out can simply start again."""
+        """The weights have not changed yet, so a step that runs out can simply start again."""
         while True:
             try:
                 return compute()

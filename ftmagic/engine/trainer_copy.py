@@ -12,7 +12,7 @@ from transformers import DefaultFlowCallback, Trainer, TrainerControl
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
 
-from ftmagic.engine.rng import random_streams_kept
+from ftmagic.engine.rng import rng_state_kept
 from ftmagic.host import autologging
 from ftmagic.host.distributed_state import unhook
 from ftmagic.host.wrappers import bypassed
@@ -25,7 +25,7 @@ _LARGEST_STATISTIC = 2**20
 
 
 @contextmanager
-def standing_in(trainer: Any) -> Iterator[Any]:
+def copied_trainer(trainer: Any) -> Iterator[Any]:
     """A shallow copy: the same class, model and accelerator, with bookkeeping of its own.
 
     Whatever it does, bar changing weights, `trainer` afterwards trains as if it had not existed.
@@ -33,43 +33,43 @@ def standing_in(trainer: Any) -> Iterator[Any]:
     with ExitStack() as stack:
         stack.enter_context(autologging.suspended())
         stack.enter_context(bypassed(type(trainer)))
-        stack.enter_context(random_streams_kept(trainer.args.device, vars(trainer).values()))
+        stack.enter_context(rng_state_kept(trainer.args.device, vars(trainer).values()))
         stack.enter_context(_modules_kept(trainer.model))
         keep_4bit_layout(trainer.model)  # repacking cannot be undone, and this switch is put back
         stack.enter_context(_accelerator_kept(trainer.accelerator))
-        stand_in = _copy_of(trainer)
+        trainer_copy = _copy_of(trainer)
         try:
-            yield stand_in
+            yield trainer_copy
         finally:
-            wrapper = stand_in.model_wrapped
+            wrapper = trainer_copy.model_wrapped
             is_ddp = isinstance(wrapper, torch.nn.parallel.DistributedDataParallel)
             unhook([wrapper] if is_ddp and wrapper is not trainer.model_wrapped else [])
 
 
 def _copy_of(trainer: Any) -> Any:
-    stand_in = copy.copy(trainer)
+    trainer_copy = copy.copy(trainer)
     for name, value in vars(trainer).items():
         if not name.endswith("_dataset"):
-            setattr(stand_in, name, _own(value, _BOOKKEEPING_DEPTH))
-    args = stand_in.args = copy.copy(trainer.args)
+            setattr(trainer_copy, name, _own(value, _BOOKKEEPING_DEPTH))
+    args = trainer_copy.args = copy.copy(trainer.args)
     args.gradient_accumulation_steps = 1
     # A warm-up would make the first rate zero, in the arguments or in a subclass.
     args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT, {}
-    stand_in.create_scheduler = partial(Trainer.create_scheduler, stand_in)
+    trainer_copy.create_scheduler = partial(Trainer.create_scheduler, trainer_copy)
     args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
     args.save_strategy, args.push_to_hub = SaveStrategy.NO, False
     args.logging_strategy, args.logging_steps = IntervalStrategy.STEPS, 1
     args.logging_nan_inf_filter = args.auto_find_batch_size = False
     args.dataloader_num_workers, args.dataloader_persistent_workers = 0, False
     args.dataloader_prefetch_factor = None
-    stand_in.control, stand_in.state = TrainerControl(), copy.copy(trainer.state)
-    stand_in.data_collator = copy.copy(trainer.data_collator)  # it may yet make a random stream
-    stand_in.model_init = stand_in.lr_scheduler = None
-    stand_in.optimizer = trainer.optimizer and _fresh_optimizer(trainer.optimizer)
-    stand_in.callback_handler = CallbackHandler(
+    trainer_copy.control, trainer_copy.state = TrainerControl(), copy.copy(trainer.state)
+    trainer_copy.data_collator = copy.copy(trainer.data_collator)  # it may yet make a random stream
+    trainer_copy.model_init = trainer_copy.lr_scheduler = None
+    trainer_copy.optimizer = trainer.optimizer and _fresh_optimizer(trainer.optimizer)
+    trainer_copy.callback_handler = CallbackHandler(
         [DefaultFlowCallback()], trainer.model, trainer.processing_class, None, None
     )
-    return stand_in
+    return trainer_copy
 
 
 def _own(value: Any, depth: int) -> Any:

@@ -1,4 +1,4 @@
-"""The trial step: two real updates of a trainer, watched, and then undone.
+"""The trial step: two real steps of a trainer, watched, and then undone.
 
 It goes through `train()`, because that is where checkpointing, autocast and DDP take hold. It
 takes two, because `lora_B` starts at zero and so `lora_A` has no gradient on the first.
@@ -17,7 +17,7 @@ from transformers import Trainer, TrainerCallback
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
 from ftmagic.engine.probes import packed_rows_leak, stored_bytes, watching
-from ftmagic.engine.trainer_copy import standing_in
+from ftmagic.engine.trainer_copy import copied_trainer
 from ftmagic.host.survey import host_memory
 from ftmagic.models.device import dtype_name
 from ftmagic.records.facts import Observed
@@ -40,7 +40,7 @@ def run_trial(
     progress: Callable[[int, int], None] = lambda done, total: None,
     *,
     confirms_memory: bool = False,
-    adapt: Callable[[Any], None] = lambda stand_in: None,
+    adapt: Callable[[Any], None] = lambda trainer_copy: None,
     evaluate: Callable[[Any], float] | None = None,
     read_loss: Callable[[Any], ObservedLoss] | None = None,
 ) -> Observed:
@@ -55,28 +55,30 @@ def run_trial(
     has_scaler = trainer.accelerator.scaler is not None
     kept = {**trainable, **_tensors_beside_the_model(trainer)}
     started = time.monotonic()
-    with standing_in(trainer) as stand_in, _weights_kept(kept) as before:
+    with copied_trainer(trainer) as trainer_copy, _weights_kept(kept) as before:
         steps = _StepWatcher(trainable, has_scaler, progress)
-        total = stand_in.args.max_steps = STEPS + (_MOST_SKIPPED if has_scaler else _MOST_IDLE)
-        stand_in.get_train_dataloader = lambda: [copy.copy(batch) for _ in range(total)]
-        stand_in.add_callback(steps)
-        adapt(stand_in)
-        stand_in.add_callback(between := _Evaluating(evaluate and partial(evaluate, stand_in)))
+        total = trainer_copy.args.max_steps = STEPS + (_MOST_SKIPPED if has_scaler else _MOST_IDLE)
+        trainer_copy.get_train_dataloader = lambda: [copy.copy(batch) for _ in range(total)]
+        trainer_copy.add_callback(steps)
+        adapt(trainer_copy)
+        trainer_copy.add_callback(
+            between := _Evaluating(evaluate and partial(evaluate, trainer_copy))
+        )
         if confirms_memory:
-            stand_in.add_callback(_HoldingGradients())
+            trainer_copy.add_callback(_HoldingGradients())
         is_profiled = confirms_memory and trainer.args.device.type == "cpu"
         peak = ProfiledPeak(model) if is_profiled else PeakMemory(trainer.args.device)
         RAN.clear()
         with watching(model) as seen, peak:
-            Trainer.train(stand_in)  # not a subclass's, which may save or upload
+            Trainer.train(trainer_copy)  # not a subclass's, which may save or upload
         moved = {name: _moved_share(p, before[name]) for name, p in trainable.items()}
-        held = {id(p) for group in stand_in.optimizer.param_groups for p in group["params"]}
-        wrapper = type(stand_in.model_wrapped).__name__
-        loss_scale = stand_in.accelerator.scaler.get_scale() if has_scaler else None
-        leak = packed_rows_leak(stand_in, batch)
+        held = {id(p) for group in trainer_copy.optimizer.param_groups for p in group["params"]}
+        wrapper = type(trainer_copy.model_wrapped).__name__
+        loss_scale = trainer_copy.accelerator.scaler.get_scale() if has_scaler else None
+        leak = packed_rows_leak(trainer_copy, batch)
         # The stand-in is in a cycle, so its optimizer's state would wait for a collection.
-        stand_in.optimizer.state.clear()
-        loss = read_loss(stand_in) if read_loss else None
+        trainer_copy.optimizer.state.clear()
+        loss = read_loss(trainer_copy) if read_loss else None
     coarse = (n for n in trainable if n in steps.dense and trainable[n].dtype != torch.float32)
     return Observed(
         steps=steps.applied,
@@ -156,7 +158,7 @@ class _Evaluating(TrainerCallback):
 
 
 class _HoldingGradients(TrainerCallback):
-    """As every micro-batch of an update does but the first."""
+    """As every micro-batch of a step does but the first."""
 
     def on_step_begin(self, *args: Any, model: Any, **kwargs: Any) -> None:
         for parameter in model.parameters():

@@ -54,7 +54,7 @@ def deliver_unsent(scratch: Path, run: Path) -> None:
         shutil.rmtree(unsent)
 
 
-def put_away(scratch: Path, kept_log: Path) -> str:
+def keep_log_and_clean_up(scratch: Path, kept_log: Path) -> str:
     """Keep the end of the log, which is returned, and the trainer's own logs beside it.
 
     The rest is removed. Anyone may be first.

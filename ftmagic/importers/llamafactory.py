@@ -103,11 +103,11 @@ def _weights(keys: Keys) -> None:
 
 def _checkpointing(keys: Keys) -> None:
     switch = "disable_gradient_checkpointing"
-    why = f"LLaMA-Factory recomputes unless `{switch}` is set, whatever this says."
+    why = f"LLaMA-Factory checkpoints unless `{switch}` is set, whatever this says."
     keys.say("gradient_checkpointing activation_checkpointing", "no effect", why)
     if keys.get(switch):
         keys.translate(switch, "checkpointing", "off")
     elif keys.get("use_unsloth_gc"):
         keys.translate(f"use_unsloth_gc {switch}", "checkpointing", "offload")
     else:
-        keys.translate(switch, "checkpointing", "on", "`auto` would recompute only what it must.")
+        keys.translate(switch, "checkpointing", "on", "`auto` would checkpoint only what it must.")

@@ -36,7 +36,7 @@ def translate_checkpointing(keys: Keys) -> None:
     ):
         keys.translate(f"{name} activation_offloading", "checkpointing", "offload")
     elif not is_plain(keys.get(name)):
-        keys.say(name, "auto", "As few layers recompute as fit.")
+        keys.say(name, "auto", "As few layers are checkpointed as fit.")
     elif keys.has(name):
         keys.translate(name, "checkpointing", "on" if keys.get(name) else "off")
 
@@ -46,7 +46,7 @@ def translate_packing(keys: Keys, name: str) -> None:
         keys.say(
             name,
             "not supported",
-            "`batch_size` now counts single rows, so there are more and smaller updates. For the "
+            "`batch_size` now counts single rows, so there are more and smaller steps. For the "
             "same tokens in each, multiply it by the rows that fit in `max_length`.",
         )
     keys.say(name, "no effect", "Rows are not packed.")
@@ -63,7 +63,9 @@ def _batch(keys: Keys, devices_key: str) -> None:
         "gradient_accumulation_steps",
     ]
     if keys.has("batch_size") and not keys.has(names[1]):  # Axolotl's, for one device
-        keys.say(names[0], "auto", "Each update is split into the largest micro-batches that fit.")
+        keys.say(
+            names[0], "auto", "Gradient accumulation takes the largest micro-batches that fit."
+        )
         names = ["batch_size"]
     if odd := [name for name in names if not is_count(keys.get(name))]:
         why = "It is no whole number above 0." if is_plain(keys.get(odd[0])) else ""
@@ -112,7 +114,7 @@ def _optimizer(keys: Keys) -> None:
     name = "adafactor" if keys.get("adafactor") is True else "optim"
     optimizer = name if name == "adafactor" else keys.get(name)
     if optimizer is None or optimizer in _SAME_AS_ADAMW:
-        keys.say(name, "auto", "AdamW gives the same updates, in the form that this device has.")
+        keys.say(name, "auto", "AdamW gives the same steps, in the form that this device has.")
     elif optimizer in _IN_8_BITS:
         keys.translate(name, "trainer.optim", "adamw_8bit")
     elif optimizer in _NEED_NO_PACKAGE or not is_plain(optimizer):

@@ -42,7 +42,7 @@ class Predictor:
 
     @contextmanager
     def untuned(self) -> Iterator["Predictor"]:
-        """With the adapter off. After full tuning, the base takes the model's place."""
+        """With the adapter off. After full fine-tuning, the base takes the model's place."""
         if isinstance(self.model, PeftModel):
             with self.model.disable_adapter():
                 yield self

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import JsonValue
 
 from ftmagic.methods.rows import Rows
-from ftmagic.records.costs import Technique, UpdateShape
+from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.events import Figure, Setting
 from ftmagic.records.facts import Data, Device, Facts, Model, Reference
 from ftmagic.records.findings import Finding
@@ -73,7 +73,7 @@ class Method:
 
     @property
     def batch_words(self) -> str:
-        return f"{self.row_noun}s per update"
+        return f"{self.row_noun}s per optimizer step"
 
     @property
     def has_dropout(self) -> bool:
@@ -87,7 +87,7 @@ class Method:
         """Why other micro-batches would change what is learnt, beyond rounding."""
         return []
 
-    def as_computed(self, step: UpdateShape, techniques: Collection[Technique]) -> UpdateShape:
+    def as_computed(self, step: StepShape, techniques: Collection[Technique]) -> StepShape:
         return step.as_computed(techniques)
 
     def reference(self, *, continues: bool) -> Reference | None:

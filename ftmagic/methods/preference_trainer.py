@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from trl.trainer.utils import FusedCausalLMOutput
 
-from ftmagic.engine.batches import padded, updates_in
+from ftmagic.engine.batches import padded, steps_in
 from ftmagic.engine.checkpointing import checkpointing_hidden
 from ftmagic.engine.schedule import shape_of, sides_of
-from ftmagic.engine.trainer import BaseTrainer, Setup, Update
+from ftmagic.engine.trainer import BaseTrainer, Setup, StepBatch
 from ftmagic.host import internals
 from ftmagic.records.examples import NO_LOSS, Example
 
@@ -29,10 +29,10 @@ class PreferenceTrainer(internals.PreparedRows, BaseTrainer):
     def rows_to_precompute(self) -> Iterator[Sequence[Example]]:
         reached = {row for each in self.setup.schedule.updates(self.plan.updates) for row in each}
         parts = [self.train_dataset.select(sorted(reached)), *filter(None, [self.eval_dataset])]
-        return (each["rows"] for part in parts for each in updates_in(part, self.plan.batch_size))
+        return (each["rows"] for part in parts for each in steps_in(part, self.plan.batch_size))
 
-    def trial_update(self, rows: Sequence[Example], positions: list[int], prefix: int) -> Update:
-        update = super().trial_update(rows, positions, prefix)
+    def trial_batch(self, rows: Sequence[Example], positions: list[int], prefix: int) -> StepBatch:
+        update = super().trial_batch(rows, positions, prefix)
         self.precompute(update["rows"])
         return update
 
@@ -46,7 +46,7 @@ class PreferenceTrainer(internals.PreparedRows, BaseTrainer):
             if index % group.size == group.rank:
                 self.within_memory(partial(self.precompute, rows))
                 progress(done, total)
-        self._precomputed = dict(chain(*map(dict.items, group.gathered(self._precomputed))))
+        self._precomputed = dict(chain(*map(dict.items, group.all_gather(self._precomputed))))
 
     def precompute(self, rows: Sequence[Example]) -> None:
         for part in self.micro_batches(rows) if self.plan.reference == "precomputed" else ():
@@ -54,7 +54,7 @@ class PreferenceTrainer(internals.PreparedRows, BaseTrainer):
 
     def micro_batches(self, rows: Sequence[Example]) -> Iterator[list[Example]]:
         shape = shape_of(rows).as_computed(self.techniques)
-        parts = self.splitter.split(shape.lengths, shape.prefix)
+        parts = self.batcher.split(shape.lengths, shape.prefix)
         return ([rows[position] for position in part] for part in parts)
 
     def reference_log_probs(self, rows: Sequence[Example]) -> torch.Tensor:

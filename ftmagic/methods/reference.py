@@ -15,7 +15,7 @@ _NO_DRIFT, _NO_DRIFT_IF_PRECOMPUTED = 0.005, 0.1
 REFERENCES: dict[Reference, tuple[str, str]] = {
     "base": ("the base", "the base with the adapter off, which takes no more memory"),
     "start": ("the start", "a frozen copy of the adapter that this run starts from"),
-    "precomputed": ("precomputed", "the starting model's log-probabilities, before any update"),
+    "precomputed": ("precomputed", "the starting model's log-probabilities, before any step"),
     "model": ("a second model", "a frozen model, held beside the one that is trained"),
 }
 

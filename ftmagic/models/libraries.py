@@ -130,7 +130,7 @@ def is_reentrant(options: Any) -> bool:
 
 
 def smooths_labels_by_update() -> bool:
-    """Before 5.15, label smoothing divides by a micro-batch's tokens, and not the update's."""
+    """Before 5.15, label smoothing divides by a micro-batch's tokens, and not the step's."""
     return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 15)
 
 

@@ -80,7 +80,7 @@ def attach_adapters(model: Any, lora: LoraSpec | None, seed: int, commit: str | 
 
 
 def stored_precision(lora: LoraSpec | None, computed: Precision) -> Precision:
-    """Trained weights are fp32: 16 bits round updates away, and a loss scaler refuses them."""
+    """Trained weights are fp32: 16 bits round steps away, and a loss scaler refuses them."""
     return computed if lora else "fp32"
 
 

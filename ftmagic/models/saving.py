@@ -1,4 +1,4 @@
-"""The adapter as a folder that PEFT loads without ftmagic, or in full tuning the model."""
+"""The adapter as a folder that PEFT loads without ftmagic, or in full fine-tuning the model."""
 
 import sys
 from pathlib import Path

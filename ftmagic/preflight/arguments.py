@@ -122,7 +122,7 @@ def _typed(recipe: Recipe, name: str, value: Any) -> Any:
     if name == "report_to":
         refuse_absent_trackers(typed)
     if name == "label_smoothing_factor" and typed and not libraries.smooths_labels_by_update():
-        raise ValueError("before transformers 5.15 its loss depends on how an update is split")
+        raise ValueError("before transformers 5.15 its loss depends on gradient accumulation")
     # A whole number stays one: `warmup_steps: 10` is a count, and 0.1 is a share.
     return value if type(value) is int and name.endswith("_steps") else typed
 

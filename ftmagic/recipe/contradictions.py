@@ -56,7 +56,7 @@ def _of_the_devices(recipe: RecipeKeys) -> Iterator[Finding]:
         rows = counted(method.rows_per_step, method.row_noun)
         yield mistake(
             "devices",
-            f"An update has {rows} over all devices, so some of {recipe.devices} would get none.",
+            f"A step has {rows} over all devices, so some of {recipe.devices} would get none.",
             "Raise `batch_size`, or lower `devices`.",
         )
     if recipe.strategy == "ddp" or recipe.devices == 1 or "strategy" not in method.own_keys:

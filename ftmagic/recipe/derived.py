@@ -21,7 +21,7 @@ def eval_sources(recipe: RecipeKeys) -> tuple[Source, ...]:
     return recipe.eval_data if isinstance(recipe.eval_data, tuple) else ()
 
 
-def recomputation(recipe: RecipeKeys) -> tuple[str | tuple[int, ...], bool]:
+def checkpointing_of(recipe: RecipeKeys) -> tuple[str | tuple[int, ...], bool]:
     """`auto`, `on`, `off` or the layers; and whether their inputs are offloaded."""
     asked = recipe.checkpointing
     if isinstance(asked, str | tuple):
@@ -30,6 +30,6 @@ def recomputation(recipe: RecipeKeys) -> tuple[str | tuple[int, ...], bool]:
 
 
 def save_interval(recipe: RecipeKeys) -> tuple[int | None, float | None]:
-    """In updates, or else in seconds."""
+    """In steps, or else in seconds."""
     every = recipe.save_every
     return (every, None) if isinstance(every, int) else (None, seconds_in(every))

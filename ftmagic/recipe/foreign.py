@@ -85,12 +85,12 @@ def advice_on(given: Mapping[str, Any], name: str) -> str:
         advice = f"Write `{shortened(line, 200)}` instead."
         if line.startswith("batch_size"):
             advice += (
-                " It counts the rows of a whole update: the micro-batch, times the steps of "
+                " It counts the rows of a whole step: the micro-batch, times the steps of "
                 "gradient accumulation, times the devices."
             )
         return advice
     if name in _PACKING:
-        return "Remove it: the fast path packs each update's rows unasked, without mixing them."
+        return "Remove it: the fast path packs each step's rows unasked, without mixing them."
     if name in INERT_FIELDS:
         return f"Remove it: {INERT_FIELDS[name]}."
     return OWNED_FIELDS.get(name, "").replace(" at the top level", "")

@@ -55,7 +55,7 @@ def why_absent(name: str) -> tuple[str, str]:
     return cause, fix or "Check the path."
 
 
-def missing_places(values: Mapping[str, Any], quoted_variables: Collection[str]) -> list[Finding]:
+def missing_paths(values: Mapping[str, Any], quoted_variables: Collection[str]) -> list[Finding]:
     mistakes = []
     model, system = values.get("model"), values.get("system")
     is_path = isinstance(model, str) and model.startswith((".", "/", "~"))

@@ -15,7 +15,7 @@ from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.invalid import explain
 from ftmagic.recipe.mistakes import key_of, locate
 from ftmagic.recipe.parser import parse, read_recipe_file
-from ftmagic.recipe.paths import missing_places
+from ftmagic.recipe.paths import missing_paths
 from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
 from ftmagic.records.errors import RecipeError, recipe_error
@@ -48,7 +48,7 @@ class Recipe(RecipeKeys):
         if isinstance(text_or_path, os.PathLike) or ("\n" not in text and ": " not in text):
             text = read_recipe_file(Path(text))
         parsed = parse(text, variables or {})
-        mistakes = missing_places(parsed.values, parsed.quoted_variables)
+        mistakes = missing_paths(parsed.values, parsed.quoted_variables)
         try:
             recipe = cls(**parsed.values)
         except RecipeError as error:

@@ -11,7 +11,7 @@ from pydantic import (
 
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.recipe.rewards import Rewards
-from ftmagic.recipe.sources import Columns, HeldOut, Section, Sources
+from ftmagic.recipe.sources import Columns, EvalData, Section, Sources
 from ftmagic.recipe.trainer_keys import without_secrets
 from ftmagic.recipe.values import (
     OFF_WORDS,
@@ -71,11 +71,11 @@ class Lora(Section):
     ] = ("all-linear",)
 
 
-class Recomputation(Section):
+class CheckpointedLayers(Section):
     layers: Annotated[
         Literal["all"] | tuple[Index, ...],
         spelling(all=ON_WORDS),
-        Key("execution", "`all` or a list of layers", "Those that recompute."),
+        Key("execution", "`all` or a list of layers", "Those that are checkpointed."),
     ] = "all"
     offload: Annotated[
         bool, Key("execution", "`true` or `false`", "Keep their inputs in host memory.")
@@ -113,11 +113,11 @@ class RecipeKeys(Section):
         ),
     ]
     eval_data: Annotated[
-        HeldOut,
+        EvalData,
         Key(
             "experiment",
             "`auto`, `none`, a share between 0 and 1, a number of rows, or a source as in `data`",
-            "Held-out rows. `auto` takes 5% of `data`, at most 200 rows, and none below 100 rows.",
+            "The evaluation set. `auto` is 5% of `data`, at most 200 rows, and none below 100.",
         ),
     ] = "auto"
     columns: Annotated[
@@ -172,7 +172,7 @@ class RecipeKeys(Section):
         spelling(none=OFF_WORDS, **{"4bit": ("4-bit", "4", "nf4"), "8bit": ("8-bit", "8", "int8")}),
         _choice(
             "experiment",
-            "How frozen weights are stored. `auto` is NF4, and none in full tuning.",
+            "How frozen weights are stored. `auto` is NF4, and none in full fine-tuning.",
             *("auto", "4bit", "8bit", "none"),
         ),
     ] = "auto"
@@ -187,7 +187,7 @@ class RecipeKeys(Section):
     ] = Lora()
     epochs: Annotated[Positive, Key("experiment", "a number above 0", "Passes over the data.")] = 3
     max_steps: Annotated[
-        Count | None, Key("experiment", _WHOLE, "A number of updates, in place of `epochs`.")
+        Count | None, Key("experiment", _WHOLE, "A number of steps, in place of `epochs`.")
     ] = None
     learning_rate: Annotated[
         Literal["auto"] | Positive,
@@ -196,7 +196,7 @@ class RecipeKeys(Section):
             "experiment",
             "`auto` or a number above 0, such as `2e-4`",
             "The starting rate, which falls linearly to 0. `auto` is 2e-4 for SFT and else 1e-5, "
-            "and a tenth of that in full tuning.",
+            "and a tenth of that in full fine-tuning.",
         ),
     ] = "auto"
     batch_size: Annotated[
@@ -204,7 +204,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             _WHOLE,
-            "Rows per update, over all devices and however they are split. In GRPO, completions.",
+            "Rows per optimizer step, over all devices and micro-batches. In GRPO, completions.",
         ),
     ] = 8
     seed: Annotated[
@@ -212,7 +212,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a whole number from 0",
-            "Fixes the held-out rows, the order, the adapters' start and dropout.",
+            "Fixes the evaluation set, the order, the adapters' start and dropout.",
         ),
     ] = 42
     precision: Annotated[
@@ -225,13 +225,13 @@ class RecipeKeys(Section):
         ),
     ] = "auto"
     checkpointing: Annotated[
-        Literal["auto", "on", "off", "offload"] | tuple[Index, ...] | Recomputation,
+        Literal["auto", "on", "off", "offload"] | tuple[Index, ...] | CheckpointedLayers,
         spelling(on=ON_WORDS, off=(*OFF_WORDS, "none")),
         Key(
             "execution",
             "`auto`, `on`, `off`, `offload`, a list of layers such as `[0, 2]`, or "
             "`{layers: [0, 2], offload: true}`",
-            "Which layers recompute to save memory. `auto` is the fewest that fit. `offload` also "
+            "Gradient checkpointing, by layer. `auto` takes the fewest that fit. `offload` also "
             "keeps their inputs in host memory.",
             ("auto", "on", "off", "offload"),
         ),
@@ -259,7 +259,7 @@ class RecipeKeys(Section):
         Key(
             "execution",
             "`all` or a number",
-            "How many GPUs share each update. Without a GPU, how many processes.",
+            "How many GPUs share each step. Without a GPU, how many processes.",
         ),
     ] = 1
     strategy: Annotated[
@@ -291,7 +291,7 @@ class RecipeKeys(Section):
         spelling(),
         Key(
             "execution",
-            "a time such as `5min`, or a number of updates",
+            "a time such as `5min`, or a number of steps",
             "How often a checkpoint is saved.",
         ),
     ] = "5min"

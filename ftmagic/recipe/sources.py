@@ -154,7 +154,7 @@ def _held_out_kind(value: Any) -> str:
 
 
 Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(as_sources)]
-HeldOut = Annotated[
+EvalData = Annotated[
     Annotated[str, Tag("<word>")]
     # Ahead of the share, or pydantic 2.8 writes a count as a float.
     | Annotated[int, Field(strict=True, gt=0), Tag("<count>")]

@@ -40,7 +40,7 @@ OWNED_FIELDS = {
     ),
     **_each(
         "gradient_accumulation_steps auto_find_batch_size",
-        "Write `batch_size:`, the rows per update, at the top level. They are split to fit.",
+        "Write `batch_size:`, the rows per optimizer step. Gradient accumulation is automatic.",
     ),
     **_each("assistant_only_loss completion_only_loss", "Write `train_on:` at the top level."),
     **_each("dataset_text_field", "Write `columns: {text: NAME}` at the top level."),
@@ -49,7 +49,7 @@ OWNED_FIELDS = {
     **_each(
         "packing packing_strategy eval_packing group_by_length train_sampling_strategy "
         "dataloader_drop_last",
-        "Remove it: an update's rows depend only on the data, `seed` and `batch_size`.",
+        "Remove it: a step's rows depend only on the data, `seed` and `batch_size`.",
     ),
     **_each(
         "chat_template_path eos_token pad_token truncation_mode dataset_kwargs",
@@ -61,7 +61,7 @@ OWNED_FIELDS = {
     ),
     **_each(
         "generation_batch_size steps_per_generation num_iterations",
-        "Remove it: each update samples `batch_size` new completions, and learns from them once.",
+        "Remove it: each step samples `batch_size` new completions, and learns from them once.",
     ),
     **_each("chat_template_kwargs", "Write `template_options:` at the top level."),
     **_each("sync_ref_model", "Remove it: the reference stays the model that the run began with."),
@@ -75,7 +75,7 @@ OWNED_FIELDS = {
 INERT_FIELDS = {
     **_each(
         "logging_steps logging_strategy logging_first_step logging_nan_inf_filter disable_tqdm",
-        "every update is recorded in `run.history`",
+        "every step is recorded in `run.history`",
     ),
     **_each(
         "save_steps save_strategy save_total_limit save_only_model",
@@ -83,7 +83,7 @@ INERT_FIELDS = {
     ),
     **_each(
         "per_device_eval_batch_size precompute_ref_batch_size",
-        "all rows are split as training rows are",
+        "all rows go in micro-batches of the planned size",
     ),
     **_each(
         "shuffle_dataset dataset_num_proc dataloader_num_workers dataloader_pin_memory "

@@ -97,7 +97,7 @@ def _size_or_auto(text: str) -> str:
 
 def _duration(text: str) -> str:
     if not seconds_in(text):
-        raise ValueError("must be a time such as `30s`, `5min` or `1h`, or a number of updates.")
+        raise ValueError("must be a time such as `30s`, `5min` or `1h`, or a number of steps.")
     return text
 
 

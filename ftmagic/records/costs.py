@@ -45,7 +45,7 @@ class LayerCost(Record):
     """Whichever is the largest is the most that it holds at once."""
 
 
-class UpdateShape(Record):
+class StepShape(Record):
     lengths: list[int]
     trained: list[int]
     prefix: int = 0
@@ -53,7 +53,7 @@ class UpdateShape(Record):
     pairs: list[tuple[int, int, int]] = []
     """Where rows are pairs: the tokens that the two share, and the whole length of each."""
 
-    def as_computed(self, techniques: Collection[Technique]) -> "UpdateShape":
+    def as_computed(self, techniques: Collection[Technique]) -> "StepShape":
         shares = "shared_prefix" in techniques
         lengths = [
             first + second - alike * shares if "packing" in techniques else 2 * max(first, second)

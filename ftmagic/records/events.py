@@ -71,7 +71,7 @@ class Step(Record):
     """The method's own, such as `reward` or `margin`."""
 
 
-class HeldOut(Record):
+class Evaluated(Record):
     kind: Literal["held_out"] = "held_out"
     step: int
     loss: float | None = None
@@ -80,7 +80,7 @@ class HeldOut(Record):
     metrics: dict[str, float] = {}
 
 
-def score_of(point: Step | HeldOut, name: str) -> float | None:
+def score_of(point: Step | Evaluated, name: str) -> float | None:
     return point.loss if name == "loss" else point.metrics.get(name)
 
 
@@ -93,7 +93,7 @@ class Samples(Record):
 
 
 class Began(Record):
-    """Training goes on after this update. What an earlier attempt did beyond it is void."""
+    """Training goes on after this step. What an earlier attempt did beyond it is void."""
 
     kind: Literal["began"] = "began"
     step: int
@@ -118,7 +118,7 @@ class Ended(Record):
 
 
 Event = Annotated[
-    Stage | Preflight | Began | Step | HeldOut | Samples | Saved | Pulse | Ended,
+    Stage | Preflight | Began | Step | Evaluated | Samples | Saved | Pulse | Ended,
     Field(discriminator="kind"),
 ]
 
@@ -131,11 +131,11 @@ class RunState:
     preflight: Preflight
     stage: Stage = field(default_factory=lambda: Stage(name="starting"))
     steps: list[Step] = field(default_factory=list)
-    held_out: list[HeldOut] = field(default_factory=list)
+    held_out: list[Evaluated] = field(default_factory=list)
     samples: Samples | None = None
     ended: Ended | None = None
     began_after: int | None = None
-    """The update after which the present attempt took up training."""
+    """The step after which the present attempt took up training."""
     trained: Facts | None = None
     """Those of the last attempt that got as far as training."""
     execution: dict[str, Any] = field(default_factory=dict)
@@ -177,7 +177,7 @@ class RunState:
                 self.trained = event.facts if self.training_began else self.trained
             case Step():
                 self.steps.append(event)
-            case HeldOut():
+            case Evaluated():
                 self.held_out.append(event)
             case Samples():
                 self.samples = event
@@ -194,7 +194,7 @@ class RunState:
 
     @property
     def adapter_step(self) -> int:
-        """The update after which the run's adapter, or its last checkpoint, was saved."""
+        """The step after which the run's adapter, or its last checkpoint, was saved."""
         name = ((self.ended and self.ended.adapter) or "").rpartition("/")[2]
         if self.status == "finished" and self.trained and self.trained.plan:
             return self.trained.plan.updates

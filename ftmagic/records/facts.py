@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ftmagic.records.base import Record
-from ftmagic.records.costs import Comparison, LayerCost, Technique, UpdateShape
+from ftmagic.records.costs import Comparison, LayerCost, StepShape, Technique
 from ftmagic.records.findings import Occurrences
 from ftmagic.records.host import Host, Installation, Storage
 from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer, Targets
@@ -170,7 +170,7 @@ class Data(Record):
     eval_rows: int = 0
     eval_reason: str = ""
     held_out_numbers: list[int] = []
-    """Of the first few, counted through the snapshot's training rows and then its held-out ones."""
+    """Of the first few, counted through the snapshot's training and then evaluation rows."""
     earlier_rows_unknown: bool = False
     """Whether it continues a run of which it is not known what it trained on."""
     tokens: int
@@ -188,10 +188,10 @@ class Data(Record):
     extra_totals: dict[str, float] = {}
     """The sum of each of the method's extra columns."""
     faults: dict[Fault, Occurrences] = {}
-    """Over training and held-out rows alike."""
+    """Over training and evaluation rows alike."""
     histogram: Histogram | None = None
     previews: list[Preview] = []
-    heavy_updates: list[UpdateShape] = []
+    heavy_updates: list[StepShape] = []
     targets: Targets | None = None
     """For the user's own supervised trainer."""
 
@@ -301,7 +301,7 @@ class Observed(Record):
     ranks: int = 1
     """That each ran the trial."""
     first_drift: float | None = None
-    """In DPO: the larger of the two answers' implicit rewards before any update. It is 0 where
+    """In DPO: the larger of the two answers' implicit rewards before any step. It is 0 where
     the model starts as its reference."""
     evaluated_loss: float | None = None
     """Of an evaluation between the two steps."""

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def weights_in(folder: Path) -> Path | None:
-    """An adapter's, or in full tuning the model's."""
+    """An adapter's, or in full fine-tuning the model's."""
     paths = (folder / name for name in (ADAPTER_WEIGHTS, WHOLE_WEIGHTS))
     return next((path for path in paths if path.exists()), None)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from ftmagic.records.base import Record
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.event_files import EventReader
-from ftmagic.records.events import HeldOut, Preflight, RunState, Step
+from ftmagic.records.events import Evaluated, Preflight, RunState, Step
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import Attempt, Process, Request, RunFolder
 from ftmagic.records.host import Host, Runtime
@@ -24,7 +24,7 @@ class SavedHistory(Record):
     request: Request
     preflight: Preflight
     steps: list[Step] = []
-    held_out: list[HeldOut] = []
+    held_out: list[Evaluated] = []
 
 
 class History:

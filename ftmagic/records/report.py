@@ -14,7 +14,7 @@ def passed(state: RunState) -> bool:
 
 
 def expected_seconds(facts: Facts) -> float | None:
-    """Of the updates that are left, at the trial's pace for a token."""
+    """Of the steps that are left, at the trial's pace for a token."""
     plan, seen = facts.plan, facts.observed
     if not (plan and seen and plan.tokens_per_update and seen.step_seconds):
         return None

@@ -49,7 +49,7 @@ def recipe_on_its_base(run: History) -> Recipe:
     """The run's recipe, with the base at the place where it lies now."""
     manifest, model = run.manifest, run.manifest.experiment["model"]
     if manifest.model_digest:
-        places = dict.fromkeys(_places(run))
+        places = dict.fromkeys(_candidates(run))
         if not (found := next((each for each in places if is_base_of(manifest, each)), None)):
             raise FtmagicError(
                 f"The base in `{model}` is gone or has changed since the run `{manifest.name}` "
@@ -82,7 +82,7 @@ def note_base(run: History, model: str) -> None:
             write_once(run.folder.path / "bases" / hashlib.sha256(place).hexdigest()[:16], place)
 
 
-def _places(run: History) -> Iterator[str]:
+def _candidates(run: History) -> Iterator[str]:
     trained_at, storage = run.manifest.experiment["model"], run.request.preflight.facts.storage
     yield from filter(None, [run.base_folder])
     yield (latest := run.request.model or trained_at)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import psutil
 
-from ftmagic.host.scratch import put_away
+from ftmagic.host.scratch import keep_log_and_clean_up
 from ftmagic.records.events import RunState
 from ftmagic.runs.watch import Watch
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 20
-# A second stop loses the updates since the last save, so a double tap is not one.
+# A second stop loses the steps since the last save, so a double tap is not one.
 _DOUBLE_TAP_SECONDS = 2
 
 Show = Callable[[RunState], None]
@@ -22,7 +22,7 @@ Show = Callable[[RunState], None]
 def follow(watch: Watch, show: Show, *, interrupt_stops: bool) -> bool:
     """Returns whether the user interrupted.
 
-    With `interrupt_stops`, the first interrupt lets the update finish and a checkpoint be saved.
+    With `interrupt_stops`, the first interrupt lets the step finish and a checkpoint be saved.
     Before training has begun, or again after a moment, it ends the worker at once.
     """
     interrupted = False
@@ -68,4 +68,4 @@ def _await_exit(watch: Watch) -> None:
                 worker.kill()
         time.sleep(_POLL_SECONDS / 2)
     if psutil.WINDOWS and watch.is_its_own_attempt:  # where it cannot delete its open files
-        put_away(Path(watch.request.scratch), watch.attempt.log)
+        keep_log_and_clean_up(Path(watch.request.scratch), watch.attempt.log)

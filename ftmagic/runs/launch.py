@@ -21,7 +21,7 @@ def start_worker(
             stdout=log,
             stderr=subprocess.STDOUT,
             # An interrupt and a kernel's shutdown go to its whole process group. The worker is to
-            # hear of them through the run folder, and stop between two updates.
+            # hear of them through the run folder, and stop between two steps.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )

@@ -15,7 +15,7 @@ from typing import Any
 from ftmagic.host import internals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.checkpoints import Checkpoint
-from ftmagic.records.events import HeldOut, RunState, Step
+from ftmagic.records.events import Evaluated, RunState, Step
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.history import History
@@ -170,7 +170,7 @@ class MlflowRecord:
         client.log_batch(self.run_id, tags=tags, synchronous=True)
 
 
-def _points(steps: list[Step], held_out: list[HeldOut]) -> Iterator[tuple[str, float, int, int]]:
+def _points(steps: list[Step], held_out: list[Evaluated]) -> Iterator[tuple[str, float, int, int]]:
     """Name, value, time and step. With the event's own time, a repeat is the very same row."""
     for step in steps:
         for name, value in (step.model_dump(include=_METRICS) | step.metrics).items():

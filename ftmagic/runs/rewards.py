@@ -27,7 +27,7 @@ _MOST_PARTS = 500
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedRewards:
     pickled: bytes = b""
     digest: str = ""
     """Of their code and the plain values that they name. It is a part of the run's fingerprint."""
@@ -35,7 +35,7 @@ class Parcel:
     """A digest of each thing that they read. A run is the same only where these are too."""
 
 
-def pack_rewards(recipe: Recipe) -> Parcel:
+def pack_rewards(recipe: Recipe) -> PackedRewards:
     packed, digest = {}, hashlib.sha256()
     values: dict[str, str] = {}
     try:
@@ -47,7 +47,11 @@ def pack_rewards(recipe: Recipe) -> Parcel:
             values |= {f"{name}: {part}": each for part, each in values_read_by(function).items()}
     except RecipeError as error:
         raise recipe_error(locate(error.findings, lines_of(recipe))) from None
-    return Parcel(pickle.dumps(packed), digest.hexdigest(), values) if packed else Parcel()
+    return (
+        PackedRewards(pickle.dumps(packed), digest.hexdigest(), values)
+        if packed
+        else PackedRewards()
+    )
 
 
 def _refusal(message: str, fix: str) -> RecipeError:
@@ -97,33 +101,33 @@ def _parts(function: Any) -> list[tuple[tuple[str, ...], Any]]:
     """It, and what it names, nearest first, each with the names that lead there."""
     found: list[tuple[tuple[str, ...], Any]] = [((), function)]
     opened = {id(function)}
-    for path, holder in found:
-        for name, part in _named_by(holder) if len(found) < _MOST_PARTS else ():
+    for path, owner in found:
+        for name, part in _named_by(owner) if len(found) < _MOST_PARTS else ():
             if id(part) not in opened or _is_plain(part):
                 opened.add(id(part))
                 found.append(((*path, name), part))
     return found
 
 
-def _named_by(holder: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(holder, partial):
-        yield "func", holder.func
-        yield from ((f"args[{index}]", each) for index, each in enumerate(holder.args))
-        yield from holder.keywords.items()
-    elif inspect.ismethod(holder):
-        yield from (("self", holder.__self__), (holder.__name__, holder.__func__))
-    elif inspect.isfunction(holder) and _is_the_users(holder):
-        names = dict.fromkeys(name for code in codes_in(holder.__code__) for name in code.co_names)
-        yield from ((n, holder.__globals__[n]) for n in names if n in holder.__globals__)
+def _named_by(owner: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(owner, partial):
+        yield "func", owner.func
+        yield from ((f"args[{index}]", each) for index, each in enumerate(owner.args))
+        yield from owner.keywords.items()
+    elif inspect.ismethod(owner):
+        yield from (("self", owner.__self__), (owner.__name__, owner.__func__))
+    elif inspect.isfunction(owner) and _is_the_users(owner):
+        names = dict.fromkeys(name for code in codes_in(owner.__code__) for name in code.co_names)
+        yield from ((n, owner.__globals__[n]) for n in names if n in owner.__globals__)
         with suppress(ValueError):  # a variable of its closure is not bound yet
-            yield from inspect.getclosurevars(holder).nonlocals.items()
-        parameters = inspect.signature(holder).parameters.values()
+            yield from inspect.getclosurevars(owner).nonlocals.items()
+        parameters = inspect.signature(owner).parameters.values()
         yield from (
             (each.name, each.default) for each in parameters if each.default is not each.empty
         )
-    elif _is_the_users(type(holder)):
-        yield from getattr(holder, "__dict__", {}).items()
-        yield from ((n, each) for n, each in vars(type(holder)).items() if inspect.isfunction(each))
+    elif _is_the_users(type(owner)):
+        yield from getattr(owner, "__dict__", {}).items()
+        yield from ((n, each) for n, each in vars(type(owner)).items() if inspect.isfunction(each))
 
 
 def _is_the_users(definition: Any) -> bool:

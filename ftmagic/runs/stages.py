@@ -54,7 +54,7 @@ def stage_recipes(run: History) -> list[tuple[str, str]]:
         if not stage.recipe:
             text = f"# The run {stage.run} is gone, and its recipe is not known.\n"
         elif stage.stopped_after is not None:
-            text = f"# It was stopped after update {stage.stopped_after:,}.\n{text}"
+            text = f"# It was stopped after step {stage.stopped_after:,}.\n{text}"
         recipes.append((re.sub(r"\W|^(?=\d)", "_", stage.run.partition("/")[0]), text))
     return recipes
 

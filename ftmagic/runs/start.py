@@ -40,13 +40,13 @@ from ftmagic.runs.existing import ID_CHARACTERS, find_existing, restore
 from ftmagic.runs.follow import Show, ask_to_stop, follow
 from ftmagic.runs.identity import experiment_of, fingerprint, is_run_of
 from ftmagic.runs.launch import start_worker
-from ftmagic.runs.rewards import Parcel
+from ftmagic.runs.rewards import PackedRewards
 from ftmagic.runs.spark import distribute
 from ftmagic.runs.watch import Watch
 
 
 @dataclass(frozen=True)
-class Order:
+class Submission:
     recipe: Recipe
     parent: Watch | None
     goal: Goal
@@ -54,12 +54,12 @@ class Order:
     fresh: bool
     background: bool
     gpu: str | None
-    rewards: Parcel
+    rewards: PackedRewards
     distributor: Any
     """Spark's, where that is the launcher."""
 
 
-def start_run(order: Order, state: RunState, show: Show) -> Watch:
+def start_run(order: Submission, state: RunState, show: Show) -> Watch:
     """`state` is only for showing, until there is a run. Bad data leaves no folder."""
     recipe = order.recipe
     with (
@@ -96,7 +96,7 @@ def start_run(order: Order, state: RunState, show: Show) -> Watch:
             return _launch(order, existing.folder, existing.next_number, state)
 
 
-def resume_run(order: Order, watch: Watch, state: RunState) -> Watch:
+def resume_run(order: Submission, watch: Watch, state: RunState) -> Watch:
     with _writing_to(order.output), _alone(order):
         watch.refresh()
         if watch.state.status in ("running", "finished"):
@@ -155,7 +155,7 @@ def _copy_start(point: StartingPoint, folder: RunFolder) -> None:
         copy_once(point.adapter, folder.starting_adapter, names)
 
 
-def _launch(order: Order, folder: RunFolder, number: int, state: RunState) -> Watch:
+def _launch(order: Submission, folder: RunFolder, number: int, state: RunState) -> Watch:
     scratch = make_scratch()
     request = Request(
         goal=order.goal,
@@ -189,7 +189,7 @@ def _launch(order: Order, folder: RunFolder, number: int, state: RunState) -> Wa
     return Watch(folder, worker)
 
 
-def _alone(order: Order) -> AbstractContextManager[object]:
+def _alone(order: Submission) -> AbstractContextManager[object]:
     """Among this machine's kernels. The lock is on local disk, since mounts have none."""
     if order.goal != "train":
         return nullcontext()

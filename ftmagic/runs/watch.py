@@ -11,7 +11,7 @@ import psutil
 from ftmagic.host.diagnosis.explain import diagnose
 from ftmagic.host.diagnosis.memory import LESS_MEMORY
 from ftmagic.host.processes import is_orphaned, living
-from ftmagic.host.scratch import deliver_unsent, put_away
+from ftmagic.host.scratch import deliver_unsent, keep_log_and_clean_up
 from ftmagic.preflight.checks.watchdog import notices
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.event_files import EventWriter
@@ -92,7 +92,7 @@ class Watch(History):
     def _record_death(self) -> None:
         known = self.attempt.worker()
         is_ours = self.is_its_own_attempt and self.folder.exists
-        log = put_away(Path(self.request.scratch), self.attempt.log) if is_ours else ""
+        log = keep_log_and_clean_up(Path(self.request.scratch), self.attempt.log) if is_ours else ""
         with suppress(OSError):
             log = log or self.attempt.log.read_text(encoding="utf-8")
         is_child = self._child and known and self._child.pid == known.pid

@@ -11,7 +11,7 @@ import torch
 import trl
 
 import ftmagic
-from ftmagic.data.held_out import choose_held_out
+from ftmagic.data.evaluation_set import choose_evaluation_set
 from ftmagic.ui.cli import main
 from tests.support.reports import complaints, errors, finding
 from tests.support.rows import WITH_TOOLS, chat
@@ -111,21 +111,21 @@ def test_special_tokens_that_were_never_trained_are_caught(recipe, tmp_path, how
     assert "`<|im_end|>`," in finding(report, "untrained-special-tokens").message
 
 
-def test_equal_rows_never_straddle_the_held_out_split():
+def test_equal_rows_never_straddle_the_evaluation_split():
     rng = random.Random(0)
     for _ in range(200):
         digests = np.array([rng.randrange(300) for _ in range(rng.randint(1, 400))], np.uint64)
         asked, seed = rng.choice(["auto", 0.01, 0.5, 0.99, 1, 50]), rng.randrange(100)
-        held_out = choose_held_out(digests, asked, seed)[0]
+        held_out = choose_evaluation_set(digests, asked, seed)[0]
         assert not set(digests[held_out]) & set(digests[~held_out])
         assert not held_out.all()
-        assert (held_out == choose_held_out(digests, asked, seed)[0]).all()
+        assert (held_out == choose_evaluation_set(digests, asked, seed)[0]).all()
     sizes = (99, 100, 320, 10_000)
-    held = [choose_held_out(np.arange(n, dtype=np.uint64), "auto", 0)[0].sum() for n in sizes]
+    held = [choose_evaluation_set(np.arange(n, dtype=np.uint64), "auto", 0)[0].sum() for n in sizes]
     assert held == [0, 5, 16, 200]
 
 
-def test_a_number_of_rows_is_held_out_unless_it_leaves_none_to_train_on(recipe):
+def test_a_number_of_rows_is_evaluation_unless_it_leaves_none_to_train_on(recipe):
     few, every = (ftmagic.plan(recipe(eval_data=count)) for count in (3, 16))
     assert [each.to_dict()["data"]["eval_rows"] for each in (few, every)] == [3, 0]
     assert any("Hold out fewer rows" in finding.fix for finding in every.findings)

@@ -104,7 +104,7 @@ def streamed(folder):
     ids=[
         "sft",
         "packed",
-        "full tuning in bf16",
+        "full fine-tuning in bf16",
         "own optimizer",
         "streamed",
         "own streams",

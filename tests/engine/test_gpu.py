@@ -87,7 +87,7 @@ class TestInHalfPrecision:
             with pytest.raises(KeyboardInterrupt):
                 ftmagic.train(asked, "stopped")
         resumed, whole = (ftmagic.train(asked, name) for name in ("stopped", "whole"))
-        assert "update 4" in repr(resumed.report)
+        assert "step 4" in repr(resumed.report)
         assert (resumed.history.loss / whole.history.loss - 1).abs().max() < 0.01
 
     @pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gemma3_text", "phi3", "mistral", "gpt2"])
@@ -119,7 +119,7 @@ def test_when_the_allocator_runs_out_a_leaner_plan_learns_the_same(recipe, tmp_p
     expected = ftmagic.train(asked).history.loss
     monkeypatch.setattr(flow, "_train", with_less_room)
     run = ftmagic.train(asked, fresh=True)
-    assert "after update 0" in finding(run.report, "memory-replanned").message
+    assert "after step 0" in finding(run.report, "memory-replanned").message
     assert (run.history.loss - expected).abs().max() < 1e-3
 
 

@@ -63,14 +63,14 @@ def run_out_when(monkeypatch, is_too_much):
         loss = usual(self, model, inputs, **options)
         if is_too_much(self, inputs["input_ids"].numel()):
             if loss.requires_grad:
-                loss.backward()  # as when it runs out late, and leaves half an update's gradient
+                loss.backward()  # as when it runs out late, and leaves half a step's gradient
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return loss
 
     monkeypatch.setattr(MethodTrainer, "compute_loss", compute_loss)
 
 
-@pytest.mark.parametrize(("after", "when"), [(0, "in the trial"), (3, "after update 3")])
+@pytest.mark.parametrize(("after", "when"), [(0, "in the trial"), (3, "after step 3")])
 def test_running_out_gives_a_leaner_plan_and_the_same_run(recipe, monkeypatch, after, when):
     asked = recipe(data=ROWS, max_steps=5, learning_rate=1e-3)
     expected = ftmagic.train(asked).history.loss

@@ -10,7 +10,7 @@ from transformers.integrations import sdpa_attention
 
 import ftmagic
 from ftmagic.engine.trainer import BaseTrainer
-from ftmagic.engine.trainer_copy import standing_in
+from ftmagic.engine.trainer_copy import copied_trainer
 from ftmagic.host import internals
 from ftmagic.models import libraries
 from ftmagic.runs.worker.job import Job
@@ -30,7 +30,7 @@ def test_a_check_does_not_let_bitsandbytes_repack_the_users_weights(tiny_model, 
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = True
     ids = torch.arange(8)[None]
-    with standing_in(Trainer(model, TrainingArguments("out", report_to=[]))), torch.no_grad():
+    with copied_trainer(Trainer(model, TrainingArguments("out", report_to=[]))), torch.no_grad():
         model.eval()(input_ids=ids)
     with pytest.raises(NotImplementedError), torch.no_grad():
         model.eval()(input_ids=ids)

@@ -10,7 +10,7 @@ from ftmagic import Recipe
 from ftmagic.preflight.planning.suggestions import suggest_models
 from ftmagic.runs.previews import PREVIEWER
 from ftmagic.ui.form.fields import schema_fields
-from tests.support.forks import pause_before_update
+from tests.support.forks import pause_before_step
 from tests.support.forms import User, descendants, words_in
 from tests.support.kernels import wait_until
 from tests.support.recorded import GIB, HOST
@@ -26,27 +26,27 @@ def small(hub, tiny_model):
 
 @pytest.mark.usefixtures("no_tokens", "small")
 def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, forked, tmp_path):
-    forked.faults = [(pause_before_update, 2, tmp_path / "go")]
+    forked.faults = [(pause_before_step, 2, tmp_path / "go")]
     user = User(variables)
     assert user.cell == (
         f"%%finetune\nmodel: {SMALL}\ndata: $table\ncolumns: {{prompt: asked, completion: said}}\n"
     )
     user.press("Train")
-    user.sees("Update 1 of 6")
+    user.sees("Step 1 of 6")
     assert variables["run"].status == "running"
     assert user.control("Train").disabled
     user.set("Epochs", "5")  # it answers while it trains
     user.sees("of earlier settings")
     user.set("Epochs", "")
     user.press("Stop")
-    user.press("Stop without saving")  # a double click, which must not lose the updates
+    user.press("Stop without saving")  # a double click, which must not lose the steps
     user.sees("Stopping")
     (tmp_path / "go").touch()
     user.sees("Train resumes it")
     assert "Ready" not in words_in(user.box)
     user.press("Train")
     user.sees("The result is in run")
-    user.sees("after update 2")
+    user.sees("after step 2")
     assert list(variables["run"].history["step"]) == [1, 2, 3, 4, 5, 6]
 
     # After a restart, the run's own copy of the rows stands in, and makes the same run.
@@ -86,7 +86,7 @@ def test_what_a_plan_finds_stands_beside_its_field_until_it_is_changed(variables
         ("Learning rate", "$rate", "no variable named rate"),
         ("LoRA dropout", "1", "from 0 to below 1"),
         ("Data limit", "few", "whole number"),
-        ("Held-out data", "absent.csv", "There is no file"),
+        ("Evaluation set", "absent.csv", "There is no file"),
         ("Trainer", "{warmup_steps: 1", "not valid YAML"),
         ("Trainer", "hub_token: abc", "HF_TOKEN"),
         ("Name", "my run", "cannot name a variable"),

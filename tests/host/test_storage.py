@@ -10,7 +10,7 @@ from filelock import FileLock
 
 import ftmagic
 from ftmagic.host import storage
-from ftmagic.host.scratch import make_scratch, note_download, put_away
+from ftmagic.host.scratch import keep_log_and_clean_up, make_scratch, note_download
 from ftmagic.host.subprocesses import child_environment
 from ftmagic.preflight.checks import run_checks
 from ftmagic.records.files import files_under
@@ -123,5 +123,5 @@ def test_only_partial_downloads_that_no_one_will_finish_are_removed(tmp_path):
         (blobs / name).touch()
     note_download(scratch := make_scratch(), blobs.parent)
     with FileLock(locks / "busy.lock"):
-        put_away(scratch, tmp_path / "worker.log")
+        keep_log_and_clean_up(scratch, tmp_path / "worker.log")
     assert {path.name for path in blobs.iterdir()} == kept

@@ -43,11 +43,11 @@ def test_what_history_holds_is_released(shell, cell):
 
 def test_variables_are_named_and_none_is_deleted(shell):
     run(shell, SET_UP)
-    run(shell, "model = make(); holder = {'of': [model]}; _ = make(); _7 = make(); text = 'a'")
+    run(shell, "model = make(); owner = {'of': [model]}; _ = make(); _7 = make(); text = 'a'")
     run(shell, "model")
     before = set(shell.user_ns)
     said = repr(run(shell, "%finetune free"))
-    assert "`model` and `holder`: 1 MiB on cpu" in said
+    assert "`model` and `owner`: 1 MiB on cpu" in said
     assert "`text`" not in said
     assert alive(shell) == [True] * 3
     assert before - set(shell.user_ns) <= {"_3"}

@@ -42,12 +42,12 @@ def test_each_key_has_one_note_and_the_recipe_trains(name, tool, tiny_model, in_
     )
     run = ftmagic.train(ftmagic.Recipe(**imported.values | small))
     assert run.history.loss.notna().sum() == {"LLaMA-Factory": 4, "Axolotl": 3, "TRL": 2}[tool]
-    if tool == "LLaMA-Factory":  # a quarter of four updates warms up, and then the cosine falls
+    if tool == "LLaMA-Factory":  # a quarter of four steps warms up, and then the cosine falls
         assert run.history.learning_rate.tolist() == pytest.approx([0, 1e-4, 7.5e-5, 2.5e-5])
 
 
 @pytest.mark.parametrize(("written", "held_out"), [("0.1", 0.1), ("4", 4), ("4.0", 4)])
-def test_held_out_rows_are_a_share_or_a_count(written, held_out):
+def test_evaluation_rows_are_a_share_or_a_count(written, held_out):
     text = source("axolotl.yml").replace("val_set_size: 0.25", f"val_set_size: {written}")
     found = ftmagic.Recipe.from_yaml(Import("sized.yml", text).result.recipe).eval_data
     assert (found, type(found)) == (held_out, type(held_out))

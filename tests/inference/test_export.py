@@ -161,7 +161,7 @@ def test_compare_and_chat(recipe, shell):
     assert text.value == "z" * 300
 
 
-def test_without_held_out_rows_compare_says_that_it_flatters(recipe):
+def test_without_evaluation_rows_compare_says_that_it_flatters(recipe):
     assert "flatter" in repr(ftmagic.train(recipe()).compare(limit=2))
 
 

@@ -20,7 +20,7 @@ def losses_in(folder):
 
 
 def test_the_script_gives_the_runs_losses_without_ftmagic(recipe):
-    """Over epochs whose last update is short, with evaluations, a warm-up and the fast path."""
+    """Over epochs whose last step is short, with evaluations, a warm-up and the fast path."""
     keys = {"max_steps": 8, "batch_size": 5, "learning_rate": 5e-3, "eval_data": 0.25}
     trainer = {"warmup_steps": 0.25, "lr_scheduler_type": "cosine", "weight_decay": 0.1}
     run = ftmagic.train(recipe(**keys, system="Be 'brief'.", trainer=trainer, checkpointing=[1]))

@@ -34,7 +34,7 @@ def test_a_reward_from_the_notebook_rises(shell, tiny_model):
     assert history.reward.tail(4).mean() > history.reward.head(4).mean() + 1
     assert history.eval_reward.count() == 5
     assert run.report.to_dict()["observed"]["recomputed"] == [1]
-    assert all(word in repr(run) for word in ("Held-out reward", "Best", "Worst"))
+    assert all(word in repr(run) for word in ("Evaluation reward", "Best", "Worst"))
     assert "training reward" in run._repr_html_()
 
     for each in (define, cell):
@@ -66,7 +66,7 @@ def test_completions_that_are_all_cut_off_and_masked_are_refused(rewarded):
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo"])
-def test_the_split_of_an_update_changes_nothing(rewarded, loss_type):
+def test_the_split_of_a_step_changes_nothing(rewarded, loss_type):
     fields = {"loss_type": loss_type, "beta": 0.1}
     whole, split = (
         ftmagic.train(rewarded(fields | more, max_steps=2, learning_rate=1e-3), fresh=True).history

@@ -23,7 +23,7 @@ def losses(recipe):
     return ftmagic.train(recipe, fresh=True).history.loss.tolist()
 
 
-def test_the_first_loss_is_the_mean_over_the_updates_answer_tokens(recipe, tiny_model):
+def test_the_first_loss_is_the_mean_over_the_steps_answer_tokens(recipe, tiny_model):
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     each_token = []
@@ -38,7 +38,7 @@ def test_the_first_loss_is_the_mean_over_the_updates_answer_tokens(recipe, tiny_
     assert losses(recipe(quantization="none"))[0] == pytest.approx(expected, abs=1e-5)
 
 
-def test_losses_agree_however_an_update_is_split(recipe, monkeypatch):
+def test_losses_agree_however_a_step_is_split(recipe, monkeypatch):
     def history(rows, **keys):
         split = {"per_device_train_batch_size": rows}
         keys |= {"batch_size": 7, "max_steps": 6, "learning_rate": 1e-3, "eval_data": 0.25}

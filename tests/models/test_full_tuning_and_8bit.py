@@ -1,4 +1,4 @@
-"""Full tuning, and 8-bit weights."""
+"""Full fine-tuning, and 8-bit weights."""
 
 import pytest
 from transformers import AutoModelForCausalLM

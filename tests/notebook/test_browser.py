@@ -93,8 +93,8 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     expect(lab.cell(2)).to_contain_text("epochs: 75")
     assert lab.source(2) == form.locator(".ftm-cell").inner_text().strip()
     lab.run(2)
-    expect(lab.output(2)).to_contain_text("150 updates in")
-    expect(lab.output(2)).to_contain_text(f"after update {stopped_at}")
+    expect(lab.output(2)).to_contain_text("150 steps in")
+    expect(lab.output(2)).to_contain_text(f"after step {stopped_at}")
 
     lab.run(3)
     see_the_chart_move(lab.output(3))

@@ -40,7 +40,7 @@ def typed(shell, tiny_model, in_process):
         ("%finetune export v my-model", "`%finetune export v merged my-model`"),
         ("%finetune export v merge", "Did you mean `merged`"),
         (f"%%finetune\n{BODY}packing: true", "Remove it: the fast path packs"),
-        (f"%%finetune\n{BODY}logging_steps: 5", "Remove it: every update"),
+        (f"%%finetune\n{BODY}logging_steps: 5", "Remove it: every step"),
         (f"%%finetune\n{BODY}gradient_accumulation_steps: 4", "`batch_size: N` instead. It counts"),
         (f"%%finetune\n{BODY}batch_size: 2\ngradient_accumulation_steps: 4", "`batch_size: 8`"),
         (
@@ -83,7 +83,7 @@ def test_a_comment_may_stand_above_and_a_chat_needs_no_name(typed):
         ("system: !important be brief", 'system: "!important be brief"'),
         ('system: &co say "no" #2', 'system: "&co say \\"no\\" #2"'),
         ("output: runs #2", 'output: "runs #2"'),
-        ("eval_data:\n- prompt: Order #7?\n  completion: a", 'prompt: "Order #7?"'),
+        ("eval_data:\n- prompt: Submission #7?\n  completion: a", 'prompt: "Order #7?"'),
         ("eval_data: [{prompt: Hi, you, there, completion: a}]", 'prompt: "Hi, you, there"'),
         ("system: Be brief.  # for now", None),
         ("system: 'Ticket #1' #2", None),

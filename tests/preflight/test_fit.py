@@ -4,7 +4,7 @@ import pytest
 
 from ftmagic.preflight.planning.cards import CARDS, card_named
 from ftmagic.preflight.planning.decide import decide
-from ftmagic.records.costs import UpdateShape
+from ftmagic.records.costs import StepShape
 from tests.support.recorded import DATA, GIB, H100, LLAMA_7B, T4, healthy_facts, notable, recipe
 
 
@@ -16,7 +16,7 @@ def test_a_lower_limit_never_gives_a_faster_plan_or_another_experiment():
     rng = random.Random(0)
     for _ in range(25):
         lengths = [rng.randint(20, rng.choice([200, 4000])) for _ in range(rng.randint(1, 32))]
-        update = UpdateShape(lengths=lengths, trained=lengths, prefix=rng.choice([0, 15]))
+        update = StepShape(lengths=lengths, trained=lengths, prefix=rng.choice([0, 15]))
         data = DATA.model_copy(update={"heavy_updates": [update]})
         keys = {"batch_size": len(lengths), "fast_path": rng.choice(["auto", "off"])}
         limits = sorted((rng.uniform(4, 70) for _ in range(4)), reverse=True)

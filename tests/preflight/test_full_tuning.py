@@ -29,7 +29,7 @@ def planned(on, model=HALF_A_BILLION, **keys):
     return plan, notable(asked, Facts(host=HOST, device=on, model=model, data=LONG, plan=plan))
 
 
-def test_a_v100_gets_fp16_and_smaller_micro_batches_of_the_same_update():
+def test_a_v100_gets_fp16_and_smaller_micro_batches_of_the_same_step():
     (large, on_large), (small, on_small) = planned(A100), planned(V100)
     assert (large.precision, small.precision, on_large, on_small) == ("bf16", "fp16", {}, {})
     assert small.micro_batch_tokens < large.micro_batch_tokens
@@ -46,7 +46,7 @@ def test_seven_billion_is_refused_with_its_shortfall_and_what_would_fit():
     refusal, short = found["quantized-model-spills"], plan.memory.predicted_bytes - V100.free_bytes
     assert refusal.level == "error"
     assert f"{short / GIB:.1f} GiB more than" in refusal.message
-    assert "4-bit LoRA" in refusal.fix
+    assert "QLoRA" in refusal.fix
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 
-from ftmagic.engine.schedule import Schedule, Splitter, heavy_updates, shape_of
+from ftmagic.engine.schedule import MicroBatcher, Schedule, heavy_updates, shape_of
 
 
 def cases(count=200):
@@ -13,7 +13,7 @@ def cases(count=200):
         yield (
             lengths,
             schedule,
-            Splitter(rng.randint(1, 400), rng.randint(1, 12), rng.random() < 0.5),
+            MicroBatcher(rng.randint(1, 400), rng.randint(1, 12), rng.random() < 0.5),
         )
 
 
@@ -31,18 +31,16 @@ def test_the_order_is_fixed_for_good():
 
 
 def test_a_split_holds_every_row_once_and_keeps_to_its_limits():
-    for lengths, _, splitter in cases():
+    for lengths, _, batcher in cases():
         prefix = int(lengths.min()) - 1
-        groups = splitter.split(lengths.tolist(), prefix)
+        groups = batcher.split(lengths.tolist(), prefix)
         assert sorted(row for group in groups for row in group) == list(range(len(lengths)))
         for group in groups:
-            assert len(group) <= splitter.most_rows
-            assert (
-                len(group) == 1 or splitter.tokens(lengths[group], prefix) <= splitter.most_tokens
-            )
+            assert len(group) <= batcher.most_rows
+            assert len(group) == 1 or batcher.tokens(lengths[group], prefix) <= batcher.most_tokens
 
 
-def test_the_sampled_updates_hold_the_heaviest_and_the_longest_row():
+def test_the_sampled_steps_hold_the_heaviest_and_the_longest_row():
     for lengths, schedule, _ in cases():
         met = [lengths[rows] for rows in schedule.updates(9)]
         sampled = [lengths[rows] for rows in heavy_updates(schedule, 9, lengths)]

@@ -6,7 +6,7 @@ import ftmagic
 from ftmagic.preflight.checks.watchdog import Watchdog, notices
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.preflight.planning.resume import plan_again
-from ftmagic.records.events import Began, HeldOut, RunState, Stage, Step
+from ftmagic.records.events import Began, Evaluated, RunState, Stage, Step
 from tests.support import recorded
 from tests.support.reports import complaints, errors
 from tests.support.tiny import colour_rows
@@ -35,7 +35,7 @@ def test_what_stops_a_run(updates, scaled, stop):
 
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize(("factor", "id"), [(math.nan, "loss-not-finite"), (0, "gradients-zero")])
-def test_a_run_that_goes_wrong_stops_before_a_bad_update_is_saved(recipe, monkeypatch, factor, id):
+def test_a_run_that_goes_wrong_stops_before_a_bad_step_is_saved(recipe, monkeypatch, factor, id):
     from ftmagic.methods.sft.trainer import MethodTrainer
 
     def spoilt(self, *args, usual=MethodTrainer.compute_loss, **kwargs):
@@ -50,11 +50,11 @@ def test_a_run_that_goes_wrong_stops_before_a_bad_update_is_saved(recipe, monkey
 
 
 @pytest.mark.usefixtures("in_process")
-def test_a_rising_held_out_loss_is_reported(recipe):
+def test_a_rising_evaluation_loss_is_reported(recipe):
     contrary = [row | {"completion": "zzz"} for row in colour_rows()[:4]]
     run = ftmagic.train(recipe(eval_data=contrary, max_steps=40, learning_rate=5e-3))
     assert complaints(run.report) == ["held-out-loss-rising"]
-    assert "held-out loss has risen" in repr(run)
+    assert "evaluation loss has risen" in repr(run)
 
 
 def test_a_stalled_step_is_reported_but_not_an_evaluation_or_a_slow_run():
@@ -66,7 +66,7 @@ def test_a_stalled_step_is_reported_but_not_an_evaluation_or_a_slow_run():
         for n in range(1, 6):
             fields = {"epoch": 0, "learning_rate": 0, "grad_norm": 1, "tokens": n, "at": 1000}
             state.apply(Step(step=n, loss=1, seconds=n * seconds_a_step, **fields))
-            state.apply(HeldOut(step=n, loss=1 + n % 2 / 100))
+            state.apply(Evaluated(step=n, loss=1 + n % 2 / 100))
         state.apply(Stage(name=stage))
         return [each.id for each in notices(state, 1000 + waited)]
 

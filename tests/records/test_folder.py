@@ -5,7 +5,7 @@ import pytest
 
 from ftmagic import FtmagicError
 from ftmagic.records.event_files import EventReader, EventWriter
-from ftmagic.records.events import Ended, HeldOut
+from ftmagic.records.events import Ended, Evaluated
 from ftmagic.records.files import files_under, write_once
 from ftmagic.records.folder import Attempt
 
@@ -20,13 +20,13 @@ def test_a_file_is_never_written_twice(tmp_path):
 def test_a_segment_is_read_once_it_is_whole(tmp_path):
     attempt = Attempt(tmp_path)
     reader = EventReader(attempt)
-    EventWriter(attempt).write([HeldOut(step=1, loss=2.0)])
+    EventWriter(attempt).write([Evaluated(step=1, loss=2.0)])
     whole = attempt.segment(1).read_bytes()
     for length in range(len(whole)):
         attempt.segment(1).write_bytes(whole[:length])
         assert reader.read_new() == []
     attempt.segment(1).write_bytes(whole)
-    assert reader.read_new() == [HeldOut(step=1, loss=2.0)]
+    assert reader.read_new() == [Evaluated(step=1, loss=2.0)]
     assert reader.read_new() == []
 
 
@@ -39,7 +39,7 @@ def test_a_segment_torn_by_a_kill_does_not_hide_the_ending(tmp_path):
 
 def test_a_loss_of_nan_survives(tmp_path):
     attempt = Attempt(tmp_path)
-    EventWriter(attempt).write([HeldOut(step=1, loss=math.nan)])
+    EventWriter(attempt).write([Evaluated(step=1, loss=math.nan)])
     assert math.isnan(EventReader(attempt).read_new()[0].loss)
 
 
@@ -62,7 +62,7 @@ def test_only_a_torn_segment_is_passed_over(tmp_path, content):
 def test_archived_segments_read_the_same_at_any_moment(tmp_path):
     attempt, chance, heard = Attempt(tmp_path), random.Random(0), []
     writer, reader = EventWriter(attempt, archives=True), EventReader(attempt)
-    events = [*(HeldOut(step=step) for step in range(620)), Ended(status="finished")]
+    events = [*(Evaluated(step=step) for step in range(620)), Ended(status="finished")]
     for event in events:
         writer.write([event])
         heard += reader.read_new() if chance.random() < 0.03 else ()

@@ -15,7 +15,7 @@ ROWS = colour_rows()
 UNSEEN = [{"prompt": "coal?", "completion": "black"}]
 
 
-def test_held_out_rows_that_any_stage_trained_on_are_counted(recipe):
+def test_evaluation_rows_that_any_stage_trained_on_are_counted(recipe):
     first = ftmagic.train(recipe(data=ROWS[:6], eval_data=ROWS[6:], max_steps=1), "v1")
     second = ftmagic.train(recipe(model=first, data=ROWS[6:9], eval_data=UNSEEN, max_steps=1), "v2")
     assert finding(second.report, "eval-rows-in-training").level == "ok"
@@ -25,7 +25,7 @@ def test_held_out_rows_that_any_stage_trained_on_are_counted(recipe):
         (only,) = [each for each in report.findings if each.id == "eval-rows-in-training"]
         return only
 
-    assert "trained on 9 of the 16 held-out" in said(data=UNSEEN, eval_data=ROWS).message
+    assert "trained on 9 of the 16 evaluation" in said(data=UNSEEN, eval_data=ROWS).message
     pairs = OF_METHOD["dpo"]["data"]
     assert "9 of the 15" in said(method="dpo", data=pairs[15:], eval_data=pairs[:15]).message
 

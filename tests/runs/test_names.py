@@ -6,7 +6,7 @@ from pathlib import Path
 import ftmagic
 from ftmagic.api.views.live import panel_bundle, progress_bundle
 from ftmagic.api.views.overlay import held_out_score
-from ftmagic.records.events import Began, Ended, HeldOut, Step
+from ftmagic.records.events import Began, Ended, Evaluated, Step
 from tests.support.kernels import wait_until
 from tests.support.recorded import healthy_facts
 from tests.support.reports import both_forms, state_of
@@ -53,12 +53,12 @@ def test_stop_and_runs_take_every_run_of_the_name(recipe, forked, shell, capsys)
 def test_a_stopped_run_is_not_ready_and_has_no_score_from_before_training():
     state = state_of(healthy_facts())
     fields = {"loss": 1, "seconds": 1, "epoch": 0, "learning_rate": 0, "grad_norm": 1, "tokens": 1}
-    for event in (Began(step=0), HeldOut(step=0, loss=4.9), Step(step=9, **fields)):
+    for event in (Began(step=0), Evaluated(step=0, loss=4.9), Step(step=9, **fields)):
         state.apply(event)
     state.apply(Ended(status="stopped"))
     assert held_out_score(state) == ""
     assert all(form.startswith("stopped") for form in both_forms(panel_bundle(state)))
     for form in both_forms(progress_bundle(state, Path(), "run")):
         assert "4.900 before training" in form
-    state.apply(HeldOut(step=5, loss=2))
-    assert held_out_score(state) == "2.000 at update 5"
+    state.apply(Evaluated(step=5, loss=2))
+    assert held_out_score(state) == "2.000 at step 5"

@@ -19,7 +19,7 @@ from tests.support.kernels import wait_until
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD
 
-# The last update of an epoch has one row, and so leaves a rank without any.
+# The last step of an epoch has one row, and so leaves a rank without any.
 KEYS = {"max_steps": 5, "batch_size": 11, "learning_rate": 3e-3, "eval_data": 0.25}
 LOSSES = ["loss", "eval_loss", "tokens"]
 

@@ -23,7 +23,7 @@ from tests.support.reports import errors, finding
 from tests.support.runs import failing, outcome, paused, whole_steps
 from tests.support.tiny import OF_METHOD, colour_rows
 
-# Four updates an epoch, so that resuming meets both the middle and the end of one.
+# Four steps an epoch, so that resuming meets both the middle and the end of one.
 KEYS = {"max_steps": 11, "batch_size": 3, "lora": {"dropout": 0.2}, "learning_rate": 3e-3}
 KEYS |= {"eval_data": 0.25, "save_every": 2, "trainer": {"warmup_steps": 3}}
 # How often a run is at each kind of moment, at least.
@@ -74,7 +74,7 @@ def test_after_an_interrupt(recipe, forked, unbroken, gaps):
             time.sleep(0.3)
             Path("go").touch()
 
-    forked.faults = [(forks.pause_before_update, 5, str(Path("go").absolute()))]
+    forked.faults = [(forks.pause_before_step, 5, str(Path("go").absolute()))]
     threading.Thread(target=press, daemon=True).start()
     with pytest.raises(KeyboardInterrupt) as caught:
         ftmagic.train(recipe(**KEYS))
@@ -82,7 +82,7 @@ def test_after_an_interrupt(recipe, forked, unbroken, gaps):
     assert (stopped.status, whole_steps(stopped)) == ("stopped", [5, 4] if presses == 1 else [4, 2])
     assert len(stopped.generate(["sky?"], max_new_tokens=2)) == 1
     run = ftmagic.train(recipe(**KEYS))
-    assert f"Resuming after update {6 - presses}, with the stored plan" in repr(run.report)
+    assert f"Resuming after step {6 - presses}, with the stored plan" in repr(run.report)
     assert outcome(run) == unbroken
 
 
@@ -227,8 +227,8 @@ def test_a_stopped_runs_card_tells_of_its_checkpoint(recipe, forked):
     forked.faults = [(forks.kill_at, "list", 2)]
     export = failing(recipe(**KEYS)).export("adapter")
     card = (export.path / "README.md").read_text()
-    assert "2 of 11 updates" in card
-    assert "held-out loss" not in card  # which was scored after update 3
+    assert "2 of 11 steps" in card
+    assert "evaluation loss" not in card  # which was scored after step 3
     assert not list(export.path.glob("*.pt"))
 
 

@@ -138,7 +138,7 @@ def test_a_server_that_stops_in_mid_run(recipe, forked, shell):
     try:
         os.environ["MLFLOW_TRACKING_URI"] = server.uri
         client = mlflow.MlflowClient()
-        forked.faults = [(forks.pause_before_update, 5, str(Path("go").absolute()))]
+        forked.faults = [(forks.pause_before_step, 5, str(Path("go").absolute()))]
         run = ftmagic.train(recipe(**KEYS), background=True)
         wait_until(lambda: client.search_runs(["0"]) and len(logged(client)) == 4)
         server.stop()

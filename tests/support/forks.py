@@ -105,8 +105,8 @@ def kill_at(moment, nth):
     )
 
 
-def pause_before_update(step, until):
-    """Hold the worker in that update until the file `until` exists."""
+def pause_before_step(step, until):
+    """Hold the worker in that step until the file `until` exists."""
     from ftmagic.runs.worker.progress import Progress
 
     def wait(call, progress, args, state, *others):

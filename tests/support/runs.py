@@ -27,7 +27,7 @@ def whole_steps(run):
 
 
 def paused(forked, asked, step=5, until="go"):
-    forked.faults += [(forks.pause_before_update, step, str(Path(until).absolute()))]
+    forked.faults += [(forks.pause_before_step, step, str(Path(until).absolute()))]
     run = ftmagic.train(asked, background=True)
     wait_until(Path(f"{until}.reached").exists)
     return run

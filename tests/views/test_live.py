@@ -12,7 +12,7 @@ from ftmagic.api.views.chart import build_chart, training_curve
 from ftmagic.api.views.lines import LineView
 from ftmagic.api.views.live import progress_bundle
 from ftmagic.api.views.outputs import NotebookView
-from ftmagic.records.events import Began, Ended, HeldOut, Pulse, Saved, Stage, Step
+from ftmagic.records.events import Began, Ended, Evaluated, Pulse, Saved, Stage, Step
 from tests.support.recorded import GIB, healthy_facts, recipe
 from tests.support.reports import both_forms, state_of
 
@@ -64,7 +64,7 @@ def simulate(view, clock, updates, seconds):
     for number in range(1, updates + 1):
         state.apply(step(number, 1 / math.log(number + 1) + rng.random() / 5, clock.now))
         if number % 50 == 0:
-            state.apply(HeldOut(step=number, loss=rng.random()))
+            state.apply(Evaluated(step=number, loss=rng.random()))
         if number % (updates // looks) == 0:
             clock.sleep(seconds / looks)
             view.show(state)
@@ -73,7 +73,7 @@ def simulate(view, clock, updates, seconds):
 
 
 @pytest.mark.parametrize("in_background", [False, True])
-def test_100_000_updates_send_small_messages_and_two_a_second(clock, sent, in_background):
+def test_100_000_steps_send_small_messages_and_two_a_second(clock, sent, in_background):
     view = NotebookView("run", keeps_panel=True)
     if in_background:
         view = view.hand_over(state_of(healthy_facts()))
@@ -96,16 +96,16 @@ def test_progress_says_everything_in_words_and_then_what_to_do_next():
     state = state_of(healthy_facts(), stage=Stage(name="training"), began_after=0)
     for number in range(1, 76):
         state.apply(step(number, 3 / number, 30 + 2 * number))
-    for event in (HeldOut(step=70, loss=0.5), Pulse(at=100), Saved(step=60), Pulse(at=130)):
+    for event in (Evaluated(step=70, loss=0.5), Pulse(at=100), Saved(step=60), Pulse(at=130)):
         state.apply(event)
     for form in both_forms(progress_bundle(state, Path("kept"), "router", "interrupt")):
         for words in (
-            "update 75 of 375 · about 10 min 0 s left",
+            "step 75 of 375 · about 10 min 0 s left",
             "loss 0.040 from 3.000",
-            "held-out loss 0.500",
+            "evaluation loss 0.500",
             "50 tokens/s",
             "6.0 gib of 14.2 gib",
-            "last save update 60 30 s ago",
+            "last save step 60 30 s ago",
             "█▄▂",
         ):
             assert words in form

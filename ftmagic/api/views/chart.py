@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from ftmagic.records.events import HeldOut, Step, score_of
+from ftmagic.records.events import Evaluated, Step, score_of
 
 _MOST_MEANS, _MOST_RANGES, _MOST_DOTS = 80, 240, 40
 _TICKS = 4
@@ -15,7 +15,7 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Curve:
-    """In updates and losses."""
+    """In steps and losses."""
 
     label: str
     style: int
@@ -32,10 +32,10 @@ class Chart:
     across: Sequence[float]
     up: Sequence[float]
     """The ticks. The first and the last are the edges."""
-    last_update: float
+    last_step: float
 
     def left(self, update: float) -> float:
-        return round(100 * update / self.last_update, 2)
+        return round(100 * update / self.last_step, 2)
 
     def top(self, loss: float) -> float:
         return round(100 * (self.up[-1] - loss) / (self.up[-1] - self.up[0]), 2)
@@ -52,31 +52,29 @@ def training_curve(steps: Sequence[Step], score: str = "loss") -> Curve:
     groups = [(_middle(group), [loss for _, loss in group]) for group in _cut(points, _MOST_RANGES)]
     highs = [(update, max(losses)) for update, losses in groups]
     lows = [(update, min(losses)) for update, losses in reversed(groups)]
-    return Curve(
-        f"training {score}, in means of {width:,} updates", 0, line, highs + lows, line[-1:]
-    )
+    return Curve(f"training {score}, in means of {width:,} steps", 0, line, highs + lows, line[-1:])
 
 
-def held_out_curve(scores: Sequence[HeldOut], score: str = "loss") -> Curve:
+def evaluation_curve(scores: Sequence[Evaluated], score: str = "loss") -> Curve:
     line = means(points_of(scores, score), _MOST_DOTS)
-    return Curve(f"held-out {score}", 1, line, dots=line)
+    return Curve(f"evaluation {score}", 1, line, dots=line)
 
 
 def overlaid_curve(
-    label: str, style: int, series: Sequence[Step] | Sequence[HeldOut], score: str
+    label: str, style: int, series: Sequence[Step] | Sequence[Evaluated], score: str
 ) -> Curve:
     line = means(points_of(series, score), _MOST_DOTS)
     return Curve(label, style, line, dots=line[-1:])
 
 
-def build_chart(curves: Sequence[Curve], planned_updates: int = 0) -> Chart | None:
+def build_chart(curves: Sequence[Curve], planned_steps: int = 0) -> Chart | None:
     drawn = [curve for curve in curves if curve.line]
     points = [point for curve in drawn for point in (*curve.line, *curve.spread)]
     if not points:
         return None
     reached, losses = max(update for update, _ in points), [loss for _, loss in points]
     # The axis doubles as a long run goes on, or its first hour would be a sliver.
-    last = max(planned_updates, reached, 1)
+    last = max(planned_steps, reached, 1)
     while last / 2 >= max(reached, 50):
         last /= 2
     gap = max(_round_gap(last / (_TICKS + 2)), 1)
@@ -91,7 +89,7 @@ def means(points: Sequence[Point], most: int) -> list[Point]:
     ]
 
 
-def points_of(series: Sequence[Step] | Sequence[HeldOut], score: str) -> list[Point]:
+def points_of(series: Sequence[Step] | Sequence[Evaluated], score: str) -> list[Point]:
     scores = ((each.step, score_of(each, score)) for each in series)
     return [(step, value) for step, value in scores if value is not None and math.isfinite(value)]
 

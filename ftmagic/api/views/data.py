@@ -33,7 +33,7 @@ def data_section(facts: Facts) -> DataSection | None:
         return DataSection(f"{counted(rows, 'row')} read", notes, None, [])
     counts = [f"{counted(data.rows, 'pair' if data.kind == 'pairs' else 'row')} to train on"]
     counts += [f"{data.rows_dropped:,} left out"] if data.rows_dropped else []
-    counts += [f"{data.eval_rows:,} held out" if data.eval_rows else "none held out"]
+    counts += [f"{data.eval_rows:,} to evaluate on" if data.eval_rows else "no evaluation set"]
     share = f" ({data.trained_tokens / data.tokens:.0%})" if data.tokens else ""
     learnt = f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
     if data.kind == "prompts":
@@ -48,7 +48,7 @@ def data_section(facts: Facts) -> DataSection | None:
 
 
 def describe_source(source: SourceSummary) -> str:
-    held_out = "held-out " if source.held_out else ""
+    held_out = "evaluation " if source.held_out else ""
     parts = [f"{counted(source.rows, held_out + 'row')}, as {source.shape}"]
     parts += [f"{role} from `{name}`" for role, name in source.columns.items() if role != name]
     if source.unused_columns:

@@ -23,7 +23,7 @@ _TO_READ: tuple[Fate, ...] = ("to fill in", "not supported", "not a key")
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     title: str
     notes: list[KeyNote]
     is_to_read: bool
@@ -72,9 +72,9 @@ def with_its_notes(imported: Imported) -> str:
     return "\n".join([imported.recipe, *comments])
 
 
-def _groups(imported: Imported) -> list[Group]:
+def _groups(imported: Imported) -> list[ProcessGroup]:
     by_fate = {fate: [n for n in imported.notes if n.fate == fate] for fate in get_args(Fate)}
-    return [Group(_TITLES[f], notes, f in _TO_READ) for f, notes in by_fate.items() if notes]
+    return [ProcessGroup(_TITLES[f], notes, f in _TO_READ) for f, notes in by_fate.items() if notes]
 
 
 def _one_line(note: KeyNote) -> str:

@@ -125,7 +125,7 @@ class StopButton:
 
     def reset(self) -> None:
         self.widget.description = "Stop"
-        self.widget.tooltip = "Finish this update, save a checkpoint and stop"
+        self.widget.tooltip = "Finish this step, save a checkpoint and stop"
 
     def _press(self, button: object) -> None:
         self.widget.description = "Stop without saving"

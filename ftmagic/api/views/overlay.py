@@ -69,10 +69,10 @@ def labels_of(runs: Sequence[History]) -> list[str]:
 
 
 def held_out_score(state: RunState) -> str:
-    """Never that of the untrained model, and with its update unless that is the last."""
+    """Never that of the untrained model, and with its step unless that is the last."""
     if not state.held_out or not (point := state.held_out[-1]).step:
         return ""
-    when = f" at update {point.step:,}" * (point.step != state.last_step)
+    when = f" at step {point.step:,}" * (point.step != state.last_step)
     return f"{score_of(point, method_of_run(state).score):.3f}{when}"
 
 
@@ -119,10 +119,10 @@ def _outcome(run: History) -> Iterator[tuple[str, str]]:
     yield "Status", state.status
     if state.steps:
         last = state.steps[-1]
-        yield "Trained", f"{counted(last.step, 'update')} in {duration(last.seconds)}"
+        yield "Trained", f"{counted(last.step, 'step')} in {duration(last.seconds)}"
         yield (
             method_of_run(state).score.capitalize(),
             f"{score_of(last, method_of_run(state).score):.3f}",
         )
     if score := held_out_score(state):
-        yield f"Held-out {method_of_run(state).score}", score
+        yield f"Evaluation {method_of_run(state).score}", score

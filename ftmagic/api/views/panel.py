@@ -34,7 +34,11 @@ _STAGE_WORDS = {
     "collating": "Collating its rows",
     "trying": "Trying the libraries, the device and the Hub in a fresh process",
 }
-_SETTING_WORDS = {"lora": "Adapters", "device_map": "Device"}
+_SETTING_WORDS = {
+    "checkpointing": "Gradient checkpointing",
+    "lora": "Adapters",
+    "device_map": "Device",
+}
 
 
 @dataclass(frozen=True)
@@ -170,7 +174,7 @@ def _verdict(state: RunState) -> Verdict:
         word, sentence = "Planned", "No weights were loaded, so nothing is observed yet."
     if (resume := facts.resume) and resume.step:
         plan = f"a new plan: {why}" if (why := resume.replanned_because) else "the stored plan"
-        sentence += f" Resuming after update {resume.step:,}, with {plan}."
+        sentence += f" Resuming after step {resume.step:,}, with {plan}."
     tone: Tone = "warning" if warnings else "ok" if word == "Ready" else "quiet"
     return Verdict(tone, word, f"{sentence} {counts}." if counts else sentence)
 
@@ -203,7 +207,7 @@ def _strip(facts: Facts) -> Strip | None:
         chosen, layers, kind = facts.plan.checkpointed, facts.model.layers, "planned"
     else:
         return None
-    caption = f"{len(chosen)} of {layers} recompute ({kind})"
+    caption = f"{len(chosen)} of {layers} use gradient checkpointing ({kind})"
     return Strip([index in chosen for index in range(layers)], caption) if layers else None
 
 

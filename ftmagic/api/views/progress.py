@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Literal
 
 from ftmagic.api.views.bars import Bar, shares
-from ftmagic.api.views.chart import Chart, build_chart, held_out_curve, means, training_curve
+from ftmagic.api.views.chart import Chart, build_chart, evaluation_curve, means, training_curve
 from ftmagic.api.views.panel import Verdict
 from ftmagic.methods import method_of_run
 from ftmagic.records.events import Figure, RunState, score_of
 from ftmagic.records.wording import counted, duration, size
 
 _SKETCH_BARS = 40
-_PAUSES = {"evaluating": "scoring the held-out rows", "checkpointing": "saving a checkpoint"}
+_PAUSES = {"evaluating": "scoring the evaluation set", "checkpointing": "saving a checkpoint"}
 
 Control = Literal["interrupt", "button", "none"]
 """How the reader stops what is shown. With none, this is a snapshot that no one redraws."""
@@ -51,7 +51,7 @@ def build_progress(
         verdict=verdict,
         figures=_figures(state),
         chart=build_chart(
-            [training, held_out_curve(state.held_out, method_of_run(state).score)], total
+            [training, evaluation_curve(state.held_out, method_of_run(state).score)], total
         ),
         score=method_of_run(state).score,
         sketch="".join(Bar(share).glyph for share in sketched),
@@ -64,9 +64,9 @@ def build_progress(
 def _verdict(state: RunState, total: int, control: Control) -> Verdict:
     steps = state.steps
     done, seconds = (steps[-1].step, steps[-1].seconds) if steps else (0, 0.0)
-    where = f"update {done:,} of {total:,}"
+    where = f"step {done:,} of {total:,}"
     if state.status == "finished":
-        return Verdict("ok", "Finished", f"{counted(done, 'update')} in {duration(seconds)}.")
+        return Verdict("ok", "Finished", f"{counted(done, 'step')} in {duration(seconds)}.")
     if state.ended and not state.trained:
         word = state.status.capitalize()
         return Verdict("error" if state.errors else "quiet", word, "Nothing was trained.")
@@ -74,7 +74,7 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
         cure = "Run its `%%finetune` cell again to resume."
         if state.adapter_step < done or not state.ended.adapter:
             cure = (
-                f"The last save is of update {state.adapter_step:,}. {cure}"
+                f"The last save is of step {state.adapter_step:,}. {cure}"
                 if state.ended.adapter
                 else "Nothing was saved."
             )
@@ -85,9 +85,9 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
         return Verdict("busy", "Checking", "Training starts once the checks have passed.")
     share = done / total if total else None
     if state.is_stopping:
-        unsaved = counted(done - (state.saved_step or 0), "unsaved update")
+        unsaved = counted(done - (state.saved_step or 0), "unsaved step")
         again = f" Interrupt again to stop at once, and lose {unsaved}." * (control == "interrupt")
-        return Verdict("busy", "Stopping", f"Finishing this update, then saving.{again}", share)
+        return Verdict("busy", "Stopping", f"Finishing this step, then saving.{again}", share)
     if state.stage.name == "saving":
         return Verdict("busy", "Saving", "Writing the adapter…", share)
     parts = [where.capitalize()]
@@ -102,7 +102,7 @@ def _clock(state: RunState) -> str:
 
 
 def _rates(state: RunState) -> tuple[float, float] | None:
-    """Updates and tokens a second, from this attempt's first update on, so without the warm-up."""
+    """Steps and tokens a second, from this attempt's first step on, so without the warm-up."""
     taken = state.last_step - (state.began_after or 0)
     if not 2 <= taken <= len(state.steps):
         return None
@@ -113,7 +113,10 @@ def _rates(state: RunState) -> tuple[float, float] | None:
 
 def _figures(state: RunState) -> list[Figure]:
     figures, score = [], method_of_run(state).score
-    for label, series in ((score.capitalize(), state.steps), (f"Held-out {score}", state.held_out)):
+    for label, series in (
+        (score.capitalize(), state.steps),
+        (f"Evaluation {score}", state.held_out),
+    ):
         if series:
             first, now = score_of(series[0], score), score_of(series[-1], score)
             detail = (
@@ -133,11 +136,11 @@ def _figures(state: RunState) -> list[Figure]:
         figures.append(Figure("Memory", size(last.memory_bytes), detail))
     if state.saved_step and state.status != "finished":
         ago = f"{duration(state.heard_at - state.saved_at)} ago" * (not state.ended)
-        figures.append(Figure("Last save", f"update {state.saved_step:,}", ago))
+        figures.append(Figure("Last save", f"step {state.saved_step:,}", ago))
     elif not state.ended:
         every = state.execution.get("save_every", "")
         due = (
-            counted(every, "update")
+            counted(every, "step")
             if isinstance(every, int)
             else re.sub(r"(?<=\d)(?=[a-z])", " ", every)
         )
@@ -157,7 +160,7 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, st
     if state.was_found:
         remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
     if state.began_after:
-        remarks.append(("Resumed", f"after update {state.began_after:,}"))
+        remarks.append(("Resumed", f"after step {state.began_after:,}"))
     if "tensorboard" in str(state.execution.get("trainer", {}).get("report_to")):
         remarks.append(("TensorBoard", f"`tensorboard --logdir {shlex.quote(str(folder))}`"))
     if tracking := state.tracking:

@@ -15,7 +15,7 @@ from ftmagic.records.host import Host
 from ftmagic.records.wording import counted, listing
 
 _WIDTH = 100
-_LABEL = 14
+_LABEL = 18
 # From a row or a column's name, these could move the cursor or recolour a terminal.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -8,7 +8,7 @@ from ftmagic.records.wording import size
 
 LESS_MEMORY = (
     "Set a lower `memory_limit` and leave `checkpointing` on `auto`, which keeps the rows of each "
-    "update. If that is not enough, lower `max_length` or choose a smaller model."
+    "step. If that is not enough, lower `max_length` or choose a smaller model."
 )
 
 _SIGNS = re.compile(

@@ -56,7 +56,7 @@ config:
     The whole model goes on the device that trains: >
       device device_map max_memory gpu_memory_limit low_cpu_mem_usage lora_on_cpu layer_offloading
       ple_cpu_offload experimental_skip_move_to_device nf4_backend
-    Each update is split into the largest micro-batches that fit: >
+    Gradient accumulation takes the largest micro-batches that fit: >
       eval_batch_size auto_find_batch_size selective_checkpointing gc_steps gc_collect_steps
       torch_empty_cache_steps
     The model's own chat template is used, and the panel shows rows in it: chat_template eot_tokens
@@ -64,7 +64,7 @@ config:
     A checkpoint is saved every five minutes. `save_every` changes that: >
       save_steps saves_per_epoch save_strategy save_total_limit save_first_step save_only_model
       save_safetensors dynamic_checkpoint
-    Any held-out rows are scored at the start and five times in the run: >
+    Any evaluation rows are scored at the start and five times in the run: >
       eval_steps evals_per_epoch eval_strategy evaluation_strategy eval_on_start
     The watchdog stops a run whose numbers break: loss_watchdog_threshold loss_watchdog_patience
     transformers samples the completions. `use_vllm` under `trainer` turns vLLM on: vllm
@@ -73,7 +73,7 @@ config:
       model_type type_of_model base_model_config cls_model_config tokenizer_type tokenizer_use_fast
       tokenizer_legacy tokenizer_use_mistral_common tokenizer_save_jinja_files lora_fan_in_fan_out
       is_falcon_derived_model is_llama_derived_model is_mistral_derived_model is_qwen_derived_model
-    Every update is recorded: >
+    Every step is recorded: >
       logging_steps logging_nan_inf_filter include_tokens_per_second include_tkps profiler_steps
       profiler_steps_start sync_profiler_steps sync_profiler_start_step debug strict
     Runs are tracked in MLflow, where its own variables say: >
@@ -84,7 +84,7 @@ config:
       trackio_project_name trackio_run_name trackio_space_id use_otel_metrics otel_metrics_host
       otel_metrics_port
     Running the cell again resumes: resume_from_checkpoint auto_resume_from_checkpoints
-    Recomputing is never reentrant, which gives the same gradients: gradient_checkpointing_kwargs
+    Checkpointing is never reentrant, which gives the same gradients: gradient_checkpointing_kwargs
     ftmagic starts and joins the processes: >
       local_rank ddp ddp_timeout ddp_bucket_cap_mb ddp_broadcast_buffers ddp_find_unused_parameters
     ftmagic prepares and orders the rows: >
@@ -99,7 +99,7 @@ config:
       multipack_real_batches max_packed_sequence_len fa_varlen_kwargs_in_collator
       pretrain_multipack_buffer_size pretrain_multipack_attn pretraining_sample_concatenation
     The rows are copied into the run. `limit` in `data` takes fewer: streaming streaming_multipack_buffer_size
-    Held-out rows are scored by their loss. `run.compare()` gives answers: >
+    Evaluation rows are scored by their loss. `run.compare()` gives answers: >
       do_causal_lm_eval eval_causal_lm_metrics do_bench_eval bench_dataset bench_split
       metric_for_best_model greater_is_better eval_table_size eval_max_new_tokens
       eval_table_max_new_tokens dpo_generate_during_eval generate_samples num_generation_samples
@@ -159,9 +159,9 @@ config:
     Every row is used. Remove the others beforehand: >
       dataset_shard_num dataset_shard_idx dataset_exact_deduplication min_sample_len
     A long row keeps its start: excess_length_strategy=truncate
-    An epoch's last update is kept, even if it is short: dataloader_drop_last
+    An epoch's last step is kept, even if it is short: dataloader_drop_last
     The result is the last adapter, and not the best: load_best_model_at_end
-    A rising held-out loss is reported, and does not stop the run: early_stopping_patience
+    A rising evaluation loss is reported, and does not stop the run: early_stopping_patience
     Plugins are not loaded. The fast path stands in for those that only save time: plugins trainer_cls
   others:
     not a key: Unless one of its plugins adds it, Axolotl does not read it
@@ -173,7 +173,7 @@ trl:
       use_data_producer async_prefetch prefetch_depth vllm_sync_interval vllm_lora_sync
       streaming_partial_batch streaming_min_groups reward_num_workers skip_zero_advantage_batches
   not supported:
-    Each update samples its own completions, and learns from them once: >
+    Each step samples its own completions, and learns from them once: >
       replay_buffer_size replay_recompute_logps reroll_start_fraction reroll_max_groups
 
 dataset:

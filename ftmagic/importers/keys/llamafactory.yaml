@@ -33,7 +33,7 @@ config:
       use_mca use_hyper_parallel hyper_parallel_args ray_init_kwargs ray_run_name ray_storage_path
       resources_per_worker placement_strategy master_addr master_port
   no effect:
-    Recomputing is never reentrant, which gives the same gradients: use_reentrant_gc
+    Checkpointing is never reentrant, which gives the same gradients: use_reentrant_gc
     A token belongs in `HF_TOKEN`, and never in a recipe: hf_hub_token ms_hub_token om_hub_token
     The Hub's variables say where downloads go: cache_dir
     ftmagic prepares and orders the rows: >
@@ -42,7 +42,7 @@ config:
     The rows are copied into the run. `limit` in `data` takes fewer: streaming buffer_size
     The panel and the live view show this: >
       plot_loss print_param_status include_effective_tokens_per_second
-    Held-out rows are scored by their loss. `run.compare()` gives answers: >
+    Evaluation rows are scored by their loss. `run.compare()` gives answers: >
       eval_num_beams eval_on_each_dataset compute_accuracy
     Runs are tracked in MLflow: >
       use_swanlab swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swanlab_api_key
@@ -87,14 +87,14 @@ config:
     The loss is the method's usual one: use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight
     The reference is the model that the run begins with: ref_model ref_model_adapters
     The rows of all sources are shuffled together: mix_strategy=concat disable_shuffling
-    A rising held-out loss is reported, and does not stop the run: early_stopping_steps
+    A rising evaluation loss is reported, and does not stop the run: early_stopping_steps
     Only text is trained on: freeze_language_model
   invented:
     use_gradient_checkpointing: >
-      That is Unsloth's name. LLaMA-Factory recomputes unless `disable_gradient_checkpointing` is set,
+      That is Unsloth's name. LLaMA-Factory checkpoints unless `disable_gradient_checkpointing` is set,
       and offloads with `use_unsloth_gc`. Here the key is `checkpointing`
     gradient_checkpointing_layers: >
-      LLaMA-Factory cannot choose layers. You probably meant to recompute only those, which here is
+      LLaMA-Factory cannot choose layers. You probably meant to checkpoint only those, which here is
       `checkpointing: VALUE`
     use_flash_attention: You probably meant `flash_attn`
     flash_attention: You probably meant `flash_attn`

@@ -15,7 +15,7 @@ TrainingArguments:
       deepspeed fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap
       parallelism_config accelerator_config sharded_ddp
     The best device here is used: use_cpu no_cuda use_mps_device
-    Each update is split into the largest micro-batches that fit: >
+    Gradient accumulation takes the largest micro-batches that fit: >
       auto_find_batch_size per_device_eval_batch_size per_gpu_eval_batch_size eval_accumulation_steps
       torch_empty_cache_steps
     The fast path saves this time and memory, and its gradients are checked: >
@@ -27,10 +27,10 @@ TrainingArguments:
     A checkpoint is saved every five minutes. `save_every` changes that: >
       save_strategy save_steps save_total_limit save_only_model save_safetensors save_on_each_node
       enable_jit_checkpoint
-    Any held-out rows are scored at the start and five times in the run: >
+    Any evaluation rows are scored at the start and five times in the run: >
       eval_strategy evaluation_strategy eval_steps eval_delay eval_on_start do_eval
   no effect:
-    Every update is recorded: >
+    Every step is recorded: >
       logging_strategy logging_steps logging_first_step logging_dir logging_nan_inf_filter log_level
       log_level_replica log_on_each_node disable_tqdm include_num_input_tokens_seen
       include_tokens_per_second skip_memory_metrics debug
@@ -45,11 +45,11 @@ TrainingArguments:
       dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
       dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order
       remove_unused_columns label_names data_seed full_determinism past_index
-    Held-out rows are scored by their loss. `run.compare()` gives answers: >
+    Evaluation rows are scored by their loss. `run.compare()` gives answers: >
       do_predict prediction_loss_only eval_do_concat_batches eval_use_gather_object
       include_for_metrics include_inputs_for_metrics batch_eval_metrics use_legacy_prediction_loop
       jit_mode_eval metric_for_best_model greater_is_better
-    Recomputing is never reentrant, which gives the same gradients: >
+    Checkpointing is never reentrant, which gives the same gradients: >
       gradient_checkpointing_kwargs activation_checkpointing_kwargs
     The cache is off in training, and on afterwards: use_cache
     The cell trains: do_train
@@ -60,12 +60,12 @@ TrainingArguments:
       push_to_hub_model_id push_to_hub_organization
   not supported:
     The result is the last adapter, and not the best: load_best_model_at_end
-    An epoch's last update is kept, even if it is short: dataloader_drop_last
+    An epoch's last step is kept, even if it is short: dataloader_drop_last
     One optimizer trains all weights: optim_target_modules
 
 Seq2SeqTrainingArguments:
   no effect:
-    Held-out rows are scored by their loss. `run.compare()` gives answers: >
+    Evaluation rows are scored by their loss. `run.compare()` gives answers: >
       sortish_sampler predict_with_generate generation_max_length generation_num_beams
       generation_config
 

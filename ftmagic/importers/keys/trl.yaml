@@ -36,7 +36,7 @@ dpo:
     The reference is the model that the run begins with: >
       ref_model_init_kwargs model_adapter_name ref_adapter_name force_use_ref_model
       ref_model_mixup_alpha ref_model_sync_steps
-    Held-out rows are scored by their loss. `run.compare()` gives answers: generate_during_eval
+    Evaluation rows are scored by their loss. `run.compare()` gives answers: generate_during_eval
   not supported:
     Only `max_length` cuts, over prompt and answer together: >
       max_prompt_length max_completion_length max_target_length
@@ -72,7 +72,7 @@ grpo:
     The reference is the model that the run begins with: ref_model_mixup_alpha ref_model_sync_steps
   not supported:
     Prompts are not cut. Remove any that are too long: max_prompt_length
-    Each update samples its own completions, and learns from them once: >
+    Each step samples its own completions, and learns from them once: >
       generation_batch_size steps_per_generation num_iterations=1
     The reference is the model that the run begins with: sync_ref_model
     A completion is one free answer, scored by functions: >
@@ -95,7 +95,7 @@ command:
   no effect:
     It follows from the model: lora_task_type ignore_bias_buffers
     The rows are copied into the run. `limit` in `data` takes fewer: dataset_streaming streaming
-    Recomputing is never reentrant, which gives the same gradients: gradient_checkpointing_use_reentrant
+    Checkpointing is never reentrant, which gives the same gradients: gradient_checkpointing_use_reentrant
   not supported:
     Adapters are plain LoRA: use_dora lora_target_parameters
     For the same scale, multiply `alpha` by the square root of `r`: use_rslora

@@ -30,6 +30,7 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
     stored, how = _STORED[facts.plan.quantization], "with LoRA" if lora_of(recipe) else "in full"
     loading = _LOADING[format] if lora_of(recipe) else _LOADING[format].partition(" The ")[0]
     done, losses = state.adapter_step, evaluation_change(state)
+    score = method_of_run(state).score
     versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
     commit = f" at `{facts.model.commit}`" if facts.model.commit else ""
     lines = [
@@ -37,11 +38,9 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
         f"# {state.name}",
         f"`{recipe.model}`{commit}, tuned {how}, by "
         f"{METHODS[recipe.method].title} on {counted(facts.data.rows, 'row')} for {done:,} of "
-        f"{counted(facts.plan.updates, 'update')}. The base's licence applies.",
+        f"{counted(facts.plan.updates, 'step')}. The base's licence applies.",
         f"It continues the run `{manifest.start.run}`." if manifest.start else "",
-        f"The held-out {method_of_run(state).score} went from {losses[0]:.3f} to {losses[-1]:.3f}."
-        if losses
-        else "",
+        f"The evaluation {score} went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses else "",
         "## Use",
         loading.format(base=f"{stored}, computing in {facts.plan.precision}"),
         "The tokenizer has the chat template, and `generation_config.json` the stop tokens.",

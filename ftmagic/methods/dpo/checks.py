@@ -46,7 +46,7 @@ def run_starts_at_its_reference(plan: Plan, observed: Observed, route: Route) ->
         return
     yield found(
         "error" if route == "recipe" else "warning",
-        f"{first}, and rewards are {observed.first_drift:.2g} before any update. So the model "
+        f"{first}, and rewards are {observed.first_drift:.2g} before any step. So the model "
         f"does not start as its reference, which is {what}.",
         "Remove `disable_dropout` from under `trainer`, or set `fast_path: off`.",
         in_code="Leave `ref_model` out, and load an earlier adapter with `is_trainable=True`: with "

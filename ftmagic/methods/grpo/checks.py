@@ -31,7 +31,7 @@ def rewards_differ(sampled: Sampled) -> Findings:
             f"In each of {groups}, all completions got the same reward, so every gradient would "
             f"be zero. On average {means}.",
             "Try the function on the completions in the evidence. If the model never succeeds, "
-            "reward partial success too, or teach the format by supervised tuning first.",
+            "reward partial success too, or teach the format by supervised fine-tuning first.",
             evidence=" | ".join(each.text for each in sampled.examples),
             key="rewards",
         )

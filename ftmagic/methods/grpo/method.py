@@ -5,7 +5,7 @@ from typing import Any
 
 from ftmagic.methods.reference import ReferenceMethod
 from ftmagic.methods.rows import Rows
-from ftmagic.records.costs import TECHNIQUES, Technique, UpdateShape
+from ftmagic.records.costs import TECHNIQUES, StepShape, Technique
 from ftmagic.records.events import Figure, Setting
 from ftmagic.records.facts import Data, Device, Facts, Model, Sampled
 from ftmagic.records.findings import Finding, mistake
@@ -72,7 +72,7 @@ class Grpo(ReferenceMethod):
     @property
     def batch_words(self) -> str:
         group, prompts = self.option("num_generations"), counted(self.rows_per_step, "prompt")
-        return f"completions per update, {group} for each of {prompts}"
+        return f"completions per optimizer step, {group} for each of {prompts}"
 
     def stock_only(self) -> dict[Technique, str]:
         return dict.fromkeys(TECHNIQUES, "GRPO spends its time sampling")
@@ -80,11 +80,11 @@ class Grpo(ReferenceMethod):
     def accumulation_effects(self) -> list[str]:
         return ["sampling draws other completions"]
 
-    def as_computed(self, step: UpdateShape, techniques: Collection[Technique]) -> UpdateShape:
+    def as_computed(self, step: StepShape, techniques: Collection[Technique]) -> StepShape:
         """At its worst, where every completion runs to the limit."""
         group, tokens = self.option("num_generations"), self.option("max_completion_length")
         lengths = [length + tokens for length in step.lengths for _ in range(group)]
-        return UpdateShape(lengths=lengths, trained=[tokens] * len(lengths))
+        return StepShape(lengths=lengths, trained=[tokens] * len(lengths))
 
     def extra_bytes(self, device: Device) -> dict[str, int]:
         if not self.option("use_vllm") or self.option("vllm_mode") != "colocate":

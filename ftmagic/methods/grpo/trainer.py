@@ -1,4 +1,4 @@
-"""GRPO: each update samples a group for each of its prompts, and TRL's loss learns from them."""
+"""GRPO: each step samples a group for each of its prompts, and TRL's loss learns from them."""
 
 import copy
 import json
@@ -11,9 +11,9 @@ from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from ftmagic.engine.checkpointing import checkpointing_hidden
-from ftmagic.engine.group import Group
-from ftmagic.engine.rng import random_streams_kept
-from ftmagic.engine.trainer import BaseTrainer, Setup, Share, Update
+from ftmagic.engine.group import ProcessGroup
+from ftmagic.engine.rng import rng_state_kept
+from ftmagic.engine.trainer import BaseTrainer, Setup, Share, StepBatch
 from ftmagic.host import internals
 from ftmagic.methods.grpo.rewards import receive_rewards
 from ftmagic.methods.grpo.sampling import (
@@ -24,7 +24,7 @@ from ftmagic.methods.grpo.sampling import (
     sample_until_told_apart,
 )
 from ftmagic.models.architecture import architecture_of
-from ftmagic.records.costs import UpdateShape
+from ftmagic.records.costs import StepShape
 from ftmagic.records.examples import Example, with_system
 from ftmagic.records.facts import Sampled
 
@@ -73,7 +73,7 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
     def before_trial(self, progress: Callable[[int, int], None]) -> Sampled:
         group, steps = self.setup.group, self.setup.schedule.updates(MOST_GROUPS)
         self.model.train()
-        with random_streams_kept(self.args.device):
+        with rng_state_kept(self.args.device):
             torch.manual_seed(self.args.seed)  # so that all ranks come to one verdict
             sampled = sample_until_told_apart(
                 self,
@@ -81,9 +81,9 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
                 lambda rows: self.sample([self.train_dataset[row] for row in rows])[1],
                 progress,
             )
-        return group.as_the_first_has_it(sampled)
+        return group.broadcast(sampled)
 
-    def trial_update(self, rows: Sequence[Example], positions: list[int], prefix: int) -> Update:
+    def trial_batch(self, rows: Sequence[Example], positions: list[int], prefix: int) -> StepBatch:
         """Completions of the greatest length, half of them above their group and half below."""
         prompts = [rows[position // self.num_generations]["input_ids"] for position in positions]
         longest, most = torch.tensor(max(prompts, key=len)), self.max_completion_length
@@ -99,7 +99,7 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
         ]
         return {"scored": scored, "prefix": 0}
 
-    def share(self, update: Update, group: Group) -> Share:
+    def share(self, update: StepBatch, group: ProcessGroup) -> Share:
         own, self._groups = update.get("scored", []), []
         if prompts := update.get("rows", [])[group.rank :: group.size]:
             batch, self._groups = self.sample(prompts)
@@ -109,8 +109,8 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
             [int(row[f"{k}_mask"].sum()) for row in own] for k in ("prompt", "completion")
         )
         is_by_token = self.loss_type in (*_OVER_ALL_TOKENS, "bnpo")
-        count = sum(group.gathered(sum(answered) if is_by_token else len(own)))
-        shape = UpdateShape(lengths=[max(asked) + n for n in answered], trained=answered)
+        count = sum(group.all_gather(sum(answered) if is_by_token else len(own)))
+        shape = StepShape(lengths=[max(asked) + n for n in answered], trained=answered)
         return Share(own, shape, max(count, 1), sum(asked) + sum(answered))
 
     def micro_batch(self, rows: Sequence[Any], prefix: int) -> dict[str, Any]:
@@ -132,11 +132,11 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
         return mean * (int(tokens) if is_by_token else rows) / float(num_items_in_batch)
 
     def training_step(
-        self, model: torch.nn.Module, inputs: Update, num_items_in_batch: Any = None
+        self, model: torch.nn.Module, inputs: StepBatch, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         loss = super().training_step(model, inputs)
         if "rows" in inputs:
-            groups = [each for part in self.setup.group.gathered(self._groups) for each in part]
+            groups = [each for part in self.setup.group.all_gather(self._groups) for each in part]
             self.last_metrics |= _figures(groups) | {
                 "reward_spread": fmean(pstdev(each.totals) for each in groups),
                 "tied": fmean(each.is_tied for each in groups),
@@ -144,17 +144,19 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
             self.last_samples = examples_of(groups)
         return loss
 
-    def score(self, updates: Iterable[Update], group: Group | None = None) -> dict[str, float]:
+    def score(
+        self, updates: Iterable[StepBatch], group: ProcessGroup | None = None
+    ) -> dict[str, float]:
         """The same draws each time, so that only the model differs."""
         group, own = group or self.setup.group, []
         rows = [row for update in updates for row in update["rows"]][group.rank :: group.size]
         size = max(self.plan.batch_size // self.num_generations_eval, 1)
         self.model.eval()
-        with random_streams_kept(self.args.device):
+        with rng_state_kept(self.args.device):
             torch.manual_seed(self.args.seed)
             for start in range(0, len(rows), size):
                 own += self.sample(rows[start : start + size])[1]
-        return _figures([each for part in group.gathered(own) for each in part])
+        return _figures([each for part in group.all_gather(own) for each in part])
 
 
 def _figures(groups: Sequence[SampledGroup]) -> dict[str, float]:

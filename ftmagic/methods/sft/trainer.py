@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the loss is over all of an update's trained tokens."""
+"""Supervised fine-tuning: the loss is over all of a step's trained tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from trl import SFTTrainer
 
 from ftmagic.engine.trainer import BaseTrainer
-from ftmagic.records.costs import UpdateShape
+from ftmagic.records.costs import StepShape
 from ftmagic.records.examples import Example
 
 
 class MethodTrainer(BaseTrainer, SFTTrainer):
-    def count_of(self, shape: UpdateShape) -> int:
+    def count_of(self, shape: StepShape) -> int:
         return sum(shape.trained)
 
     def micro_batch(self, rows: Sequence[Example], prefix: int) -> dict[str, Any]:

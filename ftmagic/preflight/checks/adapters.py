@@ -6,7 +6,7 @@ from ftmagic.records.facts import Model, Observed, Plan
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code, counted, did_you_mean
 
-# TRL's default of 2e-5 is for full tuning. Its maintainers advise ten times that for LoRA.
+# TRL's default of 2e-5 is for full fine-tuning. Its maintainers advise ten times that for LoRA.
 _LOWEST_LORA_RATE = 5e-5
 
 
@@ -146,7 +146,7 @@ def rate_suits_lora(model: Model, plan: Plan, trainer: OwnTrainer | None = None)
     if plan.learning_rate < _LOWEST_LORA_RATE:
         yield found(
             "warning",
-            f"A rate of {plan.learning_rate:g} suits full tuning. With LoRA the model will "
+            f"A rate of {plan.learning_rate:g} suits full fine-tuning. With LoRA the model will "
             "probably still answer like its base.",
             "Set `learning_rate: 2e-4`, or leave it on `auto`.",
             in_code="Pass `learning_rate=2e-4`.",
@@ -155,7 +155,7 @@ def rate_suits_lora(model: Model, plan: Plan, trainer: OwnTrainer | None = None)
     elif plan.warmup_updates >= max(plan.updates, 2):
         yield found(
             "warning",
-            f"The warm-up takes {counted(plan.warmup_updates, 'update')} and the run has "
+            f"The warm-up takes {counted(plan.warmup_updates, 'step')} and the run has "
             f"{plan.updates:,}, so the rate never reaches {plan.learning_rate:g}.",
             "Lower `warmup_steps` to a tenth of the run or less.",
             key="trainer.warmup_steps",

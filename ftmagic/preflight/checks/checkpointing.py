@@ -1,6 +1,6 @@
 """Recomputation: what can be asked for, and what really happens."""
 
-from ftmagic.recipe.derived import recomputation
+from ftmagic.recipe.derived import checkpointing_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Model, Observed, Plan
@@ -11,7 +11,7 @@ from ftmagic.records.wording import listing
 @check("checkpointing-impossible", can_be_ignored=False)
 def asked_layers_exist(recipe: Recipe, model: Model) -> Findings:
     """Whether the model can recompute the layers that were asked for."""
-    asked, _ = recomputation(recipe)
+    asked, _ = checkpointing_of(recipe)
     if asked not in ("auto", "off", ()) and not model.supports_checkpointing:
         message = f"{model.architecture} does not support checkpointing."
         yield found("error", message, "Set `checkpointing: off`.", key="checkpointing")
@@ -27,11 +27,11 @@ def asked_layers_exist(recipe: Recipe, model: Model) -> Findings:
 @check("offload-needs-cuda")
 def offloading_has_a_gpu(recipe: Recipe, device: Device) -> Findings:
     """Whether there is a CUDA GPU to offload activations from."""
-    if recomputation(recipe)[1] and device.kind != "cuda":
+    if checkpointing_of(recipe)[1] and device.kind != "cuda":
         yield found(
             "fixed",
             f"Offloading moves activations from a CUDA GPU to the host, and {device.name} trains. "
-            "The layers recompute without it.",
+            "Gradient checkpointing goes on without it.",
             key="checkpointing",
         )
 
@@ -41,11 +41,11 @@ def planned_layers_recompute(plan: Plan, observed: Observed) -> Findings:
     """Whether the layers that should recompute do."""
     count = f"{len(observed.recomputed)} of {observed.layers} layers"
     if observed.recomputed == plan.checkpointed:
-        yield found("ok", f"{count} recompute, as planned.")
+        yield found("ok", f"{count} are checkpointed, as planned.")
         return
     yield found(
         "error",
-        f"{count} recomputed, and the plan was {len(plan.checkpointed)}.",
+        f"{count} were checkpointed, and the plan was {len(plan.checkpointed)}.",
         "This architecture does not follow a choice of layers: set `checkpointing: on` or `off`.",
         evidence=f"planned {plan.checkpointed}, observed {observed.recomputed}",
         key="checkpointing",
@@ -73,19 +73,19 @@ def flagged_layers_recompute(trainer: OwnTrainer, plan: Plan, observed: Observed
     asked, count = trainer.checkpointing, f"{len(observed.recomputed)} of {observed.layers} layers"
     if not set(plan.checkpointed) - set(observed.recomputed):
         if plan.checkpointed:
-            yield found("ok", f"{count} recompute, as the arguments say.")
+            yield found("ok", f"{count} are checkpointed, as the arguments say.")
     elif not asked.will_enable:
         yield found(
             "warning",
-            f"`gradient_checkpointing` reads True, but {count} recompute. transformers reads "
-            f"`{asked.field}`, and copies the old name only while the arguments are built.",
+            f"`gradient_checkpointing` reads True, but {count} are checkpointed. transformers "
+            f"reads `{asked.field}`, and copies the old name only while the arguments are built.",
             f"Set `trainer.args.{asked.field} = True`.",
         )
     elif observed.without_gradient.count <= observed.trainable_tensors / 2:
         yield found(
             "warning",
-            f"Checkpointing reads on, but {count} recompute, so it saves less than it should.",
-            "Layers recompute only in train mode, and where a gradient passes through them.",
+            f"The flag reads on, but {count} are checkpointed, so it saves less than it should.",
+            "Layers are checkpointed only in train mode, and where a gradient passes through them.",
         )
 
 
@@ -107,18 +107,18 @@ def other_layers_do_not(trainer: OwnTrainer, plan: Plan, observed: Observed) -> 
         )
         yield found(
             "warning",
-            f"`gradient_checkpointing` reads False, but {count} recompute. {cause}.",
+            f"`gradient_checkpointing` reads False, but {count} are checkpointed. {cause}.",
             f"That saves memory and costs time. To stop it, {off}.",
         )
     elif asked.on_model and len(asked.on_model) < len(observed.recomputed):
         yield found(
             "warning",
             f"{len(asked.on_model)} layers were chosen on the model, but `train()` replaces that "
-            f"choice, and {count} recompute.",
+            f"choice, and {count} are checkpointed.",
             f"Pass `{asked.field}=False` to keep the choice.",
         )
     else:
-        yield found("ok", "No layer recomputes unasked.")
+        yield found("ok", "No layer is checkpointed without being asked.")
 
 
 @check("gc-options-ignored")

@@ -32,7 +32,7 @@ def fields_take_effect(recipe: Recipe, data: Data) -> Findings:
     for name in recipe.trainer:
         reason = INERT_FIELDS.get(name)
         if name.startswith("eval_") and not data.eval_rows:
-            reason = "no rows are held out"
+            reason = "there is no evaluation set"
         if reason:
             key = f"trainer.{name}"
             yield found("warning", f"`{key}` has no effect: {reason}.", "Remove it.", key=key)

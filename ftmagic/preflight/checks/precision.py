@@ -122,18 +122,18 @@ def unscalable(trainer: OwnTrainer, device: Device) -> bool:
 
 @check("updates-rounded-away", "trainer")
 def updates_survive_rounding(observed: Observed) -> Findings:
-    """Whether 16-bit trained weights are too coarse for the updates that they get."""
+    """Whether 16-bit trained weights are too coarse for the steps that they get."""
     if (coarse := observed.rounded_away).count > observed.trainable_tensors / 4:
         yield found(
             "warning",
             f"In {coarse.count} of {observed.trainable_tensors} trained tensors most values did "
-            f"not change: they are {listing(observed.adapter_dtypes)}, and the updates round away. "
+            f"not change: they are {listing(observed.adapter_dtypes)}, and the steps round away. "
             "TRL casts a 4-bit model's adapters to bf16.",
             _TO_FP32,
             evidence=coarse,
         )
     else:
-        yield found("ok", "The updates are not lost to rounding.")
+        yield found("ok", "The steps are not lost to rounding.")
 
 
 @check("fp16-scaler-dtype", "recipe")

@@ -21,7 +21,7 @@ def sharding_has_a_use(recipe: Recipe, plan: Plan) -> Findings:
             "fixed",
             f"Left out `strategy: {recipe.strategy}`. It saves memory by giving each device a "
             f"part, and one device would hold all {size(plan.memory.predicted_bytes)} anyway.",
-            "Remove it, or add `devices: all`. On one device, 4-bit LoRA is what saves memory.",
+            "Remove it, or add `devices: all`. On one device, QLoRA is what saves memory.",
             key="strategy",
         )
 

@@ -10,9 +10,9 @@ from ftmagic.records.wording import code, counted, listing
 def torn_ones_are_passed(resume: Resume | None = None) -> Findings:
     """Whether the checkpoint that is resumed from is whole."""
     if resume and resume.torn:
-        start = f"that of update {resume.step:,}" if resume.step else "the start"
+        start = f"that of step {resume.step:,}" if resume.step else "the start"
         torn = f"{counted(len(resume.torn), 'checkpoint')} that was not whole"
-        evidence = f"of update {listing(resume.torn)}"
+        evidence = f"of step {listing(resume.torn)}"
         yield found("fixed", f"Passed over {torn}, and went back to {start}.", evidence=evidence)
 
 
@@ -26,7 +26,7 @@ def run_is_the_same(
     if resume.precision is None and not resume.trained_tokens:
         yield found(
             "warning",
-            f"The record of how this run began is lost. It goes on from update {resume.step:,}, "
+            f"The record of how this run began is lost. It goes on from step {resume.step:,}, "
             "but whether the base's commit and the precision are still the same is not known.",
             "To restore the record, copy the run's `attempts` folder again. `--fresh` starts anew.",
         )
@@ -74,7 +74,7 @@ def checkpoint_is_of_this_run(trainer: OwnTrainer, plan: Plan) -> Findings:
         effect = "end at once" if saved.step >= plan.updates else f"skip {saved.step:,} of them"
         yield found(
             "warning",
-            f"The checkpoint is at update {saved.step:,} of a run of {saved.updates:,}. This run "
-            f"has {counted(plan.updates, 'update')}, and would {effect}.",
+            f"The checkpoint is at step {saved.step:,} of a run of {saved.updates:,}. This run "
+            f"has {counted(plan.updates, 'step')}, and would {effect}.",
             "For new data, load that adapter with `is_trainable=True`, and do not resume.",
         )

@@ -157,12 +157,12 @@ def rows_differ(data: Data) -> Findings:
 
 @check("eval-rows-in-training")
 def held_out_rows_are_unseen(recipe: Recipe, data: Data) -> Findings:
-    """Whether held-out rows are also trained on."""
+    """Whether evaluation rows are also trained on."""
     if seen := data.having("seen_before"):
         yield found(
             "warning",
             f"An earlier stage, from which this run continues, trained on {seen.count:,} of the "
-            f"{counted(data.eval_rows, 'held-out row')}, so the held-out loss will flatter.",
+            f"{counted(data.eval_rows, 'held-out row')}, so the evaluation loss will flatter.",
             "Give `eval_data` rows that no stage has trained on.",
             evidence=seen,
             key="eval_data",
@@ -171,16 +171,16 @@ def held_out_rows_are_unseen(recipe: Recipe, data: Data) -> Findings:
         yield found(
             "warning",
             f"The training data also holds {leaked.count:,} of the "
-            f"{counted(data.eval_rows, 'held-out row')}, so the held-out loss will flatter.",
+            f"{counted(data.eval_rows, 'held-out row')}, so the evaluation loss will flatter.",
             "Remove them from `eval_data` or from `data`.",
             evidence=leaked,
             key="eval_data",
         )
     elif data.eval_rows and data.earlier_rows_unknown and not seen:
-        yield found("not_checked", "Whether an earlier stage trained on held-out rows.")
+        yield found("not_checked", "Whether an earlier stage trained on evaluation rows.")
     elif data.eval_rows and not seen:
-        yield found("ok", "No held-out row is trained on.")
+        yield found("ok", "No evaluation row is trained on.")
     elif recipe.eval_data not in ("auto", "none") and data.rows and not data.eval_rows:
-        message = "No row could be held out, so there will be no held-out loss."
+        message = "No row could be held out, so there will be no evaluation loss."
         fix = "Hold out fewer rows than `data` has, or give `eval_data` rows of its own."
         yield found("warning", message, fix, key="eval_data")

@@ -38,7 +38,7 @@ def starts_fresh(trainer: OwnTrainer) -> Findings:
     if trainer.steps_taken:
         yield found(
             "warning",
-            f"An earlier `train()` stopped after {counted(trainer.steps_taken, 'update')}. This "
+            f"An earlier `train()` stopped after {counted(trainer.steps_taken, 'step')}. This "
             "one starts the schedule and the data again, on those half-trained weights.",
             "Call `train(resume_from_checkpoint=True)`, or load the model again.",
         )

@@ -27,21 +27,21 @@ class Watchdog:
         self._without_gradient = self._skipped = 0
 
     def judge(self, step: int, loss: float, gradient_norm: float, scaled: bool) -> Finding | None:
-        """The reason to stop after this update, if there is one."""
+        """The reason to stop after this step, if there is one."""
         is_finite = math.isfinite(loss) and math.isfinite(gradient_norm)
         self._skipped = 0 if is_finite else self._skipped + 1
         self._without_gradient = self._without_gradient + 1 if gradient_norm == 0 else 0
-        # A scaler throws such an update away. Without one, the adapters are NaN from here on.
+        # A scaler throws such a step away. Without one, the adapters are NaN from here on.
         if not is_finite and not scaled:
             what = "gradient" if math.isfinite(loss) else "loss"
-            message = f"The {what} was not finite at update {step:,}."
+            message = f"The {what} was not finite at step {step:,}."
             fix = "Lower `learning_rate`, or set `precision: fp32`."
             return Finding(id="loss-not-finite", level="error", message=message, fix=fix)
         if self._skipped >= _MOST_SKIPPED:
             return Finding(
                 id="scaler-keeps-skipping",
                 level="error",
-                message=f"The loss scaler threw away {self._skipped} updates in a row, up to "
+                message=f"The loss scaler threw away {self._skipped} steps in a row, up to "
                 f"{step:,}. No scale keeps this model within fp16.",
                 fix=_WITHOUT_FP16,
             )
@@ -49,7 +49,7 @@ class Watchdog:
             return Finding(
                 id="gradients-zero",
                 level="error",
-                message=f"Every gradient was zero for {self._without_gradient} updates, up to "
+                message=f"Every gradient was zero for {self._without_gradient} steps, up to "
                 f"{step:,}, so nothing is being learnt.",
                 fix="If the loss is 0, the rows are learnt by heart: lower `epochs`. Else lower "
                 "`learning_rate`, which may have saturated the model.",
@@ -99,7 +99,7 @@ def _rising(state: RunState) -> Finding | None:
     return Finding(
         id="held-out-loss-rising",
         level="warning",
-        message=f"The held-out loss has risen from {best:.3f} at update {best_step:,} to "
+        message=f"The evaluation loss has risen from {best:.3f} at step {best_step:,} to "
         f"{last:.3f} at {last_step:,}.",
         fix=f"The model is learning its rows by heart. Add rows, or try `max_steps: {best_step}`."
         if best_step
@@ -114,7 +114,7 @@ def _tied(state: RunState) -> Finding | None:
     return Finding(
         id="reward-constant",
         level="warning",
-        message=f"For {_MOST_TIED} updates or more, the completions of each prompt have all got "
+        message=f"For {_MOST_TIED} steps or more, the completions of each prompt have all got "
         "the same reward, so nothing more is being learnt.",
         fix="If the reward is at its best, stop. Else raise `temperature` under `trainer`.",
     )
@@ -132,7 +132,7 @@ def _stalled(state: RunState, now: float) -> Finding | None:
         id="step-stalled",
         level="warning",
         # In whole minutes, since each change redraws the panel.
-        message=f"Update {recent[-1].step + 1:,} has taken over "
+        message=f"Step {recent[-1].step + 1:,} has taken over "
         f"{counted(int(waited // 60), 'minute')}, and one usually takes {duration(usual)}.",
         fix="Look for swapping, or another job on the device. Interrupt twice and run the cell "
         "again to resume from the last checkpoint.",

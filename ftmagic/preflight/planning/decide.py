@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ftmagic.engine.schedule import Schedule
-from ftmagic.preflight.planning.fit import Fit, computed_share, fastest_fit, updates_of
+from ftmagic.preflight.planning.fit import Fit, computed_share, fastest_fit, step_shapes
 from ftmagic.preflight.planning.footprint import Footprint
 from ftmagic.preflight.planning.memory import ADAMW_BYTES, bytes_per_value, optimizer_bytes
 from ftmagic.preflight.planning.precision import best_precision
@@ -37,9 +37,9 @@ def memory_limit(recipe: Recipe, device: Device) -> int:
     return min(bytes_in(recipe.memory_limit) or device.free_bytes, device.free_bytes)
 
 
-def total_updates(recipe: Recipe, rows: int) -> int:
+def total_steps(recipe: Recipe, rows: int) -> int:
     per_epoch = Schedule(rows, method_of(recipe).rows_per_step, recipe.seed).updates_per_epoch
-    # Rounded first, or 1.1 epochs of 10 updates would be 12.
+    # Rounded first, or 1.1 epochs of 10 steps would be 12.
     return recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6)))
 
 
@@ -76,8 +76,8 @@ def decide(
     room = min(USABLE_SHARE * limit, ceiling)
     fit = fastest_fit(recipe, footprint, data, room)
     per_epoch = Schedule(data.rows, method.rows_per_step, recipe.seed).updates_per_epoch
-    updates = total_updates(recipe, data.rows)
-    share = computed_share(fit, updates_of(recipe, data, techniques))
+    updates = total_steps(recipe, data.rows)
+    share = computed_share(fit, step_shapes(recipe, data, techniques))
     is_tight = fit.bytes > USABLE_SHARE * limit
     # Each of a rank's prompts has its group of completions.
     at_once = -(-method.rows_per_step // processes) * (recipe.batch_size // method.rows_per_step)
@@ -105,10 +105,10 @@ def decide(
         learning_rate=usual_rate if recipe.learning_rate == "auto" else recipe.learning_rate,
         batch_size=recipe.batch_size,
         updates=updates,
-        warmup_updates=_warmup_updates(recipe, updates),
+        warmup_updates=_warmup_steps(recipe, updates),
         updates_per_epoch=per_epoch,
-        micro_batch_tokens=fit.splitter.most_tokens,
-        micro_batch_rows=fit.splitter.most_rows,
+        micro_batch_tokens=fit.batcher.most_tokens,
+        micro_batch_rows=fit.batcher.most_rows,
         sampled_at_once=at_once,
         tokens_per_update=round(share * data.tokens / max(per_epoch, 1)),
         memory=Memory(
@@ -124,13 +124,13 @@ def decide(
         ),
         reasons={
             "precision": precision_reason,
-            "checkpointing": _why_recomputed(recipe, footprint, fit, room),
-            "batch_size": _how_split(recipe, fit),
+            "checkpointing": _why_checkpointed(recipe, footprint, fit, room),
+            "batch_size": _why_accumulated(recipe, fit),
         },
     )
 
 
-def _warmup_updates(recipe: Recipe, updates: int) -> int:
+def _warmup_steps(recipe: Recipe, updates: int) -> int:
     asked = recipe.trainer.get("warmup_steps")
     if not isinstance(asked, int | float) or not 0 < asked < math.inf:
         return 0
@@ -139,20 +139,21 @@ def _warmup_updates(recipe: Recipe, updates: int) -> int:
     return math.ceil(asked * updates) if asked < 1 else int(asked)
 
 
-def _how_split(recipe: Recipe, fit: Fit) -> str:
+def _why_accumulated(recipe: Recipe, fit: Fit) -> str:
     what = method_of(recipe).batch_words
     if MICRO_BATCH_FIELD in recipe.trainer:
-        return f"{what}, computed {fit.splitter.most_rows} at a time as asked"
-    return f"{what}, computed up to {counted(fit.splitter.most_tokens, 'token')} at a time"
+        rows = fit.batcher.most_rows
+        return f"{what}, by gradient accumulation over micro-batches of {rows}, as asked"
+    return f"{what}, in micro-batches of up to {counted(fit.batcher.most_tokens, 'token')}"
 
 
-def _why_recomputed(recipe: Recipe, footprint: Footprint, fit: Fit, room: float) -> str:
+def _why_checkpointed(recipe: Recipe, footprint: Footprint, fit: Fit, room: float) -> str:
     if recipe.checkpointing != "auto":
         return "as asked"
     if not footprint.model.supports_checkpointing:
-        return f"{footprint.model.architecture} cannot recompute"
+        return f"{footprint.model.architecture} has no gradient checkpointing"
     if not fit.checkpointed:
-        return "a step fits without it, so recomputing would only cost time"
+        return "a step fits without it, so gradient checkpointing would only cost time"
     without = replace(fit, by_component=footprint.by_component(fit.batch, [], False))
     least = "the least that fits" if fit.bytes <= room else "the most that can be saved"
     return f"{least}; with none a step would need {size(without.bytes)}"

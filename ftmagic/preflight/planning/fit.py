@@ -1,15 +1,15 @@
-"""The fastest way to compute an update that fits in memory. Each keeps the update's rows."""
+"""The fastest way to compute a step that fits in memory. Each keeps the step's rows."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ftmagic.engine.schedule import Splitter
+from ftmagic.engine.schedule import MicroBatcher
 from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
-from ftmagic.recipe.derived import method_of, recomputation
+from ftmagic.recipe.derived import checkpointing_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
-from ftmagic.records.costs import Technique, UpdateShape
+from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.facts import Data
 
 # Tokens in a micro-batch: above the first a device gains nothing, and below the second it is
@@ -19,7 +19,7 @@ _BUDGETS = {"cpu": (512, 128), "mps": (2048, 512), "cuda": (16_384, 1024)}
 
 @dataclass(frozen=True)
 class Fit:
-    splitter: Splitter
+    batcher: MicroBatcher
     batch: MicroBatch
     checkpointed: list[int]
     offload: bool
@@ -40,50 +40,50 @@ def fastest_fit(recipe: Recipe, footprint: Footprint, data: Data, room: float) -
     return min(tried, key=lambda fit: fit.bytes)
 
 
-def computed_share(fit: Fit, updates: Sequence[UpdateShape]) -> float:
+def computed_share(fit: Fit, updates: Sequence[StepShape]) -> float:
     """Tokens computed for each that the rows hold: above 1 with padding, below with a prefix."""
 
-    def of(update: UpdateShape) -> float:
+    def of(update: StepShape) -> float:
         prefix, lengths = update.prefix, update.lengths
         held = sum(first + second for _, first, second in update.pairs) or sum(lengths)
-        groups = ([lengths[i] for i in group] for group in fit.splitter.split(lengths, prefix))
-        return sum(fit.splitter.tokens(group, prefix) for group in groups) / max(held, 1)
+        groups = ([lengths[i] for i in group] for group in fit.batcher.split(lengths, prefix))
+        return sum(fit.batcher.tokens(group, prefix) for group in groups) / max(held, 1)
 
     return fmean(map(of, updates))
 
 
-def stored_updates(recipe: Recipe, data: Data) -> list[UpdateShape]:
+def stored_steps(recipe: Recipe, data: Data) -> list[StepShape]:
     """Where none were sampled, the worst that there could be."""
     lengths = [min(data.longest, data.max_length)] * max(
         min(method_of(recipe).rows_per_step, data.rows), 1
     )
-    return data.heavy_updates or [UpdateShape(lengths=lengths, trained=lengths)]
+    return data.heavy_updates or [StepShape(lengths=lengths, trained=lengths)]
 
 
-def updates_of(recipe: Recipe, data: Data, techniques: Collection[Technique]) -> list[UpdateShape]:
-    """The heavy updates as they are computed."""
+def step_shapes(recipe: Recipe, data: Data, techniques: Collection[Technique]) -> list[StepShape]:
+    """The heavy steps as they are computed."""
     method = method_of(recipe)
-    return [method.as_computed(each, techniques) for each in stored_updates(recipe, data)]
+    return [method.as_computed(each, techniques) for each in stored_steps(recipe, data)]
 
 
 def _fastest_first(recipe: Recipe, footprint: Footprint, data: Data) -> Iterator[Fit]:
     """Smaller micro-batches while the device stays busy, then recomputing, then offloading."""
-    splits = list(_splits(recipe, footprint, data))
+    splits = list(_batchings(recipe, footprint, data))
     busy = [split for split in splits if split[0].most_tokens >= _BUDGETS[footprint.device][1]]
     busy = busy or splits[:1]
-    ways = list(_ways_to_recompute(recipe, footprint))
-    for (splitter, batch), (layers, offload) in (
+    ways = list(_ways_to_checkpoint(recipe, footprint))
+    for (batcher, batch), (layers, offload) in (
         *((split, ways[0]) for split in busy),
         *((busy[-1], way) for way in ways[1:]),
         *((split, ways[-1]) for split in splits[len(busy) :]),
     ):
-        yield Fit(splitter, batch, layers, offload, footprint.by_component(batch, layers, offload))
+        yield Fit(batcher, batch, layers, offload, footprint.by_component(batch, layers, offload))
 
 
-def _splits(
+def _batchings(
     recipe: Recipe, footprint: Footprint, data: Data
-) -> Iterator[tuple[Splitter, MicroBatch]]:
-    updates = updates_of(recipe, data, footprint.techniques)
+) -> Iterator[tuple[MicroBatcher, MicroBatch]]:
+    updates = step_shapes(recipe, data, footprint.techniques)
     packs = "packing" in footprint.techniques
     rows = -(-max(len(u.lengths) for u in updates) // footprint.processes)
     longest, budget = max(max(u.lengths) for u in updates), _BUDGETS[footprint.device][0]
@@ -92,24 +92,24 @@ def _splits(
         rows = min(rows, int(str(asked)))
         budget = rows * longest
     while True:
-        splitter = Splitter(max(budget, longest), rows, packs)
-        index, group = splitter.heaviest(updates)
+        batcher = MicroBatcher(max(budget, longest), rows, packs)
+        index, group = batcher.heaviest(updates)
         update, prefix = updates[index], updates[index].prefix * (len(group) > 1)
         lengths = [update.lengths[position] for position in group]
         labelled = sum(update.trained[position] for position in group)
         sequences, reach = len(group), lengths[0]
         if pairs := [update.pairs[position] for position in group if update.pairs]:
             sequences, reach = 2 * len(pairs), max(map(max, pairs))
-        batch = MicroBatch(splitter.tokens(lengths, prefix), sequences, reach, labelled, prefix)
-        # No more than the heaviest that was found, so that no update of the run is heavier.
-        yield splitter if is_asked else Splitter(batch.tokens, rows, packs), batch
+        batch = MicroBatch(batcher.tokens(lengths, prefix), sequences, reach, labelled, prefix)
+        # No more than the heaviest that was found, so that no step of the run is heavier.
+        yield batcher if is_asked else MicroBatcher(batch.tokens, rows, packs), batch
         if is_asked or batch.tokens <= longest:
             return
         budget = batch.tokens * 3 // 4
 
 
-def _ways_to_recompute(recipe: Recipe, footprint: Footprint) -> Iterator[tuple[list[int], bool]]:
-    (asked, offload), every = recomputation(recipe), list(range(footprint.model.layers))
+def _ways_to_checkpoint(recipe: Recipe, footprint: Footprint) -> Iterator[tuple[list[int], bool]]:
+    (asked, offload), every = checkpointing_of(recipe), list(range(footprint.model.layers))
     offload = offload and footprint.device == "cuda"
     if isinstance(asked, tuple):
         yield [layer for layer in every if layer in asked], offload

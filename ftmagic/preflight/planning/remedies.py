@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ftmagic.preflight.planning.cards import CARDS
-from ftmagic.preflight.planning.fit import fastest_fit, stored_updates
+from ftmagic.preflight.planning.fit import fastest_fit, stored_steps
 from ftmagic.preflight.planning.footprint import Footprint
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
-from ftmagic.records.costs import UpdateShape
+from ftmagic.records.costs import StepShape
 from ftmagic.records.facts import Data, Device
 from ftmagic.records.wording import size
 
@@ -37,7 +37,7 @@ def what_would_fit(
             return
         if footprint.model.is_tuned_whole:
             if fits(_with_lora(footprint)):
-                yield "4-bit LoRA (remove `lora: none`)"
+                yield "QLoRA (remove `lora: none`)"
         elif footprint.quantization != "4bit" and fits(replace(footprint, quantization="4bit")):
             yield "`quantization: 4bit`"
         if (share := footprint.beside.get("vLLM")) and fits(
@@ -69,11 +69,11 @@ def _cut(recipe: Recipe, data: Data, length: int) -> Data:
         return [min(count, length) for count in counts]
 
     updates = [
-        UpdateShape(
+        StepShape(
             lengths=cut(u.lengths),
             trained=cut(u.trained),
             pairs=[(0, min(first, length), min(second, length)) for _, first, second in u.pairs],
         )
-        for u in stored_updates(recipe, data)
+        for u in stored_steps(recipe, data)
     ]
     return data.model_copy(update={"max_length": length, "heavy_updates": updates})

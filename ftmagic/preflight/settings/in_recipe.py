@@ -2,7 +2,7 @@
 
 from ftmagic.preflight.planning.decide import decide_precision
 from ftmagic.preflight.settings.observed import ONE_PROCESS, layers_word
-from ftmagic.recipe.derived import lora_of, method_of, recomputation
+from ftmagic.recipe.derived import checkpointing_of, lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.events import Setting
@@ -10,7 +10,7 @@ from ftmagic.records.facts import Facts
 from ftmagic.records.wording import counted, listing, magnitude
 
 _STRATEGY_WORDS = {
-    "ddp": "each takes a share of an update, and their gradients are summed",
+    "ddp": "each takes a share of a step, and their gradients are summed",
     "fsdp": "FSDP shards weights, gradients and optimizer",
     "zero2": "DeepSpeed shards gradients and optimizer",
     "zero3": "DeepSpeed shards weights, gradients and optimizer",
@@ -20,7 +20,7 @@ _STRATEGY_WORDS = {
 def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
     reasons = facts.plan.reasons if facts.plan else {}
     precision, why = decide_precision(recipe, facts.device) if facts.device else (None, "")
-    layers, offload = recomputation(recipe)
+    layers, offload = checkpointing_of(recipe)
     offloading = "; their inputs go to host memory" * bool(facts.plan and facts.plan.offload)
     quantized = "QLoRA keeps the frozen linear layers in NF4, a quarter of 16 bits"
     quantized = quantized if lora_of(recipe) else "no weight is frozen"
@@ -122,10 +122,10 @@ def _learning_rate(recipe: Recipe) -> Setting:
 
 
 def _epochs(recipe: Recipe, facts: Facts) -> Setting:
-    asked = counted(recipe.max_steps, "update") if recipe.max_steps else f"{recipe.epochs:g}"
+    asked = counted(recipe.max_steps, "step") if recipe.max_steps else f"{recipe.epochs:g}"
     if not (plan := facts.plan):
         return Setting(asked=asked)
-    reason = f"{counted(plan.updates, 'update')}, at {plan.updates_per_epoch:,} an epoch"
+    reason = f"{counted(plan.updates, 'step')}, at {plan.updates_per_epoch:,} an epoch"
     return Setting(
         asked=asked,
         planned=f"{round(plan.updates / plan.updates_per_epoch, 3):g}",

@@ -62,7 +62,7 @@ def _distribution(own: OwnTrainer, facts: Facts) -> Setting:
 
 
 def _schedule(plan: Plan) -> dict[str, Setting]:
-    rows, warmup = plan.micro_batch_rows, counted(plan.warmup_updates, "update")
+    rows, warmup = plan.micro_batch_rows, counted(plan.warmup_updates, "step")
     epochs = f"{plan.updates / plan.updates_per_epoch:.3g}" if plan.updates_per_epoch else None
     return {
         "batch_size": Setting(
@@ -73,5 +73,5 @@ def _schedule(plan: Plan) -> dict[str, Setting]:
             asked=f"{plan.learning_rate:g}",
             reason=f"warms up for {warmup}" if plan.warmup_updates else "",
         ),
-        "epochs": Setting(asked=counted(plan.updates, "update"), planned=epochs),
+        "epochs": Setting(asked=counted(plan.updates, "step"), planned=epochs),
     }

@@ -31,7 +31,7 @@ def as_observed(facts: Facts) -> dict[str, tuple[str | None, str]]:
         f"compute {listing(seen.compute_dtypes) or 'not seen'}, autocast {seen.autocast or 'off'}, "
         f"{'loss scaler on' if seen.scaler else 'no scaler'}"
     )
-    checkpointed = f"{len(seen.recomputed)} of {seen.layers} layers recompute"
+    checkpointed = f"{len(seen.recomputed)} of {seen.layers} layers are checkpointed"
     if facts.trainer and seen.recomputed:
         checkpointed += f", {'' if seen.reentrant else 'not '}reentrant"
     stored = ", ".join(f"{size(count)} {kind}" for kind, count in seen.stored_bytes.items())

@@ -5,7 +5,7 @@ import shutil
 import time
 from contextlib import suppress
 
-from ftmagic.host.scratch import put_away
+from ftmagic.host.scratch import keep_log_and_clean_up
 from ftmagic.preflight.checks.watchdog import notices
 from ftmagic.records.checkpoints import checkpoints_of
 from ftmagic.records.events import Ended
@@ -33,7 +33,7 @@ def close(job: Job, ended: Ended) -> None:
         ended = ended.model_copy(update={"failures": [_CUT_OFF]})
     if not ended.adapter and (whole := newest_whole(job)[0]):
         ended = ended.model_copy(update={"adapter": whole.path.relative_to(run.path).as_posix()})
-    put_away(job.scratch, job.storage.attempt.log)
+    keep_log_and_clean_up(job.scratch, job.storage.attempt.log)
     job.state.apply(ended)
     job.state.notices = notices(job.state, time.time())
     with suppress(OSError):  # on a full disk, the last event matters more

@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset
 
 from ftmagic.data.prepare import Prepared, prepare
-from ftmagic.engine.group import ALONE, Group, PeerLost
+from ftmagic.engine.group import SINGLE_PROCESS, PeerLost, ProcessGroup
 from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
 from ftmagic.engine.tracing import trace_layer
 from ftmagic.engine.trackers import log_to_the_run
@@ -23,7 +23,7 @@ from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention,
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.preflight.arguments import build_config, review_options
 from ftmagic.preflight.planning.cards import card_named
-from ftmagic.preflight.planning.decide import decide_precision, total_updates
+from ftmagic.preflight.planning.decide import decide_precision, total_steps
 from ftmagic.preflight.planning.precision import best_precision
 from ftmagic.preflight.planning.techniques import choose_techniques
 from ftmagic.recipe.derived import lora_of, method_of
@@ -45,10 +45,10 @@ from ftmagic.runs.worker.verify import verify_plan
 
 def work(job: Job) -> None:
     """Carry out an attempt's request. However it goes, the last event says so."""
-    close(job, ending_of(job, ALONE))
+    close(job, ending_of(job, SINGLE_PROCESS))
 
 
-def ending_of(job: Job, group: Group) -> Ended:
+def ending_of(job: Job, group: ProcessGroup) -> Ended:
     try:
         with autologging.suspended():
             return _carry_out(job, group)
@@ -64,7 +64,7 @@ def ending_of(job: Job, group: Group) -> Ended:
         return Ended(status="failed", failures=[explain_failure(error, in_recipe=True)])
 
 
-def _carry_out(job: Job, group: Group) -> Ended:
+def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     recipe, scratch = job.recipe, job.scratch
     job.begin("inspecting")
     device = card_named(gpu) if (gpu := job.request.gpu) else _least_device(job, group)
@@ -81,7 +81,7 @@ def _carry_out(job: Job, group: Group) -> Ended:
     rows = _tokenize(job, files, model, tokenizer, scratch)
     if not rows.facts.rows:
         job.add_facts(model=model, data=rows.facts)  # which a check refuses
-    updates, data = _sample_updates(recipe, rows)
+    updates, data = _sample_steps(recipe, rows)
     techniques, _ = choose_techniques(recipe, device, model, data, {})
     cost = trace_layer(empty, DTYPES[decide_precision(recipe, device)[0]], techniques)
     model = model.model_copy(update={"layer_cost": cost})
@@ -99,19 +99,19 @@ def _carry_out(job: Job, group: Group) -> Ended:
     if job.state.goal == "check":
         return Ended(status="finished")
     trainer.replan = lambda: planner.leaner(
-        f"Memory ran out after update {trainer.state.global_step:,}"
+        f"Memory ran out after step {trainer.state.global_step:,}"
     )
     return _train(job, trainer, checkpoint)
 
 
-def _least_device(job: Job, group: Group) -> Device:
+def _least_device(job: Job, group: ProcessGroup) -> Device:
     """All ranks plan for the one with the least room, and so plan alike."""
     device = find_device(group.device_index)
     if device.kind == "cpu":
         is_planning = job.state.goal == "plan" and isinstance(job.recipe.devices, int)
         sharers = int(job.recipe.devices) if is_planning else group.on_this_machine
         device = device.model_copy(update={"free_bytes": device.free_bytes // sharers})
-    devices = group.gathered(device)
+    devices = group.all_gather(device)
     if len({(each.kind, best_precision(each)[0]) for each in devices}) > 1:
         raise FtmagicError(
             f"The ranks have devices of different kinds: {listing(each.name for each in devices)}.",
@@ -121,9 +121,9 @@ def _least_device(job: Job, group: Group) -> Device:
     return device.model_copy(update={"free_bytes": min(each.free_bytes for each in devices)})
 
 
-def _sample_updates(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data]:
+def _sample_steps(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data]:
     schedule = Schedule(len(rows.train), method_of(recipe).rows_per_step, recipe.seed)
-    total = total_updates(recipe, len(rows.train))
+    total = total_steps(recipe, len(rows.train))
     updates = heavy_updates(schedule, total, rows.lengths[rows.train])
     stored = Dataset.from_file(str(rows.path))
     shapes = [shape_of([stored[int(row)] for row in rows.train[update]]) for update in updates]
@@ -153,7 +153,7 @@ def _load(
     tokenizer: Any,
     rows: Prepared,
     plan: Plan,
-    group: Group,
+    group: ProcessGroup,
 ) -> BaseTrainer:
     recipe, scratch, is_sharded = job.recipe, job.scratch, plan.strategy != "ddp"
     if files.commit:
@@ -216,7 +216,7 @@ def _train(job: Job, trainer: BaseTrainer, checkpoint: Checkpoint | None) -> End
         report(done, total)
 
     trainer.before_training(scoring)
-    if group.as_the_first_has_it(job.should_stop):
+    if group.broadcast(job.should_stop):
         raise StopRequested
     local = None
     if checkpoint:

@@ -1,4 +1,4 @@
-"""The callback that reports and watches each update, saves checkpoints, and stops when asked."""
+"""The callback that reports and watches each step, saves checkpoints, and stops when asked."""
 
 import math
 import shutil
@@ -14,7 +14,7 @@ from ftmagic.models.device import memory_in_use
 from ftmagic.preflight.checks.watchdog import Watchdog, too_few_applied
 from ftmagic.recipe.derived import method_of, save_interval
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import HeldOut, Samples, Saved, Step
+from ftmagic.records.events import Evaluated, Samples, Saved, Step
 from ftmagic.runs.worker.job import Job
 
 _SAMPLE_SECONDS = 15
@@ -60,14 +60,14 @@ class Progress(TrainerCallback):
         steps, seconds = save_interval(self._job.recipe)
         is_late = seconds and time.monotonic() - self._saved_at >= seconds
         is_due = bool(is_late or (steps and state.global_step % steps == 0))
-        self.is_stopped, is_due = self._group.as_the_first_has_it((self._job.should_stop, is_due))
+        self.is_stopped, is_due = self._group.broadcast((self._job.should_stop, is_due))
         has_a_part = self._group.rank == 0 or self._trainer.is_sharded
         control.should_save = has_a_part and (is_due or self.is_stopped)
         if self.is_stopped:
             control.should_training_stop, control.should_evaluate = True, False
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
-        """The trainer logs before it evaluates and saves, so a bad update is never saved."""
+        """The trainer logs before it evaluates and saves, so a bad step is never saved."""
         if "loss" not in logs:
             return
         # Not from `logs`, where older trainers round the loss to four places.
@@ -109,14 +109,14 @@ class Progress(TrainerCallback):
         own = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         loss = own.pop("loss", None)
         self._job.events.record(
-            HeldOut(step=state.global_step, loss=loss, metrics=own, at=time.time())
+            Evaluated(step=state.global_step, loss=loss, metrics=own, at=time.time())
         )
         self._job.begin("training")
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         job, staged = self._job, Path(args.output_dir, f"checkpoint-{state.global_step}")
         if self._trainer.is_sharded:
-            self._group.gathered("written")
+            self._group.all_gather("written")
         if self._group.rank:
             return
         job.storage.assert_still_in_charge()

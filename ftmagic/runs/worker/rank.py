@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftmagic.host.processes import living
-from ftmagic.host.scratch import log_in, put_away, rewards_in
+from ftmagic.host.scratch import keep_log_and_clean_up, log_in, rewards_in
 from ftmagic.host.variables import launcher_variables, visible_gpus
 from ftmagic.records.events import Ended
 from ftmagic.records.findings import Finding
@@ -36,7 +36,7 @@ def serve(attempt_path: str, rewards: bytes = b"") -> None:
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
     job = Job(Attempt(Path(attempt_path)), rank)
-    _settle_in(job, rewards)
+    _set_up(job, rewards)
     _watch(job, rank)
     # Without sharding, each rank is to its libraries a single process with a single GPU.
     is_sharded = job.recipe.strategy != "ddp" and size > 1
@@ -45,12 +45,12 @@ def serve(attempt_path: str, rewards: bytes = b"") -> None:
         own = str(local) if visible is None else "".join(visible[local : local + 1])
         os.environ["CUDA_VISIBLE_DEVICES"] = own
     gc.disable()
-    from ftmagic.engine.group import Group, PeerLost
+    from ftmagic.engine.group import PeerLost, ProcessGroup
     from ftmagic.runs.worker.flow import ending_of
 
     gc.freeze()
     gc.enable()
-    group = Group(rank, size, local * is_sharded, neighbours)
+    group = ProcessGroup(rank, size, local * is_sharded, neighbours)
     try:
         group.join()
         for name in () if is_sharded else launcher_variables(os.environ):
@@ -66,7 +66,7 @@ def serve(attempt_path: str, rewards: bytes = b"") -> None:
         group.leave()
 
 
-def _settle_in(job: Job, rewards: bytes) -> None:
+def _set_up(job: Job, rewards: bytes) -> None:
     job.scratch.mkdir(mode=0o700, parents=True)
     if job.recipe.rewards:
         handed = rewards or rewards_in(Path(job.request.scratch)).read_bytes()
@@ -115,7 +115,7 @@ def _report(job: Job, rank: int, ended: Ended, *, followed: bool = False) -> Non
             write_outcome(
                 job.storage.attempt, rank, Outcome(ended=ended, at=time.time(), followed=followed)
             )
-            put_away(job.scratch, rank_log(job.storage.attempt, rank))
+            keep_log_and_clean_up(job.scratch, rank_log(job.storage.attempt, rank))
         shutil.rmtree(job.scratch, ignore_errors=True)
         if job.request.machine != platform.node():
             job.scratch.parent.rmdir()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ftmagic.host.diagnosis.memory import LESS_MEMORY
 from ftmagic.host.processes import living
-from ftmagic.host.scratch import log_in, put_away, rank_scratch
+from ftmagic.host.scratch import keep_log_and_clean_up, log_in, rank_scratch
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.events import Ended
 from ftmagic.records.findings import Finding
@@ -38,7 +38,7 @@ def supervise(attempt: Attempt) -> None:
         output = _await_spark(attempt, request)
     left = outcomes(attempt)
     silent = {
-        rank: put_away(rank_scratch(scratch, rank), rank_log(attempt, rank))
+        rank: keep_log_and_clean_up(rank_scratch(scratch, rank), rank_log(attempt, rank))
         for rank in range(size)
         if rank not in left
     }

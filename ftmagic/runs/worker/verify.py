@@ -1,7 +1,7 @@
 """Trying a plan before training: the fast path against the stock one, and then the trial step."""
 
 from ftmagic.engine.exactness import compare_with_stock
-from ftmagic.engine.group import ALONE
+from ftmagic.engine.group import SINGLE_PROCESS
 from ftmagic.engine.tracing import trace_layer
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.engine.trial import STEPS, run_trial
@@ -9,7 +9,7 @@ from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.description import empty_with_adapters
 from ftmagic.models.device import DTYPES
 from ftmagic.models.hub import ModelFiles
-from ftmagic.preflight.planning.fit import updates_of
+from ftmagic.preflight.planning.fit import step_shapes
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import NoTrial
@@ -50,7 +50,7 @@ def verify_plan(
         trainer.release_memory()
     if observed.loss_scale:
         trainer.start_at_loss_scale(observed.loss_scale)
-    if len(peaks := trainer.setup.group.gathered(observed.peak_bytes)) > 1:
+    if len(peaks := trainer.setup.group.all_gather(observed.peak_bytes)) > 1:
         job.add_facts(observed=observed.model_copy(update={"ranks": len(peaks)}))
 
 
@@ -71,17 +71,17 @@ def _compare(
 
 def _observe(job: Job, trainer: BaseTrainer, steps: list[list[int]]) -> Observed:
     assert job.state.facts.data
-    shapes = updates_of(job.recipe, job.state.facts.data, trainer.plan.techniques)
-    index, positions = trainer.splitter.heaviest(shapes)
+    shapes = step_shapes(job.recipe, job.state.facts.data, trainer.plan.techniques)
+    index, positions = trainer.batcher.heaviest(shapes)
     rows, shape = [trainer.train_dataset[row] for row in steps[index]], shapes[index]
-    update = trainer.trial_update(rows, positions, shape.prefix)
+    update = trainer.trial_batch(rows, positions, shape.prefix)
     evaluates = method_of(job.recipe).evaluates_in_trial
     observed = run_trial(
         trainer,
         update,
         job.events.progress("trial"),
         confirms_memory=True,
-        evaluate=(lambda it: it.score([update], ALONE)["loss"]) if evaluates else None,
+        evaluate=(lambda it: it.score([update], SINGLE_PROCESS)["loss"]) if evaluates else None,
     )
     of_pairs = sum(shape.pairs[each][0] for each in positions) if shape.pairs else 0
     shareable = of_pairs or shape.prefix * (len(positions) > 1)

@@ -13,7 +13,7 @@ from ftmagic.ui.form.editor import Editor
 T = TypeVar("T")
 
 
-class Errand(Generic[T]):
+class BackgroundTask(Generic[T]):
     """Holds the outcome of the latest question. That of an earlier one is dropped."""
 
     def __init__(self, editor: Editor) -> None:

@@ -16,7 +16,7 @@ from ftmagic.recipe.writing import Variable
 from ftmagic.records.errors import RecipeError
 from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.wording import counted, shortened
-from ftmagic.ui.form.background import Errand
+from ftmagic.ui.form.background import BackgroundTask
 from ftmagic.ui.form.column_choices import ColumnChoices
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
@@ -33,7 +33,7 @@ class ColumnPicker:
         self._draft, self._choices = draft, ColumnChoices()
         self._stored: dict[str, str] = {}
         self._stored_for: object = None
-        self.look: Errand[Peek] = Errand(editor)
+        self.look: BackgroundTask[Peek] = BackgroundTask(editor)
         self._shape = widgets.Dropdown(description="Each row is", options=DEFAULT_METHOD.rows.forms)
         self._pickers = {role: widgets.Dropdown(description=text) for role, text in _LABELS.items()}
         self._sample = widgets.HTML().add_class("ftm-indented")

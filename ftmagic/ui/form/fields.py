@@ -23,7 +23,7 @@ FIRST = ("system", "rewards", "epochs", "learning_rate")
 """What matters most. Every other key is folded away."""
 
 _SECTIONS: dict[str, type[BaseModel]] = {"data": Source, "lora": Lora}
-_SPELLINGS = {"Lora": "LoRA", "Eval data": "Held-out data", "System": "System prompt"}
+_SPELLINGS = {"Lora": "LoRA", "Eval data": "Evaluation set", "System": "System prompt"}
 
 
 class Row:

@@ -14,7 +14,7 @@ from ftmagic.data.peek import sheets_of
 from ftmagic.data.readers.objects import describe_table, tables_in
 from ftmagic.recipe.paths import TABLE_PREFIX, matching_paths, source_kind
 from ftmagic.recipe.writing import Variable
-from ftmagic.ui.form.background import Errand
+from ftmagic.ui.form.background import BackgroundTask
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 from ftmagic.ui.form.fields import Row
@@ -47,7 +47,7 @@ class SourcePicker:
         )
         self.rows = [Row(self._kind.add_class("ftm-kinds")), self.row, self.sheet_row]
         self._files = _files_here()
-        self._sheets: Errand[list[str]] = Errand(editor)
+        self._sheets: BackgroundTask[list[str]] = BackgroundTask(editor)
         self._sources: dict[str, Any] = {self._kind.value: draft.get(SOURCE)}
         """The last of each kind."""
         self._options: dict[str, dict[str, Any]] = {}

@@ -9,7 +9,7 @@ from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import RecipeError
 from ftmagic.records.facts import Preview
 from ftmagic.runs.previews import PREVIEWER, TOKEN_KEYS
-from ftmagic.ui.form.background import Errand
+from ftmagic.ui.form.background import BackgroundTask
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 
@@ -19,7 +19,7 @@ _KEYS = (*sorted(TOKEN_KEYS), "data", "columns", "rewards", "batch_size", "train
 class TokenPreview:
     def __init__(self, draft: Draft, editor: Editor) -> None:
         self._draft = draft
-        self.look: Errand[list[Preview]] = Errand(editor)
+        self.look: BackgroundTask[list[Preview]] = BackgroundTask(editor)
         self.box = widgets.HTML().add_class("ftm-indented")
 
     def refresh(self, seen: Peek | None) -> None:

@@ -8,7 +8,7 @@ AUTO_MOST = 200
 AUTO_FROM = 100
 
 
-def choose_held_out(
+def choose_evaluation_set(
     digests: NDArray[np.uint64], asked: str | float, seed: int
 ) -> tuple[NDArray[np.bool_], str]:
     """A mask over the rows, and the reason. Equal rows have equal digests, and stay together."""

@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from ftmagic.api.environment import Environment, environment
     from ftmagic.api.finetune import check, plan, train
     from ftmagic.api.guarding import guard
@@ -60,7 +62,7 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "InteractiveShell") -> None:
     """Register `%%finetune`, `%finetune` and their completion. Loading patches nothing."""
     from ftmagic.host.stale import restart_advice
     from ftmagic.ui.notebook import completion, misplaced_magic
@@ -73,7 +75,7 @@ def load_ipython_extension(shell: Any) -> None:
         print(advice, file=sys.stderr)
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
     from ftmagic.ui.notebook import completion, misplaced_magic
 
     completion.unregister(shell)

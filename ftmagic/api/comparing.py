@@ -45,7 +45,7 @@ class Comparison(pd.DataFrame):
         return self._shown._repr_html_()
 
 
-def compare(run: Result, data: Any, limit: int | None) -> pd.DataFrame:
+def compare(run: Result, data: object, limit: int | None) -> pd.DataFrame:
     if limit is not None and limit < 1:
         raise FtmagicError("`limit` must be 1 or more.", "For every row, give `None`.")
     questions, origin = _questions(run, data, limit or sys.maxsize)
@@ -89,7 +89,7 @@ def compare(run: Result, data: Any, limit: int | None) -> pd.DataFrame:
     return frame
 
 
-def _questions(run: Result, data: Any, limit: int) -> tuple[list[Question], tuple[str, str]]:
+def _questions(run: Result, data: object, limit: int) -> tuple[list[Question], tuple[str, str]]:
     if data is None:
         run.adapter()  # which says why, if nothing was trained
         questions, is_held_out = questions_of_run(run.tracked.watch.folder, run.facts, limit)

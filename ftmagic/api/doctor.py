@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Collection, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.api.report import Report
 from ftmagic.api.views.live import LiveView
@@ -18,6 +18,10 @@ from ftmagic.records.facts import Device, Facts
 from ftmagic.records.findings import Finding
 from ftmagic.records.host import Installation
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+
 _SELFTEST_SECONDS = 300
 
 
@@ -27,7 +31,7 @@ def is_trainer(subject: object) -> bool:
 
 
 def check_trainer(
-    trainer: Any,
+    trainer: "Trainer",
     view: LiveView,
     *,
     ignore: Collection[str] = (),

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from ftmagic.api.doctor import check_host, check_trainer, is_trainer
 from ftmagic.api.notes import explained_by_notes, first_notes
@@ -46,7 +45,7 @@ def plan(recipe: Recipe, *, gpu: str | None = None) -> Report:
     return _report(recipe, "plan", gpu)
 
 
-def check(subject: Any = None, *, ignore: Iterable[str] = ()) -> Report:
+def check(subject: object = None, *, ignore: Iterable[str] = ()) -> Report:
     """Run the checks and the trial step of a `Recipe` or of any Trainer, but do not train.
 
     The Trainer then trains as if unchecked. Without an argument, check the host. An error finding

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from ftmagic.api.doctor import check_trainer
 from ftmagic.api.report import Report
@@ -21,6 +21,9 @@ from ftmagic.preflight.checks.distribution import spelt_out
 from ftmagic.preflight.checks.host import autologged
 from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.wording import code
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 class Guard:
@@ -103,7 +106,7 @@ class _Shield:
         """Not by replacing `Trainer.train`: MLflow saves what it finds there, and puts it back."""
         kind = sys.modules["transformers.trainer"].Trainer
 
-        def attribute(trainer: Any, name: str) -> Any:
+        def attribute(trainer: "Trainer", name: str) -> object:
             found = object.__getattribute__(trainer, name)
             return self._guarded(trainer, found) if name == "train" else found
 
@@ -113,9 +116,11 @@ class _Shield:
         finally:
             del kind.__getattribute__
 
-    def _guarded(self, trainer: Any, unguarded: Callable[..., Any]) -> Callable[..., Any]:
+    def _guarded(
+        self, trainer: "Trainer", unguarded: Callable[..., object]
+    ) -> Callable[..., object]:
         @functools.wraps(unguarded)
-        def train(*args: Any, **kwargs: Any) -> Any:
+        def train(*args: object, **kwargs: object) -> object:
             __tracebackhide__ = True
             if self._is_training or not self.guards:
                 return unguarded(*args, **kwargs)
@@ -130,7 +135,7 @@ class _Shield:
 
         return train
 
-    def _preflight(self, trainer: Any, resumes: object) -> None:
+    def _preflight(self, trainer: "Trainer", resumes: object) -> None:
         from ftmagic.doctor.cures import cure
 
         if not trainer.is_deepspeed_enabled:  # on one GPU, it is given a rank on purpose

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.api.result import release_held_model
 from ftmagic.host.distributed_state import real_launcher
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import recipe_error
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 def load_model(
@@ -17,11 +20,11 @@ def load_model(
     revision: str | None = None,
     quantization: str = "auto",
     precision: str = "auto",
-    lora: Mapping[str, Any] | str | None = None,
+    lora: Mapping[str, object] | str | None = None,
     seed: int = 42,
     hub_endpoint: str | None = None,
     trust_remote_code: bool = False,
-) -> tuple[Any, Any]:
+) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
     """A model in 4 bits with fresh fp32 LoRA adapters, whole on this process's device, and its
     tokenizer. The arguments are the recipe's keys of the same names.
 

@@ -27,6 +27,7 @@ from ftmagic.runs.watch import Watch
 
 if TYPE_CHECKING:
     import pandas as pd
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from ftmagic.inference.predictor import Prompt
 
@@ -114,7 +115,7 @@ class Run:
         answers = self._result.predictor().generate(listed, max_new_tokens)
         return answers[0] if isinstance(prompts, str) else answers
 
-    def compare(self, data: Any = None, *, limit: int | None = 20) -> "pd.DataFrame":
+    def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":
         """The base's, the tuned and the reference answers side by side, with exact matches.
 
         `data` is a source as in a recipe, or a list of prompts. The default is the evaluation rows.
@@ -123,7 +124,7 @@ class Run:
 
         return compare(self._result, data, limit)
 
-    def load(self) -> tuple[Any, Any]:
+    def load(self) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""
         tuned = self._result.predictor()
         release_held_model()

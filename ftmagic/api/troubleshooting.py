@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.api.report import Report
 from ftmagic.api.result import release_held_model
@@ -18,10 +18,14 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.findings import Finding
 from ftmagic.records.wording import code, counted, listing, size
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
 _VARIABLES_NAMED = 12
 
 
-def explain(shell: Any, pasted: str) -> Note:
+def explain(shell: "InteractiveShell", pasted: str) -> Note:
     """Of a pasted message, of the run or error that a variable holds, or else of the last error."""
     subject = shell.user_ns.get(pasted, pasted) if pasted else last_error()
     if isinstance(subject, Run | Report):
@@ -64,7 +68,7 @@ def _has_token() -> bool | None:
     return has_token
 
 
-def free(shell: Any) -> Note:
+def free(shell: "InteractiveShell") -> Note:
     released = sum(tensor_memory.pinned_by_history(shell).values())
     outputs = tensor_memory.forget_history(shell)
     release_held_model()

@@ -28,7 +28,7 @@ class Unreadable(str):
         return cell
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, float):
@@ -36,7 +36,7 @@ def is_blank(value: Any) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
-def as_text(value: Any, column: str) -> str:
+def as_text(value: object, column: str) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, TypedNumber):
@@ -52,7 +52,7 @@ def as_text(value: Any, column: str) -> str:
     return "" if value is None else str(value)
 
 
-def plain(value: Any, depth: int = 1) -> Any:
+def plain(value: object, depth: int = 1) -> Any:
     """The value in JSON's types, from whatever pandas, numpy or Arrow made of it."""
     if isinstance(value, str):
         return value
@@ -75,7 +75,7 @@ def plain(value: Any, depth: int = 1) -> Any:
     return value
 
 
-def as_structure(value: Any, column: str) -> Any:
+def as_structure(value: object, column: str) -> Any:
     """A list or map, also where a flat file or an API keeps it as JSON text."""
     if not isinstance(value, str):
         return plain(value)
@@ -92,7 +92,7 @@ def as_structure(value: Any, column: str) -> Any:
         ) from None
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: object) -> Any:
     """Arrow gives every struct every key, so a tool's schema gains nulls that it never had."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}

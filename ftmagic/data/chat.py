@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.examples import Message, message, with_system
+from ftmagic.records.examples import Message, Tool, message, with_system
 from ftmagic.records.facts import Template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 # Letters only, so that no template trims, escapes or splits them.
 MARK = "QZXMARKXZQ"
@@ -27,7 +31,9 @@ class TemplateRejects(Exception):
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, template: Template, system: str | None) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", template: Template, system: str | None
+    ) -> None:
         self.tokenizer = tokenizer
         self.template = template
         self.system = system
@@ -40,7 +46,9 @@ class ChatFormat:
         system, user, *rest = messages
         return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
 
-    def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: list[Tool] | None = None, prompt: bool = False
+    ) -> str:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -54,11 +62,11 @@ class ChatFormat:
         except Exception as error:  # a template is a program, and may fail in any way
             raise TemplateRejects(str(error)) from None
 
-    def prompt(self, messages: Sequence[Message], tools: Any = None) -> str:
+    def prompt(self, messages: Sequence[Message], tools: list[Tool] | None = None) -> str:
         return self.render(self.folded(with_system(messages, self.system)), tools, prompt=True)
 
 
-def added_tokens(tokenizer: Any) -> dict[int, str]:
+def added_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
     """Control tokens. Not all are flagged as special; some vocabularies add runs of spaces too."""
     return {
         index: token.content
@@ -67,7 +75,7 @@ def added_tokens(tokenizer: Any) -> dict[int, str]:
     }
 
 
-def opening_ids(tokenizer: Any) -> list[int]:
+def opening_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """The BOS that this tokenizer puts before plain text, if it does."""
     first: list[int] = tokenizer("a")["input_ids"][:1]
     return first if first == [tokenizer.bos_token_id] else []
@@ -77,13 +85,15 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def template_source(tokenizer: Any) -> str:
+def template_source(tokenizer: "PreTrainedTokenizerBase") -> str:
     source = tokenizer.chat_template or ""
     return "".join(source.values()) if isinstance(source, dict) else str(source)
 
 
 def study_template(
-    tokenizer: Any, options: Mapping[str, Any], model_stop_ids: Sequence[int]
+    tokenizer: "PreTrainedTokenizerBase",
+    options: Mapping[str, object],
+    model_stop_ids: Sequence[int],
 ) -> Template:
     """Find out how the template ends a turn and treats a system prompt, by rendering samples.
 

@@ -59,9 +59,12 @@ def _keys(rows: Iterable[Row]) -> Keys:
 
 def _key(row: Row) -> tuple[int, int]:
     for question in questions_in([row]):
-        prompt = question.prompt
-        if not isinstance(prompt, str):
-            prompt = [turn["content"] for turn in prompt if turn["role"] != "system"]
+        asked = question.prompt
+        prompt = (
+            asked
+            if isinstance(asked, str)
+            else [t["content"] for t in asked if t["role"] != "system"]
+        )
         answer = question.reference
         return digest_of(prompt), 0 if answer is None else digest_of([prompt, answer])
     return 0, 0

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
 from statistics import mean
-from typing import Any
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.shapes import (
@@ -88,7 +87,7 @@ def clashing(names: Sequence[str], layout: Layout, asked: Mapping[str, str]) -> 
 def unclear(
     source: str,
     where: str,
-    record: Mapping[str, Any],
+    record: Mapping[str, object],
     asked: Mapping[str, str],
     rows: Rows,
 ) -> DataError:

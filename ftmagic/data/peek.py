@@ -4,7 +4,6 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.files import file_kind, list_files
@@ -21,7 +20,7 @@ _RECORDS = 20
 @dataclass(frozen=True)
 class Peek:
     names: list[str]
-    records: list[dict[str, Any]]
+    records: list[dict[str, object]]
     recognised: dict[str, str] | None
     """By role, where the names alone make a shape."""
     guess: dict[str, str]
@@ -52,7 +51,7 @@ def sheets_of(name: str) -> list[str]:
 
 def _records(
     source: Source, asked: Mapping[str, str], rows: Rows
-) -> Generator[dict[str, Any], None, None]:
+) -> Generator[dict[str, object], None, None]:
     def all_if_a_shape(names: Sequence[str]) -> list[str]:
         return list(names) if find_layout(names, asked, rows) else []
 

@@ -7,11 +7,12 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pydantic import JsonValue
 
 from ftmagic.data.chat import ChatFormat, study_template, template_source
 from ftmagic.data.earlier import seen_before
@@ -25,6 +26,10 @@ from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.examples import Example, Row
 from ftmagic.records.facts import Data
 from ftmagic.records.folder import RunFolder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 _BATCH_ROWS = 500
 _HELD_OUT_NOTED = 200
@@ -51,7 +56,7 @@ class Prepared:
 def prepare(
     recipe: Recipe,
     folder: RunFolder,
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     *,
     context: int | None,
     model_stop_ids: Sequence[int],
@@ -137,7 +142,9 @@ def _stored(row: Row, tokens: Tokenized) -> Example:
     return stored
 
 
-def _template_options(recipe: Recipe, tokenizer: Any, rows: Path) -> dict[str, Any]:
+def _template_options(
+    recipe: Recipe, tokenizer: "PreTrainedTokenizerBase", rows: Path
+) -> dict[str, JsonValue]:
     """Thinking mode follows the data, unless the recipe sets it."""
     options = dict(recipe.template_options)
     if "enable_thinking" in template_source(tokenizer) and "enable_thinking" not in options:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from ftmagic.data.tokens import Tokenized
 from ftmagic.records.examples import NO_LOSS
 from ftmagic.records.facts import Histogram, Piece, Preview
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 _BINS = 24
 _PIECE_CHARACTERS = 360
@@ -25,7 +29,10 @@ def histogram(lengths: NDArray[np.int32]) -> Histogram:
 
 
 def preview(
-    example: Tokenized, origin: str, tokenizer: Any, controls: Mapping[int, str]
+    example: Tokenized,
+    origin: str,
+    tokenizer: "PreTrainedTokenizerBase",
+    controls: Mapping[int, str],
 ) -> Preview:
     def kind(position: int) -> tuple[bool, bool]:
         return example.labels[position] != NO_LOSS, example.ids[position] in controls

@@ -4,22 +4,21 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
 
 from ftmagic.data.snapshot import all_rows, refuse_missing_rows
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.methods.rows import Rows
-from ftmagic.records.examples import Row
+from ftmagic.records.examples import Message, Row, Tool
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Question:
-    prompt: Any
+    prompt: str | list[Message]
     """A text, or the turns before the answer."""
     reference: str | None = None
-    tools: Any = None
+    tools: list[Tool] | None = None
 
     @property
     def shown(self) -> str:

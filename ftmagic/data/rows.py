@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.layout import Layout, clashing, find_layout, unclear
@@ -96,7 +95,7 @@ class SourceRows:
             yield table.place(number), row
 
     def _layout_of(
-        self, record: Mapping[str, Any], first: Layout | None, table: Table, number: int
+        self, record: Mapping[str, object], first: Layout | None, table: Table, number: int
     ) -> Layout:
         names = list(record)
         layout = find_layout(names, self._asked, self._rows)

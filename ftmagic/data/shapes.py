@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ftmagic.data.cells import Unreadable, as_structure, as_text, plain
 from ftmagic.data.table import BadRow
@@ -17,10 +16,10 @@ from ftmagic.records.wording import shortened
 class Cells:
     """One record's values by role."""
 
-    record: Mapping[str, Any]
+    record: Mapping[str, object]
     columns: Mapping[str, str]
 
-    def get(self, role: str) -> Any:
+    def get(self, role: str) -> object:
         value = self.record[self.columns[role]] if role in self.columns else None
         if isinstance(value, Unreadable):
             raise BadRow(f"`{self.columns[role]}` holds {value}.", value.fix)

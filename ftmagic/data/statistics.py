@@ -5,7 +5,7 @@ import json
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,10 @@ from ftmagic.records.facts import Fault, Preview
 from ftmagic.records.findings import EXAMPLES_KEPT, Occurrences
 from ftmagic.records.wording import shortened
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
 Indices = NDArray[np.intp]
 
 _UNUSABLE: set[Fault] = {
@@ -27,7 +31,7 @@ _FIRST_PREVIEWS = 2
 
 
 class RowStatistics:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         self.controls = added_tokens(tokenizer)
         self.token_ids: set[int] = set()

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
@@ -11,7 +10,7 @@ from ftmagic.records.errors import DataError
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
 
-Records = Generator[tuple[int, Mapping[str, Any]], None, None]
+Records = Generator[tuple[int, Mapping[str, object]], None, None]
 UsedColumns = Callable[[Sequence[str]], list[str]]
 """Of these names, those that a shape would read; none where they make no shape."""
 

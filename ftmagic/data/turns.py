@@ -17,7 +17,7 @@ ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def looks_like_turns(value: Any) -> bool:
+def looks_like_turns(value: object) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return False
@@ -26,7 +26,7 @@ def looks_like_turns(value: Any) -> bool:
     )
 
 
-def read_turns(value: Any, column: str) -> list[Message]:
+def read_turns(value: object, column: str) -> list[Message]:
     turns = as_structure(value, column)
     turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not turns:
@@ -37,7 +37,7 @@ def read_turns(value: Any, column: str) -> list[Message]:
     return [_read_turn(turn, number) for number, turn in enumerate(turns, 1)]
 
 
-def read_tools(value: Any, column: str) -> list[Tool]:
+def read_tools(value: object, column: str) -> list[Tool]:
     tools = as_structure(value, column) or []
     specs = [as_structure(tool, column) for tool in (tools if isinstance(tools, list) else [tools])]
     functions = [spec.get("function", spec) if isinstance(spec, dict) else None for spec in specs]
@@ -82,11 +82,11 @@ def _read_turn(turn: Any, number: int) -> Message:
     return read
 
 
-def _are_parts(content: list[Any]) -> bool:
+def _are_parts(content: list[object]) -> bool:
     return all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _read_parts(parts: list[dict[str, Any]], number: int) -> tuple[str, str, list[Any]]:
+def _read_parts(parts: list[dict[str, object]], number: int) -> tuple[str, str, list[Any]]:
     text, reasoning, calls = "", "", []
     for part in parts:
         kind = part["type"]

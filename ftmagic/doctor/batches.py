@@ -11,7 +11,9 @@ import datasets
 import numpy as np
 import pyarrow.compute as pc
 import torch
+from transformers import Trainer
 
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.records.examples import NO_LOSS
 
 # Each is collated alone and in a batch, at a millisecond or so.
@@ -40,9 +42,9 @@ class Sample:
     batched: list[Row]
     """The same in real batches, where a collator may pad, join or reorder them."""
     total: int | None
-    heaviest: Any
+    heaviest: Inputs
     """A batch of the longest rows."""
-    uneven: Any
+    uneven: Inputs
     """A small batch that has padding if any has."""
 
     @property
@@ -50,7 +52,7 @@ class Sample:
         return all(row.labels is not None for row in self.rows.values())
 
 
-def sample_rows(trainer_copy: Any, progress: Callable[[int, int], None]) -> Sample:
+def sample_rows(trainer_copy: Trainer, progress: Callable[[int, int], None]) -> Sample:
     loader = trainer_copy.get_train_dataloader()
     collate = getattr(loader, "collate_fn", None)
     if collate is None or not hasattr(loader, "dataset"):
@@ -67,7 +69,7 @@ def sample_rows(trainer_copy: Any, progress: Callable[[int, int], None]) -> Samp
         fetch, total = dataset.__getitem__, len(dataset)
         indices = _chosen(dataset, batch_size)
 
-    def collated(items: list[Any]) -> Any:
+    def collated(items: list[object]) -> Any:
         try:
             return collate([copy.copy(item) for item in items])
         except (ValueError, IndexError):  # a collator that mixes rows needs several
@@ -93,7 +95,7 @@ def sample_rows(trainer_copy: Any, progress: Callable[[int, int], None]) -> Samp
     return Sample(rows, batched, total, heaviest, uneven)
 
 
-def rows_of(batch: Any) -> list[Row]:
+def rows_of(batch: Inputs) -> list[Row]:
     """Empty unless the batch has rows of tokens, with a label for each."""
     ids, labels = batch.get("input_ids"), batch.get("shift_labels", batch.get("labels"))
     if not (torch.is_tensor(ids) and torch.is_tensor(labels)):
@@ -105,12 +107,12 @@ def rows_of(batch: Any) -> list[Row]:
     return [Row(tokens, mask, first + targets) for tokens, mask, targets in parts]
 
 
-def _has_tensors(batch: Any) -> bool:
+def _has_tensors(batch: object) -> bool:
     values = batch.values() if isinstance(batch, Mapping) else ()
     return any(torch.is_tensor(each) or _has_tensors(each) for each in values)
 
 
-def _restartable(stream: Any) -> Any:
+def _restartable(stream: object) -> Any:
     if isinstance(stream, datasets.IterableDataset):
         return stream
     try:
@@ -131,7 +133,7 @@ def _chosen(dataset: Any, batch_size: int) -> list[int]:
     return sorted(chosen)
 
 
-def _first_row(batch: Any) -> Row:
+def _first_row(batch: Inputs) -> Row:
     if not _has_tensors(batch):
         raise NoBatches("Its batches are no mapping of tensors, as where a trainer generates.")
     if (ids := batch.get("input_ids")) is None or ids.dim() != 2:

@@ -3,12 +3,16 @@
 import json
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
 from ftmagic.records.facts import Fault
 from ftmagic.records.wording import shortened
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 _ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "model"}
 # Enough of a turn to find it by.
@@ -16,14 +20,14 @@ _PROBE_CHARACTERS = 24
 _MISSING_AS_TEXT = re.compile(r"\b(None|nan)\b")
 
 
-def turns_of(columns: dict[str, Any]) -> list[dict[str, Any]]:
+def turns_of(columns: dict[str, object]) -> list[dict[str, Any]]:
     lists = (columns.get(name) for name in ("messages", "prompt", "completion"))
     turns = [turn for each in lists if isinstance(each, list) for turn in each]
     return [turn for turn in turns if isinstance(turn, dict) and "role" in turn]
 
 
 def column_faults(
-    columns: dict[str, Any], ids: list[int], tokenizer: Any, is_whole: bool
+    columns: dict[str, object], ids: list[int], tokenizer: "PreTrainedTokenizerBase", is_whole: bool
 ) -> dict[Fault, str]:
     turns, text = turns_of(columns), tokenizer.decode(ids)
     calls = [call.get("function", call) for turn in turns for call in turn.get("tool_calls") or ()]
@@ -45,7 +49,9 @@ def column_faults(
     return faults
 
 
-def _lost_turn(turns: list[dict[str, Any]], calls: list[dict[str, Any]], text: str) -> str | None:
+def _lost_turn(
+    turns: list[dict[str, object]], calls: list[dict[str, object]], text: str
+) -> str | None:
     written = _letters(text)
     for turn in turns:
         content = turn.get("content")
@@ -58,7 +64,9 @@ def _lost_turn(turns: list[dict[str, Any]], calls: list[dict[str, Any]], text: s
     return "a tool call" if is_lost else None
 
 
-def _prompt_differs(columns: dict[str, Any], text: str, tokenizer: Any) -> bool:
+def _prompt_differs(
+    columns: dict[str, Any], text: str, tokenizer: "PreTrainedTokenizerBase"
+) -> bool:
     if not isinstance(columns.get("prompt"), list) or columns.get("tools"):
         return False
     options = columns.get("chat_template_kwargs") or {}
@@ -76,7 +84,7 @@ def _letters(text: str) -> str:
     return re.sub(r"[^a-z0-9]", "", text.lower())
 
 
-def _has_null(value: Any) -> bool:
+def _has_null(value: object) -> bool:
     if isinstance(value, dict):
         return any(
             (each is None and k != "default") or _has_null(each) for k, each in value.items()
@@ -84,5 +92,5 @@ def _has_null(value: Any) -> bool:
     return isinstance(value, list) and any(map(_has_null, value))
 
 
-def _is_missing(value: Any) -> bool:
+def _is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))

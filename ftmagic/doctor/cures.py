@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.doctor.trainer import read_trainer
 from ftmagic.engine.checkpointing import enable_checkpointing
@@ -19,8 +19,11 @@ from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import listing
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def cure(trainer: Any) -> Iterator[Finding]:
+
+def cure(trainer: "Trainer") -> Iterator[Finding]:
     own = read_trainer(trainer)
     if own.distribution.sharded_by:
         return
@@ -59,7 +62,7 @@ def cure(trainer: Any) -> Iterator[Finding]:
     yield from _drop_autologged_callback(trainer)
 
 
-def _rebuild_accelerator(trainer: Any, own: OwnTrainer) -> None:
+def _rebuild_accelerator(trainer: "Trainer", own: OwnTrainer) -> None:
     """Decide anew what the arguments and the trainer decided as they were built."""
     args, model = trainer.args, trainer.model
     # A rank has one GPU. With more, the batch would be multiplied by their number.
@@ -73,7 +76,7 @@ def _rebuild_accelerator(trainer: Any, own: OwnTrainer) -> None:
     trainer.optimizer = libraries.bare_optimizer(trainer.optimizer)
 
 
-def _cuts_the_graph(trainer: Any, own: OwnTrainer) -> bool:
+def _cuts_the_graph(trainer: "Trainer", own: OwnTrainer) -> bool:
     """Reentrant checkpointing passes no gradient where its input needs none."""
     state, embeddings = own.checkpointing, architecture_of(trainer.model).embeddings
     if not (state.is_active and state.reentrant and embeddings):
@@ -85,7 +88,7 @@ def _cuts_the_graph(trainer: Any, own: OwnTrainer) -> bool:
     return not is_fed and not (state.will_enable and not libraries.is_reentrant(None))
 
 
-def _stop_reentering(trainer: Any, own: OwnTrainer) -> None:
+def _stop_reentering(trainer: "Trainer", own: OwnTrainer) -> None:
     if not own.checkpointing.will_enable:
         enable_checkpointing(trainer.model)
         return
@@ -94,7 +97,7 @@ def _stop_reentering(trainer: Any, own: OwnTrainer) -> None:
         setattr(trainer.args, f"{field}_kwargs", options)
 
 
-def _drop_autologged_callback(trainer: Any) -> Iterator[Finding]:
+def _drop_autologged_callback(trainer: "Trainer") -> Iterator[Finding]:
     """Autologging adds it at the first `train()`, and it would go on logging while suspended."""
     if not configured_integrations() or "mlflow" in trainer.args.report_to:
         return

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ftmagic.doctor.batches import NoBatches, sample_rows
 from ftmagic.doctor.labels import describe_rows, tokenizer_of
@@ -34,13 +34,17 @@ from ftmagic.records.facts import Embeddings, Facts
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import NoTrial, ObservedLoss
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, Trainer
+
+
 _NOT_RUN = "The trial step was not run."
 
 T = TypeVar("T")
 
 
 def examine(
-    trainer: Any,
+    trainer: "Trainer",
     host: Host,
     ignore: Collection[str],
     resumes: object,
@@ -48,7 +52,7 @@ def examine(
 ) -> None:
     facts = Facts(route="trainer", host=host)
 
-    def learn(**more: Any) -> bool:
+    def learn(**more: object) -> bool:
         """Whether it is safe to go on."""
         nonlocal facts
         facts = facts.model_copy(update=more)
@@ -67,7 +71,7 @@ def examine(
     sample, no_trial = (
         (None, None) if method.samples else _look(trainer, tell, "collating", sample_rows)
     )
-    plan = read_plan(trainer, own, model, device, sample and sample.heaviest)
+    plan = read_plan(trainer, own, model, device, sample.heaviest if sample else None)
     data = reader = None
     if sample and sample.has_labels and writes_text(trainer.model):
         reader = TargetReader(sample.batched, trainer.model, tokenizer_of(trainer))
@@ -84,7 +88,7 @@ def examine(
         no_trial = NoTrial(reason=f"{_NOT_RUN} What {sharded_by} does to a model cannot be undone.")
     elif plan.memory.by_component["trained"] > host_memory()[1] / 2:
         no_trial = NoTrial(reason=f"{_NOT_RUN} The host cannot hold a copy of the trained weights.")
-    batch = sample and sample.heaviest
+    batch = sample.heaviest if sample else {}
     if method.samples and not no_trial:
         groups, no_trial = _look(trainer, tell, "sampling", sample_groups)
         if groups:
@@ -124,10 +128,10 @@ def examine(
 
 
 def _look(
-    trainer: Any,
+    trainer: "Trainer",
     tell: Callable[[Event], None],
     stage: StageName,
-    look: Callable[[Any, Callable[[int, int], None]], T],
+    look: Callable[[object, Callable[[int, int], None]], T],
 ) -> tuple[T | None, NoTrial | None]:
     try:
         with _quiet(), copied_trainer(trainer) as trainer_copy:
@@ -139,11 +143,11 @@ def _look(
         return None, NoTrial(reason="The trainer could not make a batch.", failure=failure)
 
 
-def _loss_in_eval_mode(batch: Any, trainer_copy: Any) -> float:
+def _loss_in_eval_mode(batch: object, trainer_copy: "Trainer") -> float:
     return float(trainer_copy.prediction_step(trainer_copy.model.eval(), batch, True)[0])
 
 
-def _embeddings(model: Any, special_tokens: dict[int, str]) -> Embeddings:
+def _embeddings(model: "PreTrainedModel", special_tokens: dict[int, str]) -> Embeddings:
     """Rows that are being trained may start from anything."""
     is_trained = any(p.requires_grad for p in architecture_of(model).embeddings.parameters())
     return inspect_embeddings(model, {} if is_trained else special_tokens)

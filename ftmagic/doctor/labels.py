@@ -1,7 +1,7 @@
 """The facts about a Trainer's collated rows: what carries loss, and how each row ends."""
 
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import datasets
 import numpy as np
@@ -18,19 +18,25 @@ from ftmagic.records.facts import Data, Fault, Template
 from ftmagic.records.findings import Occurrences, occurrences
 from ftmagic.records.trainer import ObservedLoss
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, Trainer
+
+
 # A template may put a line break or two after its stop token.
 _TAIL = 4
 _SHORTEST_BLOCK = 16
 _FIRST_PREVIEWS = 2
 
 
-def tokenizer_of(trainer: Any) -> Any:
+def tokenizer_of(trainer: "Trainer") -> "PreTrainedTokenizerBase | None":
     owners = (trainer.processing_class, trainer.data_collator)
     candidates = (getattr(each, "tokenizer", each) for each in owners)
     return next((each for each in candidates if hasattr(each, "added_tokens_decoder")), None)
 
 
-def describe_rows(trainer: Any, sample: Sample, reader: TargetReader, loss: ObservedLoss) -> Data:
+def describe_rows(
+    trainer: "Trainer", sample: Sample, reader: TargetReader, loss: ObservedLoss
+) -> Data:
     tokenizer = tokenizer_of(trainer)
     indexed = {index: reader.unpadded(row, loss) for index, row in sample.rows.items()}
     rows, targets = list(indexed.values()), reader.summarize(sample.batched, loss)
@@ -88,7 +94,11 @@ def describe_rows(trainer: Any, sample: Sample, reader: TargetReader, loss: Obse
 
 
 def _token_faults(
-    row: Row, tokenizer: Any, stops: list[int], limit: int | None, are_blocks: bool
+    row: Row,
+    tokenizer: "PreTrainedTokenizerBase",
+    stops: list[int],
+    limit: int | None,
+    are_blocks: bool,
 ) -> dict[Fault, str]:
     faults: list[Fault] = []
     trained = _trained(row)
@@ -120,7 +130,7 @@ def _raw_columns(dataset: Any, index: int) -> dict[str, Any]:
     return {} if dataset.format["type"] else dict(dataset[index])
 
 
-def _rows_dropped(trainer: Any) -> int:
+def _rows_dropped(trainer: "Trainer") -> int:
     """TRL's filter hides rows behind an index, so the table below still has them."""
     args, dataset = trainer.args, trainer.train_dataset
     was_filtered = is_trl(trainer, "SFTTrainer") and args.max_length and not args.packing

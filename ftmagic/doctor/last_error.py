@@ -3,10 +3,15 @@
 import linecache
 import sys
 import traceback
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.host.diagnosis.memory import Load
 from ftmagic.host.tensor_memory import storages_under
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+    from transformers import Trainer
+
 
 _CELLS_SEARCHED = 50
 
@@ -16,14 +21,14 @@ def last_error() -> BaseException | None:
     return error if isinstance(error, BaseException) else None
 
 
-def failing_cell(error: BaseException, shell: Any) -> str:
+def failing_cell(error: BaseException, shell: "InteractiveShell") -> str:
     """The innermost of the user's own code that the error passed through."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     own = [frame for frame in frames if frame.f_globals is shell.user_global_ns]
     return "".join(linecache.getlines(own[-1].f_code.co_filename)) if own else ""
 
 
-def latest_cell_with(word: str, shell: Any) -> str:
+def latest_cell_with(word: str, shell: "InteractiveShell") -> str:
     for cell in reversed(shell.history_manager.input_hist_raw[-_CELLS_SEARCHED:]):
         first_line, _, body = cell.lstrip().partition("\n")
         if word in cell and "explain" not in first_line:
@@ -40,7 +45,7 @@ def failing_load(error: BaseException) -> Load | None:
     return load_of(trainer) if hasattr(trainer, "model_wrapped") else None
 
 
-def load_of(trainer: Any) -> Load:
+def load_of(trainer: "Trainer") -> Load:
     model = trainer.model
     return Load(
         weight_bytes=sum(storages_under(p.data for p in model.parameters()).values()),

@@ -1,6 +1,6 @@
 """Loading a model into the user's own process, behind the checks that need no data."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.engine.rng import rng_state_kept
 from ftmagic.host.survey import survey_host
@@ -15,11 +15,17 @@ from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Facts
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
 # The plan's weights and precision do not depend on the rows.
 _ANY_ROWS = Data(rows=1, tokens=2, trained_tokens=1, longest=2, max_length=2)
 
 
-def load_for_training(recipe: Recipe, gpu: int) -> tuple[Any, Any]:
+def load_for_training(
+    recipe: Recipe, gpu: int
+) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
     device = find_device(gpu)
     files = hub.fetch_description(
         recipe.model, recipe.revision, recipe.hub_endpoint, recipe.trust_remote_code

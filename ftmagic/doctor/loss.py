@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from ftmagic.doctor.batches import Row, rows_of
 from ftmagic.doctor.targets import TargetReader
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.rng import rng_state_kept
 from ftmagic.host import internals
 from ftmagic.records.examples import NO_LOSS
@@ -33,11 +33,11 @@ class _Pulls:
 
 
 def observe_loss(
-    batch: Any,
+    batch: Inputs,
     reader: TargetReader | None,
     own: OwnTrainer,
     args: TrainingArguments,
-    trainer_copy: Any,
+    trainer_copy: Trainer,
 ) -> ObservedLoss:
     """`trainer_copy` has trained, so its model is wrapped and checkpointed as in a run."""
     seen, accumulation = ObservedLoss(), args.gradient_accumulation_steps
@@ -68,7 +68,7 @@ def observe_loss(
     return seen
 
 
-def _step(trainer_copy: Any, batch: Any, accumulation: int) -> tuple[float, float]:
+def _step(trainer_copy: Trainer, batch: Inputs, accumulation: int) -> tuple[float, float]:
     """The loss and the gradient's norm of an optimizer step whose micro-batches are all `batch`."""
     args = trainer_copy.args
     args.gradient_accumulation_steps = trainer_copy.current_gradient_accumulation_steps = (
@@ -82,7 +82,9 @@ def _step(trainer_copy: Any, batch: Any, accumulation: int) -> tuple[float, floa
     return float(loss) * accumulation, _gradient_norm(trainer_copy.model) * accumulation
 
 
-def _stock_step(trainer_copy: Any, batch: Any, aligned: list[Row]) -> tuple[float, float, int]:
+def _stock_step(
+    trainer_copy: Trainer, batch: Inputs, aligned: list[Row]
+) -> tuple[float, float, int]:
     """The same for the mean cross-entropy, or the model's own loss; and the number of targets."""
     inputs, tokens = dict(internals.on_its_device(trainer_copy, batch)), 0
     trainer_copy.model.zero_grad()
@@ -106,21 +108,21 @@ def _gradient_norm(model: torch.nn.Module) -> float:
 
 
 @contextmanager
-def _watching_logits(model: Any, batch: Any) -> Iterator[_Pulls]:
+def _watching_logits(model: PreTrainedModel, batch: Inputs) -> Iterator[_Pulls]:
     pulls, ids, is_of_the_batch = _Pulls(), batch["input_ids"], False
 
-    def on_model(module: Any, args: Any, inputs: dict[str, Any]) -> None:
+    def on_model(module: object, args: object, inputs: Inputs) -> None:
         # TRL's head keeps no logits, and trains on the labels that it is given.
         if inputs.get("fused_lm_head") and torch.is_grad_enabled() and pulls.tokens is None:
             given = inputs.get("shift_labels")
             pulls.tokens = (inputs["labels"][:, 1:] if given is None else given).cpu()
             pulls.strengths = (pulls.tokens != NO_LOSS).float()
 
-    def on_tokens(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+    def on_tokens(module: object, inputs: tuple[torch.Tensor, ...]) -> None:
         nonlocal is_of_the_batch
         is_of_the_batch = torch.equal(inputs[0].cpu(), ids[:, : inputs[0].shape[-1]].cpu())
 
-    def on_logits(module: Any, inputs: Any, logits: torch.Tensor) -> None:
+    def on_logits(module: object, inputs: object, logits: torch.Tensor) -> None:
         # A loss may leave out the last token. With fewer still, the positions are not known.
         if is_of_the_batch and logits.requires_grad and ids.shape[1] - logits.shape[1] in (0, 1):
             logits.register_hook(on_gradient)

@@ -3,10 +3,11 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import errors, try_to_load_from_cache
 
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.probes import stored_bytes
 from ftmagic.host import internals
 from ftmagic.methods import METHODS
@@ -21,10 +22,14 @@ from ftmagic.preflight.settings.observed import quantization_of
 from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Reference
 from ftmagic.records.trainer import Adapters, OwnTrainer
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, Trainer
+
+
 _PRECISIONS: dict[str | None, Precision] = {"bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
 
 
-def read_model(model: Any) -> Model:
+def read_model(model: "PreTrainedModel") -> Model:
     name = getattr(model, "name_or_path", "") or type(model).__name__
     adapted = _adapted_layers(model)
     listed = getattr(_lora_config(model), "target_modules", None)
@@ -39,7 +44,7 @@ def read_model(model: Any) -> Model:
     return summarize(model, name).model_copy(update={"unmatched_targets": unmatched})
 
 
-def read_adapters(model: Any) -> Adapters:
+def read_adapters(model: "PreTrainedModel") -> Adapters:
     tensors = {name: p for name, p in model.named_parameters() if ".lora_" in name}
     if not tensors:
         return Adapters()
@@ -55,7 +60,9 @@ def read_adapters(model: Any) -> Adapters:
     )
 
 
-def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch: Any) -> Plan:
+def read_plan(
+    trainer: "Trainer", own: OwnTrainer, model: Model, device: Device, batch: Inputs | None
+) -> Plan:
     """What the arguments say will happen. `batch` is the heaviest, if one could be made."""
     args, frozen = trainer.args, stored_bytes(trainer.model)
     quantization = quantization_of(frozen)
@@ -112,12 +119,12 @@ def read_plan(trainer: Any, own: OwnTrainer, model: Model, device: Device, batch
     )
 
 
-def writes_text(model: Any) -> bool:
+def writes_text(model: "PreTrainedModel") -> bool:
     can_generate = getattr(model, "can_generate", lambda: False)()
     return bool(can_generate and not getattr(model.config, "is_encoder_decoder", False))
 
 
-def _reference(trainer: Any, own: OwnTrainer) -> Reference | None:
+def _reference(trainer: "Trainer", own: OwnTrainer) -> Reference | None:
     """With PEFT, `ref_model` is None by design."""
     if not issubclass(METHODS[own.method], ReferenceMethod) or not trainer.beta:
         return None
@@ -129,35 +136,35 @@ def _reference(trainer: Any, own: OwnTrainer) -> Reference | None:
     return "start" if any(p.any() for p in copied) else "base"
 
 
-def _precision(trainer: Any, own: OwnTrainer, device: Device) -> Precision:
+def _precision(trainer: "Trainer", own: OwnTrainer, device: Device) -> Precision:
     is_inert = own.mixed_precision == "fp16" and device.kind == "cpu"
     stored = (dtype_name(m.weight.dtype) for m in architecture_of(trainer.model).linears.values())
     candidates = (None if is_inert else own.mixed_precision, own.quantized_compute, *stored)
     return next((_PRECISIONS[name] for name in candidates if name in _PRECISIONS), "fp32")
 
 
-def _rate(trainer: Any) -> float:
+def _rate(trainer: "Trainer") -> float:
     groups = trainer.optimizer.param_groups if trainer.optimizer else ()
     rates = [group.get("initial_lr", group["lr"]) for group in groups]
     return float(max(rates, default=trainer.args.learning_rate))
 
 
-def _has_no_warmup(trainer: Any) -> bool:
+def _has_no_warmup(trainer: "Trainer") -> bool:
     is_users = internals.has_the_users_scheduler(trainer)
     return bool(is_users or trainer.args.lr_scheduler_type == "constant")
 
 
-def _lora_config(model: Any) -> Any:
+def _lora_config(model: "PreTrainedModel") -> Any:
     return next(iter((getattr(model, "peft_config", None) or {}).values()), None)
 
 
-def _adapted_layers(model: Any) -> list[str]:
+def _adapted_layers(model: "PreTrainedModel") -> list[str]:
     return [
         name for name, module in model.named_modules() if "lora_A" in dict(module.named_children())
     ]
 
 
-def _grown_embeddings(model: Any) -> int:
+def _grown_embeddings(model: "PreTrainedModel") -> int:
     """Against the base's own `config.json`, where that is on this disk."""
     name, embeddings = getattr(model, "name_or_path", ""), architecture_of(model).embeddings
     try:

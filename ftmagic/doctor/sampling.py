@@ -6,9 +6,11 @@ from itertools import islice
 from typing import Any
 
 import torch
+from transformers import Trainer
 
 from ftmagic.doctor.batches import NoBatches
 from ftmagic.engine.checkpointing import enable_checkpointing
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.host import internals
 from ftmagic.methods.grpo.sampling import (
     MOST_GROUPS,
@@ -22,16 +24,18 @@ from ftmagic.records.facts import Sampled
 _GREEDY_TOKENS = 8
 
 
-def sample_groups(trainer_copy: Any, progress: Callable[[int, int], None]) -> tuple[Sampled, Any]:
+def sample_groups(
+    trainer_copy: Trainer, progress: Callable[[int, int], None]
+) -> tuple[Sampled, Inputs]:
     """The batch holds the completions that stand out most from their groups."""
     if trainer_copy.use_vllm or trainer_copy.environment_factories or trainer_copy.tools:
         raise NoBatches("Sampling by vLLM or with tools has effects that cannot be undone.")
     if getattr(trainer_copy.args, libraries.checkpointing_field()):
         enable_checkpointing(trainer_copy.model)
     trainer_copy.model.train()
-    scored: list[dict[str, Any]] = []
+    scored: list[Inputs] = []
 
-    def sample(rows: Any) -> list[SampledGroup]:
+    def sample(rows: object) -> list[SampledGroup]:
         scored.append(internals.sample_and_score(trainer_copy, rows))
         return last_groups(trainer_copy, scored[-1], trainer_copy.num_generations)
 
@@ -49,7 +53,7 @@ def sample_groups(trainer_copy: Any, progress: Callable[[int, int], None]) -> tu
     return sampled.model_copy(update={"differs_in_training": differs}), batch
 
 
-def _greedy(trainer_copy: Any, prompt: list[int], *, is_training: bool) -> Any:
+def _greedy(trainer_copy: Trainer, prompt: list[int], *, is_training: bool) -> Any:
     trainer_copy.model.train(is_training)
     trainer_copy.generation_config = config = copy.deepcopy(trainer_copy.generation_config)
     config.top_k, config.max_new_tokens = 1, min(config.max_new_tokens, _GREEDY_TOKENS)

@@ -3,14 +3,17 @@
 import json
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from ftmagic.records.trainer import SavedCheckpoint
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def read_checkpoint(trainer: Any, asked: object) -> SavedCheckpoint | None:
+
+def read_checkpoint(trainer: "Trainer", asked: object) -> SavedCheckpoint | None:
     if not asked or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return None  # those have files of their own
     beside = Path(trainer.args.output_dir) if asked is True else Path(str(asked)).parent

@@ -4,11 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.doctor.batches import Row
 from ftmagic.records.examples import NO_LOSS
 from ftmagic.records.trainer import ObservedLoss, Targets
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 # Where no mask tells, a token pads if it stands this often at an end of this share of the rows.
 _SHORTEST_RUN, _PADDED_SHARE = 3, 0.1
@@ -16,7 +20,9 @@ _OFFSETS = sorted(range(-8, 9), key=abs)
 
 
 class TargetReader:
-    def __init__(self, rows: Sequence[Row], model: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, rows: Sequence[Row], model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
+    ) -> None:
         configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         listed = configured if isinstance(configured, list) else [configured]
         pad, self._bos, eos = (

@@ -1,14 +1,17 @@
 """What a Trainer's own MLflow callback would meet."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.trainer import MlflowUse
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def read_mlflow(trainer: Any) -> MlflowUse | None:
+
+def read_mlflow(trainer: "Trainer") -> MlflowUse | None:
     callbacks = trainer.callback_handler.callbacks
     if not any(type(each).__name__ == "MLflowCallback" for each in callbacks):
         return None

@@ -3,10 +3,9 @@
 import dataclasses
 import math
 import re
-from typing import Any
 
 import torch.utils.checkpoint
-from transformers import modeling_utils
+from transformers import Trainer, TrainingArguments, modeling_utils
 
 from ftmagic.doctor.model import read_adapters
 from ftmagic.doctor.saved import read_checkpoint
@@ -23,7 +22,7 @@ from ftmagic.records.trainer import Checkpointing, Distribution, Evaluation, Own
 _NUMBER = re.compile(r"[-+]?\d[\d_.]*(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnTrainer:
+def read_trainer(trainer: Trainer, updates: int = 0, resumes: object = None) -> OwnTrainer:
     """`resumes` is what `train()` was given as `resume_from_checkpoint`."""
     args, model, state = trainer.args, trainer.model, trainer.state
     parameters = list(model.parameters())
@@ -69,12 +68,12 @@ def read_trainer(trainer: Any, updates: int = 0, resumes: object = None) -> OwnT
     )
 
 
-def is_trl(trainer: Any, name: str = "") -> bool:
+def is_trl(trainer: Trainer, name: str = "") -> bool:
     kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
     return any(name in ("", kind.__name__) for kind in kinds)
 
 
-def _has_own_loss(trainer: Any) -> bool:
+def _has_own_loss(trainer: Trainer) -> bool:
     model = architecture_of(trainer.model).base
     parts = [trainer.compute_loss, trainer.training_step, trainer.compute_loss_func, type(model)]
     parts.append(internals.own_loss_function(model))
@@ -82,7 +81,7 @@ def _has_own_loss(trainer: Any) -> bool:
     return not all(home.startswith(("transformers.", "trl.")) for home in homes)
 
 
-def _checkpointing(trainer: Any) -> Checkpointing:
+def _checkpointing(trainer: Trainer) -> Checkpointing:
     args, field = trainer.args, libraries.checkpointing_field()
     options, will_enable = libraries.checkpointing_options(args), bool(getattr(args, field))
     layers = architecture_of(trainer.model).layers
@@ -106,13 +105,13 @@ def _checkpointing(trainer: Any) -> Checkpointing:
     )
 
 
-def _precision_of(trainer: Any) -> str:
+def _precision_of(trainer: Trainer) -> str:
     shared = internals.shared_precision(trainer.accelerator)
     flagged = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no"
     return str(getattr(trainer.args, "mixed_precision", shared or flagged))
 
 
-def _distribution(trainer: Any) -> Distribution:
+def _distribution(trainer: Trainer) -> Distribution:
     # Every accelerator's `state` is one dict, which each new `TrainingArguments` empties.
     shared = vars(trainer.accelerator.state)
     handler, asked = trainer.accelerator.ddp_handler, trainer.args.ddp_find_unused_parameters
@@ -140,7 +139,7 @@ def _distribution(trainer: Any) -> Distribution:
     )
 
 
-def _evaluation(trainer: Any) -> Evaluation | None:
+def _evaluation(trainer: Trainer) -> Evaluation | None:
     args, held_out = trainer.args, trainer.eval_dataset
     if held_out is None or (args.eval_strategy == "no" and not args.eval_on_start):
         return None
@@ -156,13 +155,13 @@ def _evaluation(trainer: Any) -> Evaluation | None:
     )
 
 
-def _numbers_as_text(args: Any) -> dict[str, str]:
+def _numbers_as_text(args: TrainingArguments) -> dict[str, str]:
     numeric = (f.name for f in dataclasses.fields(args) if type(f.default) in (int, float))
     values = {name: getattr(args, name, None) for name in numeric}
     return {k: v for k, v in values.items() if isinstance(v, str) and _NUMBER.fullmatch(v.strip())}
 
 
-def _checkpoints_kept(args: Any, updates: int) -> int:
+def _checkpoints_kept(args: TrainingArguments, updates: int) -> int:
     if args.save_strategy == "no" or not updates:
         return 0
     saves = math.ceil(args.num_train_epochs)

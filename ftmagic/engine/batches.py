@@ -1,9 +1,10 @@
 """Stored rows as steps, and rows as a padded batch."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import cast
 
 import torch
+from datasets import Dataset
 from torch.utils.data import DataLoader, Sampler
 
 from ftmagic.engine.schedule import Schedule
@@ -24,13 +25,13 @@ def padded(rows: Sequence[Example], pad_id: int, multiple: int | None) -> dict[s
     }
 
 
-def steps_in(dataset: Any, size: int) -> Iterator[dict[str, Any]]:
+def steps_in(dataset: Dataset, size: int) -> Iterator[dict[str, list[Example]]]:
     for columns in dataset.iter(size):
         rows = zip(*columns.values(), strict=True)
-        yield {"rows": [dict(zip(columns, row, strict=True)) for row in rows]}
+        yield {"rows": [cast(Example, dict(zip(columns, row, strict=True))) for row in rows]}
 
 
-def epoch_loader(dataset: Any, schedule: Schedule) -> DataLoader[Any]:
+def epoch_loader(dataset: Dataset, schedule: Schedule) -> DataLoader[Example]:
     return _EpochLoader(
         dataset,
         batch_sampler=_EpochSampler(schedule),
@@ -53,7 +54,7 @@ class _EpochSampler(Sampler[list[int]]):
         return self._schedule.epoch(self._epoch)
 
 
-class _EpochLoader(DataLoader[Any]):
+class _EpochLoader(DataLoader[Example]):
     def set_epoch(self, epoch: int) -> None:
         assert isinstance(self.batch_sampler, _EpochSampler)
         self.batch_sampler.set_epoch(epoch)

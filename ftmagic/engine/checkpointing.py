@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ftmagic.host import internals
 from ftmagic.models.architecture import architecture_of
 
 
 @contextmanager
-def checkpointing_hidden(model: Any) -> Iterator[None]:
+def checkpointing_hidden(model: PreTrainedModel) -> Iterator[None]:
     """Around a pass without gradients, TRL switches it off and then on again for every layer."""
     chosen = [each for each in model.modules() if getattr(each, "gradient_checkpointing", False)]
     for module in chosen:
@@ -24,7 +24,9 @@ def checkpointing_hidden(model: Any) -> Iterator[None]:
             module.gradient_checkpointing = True
 
 
-def checkpoint_layers(model: Any, chosen: Sequence[int], *, offload: bool = False) -> None:
+def checkpoint_layers(
+    model: PreTrainedModel, chosen: Sequence[int], *, offload: bool = False
+) -> None:
     """Set on the model itself: the trainer's own switch would overwrite a choice of layers."""
     if chosen:
         enable_checkpointing(model, offload=offload)
@@ -34,7 +36,7 @@ def checkpoint_layers(model: Any, chosen: Sequence[int], *, offload: bool = Fals
                 module.gradient_checkpointing = False  # type: ignore[assignment]
 
 
-def enable_checkpointing(model: Any, *, offload: bool = False) -> None:
+def enable_checkpointing(model: PreTrainedModel, *, offload: bool = False) -> None:
     # Always spelt out: where the key is missing, torch falls back to the reentrant kind.
     options = {"use_reentrant": False}
     if hasattr(model, "activation_checkpointing_enable"):
@@ -47,7 +49,7 @@ def enable_checkpointing(model: Any, *, offload: bool = False) -> None:
             internals.set_checkpoint_function(module, partial(_offloading, function))
 
 
-def _offloading(checkpoint: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _offloading(checkpoint: Callable[..., object], *arguments: object, **options: object) -> object:
     """All that a checkpoint saves outside itself is its layer's input."""
     with torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available()):
         return checkpoint(*arguments, **options)

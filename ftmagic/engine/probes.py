@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch.utils.module_tracker import ModuleTracker
+from transformers import PreTrainedModel, Trainer
 
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.rng import rng_state_kept
 from ftmagic.host import internals
 from ftmagic.models.architecture import architecture_of
@@ -30,28 +32,28 @@ class Observations:
 
 
 @contextmanager
-def watching(model: Any) -> Iterator[Observations]:
+def watching(model: PreTrainedModel) -> Iterator[Observations]:
     parts = architecture_of(model)
     layers = parts.layers
     seen = Observations(len(layers))
 
     tracker = ModuleTracker()
 
-    def on_model(*_: Any) -> None:
+    def on_model(*_: object) -> None:
         seen.has_graph = torch.is_grad_enabled()
 
-    def after_model(*_: Any) -> None:
+    def after_model(*_: object) -> None:
         seen.has_graph = False
 
     # A layer recomputes if one of its children runs within the backward pass.
     # A hook on the layer itself would miss it: transformers 5 checkpoints inside that call.
-    def on_child(index: int, *_: Any) -> None:
+    def on_child(index: int, *_: object) -> None:
         if tracker.is_bw:
             seen.recomputed.add(index)
         elif seen.has_graph and not torch.is_grad_enabled():
             seen.reentrant = True  # only that kind runs its first pass without a graph
 
-    def on_linear(module: Any, inputs: Any, output: torch.Tensor) -> None:
+    def on_linear(module: object, inputs: object, output: torch.Tensor) -> None:
         # A 4-bit layer multiplies in its own dtype, then casts back to its input's.
         computed = dtype_name(getattr(module, "compute_dtype", None) or output.dtype)
         if torch.is_autocast_enabled(output.device.type):
@@ -60,7 +62,7 @@ def watching(model: Any) -> Iterator[Observations]:
             computed = seen.autocast if type(module).__name__ == "Linear8bitLt" else computed
         seen.compute_dtypes.add(computed)
 
-    def on_tokens(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+    def on_tokens(module: object, inputs: tuple[torch.Tensor, ...]) -> None:
         seen.input_shape = tuple(inputs[0].shape) if inputs else seen.input_shape
 
     with ExitStack() as hooks:
@@ -84,7 +86,7 @@ def watching(model: Any) -> Iterator[Observations]:
 
 
 @torch.no_grad()
-def packed_rows_leak(trainer: Any, batch: Any) -> bool | None:
+def packed_rows_leak(trainer: Trainer, batch: Inputs) -> bool | None:
     """Change the first of the rows that are packed together, and see whether the rest changes."""
     positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
     layers = architecture_of(trainer.model).layers
@@ -96,7 +98,7 @@ def packed_rows_leak(trainer: Any, batch: Any) -> bool | None:
     changed[0, : starts[1]] = (changed[0, : starts[1]] - 1).abs()
     states: list[torch.Tensor] = []
 
-    def keep(module: Any, inputs: Any, output: Any) -> None:
+    def keep(module: object, inputs: object, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
         states.append(hidden[0, starts[1] :].float())
 

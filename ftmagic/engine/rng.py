@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -32,8 +31,8 @@ def rng_state_kept(device: torch.device, owners: Iterable[object] = ()) -> Itera
             yield
 
 
-def _reachable_from(owners: Iterable[object]) -> list[Any]:
-    found: dict[int, Any] = {}
+def _reachable_from(owners: Iterable[object]) -> list[object]:
+    found: dict[int, object] = {}
     level = list(owners)
     for _ in range(_DEPTH + 1):
         fresh = {id(each): each for each in level if id(each) not in found}
@@ -42,7 +41,7 @@ def _reachable_from(owners: Iterable[object]) -> list[Any]:
     return list(found.values())
 
 
-def _parts(owner: Any) -> list[Any]:
+def _parts(owner: object) -> list[object]:
     """Attributes, and the variables that a function or a data set's own method names."""
     if isinstance(owner, type | ModuleType | torch.nn.Module):
         return []

@@ -1,18 +1,18 @@
 """A strategy as the fields by which transformers hands it to accelerate."""
 
-from typing import Any
+from pydantic import JsonValue
 
 from ftmagic.models import libraries
 from ftmagic.records.facts import Strategy
 
 
-def sharding_fields(strategy: Strategy) -> dict[str, Any]:
+def sharding_fields(strategy: Strategy) -> dict[str, object]:
     if strategy == "ddp":
         return {}
     if strategy == "fsdp":
         config = {"version": 2, "state_dict_type": "FULL_STATE_DICT"}
         return {"fsdp": libraries.fsdp_switch(), "fsdp_config": config}
-    zero: dict[str, Any] = {"stage": int(strategy[-1]), "overlap_comm": True}
+    zero: dict[str, JsonValue] = {"stage": int(strategy[-1]), "overlap_comm": True}
     if strategy == "zero3":
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     from_the_arguments = (

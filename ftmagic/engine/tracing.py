@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ftmagic.engine.fastpath.lora import fusable_layers, fused_forward
 from ftmagic.engine.fastpath.norms import fuse_norms
@@ -25,7 +26,7 @@ Sizes = tuple[int, int, int]
 
 
 def trace_layer(
-    empty: Any, dtype: torch.dtype, techniques: Collection[Technique]
+    empty: PreTrainedModel, dtype: torch.dtype, techniques: Collection[Technique]
 ) -> LayerCost | None:
     """`empty` has no weights, and is used up. None where shapes depend on values."""
     with suppress(Exception):
@@ -49,8 +50,10 @@ class _Reached(Exception):
     pass
 
 
-def _what_a_layer_is_given(parts: Architecture, layer: Any, dtype: torch.dtype) -> tuple[Any, Any]:
-    def reach(module: Any, arguments: Any, options: Any) -> None:
+def _what_a_layer_is_given(
+    parts: Architecture, layer: torch.nn.Module, dtype: torch.dtype
+) -> tuple[Any, Any]:
+    def reach(module: object, arguments: object, options: object) -> None:
         raise _Reached(arguments, options)
 
     layers = {module for each in parts.layers for module in each.modules()}
@@ -82,7 +85,7 @@ def _give_values(
 
 
 def _step(
-    layer: Any, arguments: Any, options: Any, dtype: torch.dtype
+    layer: torch.nn.Module, arguments: Any, options: Any, dtype: torch.dtype
 ) -> tuple[Sizes, list[Sizes]]:
     first = torch.empty(arguments[0].shape, dtype=arguments[0].dtype, requires_grad=True)
     with _LiveBytes() as counter:
@@ -117,7 +120,7 @@ class _LiveBytes(_DispatchMode):
         return self._live[0], self._live[1], self._live[2]
 
     def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         if not internals.returns_an_alias(function) and "view" not in function.__name__:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from transformers.integrations import integration_utils
 
@@ -10,10 +10,14 @@ from ftmagic.host.storage import survey_storage
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import code, did_you_mean
 
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
+
 _DIRECTORY = "TENSORBOARD_LOGGING_DIR"
 
 
-def refuse_absent_trackers(report_to: Any) -> None:
+def refuse_absent_trackers(report_to: str | list[str] | None) -> None:
     known = integration_utils.INTEGRATION_TO_CALLBACK
     for name in [report_to] if isinstance(report_to, str) else report_to or ():
         if name in ("none", "all", "flyte"):  # of the last, transformers does not tell
@@ -25,7 +29,7 @@ def refuse_absent_trackers(report_to: Any) -> None:
             raise ValueError(f"`{name}` is not installed. Run `%pip install {name}`")
 
 
-def log_to_the_run(config: Any, run: RunFolder, scratch: Path) -> None:
+def log_to_the_run(config: "TrainingArguments", run: RunFolder, scratch: Path) -> None:
     """TensorBoard appends. Where the run's folder cannot, its files are copied there at the end."""
     chosen = getattr(config, "logging_dir", None) or os.environ.get(_DIRECTORY)
     is_chosen = chosen and not Path(chosen).is_relative_to(scratch)

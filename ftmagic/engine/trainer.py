@@ -18,7 +18,7 @@ from transformers import PrinterCallback, Trainer
 from ftmagic.engine.batches import epoch_loader, padded, steps_in
 from ftmagic.engine.checkpointing import checkpoint_layers
 from ftmagic.engine.fastpath import head
-from ftmagic.engine.fastpath.packing import Family, pack
+from ftmagic.engine.fastpath.packing import Family, Inputs, pack
 from ftmagic.engine.fastpath.switch import use_techniques
 from ftmagic.engine.group import SINGLE_PROCESS, ProcessGroup
 from ftmagic.engine.schedule import MicroBatcher, Schedule, shape_of, share_of
@@ -64,7 +64,7 @@ class BaseTrainer(Trainer):
     `compute_loss` gives a micro-batch's sum over `num_items_in_batch`, and may add to `sums`.
     """
 
-    def micro_batch(self, rows: Sequence[Any], prefix: int) -> dict[str, Any]:
+    def micro_batch(self, rows: Sequence[Any], prefix: int) -> Inputs:
         raise NotImplementedError
 
     def count_of(self, shape: StepShape) -> int:
@@ -125,13 +125,13 @@ class BaseTrainer(Trainer):
         computed = shape.as_computed(self.techniques)
         return Share(own, computed, self.count_of(whole), sum(shape.lengths))
 
-    def laid_out(self, *families: Family) -> dict[str, Any]:
+    def laid_out(self, *families: Family) -> Inputs:
         if "packing" in self.techniques:
             return pack(*families)
         rows = [row for each, _ in families for row in each]
         return padded(rows, self.processing_class.pad_token_id, self.args.pad_to_multiple_of)
 
-    def log_probs(self, inputs: dict[str, Any]) -> torch.Tensor:
+    def log_probs(self, inputs: Inputs) -> torch.Tensor:
         """Of each labelled token of rows that are `laid_out`, by the fastest path that is exact."""
         inputs = internals.on_its_device(self, inputs)
         with self.accelerator.autocast():
@@ -144,7 +144,7 @@ class BaseTrainer(Trainer):
             return logs[targets != NO_LOSS]
 
     def training_step(
-        self, model: torch.nn.Module, inputs: StepBatch, num_items_in_batch: Any = None
+        self, model: torch.nn.Module, inputs: StepBatch, num_items_in_batch: object = None
     ) -> torch.Tensor:
         group = SINGLE_PROCESS if "prefix" in inputs else self.setup.group
         if group.size > 1 or self.plan.sampled_at_once:
@@ -161,7 +161,7 @@ class BaseTrainer(Trainer):
             group.sum_gradients([each for each in model.parameters() if each.requires_grad])
         return torch.tensor(self.last_metrics["loss"], device=self.args.device)
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def evaluate(self, *args: object, **kwargs: object) -> dict[str, float]:
         updates = steps_in(self.eval_dataset, self.plan.batch_size)
         metrics = {f"eval_{name}": value for name, value in self.score(updates).items()}
         self.log(dict(metrics))
@@ -174,7 +174,7 @@ class BaseTrainer(Trainer):
     ) -> dict[str, float]:
         """Means over all of them. The stock mean of batch means depends on the split."""
 
-        def step(inputs: Any, count: float) -> torch.Tensor:
+        def step(inputs: object, count: float) -> torch.Tensor:
             with self.accelerator.autocast():
                 prepared = internals.on_its_device(self, inputs)
                 loss: torch.Tensor = self.compute_loss(
@@ -188,7 +188,7 @@ class BaseTrainer(Trainer):
         return self._totals(parts, group)[0]
 
     def _sums_over(
-        self, share: Share, group: ProcessGroup, step: Callable[[Any, float], torch.Tensor]
+        self, share: Share, group: ProcessGroup, step: Callable[[object, float], torch.Tensor]
     ) -> tuple[dict[str, float], int, int]:
         def attempt() -> tuple[dict[str, float], int, int]:
             self.sums = defaultdict(float)
@@ -242,10 +242,10 @@ class BaseTrainer(Trainer):
             parts = self.processing_class, self.setup.data.template, Path(output_dir)
             save_adapter(self.model, *parts, gathered)
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+    def create_model_card(self, *args: object, **kwargs: object) -> None:
         """TRL writes one at each checkpoint. An export gets one of ftmagic's."""
 
-    def get_train_dataloader(self) -> DataLoader[Any]:
+    def get_train_dataloader(self) -> DataLoader[Example]:
         return epoch_loader(self.train_dataset, self.setup.schedule)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from transformers import DefaultFlowCallback, Trainer, TrainerControl
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
@@ -25,7 +26,7 @@ _LARGEST_STATISTIC = 2**20
 
 
 @contextmanager
-def copied_trainer(trainer: Any) -> Iterator[Any]:
+def copied_trainer(trainer: Trainer) -> Iterator[Trainer]:
     """A shallow copy: the same class, model and accelerator, with bookkeeping of its own.
 
     Whatever it does, bar changing weights, `trainer` afterwards trains as if it had not existed.
@@ -46,7 +47,7 @@ def copied_trainer(trainer: Any) -> Iterator[Any]:
             unhook([wrapper] if is_ddp and wrapper is not trainer.model_wrapped else [])
 
 
-def _copy_of(trainer: Any) -> Any:
+def _copy_of(trainer: Trainer) -> Trainer:
     trainer_copy = copy.copy(trainer)
     for name, value in vars(trainer).items():
         if not name.endswith("_dataset"):
@@ -81,7 +82,7 @@ def _own(value: Any, depth: int) -> Any:
     return copy.copy(value) if type(value) in (list, set, deque) else value
 
 
-def _fresh_optimizer(optimizer: Any) -> Any:
+def _fresh_optimizer(optimizer: object) -> Any:
     """The user's own, without its state. `copy` would drop what a subclass adds."""
     optimizer = bare_optimizer(optimizer)
     fresh = object.__new__(type(optimizer))
@@ -120,7 +121,7 @@ def _modules_kept(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _accelerator_kept(accelerator: Any) -> Iterator[None]:
+def _accelerator_kept(accelerator: Accelerator) -> Iterator[None]:
     scaler, accelerator.scaler = accelerator.scaler, copy.deepcopy(accelerator.scaler)
     try:
         yield

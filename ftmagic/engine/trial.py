@@ -9,11 +9,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import (
+    PreTrainedModel,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
 from ftmagic.engine.probes import packed_rows_leak, stored_bytes, watching
@@ -35,14 +42,14 @@ Weights = dict[str, torch.Tensor]
 
 
 def run_trial(
-    trainer: Any,
-    batch: Any,
+    trainer: Trainer,
+    batch: Inputs,
     progress: Callable[[int, int], None] = lambda done, total: None,
     *,
     confirms_memory: bool = False,
-    adapt: Callable[[Any], None] = lambda trainer_copy: None,
-    evaluate: Callable[[Any], float] | None = None,
-    read_loss: Callable[[Any], ObservedLoss] | None = None,
+    adapt: Callable[[object], None] = lambda trainer_copy: None,
+    evaluate: Callable[[Trainer], float] | None = None,
+    read_loss: Callable[[object], ObservedLoss] | None = None,
 ) -> Observed:
     """Observe `trainer` on `batch`. Afterwards it trains as if this had not happened.
 
@@ -122,7 +129,7 @@ def _moved_share(now: torch.Tensor, before: torch.Tensor) -> float:
     return int(torch.count_nonzero(now.detach().cpu() != before)) / max(now.numel(), 1)
 
 
-def _tensors_beside_the_model(trainer: Any) -> Weights:
+def _tensors_beside_the_model(trainer: Trainer) -> Weights:
     """What a subclass may change in a step, such as a moving average or a teacher."""
     tensors: Weights = {}
     for name, value in vars(trainer).items():
@@ -152,7 +159,7 @@ class _Evaluating(TrainerCallback):
         self._evaluate = evaluate
         self.loss: float | None = None
 
-    def on_log(self, *args: Any, **kwargs: Any) -> None:
+    def on_log(self, *args: object, **kwargs: object) -> None:
         if self._evaluate and self.loss is None:
             self.loss = self._evaluate()
 
@@ -160,7 +167,7 @@ class _Evaluating(TrainerCallback):
 class _HoldingGradients(TrainerCallback):
     """As every micro-batch of a step does but the first."""
 
-    def on_step_begin(self, *args: Any, model: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, *args: object, model: PreTrainedModel, **kwargs: object) -> None:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
@@ -184,10 +191,10 @@ class _StepWatcher(TrainerCallback):
         self.not_finite: list[str] = []
         """As of the last step: a scaler expects overflows until it has found its scale."""
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, *args: object, **kwargs: object) -> None:
         self._began = time.monotonic()
 
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
         self.seconds = time.monotonic() - self._began  # reading the loss has waited for the device
         gradients = {name: p.grad for name, p in self._trainable.items() if p.grad is not None}
         self.not_finite = [name for name, grad in gradients.items() if not grad.isfinite().all()]
@@ -197,7 +204,13 @@ class _StepWatcher(TrainerCallback):
             name for name, count in nonzero.items() if 2 * count > gradients[name].numel()
         }
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> None:
         # accelerate cannot tell: a fused optimizer, the default, skips inside its own kernel.
         is_skipped = self._has_scaler and bool(self.not_finite)
         is_idle = not self.with_gradient and state.global_step <= _MOST_IDLE
@@ -207,7 +220,14 @@ class _StepWatcher(TrainerCallback):
         if self.applied == STEPS:
             control.should_training_stop = True
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **kwargs: object,
+    ) -> None:
         if "loss" in logs:
             rewards = [logs[key] for key in ("rewards/chosen", "rewards/rejected") if key in logs]
             if rewards and not self.losses:

@@ -51,7 +51,7 @@ def hooked_wrappers() -> list[Any]:
     return [each for each in alive if "reducer" in vars(each) and each not in _unhooked]
 
 
-def unhook(wrappers: Iterable[Any]) -> None:
+def unhook(wrappers: Iterable[object]) -> None:
     for wrapper in wrappers:
         internals.remove_ddp_hooks(wrapper)
         _unhooked.add(wrapper)

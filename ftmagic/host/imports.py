@@ -13,7 +13,9 @@ from typing import Any
 
 
 @contextmanager
-def once_imported(name: str, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+def once_imported(
+    name: str, context: Callable[[], AbstractContextManager[object]]
+) -> Iterator[None]:
     """Be inside `context` from the moment that the module exists."""
     with ExitStack() as stack:
         if name in sys.modules:

@@ -5,7 +5,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from mlflow import MlflowClient
+    from transformers import PretrainedConfig, PreTrainedModel, Trainer
+
 
 # numpy
 
@@ -32,7 +38,7 @@ def profile_operators(is_on: bool) -> None:
     sys.modules["torch"]._C._autograd._enable_record_function(is_on)
 
 
-def softmax_backward(upstream: Any, weights: Any) -> Any:
+def softmax_backward(upstream: object, weights: Any) -> Any:
     return sys.modules["torch"].ops.aten._softmax_backward_data(
         upstream, weights, -1, weights.dtype
     )
@@ -46,7 +52,7 @@ class FlashAttention:
     """For packed sequences. The public `varlen_attn` takes no gradient through its log-sum-exp."""
 
     @staticmethod
-    def forward(*arguments: Any) -> tuple[Any, Any, Any]:
+    def forward(*arguments: object) -> tuple[Any, Any, Any]:
         *inputs, is_causal, scale = arguments
         run = sys.modules["torch"].ops.aten._flash_attention_forward
         result, sums, *state = run(*inputs, 0.0, is_causal, False, scale=scale)
@@ -120,12 +126,12 @@ def decide_accelerate_anew() -> None:
         state.AcceleratorState(*kept, _from_accelerator=True)
 
 
-def shared_precision(accelerator: Any) -> str | None:
+def shared_precision(accelerator: "Accelerator") -> str | None:
     """None once newer arguments have emptied the state."""
     return vars(accelerator.state).get("_mixed_precision")  # type: ignore[no-any-return]
 
 
-def unprepare(model: Any) -> None:
+def unprepare(model: "PreTrainedModel") -> None:
     vars(model).pop("_is_accelerate_prepared", None)
     if "_original_forward" in vars(model):
         model.forward = vars(model).pop("_original_forward")
@@ -134,28 +140,28 @@ def unprepare(model: Any) -> None:
 # transformers and bitsandbytes
 
 
-def attention_of(config: Any) -> str | None:
+def attention_of(config: "PretrainedConfig") -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
-def supports_sdpa(model: Any) -> bool:
+def supports_sdpa(model: "PreTrainedModel") -> bool:
     return getattr(model, "_supports_sdpa", False)
 
 
-def own_loss_function(model: Any) -> Any:
+def own_loss_function(model: "PreTrainedModel") -> Any:
     return getattr(model, "_loss_function", None)
 
 
-def forget_quantization(config: Any) -> None:
+def forget_quantization(config: "PretrainedConfig") -> None:
     for name in ("quantization_config", "_pre_quantization_dtype"):
         vars(config).pop(name, None)
 
 
-def checkpoint_function(module: Any) -> Any:
+def checkpoint_function(module: object) -> Any:
     return getattr(module, "_gradient_checkpointing_func", None)
 
 
-def set_checkpoint_function(module: Any, function: Callable[..., Any]) -> None:
+def set_checkpoint_function(module: Any, function: Callable[..., object]) -> None:
     module._gradient_checkpointing_func = function
 
 
@@ -171,11 +177,11 @@ def choose_devices_anew(arguments: Any, most_gpus: int) -> None:
     arguments._n_gpu = min(arguments._n_gpu, most_gpus)
 
 
-def on_its_device(trainer: Any, inputs: Any) -> Any:
+def on_its_device(trainer: "Trainer", inputs: object) -> Any:
     return trainer._prepare_inputs(inputs)
 
 
-def has_the_users_scheduler(trainer: Any) -> bool:
+def has_the_users_scheduler(trainer: "Trainer") -> bool:
     return trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
 
 
@@ -226,24 +232,24 @@ def keep_trl_off_triton() -> None:
     chunked_log_probs()._TRITON_AVAILABLE = False
 
 
-def running_metrics(trainer: Any) -> Any:
+def running_metrics(trainer: "Trainer") -> Any:
     return trainer._metrics["train" if trainer.model.training else "eval"]
 
 
-def logged_completions(trainer: Any) -> Any:
+def logged_completions(trainer: "Trainer") -> Any:
     return trainer._logs
 
 
-def sample_and_score(trainer: Any, rows: Any) -> Any:
+def sample_and_score(trainer: "Trainer", rows: object) -> Any:
     return trainer._generate_and_score_completions(rows)
 
 
 @contextmanager
-def before_rewards(trainer: Any, call: Callable[..., None]) -> Iterator[None]:
+def before_rewards(trainer: "Trainer", call: Callable[..., None]) -> Iterator[None]:
     """It gets the rows, the prompts, the completions and their tokens."""
     calculate = trainer._calculate_rewards
 
-    def calling(*arguments: Any) -> Any:
+    def calling(*arguments: object) -> Any:
         call(*arguments)
         return calculate(*arguments)
 
@@ -254,21 +260,21 @@ def before_rewards(trainer: Any, call: Callable[..., None]) -> Iterator[None]:
         del trainer._calculate_rewards
 
 
-def complete_once(trainer: Any, prompt_ids: list[int]) -> Any:
+def complete_once(trainer: "Trainer", prompt_ids: list[int]) -> Any:
     return trainer._generate_single_turn([prompt_ids], None, {}, 1)[0]
 
 
-def take_batches_as_scored(trainer: Any) -> None:
+def take_batches_as_scored(trainer: "Trainer") -> None:
     trainer._prepare_inputs = lambda batch: batch
 
 
 class PreparedRows:
     """Before one of TRL's preference trainers, which then leaves the rows as they are."""
 
-    def _prepare_dataset(self, dataset: Any, *others: Any) -> Any:
+    def _prepare_dataset(self, dataset: object, *others: object) -> Any:
         return dataset
 
-    def _precompute_ref_logps(self, dataset: Any, *others: Any) -> Any:
+    def _precompute_ref_logps(self, dataset: object, *others: object) -> Any:
         return dataset
 
 
@@ -277,16 +283,16 @@ class OwnSampling:
 
     prompt_ids: list[list[int]]
 
-    def complete(self, prompt_ids: list[list[int]], generate: Callable[[Any], Any]) -> Any:
+    def complete(self, prompt_ids: list[list[int]], generate: Callable[[object], object]) -> Any:
         raise NotImplementedError
 
-    def _prepare_inputs(self, inputs: Any) -> Any:
+    def _prepare_inputs(self, inputs: object) -> Any:
         return sys.modules["transformers"].Trainer._prepare_inputs(self, inputs)
 
-    def _tokenize_prompts(self, prompts: Any) -> tuple[Any, None, dict[str, Any]]:
+    def _tokenize_prompts(self, prompts: object) -> tuple[Any, None, dict[str, Any]]:
         return self.prompt_ids, None, {}
 
-    def _generate_single_turn(self, prompt_ids: Any, *others: Any, **options: Any) -> Any:
+    def _generate_single_turn(self, prompt_ids: Any, *others: object, **options: object) -> Any:
         generate = super()._generate_single_turn  # type: ignore[misc]
         return self.complete(prompt_ids, lambda some: generate(some, *others, **options))
 
@@ -298,7 +304,7 @@ def is_autologging_suspended() -> bool:
     return bool(sys.modules["mlflow.utils.autologging_utils"]._AUTOLOGGING_GLOBALLY_DISABLED)
 
 
-def store_of(client: Any) -> Any:
+def store_of(client: "MlflowClient") -> Any:
     return client._tracking_client.store
 
 

@@ -7,7 +7,11 @@ import sys
 import traceback
 from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
 
 Storages = dict[tuple[str, int], int]
 """Bytes, by device and address."""
@@ -41,7 +45,7 @@ def storages_under(roots: Iterable[object]) -> Storages:
     return found
 
 
-def variables_holding(shell: Any) -> dict[str, Storages]:
+def variables_holding(shell: "InteractiveShell") -> dict[str, Storages]:
     ours = _output_names(shell)
     held = {
         name: storages_under([value])
@@ -51,7 +55,7 @@ def variables_holding(shell: Any) -> dict[str, Storages]:
     return {name: storages for name, storages in held.items() if storages}
 
 
-def pinned_by_history(shell: Any) -> Storages:
+def pinned_by_history(shell: "InteractiveShell") -> Storages:
     """Tensors that old tracebacks and `Out[]` hold, and no variable does."""
     pinned = storages_under([*_old_errors(shell), *_outputs(shell).values()])
     if pinned and shell:
@@ -60,7 +64,7 @@ def pinned_by_history(shell: Any) -> Storages:
     return pinned
 
 
-def forget_history(shell: Any) -> list[int]:
+def forget_history(shell: "InteractiveShell") -> list[int]:
     """Drop the last traceback, and the outputs that hold tensors. Returns their numbers."""
     for each in _old_errors(shell):
         # IPython's formatters cache frames, so the frames themselves are emptied.
@@ -82,7 +86,7 @@ def forget_history(shell: Any) -> list[int]:
     return list(heavy)
 
 
-def _old_errors(shell: Any) -> list[Any]:
+def _old_errors(shell: "InteractiveShell") -> list[Any]:
     errors = [getattr(sys, name, None) for name in _LAST]
     if shell:
         result = shell.last_execution_result
@@ -101,11 +105,11 @@ def _empty_frames(error: Any) -> None:
         error = getattr(error, "__cause__", None) or getattr(error, "__context__", None)
 
 
-def _outputs(shell: Any) -> dict[int, Any]:
+def _outputs(shell: "InteractiveShell") -> dict[int, object]:
     return shell.history_manager.output_hist if shell else {}
 
 
-def _output_names(shell: Any) -> set[str]:
+def _output_names(shell: "InteractiveShell") -> set[str]:
     """`_`, `_7` and the like, unless the user has assigned to them."""
     return {
         name
@@ -114,7 +118,7 @@ def _output_names(shell: Any) -> set[str]:
     }
 
 
-def _forget_output_name(shell: Any, name: str) -> None:
+def _forget_output_name(shell: "InteractiveShell", name: str) -> None:
     for names in (shell.user_ns, shell.user_ns_hidden):
         if name.strip("_"):
             del names[name]

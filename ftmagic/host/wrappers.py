@@ -39,7 +39,7 @@ def _owners(kind: type) -> list[Any]:
     return [each for each in stock if "train" in vars(each)]
 
 
-def _peel(function: Any) -> tuple[list[Wrapper], Any]:
+def _peel(function: object) -> tuple[list[Wrapper], Any]:
     """The wrappers around a method, and what is left once the hosts' are taken off."""
     chain = [function]
     while not _is_stock(chain[-1]) and len(chain) < _DEEPEST and (inner := _inner(chain[-1])):
@@ -54,14 +54,14 @@ def _peel(function: Any) -> tuple[list[Wrapper], Any]:
     return wrappers, remaining
 
 
-def _inner(function: Any) -> Any:
+def _inner(function: object) -> Any:
     if hasattr(function, "__wrapped__"):
         return function.__wrapped__
     closure = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
     return closure.get("original_method")
 
 
-def _is_stock(function: Any) -> bool:
+def _is_stock(function: object) -> bool:
     if not inspect.isfunction(function) or function.__code__.co_name != "train":
         return False
     path = PurePath(function.__code__.co_filename)
@@ -70,7 +70,7 @@ def _is_stock(function: Any) -> bool:
     )
 
 
-def _host(function: Any) -> str | None:
+def _host(function: object) -> str | None:
     if not inspect.isfunction(function):
         return None
     if "dbruntime" in PurePath(function.__code__.co_filename).parts:
@@ -78,7 +78,7 @@ def _host(function: Any) -> str | None:
     return _HOSTS_BY_FUNCTION.get(function.__code__.co_name)
 
 
-def _described(function: Any) -> str:
+def _described(function: object) -> str:
     if inspect.isfunction(function):
         return f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"
     return type(function).__qualname__

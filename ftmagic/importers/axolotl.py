@@ -99,7 +99,7 @@ def _rows(keys: Keys) -> None:
     keys.say("special_tokens", "no effect", "Padding is masked, so its token does not matter.")
 
 
-def _sources(draft: Draft, item: Any, at: str, place: str) -> list[SourceValues]:
+def _sources(draft: Draft, item: object, at: str, place: str) -> list[SourceValues]:
     entries = entries_of({"path": item} if isinstance(item, str) else item, place)
     with reading(draft, entries, known("axolotl.dataset"), at) as keys:
         sources = read_sources(keys, keys.first("split", "train_on_split"))

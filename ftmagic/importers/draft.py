@@ -46,7 +46,7 @@ class Draft:
     def is_open(self, path: str) -> bool:
         return _is_open(self.get(path))
 
-    def set(self, path: str, value: Any) -> str:
+    def set(self, path: str, value: object) -> str:
         """Returns the line as a note shows it."""
         section, _, key = path.rpartition(".")
         (self.values.setdefault(section, {}) if section else self.values)[key] = value
@@ -106,19 +106,19 @@ def _defaults() -> dict[str, Any]:
     return Recipe(model="any", data="any").model_dump(mode="json")
 
 
-def _at(values: Any, path: str) -> Any:
+def _at(values: object, path: str) -> Any:
     for key in path.split("."):
         values = values.get(key) if isinstance(values, dict) else None
     return values
 
 
-def _is_open(value: Any) -> bool:
+def _is_open(value: object) -> bool:
     if isinstance(value, list | dict):
         return any(map(_is_open, value.values() if isinstance(value, dict) else value))
     return bool(value == FILL_IN)
 
 
-def _with_stand_ins(value: Any) -> Any:
+def _with_stand_ins(value: object) -> Any:
     if isinstance(value, list):
         return list(map(_with_stand_ins, value))
     return str(value) if isinstance(value, Variable) else value

@@ -51,7 +51,7 @@ def unreadable(message: str, fix: str = "") -> FtmagicError:
     return FtmagicError(message, fix, id="import-unreadable")
 
 
-def _typed(value: Any) -> Any:
+def _typed(value: object) -> Any:
     if isinstance(value, dict):
         return {name: _typed(each) for name, each in value.items()}
     if isinstance(value, list):

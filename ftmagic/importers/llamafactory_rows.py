@@ -36,7 +36,7 @@ def translate_rows(keys: Keys, config: Path) -> None:
     keys.say("max_samples", "translated", "It is each source's `limit`.")
 
 
-def _names(value: Any) -> list[str]:
+def _names(value: object) -> list[str]:
     return [str(each).strip() for each in (value if type(value) is list else str(value).split(","))]
 
 
@@ -59,7 +59,7 @@ def _read_info(path: Path) -> dict[str, Any]:
 
 
 def _source(
-    keys: Keys, key: str, name: str, info: Path | None, defined: dict[str, Any]
+    keys: Keys, key: str, name: str, info: Path | None, defined: dict[str, object]
 ) -> SourceValues:
     if keys.get("dataset_dir") == "ONLINE":
         source: SourceValues = {"source": name}

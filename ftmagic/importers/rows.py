@@ -18,7 +18,9 @@ _SPLIT = re.compile(r"(\w+)(?:\[0?:([1-9]\d{0,8})\])?")
 SourceValues = dict[str, Any]
 
 
-def sources_of(path: Any, name: Any, split: Any, files: Any) -> list[SourceValues] | None:
+def sources_of(
+    path: object, name: object, split: object, files: object
+) -> list[SourceValues] | None:
     """None where a recipe's `data` cannot say the same."""
     if not isinstance(path, str) or not (part := _SPLIT.fullmatch(str(split or "train"))):
         return None
@@ -88,7 +90,7 @@ def learn_as_trl_does(draft: Draft) -> None:
         )
 
 
-def _local_roles(name: Any) -> dict[str, str] | None:
+def _local_roles(name: object) -> dict[str, str] | None:
     if not isinstance(name, str) or not name or source_kind(name) != "files":
         return None
     try:

@@ -29,7 +29,7 @@ class Entry:
     """How a script spells the value."""
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether it is known without running anything, and small enough for a recipe."""
     parts = [value]
     for part in parts:
@@ -44,7 +44,7 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET.search(name))
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: object) -> bool:
     return type(value) is int and value > 0
 
 
@@ -88,7 +88,7 @@ class Keys:
         if (value := self.get(name)) is not None and (self.has(name) or not self.draft.is_open(to)):
             self.translate(name, to, value)
 
-    def translate(self, names: str, to: str, value: Any, why: str = "") -> None:
+    def translate(self, names: str, to: str, value: object, why: str = "") -> None:
         """The first of `names` stands for the source's default, if none of them is there."""
         given = [name for name in names.split() if self.has(name)]
         if unknown := [name for name in given if not is_plain(self.get(name))]:
@@ -120,7 +120,7 @@ class Keys:
     def _own(self, name: str) -> str:
         return self._known.names.get(name, name)
 
-    def _by_rule(self, name: str, value: Any) -> tuple[Fate, str]:
+    def _by_rule(self, name: str, value: object) -> tuple[Fate, str]:
         if name == STARRED:
             return "to fill in", "It holds settings that are known only when the script runs."
         if not (rule := self._known.rules.get(name)):
@@ -133,7 +133,7 @@ class Keys:
             return "no effect", "It asks for nothing that ftmagic lacks."
         return rule.fate, f"{rule.reason}."
 
-    def _not_a_key(self, name: str, value: Any) -> tuple[Fate, str]:
+    def _not_a_key(self, name: str, value: object) -> tuple[Fate, str]:
         plain = value if is_plain(value) and not is_secret(name) else "..."
         if meant := self._known.invented.get(name):
             return "not a key", f"{meant.strip()}.".replace("VALUE", write_value(plain, ""))
@@ -156,13 +156,13 @@ def reading(
     keys.close()
 
 
-def entries_of(value: Any, place: str) -> dict[str, Entry]:
+def entries_of(value: object, place: str) -> dict[str, Entry]:
     """Of a map within the source. Anything else has none."""
     pairs = value.items() if isinstance(value, dict) else ()
     return {str(name): Entry(each, place) for name, each in pairs}
 
 
-def _is_harmless(value: Any, harmless: tuple[str, ...]) -> bool:
+def _is_harmless(value: object, harmless: tuple[str, ...]) -> bool:
     if not is_plain(value) or not harmless:
         return not value
     return all(

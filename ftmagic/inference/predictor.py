@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, PeftModelForCausalLM
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
 from ftmagic.data.table import BadRow
@@ -22,10 +21,10 @@ from ftmagic.preflight.planning.precision import best_precision, can_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import DataError
-from ftmagic.records.examples import message
+from ftmagic.records.examples import Tool, message
 from ftmagic.records.facts import Data, Facts
 
-Prompt = str | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[Mapping[str, object]]
 
 BATCH_PROMPTS = 16
 _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
@@ -33,12 +32,12 @@ _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
 
 @dataclass
 class Predictor:
-    model: Any
-    tokenizer: Any
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
     system: str | None
     data: Data
     context: int | None
-    load_base: Callable[[], Any]
+    load_base: Callable[[], PreTrainedModel]
 
     @contextmanager
     def untuned(self) -> Iterator["Predictor"]:
@@ -62,7 +61,7 @@ class Predictor:
         answer = self.data.longest_answer
         return max(_FEWEST_NEW_TOKENS, 2 * answer) if answer else _TEXT_NEW_TOKENS
 
-    def can_answer(self, prompt: Prompt, tools: Any) -> bool:
+    def can_answer(self, prompt: Prompt, tools: list[Tool] | None) -> bool:
         """A row that was cut for training, or left out, may not fit the model or its template."""
         try:
             return bool(self._encode(prompt, 0, tools))
@@ -70,7 +69,7 @@ class Predictor:
             return False
 
     @torch.no_grad()
-    def next_logits(self, prompt: Prompt, tools: Any) -> torch.Tensor:
+    def next_logits(self, prompt: Prompt, tools: list[Tool] | None) -> torch.Tensor:
         ids = torch.tensor([self._encode(prompt, 0, tools)], device=self.model.device)
         options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
         output = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
@@ -78,7 +77,10 @@ class Predictor:
         return logits
 
     def generate(
-        self, prompts: Sequence[Prompt], max_new_tokens: int | None, tools: Sequence[Any] = ()
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int | None,
+        tools: Sequence[list[Tool] | None] = (),
     ) -> list[str]:
         """`tools`, if given, has an entry for each prompt."""
         max_new_tokens = max_new_tokens or self.usual_new_tokens
@@ -94,7 +96,7 @@ class Predictor:
             answers |= zip(batch, self._continue([encoded[i] for i in batch], room), strict=True)
         return [answers[index] for index in range(len(encoded))]
 
-    def _encode(self, prompt: Prompt, number: int, tools: Any) -> list[int]:
+    def _encode(self, prompt: Prompt, number: int, tools: list[Tool] | None) -> list[int]:
         if isinstance(prompt, str) and not self.data.conversations:
             text, opening = prompt, opening_ids(self.tokenizer)
         else:
@@ -151,7 +153,7 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
     is_trusted = recipe.trust_remote_code
     tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=is_trusted)
 
-    def load(files: hub.ModelFiles | None = None) -> Any:
+    def load(files: hub.ModelFiles | None = None) -> PreTrainedModel:
         files = files or hub.describe_again(recipe.model, commit, recipe.hub_endpoint, is_trusted)
         hub.fetch_weights(files)
         model = load_base(

@@ -59,7 +59,7 @@ class Method:
     def option(self, name: str) -> Any:
         return self.options.get(name, self.defaults.get(name))
 
-    def config_fields(self) -> dict[str, Any]:
+    def config_fields(self) -> dict[str, JsonValue]:
         """What TRL's config must say, whatever the user's fields are."""
         return {"max_length": None}
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import torch
 from trl.trainer.utils import FusedCausalLMOutput
@@ -17,7 +16,7 @@ from ftmagic.records.examples import NO_LOSS, Example
 
 
 class PreferenceTrainer(internals.PreparedRows, BaseTrainer):
-    def __init__(self, setup: Setup, **arguments: Any) -> None:
+    def __init__(self, setup: Setup, **arguments: object) -> None:
         super().__init__(setup, **arguments)
         self.precompute_ref_logps = True  # so TRL takes the reference's figures from the batch
         self._precomputed: dict[int, list[float]] = {}

@@ -1,6 +1,6 @@
 """What the methods share that keep the model near a frozen reference."""
 
-from typing import Any
+from pydantic import JsonValue
 
 from ftmagic.methods.method import Method
 from ftmagic.records.checks import Findings, check, found
@@ -38,7 +38,7 @@ class PreferenceMethod(ReferenceMethod):
     defaults = {"beta": 0.1, "precompute_ref_log_probs": False}
     evaluates_in_trial = True
 
-    def config_fields(self) -> dict[str, Any]:
+    def config_fields(self) -> dict[str, JsonValue]:
         # Without adapters, TRL would otherwise load the model a second time.
         return super().config_fields() | {"precompute_ref_log_probs": not self.has_lora}
 

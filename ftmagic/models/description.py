@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from accelerate import init_empty_weights
 from peft import get_peft_model
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ftmagic.host import internals
 from ftmagic.models.architecture import architecture_of, kind_of, load_config, rms_norms
@@ -16,7 +18,7 @@ from ftmagic.models.unreadable import reading_model
 from ftmagic.records.facts import LoraSpec, Model
 
 
-def summarize(model: Any, name: str) -> Model:
+def summarize(model: PreTrainedModel, name: str) -> Model:
     """From shapes alone, so that an empty model and a loaded one give the same."""
     parts = architecture_of(model)
     text, layers, linears = parts.text_config, parts.layers, parts.linears
@@ -55,7 +57,7 @@ def last_names(paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
 
 
-def _traits(text: Any) -> dict[str, Any]:
+def _traits(text: PretrainedConfig) -> dict[str, Any]:
     """What the fast path and the memory plan must know of the layers, as far as a config tells."""
     fields = text.to_dict() if hasattr(text, "to_dict") else {}
     heads = getattr(text, "num_attention_heads", None)
@@ -88,7 +90,9 @@ def _traits(text: Any) -> dict[str, Any]:
     }
 
 
-def describe_model(files: ModelFiles, lora: LoraSpec | None) -> tuple[Model, Any]:
+def describe_model(
+    files: ModelFiles, lora: LoraSpec | None
+) -> tuple[Model, PreTrainedModel | None]:
     """Also the empty model that it was read from, with its adapters if they can be attached."""
     stored = stored_as(files)
     with reading_model(files.name):
@@ -117,16 +121,16 @@ def describe_model(files: ModelFiles, lora: LoraSpec | None) -> tuple[Model, Any
     return summary.model_copy(update=from_the_files | from_the_recipe), adapted
 
 
-def empty_with_adapters(files: ModelFiles, lora: LoraSpec) -> Any:
+def empty_with_adapters(files: ModelFiles, lora: LoraSpec) -> PreTrainedModel | None:
     return _with_adapters(_empty_model(files), lora)
 
 
-def _empty_model(files: ModelFiles) -> Any:
+def _empty_model(files: ModelFiles) -> PreTrainedModel:
     config = load_config(files.folder, files.is_trusted)
     return kind_of(config).empty(config, files.is_trusted)
 
 
-def _with_adapters(empty: Any, lora: LoraSpec) -> Any:
+def _with_adapters(empty: PreTrainedModel, lora: LoraSpec) -> PreTrainedModel | None:
     """As PEFT itself attaches them; None where it cannot, or where TRL would refuse the result."""
     head = empty.get_output_embeddings()
     try:
@@ -137,7 +141,7 @@ def _with_adapters(empty: Any, lora: LoraSpec) -> Any:
     return adapted if empty.get_output_embeddings() is head else None
 
 
-def _values(parameter: Any) -> int:
+def _values(parameter: torch.Tensor) -> int:
     """A 4-bit weight packs two into a byte."""
     state = getattr(parameter, "quant_state", None)
     return int(state.shape.numel() if state else parameter.numel())

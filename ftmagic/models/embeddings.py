@@ -1,9 +1,9 @@
 """Special tokens that a base model's pretraining never touched."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ftmagic.models.architecture import architecture_of
 from ftmagic.records.facts import Embeddings
@@ -14,7 +14,7 @@ _SLICE_ROWS = 8192
 
 
 @torch.no_grad()
-def inspect_embeddings(model: Any, special_tokens: Mapping[int, str]) -> Embeddings:
+def inspect_embeddings(model: PreTrainedModel, special_tokens: Mapping[int, str]) -> Embeddings:
     """An untrained row is still zero, or is one of many that were all pushed the same way."""
     ids = list(special_tokens)
     untrained = torch.zeros(len(ids), dtype=torch.bool)

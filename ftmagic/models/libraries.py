@@ -1,7 +1,7 @@
 """Where library versions differ."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 import transformers
+from transformers import TrainingArguments
 from transformers.integrations import sdpa_attention
 from transformers.utils import logging as transformers_logging
 
@@ -97,7 +98,7 @@ def checkpointing_field() -> str:
     return "activation_checkpointing" if renamed else "gradient_checkpointing"
 
 
-def checkpointing_options(args: Any) -> dict[str, Any]:
+def checkpointing_options(args: TrainingArguments) -> dict[str, Any]:
     return dict(getattr(args, f"{checkpointing_field()}_kwargs") or {})
 
 
@@ -115,14 +116,14 @@ def fsdp_switch() -> bool | str:
     return True if takes_true else "full_shard auto_wrap"
 
 
-def bare_optimizer(optimizer: Any) -> Any:
+def bare_optimizer(optimizer: object) -> Any:
     """Without accelerate's wrappers, of which each `train()` may add one."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
 
 
-def is_reentrant(options: Any) -> bool:
+def is_reentrant(options: Mapping[str, object] | None) -> bool:
     """Without options transformers chooses, and without that key among them torch does."""
     if options:
         return options.get("use_reentrant") is not False
@@ -146,7 +147,9 @@ def loading_progress(report: Callable[[int, int], None]) -> Iterator[None]:
             report(done, len(items))
             yield item
 
-    def hook(make_bar: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def hook(
+        make_bar: Callable[..., object], args: tuple[object, ...], options: dict[str, object]
+    ) -> Any:
         if args and options.get("desc") == "Loading weights":
             return reporting(args[0])
         return make_bar(*args, **options)

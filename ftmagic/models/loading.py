@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 from peft import get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers import set_seed
+from transformers import PreTrainedModel, set_seed
 
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models import libraries
@@ -27,7 +26,7 @@ def load_base(
     precision: Precision,
     quantization: Quantization,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Any:
+) -> PreTrainedModel:
     """Not `prepare_model_for_kbit_training`: it would widen embeddings and the head to fp32.
 
     Without a `device` it stays in the host's memory, for whatever shards it.
@@ -72,7 +71,9 @@ def load_base(
     return model
 
 
-def attach_adapters(model: Any, lora: LoraSpec | None, seed: int, commit: str | None = None) -> Any:
+def attach_adapters(
+    model: PreTrainedModel, lora: LoraSpec | None, seed: int, commit: str | None = None
+) -> PreTrainedModel:
     set_seed(seed)
     if not lora:
         return model
@@ -84,7 +85,7 @@ def stored_precision(lora: LoraSpec | None, computed: Precision) -> Precision:
     return computed if lora else "fp32"
 
 
-def load_trained_weights(model: Any, folder: Path) -> None:
+def load_trained_weights(model: PreTrainedModel, folder: Path) -> None:
     """PEFT itself passes over tensors that are missing or have no place."""
     try:
         result = set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))

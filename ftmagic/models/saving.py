@@ -2,15 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ftmagic.models.portable import add_older_names
 from ftmagic.records.facts import Template
 
 
-def greedy_config(tokenizer: Any, template: Template) -> Any:
+def greedy_config(tokenizer: PreTrainedTokenizerBase, template: Template) -> GenerationConfig:
     return GenerationConfig(
         do_sample=False,
         repetition_penalty=1.0,
@@ -21,7 +20,11 @@ def greedy_config(tokenizer: Any, template: Template) -> Any:
 
 
 def save_adapter(
-    model: Any, tokenizer: Any, template: Template, local_folder: Path, gathered: Any = None
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    template: Template,
+    local_folder: Path,
+    gathered: object = None,
 ) -> None:
     """safetensors seeks and renames, so this goes to local disk, and whole files are copied on."""
     if config := getattr(model, "peft_config", {}).get("default"):

@@ -1,16 +1,15 @@
 """A model's tokenizer and stop tokens. Nothing here needs torch."""
 
 import math
-from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from ftmagic.models.hub import ModelFiles
 from ftmagic.models.unreadable import reading_model
 from ftmagic.records.errors import FtmagicError
 
 
-def load_tokenizer(files: ModelFiles, vocabulary: float = math.inf) -> Any:
+def load_tokenizer(files: ModelFiles, vocabulary: float = math.inf) -> PreTrainedTokenizerBase:
     with reading_model(files.name):
         tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=files.is_trusted)
     # Without its files, transformers 5 builds an empty tokenizer and says nothing.

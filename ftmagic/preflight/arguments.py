@@ -7,6 +7,7 @@ from typing import Any, get_origin
 
 import trl
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from transformers import TrainingArguments
 
 from ftmagic.engine.sharding import sharding_fields
 from ftmagic.engine.trackers import refuse_absent_trackers
@@ -46,7 +47,9 @@ def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOpti
     return TrainerOptions(trl_version=trl.__version__, unknown=unknown, invalid=invalid)
 
 
-def build_config(recipe: Recipe, plan: Plan, scratch: Path, has_held_out: bool) -> Any:
+def build_config(
+    recipe: Recipe, plan: Plan, scratch: Path, has_held_out: bool
+) -> TrainingArguments:
     fields = sharding_fields(plan.strategy) | planned_fields(recipe, plan, has_held_out)
     return _config(recipe, scratch, plan.device, fields)
 
@@ -72,14 +75,16 @@ def planned_fields(recipe: Recipe, plan: Plan, has_held_out: bool) -> dict[str, 
     return fields
 
 
-def _present_name(name: str, value: Any) -> str:
+def _present_name(name: str, value: object) -> str:
     if name == "evaluation_strategy":
         return f"Write `eval_strategy: {write_value(value, 'trainer')}`."
     line = our_line({name: value}, name)
     return f"Write `{line}` at the top level." if line else ""
 
 
-def _config(recipe: Recipe, scratch: Path, device: str, fields: dict[str, Any]) -> Any:
+def _config(
+    recipe: Recipe, scratch: Path, device: str, fields: dict[str, object]
+) -> TrainingArguments:
     # TRL's defaults are not relied on: it turns on bf16, checkpointing and on some GPUs padding
     # unasked, and before transformers 5 every installed tracker is reported to.
     return _config_class(recipe)(
@@ -109,7 +114,7 @@ def _field_types(recipe: Recipe) -> dict[str, Any]:
     return {field.name: field.type for field in fields if field.init}
 
 
-def _typed(recipe: Recipe, name: str, value: Any) -> Any:
+def _typed(recipe: Recipe, name: str, value: object) -> Any:
     kind = float if name == "warmup_steps" else _field_types(recipe)[name]
     adapter: TypeAdapter[Any] = TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
     if value is False and name.endswith("_strategy"):

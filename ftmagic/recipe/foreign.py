@@ -61,7 +61,7 @@ _MICRO_BATCH, _ACCUMULATION = (MICRO_BATCH_FIELD, "micro_batch_size"), "gradient
 _PACKING = ("packing", "sample_packing", "neat_packing", "eval_sample_packing", "padding_free")
 
 
-def our_line(given: Mapping[str, Any], name: str) -> str | None:
+def our_line(given: Mapping[str, object], name: str) -> str | None:
     """For one of the keys in `given`, with those others that end up on the same line."""
     if name in (*_MICRO_BATCH, _ACCUMULATION):
         return f"batch_size: {_effective_batch(given)}"
@@ -79,7 +79,7 @@ def our_line(given: Mapping[str, Any], name: str) -> str | None:
     return f"{section}: {write_value(inside, '')}"
 
 
-def advice_on(given: Mapping[str, Any], name: str) -> str:
+def advice_on(given: Mapping[str, object], name: str) -> str:
     """What to do about another tool's key, or nothing where it is not known."""
     if line := our_line(given, name):
         advice = f"Write `{shortened(line, 200)}` instead."
@@ -96,7 +96,7 @@ def advice_on(given: Mapping[str, Any], name: str) -> str:
     return OWNED_FIELDS.get(name, "").replace(" at the top level", "")
 
 
-def _effective_batch(given: Mapping[str, Any]) -> int | str:
+def _effective_batch(given: Mapping[str, object]) -> int | str:
     """Beside gradient accumulation, `batch_size` was meant as the micro-batch."""
     trainer = given.get("trainer")
     known = {**(trainer if isinstance(trainer, Mapping) else {}), **given}
@@ -114,7 +114,7 @@ def _path_of(name: str) -> str | None:
     return _SWITCHES[name][0] if name in _SWITCHES else _RENAMED.get(name)
 
 
-def _value_of(name: str, value: Any) -> Any:
+def _value_of(name: str, value: object) -> Any:
     word = str(value).lower() if isinstance(value, str | int) else ""
     if name == "quantization_bit":
         return f"{word}bit"

@@ -1,7 +1,6 @@
 """What pydantic refuses, in the recipe's own terms."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -14,7 +13,7 @@ from ftmagic.records.wording import code, did_you_mean, shortened
 
 
 def explain(
-    error: ValidationError, schema: type[BaseModel], keys: Mapping[str, Any]
+    error: ValidationError, schema: type[BaseModel], keys: Mapping[str, object]
 ) -> list[Finding]:
     """One mistake for each key at fault; pydantic gives one for each branch of a union."""
     by_key: dict[str | None, Finding] = {}
@@ -38,7 +37,7 @@ def _standing_for(key: str | None) -> tuple[str, ...]:
 
 
 def _explain_one(
-    details: ErrorDetails, schema: type[BaseModel], keys: Mapping[str, Any]
+    details: ErrorDetails, schema: type[BaseModel], keys: Mapping[str, object]
 ) -> Finding:
     path: list[str] = []
     section: type[BaseModel] | None = schema
@@ -70,7 +69,7 @@ def _explain_one(
 
 
 def _unknown_key(
-    path: list[str], section: type[BaseModel], schema: type[BaseModel], keys: Mapping[str, Any]
+    path: list[str], section: type[BaseModel], schema: type[BaseModel], keys: Mapping[str, object]
 ) -> Finding:
     name, known = path[-1], section.model_fields
     if ":" in name or "=" in name:
@@ -84,7 +83,7 @@ def _unknown_key(
     return mistake(".".join(path), f"`{shortened(name)}` is not a key of {where}.", fix)
 
 
-def _in_our_words(path: list[str], keys: Mapping[str, Any]) -> str:
+def _in_our_words(path: list[str], keys: Mapping[str, object]) -> str:
     """For another tool's key."""
     beside = keys if len(path) == 1 else keys.get("lora") if path[:-1] == ["lora"] else None
     return advice_on(beside, path[-1]) if isinstance(beside, Mapping) else ""

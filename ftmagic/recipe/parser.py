@@ -64,7 +64,7 @@ def read_recipe_file(path: Path) -> str:
         raise RecipeError(f"`{path}` is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
-def parse(text: str, variables: Mapping[str, Any]) -> Parsed:
+def parse(text: str, variables: Mapping[str, object]) -> Parsed:
     if len(text) > MAX_CHARACTERS:
         raise _refusal(f"The recipe is longer than {MAX_CHARACTERS:,} characters.")
     try:
@@ -123,7 +123,7 @@ def _syntax_mistake(error: yaml.YAMLError, text: str) -> Finding:
 
 
 class _Builder:
-    def __init__(self, text: str, variables: Mapping[str, Any]) -> None:
+    def __init__(self, text: str, variables: Mapping[str, object]) -> None:
         self.parsed = Parsed()
         self._text, self._variables = text, variables
         self._built = 0
@@ -183,7 +183,7 @@ class _Builder:
             return None
         return typed(text) if path[0] in FREE_FORM else text
 
-    def _variable(self, name: str, path: KeyPath, line: int) -> Any:
+    def _variable(self, name: str, path: KeyPath, line: int) -> object:
         if name in self._variables:
             value = self._variables[name]
             self.parsed.variable_names[id(value)] = f"${name}"

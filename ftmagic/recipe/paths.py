@@ -7,7 +7,7 @@ import glob
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from ftmagic.recipe.sources import as_held_out, as_sources
 from ftmagic.records.findings import Finding, mistake
@@ -55,7 +55,7 @@ def why_absent(name: str) -> tuple[str, str]:
     return cause, fix or "Check the path."
 
 
-def missing_paths(values: Mapping[str, Any], quoted_variables: Collection[str]) -> list[Finding]:
+def missing_paths(values: Mapping[str, object], quoted_variables: Collection[str]) -> list[Finding]:
     mistakes = []
     model, system = values.get("model"), values.get("system")
     is_path = isinstance(model, str) and model.startswith((".", "/", "~"))
@@ -79,7 +79,7 @@ def missing_paths(values: Mapping[str, Any], quoted_variables: Collection[str]) 
     return mistakes
 
 
-def _named_sources(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _named_sources(values: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     held_out = as_held_out(values.get("eval_data"))
     is_word = isinstance(held_out, str) and held_out in ("auto", "none")
     for key, value in (("data", values.get("data")), ("eval_data", None if is_word else held_out)):

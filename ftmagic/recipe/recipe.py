@@ -31,7 +31,7 @@ class Recipe(RecipeKeys):
     _lines: dict[str, int] = PrivateAttr(default_factory=dict)
     _notes: list[Finding] = PrivateAttr(default_factory=list)
 
-    def __init__(self, /, **keys: Any) -> None:
+    def __init__(self, /, **keys: object) -> None:
         try:
             super().__init__(**keys)
         except ValidationError as error:
@@ -41,7 +41,7 @@ class Recipe(RecipeKeys):
     def from_yaml(
         cls,
         text_or_path: str | os.PathLike[str],
-        variables: Mapping[str, Any] | None = None,
+        variables: Mapping[str, object] | None = None,
     ) -> Self:
         """Read a recipe from YAML text or a file. A whole value `$name` is `variables[name]`."""
         text = os.fspath(text_or_path)
@@ -89,6 +89,6 @@ def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
     return experiment, execution
 
 
-def join_keys(experiment: dict[str, Any], execution: dict[str, Any]) -> Recipe:
+def join_keys(experiment: dict[str, Any], execution: dict[str, object]) -> Recipe:
     trainer = experiment["trainer"] | execution["trainer"]
     return Recipe(**experiment | execution | {"trainer": trainer})

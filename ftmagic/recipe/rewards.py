@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
@@ -15,19 +15,19 @@ _PLACE = re.compile(r"(.+\.py|[\w.]+):[^\W\d]\w*|\$\w+")
 class Reward:
     label: str
     """`$variable`, `FILE.py:NAME` or `MODULE:NAME`. A run stores this alone."""
-    function: Callable[..., Any] | None = None
+    function: Callable[..., object] | None = None
 
     @property
     def name(self) -> str:
         return self.label.rpartition(":")[2].removeprefix("$")
 
 
-def rewards_among(variables: Mapping[str, Any]) -> list[str]:
+def rewards_among(variables: Mapping[str, object]) -> list[str]:
     functions = ((n, each) for n, each in variables.items() if inspect.isfunction(each))
     return [n for n, each in functions if "completions" in inspect.signature(each).parameters]
 
 
-def _as_reward(value: Any) -> Reward:
+def _as_reward(value: object) -> Reward:
     if isinstance(value, Reward):
         return value
     if isinstance(value, str) and _PLACE.fullmatch(value):
@@ -40,7 +40,7 @@ def _as_reward(value: Any) -> Reward:
     raise ValueError("must be a `$function`, or where one is, as `rewards.py:name`.")
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 

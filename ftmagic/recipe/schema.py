@@ -1,6 +1,6 @@
 """Every recipe key: its type, its default, its help, and whether it is experiment or execution."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import (
     AfterValidator,
@@ -44,7 +44,7 @@ def _choice(kind: Literal["experiment", "execution"], help: str, *choices: str) 
     return Key(kind, code(choices, "or"), help, choices)
 
 
-def _for_the_template_alone(options: dict[str, Any]) -> dict[str, Any]:
+def _for_the_template_alone(options: dict[str, object]) -> dict[str, object]:
     reserved = (
         "add_generation_prompt chat_template continue_final_message conversation messages "
         "return_assistant_tokens_mask return_dict return_tensors tokenize tools"

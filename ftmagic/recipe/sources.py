@@ -86,12 +86,12 @@ class Source(Section):
     def name_after(self, variable: str | None) -> None:
         self._variable = variable
 
-    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+    def __repr_args__(self) -> Iterator[tuple[str, object]]:
         yield from self.model_dump(exclude_none=True).items()
 
     @field_validator("source")
     @classmethod
-    def _can_hold_rows(cls, source: Any) -> Any:
+    def _can_hold_rows(cls, source: object) -> object:
         if isinstance(source, os.PathLike):
             return os.fspath(source)
         if (
@@ -103,12 +103,12 @@ class Source(Section):
         return source
 
     @field_serializer("source")
-    def _store_the_label(self, source: Any) -> str:
+    def _store_the_label(self, source: object) -> str:
         # The rows themselves are in the run's snapshot.
         return self.label
 
 
-def as_sources(value: Any) -> Any:
+def as_sources(value: object) -> list[object]:
     items = value if isinstance(value, list | tuple) and not _holds_rows(value) else [value]
     # A DatasetDict is a dict too, so only a plain one is read as options.
     return [
@@ -117,7 +117,7 @@ def as_sources(value: Any) -> Any:
     ]
 
 
-def _holds_rows(items: list[Any] | tuple[Any, ...]) -> bool:
+def _holds_rows(items: list[object] | tuple[object, ...]) -> bool:
     """Tell a list of rows from a list of sources. Rows often have a `source` column too."""
     first = items[0] if items else None
     if type(first) is not dict:
@@ -129,7 +129,7 @@ def _holds_rows(items: list[Any] | tuple[Any, ...]) -> bool:
     )
 
 
-def as_held_out(value: Any) -> Any:
+def as_held_out(value: object) -> object:
     if value is None or value is False:
         return "none"
     if not isinstance(value, str):
@@ -145,7 +145,7 @@ def as_held_out(value: Any) -> Any:
         return value
 
 
-def _held_out_kind(value: Any) -> str:
+def _held_out_kind(value: object) -> str:
     if isinstance(value, str) and value in ("auto", "none"):
         return "<word>"
     if isinstance(value, int):

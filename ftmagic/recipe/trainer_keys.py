@@ -1,7 +1,5 @@
 """Fields of TRL's config that ftmagic treats specially under `trainer:`."""
 
-from typing import Any
-
 MICRO_BATCH_FIELD = "per_device_train_batch_size"
 
 # These change only how a run is carried out, so they do not identify it.
@@ -93,7 +91,7 @@ INERT_FIELDS = {
 }
 
 
-def without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
+def without_secrets(fields: dict[str, object]) -> dict[str, object]:
     for name in ("hub_token", "push_to_hub_token", "token"):
         if name in fields:
             raise ValueError(

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -31,7 +31,7 @@ def spelling(**synonyms: tuple[str, ...]) -> BeforeValidator:
     """Take a word in any case, and its synonyms. Python's True and False are words too."""
     meaning = {word: name for name, words in synonyms.items() for word in words}
 
-    def respell(value: Any) -> Any:
+    def respell(value: object) -> object:
         if not isinstance(value, str | bool):
             return value
         word = str(value).strip().lower()
@@ -40,7 +40,7 @@ def spelling(**synonyms: tuple[str, ...]) -> BeforeValidator:
     return BeforeValidator(respell)
 
 
-def _whole_number(value: Any) -> Any:
+def _whole_number(value: object) -> object:
     if isinstance(value, bool):
         return str(value)
     if isinstance(value, str) and "e" in value.lower():
@@ -51,11 +51,11 @@ def _whole_number(value: Any) -> Any:
     return value
 
 
-def _path_as_text(value: Any) -> Any:
+def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _one_or_many(value: Any) -> Any:
+def _one_or_many(value: object) -> object:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
     return value

@@ -40,7 +40,7 @@ def read_values(text: str) -> dict[str, Any]:
     return parsed.values
 
 
-def write_values(values: Mapping[str, Any]) -> str:
+def write_values(values: Mapping[str, object]) -> str:
     """A line for each key. `read_values` gives the same back."""
     pairs = [(_node(key), _node(value, key in FREE_FORM)) for key, value in values.items()]
     for _, node in pairs:
@@ -49,7 +49,7 @@ def write_values(values: Mapping[str, Any]) -> str:
     return _text(yaml.MappingNode(_MAP, pairs, flow_style=False)) if pairs else ""
 
 
-def write_value(value: Any, key: str) -> str:
+def write_value(value: object, key: str) -> str:
     """What would stand after that key, on one line."""
     return _text(_node(value, key in FREE_FORM)).removesuffix("\n...\n").strip()
 

@@ -154,7 +154,7 @@ class RunState:
     was_found: bool = False
     """The recipe had this run already, so nothing was started."""
 
-    def begin_attempt(self, preflight: Preflight, execution: dict[str, Any], at: float) -> None:
+    def begin_attempt(self, preflight: Preflight, execution: dict[str, object], at: float) -> None:
         self.execution = execution
         self.preflight, self.stage, self.heard_at = preflight, Stage(name="starting"), at
         self.ended, self.began_after, self.is_stopping = None, None, False

@@ -1,6 +1,7 @@
 """The report as JSON: what `Report.to_dict()` returns and a run folder keeps."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from ftmagic.records.base import Record
@@ -47,7 +48,7 @@ def report_dict(state: RunState) -> dict[str, Any]:
     }
 
 
-def _observed(state: RunState) -> dict[str, Any]:
+def _observed(state: RunState) -> dict[str, object]:
     if observed := state.facts.observed:
         return _plain(observed) | {"layers_recomputed": len(observed.recomputed)}
     trainable = state.facts.trainer and state.facts.trainer.trainable_parameters
@@ -55,13 +56,13 @@ def _observed(state: RunState) -> dict[str, Any]:
     return unknown | {"trainable_parameters": trainable}
 
 
-def _memory(state: RunState) -> dict[str, Any]:
+def _memory(state: RunState) -> dict[str, object]:
     if plan := state.facts.plan:
         return _plain(plan.memory) | {"predicted_bytes": plan.memory.predicted_bytes}
     return dict.fromkeys(("predicted_bytes", "limit_bytes", "by_component"))
 
 
-def _data(state: RunState) -> dict[str, Any]:
+def _data(state: RunState) -> Mapping[str, object]:
     sources = {"sources": [_plain(source) for source in state.facts.sources]}
     if data := state.facts.data:
         return _plain(data) | {"rows_truncated": data.having("cut").count} | sources

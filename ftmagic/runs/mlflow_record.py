@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ftmagic.host import internals
 from ftmagic.host.secrets import scrubbed
@@ -22,6 +22,10 @@ from ftmagic.records.history import History
 from ftmagic.records.report import report_dict
 from ftmagic.records.wording import shortened
 from ftmagic.runs.stages import stage_recipes
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
 
 _STATUSES = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _METRICS = {"loss", "learning_rate", "grad_norm", "epoch", "tokens"}
@@ -111,7 +115,7 @@ class MlflowRecord:
         store = hashlib.sha256(scrubbed(self.uri).encode()).hexdigest()[:12]
         return self._folder.path / "mlflow" / f"{store}-{run_id}"
 
-    def _find(self, client: Any, history: History) -> Any:
+    def _find(self, client: "MlflowClient", history: History) -> Any:
         from mlflow.exceptions import MlflowException
 
         pattern = self._note("*")
@@ -128,7 +132,7 @@ class MlflowRecord:
         query = f"tags.`{_UID_TAG}` = '{history.manifest.uid}'"
         return next(iter(client.search_runs([self._experiment()], query, max_results=1)), None)
 
-    def _create(self, client: Any, history: History) -> Any:
+    def _create(self, client: "MlflowClient", history: History) -> Any:
         manifest = history.manifest
         tags = {_UID_TAG: manifest.uid, "ftmagic.path": str(self._folder.path)}
         tags |= {"mlflow.parentRunId": self._users_run.info.run_id} if self._users_run else {}
@@ -182,7 +186,7 @@ def _points(steps: list[Step], held_out: list[Evaluated]) -> Iterator[tuple[str,
                 yield f"eval_{name}", value, round(point.at * 1000), point.step
 
 
-def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flat(keys: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in keys.items():
         if isinstance(value, dict) and not prefix:
             yield from _flat(value, f"{name}.")

@@ -6,16 +6,19 @@ import tempfile
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.data.prepare import prepare
 from ftmagic.data.snapshot import write_snapshot
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.folder import RunFolder
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 @lru_cache(maxsize=1)
-def _tokenizer_of(model: str, revision: str | None) -> tuple[Any, list[int]]:
+def _tokenizer_of(model: str, revision: str | None) -> "tuple[PreTrainedTokenizerBase, list[int]]":
     # Without torch transformers imports in a third of the time, and no GPU is touched.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     from ftmagic.models.hub import fetch_description

@@ -44,7 +44,7 @@ class _Digests:
         # Each value is kept beside its digest, or a later one could be given its id.
         self._known: dict[int, tuple[object, str]] = {}
 
-    def of(self, value: Any) -> str:
+    def of(self, value: object) -> str:
         if isinstance(value, _PLAIN):
             return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
         if id(value) not in self._known:
@@ -52,7 +52,7 @@ class _Digests:
             self._known[id(value)] = value, self.of(" ".join(self._contents(value)))
         return self._known[id(value)][1]
 
-    def _contents(self, value: Any) -> Iterator[str]:
+    def _contents(self, value: object) -> Iterator[str]:
         """In order where Python's `==` minds the order."""
         yield type(value).__name__
         if isinstance(value, Mapping):
@@ -70,7 +70,7 @@ class _Digests:
             yield from sorted(name + self.of(part) for name, part in _parts_of(value).items())
 
 
-def _parts_of(value: Any) -> dict[str, Any]:
+def _parts_of(value: object) -> dict[str, object]:
     if isinstance(value, FunctionType):
         return _of_a_function(value)
     if isinstance(value, partial):
@@ -98,7 +98,7 @@ def _parts_of(value: Any) -> dict[str, Any]:
     return _of_a_librarys_object(value)
 
 
-def _of_a_function(function: FunctionType) -> dict[str, Any]:
+def _of_a_function(function: FunctionType) -> dict[str, object]:
     parts = dict(vars(function))
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is not bound yet

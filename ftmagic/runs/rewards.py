@@ -58,7 +58,7 @@ def _refusal(message: str, fix: str) -> RecipeError:
     return recipe_error([mistake("rewards", message, fix)])
 
 
-def _find(reward: Reward) -> Callable[..., Any]:
+def _find(reward: Reward) -> Callable[..., object]:
     place, _, name = reward.label.rpartition(":")
     if not place:
         raise _refusal(f"`{reward.label}` is text here.", "Give the function itself, unquoted.")
@@ -73,11 +73,11 @@ def _find(reward: Reward) -> Callable[..., Any]:
         raise _refusal(cause, "Check its path, and that it runs.") from None
     if not callable(found):
         raise _refusal(f"`{place}` has no function `{name}`.", "Check its name.")
-    function: Callable[..., Any] = found
+    function: Callable[..., object] = found
     return function
 
 
-def _pickled(name: str, function: Callable[..., Any]) -> bytes:
+def _pickled(name: str, function: Callable[..., object]) -> bytes:
     if not (reason := _why_stuck(function)):
         return bytes(cloudpickle.dumps(function))
     path, part = [(path, part) for path, part in _parts(function) if _why_stuck(part)][-1]
@@ -89,7 +89,7 @@ def _pickled(name: str, function: Callable[..., Any]) -> bytes:
     )
 
 
-def _why_stuck(part: Any) -> str:
+def _why_stuck(part: object) -> str:
     try:
         cloudpickle.dumps(part)
     except Exception as error:  # each object refuses in a way of its own
@@ -97,9 +97,9 @@ def _why_stuck(part: Any) -> str:
     return ""
 
 
-def _parts(function: Any) -> list[tuple[tuple[str, ...], Any]]:
+def _parts(function: object) -> list[tuple[tuple[str, ...], object]]:
     """It, and what it names, nearest first, each with the names that lead there."""
-    found: list[tuple[tuple[str, ...], Any]] = [((), function)]
+    found: list[tuple[tuple[str, ...], object]] = [((), function)]
     opened = {id(function)}
     for path, owner in found:
         for name, part in _named_by(owner) if len(found) < _MOST_PARTS else ():
@@ -109,7 +109,7 @@ def _parts(function: Any) -> list[tuple[tuple[str, ...], Any]]:
     return found
 
 
-def _named_by(owner: Any) -> Iterator[tuple[str, Any]]:
+def _named_by(owner: object) -> Iterator[tuple[str, object]]:
     if isinstance(owner, partial):
         yield "func", owner.func
         yield from ((f"args[{index}]", each) for index, each in enumerate(owner.args))
@@ -135,13 +135,13 @@ def _is_the_users(definition: Any) -> bool:
     return definition.__module__ in ("__main__", "<run_path>") or "<" in definition.__qualname__
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return isinstance(value, str | bytes | int | float | None)
 
 
-def _identity(part: Any) -> object:
+def _identity(part: object) -> object:
     """Stored runs are found by this, so it must not change."""
     if not inspect.isfunction(part):
         if isinstance(part, frozenset):  # as `in {"a", "b"}` compiles to, in this process's order

@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.data.readers.spark import active_session
 from ftmagic.host.secrets import scrubbed
@@ -17,11 +17,16 @@ from ftmagic.records.folder import Attempt
 from ftmagic.records.host import Host
 from ftmagic.records.ranks import launcher_note
 
+if TYPE_CHECKING:
+    from pyspark.ml.torch.distributor import TorchDistributor
+    from pyspark.sql import SparkSession
+
+
 # An executor has an environment of its own, and is handed only what says where models come from.
 _HANDED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "PYTHONPATH")
 
 
-def distributor_for(recipe: Recipe, host: Host) -> Any:
+def distributor_for(recipe: Recipe, host: Host) -> "TorchDistributor":
     """Before there is a run, so that a cluster which cannot take it leaves no folder."""
     if not (session := active_session()):
         raise FtmagicError(
@@ -43,7 +48,7 @@ def distributor_for(recipe: Recipe, host: Host) -> Any:
     return distributor
 
 
-def _distributor(session: Any, recipe: Recipe, host: Host) -> Any:
+def _distributor(session: "SparkSession", recipe: Recipe, host: Host) -> "TorchDistributor":
     from pyspark.ml.torch.distributor import TorchDistributor
 
     assert isinstance(recipe.devices, int)
@@ -57,7 +62,7 @@ def _distributor(session: Any, recipe: Recipe, host: Host) -> Any:
 
 
 def distribute(
-    distributor: Any,
+    distributor: "TorchDistributor",
     attempt: Attempt,
     supervisor: subprocess.Popen[bytes],
     environ: dict[str, str],

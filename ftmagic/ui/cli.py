@@ -190,8 +190,8 @@ def _carry_out(arguments: argparse.Namespace) -> None:
             print(json.dumps(_as_json(result, arguments.command == "train"), indent=2))
 
 
-def _as_json(result: Run | Report | FtmagicError, trains: bool) -> dict[str, Any]:
-    outcome: dict[str, Any] = {
+def _as_json(result: Run | Report | FtmagicError, trains: bool) -> dict[str, object]:
+    outcome: dict[str, object] = {
         "status": "failed",
         "adapter": None,
         "path": None,

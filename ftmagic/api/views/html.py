@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
@@ -37,7 +36,7 @@ def host_html(host: Host) -> str:
     return render("host.html", rows=host_rows(host))
 
 
-def snippet(name: str, *values: Any) -> str:
+def snippet(name: str, *values: object) -> str:
     """A macro of `snippets.html`."""
     return str(getattr(_templates().get_template("snippets.html").module, name)(*values))
 
@@ -62,5 +61,5 @@ def _templates() -> Environment:
     return environment
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     return _templates().get_template(template).render(values)

@@ -81,9 +81,11 @@ class Messenger:
 
     def __init__(self) -> None:
         self._sent_at: deque[float] = deque(maxlen=_MESSAGES)
-        self._shown: dict[str, Any] = {}
+        self._shown: dict[str, object] = {}
 
-    def send(self, slot: str, value: Any, deliver: Callable[[Any], None], *, surely: bool) -> None:
+    def send(
+        self, slot: str, value: object, deliver: Callable[[Any], None], *, surely: bool
+    ) -> None:
         """A message that comes too early is dropped, or with `surely` waits for its turn."""
         if self._shown.get(slot) == value:  # a redraw folds whatever the reader has opened
             return

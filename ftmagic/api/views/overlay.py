@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 from ftmagic.api.views.chart import Chart, build_chart, overlaid_curve
 from ftmagic.api.views.html import render
@@ -92,7 +91,7 @@ def _settings(run: History) -> Iterator[tuple[str, str]]:
     yield from _origin(run)
 
 
-def _stated(keys: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _stated(keys: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     for key, value in keys.items():
         if isinstance(value, dict):
             yield from ((f"{key}.{k}", _written(v, key)) for k, v in value.items() if v is not None)
@@ -107,7 +106,7 @@ def _origin(run: History) -> Iterator[tuple[str, str]]:
         yield "rows", f"{data.rows:,}, of {counted(data.tokens, 'token')}"
 
 
-def _written(value: Any, key: str) -> str:
+def _written(value: object, key: str) -> str:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         stated = ({k: v for k, v in source.items() if v is not None} for source in value)
         return "; ".join(" ".join([s.pop("source"), write_value(s, key) * bool(s)]) for s in stated)

@@ -5,6 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 from IPython import display as ipython
+from ipywidgets import Widget
 from markupsafe import Markup
 
 from ftmagic.api.views.html import render
@@ -18,7 +19,7 @@ class Stage:
     One whose kernel has restarted is hidden too, so that it does not look alive.
     """
 
-    def __init__(self, *children: Any) -> None:
+    def __init__(self, *children: object) -> None:
         self._mark = f"ftm-copy-{uuid.uuid4().hex[:8]}"
         sheet = widgets.HTML(render("widgets.html", mark=self._mark), layout={"display": "none"})
         self.box = widgets.VBox([sheet, *children]).add_class("ftm-widgets")
@@ -47,9 +48,9 @@ def joined(*bundles: Bundle) -> Bundle:
     }
 
 
-def show_if(widget: Any, is_shown: object) -> None:
+def show_if(widget: Widget, is_shown: object) -> None:
     widget.layout.display = None if is_shown else "none"
 
 
-def class_if(widget: Any, name: str, applies: object) -> None:
+def class_if(widget: Widget, name: str, applies: object) -> None:
     (widget.add_class if applies else widget.remove_class)(name)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from ftmagic.data.cells import without_nulls
 from ftmagic.data.table import Records, Table
 from ftmagic.records.errors import DataError
@@ -31,14 +33,14 @@ def read_parquet(path: Path, table: Table) -> Records:
 
 
 def batch_records(
-    batches: Iterable[Any], labels: LabelNames = _NO_LABELS
-) -> Iterator[dict[str, Any]]:
+    batches: Iterable[pa.RecordBatch], labels: LabelNames = _NO_LABELS
+) -> Iterator[dict[str, object]]:
     for batch in batches:
         for record in batch.to_pylist(maps_as_pydicts="lossy"):
             yield as_meant(record, labels)
 
 
-def dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
+def dataset_records(dataset: Any) -> Iterator[dict[str, object]]:
     features = dataset.features or {}
     labels = {name: each.names for name, each in features.items() if hasattr(each, "names")}
     return (as_meant(record, labels) for record in dataset.with_format(None))

@@ -32,7 +32,7 @@ def read_json(path: Path, table: Table) -> Records:
                 yield line, value
 
 
-def _wrapped_rows(value: dict[str, Any], fits: UsedColumns) -> list[dict[str, Any]] | None:
+def _wrapped_rows(value: dict[str, object], fits: UsedColumns) -> list[dict[str, Any]] | None:
     """The rows of a document such as `{"version": 1, "data": [...]}`."""
     if fits(list(value)):
         return None

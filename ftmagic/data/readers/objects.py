@@ -16,16 +16,16 @@ _IN_MEMORY = {"pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "datasets
 _LAZY = {"pyspark.DataFrame", "polars.LazyFrame", "datasets.IterableDataset"}
 
 
-def has_splits(value: Any) -> bool:
+def has_splits(value: object) -> bool:
     return bool(_kinds(value) & _SPLITS)
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> bool:
     is_records = type(value) is list and value and isinstance(value[0], dict)
     return bool(is_records or _kinds(value) & (_SPLITS | _IN_MEMORY | _LAZY))
 
 
-def tables_in(variables: Mapping[str, Any]) -> list[str]:
+def tables_in(variables: Mapping[str, object]) -> list[str]:
     """The names of those that hold rows, the newest first."""
     named = list(variables.items())
     return [name for name, value in reversed(named) if name[:1] not in "_" and is_table(value)]
@@ -64,7 +64,7 @@ def read_object(value: Any, table: Table) -> Records:
         yield number, record
 
 
-def _kinds(value: Any) -> set[str]:
+def _kinds(value: object) -> set[str]:
     return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__}
 
 
@@ -88,7 +88,7 @@ def _records(value: Any, table: Table) -> Iterable[Any]:
     )
 
 
-def _pandas_records(frame: Any) -> Iterator[dict[str, Any]]:
+def _pandas_records(frame: Any) -> Iterator[dict[str, object]]:
     names = unique_names(map(str, frame.columns))
     for values in frame.itertuples(index=False, name=None):
         yield dict(zip(names, values, strict=True))

@@ -3,15 +3,18 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.data.readers.arrow import BATCH_ROWS, batch_records
 from ftmagic.data.table import Records, Table
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import DataError
 
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
 
-def active_session() -> Any:
+
+def active_session() -> "SparkSession | None":
     # A session that exists has imported pyspark, and ftmagic starts none of its own.
     session = None
     for module in ("pyspark.sql.session", "pyspark.sql.connect.session"):
@@ -21,7 +24,7 @@ def active_session() -> Any:
     return session
 
 
-def spark_table(name: str) -> Any:
+def spark_table(name: str) -> "DataFrame":
     if (session := active_session()) is None:
         raise DataError(
             f"The table `{name}` needs a Spark session, and none is running.",
@@ -31,7 +34,7 @@ def spark_table(name: str) -> Any:
         return session.table(name)  # which parses a name, and never runs it as SQL
 
 
-def read_spark(frame: Any, table: Table) -> Records:
+def read_spark(frame: "DataFrame", table: Table) -> Records:
     import pyarrow as pa
 
     table.unit = "row"

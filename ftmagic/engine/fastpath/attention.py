@@ -1,7 +1,5 @@
 """Attention over packed rows, a block at a time, so that no row is scored against another."""
 
-from typing import Any
-
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
@@ -25,7 +23,7 @@ def attend(
     row_layout: Layout,
     dropout: float = 0.0,
     scaling: float | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[torch.Tensor, None]:
     """A model that does not hand `row_layout` down fails here, and so is never packed."""
     RAN.add("packing")

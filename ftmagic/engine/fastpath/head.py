@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.models.architecture import Architecture
 from ftmagic.records.costs import head_slice_tokens
@@ -12,7 +13,7 @@ from ftmagic.records.examples import NO_LOSS
 _FP16_ERROR = 256
 
 
-def token_losses(model: Architecture, inputs: dict[str, Any]) -> torch.Tensor:
+def token_losses(model: Architecture, inputs: Inputs) -> torch.Tensor:
     """One for each label. The model's head is frozen."""
     RAN.add("labelled_head")
     inputs = dict(inputs)
@@ -31,7 +32,11 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, targets: torch.Tensor, head: Any, cap: float | None
+        ctx: Any,
+        hidden: torch.Tensor,
+        targets: torch.Tensor,
+        head: torch.nn.Linear,
+        cap: float | None,
     ) -> torch.Tensor:
         gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
@@ -54,7 +59,7 @@ class _CrossEntropy(torch.autograd.Function):
 def _slice_losses(
     hidden: torch.Tensor,
     targets: torch.Tensor,
-    head: Any,
+    head: torch.nn.Linear,
     cap: float | None,
     out: tuple[torch.Tensor, torch.Tensor] | None,
 ) -> torch.Tensor:

@@ -12,7 +12,7 @@ from ftmagic.engine.fastpath.usage import RAN
 _ADAPTER = "default"
 
 
-def fusable_layers(model: torch.nn.Module) -> Iterator[Any]:
+def fusable_layers(model: torch.nn.Module) -> Iterator[LoraLayer]:
     for module in model.modules():
         if isinstance(module, LoraLayer) and _ADAPTER in module.lora_A:
             base = module.get_base_layer()
@@ -20,7 +20,7 @@ def fusable_layers(model: torch.nn.Module) -> Iterator[Any]:
                 yield module
 
 
-def fused_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+def fused_forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
     kind = x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     flat, (name, *_) = x.reshape(-1, x.shape[-1]).to(dtype), layer.active_adapters
@@ -51,7 +51,7 @@ def _weight_of(base: Any, dtype: torch.dtype) -> torch.Tensor:
 class _Adapted(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, base: Any, scale: float
+        ctx: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, base: object, scale: float
     ) -> torch.Tensor:
         result = _frozen_product(base, x)
         narrow = torch.mm(x, down.to(x.dtype).t()).mul_(scale)

@@ -8,6 +8,9 @@ import torch
 
 from ftmagic.records.examples import NO_LOSS, Example
 
+Inputs = dict[str, Any]
+"""A micro-batch as the model or the loss takes it: tensors, and for packed rows their `Layout`."""
+
 Family = tuple[Sequence[Example], int]
 """Rows, and how many tokens they start with alike. Those must predict nothing that is learnt."""
 
@@ -77,7 +80,7 @@ def _gathered(lengths: list[int], most: int) -> list[list[int]]:
     return blocks
 
 
-def pack(*families: Family) -> dict[str, Any]:
+def pack(*families: Family) -> Inputs:
     ids: list[int] = []
     positions: list[int] = []
     targets: list[int] = []

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ftmagic.engine.fastpath.attention import ATTENTION
 from ftmagic.engine.fastpath.lora import fusable_layers, fused_forward
@@ -14,7 +14,7 @@ from ftmagic.models.architecture import architecture_of
 from ftmagic.records.costs import Technique
 
 
-def use_techniques(model: Any, techniques: Collection[Technique]) -> None:
+def use_techniques(model: PreTrainedModel, techniques: Collection[Technique]) -> None:
     """`model` is the one under any adapters. The other two techniques lie in how it is called."""
     for layer in fusable_layers(model):
         vars(layer).pop("forward", None)

@@ -16,6 +16,8 @@ from torch.backends import cuda
 from ftmagic.engine.fastpath.packing import Layout
 from ftmagic.host import internals
 
+Kernel = type[internals.FlashAttention] | type[internals.EfficientAttention]
+
 
 class Segments:
     """Sequences that lie end to end."""
@@ -38,7 +40,7 @@ class Call:
     key_indices: torch.Tensor | None = None
 
     @property
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[torch.Tensor, torch.Tensor, int, int, bool]:
         queries, keys = self.queries, self.keys
         is_causal = self.query_indices is None
         return queries.starts, keys.starts, queries.longest, keys.longest, is_causal
@@ -59,7 +61,7 @@ def calls_for(layout: Layout, device: torch.device) -> list[Call]:
     return [Call(own, own), Call(queries, keys, *indices)]
 
 
-def kernel_for(query: torch.Tensor, value: torch.Tensor) -> Any:
+def kernel_for(query: torch.Tensor, value: torch.Tensor) -> Kernel | None:
     """FlashAttention where this device, dtype and head size have it. None where neither does."""
     if query.shape[-1] % 8 or query.shape[-1] != value.shape[-1]:
         return None
@@ -75,7 +77,7 @@ def attend_varlen(
     value: torch.Tensor,
     layout: Layout,
     scale: float,
-    kernel: Any,
+    kernel: Kernel,
 ) -> torch.Tensor:
     layout.calls = layout.calls or calls_for(layout, query.device)
     states = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
@@ -98,7 +100,7 @@ class _Attention(torch.autograd.Function):
         value: torch.Tensor,
         calls: list[Call],
         scale: float,
-        kernel: Any,
+        kernel: Kernel,
     ) -> torch.Tensor:
         ctx.calls, ctx.scale, ctx.kernel, ctx.states = calls, scale, kernel, []
         for call in calls:

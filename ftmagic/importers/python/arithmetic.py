@@ -38,11 +38,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 TEXT_METHODS = ("lower", "split", "startswith", "endswith", "strip")
 
 
-def operate(sign: ast.AST, *operands: Any) -> Any:
+def operate(sign: ast.AST, *operands: object) -> Any:
     return apply(_OPERATORS[type(sign)], *operands) if type(sign) in _OPERATORS else UNKNOWN
 
 
-def apply(function: Callable[..., Any], *operands: Any) -> Any:
+def apply(function: Callable[..., object], *operands: object) -> Any:
     if not all(map(is_plain, operands)):
         return UNKNOWN
     try:

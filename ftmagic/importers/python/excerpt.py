@@ -3,7 +3,6 @@
 import ast
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ftmagic.host.secrets import scrubbed
 from ftmagic.importers.python.values import Call, Settings, Step, is_call, is_unsloths
@@ -14,7 +13,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*_DEFINITIONS, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-def excerpt(steps: Sequence[Step], ending: Sequence[str], names: set[str], model: Any) -> str:
+def excerpt(steps: Sequence[Step], ending: Sequence[str], names: set[str], model: object) -> str:
     """What defines `names`, and then the statements in `ending`."""
     every = [each for step in steps for each in _standing_alone(step, model)]
     every += [Step(node) for line in ending for node in ast.parse(line).body]
@@ -41,7 +40,7 @@ def _slice(steps: Sequence[Step], names: set[str]) -> list[Step]:
     return kept[::-1]
 
 
-def _standing_alone(step: Step, model: Any) -> Iterator[Step]:
+def _standing_alone(step: Step, model: object) -> Iterator[Step]:
     """Without a command line, and without loading the model for its tokenizer's sake."""
     node, value = step.node, step.value
     value = value[0] if isinstance(value, list) and value else value

@@ -127,7 +127,7 @@ class Expressions:
                 return self._method(held, name, given, named)
         return parsers.outcome(call, self.calls) or self.record(call)
 
-    def _method(self, held: Any, name: str, given: list[Any], named: dict[str, Any]) -> Any:
+    def _method(self, held: object, name: str, given: list[Any], named: dict[str, object]) -> Any:
         match held, name, given:
             case dict(), "get", [str(key), *default] if STARRED not in held:
                 return held.get(key, default[0] if default else None)
@@ -143,7 +143,7 @@ class Expressions:
         return UNKNOWN
 
 
-def item(owner: Any, key: Any) -> Any:
+def item(owner: object, key: object) -> Any:
     if isinstance(owner, dict) and isinstance(key, str):
         return owner.get(key, UNKNOWN)
     if isinstance(owner, list) and isinstance(key, int):
@@ -151,7 +151,7 @@ def item(owner: Any, key: Any) -> Any:
     return Part(owner, key)
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> Any:
     match owner:
         case Symbol(path):
             return Symbol(f"{path}.{name}"[-200:])

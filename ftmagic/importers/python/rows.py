@@ -128,7 +128,7 @@ def _first(call: Call) -> int | None:
     return count if is_count(count) else None
 
 
-def _templated_column(function: Any) -> str | None:
+def _templated_column(function: object) -> str | None:
     if not isinstance(function, Function):
         return None
     nodes = list(ast.walk(function.node))

@@ -120,7 +120,7 @@ class Walk(Expressions):
                 self._one_of(*(each.body for each in cases))
         return None
 
-    def _assign(self, target: ast.expr, value: Any) -> None:
+    def _assign(self, target: ast.expr, value: object) -> None:
         match target:
             case ast.Name(name):
                 self.scopes[-1][name] = value
@@ -132,7 +132,7 @@ class Walk(Expressions):
             case ast.Attribute(owner, name):
                 self._change(self.value(owner), name, value, target)
 
-    def _change(self, held: Any, key: Any, value: Any, target: ast.expr) -> None:
+    def _change(self, held: object, key: object, value: object, target: ast.expr) -> None:
         value = value if self.is_certain and isinstance(key, str) else UNKNOWN
         key = key if isinstance(key, str) else STARRED
         if isinstance(held, list):

@@ -80,16 +80,16 @@ class Call:
         return entry.value if entry else None
 
 
-def name_of(value: Any) -> str:
+def name_of(value: object) -> str:
     if isinstance(value, Symbol):
         return value.path.rpartition(".")[2]
     return value.key if isinstance(value, Part) and isinstance(value.key, str) else ""
 
 
-def is_call(value: Any, *names: str) -> bool:
+def is_call(value: object, *names: str) -> bool:
     return isinstance(value, Call) and value.name in names
 
 
-def is_unsloths(value: Any) -> bool:
+def is_unsloths(value: object) -> bool:
     callee = value.callee if isinstance(value, Call) else None
     return isinstance(callee, Symbol) and callee.path.startswith(("unsloth", "Fast"))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.host import internals
@@ -16,7 +17,7 @@ from ftmagic.models.libraries import import_bitsandbytes
 
 
 @torch.no_grad()
-def merged_copy(tuned: Any, dtype: torch.dtype) -> Any:
+def merged_copy(tuned: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """A plain model on the CPU, built a layer at a time. `tuned` is taken apart."""
     bitsandbytes, base = import_bitsandbytes(), tuned.get_base_model()
     quantized, folded = (bitsandbytes.nn.Linear4bit, bitsandbytes.nn.Linear8bitLt), {}

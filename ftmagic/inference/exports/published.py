@@ -5,16 +5,17 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ftmagic.models.portable import add_older_names, edited
 from ftmagic.records.files import copy_once
 from ftmagic.records.model_files import TOKENIZER_FILES
 
 
-def keep_published_files(base: Path, folder: Path, tokenizer: Any, *, trusted: bool) -> None:
+def keep_published_files(
+    base: Path, folder: Path, tokenizer: PreTrainedTokenizerBase, *, trusted: bool
+) -> None:
     """`folder` holds what transformers saved, with `tokenizer` as it was trained."""
     if (folder / "config.json").exists():
         _keep_config(base, folder)
@@ -46,7 +47,9 @@ def _keep_config(base: Path, folder: Path) -> None:
                 part["tie_word_embeddings"] = False
 
 
-def _keep_tokenizer(base: Path, folder: Path, tokenizer: Any, trusted: bool) -> None:
+def _keep_tokenizer(
+    base: Path, folder: Path, tokenizer: PreTrainedTokenizerBase, trusted: bool
+) -> None:
     """Beside another config, or none, the same files can give another tokenizer."""
     with tempfile.TemporaryDirectory() as local:
         trial = Path(local)
@@ -71,7 +74,7 @@ def _keep_tokenizer(base: Path, folder: Path, tokenizer: Any, trusted: bool) -> 
         copy_once(trial, folder, [path.name for path in _files(trial, TOKENIZER_FILES)])
 
 
-def _workings(tokenizer: Any) -> tuple[object, ...]:
+def _workings(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:
     parts = json.loads(tokenizer.backend_tokenizer.to_str())
     steps = (parts[name] for name in ("normalizer", "pre_tokenizer", "model"))
     return *steps, tokenizer.get_added_vocab(), tokenizer("a")["input_ids"], tokenizer.eos_token

@@ -17,7 +17,7 @@ _PINNED = ("torch", "transformers")
 _UNPINNED = ("jinja2", "pandas", "psutil")
 
 
-def serving_settings(tuned: Predictor, dtype: str, trust_remote_code: bool) -> dict[str, Any]:
+def serving_settings(tuned: Predictor, dtype: str, trust_remote_code: bool) -> dict[str, object]:
     template = tuned.data.template
     return {
         "system": tuned.system,
@@ -44,7 +44,7 @@ def quiet_mlflow() -> Iterator[None]:
 
 
 @quiet_mlflow()
-def save_pyfunc(merged: Path, settings: dict[str, Any], folder: Path) -> None:
+def save_pyfunc(merged: Path, settings: dict[str, object], folder: Path) -> None:
     import mlflow
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
@@ -66,7 +66,7 @@ def save_pyfunc(merged: Path, settings: dict[str, Any], folder: Path) -> None:
     )
 
 
-def _as_this_mlflow_takes(text: Any) -> Any:
+def _as_this_mlflow_takes(text: object) -> Any:
     """MLflow from before pandas 3 refuses that version's text as a `string` column."""
     import pandas as pd
     from mlflow.exceptions import MlflowException

@@ -5,7 +5,6 @@ from enum import Enum
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 from jinja2 import Environment, StrictUndefined
@@ -89,7 +88,7 @@ def _known(facts: Facts) -> tuple[Model, Data, Plan]:
     return facts.model, facts.data, facts.plan
 
 
-def _fields(recipe: Recipe, plan: Plan, data: Data) -> dict[str, Any]:
+def _fields(recipe: Recipe, plan: Plan, data: Data) -> dict[str, object]:
     # Stock TRL pads, and its micro-batches are all of one size.
     most = min(plan.micro_batch_tokens // min(data.longest, data.max_length), plan.micro_batch_rows)
     rows = max(n for n in range(1, max(most, 1) + 1) if plan.batch_size % n == 0)
@@ -104,5 +103,5 @@ def _fields(recipe: Recipe, plan: Plan, data: Data) -> dict[str, Any]:
     }
 
 
-def _as_python(value: Any) -> str:
+def _as_python(value: object) -> str:
     return repr(value.value if isinstance(value, Enum) else value)

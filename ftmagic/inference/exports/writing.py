@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -195,5 +194,5 @@ def _logits(tuned: Predictor, questions: list[Question]) -> torch.Tensor:
     return torch.stack([tuned.next_logits(each.prompt, each.tools) for each in questions])
 
 
-def _distance(first: Any, second: Any) -> float:
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
     return float((first - second).abs().max())

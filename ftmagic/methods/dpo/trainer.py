@@ -1,11 +1,12 @@
 """DPO by TRL's losses, with each pair's prompt computed once."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from trl import DPOTrainer
 
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.host import internals
 from ftmagic.methods.preference_trainer import PreferenceTrainer
 from ftmagic.records.examples import Example
@@ -17,11 +18,13 @@ class MethodTrainer(PreferenceTrainer, DPOTrainer):
     def families(self, sequences: int) -> list[list[int]]:
         return [[chosen, chosen + sequences // 2] for chosen in range(sequences // 2)]
 
-    def micro_batch(self, rows: Sequence[Example], prefix: int) -> dict[str, Any]:
+    def micro_batch(self, rows: Sequence[Example], prefix: int) -> Inputs:
         chosen, rejected = self.reference_log_probs(rows)
         return self.batch_of(rows) | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
-    def compute_loss(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
+    def compute_loss(
+        self, model: PreTrainedModel, inputs: Inputs, num_items_in_batch: float
+    ) -> torch.Tensor:
         pairs = len(inputs["input_ids"]) // 2
         mean: torch.Tensor = super().compute_loss(self.policy, inputs)
         logged = internals.running_metrics(self)

@@ -6,20 +6,24 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ftmagic.host import internals
 from ftmagic.records.facts import HiddenToken
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 
 Call = dict[str, Any]
 
 
 @contextmanager
-def reward_calls(trainer: Any) -> Iterator[list[Call]]:
+def reward_calls(trainer: "Trainer") -> Iterator[list[Call]]:
     """The arguments of each batch that the trainer scores meanwhile."""
     calls: list[Call] = []
 
-    def record(rows: list[Any], prompts: Any, completions: Any, ids: Any) -> None:
+    def record(rows: list[Any], prompts: object, completions: object, ids: object) -> None:
         columns = {name: [row[name] for row in rows] for name in rows[0].keys() - {"prompt"}}
         calls.append(
             columns | {"prompts": prompts, "completions": completions, "completion_ids": ids}
@@ -29,7 +33,7 @@ def reward_calls(trainer: Any) -> Iterator[list[Call]]:
         yield calls
 
 
-def hidden_from(trainer: Any, name: str, calls: list[Call]) -> HiddenToken | None:
+def hidden_from(trainer: "Trainer", name: str, calls: list[Call]) -> HiddenToken | None:
     """A token that earns the reward once it is put back."""
     reward = trainer.reward_funcs[trainer.reward_func_names.index(name)]
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)

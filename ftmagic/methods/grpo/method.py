@@ -1,7 +1,8 @@
 """GRPO's rows, defaults, memory and figures."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+
+from pydantic import JsonValue
 
 from ftmagic.methods.reference import ReferenceMethod
 from ftmagic.methods.rows import Rows
@@ -34,7 +35,7 @@ class Grpo(ReferenceMethod):
     score = "reward"  # its loss hovers around 0 whatever happens
     samples = True
 
-    def config_fields(self) -> dict[str, Any]:
+    def config_fields(self) -> dict[str, JsonValue]:
         sizes = ("per_device_train_batch_size", "per_device_eval_batch_size")
         stated = {name: self.option(name) for name in self.defaults}
         return stated | dict.fromkeys(sizes, self.batch_size)

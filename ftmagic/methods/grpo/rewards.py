@@ -12,6 +12,7 @@ from typing import Any
 from ftmagic.host.scratch import rewards_in
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import FtmagicError
+from ftmagic.records.examples import Row
 from ftmagic.records.wording import code, counted, did_you_mean, shortened
 
 _FROM_TRL = ("completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -33,10 +34,12 @@ def receive_rewards(scratch: Path) -> list["CheckedReward"]:
 
 
 class CheckedReward:
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., object]) -> None:
         self.__name__, self._function = name, function
 
-    def __call__(self, record: list[Any], completions: list[str], **others: Any) -> list[Any]:
+    def __call__(
+        self, record: list[Row], completions: list[str], **others: Any
+    ) -> list[float | None]:
         offered = _as_trl_would(record, completions) | {k: others[k] for k in _FROM_TRL}
         arguments = self._wanted(offered)
         try:
@@ -48,7 +51,7 @@ class CheckedReward:
             raise _failure(f"The reward `{self.__name__}` failed", error, fix) from None
         return self._numbers(result, len(completions))
 
-    def _wanted(self, offered: dict[str, Any]) -> dict[str, Any]:
+    def _wanted(self, offered: dict[str, object]) -> dict[str, object]:
         parameters = inspect.signature(self._function).parameters.values()
         named = [
             each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
@@ -66,7 +69,7 @@ class CheckedReward:
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         return {k: v for k, v in offered.items() if takes_all or k in (each.name for each in named)}
 
-    def _numbers(self, result: Any, count: int) -> list[float | None]:
+    def _numbers(self, result: object, count: int) -> list[float | None]:
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple):
             fault = f"returned `{shortened(repr(values))}`, which is no list"
@@ -80,7 +83,7 @@ class CheckedReward:
         raise FtmagicError(message, _A_NUMBER_EACH, id="reward-failed")
 
 
-def _as_trl_would(records: list[Any], texts: list[str]) -> dict[str, Any]:
+def _as_trl_would(records: list[Row], texts: list[str]) -> dict[str, Any]:
     """Texts where the prompts were texts, and else conversations."""
     names = dict.fromkeys(name for record in records for name in record["columns"])
     return {name: [record["columns"].get(name) for record in records] for name in names} | {
@@ -94,7 +97,7 @@ def _as_trl_would(records: list[Any], texts: list[str]) -> dict[str, Any]:
     }
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, str) and math.isfinite(value)
 
 

@@ -5,13 +5,18 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.host import internals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.methods.grpo.hidden_tokens import hidden_from, reward_calls
 from ftmagic.records.facts import Completion, RewardSpread, Sampled
 from ftmagic.records.wording import shortened
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 
 FEWEST_GROUPS = 4
 # While every group ties, the trial goes on to this many: a reward may only be hard to earn.
@@ -39,7 +44,7 @@ class SampledGroup:
         return [value for value in self.rewards[name] if not math.isnan(value)]
 
 
-def last_groups(trainer: Any, scored: dict[str, Any], size: int) -> list[SampledGroup]:
+def last_groups(trainer: "Trainer", scored: Inputs, size: int) -> list[SampledGroup]:
     """Of the batch that the trainer has just scored, from what it keeps for its own log."""
     count, logs = len(scored["advantages"]), internals.logged_completions(trainer)
     prompts, texts = ([*map(_text, logs[part])][-count:] for part in ("prompt", "completion"))
@@ -76,7 +81,7 @@ def examples_of(groups: Sequence[SampledGroup]) -> list[Completion]:
 
 
 def sample_until_told_apart(
-    trainer: Any,
+    trainer: "Trainer",
     batches: Iterable[T],
     sample: Callable[[T], list[SampledGroup]],
     progress: Callable[[int, int], None],

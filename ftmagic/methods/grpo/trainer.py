@@ -7,10 +7,12 @@ from statistics import fmean, pstdev
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, TrainingArguments
 from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from ftmagic.engine.checkpointing import checkpointing_hidden
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.group import ProcessGroup
 from ftmagic.engine.rng import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer, Setup, Share, StepBatch
@@ -32,7 +34,9 @@ _OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
 
 
 class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
-    def __init__(self, setup: Setup, *, model: Any, args: Any, **arguments: Any) -> None:
+    def __init__(
+        self, setup: Setup, *, model: PreTrainedModel, args: TrainingArguments, **arguments: object
+    ) -> None:
         architecture_of(model).base.generation_config.eos_token_id = setup.data.template.stop_ids
         beta, frozen = args.beta, None
         if setup.plan.reference == "model":  # TRL would load one by its name, whatever the start
@@ -44,7 +48,7 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
         args.per_device_train_batch_size = 1  # now only for the reference's pass
         self._groups: list[SampledGroup] = []
 
-    def sample(self, rows: Sequence[Any]) -> tuple[dict[str, Any], list[SampledGroup]]:
+    def sample(self, rows: Sequence[Example]) -> tuple[Inputs, list[SampledGroup]]:
         """TRL's batch of scored completions, and the same for people to read."""
         size = self.num_generations if self.model.training else self.num_generations_eval
         self.prompt_ids = [row["input_ids"] for row in rows for _ in range(size)]
@@ -113,7 +117,7 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
         shape = StepShape(lengths=[max(asked) + n for n in answered], trained=answered)
         return Share(own, shape, max(count, 1), sum(asked) + sum(answered))
 
-    def micro_batch(self, rows: Sequence[Any], prefix: int) -> dict[str, Any]:
+    def micro_batch(self, rows: Sequence[Inputs], prefix: int) -> Inputs:
         batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
         asked = int(batch["prompt_mask"].sum(1).max())
         answered = max(int(batch["completion_mask"].sum(1).max()), 1)
@@ -124,7 +128,9 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
             for name, values in batch.items()
         }
 
-    def compute_loss(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
+    def compute_loss(
+        self, model: PreTrainedModel, inputs: Inputs, num_items_in_batch: float
+    ) -> torch.Tensor:
         tokens, rows = inputs["completion_mask"].sum(), len(inputs["completion_mask"])
         self.current_gradient_accumulation_steps = 1  # so that TRL gives this micro-batch's mean
         mean: torch.Tensor = super().compute_loss(model, inputs | {"num_items_in_batch": tokens})
@@ -132,7 +138,7 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
         return mean * (int(tokens) if is_by_token else rows) / float(num_items_in_batch)
 
     def training_step(
-        self, model: torch.nn.Module, inputs: StepBatch, num_items_in_batch: Any = None
+        self, model: torch.nn.Module, inputs: StepBatch, num_items_in_batch: object = None
     ) -> torch.Tensor:
         loss = super().training_step(model, inputs)
         if "rows" in inputs:

@@ -1,6 +1,6 @@
 """The rows and defaults of supervised fine-tuning."""
 
-from typing import Any
+from pydantic import JsonValue
 
 from ftmagic.methods.method import Method
 from ftmagic.methods.rows import Rows
@@ -23,7 +23,7 @@ class Sft(Method):
     own_keys = ("train_on", "strategy")
     is_supervised = True
 
-    def config_fields(self) -> dict[str, Any]:
+    def config_fields(self) -> dict[str, JsonValue]:
         return super().config_fields() | {"dataset_kwargs": {"skip_prepare_dataset": True}}
 
     @property

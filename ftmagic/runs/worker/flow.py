@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from datasets import Dataset
 
@@ -41,6 +41,9 @@ from ftmagic.runs.worker.progress import Progress
 from ftmagic.runs.worker.resuming import plan_attempt
 from ftmagic.runs.worker.storage import Superseded
 from ftmagic.runs.worker.verify import verify_plan
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def work(job: Job) -> None:
@@ -131,7 +134,11 @@ def _sample_steps(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data
 
 
 def _tokenize(
-    job: Job, files: hub.ModelFiles, model: Model, tokenizer: Any, scratch: Path
+    job: Job,
+    files: hub.ModelFiles,
+    model: Model,
+    tokenizer: "PreTrainedTokenizerBase",
+    scratch: Path,
 ) -> Prepared:
     total = sum(source.rows for source in job.state.facts.sources)
     job.begin("tokenizing", total)
@@ -150,7 +157,7 @@ def _tokenize(
 def _load(
     job: Job,
     files: hub.ModelFiles,
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     rows: Prepared,
     plan: Plan,
     group: ProcessGroup,

@@ -4,10 +4,9 @@ import math
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.models.device import memory_in_use
@@ -35,7 +34,7 @@ class Progress(TrainerCallback):
         self._gradient_norm = self._loss_scale = 0.0
         self.is_stopped = False
 
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         if not self._trainer.is_sharded:
             self._gradient_norm = float(torch.nn.utils.get_total_norm(gradients))
@@ -53,7 +52,13 @@ class Progress(TrainerCallback):
             return {"skipped": float(accelerator.optimizer_step_was_skipped)}
         return {}
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> None:
         if state.global_step >= state.max_steps:
             control.should_evaluate = args.eval_strategy != "no"
             return
@@ -66,7 +71,14 @@ class Progress(TrainerCallback):
         if self.is_stopped:
             control.should_training_stop, control.should_evaluate = True, False
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **kwargs: object,
+    ) -> None:
         """The trainer logs before it evaluates and saves, so a bad step is never saved."""
         if "loss" not in logs:
             return
@@ -101,11 +113,18 @@ class Progress(TrainerCallback):
         if control.should_evaluate:
             self._job.begin("evaluating")
 
-    def on_train_begin(self, args: Any, *others: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, *others: object, **kwargs: object) -> None:
         if args.eval_on_start:
             self._job.begin("evaluating")
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
+    def on_evaluate(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        metrics: dict[str, float],
+        **kwargs: object,
+    ) -> None:
         own = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         loss = own.pop("loss", None)
         self._job.events.record(
@@ -113,7 +132,13 @@ class Progress(TrainerCallback):
         )
         self._job.begin("training")
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> None:
         job, staged = self._job, Path(args.output_dir, f"checkpoint-{state.global_step}")
         if self._trainer.is_sharded:
             self._group.all_gather("written")

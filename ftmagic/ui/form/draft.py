@@ -35,7 +35,9 @@ class _Unreadable:
 
 
 class Draft:
-    def __init__(self, values: Mapping[str, Any], name: str, variables: dict[str, Any]) -> None:
+    def __init__(
+        self, values: Mapping[str, object], name: str, variables: dict[str, object]
+    ) -> None:
         self.variables = variables
         self._values = {**values, NAME: name}
         self._overrides: dict[str, Any] = {}
@@ -68,10 +70,10 @@ class Draft:
             value = value.get(part) if isinstance(value, dict) else None
         return value
 
-    def resolved(self, value: Any) -> Any:
+    def resolved(self, value: object) -> Any:
         return self.variables.get(value.name) if isinstance(value, Variable) else value
 
-    def set(self, path: str, value: Any) -> None:
+    def set(self, path: str, value: object) -> None:
         """None takes the key out."""
         section, _, key = path.rpartition(".")
         if section:
@@ -79,7 +81,7 @@ class Draft:
             value = {**(before if isinstance(before, dict) else {}), key: value}
         self._values[section or key] = value
 
-    def override(self, key: str, value: Any, applies: bool) -> None:
+    def override(self, key: str, value: object, applies: bool) -> None:
         """While it applies the cell says this, and the key's fields keep their values for later."""
         if applies:
             self._overrides[key] = value
@@ -190,11 +192,11 @@ class Draft:
         return []
 
 
-def _is_row(value: Any) -> bool:
+def _is_row(value: object) -> bool:
     return isinstance(value, dict) and "source" not in value
 
 
-def _without_gaps(key: str, value: Any) -> Any:
+def _without_gaps(key: str, value: object) -> object:
     if isinstance(value, _Unreadable):
         return None
     if key in FREE_FORM or not isinstance(value, dict):

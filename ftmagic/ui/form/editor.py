@@ -2,7 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ipywidgets import Widget
+
 
 # Half a number is a mistake, and half a model's name a request to the Hub.
 _PAUSE_SECONDS = 0.5
@@ -32,10 +36,12 @@ class Editor:
             finally:
                 self._is_refreshing = False
 
-    def on_choice(self, control: Any, change: Callable[[Any], None]) -> None:
+    def on_choice(self, control: "Widget", change: Callable[[Any], None]) -> None:
         control.observe(lambda event: self.apply(lambda: change(event["new"])), "value")
 
-    def on_text(self, control: Any, read: Callable[[], str], write: Callable[[str], None]) -> None:
+    def on_text(
+        self, control: "Widget", read: Callable[[], str], write: Callable[[str], None]
+    ) -> None:
         """What is typed counts after a pause, or as soon as anything else is done."""
         self._texts.append(_Text(control, read, write, self.apply))
         control.observe(lambda _: None if self._is_refreshing else self._on_typing(), "value")
@@ -44,7 +50,7 @@ class Editor:
 class _Text:
     def __init__(
         self,
-        control: Any,
+        control: "Widget",
         read: Callable[[], str],
         write: Callable[[str], None],
         apply: Callable[[], None],

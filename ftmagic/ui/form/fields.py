@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Literal, get_origin
+from typing import Literal, get_origin
 
 import ipywidgets as widgets
 from pydantic import BaseModel
@@ -29,7 +29,7 @@ _SPELLINGS = {"Lora": "LoRA", "Eval data": "Evaluation set", "System": "System p
 class Row:
     """Controls, and beside them their help or what is wrong with them."""
 
-    def __init__(self, *controls: Any, help: str = "") -> None:
+    def __init__(self, *controls: object, help: str = "") -> None:
         self.help, self._note = help, widgets.HTML().add_class("ftm-note")
         self.box = widgets.HBox([*controls, self._note]).add_class("ftm-row")
         self.say(())

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import ipywidgets as widgets
 
@@ -65,8 +64,8 @@ class Form:
         with self.editor.lock:
             self.stage.display(self._copy())
 
-    def _layout(self) -> Any:
-        def heading(number: int, title: str) -> Any:
+    def _layout(self) -> widgets.VBox:
+        def heading(number: int, title: str) -> widgets.HTML:
             return widgets.HTML(snippet("heading", number, title))
 
         return widgets.VBox(

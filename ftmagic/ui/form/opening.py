@@ -29,12 +29,12 @@ from ftmagic.ui.form.draft import Draft
 _SNAPSHOT_OF_TEXT = {"text": "text"}
 
 
-def likeliest_table(variables: dict[str, Any]) -> Variable | None:
+def likeliest_table(variables: dict[str, object]) -> Variable | None:
     """The newest, unless its name says that it is held out."""
     return next(map(Variable, sorted(tables_in(variables), key=looks_held_out)), None)
 
 
-def open_draft(subject: str | None, variables: dict[str, Any]) -> Draft:
+def open_draft(subject: str | None, variables: dict[str, object]) -> Draft:
     name = _free_name("run", variables)
     if not subject:
         return Draft({"data": likeliest_table(variables)}, name, variables)
@@ -60,12 +60,12 @@ def open_draft(subject: str | None, variables: dict[str, Any]) -> Draft:
     return _draft_of_run(watch, variables)
 
 
-def _free_name(wanted: str, variables: dict[str, Any]) -> str:
+def _free_name(wanted: str, variables: dict[str, object]) -> str:
     names = (name.replace("-", "_") for name in numbered(wanted))
     return next(n for n in names if n not in variables or isinstance(variables[n], Run | Report))
 
 
-def _values_of(recipe: Recipe, variables: dict[str, Any]) -> dict[str, Any]:
+def _values_of(recipe: Recipe, variables: dict[str, object]) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_defaults=True)
     names = {id(variables[name]): name for name in tables_in(variables)}
     for key, sources in (("data", recipe.data), ("eval_data", eval_sources(recipe))):
@@ -79,7 +79,7 @@ def _values_of(recipe: Recipe, variables: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _draft_of_run(watch: Watch, variables: dict[str, Any]) -> Draft:
+def _draft_of_run(watch: Watch, variables: dict[str, object]) -> Draft:
     """Where its sources are gone or have changed, the run's own copy of them stands in."""
     manifest = watch.manifest
     name = _free_name(variable_for(manifest.name), variables)
@@ -119,7 +119,7 @@ def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
     return False
 
 
-def _listed(value: Any) -> list[dict[str, Any]]:
+def _listed(value: object) -> list[dict[str, Any]]:
     return value if isinstance(value, list) else []
 
 

@@ -37,7 +37,7 @@ class Chat:
         return Note(verdict, table=Table(("Who", "Said"), rows) if rows else None)
 
 
-def chat(run: Run, message: str) -> Any:
+def chat(run: Run, message: str) -> object:
     """With a message this needs no widget, so it also works in a job or a terminal."""
     conversation = Chat(run)
     if message:
@@ -63,7 +63,7 @@ def chat_box(conversation: Chat) -> Any:
         transcript.value = conversation.note(trouble)._repr_html_()
         stage.keep(conversation.note().bundle)
 
-    def on_send(button: Any) -> None:
+    def on_send(button: object) -> None:
         if not text.value.strip():
             return
         send.disabled, send.description, trouble = True, "Answering…", ""
@@ -76,7 +76,7 @@ def chat_box(conversation: Chat) -> Any:
             send.disabled, send.description = False, "Send"
         redraw(trouble)
 
-    def on_clear(button: Any) -> None:
+    def on_clear(button: object) -> None:
         conversation.clear()
         redraw()
 

@@ -2,29 +2,30 @@
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from IPython.core import completer
+from IPython.core.interactiveshell import InteractiveShell
 
 from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS
 
 _WORD = re.compile(r"[^\s,\[\]{}]*$")
 
 
-def register(shell: Any) -> None:
+def register(shell: InteractiveShell) -> None:
     """In place of any earlier one, which `%reload_ext` would otherwise double."""
     unregister(shell)
     make = _matcher if hasattr(completer, "context_matcher") else _matcher_before_ipython_8_6
     shell.Completer.custom_matchers.append(make(shell))
 
 
-def unregister(shell: Any) -> None:
+def unregister(shell: InteractiveShell) -> None:
     matchers = shell.Completer.custom_matchers
     matchers[:] = [each for each in matchers if getattr(each, "__module__", "") != __name__]
 
 
-def complete(before: str, variables: dict[str, Any]) -> list[str] | None:
+def complete(before: str, variables: dict[str, object]) -> list[str] | None:
     """Whole words for the one at the end of `before`. None where that is in no magic of ours."""
     *above, line = before.lstrip("\n").split("\n")
     first = (above[0] if above else line).split()
@@ -47,7 +48,7 @@ def _last_word(line: str) -> str:
     return found[0] if found else ""
 
 
-def _line_words(words: list[str], variables: dict[str, Any]) -> Iterable[str]:
+def _line_words(words: list[str], variables: dict[str, object]) -> Iterable[str]:
     from ftmagic.ui.notebook import names
 
     if words[-1] == "--ignore":
@@ -88,7 +89,7 @@ def _line_words(words: list[str], variables: dict[str, Any]) -> Iterable[str]:
     return ()
 
 
-def _for_token(before: str, token: str, variables: dict[str, Any]) -> list[str] | None:
+def _for_token(before: str, token: str, variables: dict[str, object]) -> list[str] | None:
     """IPython replaces only its own token, which may start within our word: after `$` or `:`."""
     if (words := complete(before, variables)) is None:
         return None
@@ -96,9 +97,9 @@ def _for_token(before: str, token: str, variables: dict[str, Any]) -> list[str] 
     return [word[kept:] for word in words] if kept >= 0 else []
 
 
-def _matcher(shell: Any) -> Any:
+def _matcher(shell: InteractiveShell) -> object:
     @completer.context_matcher(identifier="ftmagic", priority=100)
-    def match(context: Any) -> dict[str, Any]:
+    def match(context: Any) -> dict[str, object]:
         above = context.full_text.split("\n")[: context.cursor_line]
         before = "\n".join([*above, context.text_until_cursor])
         words = _for_token(before, context.token, shell.user_ns)
@@ -108,7 +109,7 @@ def _matcher(shell: Any) -> Any:
     return match
 
 
-def _matcher_before_ipython_8_6(shell: Any) -> Any:
+def _matcher_before_ipython_8_6(shell: InteractiveShell) -> Callable[..., object]:
     def match(token: str) -> list[str]:
         # Such a matcher is told of its own line alone. Its caller knows the cell.
         caller = next((f.frame.f_locals for f in inspect.stack(0) if f.function == "_complete"), {})

@@ -148,7 +148,7 @@ class FinetuneMagics(Magics):
         self.shell.set_next_input(cell)
         print(cell)  # for a host that takes no cell from its kernel
 
-    def _import(self, arguments: argparse.Namespace) -> Any:
+    def _import(self, arguments: argparse.Namespace) -> object:
         from ftmagic.api.views.imported import ImportView
         from ftmagic.importers.draft import Options
         from ftmagic.importers.importer import import_file
@@ -160,12 +160,12 @@ class FinetuneMagics(Magics):
             self.shell.set_next_input(view.cell.rstrip("\n"))
         return view
 
-    def _env(self, arguments: argparse.Namespace) -> Any:
+    def _env(self, arguments: argparse.Namespace) -> object:
         from ftmagic.api.environment import environment
 
         return environment()
 
-    def _doctor(self, arguments: argparse.Namespace) -> Any:
+    def _doctor(self, arguments: argparse.Namespace) -> object:
         from ftmagic.api.finetune import check
 
         if not arguments.trainer:
@@ -180,17 +180,17 @@ class FinetuneMagics(Magics):
             raise UsageError(f"No trainer is named `{arguments.trainer}`. Build it first.")
         return check(trainer, ignore=arguments.ignore)
 
-    def _explain(self, text: str) -> Any:
+    def _explain(self, text: str) -> object:
         from ftmagic.api.troubleshooting import explain
 
         return explain(self.shell, text.strip())
 
-    def _guard(self, arguments: argparse.Namespace) -> Any:
+    def _guard(self, arguments: argparse.Namespace) -> object:
         from ftmagic.ui.notebook.own_code import switch_guard
 
         return switch_guard(self.shell, arguments.switch, arguments.ignore)
 
-    def _free(self, arguments: argparse.Namespace) -> Any:
+    def _free(self, arguments: argparse.Namespace) -> object:
         from ftmagic.api.troubleshooting import free
 
         return free(self.shell)
@@ -219,7 +219,7 @@ class FinetuneMagics(Magics):
             self.shell.user_ns[variable] = run
         follow_run(run, keeps_panel=True, background=arguments.background)
 
-    def _stop(self, arguments: argparse.Namespace) -> Any:
+    def _stop(self, arguments: argparse.Namespace) -> object:
         from ftmagic.api.listing import stop_runs
         from ftmagic.api.run import variable_for
 
@@ -227,7 +227,7 @@ class FinetuneMagics(Magics):
         self.shell.user_ns.setdefault(variable_for(run.name), run)  # which its next steps name
         return run
 
-    def _chat(self, text: str) -> Any:
+    def _chat(self, text: str) -> object:
         from ftmagic.ui.notebook.chat import chat
 
         is_nameless = text.strip().startswith(("'", '"'))
@@ -236,7 +236,7 @@ class FinetuneMagics(Magics):
         quoted = re.fullmatch(r"([\"'])(.*)\1", message.strip(), re.DOTALL)
         return chat(self._named(name or self._only_run()), quoted[2] if quoted else message.strip())
 
-    def _export(self, arguments: argparse.Namespace) -> Any:
+    def _export(self, arguments: argparse.Namespace) -> object:
         from ftmagic.api.exporting import FORMATS
         from ftmagic.records.wording import code, did_you_mean
 

@@ -2,21 +2,25 @@
 
 import ast
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ftmagic.ui.notebook.lines import COMMANDS
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
 
 _CELL_MAGIC = re.compile(r"%%finetune(\s|$)")
 _LINE_MAGIC = re.compile(r"%finetune(?:\s+(\S+).*)?\s*$")
 _RECIPE_LINE = re.compile(r"(model|data|method):(\s|$)")
 
 
-def register(shell: Any) -> None:
+def register(shell: "InteractiveShell") -> None:
     unregister(shell)
     shell.input_transformers_cleanup.append(mend)
 
 
-def unregister(shell: Any) -> None:
+def unregister(shell: "InteractiveShell") -> None:
     transformers = shell.input_transformers_cleanup
     transformers[:] = [each for each in transformers if getattr(each, "__module__", "") != __name__]
 

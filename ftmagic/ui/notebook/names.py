@@ -1,10 +1,9 @@
 """What there is to name in this notebook, for completion."""
 
 import glob
-from typing import Any
 
 
-def runs(variables: dict[str, Any]) -> list[str]:
+def runs(variables: dict[str, object]) -> list[str]:
     from ftmagic.runs.index import known_outputs
 
     stored = (path.parent for output in known_outputs() for path in output.glob("*/*/run.json"))
@@ -12,11 +11,11 @@ def runs(variables: dict[str, Any]) -> list[str]:
     return [*holding("Run", variables), *sorted(word for pair in labels for word in pair)]
 
 
-def trainers(variables: dict[str, Any]) -> list[str]:
+def trainers(variables: dict[str, object]) -> list[str]:
     return holding("Trainer", variables)
 
 
-def holding(class_name: str, variables: dict[str, Any]) -> list[str]:
+def holding(class_name: str, variables: dict[str, object]) -> list[str]:
     return [
         name
         for name, value in variables.items()
@@ -24,7 +23,7 @@ def holding(class_name: str, variables: dict[str, Any]) -> list[str]:
     ]
 
 
-def tables(variables: dict[str, Any]) -> list[str]:
+def tables(variables: dict[str, object]) -> list[str]:
     from ftmagic.data.readers.objects import tables_in
 
     return tables_in(variables)

@@ -2,18 +2,24 @@
 
 import ast
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ftmagic.api.guarding import Guard, hide_new_variables
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.records.wording import code
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
 # Here and not on the magics, which `%reload_ext` makes anew.
 _notebook_guard: Guard | None = None
 
 
-def run_guarded(shell: Any, cell: str, name: str | None, ignore: Iterable[str]) -> Any:
+def run_guarded(
+    shell: "InteractiveShell", cell: str, name: str | None, ignore: Iterable[str]
+) -> Any:
     """As the cell would run without the magic, down to showing its last value."""
     __tracebackhide__ = True
     # Behind the magic's line and the empty ones that IPython strips, so that numbers stay.
@@ -35,7 +41,7 @@ def run_guarded(shell: Any, cell: str, name: str | None, ignore: Iterable[str]) 
             shell.user_ns[name] = guard.report
 
 
-def switch_guard(shell: Any, switch: str | None, ignore: Iterable[str]) -> Note:
+def switch_guard(shell: "InteractiveShell", switch: str | None, ignore: Iterable[str]) -> Note:
     global _notebook_guard
     if switch:
         # The new one first, so that nothing is put back in between.

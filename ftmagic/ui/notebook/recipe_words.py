@@ -21,7 +21,7 @@ _MOST_PATHS = 200
 
 
 def recipe_words(
-    above: list[str], line: str, variables: dict[str, Any]
+    above: list[str], line: str, variables: dict[str, object]
 ) -> tuple[str, Iterable[str]]:
     """The word at the end of `line`, and what could stand in its place."""
     word = re.split(r"[\s,\[\]{}]", line)[-1]
@@ -78,7 +78,7 @@ def _is_source(path: list[str]) -> bool:
     return path[-1] in ("data", "eval_data", "source")
 
 
-def _variables_for(path: list[str], variables: dict[str, Any]) -> list[str]:
+def _variables_for(path: list[str], variables: dict[str, object]) -> list[str]:
     plain = [
         name
         for name, value in variables.items()
@@ -91,12 +91,12 @@ def _variables_for(path: list[str], variables: dict[str, Any]) -> list[str]:
     return [*(names.holding("Run", variables) if path == ["model"] else ()), *plain]
 
 
-def _columns(text: str, variables: dict[str, Any]) -> list[str]:
+def _columns(text: str, variables: dict[str, object]) -> list[str]:
     named = (variables.get(name) for name in re.findall(r"\$(\w+)", text))
     return [write_value([name], "columns")[1:-1] for each in named for name in column_names(each)]
 
 
-def _others(path: list[str], word: str, variables: dict[str, Any]) -> list[str]:
+def _others(path: list[str], word: str, variables: dict[str, object]) -> list[str]:
     if path == ["ignore"]:
         return names.finding_ids()
     if path == ["model"]:

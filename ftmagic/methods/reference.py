@@ -5,7 +5,7 @@ from pydantic import JsonValue
 from ftmagic.methods.method import Method
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.events import Setting
-from ftmagic.records.facts import Facts, Observed, Plan, Reference
+from ftmagic.records.facts import Facts, Observed, Plan, Reference, Route
 from ftmagic.records.trainer import OwnTrainer
 
 # Two passes over one batch agree exactly. Precomputed ones had other batches, and round otherwise.
@@ -51,6 +51,25 @@ class PreferenceMethod(ReferenceMethod):
 def starts_at_its_reference(plan: Plan, observed: Observed) -> bool:
     most = _NO_DRIFT_IF_PRECOMPUTED if plan.reference == "precomputed" else _NO_DRIFT
     return (observed.first_drift or 0) <= most
+
+
+def run_starts_at_its_reference(plan: Plan, observed: Observed, route: Route) -> Findings:
+    """Whether the reference is the model that the run starts from, so that rewards start at 0."""
+    if not plan.reference or observed.first_drift is None:
+        return
+    first, what = f"The first loss is {observed.losses[0]:.3f}", REFERENCES[plan.reference][1]
+    if starts_at_its_reference(plan, observed):
+        evaluated = " Evaluation works between steps." * (observed.evaluated_loss is not None)
+        yield found("ok", f"{first}: the reference is {what}.{evaluated}")
+        return
+    yield found(
+        "error" if route == "recipe" else "warning",
+        f"{first}, and rewards are {observed.first_drift:.2g} before any step. So the model "
+        f"does not start as its reference, which is {what}.",
+        "Remove `disable_dropout` from under `trainer`, or set `fast_path: off`.",
+        in_code="Leave `ref_model` out, and load an earlier adapter with `is_trainable=True`: with "
+        "PEFT, `ref_model is None` is normal. If another reference is meant, ignore this.",
+    )
 
 
 def _reference(plan: Plan, seen: Observed | None) -> Setting:

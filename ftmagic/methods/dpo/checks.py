@@ -1,9 +1,9 @@
 """DPO: its pairs, and its reference."""
 
 from ftmagic.methods.dpo.method import Dpo
-from ftmagic.methods.reference import REFERENCES, starts_at_its_reference
+from ftmagic.methods.reference import run_starts_at_its_reference
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Observed, Plan, Route
+from ftmagic.records.facts import Data, Route
 from ftmagic.records.wording import counted
 
 
@@ -34,21 +34,4 @@ def pairs_differ(data: Data, route: Route) -> Findings:
         yield found("ok", "The answers of each pair differ, also as they are cut.")
 
 
-@check("dpo-reference", of=Dpo)
-def run_starts_at_its_reference(plan: Plan, observed: Observed, route: Route) -> Findings:
-    """Whether DPO's reference is the model that it starts from, so that the first loss is ln 2."""
-    if not plan.reference or observed.first_drift is None:
-        return
-    first, what = f"The first loss is {observed.losses[0]:.3f}", REFERENCES[plan.reference][1]
-    if starts_at_its_reference(plan, observed):
-        evaluated = " Evaluation works between steps." * (observed.evaluated_loss is not None)
-        yield found("ok", f"{first}: the reference is {what}.{evaluated}")
-        return
-    yield found(
-        "error" if route == "recipe" else "warning",
-        f"{first}, and rewards are {observed.first_drift:.2g} before any step. So the model "
-        f"does not start as its reference, which is {what}.",
-        "Remove `disable_dropout` from under `trainer`, or set `fast_path: off`.",
-        in_code="Leave `ref_model` out, and load an earlier adapter with `is_trainable=True`: with "
-        "PEFT, `ref_model is None` is normal. If another reference is meant, ignore this.",
-    )
+check("dpo-reference", of=Dpo)(run_starts_at_its_reference)

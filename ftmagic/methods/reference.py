@@ -1,5 +1,8 @@
 """What the methods share that keep the model near a frozen reference."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from pydantic import JsonValue
 
 from ftmagic.methods.method import Method
@@ -35,7 +38,7 @@ class ReferenceMethod(Method):
 class PreferenceMethod(ReferenceMethod):
     """Its answers are known beforehand, so the reference's log-probabilities can be too."""
 
-    defaults = {"beta": 0.1, "precompute_ref_log_probs": False}
+    defaults: ClassVar[Mapping[str, JsonValue]] = {"beta": 0.1, "precompute_ref_log_probs": False}
     evaluates_in_trial = True
 
     def config_fields(self) -> dict[str, JsonValue]:

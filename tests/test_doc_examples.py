@@ -13,7 +13,7 @@ import yaml
 
 import ftmagic
 from tests.support.importing import Import
-from tests.support.tiny import colour_pairs, colour_rows, make_model
+from tests.support.tiny import colour_feedback, colour_pairs, colour_rows, make_model
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,6 +63,7 @@ def notebook(shell, hub, half_trained, in_process, monkeypatch):
             "ftmagic": ftmagic,
             "tickets": rows.set_axis(["text", "category"], axis=1),
             "pairs": colour_pairs()[:8],
+            "feedback": colour_feedback()[:8],
             "questions": [{"question": "sky?", "answer": "blue"}] * 4,
         }
     )

@@ -12,7 +12,7 @@ from ftmagic.importers.source_keys import Entry, Keys, entries_of, reading
 from ftmagic.importers.trl import translate_named_rewards
 from ftmagic.records.wording import code
 
-_METHODS = {None: "sft", "dpo": "dpo", "ipo": "dpo", "grpo": "grpo"}
+_METHODS = {None: "sft", "dpo": "dpo", "ipo": "dpo", "kto": "kto", "grpo": "grpo"}
 _OTHER_JOBS = {
     "reward_model": "reward modelling",
     "process_reward_model": "process reward modelling",
@@ -23,6 +23,7 @@ _ROLES = {
     "field_messages": "messages", "field_tools": "tools", "field_system": "system",
     "field_instruction": "prompt", "field_prompt": "prompt", "field_input": "input",
     "field_output": "completion", "field_chosen": "chosen", "field_rejected": "rejected",
+    "field_completion": "completion", "field_label": "label",
 }  # fmt: skip
 _RECOGNISED = ("chat_template", "sharegpt", "alpaca", "chatml", "llama3", "user_defined", "pass")
 
@@ -44,6 +45,8 @@ def translate(draft: Draft, entries: Mapping[str, Entry], file: Path) -> None:
             keys.translate("use_mlflow", "tracking", "mlflow")
         if draft.method == "dpo":
             _preferences(keys)
+        for field in ("desirable_weight", "undesirable_weight") if draft.method == "kto" else ():
+            keys.carry(f"kto_{field}", f"trainer.{field}")
         if draft.method != "sft":
             _under_trl(keys)
 

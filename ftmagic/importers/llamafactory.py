@@ -11,11 +11,16 @@ from ftmagic.importers.source_keys import Entry, Keys, is_count, reading
 from ftmagic.records.errors import FtmagicError
 
 _LACKING = {
-    "rm": "reward modelling", "ppo": "PPO", "kto": "KTO", "orpo": "ORPO", "simpo": "SimPO",
+    "rm": "reward modelling", "ppo": "PPO", "orpo": "ORPO", "simpo": "SimPO",
     "kto_pair": "paired KTO", "freeze": "freeze tuning", "oft": "OFT",
 }  # fmt: skip
+_KTO_FIELDS = {
+    "pref_beta": "beta",
+    "kto_chosen_weight": "desirable_weight",
+    "kto_rejected_weight": "undesirable_weight",
+}
 _HAS = {
-    "stage": ("sft", "pt", "dpo"),
+    "stage": ("sft", "pt", "dpo", "kto"),
     "finetuning_type": ("lora", "full"),
     "pref_loss": ("sigmoid", "hinge", "ipo"),
 }
@@ -29,7 +34,7 @@ def vocabulary() -> Known:
 def translate(draft: Draft, entries: Mapping[str, Entry], file: Path) -> None:
     with reading(draft, entries, vocabulary()) as keys:
         _refuse_other_jobs(keys)
-        keys.translate("stage", "method", "dpo" if keys.get("stage") == "dpo" else "sft")
+        keys.translate("stage", "method", "sft" if keys.get("stage") == "pt" else keys.get("stage"))
         weights.translate_model(keys, "model_name_or_path", "model_revision")
         translate_rows(keys, file)
         _what_is_learnt(keys)
@@ -63,6 +68,11 @@ def _what_is_learnt(keys: Keys) -> None:
         keys.draft.note("not supported", "packing", why)
     if keys.draft.method == "dpo":
         _preferences(keys)
+    elif keys.draft.method == "kto":
+        for theirs, ours in _KTO_FIELDS.items():
+            keys.carry(theirs, f"trainer.{ours}")
+        if keys.get("pref_ftx"):
+            keys.say("pref_ftx", "not supported", "KTO's loss has no supervised term here.")
     elif keys.get("train_on_prompt"):
         keys.translate("train_on_prompt", "train_on", "everything")
     elif keys.get("mask_history"):

@@ -18,7 +18,7 @@ _INFO = "dataset_info.json"
 _ROLES = {
     "prompt": "prompt", "query": "input", "response": "completion", "history": "history",
     "messages": "messages", "system": "system", "tools": "tools", "chosen": "chosen",
-    "rejected": "rejected",
+    "rejected": "rejected", "kto_tag": "label",
 }  # fmt: skip
 _FIELDS_OF_TURNS = ("role", "content", "from", "value")
 

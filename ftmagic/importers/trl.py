@@ -18,7 +18,7 @@ from ftmagic.importers.source_keys import Entry, Keys, entries_of, reading
 from ftmagic.methods import METHODS
 
 LACKING = {
-    "kto": "KTO", "orpo": "ORPO", "cpo": "CPO", "ppo": "PPO", "rloo": "RLOO", "gkd": "GKD",
+    "orpo": "ORPO", "cpo": "CPO", "ppo": "PPO", "rloo": "RLOO", "gkd": "GKD",
     "bco": "BCO", "xpo": "XPO", "prm": "process reward modelling", "reward": "reward modelling",
     "onlinedpo": "online DPO", "nashmd": "Nash-MD", "distillation": "distillation",
 }  # fmt: skip
@@ -37,7 +37,7 @@ def groups_of(method: str) -> tuple[str, ...]:
 
 
 def vocabulary() -> Known:
-    return known(*groups_of("sft"), "trl.dpo", "trl.grpo", "trl.command")
+    return known(*groups_of("sft"), "trl.dpo", "trl.kto", "trl.grpo", "trl.command")
 
 
 def translate(draft: Draft, entries: Mapping[str, Entry], file: Path) -> None:
@@ -71,7 +71,7 @@ def translate_config(keys: Keys, devices_key: str = "") -> None:
     length = keys.first("max_length", "max_seq_length")
     if keys.has(length) or not (draft.get("max_length") or keys.is_emptied(length)):
         keys.carry(length, "max_length")
-    if draft.method == "dpo":
+    if draft.method in ("dpo", "kto"):
         keys.carry("loss_type", "trainer.loss_type")
         return
     training.translate_packing(keys, "packing")

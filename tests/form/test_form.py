@@ -14,7 +14,7 @@ from tests.support.forks import pause_before_step
 from tests.support.forms import User, descendants, words_in
 from tests.support.kernels import wait_until
 from tests.support.recorded import GIB, HOST
-from tests.support.tiny import colour_pairs, share_of_vowels
+from tests.support.tiny import colour_feedback, colour_pairs, share_of_vowels
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -307,3 +307,15 @@ def test_it_offers_each_method_and_full_tuning(variables):
     assert not user.control("Train").disabled
     user.set("Rewards", "")
     assert "there are none" in user.beside("Rewards")
+
+
+def test_it_offers_kto_with_a_picker_for_the_label(variables):
+    variables["votes"] = pd.DataFrame(colour_feedback()).rename(columns={"label": "vote"})
+    user = User(variables)
+    user.set("Learn from", "kto")
+    wait_until(lambda: user.shows("Thumbs up") and user.control("Thumbs up").value == "vote")
+    assert "method: kto\n" in user.cell
+    assert "columns: {prompt: prompt, completion: completion, label: vote}" in user.cell
+    assert not user.control("Train").disabled
+    user.set("Learn from", "sft")
+    wait_until(lambda: "label" not in user.cell)

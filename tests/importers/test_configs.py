@@ -106,7 +106,7 @@ def test_a_name_resolves_through_the_data_sets_file_or_is_left_to_fill_in():
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("a.yaml", source("llamafactory.yaml", **{"stage: sft": "stage: kto"}), "KTO"),
+        ("a.yaml", source("llamafactory.yaml", **{"stage: sft": "stage: ppo"}), "PPO"),
         (
             "a.yaml",
             source("llamafactory.yaml", **{"stage: sft": "stage: dpo\npref_loss: orpo"}),
@@ -115,7 +115,7 @@ def test_a_name_resolves_through_the_data_sets_file_or_is_left_to_fill_in():
         ("a.yaml", source("axolotl.yml") + "rl: simpo", "SimPO"),
         ("a.yaml", source("axolotl.yml") + "rl: DPO", "Write `rl: dpo`"),
         ("a.yaml", source("llamafactory.yaml", **{"stage: sft": "stage: SFT"}), "`stage: sft`"),
-        ("a.yaml", source("trl_sft.yaml", assistant_only_loss="desirable_weight"), "KTO"),
+        ("a.yaml", source("trl_sft.yaml", assistant_only_loss="cpo_alpha"), "CPO"),
         ("a.yaml", "model: a/b\ndata: rows.jsonl", "an ftmagic recipe already"),
         ("a.yaml", "name: CI\non: push", "names no model"),
         ("a.yaml", "base_model: [", "cannot be read as a config"),
@@ -224,3 +224,38 @@ def test_a_foreign_name_of_the_model_is_one_mistake():
     with pytest.raises(ftmagic.RecipeError) as raised:
         ftmagic.Recipe(model_name_or_path="a/b", data="rows.jsonl")
     assert [each.fix for each in raised.value.findings] == ["Write `model: a/b` instead."]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.yaml",
+            source(
+                "llamafactory.yaml",
+                **{"stage: sft": "stage: kto\npref_beta: 0.2\nkto_rejected_weight: 1.5"},
+            ),
+        ),
+        ("a.yaml", source("axolotl.yml") + "rl: kto\nrl_beta: 0.2\nkto_undesirable_weight: 1.5"),
+        (
+            "a.yaml",
+            source(
+                "trl_sft.yaml",
+                **{"assistant_only_loss: true": "beta: 0.2\nundesirable_weight: 1.5"},
+            ),
+        ),
+        (
+            "a.py",
+            "from trl import KTOConfig, KTOTrainer\nfrom datasets import load_dataset\n"
+            "rows = load_dataset('trl-lib/kto-mix-14k', split='train')\n"
+            "KTOTrainer('a/b', None, KTOConfig(beta=0.2, undesirable_weight=1.5), rows).train()",
+        ),
+    ],
+    ids=["LLaMA-Factory", "Axolotl", "TRL's command", "a script"],
+)
+def test_kto_is_carried_over(name, text):
+    imported = Import(name, text)
+    assert imported.values["method"] == "kto"
+    recipe = ftmagic.Recipe.from_yaml(imported.result.recipe)
+    assert (recipe.trainer["beta"], recipe.trainer["undesirable_weight"]) == (0.2, 1.5)
+    assert imported.keys("not a key") == []

@@ -71,6 +71,18 @@ CASES = [
     ("dpo-pairs-equal", "warning", {"method": "dpo"}, faults(pair_equal=2)),
     ("dpo-pairs-equal", "error", {"method": "dpo"}, faults(pair_equal_cut=900)),
     ("dpo-reference", "error", {"method": "dpo"}, {"plan": DPO, "observed": {"first_drift": 0.1}}),
+    (
+        "kto-reference",
+        "error",
+        {"method": "kto"},
+        {"plan": DPO, "observed": {"first_drift": 0.1}, "data": {"extra_totals": {"label": 500}}},
+    ),
+    (
+        "kto-labels-unbalanced",
+        "warning",
+        {"method": "kto"},
+        {"data": {"extra_totals": {"label": 50}}},
+    ),
     ("reward-constant", "error", {"method": "grpo"}, {"sampled": sampled(tied_groups=4)}),
     ("completions-cut-off", "warning", {"method": "grpo"}, {"sampled": sampled(cut_off_share=0.9)}),
     ("vllm-unusable", "error", {"method": "grpo", "trainer": {"use_vllm": True}}, {}),

@@ -28,6 +28,15 @@ def colour_pairs():
     ]
 
 
+def colour_feedback():
+    """Each answer of those pairs as a row of its own."""
+    return [
+        {"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"}
+        for pair in colour_pairs()
+        for side in ("chosen", "rejected")
+    ]
+
+
 def share_of_vowels(completions):
     return [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in completions]
 
@@ -36,6 +45,7 @@ def share_of_vowels(completions):
 OF_METHOD = {
     "sft": {},
     "dpo": {"method": "dpo", "data": colour_pairs()},
+    "kto": {"method": "kto", "data": colour_feedback()},
     "grpo": {
         "method": "grpo",
         "rewards": [share_of_vowels],

@@ -24,7 +24,7 @@ config:
     num_epochs max_steps learning_rate seed warmup_steps warmup_ratio optimizer
     gradient_checkpointing activation_offloading use_mlflow trl rl_beta dpo_beta dpo_loss_type
     dpo_loss_weights dpo_label_smoothing dpo_use_weighting dpo_ld_alpha precompute_ref_log_probs
-    special_tokens
+    kto_desirable_weight kto_undesirable_weight special_tokens
   under trainer: >
     lr_scheduler lr_scheduler_kwargs weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm
     neftune_noise_alpha
@@ -115,7 +115,7 @@ config:
       processor_type processor_kwargs image_size image_resize_algorithm role_boundaries
       freeze_mm_modules
     It only tunes a feature that ftmagic lacks: >
-      orpo_alpha simpo_gamma cpo_alpha kto_desirable_weight kto_undesirable_weight ebft num_labels
+      orpo_alpha simpo_gamma cpo_alpha ebft num_labels
       center_rewards_coefficient loraplus_lr_embedding mean_resizing_embeddings eaft_alpha eaft_k
       scaling_softmax_factor scaling_softmax_bias pose_split_on_token_ids pose_max_context_len
       pose_num_chunks label_balance_window_optim_steps relora_prune_ratio relora_prune_method
@@ -202,9 +202,10 @@ dataset:
 type:
   read: >
     system_prompt field_system field_instruction field_prompt field_input field_output field_chosen
-    field_rejected
+    field_rejected field_completion field_label
   no effect:
     It only says which of the keys follow: field
   not supported:
     The columns become turns in the model's own template: >
       system_format format no_input_format prompt_format chosen_format rejected_format
+      completion_format

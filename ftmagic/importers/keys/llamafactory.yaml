@@ -16,7 +16,7 @@ config:
     double_quantization disable_gradient_checkpointing use_unsloth_gc dataset eval_dataset
     dataset_dir max_samples val_size cutoff_len train_on_prompt mask_history packing neat_packing
     default_system enable_thinking pref_beta pref_loss pref_ftx dpo_label_smoothing ld_alpha
-    ray_num_workers export_dir
+    kto_chosen_weight kto_rejected_weight ray_num_workers export_dir
   auto:
     The model's own chat template is used, and the panel shows rows in it: >
       template tool_format preserve_thinking
@@ -64,7 +64,7 @@ config:
     It only tunes a feature that ftmagic lacks: >
       adapter_folder create_new_adapter init_special_tokens interleave_probs loraplus_lr_embedding
       pissa_iter pissa_convert freeze_trainable_layers freeze_trainable_modules freeze_extra_modules
-      module_dropout oft_rank oft_block_size oft_target kto_chosen_weight kto_rejected_weight
+      module_dropout oft_rank oft_block_size oft_target
       simpo_gamma ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards
       reward_model reward_model_adapters reward_model_quantization_bit reward_model_type
       ref_model_quantization_bit galore_target galore_rank galore_update_interval galore_scale

@@ -44,6 +44,24 @@ dpo:
     TRL now takes `loss_type` as `[sigmoid, sft]`, with `loss_weights`: rpo_alpha
     The model must be a causal one: is_encoder_decoder
 
+kto:
+  defaults: {learning_rate: 1.0e-6, max_length: 1024}
+  read: max_length loss_type ref_model
+  under trainer: beta desirable_weight undesirable_weight disable_dropout precompute_ref_log_probs
+  auto:
+    The fast path saves this time and memory, and its gradients are checked: >
+      precompute_ref_batch_size use_liger_loss
+  no effect:
+    The reference is the model that the run begins with: >
+      ref_model_init_kwargs model_adapter_name ref_adapter_name ref_model_mixup_alpha
+      ref_model_sync_steps
+    Evaluation rows are scored by their loss. `run.compare()` gives answers: generate_during_eval
+    The KL term pairs the rows of each step, in whatever order they come: train_sampling_strategy
+  not supported:
+    Only `max_length` cuts, over prompt and answer together: max_prompt_length max_completion_length
+    The reference is the model that the run begins with: sync_ref_model
+    The model must be a causal one: is_encoder_decoder
+
 grpo:
   defaults: {learning_rate: 1.0e-6, num_generations: 8, max_completion_length: 512}
   read: reward_funcs chat_template_kwargs

@@ -21,11 +21,13 @@ _METHODS = {
     "SFTTrainer": "sft",
     "UnslothTrainer": "sft",
     "DPOTrainer": "dpo",
+    "KTOTrainer": "kto",
     "GRPOTrainer": "grpo",
 }
 _POSITIONAL = {
     "sft": ("model", "args", "data_collator", "train_dataset", "eval_dataset"),
     "dpo": ("model", "ref_model", "args"),
+    "kto": ("model", "ref_model", "args", "train_dataset", "eval_dataset"),
     "grpo": ("model", "reward_funcs", "args", "train_dataset", "eval_dataset"),
 }
 _PADDING = ("DataCollatorForSeq2Seq", "DataCollatorForLanguageModeling", "DataCollatorWithPadding")
@@ -57,7 +59,7 @@ def _trainer(draft: Draft, calls: Sequence[Call], path: Path) -> Call:
     else:
         raise FtmagicError(
             f"`{path}` builds no {f'{asked.upper()}Trainer' if asked else 'trainer'}.",
-            "Import the file that calls `SFTTrainer`, `DPOTrainer` or `GRPOTrainer`.",
+            "Import the file that calls `SFTTrainer`, `DPOTrainer`, `KTOTrainer` or `GRPOTrainer`.",
             id="import-refused",
         )
     if chosen.name not in _METHODS:

@@ -1,0 +1,60 @@
+"""KTO's rows, defaults and figures."""
+
+from collections.abc import Iterator, Mapping
+
+from pydantic import JsonValue
+
+from ftmagic.methods.reference import PreferenceMethod
+from ftmagic.methods.rows import ExtraColumn, Rows
+from ftmagic.records.events import Figure
+from ftmagic.records.findings import Finding, mistake
+
+_UP = ("true", "1", "1.0", "+1", "yes", "up", "thumbs up", "thumbs_up", "good", "👍")
+_DOWN = ("false", "0", "0.0", "-1", "-1.0", "no", "down", "thumbs down", "thumbs_down", "bad", "👎")
+
+LABEL = ExtraColumn(
+    role="label",
+    title="Thumbs up",
+    names=("label", "kto_tag", "thumbs_up", "thumbs", "feedback", "liked"),
+    read=lambda text: 1.0 if text.lower() in _UP else 0.0 if text.lower() in _DOWN else None,
+    expects="`true` or 1 for a good answer, and `false` or 0 for a bad one",
+)
+
+
+class Kto(PreferenceMethod):
+    name = "kto"
+    title = "KTO"
+    learns_from = "thumbs up and down"
+    rows = Rows(
+        "answers",
+        {
+            "a prompt, an answer and its label": ("prompt", "completion", "label"),
+            "a conversation and its label": ("messages", "label"),
+        },
+        extras=(LABEL,),
+        train_on="last_answer",  # which is the one that the label is about
+        has_good_answer=lambda row: bool(row["extras"]["label"]),
+    )
+    defaults = {
+        **PreferenceMethod.defaults,
+        "loss_type": "kto",
+        "desirable_weight": 1.0,
+        "undesirable_weight": 1.0,
+    }
+
+    def config_fields(self) -> dict[str, JsonValue]:
+        # TRL refuses micro-batches of one row. Here the KL term is over the whole step.
+        return super().config_fields() | {"per_device_train_batch_size": 2}
+
+    def mistakes(self) -> Iterator[Finding]:
+        losses = ("kto", "apo_zero_unpaired")
+        if (loss := self.option("loss_type")) not in losses:
+            message = f"`trainer.loss_type` must be `{losses[0]}` or `{losses[1]}` in KTO."
+            yield mistake("trainer.loss_type", message)
+        elif loss == "kto" and self.batch_size < 2:
+            message = "KTO compares each prompt with another row's answer, and a step has one row."
+            yield mistake("batch_size", message, "Set `batch_size` to 2 or more.")
+
+    @classmethod
+    def figures(cls, metrics: Mapping[str, float]) -> list[Figure]:
+        return [Figure("Margin", f"{metrics['margin']:.3f}", f"KL {metrics['kl']:.3f}")]

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 ON_TWO_CORES = --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint compat docs screenshots benchmarks
+.PHONY: demo test lint compat docs screenshots benchmarks gpu-report
 
 demo: .venv/.runtime
 	.venv/bin/ftmagic demo
@@ -30,6 +30,10 @@ screenshots: .venv/.dev
 
 benchmarks: .venv/.runtime
 	for each in speed techniques memory preflight; do .venv/bin/python benchmarks/$$each.py || exit; done
+
+# In the environment that has the GPU's torch, after `pip install ".[test]"`.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py
 
 .venv/.runtime: pyproject.toml constraints/dev.txt
 	$(PYTHON) -m venv .venv

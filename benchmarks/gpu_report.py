@@ -43,13 +43,13 @@ MIXES: list[tuple[str, dict[str, Any]]] = [
 
 
 class Bench:
-    def __init__(self, shape: str, scratch: Path, updates: int) -> None:
-        self.shape, self.scratch, self.updates = shape, scratch, updates
+    def __init__(self, shape: str, scratch: Path, steps: int) -> None:
+        self.shape, self.scratch, self.steps = shape, scratch, steps
         self.model = save_model(shape, scratch, DTYPES[PRECISION], in_nf4=True)
 
-    def measure(self, run: Any, workload: str, updates: int, **settings: Any) -> Result | None:
+    def measure(self, run: Any, workload: str, steps: int, **settings: Any) -> Result | None:
         """None where memory runs out."""
-        count = updates * settings.get("batch_size", ROWS_PER_STEP)
+        count = steps * settings.get("batch_size", ROWS_PER_STEP)
         rows = rows_of(workload, count, shortened=20 if self.shape == "tiny" else 1)
         gc.collect()
         if DEVICE.kind == "cuda":
@@ -73,12 +73,12 @@ class Bench:
         ways += [{"rows_at_once": rows} for rows in (8, 2, 1)]
         for way in ways:
             tried = {"library": "trl", "precision": PRECISION} | way | settings
-            if result := self.measure(run_baseline, workload, self.updates, **tried):
+            if result := self.measure(run_baseline, workload, self.steps, **tried):
                 return result | {"settings": way | settings}
         raise MemoryError(f"{self.shape} does not fit on {DEVICE.name}.")
 
     def speed(self, workloads: list[str]) -> None:
-        own = {each: self.measure(run_ftmagic, each, self.updates) for each in workloads}
+        own = {each: self.measure(run_ftmagic, each, self.steps) for each in workloads}
         tuned = {each: self.trl(each, **_without_padding(each)) for each in workloads}
         baselines = {"Tuned TRL": tuned}
         if DEVICE.kind == "cuda" and find_spec("liger_kernel"):  # last, as it patches for good
@@ -121,11 +121,12 @@ def _gib(count: int) -> str:
 
 
 def _error(result: Result) -> str:
-    return f"{result['predicted'] / result['bytes'] - 1:+.1%}"
+    """On a CPU the peak is that of the whole process, which is not what is predicted."""
+    return f"{result['predicted'] / result['bytes'] - 1:+.1%}" if DEVICE.kind == "cuda" else ""
 
 
 def run_tests() -> bool:
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", "--gpu", "-m", "gpu", "-q", "--tb=short"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     print(f"```text\n{done.stdout[-6000:]}```\n")
     return done.returncode == 0
@@ -137,7 +138,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES][:2])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
-    parser.add_argument("--updates", type=int, default=7, help="the first of them is not timed")
+    parser.add_argument("--steps", type=int, default=7, help="the first of them is not timed")
     parser.add_argument("--to", type=Path, default=Path("gpu-report.md"))
     options = parser.parse_args()
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -154,7 +155,7 @@ def main() -> None:
         # Memory comes first, because Liger changes how a family of models computes from then on.
         for part in (each for each in ("memory", "speed") if each in options.parts):
             for shape in options.shapes:
-                getattr(Bench(shape, Path(scratch), options.updates), part)(options.workloads)
+                getattr(Bench(shape, Path(scratch), options.steps), part)(options.workloads)
     print(options.to.read_text())
     sys.exit(not passed)
 

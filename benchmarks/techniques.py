@@ -21,7 +21,11 @@ from ftmagic.records.costs import TECHNIQUES
 from ftmagic.runs.worker import flow
 
 REPEATS = 5
-WAYS = {"nothing": ""} | {words: each for each, words in TECHNIQUES.items()} | {"tiles": "tiles"}
+WAYS = (
+    {"nothing": ""}
+    | {words: each for each, words in TECHNIQUES.items() if each != "fused_norms"}
+    | {"tiles": "tiles"}
+)
 
 
 def one_step(trainer: Any, plan: Any, without: str) -> float:

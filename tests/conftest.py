@@ -40,6 +40,13 @@ os.environ.update(
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=7, help="moments at which a run is killed")
+    parser.addoption("--gpu", action="store_true", help="show the tests a GPU, for `-m gpu`")
+
+
+def pytest_configure(config):
+    """All other tests expect a CPU, and a worker takes any GPU that it can see."""
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_unconfigure():
@@ -52,7 +59,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device and `--gpu`")
 
 
 @pytest.fixture(autouse=True)

@@ -67,6 +67,12 @@ class TestInHalfPrecision:
         assert run.history.loss[0] == pytest.approx(math.log(2), abs=1e-3)
         assert run.history.margin.iloc[-1] > 0.1
 
+    def test_kto_starts_at_a_half_and_raises_the_margin(self, recipe, precision):
+        keys = {"precision": precision, "learning_rate": 1e-3, "max_steps": 24}
+        history = ftmagic.train(recipe(**OF_METHOD["kto"] | keys)).history
+        assert history.loss[0] == pytest.approx(0.5, abs=1e-3)
+        assert history.margin.tail(4).mean() > 0.1
+
     def test_grpo_raises_the_reward(self, recipe, precision):
         keys = {"precision": precision, "learning_rate": 5e-3, "max_steps": 20, "batch_size": 16}
         rewards = ftmagic.train(recipe(**OF_METHOD["grpo"] | keys)).history.reward

@@ -4,7 +4,8 @@ import pytest
 
 from ftmagic.preflight.planning.cards import CARDS, card_named
 from ftmagic.preflight.planning.decide import decide
-from ftmagic.records.costs import StepShape
+from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
+from ftmagic.records.costs import TECHNIQUES, StepShape
 from tests.support.recorded import DATA, GIB, H100, LLAMA_7B, T4, healthy_facts, notable, recipe
 
 
@@ -81,3 +82,20 @@ def test_cards_are_found_as_people_name_them():
         "a100 80GB": "A100-80GB",
     }.items():
         assert card_named(name) is CARDS[key]
+
+
+def test_on_cuda_a_shared_prefix_is_planned_as_kept_once():
+    def activations(batch):
+        return Footprint(LLAMA_7B, "cuda", "bf16", "4bit", TECHNIQUES).moments(batch, [], False)[0]
+
+    assert activations(MicroBatch(6300, 32, 1650, 100, prefix=1500)) == activations(
+        MicroBatch(6300, 1, 6300, 100)
+    )
+
+
+def test_norms_are_fused_only_where_there_is_a_kernel_and_are_not_missed_elsewhere():
+    facts = healthy_facts(model={"has_rms_norms": True})
+    for kind in ("cuda", "cpu"):
+        device = facts.device.model_copy(update={"kind": kind})
+        plan = decide(recipe(), device, facts.model, facts.data)
+        assert ("fused_norms" in plan.techniques, plan.left_out) == (kind == "cuda", {})

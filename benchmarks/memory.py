@@ -116,7 +116,7 @@ def lower_the_limit(samples: Path, scratch: Path) -> None:
         rows.append(
             [limit, *shape, mebibytes(peak), f"{(run.history.loss - first).abs().max():.0e}"]
         )
-    head = "`memory_limit`, Tokens at a time, Layers recomputed, Observed MiB, Losses differ by"
+    head = "`memory_limit`, Tokens at a time, Layers checkpointed, Observed MiB, Losses differ by"
     print_table(head.split(", "), rows)
 
 

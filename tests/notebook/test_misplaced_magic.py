@@ -83,7 +83,7 @@ def test_a_comment_may_stand_above_and_a_chat_needs_no_name(typed):
         ("system: !important be brief", 'system: "!important be brief"'),
         ('system: &co say "no" #2', 'system: "&co say \\"no\\" #2"'),
         ("output: runs #2", 'output: "runs #2"'),
-        ("eval_data:\n- prompt: Submission #7?\n  completion: a", 'prompt: "Order #7?"'),
+        ("eval_data:\n- prompt: Order #7?\n  completion: a", 'prompt: "Order #7?"'),
         ("eval_data: [{prompt: Hi, you, there, completion: a}]", 'prompt: "Hi, you, there"'),
         ("system: Be brief.  # for now", None),
         ("system: 'Ticket #1' #2", None),

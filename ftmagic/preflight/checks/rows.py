@@ -162,7 +162,7 @@ def held_out_rows_are_unseen(recipe: Recipe, data: Data) -> Findings:
         yield found(
             "warning",
             f"An earlier stage, from which this run continues, trained on {seen.count:,} of the "
-            f"{counted(data.eval_rows, 'held-out row')}, so the evaluation loss will flatter.",
+            f"{counted(data.eval_rows, 'evaluation row')}, so the evaluation loss will flatter.",
             "Give `eval_data` rows that no stage has trained on.",
             evidence=seen,
             key="eval_data",
@@ -171,7 +171,7 @@ def held_out_rows_are_unseen(recipe: Recipe, data: Data) -> Findings:
         yield found(
             "warning",
             f"The training data also holds {leaked.count:,} of the "
-            f"{counted(data.eval_rows, 'held-out row')}, so the evaluation loss will flatter.",
+            f"{counted(data.eval_rows, 'evaluation row')}, so the evaluation loss will flatter.",
             "Remove them from `eval_data` or from `data`.",
             evidence=leaked,
             key="eval_data",

@@ -127,4 +127,4 @@ def _accelerator_kept(accelerator: Accelerator) -> Iterator[None]:
         yield
     finally:
         accelerator.scaler = scaler
-        accelerator.free_memory()  # which lets go of the stand-in's optimizer
+        accelerator.free_memory()  # which lets go of the copy's optimizer

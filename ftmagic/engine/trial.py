@@ -54,7 +54,7 @@ def run_trial(
     """Observe `trainer` on `batch`. Afterwards it trains as if this had not happened.
 
     `confirms_memory` makes the peak that of a run's tensors. It may take torch's profiler, which
-    a user's own process could be using. `adapt` is given the trainer's stand-in first,
+    a user's own process could be using. `adapt` is given the trainer's copy first,
     `evaluate` between the steps, and `read_loss` after them.
     """
     model = trainer.model
@@ -83,7 +83,7 @@ def run_trial(
         wrapper = type(trainer_copy.model_wrapped).__name__
         loss_scale = trainer_copy.accelerator.scaler.get_scale() if has_scaler else None
         leak = packed_rows_leak(trainer_copy, batch)
-        # The stand-in is in a cycle, so its optimizer's state would wait for a collection.
+        # The copy is in a cycle, so its optimizer's state would wait for a collection.
         trainer_copy.optimizer.state.clear()
         loss = read_loss(trainer_copy) if read_loss else None
     coarse = (n for n in trainable if n in steps.dense and trainable[n].dtype != torch.float32)
@@ -159,7 +159,7 @@ class _Evaluating(TrainerCallback):
         self._evaluate = evaluate
         self.loss: float | None = None
 
-    def on_log(self, *args: object, **kwargs: object) -> None:
+    def on_log(self, *args: object, **_: object) -> None:
         if self._evaluate and self.loss is None:
             self.loss = self._evaluate()
 
@@ -167,7 +167,7 @@ class _Evaluating(TrainerCallback):
 class _HoldingGradients(TrainerCallback):
     """As every micro-batch of a step does but the first."""
 
-    def on_step_begin(self, *args: object, model: PreTrainedModel, **kwargs: object) -> None:
+    def on_step_begin(self, *args: object, model: PreTrainedModel, **_: object) -> None:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
@@ -191,10 +191,10 @@ class _StepWatcher(TrainerCallback):
         self.not_finite: list[str] = []
         """As of the last step: a scaler expects overflows until it has found its scale."""
 
-    def on_step_begin(self, *args: object, **kwargs: object) -> None:
+    def on_step_begin(self, *args: object, **_: object) -> None:
         self._began = time.monotonic()
 
-    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
+    def on_pre_optimizer_step(self, *args: object, **_: object) -> None:
         self.seconds = time.monotonic() - self._began  # reading the loss has waited for the device
         gradients = {name: p.grad for name, p in self._trainable.items() if p.grad is not None}
         self.not_finite = [name for name, grad in gradients.items() if not grad.isfinite().all()]
@@ -205,11 +205,7 @@ class _StepWatcher(TrainerCallback):
         }
 
     def on_step_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         # accelerate cannot tell: a fused optimizer, the default, skips inside its own kernel.
         is_skipped = self._has_scaler and bool(self.not_finite)
@@ -226,7 +222,7 @@ class _StepWatcher(TrainerCallback):
         state: TrainerState,
         control: TrainerControl,
         logs: dict[str, float],
-        **kwargs: object,
+        **_: object,
     ) -> None:
         if "loss" in logs:
             rewards = [logs[key] for key in ("rewards/chosen", "rewards/rejected") if key in logs]

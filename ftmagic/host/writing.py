@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ftmagic.records.errors import FtmagicError
 
+IN_ANOTHER_OUTPUT = "Set `output` to a folder that has space and that you may write to."
 IN_ANOTHER_TEMPORARY = "It is made there first, and `TMPDIR` names another folder."
 _CURES = {
     errno.EFBIG: "Raise the limit on a file's size (`ulimit -f`), or use a disk that has none.",

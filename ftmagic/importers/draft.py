@@ -66,7 +66,7 @@ class Draft:
             if not self.values.get(key):
                 self.leave_open(key, "The source names none.")
         ordered = {key: self.values[key] for key in Recipe.model_fields if key in self.values}
-        settled = {k: _with_stand_ins(v) for k, v in ordered.items() if not _is_open(v)}
+        settled = {k: _with_placeholders(v) for k, v in ordered.items() if not _is_open(v)}
         try:
             mistakes = contradictions(Recipe(**{"model": "any", "data": "any"} | settled))
         except RecipeError as error:
@@ -118,7 +118,7 @@ def _is_open(value: object) -> bool:
     return bool(value == FILL_IN)
 
 
-def _with_stand_ins(value: object) -> Any:
+def _with_placeholders(value: object) -> Any:
     if isinstance(value, list):
-        return list(map(_with_stand_ins, value))
+        return list(map(_with_placeholders, value))
     return str(value) if isinstance(value, Variable) else value

@@ -19,7 +19,7 @@ from ftmagic.data.snapshot import write_snapshot
 from ftmagic.host.processes import identify
 from ftmagic.host.scratch import make_scratch, rewards_in
 from ftmagic.host.subprocesses import child_environment
-from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
+from ftmagic.host.writing import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writing
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.recipe.recipe import Recipe, lines_of, split_keys
 from ftmagic.records.events import Goal, RunState, Stage
@@ -76,7 +76,7 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
             state.notes += point.dropped_keys(recipe)
         manifest = _manifest(recipe, state, digest, point.start if point else None)
         is_wanted = partial(is_run_of, recipe=recipe, rows_digest=digest, start=manifest.start)
-        with _writing_to(order.output), _alone(order):
+        with writing("A run", order.output, IN_ANOTHER_OUTPUT), _alone(order):
             runs, existing = order.output / state.name, None
             if not order.fresh:
                 existing = find_existing(runs, manifest, staged, is_wanted, state.notes)
@@ -97,7 +97,7 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
 
 
 def resume_run(order: Submission, watch: Watch, state: RunState) -> Watch:
-    with _writing_to(order.output), _alone(order):
+    with writing("A run", order.output, IN_ANOTHER_OUTPUT), _alone(order):
         watch.refresh()
         if watch.state.status in ("running", "finished"):
             return watch
@@ -195,8 +195,3 @@ def _alone(order: Submission) -> AbstractContextManager[object]:
         return nullcontext()
     name = hashlib.sha256(os.fsencode(f"{Path.home()} {order.output.resolve()}"))
     return FileLock(Path(tempfile.gettempdir(), f"ftmagic-{name.hexdigest()[:16]}.lock"))
-
-
-def _writing_to(output: Path) -> AbstractContextManager[None]:
-    cure = "Set `output` to a folder that has space and that you may write to."
-    return writing("A run", output, cure)

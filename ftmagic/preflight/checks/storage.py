@@ -2,6 +2,7 @@
 
 from pathlib import PurePath
 
+from ftmagic.host.writing import IN_ANOTHER_OUTPUT
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Model, Plan
 from ftmagic.records.host import Host, Installation, Storage
@@ -50,7 +51,7 @@ def run_has_room(storage: Storage, model: Model, plan: Plan | None = None) -> Fi
     largest = max(
         model.trained_parameters * 4, plan.memory.by_component.get("optimizer", 0) if plan else 0
     )
-    fix = "Set `output` to a folder that has space and that you may write to."
+    fix = IN_ANOTHER_OUTPUT
     if storage.refuses:
         yield found("error", f"`{storage.path}` cannot be written to.", fix, key="output")
     elif storage.largest_file and largest > storage.largest_file:

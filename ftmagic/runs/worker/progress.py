@@ -34,7 +34,7 @@ class Progress(TrainerCallback):
         self._gradient_norm = self._loss_scale = 0.0
         self.is_stopped = False
 
-    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
+    def on_pre_optimizer_step(self, *args: object, **_: object) -> None:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         if not self._trainer.is_sharded:
             self._gradient_norm = float(torch.nn.utils.get_total_norm(gradients))
@@ -53,11 +53,7 @@ class Progress(TrainerCallback):
         return {}
 
     def on_step_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         if state.global_step >= state.max_steps:
             control.should_evaluate = args.eval_strategy != "no"
@@ -77,7 +73,7 @@ class Progress(TrainerCallback):
         state: TrainerState,
         control: TrainerControl,
         logs: dict[str, float],
-        **kwargs: object,
+        **_: object,
     ) -> None:
         """The trainer logs before it evaluates and saves, so a bad step is never saved."""
         if "loss" not in logs:
@@ -113,7 +109,7 @@ class Progress(TrainerCallback):
         if control.should_evaluate:
             self._job.begin("evaluating")
 
-    def on_train_begin(self, args: TrainingArguments, *others: object, **kwargs: object) -> None:
+    def on_train_begin(self, args: TrainingArguments, *others: object, **_: object) -> None:
         if args.eval_on_start:
             self._job.begin("evaluating")
 
@@ -123,7 +119,7 @@ class Progress(TrainerCallback):
         state: TrainerState,
         control: TrainerControl,
         metrics: dict[str, float],
-        **kwargs: object,
+        **_: object,
     ) -> None:
         own = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         loss = own.pop("loss", None)
@@ -133,11 +129,7 @@ class Progress(TrainerCallback):
         self._job.begin("training")
 
     def on_save(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         job, staged = self._job, Path(args.output_dir, f"checkpoint-{state.global_step}")
         if self._trainer.is_sharded:

@@ -59,4 +59,4 @@ def _records(
         with closing(table.records):
             for _, record in table.records:
                 if not all(map(is_blank, record.values())):
-                    yield {str(name): value for name, value in record.items()}
+                    yield {str(name): value for name, value in rows.as_record(record).items()}

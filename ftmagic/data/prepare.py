@@ -68,7 +68,7 @@ def prepare(
     limit = context if recipe.max_length == "auto" else recipe.max_length
     method = method_of(recipe)
     train_on = method.rows.train_on if recipe.train_on == "auto" else recipe.train_on
-    labeller, statistics = Labeller(chat, train_on, limit), RowStatistics(tokenizer)
+    labeller, statistics = Labeller(chat, train_on, limit), RowStatistics(tokenizer, method.rows)
     extras = [(each.role, pa.float64()) for each in method.rows.extras]
     schema = pa.schema(
         _COLUMNS[method.rows.kind] | ({"extras": pa.struct(extras)} if extras else {})

@@ -77,7 +77,8 @@ class SourceRows:
     def _table_rows(self, table: Table) -> Iterator[tuple[str, Row]]:
         layouts: dict[tuple[str, ...], Layout] = {}
         first: Layout | None = None
-        for number, record in table.records:
+        for number, stored in table.records:
+            record = self._rows.as_record(stored)
             if all(map(is_blank, record.values())):
                 table.skipped["empty row"] += 1
                 continue

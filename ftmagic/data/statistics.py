@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ftmagic.data.chat import added_tokens
 from ftmagic.data.preview import preview
 from ftmagic.data.tokens import Tokenized
+from ftmagic.methods.rows import Rows
 from ftmagic.records.examples import Row
 from ftmagic.records.facts import Fault, Preview
 from ftmagic.records.findings import EXAMPLES_KEPT, Occurrences
@@ -31,8 +32,8 @@ _FIRST_PREVIEWS = 2
 
 
 class RowStatistics:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", rows: Rows) -> None:
+        self._tokenizer, self._rows = tokenizer, rows
         self.controls = added_tokens(tokenizer)
         self.token_ids: set[int] = set()
         self.conversations = 0
@@ -76,10 +77,11 @@ class RowStatistics:
             self.extras[role].append(value)
         self.token_ids.update(*(side.ids for side in example.sides))
         self.longest_answer = max(self.longest_answer, example.longest_answer)
+        origin = row["at"] + ", an answer to avoid" * (not self._rows.has_good_answer(row))
         if len(self._shown) < _FIRST_PREVIEWS:
-            self._shown.append((example, row["at"]))
+            self._shown.append((example, origin))
         elif not self._longest or example.full_length > self._longest[0].full_length:
-            self._longest = example, row["at"]
+            self._longest = example, origin
         return True
 
     def count_repeats(self, rows: Iterable[Row], train: Indices, held_out: Indices) -> None:

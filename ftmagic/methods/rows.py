@@ -35,3 +35,10 @@ class Rows:
     @property
     def roles(self) -> set[str]:
         return {role for roles in self.forms.values() for role in roles}
+
+    def as_record(self, record: Mapping[str, object]) -> Mapping[str, object]:
+        """A stored `Row` may be read again as a source, with its extras as columns once more."""
+        stored = record.get("extras")
+        if not self.extras or not isinstance(stored, dict):
+            return record
+        return {**record, **{e.role: stored[e.role] for e in self.extras if e.role in stored}}

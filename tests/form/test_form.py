@@ -309,13 +309,18 @@ def test_it_offers_each_method_and_full_tuning(variables):
     assert "there are none" in user.beside("Rewards")
 
 
-def test_it_offers_kto_with_a_picker_for_the_label(variables):
+@pytest.mark.usefixtures("small")
+def test_it_offers_kto_with_a_picker_for_the_label_and_previews_its_tokens(variables):
     variables["votes"] = pd.DataFrame(colour_feedback()).rename(columns={"label": "vote"})
-    user = User(variables)
-    user.set("Learn from", "kto")
-    wait_until(lambda: user.shows("Thumbs up") and user.control("Thumbs up").value == "vote")
-    assert "method: kto\n" in user.cell
-    assert "columns: {prompt: prompt, completion: completion, label: vote}" in user.cell
-    assert not user.control("Train").disabled
-    user.set("Learn from", "sft")
-    wait_until(lambda: "label" not in user.cell)
+    try:
+        user = User(variables)
+        user.set("Learn from", "kto")
+        wait_until(lambda: user.shows("Thumbs up") and user.control("Thumbs up").value == "vote")
+        assert "method: kto\n" in user.cell
+        assert "columns: {prompt: prompt, completion: completion, label: vote}" in user.cell
+        user.sees("<|im_start|>assistant blue as can be<|im_end|>")
+        assert "Error" not in words_in(user.box)
+        user.set("Learn from", "sft")
+        wait_until(lambda: "label" not in user.cell)
+    finally:
+        PREVIEWER.close()

@@ -93,6 +93,9 @@ def test_it_learns_and_compares_only_with_good_answers(rated):
     assert history.margin.tail(4).mean() > 0.1
     assert history.eval_margin.count() == 5
     assert "KL " in repr(run)
+    assert "row 1, an answer to avoid" in repr(run.report)
+    stored = str(run.path / "data" / "train.jsonl")
+    assert read(stored, method="kto")[0] == read(ROWS, method="kto")[0]
     references = run.compare(ROWS[:2]).reference
     assert (references[0], references.isna()[1]) == (ROWS[0]["completion"], True)
 

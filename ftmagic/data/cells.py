@@ -1,7 +1,6 @@
 """A cell's value as text, or as the structure that it holds."""
 
 import json
-import math
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -31,8 +30,8 @@ class Unreadable(str):
 def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    if isinstance(value, float):
-        return math.isnan(value)
+    if isinstance(value, float) or type(value).__name__ in ("float16", "float32"):
+        return value != value  # NaN, also as numpy's
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
@@ -58,6 +57,8 @@ def plain(value: object, depth: int = 1) -> Any:
         return value
     if depth > MAX_DEPTH:
         raise BadRow(*TOO_DEEP)
+    if getattr(getattr(value, "dtype", None), "char", None) in ("e", "f"):
+        value = _in_its_own_digits(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if is_blank(value):
@@ -73,6 +74,11 @@ def plain(value: object, depth: int = 1) -> Any:
     if not isinstance(value, str | int | float):
         raise BadRow(f"a cell holds {type(value).__name__}, not text.", "Convert that column.")
     return value
+
+
+def _in_its_own_digits(narrow_floats: Any) -> Any:
+    """numpy's float32 4.7 would become 4.699999809265137."""
+    return narrow_floats.astype(str).astype(float)
 
 
 def as_structure(value: object, column: str) -> Any:

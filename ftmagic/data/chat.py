@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.examples import Message, Tool, message, with_system
+from ftmagic.records.examples import Message, Tool, ToolCall, message, with_system
 from ftmagic.records.facts import Template
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class ChatFormat:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    list(messages),
+                    list(map(_in_every_spelling, messages)),
                     tools=tools,
                     tokenize=False,
                     add_generation_prompt=prompt,
@@ -64,6 +64,19 @@ class ChatFormat:
 
     def prompt(self, messages: Sequence[Message], tools: list[Tool] | None = None) -> str:
         return self.render(self.folded(with_system(messages, self.system)), tools, prompt=True)
+
+    def after_answer(self, turns: Sequence[Message]) -> str:
+        """What is written past the first mark in these turns, which follow a user's."""
+        try:
+            return self.render([message("user", "Hello"), *turns]).partition(MARK)[2]
+        except TemplateRejects:
+            return ""
+
+
+def _in_every_spelling(turn: Message) -> Mapping[str, object]:
+    """Templates differ in the key under which they look for reasoning."""
+    reasoning = turn.get("reasoning_content")
+    return {**turn, "thinking": reasoning, "reasoning": reasoning} if reasoning else turn
 
 
 def added_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
@@ -110,9 +123,24 @@ def study_template(
         bos = "{{ bos_token }}" if opening_ids(tokenizer) else ""
         tokenizer.chat_template = bos + _PLAIN_TEMPLATE
     chat = ChatFormat(tokenizer, Template(options=dict(options)), None)
-    last_end, earlier_end = _turn_end(chat, exchanges=1), _turn_end(chat, exchanges=2)
-    ends = (tokenizer.eos_token_id if last_end is None else last_end, earlier_end)
-    stop_ids = [id for id in (*ends, tokenizer.eos_token_id, *model_stop_ids) if id is not None]
+    ids = {token: index for index, token in added_tokens(tokenizer).items()}
+    controls, answer = any_of(ids), message("assistant", MARK)
+    # A few templates end the last answer on another token than the earlier ones.
+    last_end, earlier_end = (
+        (found := controls.match(chat.after_answer(turns).lstrip())) and found[0]
+        for turns in ([answer], [answer, message("user", "Hello"), answer])
+    )
+    # gpt-oss ends its reasoning on that token too, and must go on from there to its answer.
+    reasoned = chat.after_answer([answer | {"reasoning_content": MARK}]).rpartition(MARK)[0]
+    is_within = earlier_end != last_end and earlier_end in controls.findall(reasoned)
+    ends = [
+        last_end or tokenizer.eos_token,
+        None if is_within else earlier_end,
+        tokenizer.eos_token,
+    ]
+    stop_ids = [*(tokenizer.convert_tokens_to_ids(end) for end in ends if end), *model_stop_ids]
+    if call_end := _call_end(chat, controls):
+        stop_ids.append(ids[call_end])
     return Template(
         own=own,
         options=dict(options),
@@ -123,15 +151,17 @@ def study_template(
     )
 
 
-def _turn_end(chat: ChatFormat, exchanges: int) -> int | None:
-    """The token after the first answer. A few templates have another for the last answer."""
-    try:
-        text = chat.render([message("user", "Hello"), message("assistant", MARK)] * exchanges)
-    except TemplateRejects:
-        return None
-    ids = {token: index for index, token in added_tokens(chat.tokenizer).items()}
-    found = any_of(ids).match(text.partition(MARK)[2].lstrip())
-    return ids[found[0]] if found else None
+def _call_end(chat: ChatFormat, controls: re.Pattern[str]) -> str | None:
+    """The token on which a model waits for its tools' results, where it has one for that."""
+    call = ToolCall(type="function", function={"name": MARK, "arguments": {}}, id="123456789")
+    calling = [message("assistant", "") | {"tool_calls": [call] * count} for count in (1, 2)]
+    plain, once, twice = (
+        chat.after_answer([turn]).rstrip() for turn in (message("assistant", MARK), *calling)
+    )
+    end = next(reversed(controls.findall(once)), None)
+    # One that closes each call would stop the model before its second.
+    is_own = end and once.endswith(end) and end not in plain and twice.count(end) <= 1
+    return end if is_own else None
 
 
 def _keeps_system(chat: ChatFormat) -> bool:

@@ -2,23 +2,26 @@
 
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from ftmagic.recipe.paths import matching_paths, why_absent
 from ftmagic.records.errors import DataError
 from ftmagic.records.wording import code, listing
 
+_MARKDOWN = (".md", ".markdown")
 _KINDS = {
     **dict.fromkeys((".csv", ".tsv"), "CSV"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
     **dict.fromkeys((".xlsx", ".xlsm"), "Excel"),
     ".parquet": "Parquet",
-    ".txt": "text",
+    **dict.fromkeys((".txt", *_MARKDOWN), "text"),
 }
 _HELD_OUT_NAME = re.compile(
     r"(^|[\W_])(test|val|valid|validation|dev|eval)($|[\W_])", re.IGNORECASE
 )
-# Hidden files, Spark's markers, and the lock beside a workbook that is open in Excel.
-_NOT_DATA = (".", "_", "~$")
+# Hidden files, and the lock beside a workbook that is open in Excel.
+_HIDDEN = (".", "~$")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def file_kind(path: Path) -> str | None:
@@ -32,30 +35,57 @@ def looks_held_out(name: str) -> bool:
     return bool(_HELD_OUT_NAME.search(name))
 
 
-def list_files(name: str) -> list[Path]:
+def is_markdown(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(_MARKDOWN)
+
+
+def list_files(name: str) -> tuple[list[Path], list[Path]]:
+    """The files to read, and those that are passed over though they might hold rows."""
     matches = [Path(match) for match in matching_paths(name)]
     if not matches:
         raise DataError(*why_absent(name))
     if len(matches) == 1 and not matches[0].is_dir():
-        files = matches if file_kind(matches[0]) else []
+        files, unread = matches if file_kind(matches[0]) else [], list[Path]()
     elif len(matches) == 1:
-        files = _in_folder(matches[0])
+        files, unread = _in_folder(matches[0])
     else:
-        files = [path for path in matches if _is_data(path, Path(path.name))]
+        files, unread = _sorted_out({path: (path.name,) for path in matches})
     if not files:
         raise DataError(
             f"`{name}` is, or holds, no file that ftmagic reads.",
-            f"Save the rows as {code(_KINDS, 'or')}.",
+            f"Save the rows as {code(_KINDS, 'or', most=len(_KINDS))}.",
         )
-    return files
+    return files, unread
 
 
-def _is_data(path: Path, relative: Path) -> bool:
-    is_hidden = any(part.startswith(_NOT_DATA) for part in relative.parts)
-    return path.is_file() and file_kind(path) is not None and not is_hidden
+def partition_of(path: Path, name: str) -> dict[str, str | None]:
+    """The `key=value` folders between a source and its file, as Spark and Arrow write them."""
+    named = Path(name).expanduser().parts
+    pairs = (part.partition("=") for part in path.parent.parts if part not in named)
+    return {
+        unquote(key): None if value == _NULL_PARTITION else unquote(value)
+        for key, equals, value in pairs
+        if key and equals and file_kind(path) != "text"
+    }
 
 
-def _in_folder(folder: Path) -> list[Path]:
+def _sorted_out(parts_by_path: dict[Path, tuple[str, ...]]) -> tuple[list[Path], list[Path]]:
+    files, unread = [], []
+    for path, parts in parts_by_path.items():
+        is_marked = any(part.startswith("_") and "=" not in part for part in parts)
+        if not path.is_file() or any(part.startswith(_HIDDEN) for part in parts):
+            continue
+        if file_kind(path) and not is_marked:
+            files.append(path)
+        elif file_kind(path) or not is_marked:  # the rest are Spark's markers
+            unread.append(path)
+    if any(file_kind(path) != "text" for path in files):  # beside tables, Markdown describes them
+        unread += filter(is_markdown, files)
+        files = [path for path in files if not is_markdown(path)]
+    return files, sorted(unread)
+
+
+def _in_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     """Every data file in it, unless reading them all would be a mistake."""
     if (folder / "_delta_log").exists():
         cause = f"`{folder}` is a Delta table, whose files also hold rows that were deleted."
@@ -63,15 +93,16 @@ def _in_folder(folder: Path) -> list[Path]:
     if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
         cause = f"`{folder}` was written by `save_to_disk`."
         raise DataError(cause, "Read it with `datasets.load_from_disk`, and give `$variable`.")
-    files = sorted(path for path in folder.rglob("*") if _is_data(path, path.relative_to(folder)))
+    files, unread = _sorted_out({p: p.relative_to(folder).parts for p in sorted(folder.rglob("*"))})
     if len(kinds := sorted({str(file_kind(path)) for path in files})) > 1:
         fix = f"Choose with a pattern, such as `{folder}/*{files[0].suffix}`."
         raise DataError(f"`{folder}` holds {listing(kinds)} files.", fix)
     held_out = [path for path in files if looks_held_out(str(path.relative_to(folder)))]
-    if 0 < len(held_out) < len(files):
+    # A manual may well have a page on tests.
+    if 0 < len(held_out) < len(files) and not any(map(is_markdown, files)):
         raise DataError(
             f"`{folder}` also holds `{held_out[0].relative_to(folder)}`, which looks held out.",
             "Name the training files in `data` and that one in `eval_data`. To train on all, "
             f"write `{folder}/**/*`.",
         )
-    return files
+    return files, unread

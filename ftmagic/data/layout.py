@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from statistics import mean
 
 from ftmagic.data.cells import is_blank
@@ -31,6 +31,7 @@ _BOOKKEEPING = re.compile(
 )
 _ID = re.compile(r"[a-z]{0,8}[#_-]?\d+(\.0)?|(?=.*\d)[\da-f-]{16,}", re.IGNORECASE)
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})([ T][\d:.+Z-]+)?")
+_GAPS = re.compile(r"[\s_-]+")
 _SHORT_SENTENCE = 20
 
 
@@ -44,6 +45,8 @@ class Layout:
         row = self.shape.convert(cells := Cells(record, self.columns))
         if self.extras:
             row["extras"] = {each.role: read_extra(cells, each) for each in self.extras}
+        if cells.unread_keys:
+            row["unread_keys"] = list(dict.fromkeys(cells.unread_keys))
         return row
 
 
@@ -55,10 +58,11 @@ class UnclearColumns(DataError):
 
 
 def folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return _GAPS.sub("_", name.strip().casefold())
 
 
 def find_layout(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> Layout | None:
+    names = _of_interest(names, asked, rows)
     spellings = {e.role: (asked[e.role],) if e.role in asked else e.names for e in rows.extras}
     claimed = [_match(names, name) for role, name in asked.items() if role not in spellings]
     extras = _assign([name for name in names if name not in claimed], spellings, {})
@@ -113,6 +117,17 @@ def _match(names: Sequence[str], wanted: str) -> str | None:
     return next((name for name in names if folded(name) == folded(wanted)), None)
 
 
+def _of_interest(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> list[str]:
+    """Those that could play a role, and one to stand for the others, which may be thousands."""
+    roles = [each for shape in (*SHAPES, *PROMPTS) for each in (shape.required, shape.optional)]
+    wanted = {name for each in roles for spellings in each.values() for name in spellings}
+    wanted |= {
+        folded(name) for name in (*asked.values(), *(n for e in rows.extras for n in e.names))
+    }
+    others = (n for n in names if folded(n) not in wanted and not _BOOKKEEPING.fullmatch(folded(n)))
+    return [name for name in names if folded(name) in wanted] + list(islice(others, 1))
+
+
 def _assign(
     names: Sequence[str], roles: Mapping[str, tuple[str, ...]], taken: Mapping[str, str]
 ) -> dict[str, str]:
@@ -147,7 +162,7 @@ def _as_asked(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
                 around = {role: (role,) for role in ("system", "tools") if role in shape.optional}
                 return Layout(shape, _assign(names, around, completed))
     rest = _recognised([name for name in names if name not in columns.values()])
-    if rest and columns.keys() == {"system"} and "system" in rest.shape.optional:
+    if rest and columns.keys() <= {"system", "reasoning"} & rest.shape.optional.keys():
         return Layout(rest.shape, {**rest.columns, **columns})
     return None
 

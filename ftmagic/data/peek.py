@@ -45,7 +45,7 @@ def peek(source: Source, asked: Mapping[str, str], rows: Rows) -> Peek:
 
 def sheets_of(name: str) -> list[str]:
     """Those of the first workbook that a path or a pattern stands for."""
-    workbook = next((path for path in list_files(name) if file_kind(path) == "Excel"), None)
+    workbook = next((path for path in list_files(name)[0] if file_kind(path) == "Excel"), None)
     return visible_sheets(workbook) if workbook else []
 
 
@@ -59,4 +59,5 @@ def _records(
         with closing(table.records):
             for _, record in table.records:
                 if not all(map(is_blank, record.values())):
-                    yield {str(name): value for name, value in rows.as_record(record).items()}
+                    cells = {**table.partition, **rows.as_record(record)}
+                    yield {str(name): value for name, value in cells.items()}

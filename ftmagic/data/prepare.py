@@ -17,6 +17,7 @@ from pydantic import JsonValue
 from ftmagic.data.chat import ChatFormat, study_template, template_source
 from ftmagic.data.earlier import seen_before
 from ftmagic.data.evaluation_set import choose_evaluation_set
+from ftmagic.data.mixing import times_in_an_epoch
 from ftmagic.data.preview import histogram
 from ftmagic.data.snapshot import all_rows
 from ftmagic.data.statistics import Indices, RowStatistics
@@ -24,7 +25,7 @@ from ftmagic.data.tokens import Labeller, Tokenized
 from ftmagic.recipe.derived import eval_sources, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.examples import Example, Row
-from ftmagic.records.facts import Data
+from ftmagic.records.facts import LABELLING, Data
 from ftmagic.records.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -47,9 +48,12 @@ _COLUMNS = {
 class Prepared:
     path: Path
     lengths: NDArray[np.int32]
-    """Of every row in the file, after any cut."""
+    """Of every sequence in the file, after any cut."""
     train: Indices
+    """A sequence stands here as often as its source's `weight` says."""
     held_out: Indices
+    held_out_numbers: Indices
+    """For each of those, its row's number in the snapshot."""
     facts: Data
 
 
@@ -68,7 +72,8 @@ def prepare(
     limit = context if recipe.max_length == "auto" else recipe.max_length
     method = method_of(recipe)
     train_on = method.rows.train_on if recipe.train_on == "auto" else recipe.train_on
-    labeller, statistics = Labeller(chat, train_on, limit), RowStatistics(tokenizer, method.rows)
+    labeller = Labeller(chat, train_on, limit, recipe.long_rows)
+    statistics = RowStatistics(tokenizer, method.rows)
     extras = [(each.role, pa.float64()) for each in method.rows.extras]
     schema = pa.schema(
         _COLUMNS[method.rows.kind] | ({"extras": pa.struct(extras)} if extras else {})
@@ -77,8 +82,9 @@ def prepare(
         for batch in _batches(all_rows(folder)):
             examples = labeller.label(batch)
             entered = zip(batch, examples, strict=True)
-            kept = [_stored(row, each) for row, each in entered if statistics.add(row, each)]
-            writer.write_batch(pa.RecordBatch.from_pylist(kept, schema))
+            kept = [(row, each) for row, each in entered if statistics.add(row, each)]
+            stored = [_stored(row, sequence) for row, each in kept for sequence in each.sequences]
+            writer.write_batch(pa.RecordBatch.from_pylist(stored, schema))
             progress(len(statistics.full_lengths))
     digests = np.frombuffer(statistics.digests, np.uint64)
     if eval_sources(recipe):
@@ -86,8 +92,10 @@ def prepare(
     else:
         assert not isinstance(recipe.eval_data, tuple)
         is_held_out, reason = choose_evaluation_set(digests, recipe.eval_data, recipe.seed)
-    train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-    statistics.count_repeats(all_rows(folder), train, held_out)
+    held_out, owners = np.flatnonzero(is_held_out), np.frombuffer(statistics.owners, np.int32)
+    statistics.count_repeats(all_rows(folder), np.flatnonzero(~is_held_out), held_out)
+    times = times_in_an_epoch(np.frombuffer(statistics.weights) * ~is_held_out, recipe.seed)
+    train, sizes = np.repeat(np.arange(len(owners)), times[owners]), np.bincount(owners)
     faults = statistics.faults()
     earlier = folder.earlier_runs() if folder.earlier_rows.exists() else []
     if earlier and (
@@ -120,7 +128,10 @@ def prepare(
             i: text for i, text in statistics.controls.items() if i in statistics.token_ids
         },
         template=chat.template,
-        rows_dropped=len(statistics.full_lengths) - len(lengths),
+        rows_dropped=len(statistics.full_lengths) - len(digests),
+        rows_split=int((sizes > 1).sum()),
+        split_into=int(sizes[sizes > 1].sum()),
+        labelling=LABELLING,
         extra_totals={
             role: float(np.array(each)[train].sum()) for role, each in statistics.extras.items()
         },
@@ -128,7 +139,9 @@ def prepare(
         histogram=histogram(full_lengths),
         previews=statistics.previews(),
     )
-    return Prepared(path, lengths, train, held_out, facts)
+    evaluated = np.flatnonzero(is_held_out[owners])
+    numbers = np.array(statistics.row_numbers, np.intp)[owners[evaluated]]
+    return Prepared(path, lengths, train, evaluated, numbers, facts)
 
 
 def _stored(row: Row, tokens: Tokenized) -> Example:

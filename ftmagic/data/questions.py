@@ -30,7 +30,8 @@ def questions_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[
     data = facts.data
     assert data
     refuse_missing_rows(folder, facts.sources)
-    spread = range(0, data.rows, max(data.rows // limit, 1))
+    count = min(data.rows, sum(source.rows for source in facts.sources) or data.rows)
+    spread = range(0, count, max(count // limit, 1))
     wanted = set((data.held_out_numbers or spread)[:limit])
     rows = islice(enumerate(all_rows(folder)), max(wanted) + 1)
     chosen = (row for number, row in rows if number in wanted)

@@ -8,14 +8,16 @@ from itertools import islice
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.layout import Layout, clashing, find_layout, unclear
+from ftmagic.data.mixing import sampled
 from ftmagic.data.sources import open_tables
-from ftmagic.data.table import BadRow, Table
+from ftmagic.data.table import DOCUMENT, BadRow, Table
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 from ftmagic.records.examples import Row
 from ftmagic.records.facts import SourceSummary
+from ftmagic.records.findings import occurrences
 from ftmagic.records.wording import code
 
 _LAYOUTS_KEPT = 256
@@ -25,7 +27,7 @@ class SourceRows:
     """Iterate once for `(place, row)`; `summary()` then says what was read."""
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
-        self._source, self._hub_endpoint = source, recipe.hub_endpoint
+        self._source, self._hub_endpoint, self._seed = source, recipe.hub_endpoint, recipe.seed
         self._rows = method_of(recipe).rows
         asked = source.columns or recipe.columns
         self._asked = asked.by_role() if asked else {}
@@ -33,11 +35,15 @@ class SourceRows:
         self._first: Layout | None = None
         self._columns: dict[str, str] = {}
         self._names: dict[str, None] = {}
-        self._count = 0
+        self._count = self._read = 0
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
-        for place, row in islice(self._all_rows(), self._source.limit):
+        source = self._source
+        rows = islice(self._all_rows(), source.limit)
+        for place, row in sampled(rows, source.sample, self._seed) if source.sample else rows:
             self._count += 1
+            if source.weight and source.weight != 1:
+                row["weight"] = source.weight
             yield place, row
         if not self._count:
             raise DataError(f"{self._source.label} has no rows.", "Check that it is the right one.")
@@ -56,6 +62,10 @@ class SourceRows:
             else [],
             skipped=sum((table.skipped for table in self._tables), Counter()),
             encodings=sorted({table.encoding for table in self._tables if table.encoding}),
+            unread_files=occurrences(list(self._tables[0].unread_files)),
+            stray_quotes=occurrences([at for table in self._tables for at in table.stray_quotes]),
+            sampled_from=self._read if self._source.sample else None,
+            weight=self._source.weight,
         )
 
     def _used_columns(self, names: Sequence[str]) -> list[str]:
@@ -82,6 +92,8 @@ class SourceRows:
             if all(map(is_blank, record.values())):
                 table.skipped["empty row"] += 1
                 continue
+            if table.partition:
+                record = {**table.partition, **record}
             try:
                 if (layout := layouts.get(tuple(record))) is None:
                     record = {str(name): value for name, value in record.items()}
@@ -93,6 +105,9 @@ class SourceRows:
                 row = layout.convert(record)
             except BadRow as fault:
                 raise table.refuse(number, fault.cause, fault.fix) from None
+            if table.unit == DOCUMENT:
+                row["document"] = True
+            self._read += 1
             yield table.place(number), row
 
     def _layout_of(

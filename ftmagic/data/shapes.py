@@ -2,11 +2,17 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ftmagic.data.cells import Unreadable, as_structure, as_text, plain
 from ftmagic.data.table import BadRow
-from ftmagic.data.turns import looks_like_turns, read_tools, read_turns
+from ftmagic.data.turns import (
+    are_answer_turns,
+    looks_like_turns,
+    read_dialogue,
+    read_tools,
+    read_turns,
+)
 from ftmagic.methods.rows import ExtraColumn
 from ftmagic.records.examples import Message, Row, message
 from ftmagic.records.wording import shortened
@@ -18,6 +24,7 @@ class Cells:
 
     record: Mapping[str, object]
     columns: Mapping[str, str]
+    unread_keys: list[str] = field(default_factory=list)
 
     def get(self, role: str) -> object:
         value = self.record[self.columns[role]] if role in self.columns else None
@@ -33,8 +40,8 @@ class Cells:
         value = self.get(role)
         if not isinstance(value, str):
             structure = plain(value)
-            if looks_like_turns(structure):
-                return read_turns(structure, self.columns[role])
+            if (are_answer_turns if speaker == "assistant" else looks_like_turns)(structure):
+                return read_turns(structure, self.columns[role], self.unread_keys)
             if speaker == "assistant" and isinstance(structure, list | dict):
                 return [message(speaker, json.dumps(structure, ensure_ascii=False))]
         return [message(speaker, self.text(role))]
@@ -60,7 +67,7 @@ def _conversation(cells: Cells, messages: list[Message]) -> Row:
 def _history(cells: Cells) -> list[Message]:
     pairs = as_structure(cells.get("history"), "history") or []
     if looks_like_turns(pairs):
-        return read_turns(pairs, "history")
+        return read_turns(pairs, "history", cells.unread_keys)
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         raise BadRow("`history` is not a list of pairs.", 'Write [["question", "answer"], ...].')
     return [
@@ -72,7 +79,7 @@ def _history(cells: Cells) -> list[Message]:
 
 def _prompt(cells: Cells) -> list[Message]:
     if "messages" in cells.columns:
-        return read_turns(cells.get("messages"), cells.columns["messages"])
+        return read_turns(cells.get("messages"), cells.columns["messages"], cells.unread_keys)
     if "prompt" not in cells.columns:
         return []
     turns = cells.turns("prompt", "user")
@@ -89,17 +96,54 @@ def _from_messages(cells: Cells) -> Row:
 
 
 def _from_pair(cells: Cells) -> Row:
-    return _conversation(cells, _prompt(cells) + cells.turns("completion", "assistant"))
+    answer = cells.turns("completion", "assistant")
+    if (reasoning := cells.text("reasoning")).strip():
+        if "reasoning_content" in answer[-1]:
+            cause = f"the answer has reasoning of its own, beside `{cells.columns['reasoning']}`."
+            raise BadRow(cause, "Keep one of the two.")
+        answer[-1]["reasoning_content"] = reasoning
+    return _conversation(cells, _prompt(cells) + answer)
 
 
 def _from_preference(cells: Cells) -> Row:
     chosen, rejected = (cells.turns(role, "assistant") for role in ("chosen", "rejected"))
+    texts = [cells.get(role) for role in ("chosen", "rejected")]
+    better, worse = (read_dialogue(text) if isinstance(text, str) else None for text in texts)
+    if better and worse and better[0] == worse[0]:
+        chosen, rejected = better, worse
     # Some sets repeat the whole conversation in both answers.
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    row = _conversation(cells, chosen[:shared] or _prompt(cells))
+    row = _conversation(cells, _joined(_prompt(cells), chosen[:shared]))
     return row | {"chosen": chosen[shared:], "rejected": rejected[shared:]}
+
+
+def _joined(prompt: list[Message], shared: list[Message]) -> list[Message]:
+    """A pair's prompt, and the turns that both sides start with, which may repeat some of it."""
+    if not shared:
+        return prompt
+    prompt = [turn for turn in prompt if turn["content"].strip() or "tool_calls" in turn]
+    (asked_system, asked), (system, rest) = map(_system_and_rest, (prompt, shared))
+    if not _repeats(system, asked_system):
+        system = [message("system", "\n\n".join(t["content"] for t in asked_system + system))]
+    if len(asked) <= len(rest) and _repeats(rest, asked):
+        return system + rest
+    said = [[(t["role"], t["content"].strip()) for t in turns] for turns in (asked, rest)]
+    overlap = max((n for n in range(1, len(rest) + 1) if said[0][-n:] == said[1][:n]), default=0)
+    return system + asked[: len(asked) - overlap] + rest
+
+
+def _system_and_rest(turns: list[Message]) -> tuple[list[Message], list[Message]]:
+    count = int(bool(turns) and turns[0]["role"] == "system")
+    return turns[:count], turns[count:]
+
+
+def _repeats(turns: list[Message], others: list[Message]) -> bool:
+    return all(
+        any(t["role"] == other["role"] and other["content"].strip() in t["content"] for t in turns)
+        for other in others
+    )
 
 
 def _from_prompt(cells: Cells) -> Row:
@@ -129,6 +173,8 @@ def _from_text(cells: Cells) -> Row:
 
 _AROUND = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
 _BEFORE = {**_AROUND, "input": ("input", "context"), "history": ("history",)}
+# No name plays `reasoning` unasked: most templates cannot carry it, and would refuse the rows.
+_BESIDE_ANSWER = {**_BEFORE, "reasoning": ()}
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response", "answer")
 
@@ -142,7 +188,7 @@ MESSAGES = Shape("messages", {"messages": ("messages",)}, _AROUND, _from_message
 PAIR = Shape(
     "prompt and completion",
     {"prompt": ("prompt", "input", "user"), "completion": (*_ANSWERS, "assistant")},
-    _BEFORE,
+    _BESIDE_ANSWER,
     _from_pair,
 )
 TEXT = Shape("plain text", {"text": ("text",)}, {}, _from_text)
@@ -161,11 +207,13 @@ SHAPES = (
     PREFERENCE,
     MESSAGES,
     Shape("ShareGPT", {"messages": _CONVERSATIONS}, _AROUND, _from_messages),
-    Shape("Alpaca", {"prompt": ("instruction",), "completion": _ANSWERS}, _BEFORE, _from_pair),
+    Shape(
+        "Alpaca", {"prompt": ("instruction",), "completion": _ANSWERS}, _BESIDE_ANSWER, _from_pair
+    ),
     Shape(
         "question and answer",
         {"prompt": ("question", "query"), "completion": _ANSWERS},
-        _BEFORE,
+        _BESIDE_ANSWER,
         _from_pair,
     ),
     PAIR,

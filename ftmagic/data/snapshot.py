@@ -43,11 +43,15 @@ def write_snapshot(
         with folder.rows("eval" if held_out else "train").open("xb") as file:
             digest.update(b"\n")
             for source in sources:
+                if held_out and source.weight:
+                    raise DataError("`weight` has no meaning in `eval_data`.", "Remove it.")
                 rows = SourceRows(source, recipe)
                 for place, row in rows:
                     if ("chosen" in row) != (method.rows.kind == "pairs"):
                         raise _of_another_method(place, method, rows.summary())
-                    line = encoded(row | {"at": place}, place)
+                    keys = row.pop("unread_keys", None)
+                    aside: Row = {"at": place, "unread_keys": keys} if keys else {"at": place}
+                    line = encoded(row | aside, place)
                     file.write(line)
                     digest.update(line[: line.rindex(b',"at":"')])
                     written += 1
@@ -82,7 +86,8 @@ def holds_the_same_rows(kept: Path, fresh: Path) -> bool:
             return True
         nothing: Row = {}
         pairs = zip_longest(read_snapshot(kept), read_snapshot(fresh), fillvalue=nothing)
-        return all(first | {"at": ""} == second | {"at": ""} for first, second in pairs)
+        aside: Row = {"at": "", "unread_keys": []}
+        return all(first | aside == second | aside for first, second in pairs)
     return False
 
 

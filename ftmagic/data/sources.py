@@ -1,9 +1,9 @@
 """From what a recipe names to the tables that it stands for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ftmagic.data.files import file_kind, list_files
+from ftmagic.data.files import file_kind, is_markdown, list_files, partition_of
 from ftmagic.data.readers.arrow import read_parquet
 from ftmagic.data.readers.delimited import read_delimited
 from ftmagic.data.readers.hub import read_hub
@@ -11,19 +11,19 @@ from ftmagic.data.readers.json_values import read_json
 from ftmagic.data.readers.objects import has_splits, read_object
 from ftmagic.data.readers.spark import read_spark, spark_table
 from ftmagic.data.readers.spreadsheet import read_spreadsheet
-from ftmagic.data.readers.text import read_lines
-from ftmagic.data.table import Table, UsedColumns
+from ftmagic.data.readers.text import read_document, read_lines
+from ftmagic.data.table import Records, Table, UsedColumns
 from ftmagic.recipe.paths import TABLE_PREFIX, source_kind
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 
-# For each kind of file: its reader, and the option that it takes.
-_FILE_READERS = {
+# For each kind of file: its reader, and the options that it takes.
+_FILE_READERS: dict[str, tuple[Callable[[Path, Table], Records], *tuple[str, ...]]] = {
     "CSV": (read_delimited, "encoding"),
     "JSON": (read_json, "encoding"),
-    "text": (read_lines, "encoding"),
+    "text": (read_lines, "encoding", "documents"),
     "Excel": (read_spreadsheet, "sheet"),
-    "Parquet": (read_parquet, ""),
+    "Parquet": (read_parquet,),
 }
 
 
@@ -39,25 +39,37 @@ def open_tables(source: Source, used: UsedColumns, hub_endpoint: str | None) -> 
         _refuse_other_options(table, "config", "split")
         table.records = read_hub(name, hub_endpoint, table)
     else:
-        yield from (_open_file(path, source, used) for path in list_files(name))
+        files, unread = list_files(name)
+        unread_names, is_folder = list(map(str, unread)), Path(name).expanduser().is_dir()
+        for path in files:
+            table = _open_file(path, source, used, is_folder)
+            table.unread_files = unread_names
+            yield table
         return
     yield table
 
 
-def _open_file(path: Path, source: Source, used: UsedColumns) -> Table:
-    table = Table(
-        path.name if path == Path(source.source).expanduser() else str(path), source, used
-    )
-    kind = file_kind(path)
+def _open_file(path: Path, source: Source, used: UsedColumns, is_folder: bool) -> Table:
+    kind, partition = file_kind(path), partition_of(path, source.source)
     assert kind, "only files of a known kind are listed"
-    reader, option = _FILE_READERS[kind]
-    _refuse_other_options(table, option)
+
+    def own_columns(names: Sequence[str]) -> list[str]:
+        added = [name for name in partition if name not in names]
+        return [name for name in used([*added, *names]) if name not in added]
+
+    name = path.name if path == Path(source.source).expanduser() else str(path)
+    table = Table(name, source, own_columns, partition=partition)
+    reader, *options = _FILE_READERS[kind]
+    _refuse_other_options(table, *options)
+    by_default = is_folder or is_markdown(path)
+    if kind == "text" and (by_default if source.documents is None else source.documents):
+        reader = read_document
     table.records = reader(path, table)
     return table
 
 
 def _refuse_other_options(table: Table, *taken: str) -> None:
     """Ignoring `split: test` would train on rows that the user meant to leave out."""
-    for option in ("config", "split", "sheet", "encoding"):
+    for option in ("config", "split", "sheet", "encoding", "documents"):
         if option not in taken and getattr(table.options, option) is not None:
             raise DataError(f"`{option}` has no meaning for {table.name}.", "Remove it.")

@@ -1,17 +1,20 @@
 """Which characters of a rendered row the model should learn: each answer and its stop token.
 
-No generation markers are needed. An answer starts where the template's own prompt for it ends,
-and runs through the next stop token.
+Nothing is searched for. An answer is what the template writes after its own prompt when that turn
+is the last. Where the whole conversation holds it in another form, as when earlier reasoning is
+dropped, the answer is trained in a sequence of its own, as the model will meet it.
 """
 
 import os
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass, field
-from itertools import islice
 
 from ftmagic.data.chat import MARK, ChatFormat, TemplateRejects, added_tokens, any_of
-from ftmagic.records.examples import Message, Row, Tool, ToolCall, message, with_system
+from ftmagic.data.lost import first_lost, marked, outline, reasons
+from ftmagic.records.examples import Message, Row, Tool, message, with_system
 from ftmagic.records.facts import Fault
+
+_OUTLINES_KEPT = 4096
 
 
 @dataclass
@@ -21,8 +24,25 @@ class Rendered:
     whole: bool = False
     """Every token is trained."""
     is_chat: bool = True
+
+
+@dataclass
+class RenderedRow:
+    sequences: list[Rendered]
     faults: dict[Fault, str] = field(default_factory=dict)
     """Each with a detail, which may be empty."""
+    answers: dict[int, str] = field(default_factory=dict)
+    """What is trained of each turn, by its index."""
+    everything: str = ""
+    """All that the template wrote for the row."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str
+    body: str
+    stop: str
+    is_as_in_use: bool
 
 
 class Renderer:
@@ -32,151 +52,158 @@ class Renderer:
         self._eos: str = tokenizer.eos_token
         controls = added_tokens(tokenizer)
         self._stops = any_of(controls[i] for i in chat.template.stop_ids if i in controls)
+        self._closing = re.compile(rf"\s*(?:{self._stops.pattern})")
         self._specials = any_of({*tokenizer.all_special_tokens, chat.template.stop_token})
+        self._tail = self._after_the_last_answer()
+        self._lost_by_outline: dict[object, str | None] = {}
 
-    def render(self, row: Row) -> Rendered:
+    def render(self, row: Row) -> RenderedRow:
         if "text" in row:
             return self._plain_text(row["text"])
         turns = with_system(row["messages"], self._chat.system)
-        messages = self._chat.folded(turns)
+        messages, tools, is_prompt = self._chat.folded(turns), row.get("tools"), "columns" in row
         try:
-            rendered = (
-                Rendered(self._chat.render(messages, row.get("tools"), prompt=True))
-                if "columns" in row
-                else self._conversation(messages, row.get("tools"))
-            )
+            rendered = self._written(messages, tools, is_prompt)
+            if lost := self._lost(messages, tools, is_prompt, rendered):
+                return RenderedRow([Rendered(rendered.sequences[-1].text)], {"turn_lost": lost})
         except TemplateRejects as error:
-            return Rendered(faults={"rejected": str(error)})
+            return RenderedRow([Rendered()], {"rejected": str(error)})
         if len(messages) < len(turns):
             rendered.faults["system_folded"] = ""
+        unread = row.get("unread_keys", [])
         for turn in turns:
             if turn["role"] == "user" and not turn["content"].strip():
                 rendered.faults["empty_prompt"] = ""
-            if found := self._specials.search(turn["content"]):
+            if found := self._specials.search(turn["content"] + turn.get("reasoning_content", "")):
                 rendered.faults["special_in_text"] = found[0]
+            if turn["role"] != "tool" and str(turn.get("name", "")) not in rendered.everything:
+                unread = [*unread, "name"]
+        if unread:
+            rendered.faults["unread_key"] = ", ".join(dict.fromkeys(unread))
         return rendered
 
-    def _plain_text(self, text: str) -> Rendered:
+    def _plain_text(self, text: str) -> RenderedRow:
         if not text.strip():
-            return Rendered(is_chat=False, faults={"no_answer": ""})
+            return RenderedRow([Rendered(is_chat=False)], {"no_answer": ""})
         ending = text.rstrip()
         closed = any(stop.end() == len(ending) for stop in self._stops.finditer(ending))
-        return Rendered(text if closed else text + self._eos, whole=True, is_chat=False)
+        sequence = Rendered(text if closed else text + self._eos, whole=True, is_chat=False)
+        return RenderedRow([sequence], {"system_unused": ""} if self._chat.system else {})
 
-    def _conversation(self, messages: list[Message], tools: list[Tool] | None) -> Rendered:
-        text = self._chat.render(messages, tools)
-        rendered = Rendered(text, whole=self._train_on == "everything")
-        answers = [
+    def _lost(
+        self, messages: list[Message], tools: list[Tool] | None, is_prompt: bool, row: RenderedRow
+    ) -> str | None:
+        """Texts may repeat each other, so a row is also written with a mark in place of each."""
+        key, known = (outline(messages), bool(tools), is_prompt), self._lost_by_outline
+        if key not in known:
+            if len(known) == _OUTLINES_KEPT:
+                known.clear()
+            marks = marked(messages)
+            written = self._written(marks, tools, is_prompt)
+            known[key] = first_lost(marks, None, written.everything, written.answers)
+        return known[key] or first_lost(messages, tools, row.everything, row.answers)
+
+    def _written(
+        self, messages: list[Message], tools: list[Tool] | None, is_prompt: bool
+    ) -> RenderedRow:
+        text = self._chat.render(messages, tools, prompt=is_prompt)
+        main = Rendered(text, whole=self._train_on == "everything" and not is_prompt)
+        row, last = RenderedRow([main], everything=text), len(messages) - 1
+        if is_prompt:
+            return row
+        trained = [
             index
             for index, turn in enumerate(messages)
             if turn["role"] == "assistant" and turn.get("weight") != 0
         ]
-        if lost := next(self._lost(messages, tools, text, answers), None):
-            rendered.faults["turn_lost"] = lost
-            return rendered
-        if not answers and not rendered.whole:
-            rendered.faults["no_answer"] = ""
-        for index in answers[-1:] if self._train_on == "last_answer" else answers:
-            turn = messages[index]
+        if not trained and not main.whole:
+            row.faults["no_answer"] = ""
+        for index in trained[-1:] if self._train_on == "last_answer" else reversed(trained):
+            turn, so_far = messages[index], messages[: index + 1]
+            written = text if index == last else self._chat.render(so_far, tools)
+            answer = self._last_answer(so_far, tools, written)
+            row.answers[index] = answer.body
             if not turn["content"].strip() and "tool_calls" not in turn:
-                rendered.faults["empty_answer"] = ""
-            start, as_in_use = self._start(messages, index, tools, text)
-            if not as_in_use and index == len(messages) - 1:
-                rendered.faults["prompt_differs"] = ""
-            self._add_span(rendered, turn, start, is_last=index == len(messages) - 1)
-            if "tool_calls" in turn and index + 1 < len(messages):
-                self._keep_out_result(rendered, messages, index + 1, tools)
-        return rendered
-
-    def _start(
-        self, messages: list[Message], index: int, tools: list[Tool] | None, text: str
-    ) -> tuple[int, bool]:
-        """Where an answer starts, and whether what precedes it is the prompt as used."""
-        if index:
-            prompt = self._chat.render(messages[:index], tools, prompt=True)
-            if text.startswith(prompt):
-                return len(prompt), True
-        # The template writes this turn's surroundings another way in a longer conversation.
-        # Swap the turn for a mark: the answer starts where the two renderings part.
-        swapped = [*messages[:index], message("assistant", MARK), *messages[index + 1 :]]
-        before = self._chat.render(swapped, tools).partition(MARK)[0]
-        return len(os.path.commonprefix([before, text])), False  # noqa: RUF071 - not paths
-
-    def _add_span(self, rendered: Rendered, turn: Message, start: int, is_last: bool) -> None:
-        text = rendered.text
-        can_close = is_last or self._chat.template.closes_turns
-        end = self._end_of_stop(text, turn, start) if can_close else None
-        if end is None:
-            content = turn["content"].strip()
-            found = text.find(content, start)
-            is_copied = found >= 0 and "tool_calls" not in turn
-            end = found + len(content) if is_copied else start
-            if is_last:
-                rendered.text = (text[:end] if is_copied else text.rstrip()) + self._eos
-                end = len(rendered.text)
+                row.faults["empty_answer"] = ""
+            if not answer.is_as_in_use and index == last:
+                row.faults["prompt_differs"] = ""
+            if self._place(answer, row.sequences, messages, index, tools):
+                continue
+            own = answer.prompt + answer.body + answer.stop
+            row.everything += own
+            if index == last:
+                main.text, main.spans = own, [(len(answer.prompt), len(own))]
             else:
-                rendered.faults["no_stop"] = ""
-        rendered.spans.append((start, end))
+                row.sequences.insert(0, Rendered(own, [(len(answer.prompt), len(own))]))
+        if len(row.sequences) > 1 and not main.spans and not main.whole:
+            row.sequences.pop()
+        return row
 
-    def _keep_out_result(
-        self, rendered: Rendered, messages: list[Message], index: int, tools: list[Tool] | None
-    ) -> None:
-        """Some templates write a tool's result inside the turn that called it."""
-        result = self._marked(messages, index, messages[index] | {"content": MARK}, tools).find(
-            MARK
-        )
-        start, end = rendered.spans[-1]
-        if start < result < end:
-            rendered.spans[-1] = start, result
-            rendered.faults["no_stop"] = ""
+    def _last_answer(self, messages: list[Message], tools: list[Tool] | None, text: str) -> Answer:
+        prompt, start, is_as_in_use = self._prompt(messages[:-1], tools, text)
+        end = len(text.removesuffix(self._tail).rstrip())
+        stops = list(self._stops.finditer(text, start))
+        closing = [stop for stop in stops if stop.end() >= end]
+        if stop := next(iter(closing or stops[-1:] * ("tool_calls" in messages[-1])), None):
+            return Answer(prompt, text[start : stop.start()], stop[0], is_as_in_use)
+        return Answer(prompt, text[start:end], self._eos, is_as_in_use)
 
-    def _end_of_stop(self, text: str, turn: Message, start: int) -> int | None:
-        """Stop tokens may also stand inside the answer's text, and after its reasoning."""
-        inner = len(self._stops.findall(turn["content"])) + ("reasoning_content" in turn)
-        stops = list(islice(self._stops.finditer(text, start), inner + 1))
-        answer, calls = _visible(turn["content"]), turn.get("tool_calls")
-        for stop in stops[:-1]:
-            before = text[start : stop.start()].rstrip()
-            if calls[-1]["function"]["name"] in before if calls else before.endswith(answer):
-                return stop.end()
-        return stops[-1].end() if stops else None
+    def _prompt(
+        self, earlier: list[Message], tools: list[Tool] | None, text: str
+    ) -> tuple[str, int, bool]:
+        """What precedes the answer that ends `text`, its start, and whether that is as in use."""
+        prompt = self._chat.render(earlier, tools, prompt=True) if earlier else ""
+        if earlier and text.startswith(prompt):
+            return prompt, len(prompt), True
+        before = self._before_the_mark([*earlier, message("assistant", MARK)], tools)
+        # Some templates rewrite the earlier turns once they are answered. The opening stays.
+        opening = prompt.removeprefix(self._chat.render(earlier, tools)) if earlier else ""
+        start = before.rfind(opening) + len(opening)
+        is_opened = opening.strip() and opening in before and not self._stops.search(before, start)
+        if is_opened and text.startswith(before[:start]):
+            return prompt, start, True
+        shared = _common_start(before, text)
+        return shared, len(shared), False
 
-    def _lost(
-        self, messages: list[Message], tools: list[Tool] | None, text: str, answers: list[int]
-    ) -> Iterator[str]:
-        """What the template leaves out without a word."""
-        for index, turn in enumerate(messages):
-            if "tool_calls" in turn:
-                calls = [_renamed(call) for call in turn["tool_calls"]]
-                if MARK not in self._marked(messages, index, turn | {"tool_calls": calls}, tools):
-                    yield "a tool call"
-            if _visible(turn["content"]) not in text and MARK not in self._marked(
-                messages, index, turn | {"content": MARK}, tools
-            ):
-                yield f"a turn of the role {turn['role']}"
-        if tools and str(tools[0]["function"]["name"]) not in self._chat.render(
-            messages[:2], tools
-        ):
-            yield "the list of tools"
-        # Templates drop the reasoning of earlier answers on purpose, as they do in use.
-        if answers and _reasoning(messages[answers[-1]]) not in text:
-            yield "the reasoning"
+    def _place(
+        self,
+        answer: Answer,
+        sequences: list[Rendered],
+        messages: list[Message],
+        index: int,
+        tools: list[Tool] | None,
+    ) -> bool:
+        """Train the answer within a sequence that already holds it, if one does."""
+        for sequence in sequences:
+            if sequence.text.startswith(answer.prompt):
+                return self._add_span(sequence, answer, len(answer.prompt))
+        if reasons(messages[index]) or index == len(messages) - 1:
+            return False
+        # An empty reasoning block before a plain answer is not worth a sequence of its own.
+        swapped = [*messages[:index], message("assistant", MARK), *messages[index + 1 :]]
+        try:
+            shared = _common_start(self._before_the_mark(swapped, tools), sequences[-1].text)
+        except TemplateRejects:
+            return False
+        is_alike = answer.prompt.startswith(shared)
+        return is_alike and self._add_span(sequences[-1], answer, len(shared))
 
-    def _marked(
-        self, messages: list[Message], index: int, changed: Message, tools: list[Tool] | None
-    ) -> str:
-        return self._chat.render([*messages[:index], changed, *messages[index + 1 :]], tools)
+    def _add_span(self, sequence: Rendered, answer: Answer, start: int) -> bool:
+        stop = self._closing.match(sequence.text, start + len(answer.body))
+        if not stop or not sequence.text.startswith(answer.body, start):
+            return False
+        sequence.spans.insert(0, (start, stop.end()))
+        return True
+
+    def _before_the_mark(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        return self._chat.render(messages, tools).partition(MARK)[0]
+
+    def _after_the_last_answer(self) -> str:
+        """What the template writes past the stop token, or past the answer where it has none."""
+        after = self._chat.after_answer([message("assistant", MARK)])
+        stop = self._stops.search(after)
+        return after[stop.end() :] if stop else after
 
 
-def _renamed(call: ToolCall) -> ToolCall:
-    return call | {"function": call["function"] | {"name": MARK}}
-
-
-def _visible(content: str) -> str:
-    """The part of a turn that templates copy as it stands."""
-    return content.rpartition("</think>")[2].strip()
-
-
-def _reasoning(turn: Message) -> str:
-    inline = turn["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-    return str(turn.get("reasoning_content") or inline).strip()
+def _common_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 - not paths

@@ -41,11 +41,14 @@ class RowStatistics:
         # One entry for every row.
         self.full_lengths = array("i")
         # One entry for every row that is kept.
-        self.lengths = array("i")
-        self.trained = array("i")
+        self.weights = array("d")
         self.digests = array("Q")
         self.from_eval = array("B")
         self.row_numbers = array("i")
+        # One entry for every sequence of those.
+        self.owners = array("i")
+        self.lengths = array("i")
+        self.trained = array("i")
         self.extras: dict[str, array[float]] = defaultdict(lambda: array("d"))
 
         self._counts: Counter[Fault] = Counter()
@@ -69,13 +72,16 @@ class RowStatistics:
         if example.faults.keys() & _UNUSABLE:
             return False
         self.row_numbers.append(len(self.full_lengths) - 1)
-        self.lengths.append(sum(len(side.ids) for side in example.sides))
-        self.trained.append(sum(side.trained for side in example.sides))
+        for sequence in example.sequences:
+            self.owners.append(len(self.digests))
+            self.lengths.append(sum(len(side.ids) for side in sequence.sides))
+            self.trained.append(sum(side.trained for side in sequence.sides))
+            self.token_ids.update(*(side.ids for side in sequence.sides))
+            for role, value in row.get("extras", {}).items():
+                self.extras[role].append(value)
+        self.weights.append(row.get("weight", 1))
         self.digests.append(row_digest(row))
         self.from_eval.append("eval" in row)
-        for role, value in row.get("extras", {}).items():
-            self.extras[role].append(value)
-        self.token_ids.update(*(side.ids for side in example.sides))
         self.longest_answer = max(self.longest_answer, example.longest_answer)
         origin = row["at"] + ", an answer to avoid" * (not self._rows.has_good_answer(row))
         if len(self._shown) < _FIRST_PREVIEWS:
@@ -112,10 +118,20 @@ class RowStatistics:
         """The first rows, and the longest of the others."""
         shown = [*self._shown, *filter(None, [self._longest])]
         return [
-            preview(side, at + name * bool(example.rejected), self._tokenizer, self.controls)
+            preview(part, at + name, self._tokenizer, self.controls)
             for example, at in shown
-            for side, name in zip(example.sides, (", chosen", ", rejected"), strict=False)
+            for part, name in _named_parts(example)
         ]
+
+
+def _named_parts(example: Tokenized) -> list[tuple[Tokenized, str]]:
+    if example.rejected:
+        return [(example, ", chosen"), (example.rejected, ", rejected")]
+    count = len(example.sequences)
+    return [
+        (sequence, f", sequence {number} of {count:,}" * (count > 1))
+        for number, sequence in enumerate(example.sequences[:_FIRST_PREVIEWS], 1)
+    ]
 
 
 def row_digest(row: Row) -> int:

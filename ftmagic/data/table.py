@@ -9,6 +9,8 @@ from ftmagic.records.errors import DataError
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
+DOCUMENT = "document"
+"""The unit of a file that is one row."""
 
 Records = Generator[tuple[int, Mapping[str, object]], None, None]
 UsedColumns = Callable[[Sequence[str]], list[str]]
@@ -30,15 +32,21 @@ class Table:
     part: str | None = None
     """The sheet or split that was read."""
     unread_columns: list[str] = field(default_factory=list)
+    unread_files: Sequence[str] = ()
+    """Of the whole source."""
+    stray_quotes: list[str] = field(default_factory=list)
+    partition: Mapping[str, str | None] = field(default_factory=dict)
+    """Columns that the folders above the file name, as `label=spam` does."""
 
     def narrowed(self, names: Sequence[str]) -> list[str] | None:
         """The columns worth fetching from a columnar source; None where they make no shape."""
         used = self.used_columns(names)
-        self.unread_columns = [name for name in names if used and name not in used]
+        unread = set(names).difference(used or names)
+        self.unread_columns = [name for name in names if name in unread]
         return used or None
 
     def place(self, number: int) -> str:
-        return f"{self.name}, {self.unit} {number}"
+        return self.name if self.unit == DOCUMENT else f"{self.name}, {self.unit} {number}"
 
     def refuse(self, number: int, cause: str, fix: str) -> DataError:
         return DataError(f"{self.place(number)}: {cause}", fix)

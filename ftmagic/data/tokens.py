@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 
 from ftmagic.data.chat import ChatFormat, opening_ids
 from ftmagic.data.spans import Rendered, Renderer
@@ -21,6 +22,12 @@ class Tokenized:
     cut_tokens: int = 0
     rejected: "Tokenized | None" = None
     """In a pair, the same prompt with the worse answer."""
+    more: "list[Tokenized]" = field(default_factory=list)
+    """The row's other sequences, where one cannot hold it."""
+
+    @property
+    def sequences(self) -> list["Tokenized"]:
+        return [self, *self.more]
 
     @property
     def sides(self) -> list["Tokenized"]:
@@ -32,7 +39,10 @@ class Tokenized:
 
 
 class Labeller:
-    def __init__(self, chat: ChatFormat, train_on: str, max_length: int | None) -> None:
+    def __init__(
+        self, chat: ChatFormat, train_on: str, max_length: int | None, long_rows: str = "auto"
+    ) -> None:
+        self._long_rows = long_rows
         self._tokenizer = chat.tokenizer
         self._renderer = Renderer(chat, train_on)
         self._max_length = max_length
@@ -51,18 +61,44 @@ class Labeller:
         rendered = [self._renderer.render(row) for row in rows]
         # A template writes its own BOS. Letting the tokenizer add one too gives two.
         encoded = self._tokenizer(
-            [row.text for row in rendered],
+            [sequence.text for row in rendered for sequence in row.sequences],
             add_special_tokens=False,
             return_offsets_mapping=True,
             return_attention_mask=False,
             verbose=False,
         )
-        return list(map(self._example, rendered, encoded["input_ids"], encoded["offset_mapping"]))
+        tokens = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        labelled = []
+        for row, each in zip(rows, rendered, strict=True):
+            splits = {"split": "text" in row, "auto": "document" in row}.get(self._long_rows)
+            label = self._pieces if splits else self._examples
+            own = zip(each.sequences, islice(tokens, len(each.sequences)), strict=True)
+            parts = [part for sequence, pair in own for part in label(sequence, *pair)]
+            labelled.append(_as_one_row(parts, each.faults))
+        return labelled
 
-    def _example(
+    def _pieces(
         self, rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]]
-    ) -> Tokenized:
-        faults = rendered.faults
+    ) -> list[Tokenized]:
+        """A text in pieces that fit, in which each token is predicted exactly once."""
+        if not ids or not self._max_length:
+            return self._examples(rendered, ids, offsets)
+        if ids[:1] != self._opening:
+            ids, offsets = self._opening + ids, [(0, 0)] * len(self._opening) + offsets
+        pieces, start = list[Tokenized](), 1
+        while not pieces or start < len(ids):
+            end = start + self._max_length - 1
+            if end < len(ids):
+                end = _best_break(rendered.text, offsets, range(end, start, -1))
+            piece = (self._opening or [ids[start - 1]]) + ids[start:end]
+            pieces.append(Tokenized(piece, [NO_LOSS, *piece[1:]], len(piece), 0, False, {}))
+            start = end
+        return pieces
+
+    def _examples(
+        self, rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]]
+    ) -> list[Tokenized]:
+        faults: dict[Fault, str] = {}
         if not rendered.is_chat and ids and ids[:1] != self._opening:
             ids = self._opening + ids
         if ids[:2] == [self._bos, self._bos]:
@@ -83,7 +119,7 @@ class Labeller:
         example = Tokenized(ids, labels, len(ids), longest_answer, rendered.is_chat, faults)
         if self._max_length and len(ids) > self._max_length:
             self._cut(example, self._max_length)
-        return example
+        return [example]
 
     def _part_at(
         self, start: int, text: str, ids: list[int], offsets: list[tuple[int, int]]
@@ -108,13 +144,35 @@ class Labeller:
         example.cut_tokens = len(example.ids) - length
         next_label = example.labels[length]
         example.ids, example.labels = example.ids[:length], example.labels[:length]
-        if not example.trained and not example.faults.keys() & {"no_answer", "turn_lost"}:
+        if not example.trained:
             example.faults["cut_away"] = ""
-        elif example.trained:
+        else:
             example.faults["cut"] = ""
             last_label = example.labels[-1]
             if NO_LOSS not in (last_label, next_label) and last_label not in self._stop_ids:
                 example.faults["no_stop"] = ""
+
+
+def _best_break(text: str, offsets: list[tuple[int, int]], candidates: range) -> int:
+    """The first of these tokens that starts a paragraph, or else a line or a character."""
+    for ending in ("\n\n", "\n", ""):
+        for index in candidates:
+            start = offsets[index][0]  # which the several tokens of one character share
+            if offsets[index - 1][1] <= start and text.endswith(ending, 0, start):
+                return index
+    return candidates[0]
+
+
+def _as_one_row(parts: list[Tokenized], faults: dict[Fault, str]) -> Tokenized:
+    kept = [part for part in parts if "cut_away" not in part.faults]
+    row, *row.more = kept or parts[:1]
+    if not faults.keys() & {"no_answer", "turn_lost"}:
+        faults |= {fault: detail for part in row.sequences for fault, detail in part.faults.items()}
+    if 0 < len(kept) < len(parts):
+        faults["cut"] = ""
+    row.faults, row.full_length = faults, max(part.full_length for part in parts)
+    row.longest_answer = max(part.longest_answer for part in parts)
+    return row
 
 
 def _with(pair: Row, answer: list[Message]) -> Row:
@@ -125,7 +183,9 @@ def _with(pair: Row, answer: list[Message]) -> Row:
 
 def _paired(row: Row, chosen: Tokenized, rejected: Tokenized) -> Tokenized:
     chosen.rejected, chosen.faults = rejected, rejected.faults | chosen.faults
-    if chosen.ids == rejected.ids and chosen.trained:
+    if chosen.more or rejected.more:
+        chosen.faults = {"turn_lost": "the earlier of a side's answers, as the model writes it"}
+    elif chosen.ids == rejected.ids and chosen.trained:
         is_cut = "cut" in chosen.faults and row["chosen"] != row["rejected"]
         chosen.faults = {"pair_equal_cut" if is_cut else "pair_equal": ""}
     chosen.full_length = max(chosen.full_length, rejected.full_length)

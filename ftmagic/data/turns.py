@@ -1,6 +1,7 @@
 """Turns in OpenAI's and ShareGPT's spellings, as the messages that chat templates take."""
 
 import json
+import re
 from typing import Any
 
 from ftmagic.data.cells import as_structure, as_text, without_nulls
@@ -15,6 +16,14 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+# As OpenAI, ms-swift, Axolotl and others mark an answer that carries no loss.
+_LOSS_KEYS = ("weight", "loss_weight", "loss", "train", "training", "trainable")
+_KEYS = {
+    *("role", "from", "content", "value", "name", "tool_calls", "function_call", "tool_call_id"),
+    *("reasoning_content", "thinking", "reasoning"),
+}
+_OFF, _ON = ("false", "0", "0.0"), ("true", "1", "1.0")
+_SPEAKER = "(Human|User|Assistant|System): ?"
 
 
 def looks_like_turns(value: object) -> bool:
@@ -26,7 +35,28 @@ def looks_like_turns(value: object) -> bool:
     )
 
 
-def read_turns(value: object, column: str) -> list[Message]:
+def are_answer_turns(value: Any) -> bool:
+    """A record with a `role` and a `content` may also be the very JSON that is to be learnt."""
+    if not looks_like_turns(value):
+        return False
+    turns = [each for each in (value if isinstance(value, list) else [value]) if type(each) is dict]
+    words = (str(turn.get("role") or turn.get("from")).strip().lower() for turn in turns)
+    is_bare = isinstance(value, list) and not any(map(_unread_keys, turns))
+    return is_bare or any(ROLES.get(word) == "assistant" for word in words)
+
+
+def read_dialogue(text: str) -> list[Message] | None:
+    """The turns of a text such as "Human: ... Assistant: ...", if it is one."""
+    gap = "\n\n" if "\n\nAssistant:" in text else "\n"
+    before, *parts = re.split(rf"(?:^\s*|{gap}){_SPEAKER}", text)
+    roles = [ROLES[speaker.lower()] for speaker in parts[::2]]
+    if before or "user" not in roles or roles[-1] != "assistant":
+        return None
+    return [message(role, said.strip()) for role, said in zip(roles, parts[1::2], strict=True)]
+
+
+def read_turns(value: object, column: str, unread: list[str] | None = None) -> list[Message]:
+    """`unread` gains the keys that mean nothing here."""
     turns = as_structure(value, column)
     turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not turns:
@@ -34,7 +64,20 @@ def read_turns(value: object, column: str) -> list[Message]:
             f"`{column}` holds no list of turns.",
             'Write [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].',
         )
-    return [_read_turn(turn, number) for number, turn in enumerate(turns, 1)]
+    read = [_read_turn(turn, number) for number, turn in enumerate(turns, 1)]
+    if unread is not None:
+        unread += [key for turn in turns for key in _unread_keys(turn)]
+    return read
+
+
+def _unread_keys(turn: dict[str, object]) -> list[str]:
+    return [
+        key
+        for key, value in turn.items()
+        if key not in _KEYS
+        and value not in (None, "", [], {})
+        and not (key in _LOSS_KEYS and str(value).lower() in _OFF + _ON)
+    ]
 
 
 def read_tools(value: object, column: str) -> list[Tool]:
@@ -77,7 +120,7 @@ def _read_turn(turn: Any, number: int) -> Message:
         read["name"] = turn["name"]
     if turn.get("tool_call_id"):
         read["tool_call_id"] = turn["tool_call_id"]
-    if 0 in (turn.get("weight"), turn.get("loss_weight")):
+    if any(str(turn[key]).lower() in _OFF for key in _LOSS_KEYS if key in turn):
         read["weight"] = 0
     return read
 

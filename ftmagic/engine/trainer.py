@@ -27,6 +27,7 @@ from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.saving import save_adapter
 from ftmagic.records.costs import StepShape, Technique
+from ftmagic.records.events import loss_of_source
 from ftmagic.records.examples import NO_LOSS, Example
 from ftmagic.records.facts import Completion, Data, Plan, Sampled
 
@@ -44,6 +45,8 @@ class Setup:
     system: str | None
     group: ProcessGroup
     scratch: Path
+    eval_sources: Sequence[int] = ()
+    """For each evaluation row its source's number, where each source gets a loss of its own."""
 
 
 @dataclass(frozen=True)
@@ -162,18 +165,32 @@ class BaseTrainer(Trainer):
         return torch.tensor(self.last_metrics["loss"], device=self.args.device)
 
     def evaluate(self, *args: object, **kwargs: object) -> dict[str, float]:
-        updates = steps_in(self.eval_dataset, self.plan.batch_size)
-        metrics = {f"eval_{name}": value for name, value in self.score(updates).items()}
+        group, sources = self.setup.group, self.setup.eval_sources
+        every: list[tuple[dict[str, float], int, int]] = []
+        losses = {}
+        for source in sorted(set(sources)) or [0]:
+            own = [row for row, each in enumerate(sources) if each == source]
+            rows = self.eval_dataset.select(own, keep_in_memory=True) if own else self.eval_dataset
+            every += (parts := self._scored(steps_in(rows, self.plan.batch_size), group))
+            if own:
+                losses[loss_of_source(source)] = self._totals(parts, group)[0]["loss"]
+        means = self._totals(every, group)[0] | losses
+        metrics = {f"eval_{name}": value for name, value in means.items()}
         self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    @torch.no_grad()
     def score(
         self, updates: Iterable[StepBatch], group: ProcessGroup | None = None
     ) -> dict[str, float]:
         """Means over all of them. The stock mean of batch means depends on the split."""
+        group = group or self.setup.group
+        return self._totals(self._scored(updates, group), group)[0]
 
+    @torch.no_grad()
+    def _scored(
+        self, updates: Iterable[StepBatch], group: ProcessGroup
+    ) -> list[tuple[dict[str, float], int, int]]:
         def step(inputs: object, count: float) -> torch.Tensor:
             with self.accelerator.autocast():
                 prepared = internals.on_its_device(self, inputs)
@@ -183,9 +200,7 @@ class BaseTrainer(Trainer):
                 return loss
 
         self.model.eval()
-        group = group or self.setup.group
-        parts = [self._sums_over(self.share(each, group), group, step) for each in updates]
-        return self._totals(parts, group)[0]
+        return [self._sums_over(self.share(each, group), group, step) for each in updates]
 
     def _sums_over(
         self, share: Share, group: ProcessGroup, step: Callable[[object, float], torch.Tensor]

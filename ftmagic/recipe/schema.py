@@ -156,7 +156,17 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a number of tokens above 1",
-            "Longer rows are cut. `auto` is the longest row, within the model's limit.",
+            "The longest sequence. `auto` is the longest row, within the model's limit.",
+        ),
+    ] = "auto"
+    long_rows: Annotated[
+        Literal["auto", "cut", "split"],
+        spelling(),
+        _choice(
+            "experiment",
+            "What happens to a plain text past `max_length`. `auto` splits documents, and cuts "
+            "the rest.",
+            *("auto", "cut", "split"),
         ),
     ] = "auto"
     rewards: Annotated[

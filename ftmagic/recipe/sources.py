@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from ftmagic.methods import METHODS
-from ftmagic.recipe.values import OFF_WORDS, Count, Encoding, Key, Text
+from ftmagic.recipe.values import OFF_WORDS, Count, Encoding, Key, Positive, Text
 
 Column = Annotated[Text | None, Key("experiment", "a column's name", "")]
 
@@ -31,7 +31,7 @@ class Section(BaseModel):
 
 _ROLES = (
     *("prompt", "completion", "system", "text", "messages"),
-    *("chosen", "rejected", "input", "history", "tools"),
+    *("chosen", "rejected", "input", "history", "tools", "reasoning"),
     *(extra.role for method in METHODS.values() for extra in method.rows.extras),
 )
 _FIELDS: dict[str, Any] = dict.fromkeys(_ROLES, (Column, None))
@@ -69,6 +69,22 @@ class Source(Section):
     ] = None
     limit: Annotated[
         Count | None, Key("experiment", "a whole number above 0", "Take the first rows only.")
+    ] = None
+    sample: Annotated[
+        Count | None,
+        Key("experiment", "a whole number above 0", "Take this many rows, chosen by `seed`."),
+    ] = None
+    weight: Annotated[
+        Annotated[Positive, Field(le=100)] | None,
+        Key("experiment", "a number above 0, up to 100", "How often an epoch takes each row."),
+    ] = None
+    documents: Annotated[
+        bool | None,
+        Key(
+            "experiment",
+            "`true` or `false`",
+            "Whether a text file is one row. Unset, it is in a folder, and if it is Markdown.",
+        ),
     ] = None
     columns: Annotated[
         Columns | None,

@@ -80,6 +80,11 @@ class Evaluated(Record):
     metrics: dict[str, float] = {}
 
 
+def loss_of_source(number: int) -> str:
+    """Its name among an evaluation's metrics. Sources count from 1, `data` before `eval_data`."""
+    return f"loss_source_{number}"
+
+
 def score_of(point: Step | Evaluated, name: str) -> float | None:
     return point.loss if name == "loss" else point.metrics.get(name)
 

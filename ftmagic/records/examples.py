@@ -39,6 +39,8 @@ class Row(TypedDict, total=False):
     """A row as a run stores it, whatever shape it came in. It has `text` or `messages`."""
 
     text: str
+    document: bool
+    """Whether that text is a whole file."""
     messages: list[Message]
     tools: list[Tool]
     chosen: list[Message]
@@ -50,8 +52,12 @@ class Row(TypedDict, total=False):
     """Whether that prompt was a text, and not a conversation."""
     extras: dict[str, float]
     """By role, the columns that only this method reads."""
+    weight: float
+    """Its source's, where that is not 1."""
     at: str
     """Where the row stands in its source."""
+    unread_keys: list[str]
+    """Keys on its turns that mean nothing here. Like `at`, they are no part of its identity."""
     eval: bool
 
 

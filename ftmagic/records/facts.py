@@ -22,8 +22,11 @@ Fault = Literal[
     "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "empty_prompt", "rejected",
     "turn_lost", "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate",
     "leaked", "stop_masked", "unknown_role", "string_arguments", "null_keys", "missing_cell",
-    "pair_equal", "pair_equal_cut", "seen_before",
+    "pair_equal", "pair_equal_cut", "seen_before", "system_unused", "unread_key",
 ]  # fmt: skip
+
+LABELLING = 2
+"""Raised whenever a release labels some rows differently, so that no run mixes the two ways."""
 
 
 class Device(Record):
@@ -121,6 +124,12 @@ class SourceSummary(Record):
     """Lines that are not rows, by kind: empty ones, a title, a repeated header."""
     encodings: list[str] = []
     """Those other than UTF-8."""
+    unread_files: Occurrences = Occurrences()
+    """In its folder, or matched by its pattern."""
+    stray_quotes: Occurrences = Occurrences()
+    """Lines that were read as rows of their own, though a quote would have joined them."""
+    sampled_from: int | None = None
+    weight: float | None = None
 
 
 class Piece(Record):
@@ -185,6 +194,10 @@ class Data(Record):
     """Those that the rows use."""
     template: Template = Template()
     rows_dropped: int = 0
+    rows_split: int = 0
+    split_into: int = 0
+    """How many sequences those became. `rows` counts each, and each repeat by `weight`."""
+    labelling: int = 1
     extra_totals: dict[str, float] = {}
     """The sum of each of the method's extra columns."""
     faults: dict[Fault, Occurrences] = {}
@@ -362,6 +375,8 @@ class Resume(Record):
     precision: Precision | None = None
     trained_tokens: int = 0
     """This and `precision` are as the run had them before."""
+    is_relabelled: bool = False
+    """Whether an earlier release began it, and labelled its rows in another way."""
 
 
 class Facts(Record):

@@ -11,7 +11,16 @@ from ftmagic.records.facts import Preview
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.continuing import resolve_parent
 
-TOKEN_KEYS = {"method", "model", "revision", "system", "template_options", "train_on", "max_length"}
+TOKEN_KEYS = {
+    "method",
+    "model",
+    "revision",
+    "system",
+    "template_options",
+    "train_on",
+    "max_length",
+    "long_rows",
+}
 """Beside the rows, these are all that decides the tokens."""
 
 

@@ -102,7 +102,10 @@ def test_the_encodings_that_excel_writes_elsewhere(encoding, row):
         ("prompt,completion\n", "has no rows"),
         ("", "has no rows"),
         ("a,b\nc,d\n", "columns: {prompt: a, completion: b}"),
-        (b"prompt,completion\n" + b"a,b\n" * 300_000 + b"caf\xe9,b\n", "line 300002: a byte"),
+        (
+            b"prompt,completion\n" + (b"a" * 400 + b",b\n") * 3000 + b"caf\xe9,b\n",
+            "line 3002: a byte",
+        ),
         ('prompt,completion\n"' + "x\n" * MAX_ROW_CHARACTERS, "line 2: the row is longer"),
         ("prompt,completion\na," + "x" * MAX_ROW_CHARACTERS, "line 2: the row is longer"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import suppress
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -12,7 +13,10 @@ import trl
 
 import ftmagic
 from ftmagic.data.evaluation_set import choose_evaluation_set
+from ftmagic.data.tokens import Tokenized
+from ftmagic.runs.worker.job import Job
 from ftmagic.ui.cli import main
+from tests.support.labels import tokenizer_for
 from tests.support.reports import complaints, errors, finding
 from tests.support.rows import WITH_TOOLS, chat
 from tests.support.tiny import colour_rows, make_model, make_tokenizer
@@ -179,3 +183,20 @@ def test_public_files(capfd, name, shape, count):
     out, err = capfd.readouterr()
     assert out.count("\n") == count
     assert f"as {shape}" in err
+
+
+@pytest.mark.parametrize("reasoning", ["", "<think>\nso\n</think>\n\n"], ids=["same", "corrected"])
+def test_a_stopped_run_of_an_earlier_release_never_mixes_labellings(recipe, reasoning):
+    model = make_model(Path("model"), tokenizer=tokenizer_for("qwen3"))
+    rows = [{"messages": chat(f"q{n}", reasoning + "a", "r", reasoning + "b")} for n in range(4)]
+    asked = recipe(model=model, data=rows, ignore=["resume-stale-run", "resume-relabelled"])
+    with pytest.MonkeyPatch.context() as earlier:
+        earlier.setattr("ftmagic.data.prepare.LABELLING", 1)
+        earlier.setattr(Tokenized, "sequences", property(lambda row: [row, *row.more][-1:]))
+        earlier.setattr(Job, "should_stop", property(lambda job: len(job.state.steps) >= 2))
+        with suppress(KeyboardInterrupt):
+            ftmagic.train(asked)
+    if reasoning:
+        with pytest.raises(ftmagic.FtmagicError, match="would mix the two labellings"):
+            ftmagic.train(asked)
+    assert ftmagic.train(asked, fresh=bool(reasoning)).status == "finished"

@@ -1,56 +1,16 @@
 """Labels under the real chat templates that TRL ships, on tokenizers built for each."""
 
 import random
-import re
-from functools import cache
-from itertools import groupby, pairwise
-from pathlib import Path
+from itertools import pairwise
 
 import pytest
-import trl
 
-from ftmagic.data.chat import ChatFormat, study_template
-from ftmagic.data.tokens import Labeller
 from ftmagic.records.examples import NO_LOSS
+from tests.support.labels import KINDS, label, tokenizer_for, trained
 from tests.support.rows import WITH_TOOLS, chat
 from tests.support.tiny import make_tokenizer
 
-TEMPLATES = Path(trl.__file__).parent / "chat_templates"
-LLAMA = ("<|begin_of_text|>", "<|eot_id|>", "<|eot_id|>", False)
-QWEN = (None, "<|im_end|>", "<|im_end|>", False)
-GEMMA = ("<bos>", "<eos>", "<end_of_turn>", True)
-MISTRAL = ("<s>", "</s>", "</s>", True)
-PHI = (None, "<|endoftext|>", "<|end|>", True)
-
-# The BOS, the tokenizer's EOS, the token that ends a turn, and whether spaces lead.
-KINDS = {
-    **dict.fromkeys(["llama3", "llama3_1", "llama3_2", "llama3_training"], LLAMA),
-    **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_training", "qwen3_instruct_2507", "smollm2"], QWEN),
-    **dict.fromkeys(["gemma", "gemma3"], GEMMA),
-    **dict.fromkeys(["mistral", "mistral_v2", "mistral_v3"], MISTRAL),
-    **dict.fromkeys(["phi3", "phi3_5", "phi4_mini"], PHI),
-    "phi4": QWEN,
-}
 WORDS = ["the", "sky", "assistant", "user", "007", "é", "漢字", "🙂", "{{ x }}", "<b>", "a\nb", "?"]
-
-
-@cache
-def tokenizer_for(kind):
-    bos, eos, _, spaces_lead = KINDS.get(kind, QWEN)
-    source = (TEMPLATES / f"{kind}.jinja").read_text()
-    special = re.findall(r"<\|\w+\|>|<\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", source)
-    return make_tokenizer(source, bos, eos, special, spaces_lead)
-
-
-def label(tokenizer, row, train_on="auto", max_length=None, system=None, **options):
-    chat_format = ChatFormat(tokenizer, study_template(tokenizer, options, []), system)
-    return Labeller(chat_format, train_on, max_length).label([row])[0], chat_format
-
-
-def trained(tokenizer, example):
-    runs = groupby(example.labels, lambda label: label != NO_LOSS)
-    decode = {"clean_up_tokenization_spaces": False}
-    return [tokenizer.decode(list(ids), **decode).strip() for is_on, ids in runs if is_on]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -96,7 +56,8 @@ def test_a_result_that_the_template_puts_inside_the_answer_is_not_trained():
     tokenizer = tokenizer_for("gemma4")
     example, _ = label(tokenizer, WITH_TOOLS)
     assert "rain" not in "".join(trained(tokenizer, example))
-    assert "no_stop" in example.faults  # this tokenizer has no model to name the token for it
+    assert trained(tokenizer, example)[0].endswith("<tool_call|><|tool_response>")
+    assert example.faults == {}
 
 
 def test_a_token_across_the_join_of_prompt_and_answer_is_parted():
@@ -121,7 +82,11 @@ def test_reasoning_is_trained_where_the_template_keeps_it():
         "messages": chat("q", "<think>\nearly\n</think>\n\na", "r", "<think>\nso\n</think>\n\nb")
     }
     example, _ = label(tokenizer, row, enable_thinking=True)
-    assert trained(tokenizer, example) == ["a<|im_end|>", "<think>\nso\n</think>\n\nb<|im_end|>"]
+    assert trained(tokenizer, example) == [
+        "<think>\nearly\n</think>\n\na<|im_end|>",
+        "<think>\nso\n</think>\n\nb<|im_end|>",
+    ]
+    assert "early" not in tokenizer.decode(example.more[0].ids)  # as in use
     assert example.faults == {}
     assert "prompt_differs" in label(tokenizer, row, enable_thinking=False)[0].faults
     assert label(tokenizer_for("smollm2"), row)[0].faults == {}
@@ -150,8 +115,8 @@ def test_a_template_that_never_closes_a_turn_still_teaches_stopping():
     template = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
     tokenizer = make_tokenizer(template + "{% if add_generation_prompt %}assistant:\n{% endif %}")
     example, _ = label(tokenizer, {"messages": chat("q", "a", "r", "b")})
-    assert trained(tokenizer, example) == ["a", "b<|im_end|>"]
-    assert "no_stop" in example.faults
+    assert trained(tokenizer, example) == ["a<|im_end|>", "b<|im_end|>"]
+    assert example.faults == {}
 
 
 @pytest.mark.parametrize("text", ["sky", "<s>sky", "sky</s>", "<s>sky</s>"])

@@ -10,7 +10,7 @@ import pytest
 from ftmagic.preflight.checks import CHECKS, run_checks
 from ftmagic.preflight.checks.installation import SUPPORTED
 from ftmagic.records.base import Record
-from ftmagic.records.facts import Facts, Memory, Resume, Sampled, Template
+from ftmagic.records.facts import Facts, Memory, Resume, Sampled, SourceSummary, Template
 from ftmagic.records.findings import Finding, Occurrences
 from ftmagic.records.host import Runtime
 from ftmagic.records.trainer import (
@@ -45,6 +45,10 @@ def faults(**counts):
     return {"data": {"faults": {name: some(count) for name, count in counts.items()}}}
 
 
+def source(**faults):
+    return SourceSummary(name="rows", shape="messages", rows=9, **faults)
+
+
 def memory(weights, activations=0, logits=0):
     parts = {"weights": weights, "activations": activations, "logits": logits}
     in_bytes = {name: int(gib * GIB) for name, gib in parts.items()}
@@ -68,6 +72,11 @@ COLAB = {"runtime": Runtime(name="colab")}
 # id, level, recipe keys, changes to healthy facts
 CASES = [
     ("ignore-unknown", "warning", {"ignore": ["duplicate-row"]}, {}),
+    ("files-not-read", "warning", {}, {"sources": [source(unread_files=some())]}),
+    ("stray-quotes", "warning", {}, {"sources": [source(stray_quotes=some())]}),
+    ("turn-keys-not-read", "warning", {}, faults(unread_key=2)),
+    ("system-prompt-unused", "warning", {}, faults(system_unused=2)),
+    ("resume-relabelled", "error", {}, {"resume": Resume(step=4, is_relabelled=True)}),
     ("dpo-pairs-equal", "warning", {"method": "dpo"}, faults(pair_equal=2)),
     ("dpo-pairs-equal", "error", {"method": "dpo"}, faults(pair_equal_cut=900)),
     ("dpo-reference", "error", {"method": "dpo"}, {"plan": DPO, "observed": {"first_drift": 0.1}}),

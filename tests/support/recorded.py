@@ -120,7 +120,8 @@ def healthy_facts(asked=None, on=T4, **changes):
     }
     changed = {name: part.model_copy(update=changes.get(name)) for name, part in parts.items()}
     changed |= {name: changes.get(name) for name in ("resume", "sampled")}
-    return Facts(sources=[SourceSummary(name="rows.jsonl", shape="messages", rows=1000)], **changed)
+    source = SourceSummary(name="rows.jsonl", shape="messages", rows=1000)
+    return Facts(sources=changes.get("sources", [source]), **changed)
 
 
 def trainer_facts(**changes):

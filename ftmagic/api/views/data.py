@@ -39,6 +39,12 @@ def data_section(facts: Facts) -> DataSection | None:
     if data.kind == "prompts":
         learnt = "They are prompts: what carries loss is what the model samples after them."
     headline = f"{', '.join(counts)} ({data.eval_reason}). {learnt}"
+    if data.rows_split:
+        notes.append(
+            f"{counted(data.rows_split, 'row')} became {data.split_into:,} sequences, each counted "
+            "as a row to train on. A long document is split, and an answer stands alone where the "
+            "template would rewrite it once another turn follows."
+        )
     if data.examined:
         notes.append(f"Tokens, lengths and faults are those of {counted(data.examined, 'row')}.")
     if options := data.template.options:
@@ -51,6 +57,10 @@ def describe_source(source: SourceSummary) -> str:
     held_out = "evaluation " if source.held_out else ""
     parts = [f"{counted(source.rows, held_out + 'row')}, as {source.shape}"]
     parts += [f"{role} from `{name}`" for role, name in source.columns.items() if role != name]
+    if source.sampled_from:
+        parts.append(f"sampled from {source.sampled_from:,}")
+    if source.weight:
+        parts.append(f"weight {source.weight:g}, so an epoch takes each row that often")
     if source.unused_columns:
         parts.append(f"not used: {code(source.unused_columns, most=8)}")
     if source.encodings:

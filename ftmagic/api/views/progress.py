@@ -11,8 +11,8 @@ from ftmagic.api.views.bars import Bar, shares
 from ftmagic.api.views.chart import Chart, build_chart, evaluation_curve, means, training_curve
 from ftmagic.api.views.panel import Verdict
 from ftmagic.methods import method_of_run
-from ftmagic.records.events import Figure, RunState, score_of
-from ftmagic.records.wording import counted, duration, size
+from ftmagic.records.events import Figure, RunState, loss_of_source, score_of
+from ftmagic.records.wording import counted, duration, shortened, size
 
 _SKETCH_BARS = 40
 _PAUSES = {"evaluating": "scoring the evaluation set", "checkpointing": "saving a checkpoint"}
@@ -122,6 +122,12 @@ def _figures(state: RunState) -> list[Figure]:
             detail = (
                 f"from {first:.3f}" * (len(series) > 1) if series[-1].step else "before training"
             )
+            figures.append(Figure(label, f"{now:.3f}", detail))
+    for number, source in enumerate(state.facts.sources if state.held_out else (), 1):
+        first, now = (score_of(state.held_out[at], loss_of_source(number)) for at in (0, -1))
+        if first is not None and now is not None:
+            detail = f"from {first:.3f}" * (len(state.held_out) > 1)
+            label = f"Evaluation loss of {shortened(source.name, 30)}"
             figures.append(Figure(label, f"{now:.3f}", detail))
     if not state.steps:
         return figures

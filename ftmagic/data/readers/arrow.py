@@ -1,6 +1,7 @@
 """Parquet files, and records from anything else that Arrow holds."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,24 +9,29 @@ from typing import Any
 import pyarrow as pa
 
 from ftmagic.data.cells import without_nulls
+from ftmagic.data.readers.grid import unique_names
 from ftmagic.data.table import Records, Table
+from ftmagic.data.turns import are_answer_turns
 from ftmagic.records.errors import DataError
 
 BATCH_ROWS = 1000
+_NARROW_FLOAT = re.compile(r"\b(half)?float\b")
 
 LabelNames = Mapping[str, Sequence[str]]
 _NO_LABELS: LabelNames = {}
 
 
 def read_parquet(path: Path, table: Table) -> Records:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     table.unit = "row"
     try:
         with pq.ParquetFile(path) as file:
             schema = file.schema_arrow
-            batches = file.iter_batches(BATCH_ROWS, columns=table.narrowed(schema.names))
+            # Columns of one name can only be read together, and are then told apart.
+            is_unique = len(set(schema.names)) == len(schema.names)
+            columns = table.narrowed(schema.names) if is_unique else None
+            batches = file.iter_batches(BATCH_ROWS, columns=columns)
             yield from enumerate(batch_records(batches, _label_names(schema.metadata or {})))
     except pa.ArrowException as error:
         cause = f"{table.name} is not a Parquet file that can be read ({error})."
@@ -36,19 +42,46 @@ def batch_records(
     batches: Iterable[pa.RecordBatch], labels: LabelNames = _NO_LABELS
 ) -> Iterator[dict[str, object]]:
     for batch in batches:
-        for record in batch.to_pylist(maps_as_pydicts="lossy"):
-            yield as_meant(record, labels)
+        if len(set(batch.schema.names)) < batch.num_columns:
+            batch = pa.record_batch(batch.columns, unique_names(batch.schema.names))
+        yield from as_meant(batch.to_pylist(maps_as_pydicts="lossy"), batch.schema, labels)
 
 
 def dataset_records(dataset: Any) -> Iterator[dict[str, object]]:
     features = dataset.features or {}
     labels = {name: each.names for name, each in features.items() if hasattr(each, "names")}
-    return (as_meant(record, labels) for record in dataset.with_format(None))
+    return as_meant(dataset.with_format(None), getattr(features, "arrow_schema", ()), labels)
 
 
-def as_meant(record: Mapping[str, Any], labels: LabelNames = _NO_LABELS) -> dict[str, Any]:
-    """Undo what typed columns do to a record: numbers for labels, and nulls for absent keys."""
-    meant = {name: without_nulls(v) if isinstance(v, list) else v for name, v in record.items()}
+def as_meant(
+    records: Iterable[Mapping[str, Any]],
+    schema: Iterable[pa.Field],
+    labels: LabelNames = _NO_LABELS,
+) -> Iterator[dict[str, Any]]:
+    """Undo what typed columns do: numbers for labels, digits for floats, nulls in turns."""
+    narrow = {field.name: field.type for field in schema if _NARROW_FLOAT.search(str(field.type))}
+    return (_as_meant(record, narrow, labels) for record in records)
+
+
+def _shortest(value: Any, kind: pa.DataType) -> Any:
+    """A float32's 4.7 is 4.699999809265137 once it is a Python float."""
+    if isinstance(value, float) and kind in (pa.float16(), pa.float32()):
+        return float(str(kind.to_pandas_dtype()(value)))
+    if isinstance(value, dict) and pa.types.is_map(kind):
+        return {key: _shortest(item, kind.item_type) for key, item in value.items()}
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _shortest(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_shortest(item, kind.value_type) for item in value]
+    return value
+
+
+def _as_meant(
+    record: Mapping[str, Any], narrow: Mapping[str, pa.DataType], labels: LabelNames
+) -> dict[str, Any]:
+    # Arrow gives each tool call the arguments of every other. Elsewhere a null is the row's own.
+    meant = {name: without_nulls(v) if are_answer_turns(v) else v for name, v in record.items()}
+    meant |= {name: _shortest(meant[name], kind) for name, kind in narrow.items()}
     for column in labels.keys() & meant.keys():
         index = meant[column]
         meant[column] = labels[column][index] if index is not None and index >= 0 else None

@@ -1,7 +1,9 @@
 """CSV and TSV. Every cell stays the text that was typed."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
@@ -10,8 +12,8 @@ from ftmagic.data.readers.text import bounded_lines, open_text
 from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_LONG, Records, Table
 
 _DELIMITERS = ",;\t|"
-# Of each line near the top. Twenty of these are within the csv module's usual limit for a cell.
-_PEEK_CHARACTERS = 6000
+# One opens a quotation, and the other ends one or stands for inches.
+_STRAY_QUOTES = re.compile(r'[^"]*"\w[^"]*[\w.!?]"[^"]*')
 
 
 def read_delimited(path: Path, table: Table) -> Records:
@@ -39,29 +41,50 @@ def _long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
 
 def _find_dialect(top: list[str], table: Table, tabs_first: bool) -> tuple[str, int, bool]:
     """The delimiter, the header's index, and whether a space follows each delimiter."""
-    top = [line[:_PEEK_CHARACTERS] for line in top]
     best = None
     for delimiter in ("\t" if tabs_first else "") + _DELIMITERS:
-        rows = list(csv.reader(top, delimiter=delimiter, skipinitialspace=True)) or [[]]
+        rows = _leniently(top, delimiter, skip_spaces=True) or [[]]
         found, index = find_header(rows, table.used_columns)
         rank = (found, filled(rows[index]) > 1, -index, filled(rows[index]))
         if best is None or rank > best[0]:
-            as_typed = list(csv.reader(top, delimiter=delimiter))[index : index + 1]
+            as_typed = _leniently(top, delimiter, skip_spaces=False)[index : index + 1]
             spaced = any(cell.startswith(" ") for cells in as_typed for cell in cells[1:])
             best = rank, (delimiter, index, spaced)
     assert best
     return best[1]
 
 
+def _leniently(lines: list[str], delimiter: str, skip_spaces: bool) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):  # which `_rows` meets again, and explains
+        rows += _long_cells(csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces))
+    return rows
+
+
 def _rows(
     lines: Iterable[str], delimiter: str, spaced: bool, table: Table
 ) -> Iterator[tuple[int, list[str]]]:
+    taken: list[str] = []
+    may_stray = delimiter == "\t"  # until the file shows that it quotes its cells
+
+    def noted(line: str) -> str:
+        taken.append(line)
+        return line
+
     # Not strict, a stray quote would swallow the rows after it without a word.
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(
+        map(noted, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     start = 1
     try:
         for cells in _long_cells(reader):
-            yield start, cells
+            if may_stray and len(taken) > 1 and (own := _as_rows(taken, len(cells))):
+                table.stray_quotes.append(table.place(start))
+                yield from enumerate(own, start)
+            else:
+                yield start, cells
+                may_stray = may_stray and len(taken) == 1 and '""' not in taken[0]
+            taken.clear()
             start = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -71,3 +94,13 @@ def _rows(
             "a cell opens with a double quote that does not close at the cell's end.",
             'Put the whole cell in quotes, and write each quote inside it twice: "say ""hi""".',
         ) from None
+
+
+def _as_rows(lines: list[str], width: int) -> list[list[str]] | None:
+    """Most tab-separated files quote nothing, so a quote that joins whole rows is only text."""
+    rows = [line.removesuffix("\n").split("\t") for line in lines if line.strip()]
+    # An indented line of a quoted cell is no row.
+    are_whole = width > 1 and all(len(cells) == width and cells[0].strip() for cells in rows)
+    if not are_whole or not _STRAY_QUOTES.fullmatch("".join(lines)):
+        return None
+    return [line.removesuffix("\n").split("\t") for line in lines]

@@ -1,11 +1,13 @@
 """Rows of cells under a header, as in a CSV file or a sheet."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ftmagic.data.table import Records, Table, UsedColumns
 from ftmagic.records.wording import counted
 
 HEADER_SEARCH_ROWS = 20
+_REPEATS_TOLD_APART = 100
 
 
 def filled(cells: Sequence[str]) -> int:
@@ -52,10 +54,9 @@ def under_header(
 
 def unique_names(cells: Iterable[str]) -> list[str]:
     """Each name once. A repeat gains a space, so that the two still count as one name twice."""
-    names: list[str] = []
+    names, seen = [], Counter[str]()
     for position, cell in enumerate(cells, 1):
         name = cell.strip() or f"Unnamed: {position}"
-        while name in names:
-            name += " "
-        names.append(name)
+        names.append(name + " " * min(seen[name], _REPEATS_TOLD_APART))
+        seen[name] += 1
     return names

@@ -7,12 +7,22 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ftmagic.data.cells import TypedNumber
+from ftmagic.data.readers.grid import unique_names
 from ftmagic.data.readers.text import open_text
 from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Records, Table, UsedColumns
 
 _CHUNK = 2**18
 _GAP = re.compile(r"[\s,\ufeff]*")
-_DECODER = json.JSONDecoder(parse_float=TypedNumber)
+
+
+def _keeping_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Left alone, the last of two values under one key would win."""
+    if len(record := dict(pairs)) == len(pairs):
+        return record
+    return dict(zip(unique_names(key for key, _ in pairs), (v for _, v in pairs), strict=True))
+
+
+_DECODER = json.JSONDecoder(parse_float=TypedNumber, object_pairs_hook=_keeping_repeats)
 
 
 def read_json(path: Path, table: Table) -> Records:

@@ -1,5 +1,6 @@
 """Tables that live in the kernel. Their libraries are told by name, and never imported here."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -73,7 +74,8 @@ def _records(value: Any, table: Table) -> Iterable[Any]:
     if "pandas.DataFrame" in kinds:
         return _pandas_records(value)
     if kinds & {"polars.DataFrame", "polars.LazyFrame"}:
-        return map(as_meant, value.lazy().collect().iter_rows(named=True))
+        frame = value.lazy().collect()
+        return as_meant(frame.iter_rows(named=True), frame.head(0).to_arrow().schema)
     if "pyarrow.Table" in kinds:
         return batch_records(value.to_batches(BATCH_ROWS))
     if has_splits(value):
@@ -90,8 +92,19 @@ def _records(value: Any, table: Table) -> Iterable[Any]:
 
 def _pandas_records(frame: Any) -> Iterator[dict[str, object]]:
     names = unique_names(map(str, frame.columns))
-    for values in frame.itertuples(index=False, name=None):
+    for values in zip(*(_pandas_cells(column) for _, column in frame.items()), strict=True):
         yield dict(zip(names, values, strict=True))
+
+
+def _pandas_cells(column: Any) -> Any:
+    if column.dtype.kind != "f":
+        return column
+    numbers = column.to_numpy(f"f{column.dtype.itemsize}", na_value=math.nan)
+    known = column.dropna()
+    # One missing value makes floats of a column of whole numbers.
+    if len(known) < len(column) and (known % 1 == 0).all() and (known.abs() < 2**53).all():
+        return (None if math.isnan(number) else int(number) for number in numbers)
+    return numbers
 
 
 def _chosen_split(splits: Any, table: Table) -> Any:

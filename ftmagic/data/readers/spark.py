@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
 from ftmagic.data.readers.arrow import BATCH_ROWS, batch_records
 from ftmagic.data.table import Records, Table
 from ftmagic.host.secrets import scrubbed
@@ -35,8 +37,6 @@ def spark_table(name: str) -> "DataFrame":
 
 
 def read_spark(frame: "DataFrame", table: Table) -> Records:
-    import pyarrow as pa
-
     table.unit = "row"
     with _explained(table.name):
         if columns := table.narrowed(frame.columns):
@@ -44,9 +44,14 @@ def read_spark(frame: "DataFrame", table: Table) -> Records:
         # Where the columns make no shape, a few rows are enough for the error that says so.
         if limit := (table.options.limit if columns else BATCH_ROWS):
             frame = frame.limit(limit)
-        is_spark_4 = hasattr(type(frame), "toArrow")
-        collected = frame.toArrow() if is_spark_4 else pa.Table.from_pandas(frame.toPandas())
+        collected = frame.toArrow() if hasattr(type(frame), "toArrow") else _through_pandas(frame)
     yield from enumerate(batch_records(collected.to_batches(BATCH_ROWS)))
+
+
+def _through_pandas(frame: "DataFrame") -> pa.Table:
+    """Spark 3's way, on which one null makes floats of a column of whole numbers."""
+    whole = {name: "Int64" for name, kind in frame.dtypes if kind.endswith("int")}
+    return pa.Table.from_pandas(frame.toPandas().astype(whole))
 
 
 @contextmanager

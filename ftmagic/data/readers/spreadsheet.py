@@ -1,69 +1,59 @@
 """Excel workbooks. A cell arrives as the sheet shows it, so a 7 formatted as `007` is `007`."""
 
 import re
-import warnings
-import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import ParseError
 
 from ftmagic.data.cells import Unreadable, as_text
 from ftmagic.data.readers.grid import HEADER_SEARCH_ROWS, filled, find_header, under_header
+from ftmagic.data.readers.workbook import SAVE_AGAIN, open_workbook
 from ftmagic.data.table import Records, Table
 from ftmagic.records.errors import DataError
-from ftmagic.records.wording import code, did_you_mean, size
-
-MAX_UNPACKED_BYTES = 2**30
+from ftmagic.records.wording import code, did_you_mean
 
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%)?")
-_SAVE_AGAIN = "Open it in Excel, and save it as a workbook without a password, or as CSV."
 
 
 def read_spreadsheet(path: Path, table: Table) -> Records:
-    with _workbooks(path, table.name) as (values, formulas):
-        sheet = _choose_sheet(values, table)
+    with open_workbook(path, table.name) as book:
+        sheet = _choose_sheet(book.values, table)
         table.name, table.unit, table.part = f"{table.name}, sheet {sheet}", "row", f"sheet {sheet}"
-        rows = _rows(values[sheet], formulas[sheet])
+        rows = _unmerged(_rows(book.values[sheet], book.formulas[sheet]), book.merged[sheet])
         top = list(islice(rows, HEADER_SEARCH_ROWS))
         if not top:
             return
         index = find_header(top, table.used_columns)[1]
         # A sheet stores no empty cells, and what stands beside the table is no part of it.
         width = len(top[index])
-        padded = ([*cells, *[""] * width][:width] for cells in chain(top, rows))
+        padded = (cells and [*cells, *[""] * width][:width] for cells in chain(top, rows))
         yield from under_header(enumerate(padded, 1), index, table, "")
 
 
 def visible_sheets(path: Path) -> list[str]:
-    with _workbooks(path, path.name) as (values, _):
-        return [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
+    with open_workbook(path, path.name) as book:
+        return [sheet.title for sheet in book.values.worksheets if sheet.sheet_state == "visible"]
 
 
-@contextmanager
-def _workbooks(path: Path, name: str) -> Iterator[tuple[Any, Any]]:
-    """The workbook twice: with its formulas' results, and with the formulas."""
-    import openpyxl
+def _unmerged(rows: Iterable[list[str]], ranges: list[str]) -> Iterator[list[str]]:
+    """A cell that is merged over several rows belongs to each that has something of its own."""
+    from openpyxl.utils import range_boundaries
 
-    try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        if unpacked > MAX_UNPACKED_BYTES:
-            cause = f"{name} unpacks to more than {size(MAX_UNPACKED_BYTES)}."
-            raise DataError(cause, "Save the sheet as CSV.")
-        with ExitStack() as stack:
-            with warnings.catch_warnings(action="ignore"):  # about styles that it does not know
-                books = [
-                    stack.enter_context(
-                        closing(openpyxl.load_workbook(path, read_only=True, data_only=results))
-                    )
-                    for results in (True, False)
-                ]
-            yield books[0], books[1]
-    except (zipfile.BadZipFile, KeyError, ParseError, ValueError):
-        raise DataError(f"{name} is not a workbook that can be read.", _SAVE_AGAIN) from None
+    bounds = ([int(edge or 0) for edge in range_boundaries(each)] for each in ranges)
+    waiting = sorted(bounds, key=lambda each: -each[1])
+    spread: dict[int, tuple[str, int]] = {}
+    for number, cells in enumerate(rows, 1):
+        spread = {column: each for column, each in spread.items() if each[1] >= number}
+        for column, (value, _) in spread.items() if spread and filled(cells) else ():
+            cells.extend([""] * (column - len(cells)))
+            cells[column - 1] = value
+        while waiting and waiting[-1][1] <= number:
+            column, _, _, last = waiting.pop()
+            if column <= len(cells):
+                spread[column] = cells[column - 1], last
+        yield cells
 
 
 def _choose_sheet(workbook: Any, table: Table) -> str:
@@ -100,7 +90,7 @@ def _shown(cell: Any, source: Any) -> str:
     value = cell.value
     # A formula whose result is empty text has that type; one never calculated has none.
     if value is None and source.data_type == "f" and cell.data_type not in ("s", "str"):
-        return Unreadable("a formula that was never calculated", _SAVE_AGAIN)
+        return Unreadable("a formula that was never calculated", SAVE_AGAIN)
     if cell.data_type == "e":
         return Unreadable(f"the error {value}", "Mend the formula, or format the cell as text.")
     if isinstance(value, str):
@@ -116,6 +106,9 @@ def _formatted(number: float, number_format: str) -> str:
     if not (parts := _NUMBER_FORMAT.fullmatch(number_format)):
         return f"{number:.15g}"  # Excel's own precision
     grouped, digits, decimals, percent = parts.groups("")
-    width = len(digits) + (len(decimals) + 1 if decimals else 0) + (number < 0)
-    shown = number * 100 if percent else number
-    return f"{shown:0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+    # Excel rounds the decimal digits, halves away from zero, where Python rounds binary to even.
+    with localcontext(rounding=ROUND_HALF_UP):
+        shown = Decimal(f"{number:.15g}") * (100 if percent else 1)
+        is_negative = f"{shown:z.{len(decimals)}f}".startswith("-")
+        width = len(digits) + (len(decimals) + 1 if decimals else 0) + is_negative
+        return f"{shown:z0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"

@@ -12,7 +12,14 @@ from typing import TextIO
 
 import charset_normalizer
 
-from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG, Records, Table
+from ftmagic.data.table import (
+    DOCUMENT,
+    MAX_ROW_CHARACTERS,
+    NAME_THE_ENCODING,
+    TOO_LONG,
+    Records,
+    Table,
+)
 from ftmagic.records.errors import DataError
 
 _SAMPLE_BYTES = 2**20
@@ -51,6 +58,15 @@ def read_lines(path: Path, table: Table) -> Records:
     with open_text(path, table) as file:
         for number, line in enumerate(bounded_lines(file, table), 1):
             yield number, {"text": line.removesuffix("\n")}
+
+
+def read_document(path: Path, table: Table) -> Records:
+    """The whole file as one row of plain text."""
+    table.unit = DOCUMENT
+    with open_text(path, table) as file:
+        if len(text := file.read(MAX_ROW_CHARACTERS + 1)) > MAX_ROW_CHARACTERS:
+            raise table.refuse(1, TOO_LONG[0], "Split the document into several files.")
+        yield 1, {"text": text}
 
 
 def _judge_encoding(sample: bytes, table: Table) -> str:

@@ -16,12 +16,25 @@ def torn_ones_are_passed(resume: Resume | None = None) -> Findings:
         yield found("fixed", f"Passed over {torn}, and went back to {start}.", evidence=evidence)
 
 
+@check("resume-relabelled", "recipe", can_be_ignored=False)
+def labels_are_as_they_began(resume: Resume | None = None) -> Findings:
+    """Whether a run that an earlier release began would go on with the labels that it had."""
+    if resume and resume.is_relabelled:
+        yield found(
+            "error",
+            "An earlier release of ftmagic began this run, and its rows are now labelled "
+            "differently: each answer is trained as the model will meet it, reasoning included. "
+            f"Going on from step {resume.step:,} would mix the two labellings.",
+            "Start anew with `--fresh`. The stopped run stays as it is.",
+        )
+
+
 @check("resume-stale-run", "recipe")
 def run_is_the_same(
     resume: Resume | None = None, plan: Plan | None = None, data: Data | None = None
 ) -> Findings:
     """Whether the checkpoint belongs to the same data and settings."""
-    if not (resume and resume.step and plan and data):
+    if not (resume and resume.step and plan and data) or resume.is_relabelled:
         return
     if resume.precision is None and not resume.trained_tokens:
         yield found(

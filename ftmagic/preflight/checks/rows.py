@@ -8,7 +8,8 @@ from ftmagic.records.wording import counted
 
 def _longer_limit(data: Data, model: Model) -> str:
     if model.context and data.longest > model.context:
-        return f"The model reads {model.context:,} tokens at most: shorten or split those rows."
+        splits = "" if data.conversations else ", as `long_rows: split` does"
+        return f"The model reads {model.context:,} tokens at most: shorten or split those{splits}."
     return f"Set `max_length: {data.longest}` or `auto`, which keeps every row whole."
 
 
@@ -73,9 +74,7 @@ def answers_end_on_a_stop_token(data: Data, model: Model, route: Route) -> Findi
         "error" if route == "recipe" and open_ended.count >= data.rows_seen else "warning",
         f"In {counted(open_ended.count, 'row')} an answer has no stop token, which teaches the "
         "model to run on.",
-        _longer_limit(data, model)
-        if data.having("cut")
-        else "This template leaves earlier turns open: set `train_on: last_answer`.",
+        _longer_limit(data, model),
         in_code="Raise `max_length`, so that rows keep their end."
         if data.having("cut")
         else f"End each row on `{data.template.stop_token}`, and give it a label. If the template "

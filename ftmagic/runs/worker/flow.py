@@ -1,6 +1,8 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
 import dataclasses
+from bisect import bisect_right
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +28,7 @@ from ftmagic.preflight.planning.cards import card_named
 from ftmagic.preflight.planning.decide import decide_precision, total_steps
 from ftmagic.preflight.planning.precision import best_precision
 from ftmagic.preflight.planning.techniques import choose_techniques
-from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.derived import eval_sources, lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import FtmagicError
@@ -191,13 +193,22 @@ def _load(
     )
     schedule = Schedule(len(train), method_of(recipe).rows_per_step, recipe.seed)
     return method_of(recipe).trainer_class()(
-        Setup(plan, schedule, rows.facts, recipe.system, group, scratch),
+        Setup(plan, schedule, rows.facts, recipe.system, group, scratch, _eval_sources(job, rows)),
         model=model,
         args=config,
         processing_class=tokenizer,
         train_dataset=train,
         eval_dataset=held_out or None,
     )
+
+
+def _eval_sources(job: Job, rows: Prepared) -> list[int]:
+    """Only supervised tuning scores a row alike whatever rows share its step."""
+    several = eval_sources(job.recipe) or job.recipe.data
+    if len(several) == 1 or not method_of(job.recipe).is_supervised:
+        return []
+    ends = list(accumulate(source.rows for source in job.state.facts.sources))
+    return [bisect_right(ends, number) + 1 for number in rows.held_out_numbers]
 
 
 def _local_start(job: Job, base: hub.ModelFiles) -> Path:

@@ -46,8 +46,14 @@ def plan_attempt(
         replanned_because=why,
         precision=before.plan.precision,
         trained_tokens=before.data.trained_tokens,
+        is_relabelled=before.data.labelling < data.labelling
+        and _sizes(before.data) != _sizes(data),
     )
     return plan, resume, checkpoint
+
+
+def _sizes(data: Data) -> tuple[int, int, int]:
+    return data.rows, data.tokens, data.trained_tokens
 
 
 def _sharding(plan: Plan) -> tuple[str, int]:

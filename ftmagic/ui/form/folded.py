@@ -15,7 +15,15 @@ from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 from ftmagic.ui.form.fields import Field
 
-_ABOUT_ROWS = ("data", "eval_data", "columns", "template_options", "train_on", "max_length")
+_ABOUT_ROWS = (
+    "data",
+    "eval_data",
+    "columns",
+    "template_options",
+    "train_on",
+    "max_length",
+    "long_rows",
+)
 _TABS = ("Learning", "Rows", "Running")
 
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 ON_TWO_CORES = --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint compat docs screenshots benchmarks gpu-report
+.PHONY: demo test test-slow lint compat docs screenshots benchmarks gpu-report
 
 demo: .venv/.runtime
 	.venv/bin/ftmagic demo
@@ -9,7 +9,10 @@ demo: .venv/.runtime
 # Compiled first, for where Python is told to keep no bytecode: tests start hundreds of processes.
 test: .venv/.dev
 	.venv/bin/python -m compileall -q ftmagic tests/support
-	.venv/bin/python -m pytest $(ON_TWO_CORES)
+	.venv/bin/python -m pytest $(ON_TWO_CORES) -m "not slow"
+
+test-slow: .venv/.dev
+	.venv/bin/python -m pytest $(ON_TWO_CORES) -m slow
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

@@ -220,6 +220,7 @@ def test_a_variable_that_the_user_sets_inside_stays():
     assert (os.environ["THEIRS"], "THEIRS_TO_REMOVE" in os.environ) == ("1", False)
 
 
+@pytest.mark.slow
 def test_a_real_launch_keeps_its_ranks_and_is_cured_within_them(tiny_model):
     Path("script.py").write_text(
         f"""

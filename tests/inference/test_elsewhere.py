@@ -77,6 +77,7 @@ def test_a_template_and_a_pad_token_that_training_added_are_exported(recipe):
 @pytest.mark.skipif(
     not OLD_PYTHON.exists(), reason="needs the old stack, which `make compat` makes"
 )
+@pytest.mark.slow
 def test_an_export_gives_the_same_logits_on_the_old_stack(recipe):
     local = {"rope_theta": 300.0, "rope_type": "default"}
     by_layer = {"full_attention": SCALED | {"rope_theta": 5e5}, "sliding_attention": local}

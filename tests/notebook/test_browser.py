@@ -42,6 +42,7 @@ def see_the_chart_move(output):
     expect(line).not_to_have_attribute("points", line.get_attribute("points"))
 
 
+@pytest.mark.slow
 def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     lab.open(
         [DATA, "%finetune", ENDLESS.format(tiny_model), "%finetune runs", "%finetune chat run"]

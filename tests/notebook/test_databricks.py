@@ -70,6 +70,7 @@ def test_the_job_has_only_fields_that_the_jobs_api_knows():
 
 @pytest.mark.full_stack
 @pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java")
+@pytest.mark.slow
 def test_the_job_goes_from_a_table_to_a_volume_and_a_registered_model(
     warm, tiny_model, monkeypatch, tmp_path
 ):

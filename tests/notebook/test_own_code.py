@@ -34,6 +34,7 @@ def raised(cell):
 
 
 @pytest.mark.full_stack
+@pytest.mark.slow
 def test_on_a_simulated_databricks_host(tiny_model, monkeypatch, tmp_path):
     host = {"DATABRICKS_RUNTIME_VERSION": "17.3", **launcher_variables(world_size=1)}
     host["MLFLOW_TRACKING_URI"] = f"sqlite:///{tmp_path}/mlflow.db"

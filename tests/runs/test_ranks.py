@@ -63,6 +63,7 @@ def test_two_processes_give_the_losses_of_one(recipe, alone, method):
     assert processes_of(run) == []
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_run_and_the_cell_resumes_it(recipe, alone, warm, monkeypatch):
     keys = KEYS | {"max_steps": 40, "save_every": 5, "learning_rate": 3e-4}
     run = ftmagic.train(recipe(**keys, devices=2), background=True)
@@ -113,6 +114,7 @@ def test_a_stop_saves_and_a_killed_supervisor_takes_its_ranks_along(recipe):
 @pytest.mark.full_stack
 @pytest.mark.usefixtures("spark", "warm_ranks")
 @pytest.mark.parametrize("launcher", ["spark", "spark-executors"])
+@pytest.mark.slow
 def test_through_spark(recipe, alone, launcher):
     run = ftmagic.train(recipe(**KEYS, devices=2, launcher=launcher))
     assert_the_same(run, alone(recipe(**KEYS)))
@@ -121,6 +123,7 @@ def test_through_spark(recipe, alone, launcher):
 
 @pytest.mark.full_stack
 @pytest.mark.parametrize("keys", [{"lora": "none"}, {"quantization": "none", "checkpointing": [1]}])
+@pytest.mark.slow
 def test_fsdp_gives_the_losses_of_one_process_and_resumes(recipe, alone, warm, monkeypatch, keys):
     python = Path("python").absolute()
     python.write_text(f'#!/bin/sh\nexec {warm.path} -m tests.support.fsdp_on_cpu "$@"\n')

@@ -131,6 +131,7 @@ def test_the_users_open_run_gets_a_child_and_stays_open(recipe, store):
 
 
 @pytest.mark.full_stack
+@pytest.mark.slow
 def test_a_server_that_stops_in_mid_run(recipe, forked, shell):
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "1"
     server = Server()

@@ -35,6 +35,7 @@ def is_gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_a_stray_world_size_hangs_the_stock_stack_and_not_a_run(recipe, monkeypatch):
     stray = launcher_variables(world_size=2)
     script = "import transformers as t; t.TrainingArguments('o', use_cpu=True); print('built')"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.layout import Layout, clashing, find_layout, unclear
@@ -18,6 +19,7 @@ from ftmagic.records.errors import DataError
 from ftmagic.records.examples import Row
 from ftmagic.records.facts import SourceSummary
 from ftmagic.records.findings import occurrences
+from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import code
 
 _LAYOUTS_KEPT = 256
@@ -36,6 +38,9 @@ class SourceRows:
         self._columns: dict[str, str] = {}
         self._names: dict[str, None] = {}
         self._count = self._read = 0
+        # The form reads a run's own copy of its rows, where their source is gone.
+        path = Path(source.label)
+        self._is_snapshot = path.match("data/*.jsonl") and RunFolder(path.parent.parent).exists
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         source = self._source
@@ -105,8 +110,10 @@ class SourceRows:
                 row = layout.convert(record)
             except BadRow as fault:
                 raise table.refuse(number, fault.cause, fault.fix) from None
-            if table.unit == DOCUMENT:
+            if table.unit == DOCUMENT or (self._is_snapshot and record.get("document")):
                 row["document"] = True
+            if self._is_snapshot and isinstance(weight := record.get("weight"), float):
+                row["weight"] = float(weight)
             self._read += 1
             yield table.place(number), row
 

@@ -165,20 +165,22 @@ class BaseTrainer(Trainer):
         return torch.tensor(self.last_metrics["loss"], device=self.args.device)
 
     def evaluate(self, *args: object, **kwargs: object) -> dict[str, float]:
-        group, sources = self.setup.group, self.setup.eval_sources
-        every: list[tuple[dict[str, float], int, int]] = []
-        losses = {}
-        for source in sorted(set(sources)) or [0]:
-            own = [row for row, each in enumerate(sources) if each == source]
-            rows = self.eval_dataset.select(own, keep_in_memory=True) if own else self.eval_dataset
-            every += (parts := self._scored(steps_in(rows, self.plan.batch_size), group))
-            if own:
-                losses[loss_of_source(source)] = self._totals(parts, group)[0]["loss"]
-        means = self._totals(every, group)[0] | losses
+        whole = steps_in(self.eval_dataset, self.plan.batch_size)
+        means = self._score_by_source() if self.setup.eval_sources else self.score(whole)
         metrics = {f"eval_{name}": value for name, value in means.items()}
         self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    def _score_by_source(self) -> dict[str, float]:
+        group, sources = self.setup.group, self.setup.eval_sources
+        every, losses = [], {}
+        for source in sorted(set(sources)):
+            own = [row for row, each in enumerate(sources) if each == source]
+            rows = self.eval_dataset.select(own, keep_in_memory=True)
+            every += (parts := self._scored(steps_in(rows, self.plan.batch_size), group))
+            losses[loss_of_source(source)] = self._totals(parts, group)[0]["loss"]
+        return self._totals(every, group)[0] | losses
 
     def score(
         self, updates: Iterable[StepBatch], group: ProcessGroup | None = None

@@ -32,7 +32,7 @@ from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 
 _FAILED, _INTERRUPTED = 1, 130
-_SOURCE_OPTIONS = ("config", "split", "sheet", "encoding", "limit")
+_SOURCE_OPTIONS = ("config", "split", "sheet", "encoding", "limit", "sample", "documents")
 _GOALS = {
     "plan": "decide everything that needs no weights",
     "check": "load the model and run the trial step",

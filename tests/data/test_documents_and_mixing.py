@@ -63,6 +63,7 @@ def test_documents_train_whole_and_a_second_run_goes_on_with_instructions(recipe
     assert split["rows"] > whole["rows"] >= 4
     assert split["trained_tokens"] == whole["trained_tokens"]
     assert "6 rows became" in repr(run.report)
+    assert read(run.path / "data/train.jsonl", columns={"text": "text"})[0] == read("manual")[0]
     cut = ftmagic.plan(recipe(data="manual", eval_data=2, max_length=64, long_rows="cut"))
     assert cut.to_dict()["data"]["rows_truncated"] == 6
     assert ftmagic.train(recipe(model=str(run.path)), "instructed").status == "finished"
@@ -96,6 +97,7 @@ def test_sources_mix_by_weight_and_each_has_its_evaluation_loss(recipe):
     low, high = sorted(last[["eval_loss_source_3", "eval_loss_source_4"]])
     assert low < last["eval_loss"] < high
     assert "Evaluation loss of list" in repr(both)
+    assert read(both.path / "data/train.jsonl")[0][-1]["weight"] == 3
 
 
 def test_what_does_not_reach_the_model_is_a_finding(recipe):

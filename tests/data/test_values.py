@@ -7,6 +7,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import openpyxl
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,6 +27,7 @@ SOURCES = {
     "arrow": lambda table: table,
     "parquet": as_parquet,
     "pandas": lambda table: table.to_pandas(),
+    "pandas on arrow": lambda table: table.to_pandas(types_mapper=pd.ArrowDtype),
     "polars": pl.from_arrow,
     "datasets": datasets.Dataset,
 }
@@ -38,6 +40,7 @@ SOURCES = {
         (pa.array([[{"name": "A", "age": None}]]), ['[{"name": "A", "age": null}]']),
         (pa.array([4.7, 3, None], pa.float32()), ["4.7", "3.0", ""]),
         (pa.array([[4.7]], pa.list_(pa.float32())), ["[4.7]"]),
+        (pa.array([3, None], pa.float32()), ["3.0", ""]),
         (pa.array([1, 2, None]), ["1", "2", ""]),
         (pa.array([1.0, 2.0]), ["1.0", "2.0"]),
     ],

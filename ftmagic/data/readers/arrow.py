@@ -63,16 +63,16 @@ def as_meant(
     return (_as_meant(record, narrow, labels) for record in records)
 
 
-def _shortest(value: Any, kind: pa.DataType) -> Any:
+def shortest(value: Any, kind: pa.DataType) -> Any:
     """A float32's 4.7 is 4.699999809265137 once it is a Python float."""
     if isinstance(value, float) and kind in (pa.float16(), pa.float32()):
         return float(str(kind.to_pandas_dtype()(value)))
     if isinstance(value, dict) and pa.types.is_map(kind):
-        return {key: _shortest(item, kind.item_type) for key, item in value.items()}
+        return {key: shortest(item, kind.item_type) for key, item in value.items()}
     if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {key: _shortest(item, kind.field(key).type) for key, item in value.items()}
+        return {key: shortest(item, kind.field(key).type) for key, item in value.items()}
     if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_shortest(item, kind.value_type) for item in value]
+        return [shortest(item, kind.value_type) for item in value]
     return value
 
 
@@ -81,7 +81,7 @@ def _as_meant(
 ) -> dict[str, Any]:
     # Arrow gives each tool call the arguments of every other. Elsewhere a null is the row's own.
     meant = {name: without_nulls(v) if are_answer_turns(v) else v for name, v in record.items()}
-    meant |= {name: _shortest(meant[name], kind) for name, kind in narrow.items()}
+    meant |= {name: shortest(meant[name], kind) for name, kind in narrow.items()}
     for column in labels.keys() & meant.keys():
         index = meant[column]
         meant[column] = labels[column][index] if index is not None and index >= 0 else None

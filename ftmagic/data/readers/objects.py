@@ -4,7 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ftmagic.data.readers.arrow import BATCH_ROWS, as_meant, batch_records, dataset_records
+from ftmagic.data.readers.arrow import (
+    BATCH_ROWS,
+    as_meant,
+    batch_records,
+    dataset_records,
+    shortest,
+)
 from ftmagic.data.readers.grid import unique_names
 from ftmagic.data.readers.spark import read_spark
 from ftmagic.data.table import Records, Table
@@ -97,12 +103,15 @@ def _pandas_records(frame: Any) -> Iterator[dict[str, object]]:
 
 
 def _pandas_cells(column: Any) -> Any:
-    if column.dtype.kind != "f":
+    if (kind := getattr(column.dtype, "pyarrow_dtype", None)) is not None:
+        return (shortest(cell, kind) for cell in column)
+    if column.dtype.kind != "f" or not hasattr(column.dtype, "itemsize"):
         return column
     numbers = column.to_numpy(f"f{column.dtype.itemsize}", na_value=math.nan)
-    known = column.dropna()
-    # One missing value makes floats of a column of whole numbers.
-    if len(known) < len(column) and (known % 1 == 0).all() and (known.abs() < 2**53).all():
+    known = numbers[numbers == numbers]
+    # In numpy's types, one missing value makes floats of a column of whole numbers.
+    has_gaps = str(column.dtype) == "float64" and len(known) < len(numbers)
+    if has_gaps and (abs(known) < 2**53).all() and (known % 1 == 0).all():
         return (None if math.isnan(number) else int(number) for number in numbers)
     return numbers
 

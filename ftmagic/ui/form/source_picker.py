@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from ftmagic.api.views.widgets import show_if
-from ftmagic.data.files import file_kind
+from ftmagic.data.files import file_kind, is_markdown
 from ftmagic.data.peek import sheets_of
 from ftmagic.data.readers.objects import describe_table, tables_in
 from ftmagic.recipe.paths import TABLE_PREFIX, matching_paths, source_kind
@@ -141,5 +141,6 @@ def _files_here() -> tuple[str, ...]:
     found = []
     with suppress(OSError):
         nearby = chain(Path().glob("[!._]*"), Path().glob("[!._]*/[!._]*"))
-        found = [str(path) for path in islice(nearby, _MOST_LOOKED_AT) if file_kind(path)]
+        readable = filter(file_kind, islice(nearby, _MOST_LOOKED_AT))
+        found = [str(path) for path in readable if not is_markdown(path)]
     return tuple(sorted(found[:_MOST_FILES]))

@@ -96,7 +96,7 @@ def test_sources_mix_by_weight_and_each_has_its_evaluation_loss(recipe):
     assert last["eval_loss_source_4"] == pytest.approx(alone.history.iloc[-1]["eval_loss"])
     low, high = sorted(last[["eval_loss_source_3", "eval_loss_source_4"]])
     assert low < last["eval_loss"] < high
-    assert "Evaluation loss of list" in repr(both)
+    assert repr(both).count("of list, from") == 2
     assert read(both.path / "data/train.jsonl")[0][-1]["weight"] == 3
 
 

@@ -126,9 +126,8 @@ def _figures(state: RunState) -> list[Figure]:
     for number, source in enumerate(state.facts.sources if state.held_out else (), 1):
         first, now = (score_of(state.held_out[at], loss_of_source(number)) for at in (0, -1))
         if first is not None and now is not None:
-            detail = f"from {first:.3f}" * (len(state.held_out) > 1)
-            label = f"Evaluation loss of {shortened(source.name, 30)}"
-            figures.append(Figure(label, f"{now:.3f}", detail))
+            detail = f"of {shortened(source.name, 24)}, from {first:.3f}"
+            figures.append(Figure("Evaluation loss", f"{now:.3f}", detail))
     if not state.steps:
         return figures
     last, facts = state.steps[-1], state.trained or state.facts

@@ -8,6 +8,7 @@ from ftmagic.records.wording import counted
 
 HEADER_SEARCH_ROWS = 20
 _REPEATS_TOLD_APART = 100
+_LONGEST_NAME = 2000  # under the wrong delimiter, a whole line is one name
 
 
 def filled(cells: Sequence[str]) -> int:
@@ -24,7 +25,7 @@ def find_header(top: Sequence[Sequence[str]], fits: UsedColumns) -> tuple[bool, 
     # A title such as "Text" fits too, but is narrower than the rows below it.
     candidates = [index for index, width in enumerate(widths) if width >= min(usual, 2) and width]
     for index in candidates:
-        if fits([cell.strip() for cell in top[index]]):
+        if fits([cell.strip()[:_LONGEST_NAME] for cell in top[index]]):
             return True, index
     return False, next((index for index in candidates if widths[index] >= usual), 0)
 

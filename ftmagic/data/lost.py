@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 
 from pydantic import JsonValue
 
@@ -43,7 +44,7 @@ def outline(messages: Sequence[Message]) -> tuple[object, ...]:
 
 def marked(messages: Sequence[Message]) -> list[Message]:
     """The conversation with a different mark for each text."""
-    marks = (f"{MARK}{number}Z" for number in range(2**62))
+    marks = (f"{MARK}{number}Z" for number in count())
     turns = [turn.copy() for turn in messages]
     for turn in turns:
         if turn["content"].strip():

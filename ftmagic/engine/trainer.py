@@ -165,8 +165,10 @@ class BaseTrainer(Trainer):
         return torch.tensor(self.last_metrics["loss"], device=self.args.device)
 
     def evaluate(self, *args: object, **kwargs: object) -> dict[str, float]:
-        whole = steps_in(self.eval_dataset, self.plan.batch_size)
-        means = self._score_by_source() if self.setup.eval_sources else self.score(whole)
+        if self.setup.eval_sources:
+            means = self._score_by_source()
+        else:
+            means = self.score(steps_in(self.eval_dataset, self.plan.batch_size))
         metrics = {f"eval_{name}": value for name, value in means.items()}
         self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

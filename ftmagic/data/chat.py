@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # Letters only, so that no template trims, escapes or splits them.
 MARK = "QZXMARKXZQ"
 
-# For base models. It adds no token, since LoRA would leave a new token's embedding untrained.
+# For base models. It needs no new token, so the adapter fits the base as it is published.
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}"
     "{% if message.role == 'assistant' %}"
@@ -145,7 +145,6 @@ def study_template(
         own=own,
         options=dict(options),
         folds_system=not _keeps_system(chat),
-        closes_turns=earlier_end is not None,
         stop_ids=list(dict.fromkeys(stop_ids)),
         stop_token=tokenizer.convert_ids_to_tokens(stop_ids[0]),
     )

@@ -26,6 +26,7 @@ from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.saving import save_adapter
+from ftmagic.models.token_rows import TOKEN_ROWS, copy_rows_to_reference
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.events import loss_of_source
 from ftmagic.records.examples import NO_LOSS, Example
@@ -96,6 +97,7 @@ class BaseTrainer(Trainer):
         self.setup, self.is_sharded = setup, setup.plan.strategy != "ddp"
         if setup.plan.reference == "base" and "ref" in getattr(self.model, "peft_config", ()):
             self.model.delete_adapter("ref")  # TRL's copy of an adapter that is still zero
+        copy_rows_to_reference(self.model)
         self.sums: dict[str, float] = defaultdict(float)
         self.last_metrics: dict[str, float] = {}
         self.last_samples: list[Completion] = []
@@ -271,7 +273,8 @@ class BaseTrainer(Trainer):
 @contextmanager
 def _keeping_fp32(model: torch.nn.Module) -> Iterator[None]:
     """Under 4 bits and bf16, TRL casts the adapters to bf16, where small updates round away."""
-    adapters = {p: p.data for name, p in model.named_parameters() if ".lora_" in name}
+    named = model.named_parameters()
+    adapters = {p: p.data for name, p in named if ".lora_" in name or TOKEN_ROWS in name}
     yield
     for parameter, data in adapters.items():
         parameter.data = data.to(parameter.device, torch.float32)

@@ -27,6 +27,7 @@ from ftmagic.engine.probes import packed_rows_leak, stored_bytes, watching
 from ftmagic.engine.trainer_copy import copied_trainer
 from ftmagic.host.survey import host_memory
 from ftmagic.models.device import dtype_name
+from ftmagic.models.token_rows import TOKEN_ROWS
 from ftmagic.records.facts import Observed
 from ftmagic.records.findings import occurrences
 from ftmagic.records.trainer import ObservedLoss
@@ -78,7 +79,8 @@ def run_trial(
         RAN.clear()
         with watching(model) as seen, peak:
             Trainer.train(trainer_copy)  # not a subclass's, which may save or upload
-        moved = {name: _moved_share(p, before[name]) for name, p in trainable.items()}
+        in_use = (name for name in trainable if name not in steps.unread)
+        moved = {name: _moved_share(trainable[name], before[name]) for name in in_use}
         held = {id(p) for group in trainer_copy.optimizer.param_groups for p in group["params"]}
         wrapper = type(trainer_copy.model_wrapped).__name__
         loss_scale = trainer_copy.accelerator.scaler.get_scale() if has_scaler else None
@@ -108,9 +110,7 @@ def run_trial(
         wrapper=wrapper if "Parallel" in wrapper else None,
         trainable_parameters=sum(p.numel() for p in trainable.values()),
         trainable_tensors=len(trainable),
-        without_gradient=occurrences(
-            [name for name in trainable if name not in steps.with_gradient]
-        ),
+        without_gradient=occurrences([name for name in moved if name not in steps.with_gradient]),
         not_finite=occurrences(steps.not_finite),
         unmoved=occurrences([name for name, share in moved.items() if not share]),
         rounded_away=occurrences([name for name in coarse if moved[name] < _FEWEST_MOVED_SHARE]),
@@ -186,6 +186,8 @@ class _StepWatcher(TrainerCallback):
         self.losses: list[float] = []
         self.first_drift: float | None = None
         self.with_gradient: set[str] = set()
+        self.unread: set[str] = set()
+        """The embeddings of added tokens, where this batch happens to hold none of them."""
         self.dense: set[str] = set()
         """Those with a gradient in most values, which an embedding has not."""
         self.not_finite: list[str] = []
@@ -200,6 +202,7 @@ class _StepWatcher(TrainerCallback):
         self.not_finite = [name for name, grad in gradients.items() if not grad.isfinite().all()]
         nonzero = {name: int(torch.count_nonzero(grad)) for name, grad in gradients.items()}
         self.with_gradient = {name for name, count in nonzero.items() if count}
+        self.unread = {name for name, count in nonzero.items() if TOKEN_ROWS in name and not count}
         self.dense = {
             name for name, count in nonzero.items() if 2 * count > gradients[name].numel()
         }

@@ -15,8 +15,10 @@ from ftmagic.data.table import BadRow
 from ftmagic.data.turns import read_turns
 from ftmagic.models import hub
 from ftmagic.models.device import find_device
+from ftmagic.models.embeddings import start_embeddings
 from ftmagic.models.loading import load_base, load_trained_weights
 from ftmagic.models.saving import greedy_config
+from ftmagic.models.token_rows import avoid_table_copies
 from ftmagic.preflight.planning.precision import best_precision, can_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
@@ -153,8 +155,10 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
     is_trusted = recipe.trust_remote_code
     tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=is_trusted)
 
-    def load(files: hub.ModelFiles | None = None) -> PreTrainedModel:
-        files = files or hub.describe_again(recipe.model, commit, recipe.hub_endpoint, is_trusted)
+    tokens = facts.model.tokenizer_changes.tokens
+
+    def load(tuned: hub.ModelFiles | None = None) -> PreTrainedModel:
+        files = tuned or hub.describe_again(recipe.model, commit, recipe.hub_endpoint, is_trusted)
         hub.fetch_weights(files)
         model = load_base(
             files,
@@ -162,12 +166,14 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
             precision=precision if can_run(precision, device) else best_precision(device)[0],
             quantization=quantization,
         )
+        start_embeddings(model, [] if tuned else tokens)
         model.generation_config = greedy_config(tokenizer, template)
         return model
 
     if lora_of(recipe):
         model = PeftModelForCausalLM(load(), PeftConfig.from_pretrained(str(adapter)))
         load_trained_weights(model, adapter)
+        avoid_table_copies(model)
     else:
         model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
     return Predictor(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)

@@ -3,7 +3,7 @@
 A kind that differs in any of these subclasses `Architecture`, and says which configs it `fits`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,8 +87,18 @@ class Architecture:
             and ".lora_" not in name
         }
 
-    def lora_config(self, lora: LoraSpec) -> LoraConfig:
+    @property
+    def tables(self) -> list[str]:
+        """The layers with a row for each token: the embeddings, and the head unless it is tied."""
+        weight = getattr(self.embeddings, "weight", None)
+        is_tied = getattr(self.head, "weight", weight) is weight
+        own = [self.embeddings] if is_tied else [self.embeddings, self.head]
+        return [name for name, module in self.model.named_modules() if module in own]
+
+    def lora_config(self, lora: LoraSpec, token_ids: Sequence[int] = ()) -> LoraConfig:
+        rows = {name: list(token_ids) for name in self.tables} if token_ids else None
         return LoraConfig(
+            trainable_token_indices=rows,
             task_type="CAUSAL_LM",
             r=lora.r,
             lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,

@@ -16,6 +16,7 @@ from ftmagic.models.hub import ModelFiles, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
 from ftmagic.models.unreadable import reading_model
 from ftmagic.records.facts import LoraSpec, Model
+from ftmagic.records.tokenizer import TokenizerChanges, vocabulary_for
 
 
 def summarize(model: PreTrainedModel, name: str) -> Model:
@@ -101,6 +102,7 @@ def describe_model(
     from_the_files = {
         "commit": files.commit,
         "stored_as": stored,
+        "tables": architecture_of(model).tables,
         "pickled": weight_names(files)[0].endswith(".bin"),
     }
     if not lora:
@@ -119,6 +121,19 @@ def describe_model(
         "unmatched_targets": [target for target in lora.targets if not is_matched(target)],
     }
     return summary.model_copy(update=from_the_files | from_the_recipe), adapted
+
+
+def with_tokenizer_changes(model: Model, changes: TokenizerChanges) -> Model:
+    vocabulary = vocabulary_for(changes.tokens, model.vocabulary)
+    of_a_token = model.hidden_size * len(model.tables)
+    in_the_adapter = 0 if model.is_tuned_whole else len(changes.tokens)
+    changed = {
+        "tokenizer_changes": changes,
+        "vocabulary": vocabulary,
+        "parameters": model.parameters + (vocabulary - model.vocabulary) * of_a_token,
+        "adapter_parameters": model.adapter_parameters + in_the_adapter * of_a_token,
+    }
+    return model.model_copy(update=changed)
 
 
 def empty_with_adapters(files: ModelFiles, lora: LoraSpec) -> PreTrainedModel | None:

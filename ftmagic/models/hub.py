@@ -44,18 +44,7 @@ def fetch_description(
 ) -> ModelFiles:
     if name.lower().endswith(".gguf"):
         raise _is_gguf(name)
-    if folder := model_folder(name):
-        files = ModelFiles(name, Path(folder), is_trusted=is_trusted)
-    else:
-        with _explained(name, revision, endpoint):
-            snapshot = hub.snapshot_download(
-                name,
-                revision=revision,
-                endpoint=endpoint,
-                allow_patterns=_SMALL_FILES,
-                ignore_patterns=["*/*"],
-            )
-        files = ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint, is_trusted)
+    files = fetch_small_files(name, revision, endpoint, is_trusted)
     if not (files.folder / "config.json").exists():
         raise _unusable(
             files,
@@ -63,6 +52,22 @@ def fetch_description(
             "Name the original model. To go on from a run's adapter, write `model: $run`.",
         )
     return files
+
+
+def fetch_small_files(
+    name: str, revision: str | None, endpoint: str | None, is_trusted: bool
+) -> ModelFiles:
+    if folder := model_folder(name):
+        return ModelFiles(name, Path(folder), is_trusted=is_trusted)
+    with _explained(name, revision, endpoint):
+        snapshot = hub.snapshot_download(
+            name,
+            revision=revision,
+            endpoint=endpoint,
+            allow_patterns=_SMALL_FILES,
+            ignore_patterns=["*/*"],
+        )
+    return ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint, is_trusted)
 
 
 def stored_as(files: ModelFiles) -> str | None:

@@ -1,9 +1,10 @@
 """Weights onto the one device, and adapters onto the weights."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from peft import get_peft_model, set_peft_model_state_dict
+import torch
+from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import PreTrainedModel, set_seed
@@ -13,6 +14,7 @@ from ftmagic.models import libraries
 from ftmagic.models.architecture import architecture_of, kind_of, load_config
 from ftmagic.models.device import DTYPES
 from ftmagic.models.hub import ModelFiles, stored_as
+from ftmagic.models.token_rows import TOKEN_ROWS, show_the_heads_bias
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import LoraSpec, Precision, Quantization
 from ftmagic.records.folder import ADAPTER_WEIGHTS
@@ -72,12 +74,18 @@ def load_base(
 
 
 def attach_adapters(
-    model: PreTrainedModel, lora: LoraSpec | None, seed: int, commit: str | None = None
+    model: PreTrainedModel,
+    lora: LoraSpec | None,
+    seed: int,
+    commit: str | None = None,
+    token_ids: Sequence[int] = (),
 ) -> PreTrainedModel:
     set_seed(seed)
     if not lora:
         return model
-    return get_peft_model(model, architecture_of(model).lora_config(lora), revision=commit)
+    config = architecture_of(model).lora_config(lora, token_ids)
+    show_the_heads_bias(adapted := get_peft_model(model, config, revision=commit))
+    return adapted
 
 
 def stored_precision(lora: LoraSpec | None, computed: Precision) -> Precision:
@@ -85,11 +93,23 @@ def stored_precision(lora: LoraSpec | None, computed: Precision) -> Precision:
     return computed if lora else "fp32"
 
 
-def load_trained_weights(model: PreTrainedModel, folder: Path) -> None:
-    """PEFT itself passes over tensors that are missing or have no place."""
+def load_trained_weights(
+    model: PreTrainedModel, folder: Path, *, adds_tokens: bool = False
+) -> None:
+    """PEFT itself passes over tensors that are missing or have no place.
+
+    With `adds_tokens`, the model trains more tokens than those weights have, and theirs come first.
+    """
     try:
-        result = set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))
-    except (OSError, SafetensorError, RuntimeError) as error:
+        weights = load_file(folder / ADAPTER_WEIGHTS)
+        fresh = get_peft_model_state_dict(model, save_embedding_layers=False) if adds_tokens else {}
+        for name, rows in (
+            (name, rows.cpu()) for name, rows in fresh.items() if TOKEN_ROWS in name
+        ):
+            learnt = weights.get(name, rows[:0])
+            weights[name] = torch.cat([learnt, rows[len(learnt) :]])
+        result = set_peft_model_state_dict(model, weights)
+    except (OSError, SafetensorError, RuntimeError, KeyError) as error:
         if is_out_of_memory(error):
             raise
         raise _misfit(folder, " ".join(str(error).split())) from None

@@ -12,6 +12,7 @@ from typing import Literal
 from ftmagic.recipe.sources import as_held_out, as_sources
 from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.model_files import model_folder
+from ftmagic.records.tokenizer import TEMPLATE_ENDINGS
 from ftmagic.records.wording import did_you_mean, shortened
 
 TABLE_PREFIX = "table:"
@@ -70,6 +71,8 @@ def missing_paths(values: Mapping[str, object], quoted_variables: Collection[str
             f"`prompt = open({system!r}).read()`, and write `system: $prompt`."
         )
         mistakes.append(mistake("system", "`system` is the prompt itself, not a file's name.", fix))
+    if isinstance(template := values.get("chat_template"), str):
+        mistakes += (mistake("chat_template", *each) for each in _why_no_template(template))
     for key, name in _named_sources(values):
         if name in quoted_variables:
             fix = "Remove the quotes to use the variable."
@@ -77,6 +80,22 @@ def missing_paths(values: Mapping[str, object], quoted_variables: Collection[str
         elif source_kind(name) == "files" and not matching_paths(name):
             mistakes.append(mistake(key, *why_absent(name)))
     return mistakes
+
+
+def _why_no_template(name: str) -> Iterator[tuple[str, str]]:
+    if name.lower().endswith(TEMPLATE_ENDINGS):
+        if not os.path.isfile(os.path.expanduser(name)):
+            yield why_absent(name)
+    elif not (
+        name.strip().lower() in ("auto", "chatml")
+        or model_folder(name)
+        or source_kind(name) == "hub"
+        or "{" in name  # a template's text, of which the schema speaks
+    ):
+        yield (
+            f"`{shortened(name)}` is no template's name, and no model's folder.",
+            "Write `chatml`, a `.jinja` file, or a model that has the template, as `owner/name`.",
+        )
 
 
 def _named_sources(values: Mapping[str, object]) -> Iterator[tuple[str, str]]:

@@ -54,6 +54,18 @@ def _for_the_template_alone(options: dict[str, object]) -> dict[str, object]:
     return options
 
 
+def _names_a_template(name: str) -> str:
+    if "{{" in name or "{%" in name:
+        raise ValueError("must name a template, and not hold one. Save it as a `.jinja` file.")
+    return word if (word := name.strip().lower()) in ("auto", "chatml") else name
+
+
+def _each_once(tokens: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(map(str.strip, tokens)):
+        raise ValueError("must not hold a token of spaces alone.")
+    return tuple(dict.fromkeys(tokens))
+
+
 class Lora(Section):
     r: Annotated[Count, Key("experiment", _WHOLE, "The adapters' rank.")] = 16
     alpha: Annotated[
@@ -132,6 +144,25 @@ class RecipeKeys(Section):
         Text | None,
         Key("experiment", "text", "A system prompt for rows that have none, and for `generate`."),
     ] = None
+    chat_template: Annotated[
+        Place,
+        AfterValidator(_names_a_template),
+        Key(
+            "experiment",
+            "`auto`, `chatml`, a model's Hub id or folder, or a `.jinja` file",
+            "How conversations are written. `auto` is the model's own. `chatml` carries tools "
+            "and reasoning.",
+        ),
+    ] = "auto"
+    special_tokens: Annotated[
+        Names,
+        AfterValidator(_each_once),
+        Key(
+            "experiment",
+            'a list of tokens, such as `["<answer>", "</answer>"]`',
+            "Tokens to add. Their embeddings are trained, also under LoRA.",
+        ),
+    ] = ()
     template_options: Annotated[
         dict[str, JsonValue],
         AfterValidator(_for_the_template_alone),

@@ -7,6 +7,7 @@ from ftmagic.records.base import Record
 from ftmagic.records.costs import Comparison, LayerCost, StepShape, Technique
 from ftmagic.records.findings import Occurrences
 from ftmagic.records.host import Host, Installation, Storage
+from ftmagic.records.tokenizer import TokenizerChanges
 from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer, Targets
 
 Precision = Literal["bf16", "fp16", "fp32"]
@@ -104,6 +105,10 @@ class Model(Record):
     caps_logits: bool = False
     layer_cost: LayerCost | None = None
     is_tuned_whole: bool = False
+    tables: list[str] = []
+    """The names of the embeddings, and of the head unless it is tied to them."""
+    tokenizer_changes: TokenizerChanges = TokenizerChanges()
+    """`vocabulary` and the counts of parameters include its tokens."""
 
     @property
     def trained_parameters(self) -> int:
@@ -162,8 +167,6 @@ class Template(Record):
     """False where the tokenizer had no chat template and was given a plain one."""
     options: dict[str, Any] = {}
     folds_system: bool = False
-    closes_turns: bool = True
-    """Whether a stop token follows an answer that is not the last."""
     stop_ids: list[int] = []
     stop_token: str = ""
 
@@ -365,6 +368,8 @@ class Sampled(Record):
 class Embeddings(Record):
     untrained: list[str]
     """Special tokens that the rows use, and whose vectors look as they were initialised."""
+    started: list[int] = []
+    """The trained tokens that got their first vectors from other tokens'."""
 
 
 class Resume(Record):

@@ -18,6 +18,7 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Goal, Preflight
 from ftmagic.records.files import digest_of, write_once
 from ftmagic.records.findings import Finding
+from ftmagic.records.tokenizer import TokenizerChanges
 
 FORMAT_VERSION = 1
 ADAPTER_WEIGHTS, WHOLE_WEIGHTS = "adapter_model.safetensors", "model.safetensors"
@@ -46,6 +47,7 @@ class EarlierRun(Record):
     recipe: dict[str, Any] = {}
     stopped_after: int | None = None
     rows_are_known: bool = False
+    tokenizer_changes: TokenizerChanges = TokenizerChanges()
 
 
 class Manifest(Record):
@@ -131,6 +133,11 @@ class RunFolder:
 
     def rows(self, part: Literal["train", "eval"]) -> Path:
         return self.path / "data" / f"{part}.jsonl"
+
+    @property
+    def chat_template(self) -> Path:
+        """A copy of the file that the recipe names, if it names one."""
+        return self.path / "chat_template.jinja"
 
     @property
     def adapter(self) -> Path:

@@ -9,6 +9,7 @@ from ftmagic.recipe.recipe import Recipe, split_keys
 from ftmagic.records.folder import Manifest, Start
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.base import is_base_of, model_digest
+from ftmagic.runs.template_file import template_on_disk
 
 
 def experiment_of(recipe: Recipe) -> dict[str, Any]:
@@ -40,6 +41,7 @@ def _fingerprint(
     stated = recipe.model_dump(mode="json", exclude_defaults=True)
     # These say where the rows came from. The rows themselves stand in for them.
     about_sources = {"data", "columns", *(["eval_data"] if eval_sources(recipe) else [])}
+    about_sources |= {"chat_template"} if template_on_disk(recipe) else set()
     keys = {name: stated[name] for name in (stated.keys() & experiment.keys()) - about_sources}
     keys |= {"model": model, "trainer": experiment["trainer"]}
     parts = [keys, rows_digest, base_digest, start and start.digest]

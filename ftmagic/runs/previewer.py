@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from ftmagic.data.prepare import prepare
 from ftmagic.data.snapshot import write_snapshot
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.folder import RunFolder
+from ftmagic.records.folder import EarlierRun, RunFolder
+from ftmagic.runs.template_file import copy_template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,16 +29,22 @@ def _tokenizer_of(model: str, revision: str | None) -> "tuple[PreTrainedTokenize
     return load_tokenizer(files), model_stop_ids(files)
 
 
-def replies(**keys: object) -> Iterator[object]:
+def replies(earlier: dict[str, object], **keys: object) -> Iterator[object]:
     recipe = Recipe(**keys, eval_data="none")
-    tokenizer, stop_ids = _tokenizer_of(recipe.model, recipe.revision)
+    published, stop_ids = _tokenizer_of(recipe.model, recipe.revision)
+    from ftmagic.data.tokenizer_changes import change_tokenizer  # only now, since torch is hidden
+
+    tokenizer = copy.deepcopy(published)
     with tempfile.TemporaryDirectory() as local:
         folder = RunFolder(Path(local))
         write_snapshot(recipe, folder, lambda rows: None)
+        copy_template(recipe, folder)
+        folder.write_earlier_runs([EarlierRun(run="", tokenizer_changes=earlier)])
+        change_tokenizer(tokenizer, recipe, folder)
         rows = prepare(
             recipe,
             folder,
-            copy.deepcopy(tokenizer),  # a model without a chat template is given one
+            tokenizer,
             context=None,
             model_stop_ids=stop_ids,
             path=folder.path / "rows.arrow",

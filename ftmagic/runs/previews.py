@@ -10,12 +10,16 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Preview
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.continuing import resolve_parent
+from ftmagic.runs.stages import tokenizer_changes_of
+from ftmagic.runs.template_file import template_on_disk
 
 TOKEN_KEYS = {
     "method",
     "model",
     "revision",
     "system",
+    "chat_template",
+    "special_tokens",
     "template_options",
     "train_on",
     "max_length",
@@ -31,9 +35,11 @@ class Previewer:
 
     def previews(self, recipe: Recipe) -> list[Preview]:
         """Of all of the recipe's rows, so give it few."""
-        recipe, _ = resolve_parent(recipe)
+        recipe, parent = resolve_parent(recipe)
         request = recipe.model_dump(mode="json", include=TOKEN_KEYS)
         request["model"] = model_folder(recipe.model) or recipe.model
+        request["chat_template"] = str(template_on_disk(recipe) or recipe.chat_template)
+        request["earlier"] = tokenizer_changes_of(parent).model_dump() if parent else {}
         request["data"] = [row for _, row in SourceRows(recipe.data[0], recipe)]
         with self._lock:
             environ, helper = child_environment(None), self._helper

@@ -12,6 +12,7 @@ from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import EarlierRun, RunFolder
 from ftmagic.records.history import History
+from ftmagic.records.tokenizer import TokenizerChanges
 
 
 def stages_before(run: History) -> tuple[list[EarlierRun], Keys]:
@@ -38,8 +39,14 @@ def stages_through(run: History) -> tuple[list[EarlierRun], Keys]:
         recipe=_stated(run),
         stopped_after=None if run.state.status == "finished" else run.state.adapter_step,
         rows_are_known=own is not None,
+        tokenizer_changes=tokenizer_changes_of(run),
     )
     return [*stages, stage], rows if own is None else np.concatenate([rows, own])
+
+
+def tokenizer_changes_of(run: History) -> TokenizerChanges:
+    model = run.state.trained and run.state.trained.model
+    return model.tokenizer_changes if model else TokenizerChanges()
 
 
 def stage_recipes(run: History) -> list[tuple[str, str]]:

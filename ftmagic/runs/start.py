@@ -42,6 +42,7 @@ from ftmagic.runs.identity import experiment_of, fingerprint, is_run_of
 from ftmagic.runs.launch import start_worker
 from ftmagic.runs.rewards import PackedRewards
 from ftmagic.runs.spark import distribute
+from ftmagic.runs.template_file import copy_template
 from ftmagic.runs.watch import Watch
 
 
@@ -67,7 +68,8 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
         tempfile.TemporaryDirectory() as local,
     ):
         staged = RunFolder(Path(local))
-        digest = _read_rows(recipe, staged, state, show) + order.rewards.digest
+        of_the_template = copy_template(recipe, staged)
+        digest = _read_rows(recipe, staged, state, show) + order.rewards.digest + of_the_template
         if order.rewards.values:
             staged.write_reward_values(order.rewards.values)
         point = starting_point(order.parent, recipe, state.name, digest) if order.parent else None

@@ -12,7 +12,7 @@ from tests.support.rows import CALL, WITH_TOOLS, chat
 
 # For each family, whether its template carries an answer's reasoning, and a tool call.
 CARRIES = {
-    **dict.fromkeys(["qwen3", "qwen3_6", "gptoss", "nemotron_3_nano"], (True, True)),
+    **dict.fromkeys(["chatml", "qwen3", "qwen3_6", "gptoss", "nemotron_3_nano"], (True, True)),
     **dict.fromkeys(["llama3_2", "qwen2_5", "qwen3_vl", "olmo3_instruct"], (False, True)),
     **dict.fromkeys(["qwen3_5_nothink", "gemma4", "mistral_medium_3_5"], (False, True)),
     **dict.fromkeys(["gemma", "gemma3", "lfm2", "phi4_mini"], (False, False)),
@@ -60,7 +60,7 @@ def words_in(value):
 
 @pytest.mark.parametrize("kind", CARRIES)
 def test_all_that_is_said_is_read_and_trained_or_else_named(kind):
-    if not (TEMPLATES / f"{kind}.jinja").exists():
+    if kind != "chatml" and not (TEMPLATES / f"{kind}.jinja").exists():
         pytest.skip("This TRL does not ship the template.")
     tokenizer, rng = tokenizer_for(kind), random.Random(kind)
     carried = {each for each, can in zip(("reasoning", "calls"), CARRIES[kind], strict=True) if can}

@@ -13,6 +13,7 @@ from ftmagic.records.base import Record
 from ftmagic.records.facts import Facts, Memory, Resume, Sampled, SourceSummary, Template
 from ftmagic.records.findings import Finding, Occurrences
 from ftmagic.records.host import Runtime
+from ftmagic.records.tokenizer import TokenizerChanges, TrainedToken
 from ftmagic.records.trainer import (
     Evaluation,
     LossScale,
@@ -57,6 +58,8 @@ def memory(weights, activations=0, logits=0):
 
 TIGHT, MANY_LOGITS = memory(9), memory(1, logits=5)
 RESUME = Resume(step=4, precision="fp16", trained_tokens=200_000)
+TOKEN = TrainedToken(text="<a>", id=9, is_new=True, is_special=False, starts_from=[1])
+WITH_A_TOKEN = {"model": {"tokenizer_changes": TokenizerChanges(tokens=[TOKEN])}}
 DPO = {"method": "dpo", "reference": "base"}
 OLD_DEEPSPEED = {"versions": {"deepspeed": "0.19.2"}}
 
@@ -159,6 +162,8 @@ CASES = [
     ("special-tokens-in-text", "warning", {}, faults(special_in_text=2)),
     ("vocab-resize-mismatch", "error", {}, {"data": {"largest_token_id": 32_000}}),
     ("untrained-special-tokens", "error", {}, {"embeddings": {"untrained": ["<|eot_id|>"]}}),
+    ("tokens-added", "fixed", {}, WITH_A_TOKEN | {"data": {"special_tokens": {9: "<a>"}}}),
+    ("special-tokens-unused", "warning", {"special_tokens": ["<a>"]}, WITH_A_TOKEN),
     ("lora-learning-rate-too-low", "warning", {}, {"plan": {"learning_rate": 2e-5}}),
     ("lora-learning-rate-too-low", "warning", {}, {"plan": {"warmup_updates": 500}}),
     ("gpu-arch-unsupported", "error", {}, {"device": {"kernels": ["sm_80", "compute_90"]}}),

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import trl
 
+from ftmagic import Recipe
 from ftmagic.data.chat import ChatFormat, study_template
+from ftmagic.data.tokenizer_changes import change_tokenizer
 from ftmagic.data.tokens import Labeller
 from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.folder import RunFolder
 from tests.support.tiny import make_tokenizer
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
@@ -33,6 +36,9 @@ OTHER_ENDS = {"gptoss": "<|return|>", "gemma4": "<turn|>", "mistral_medium_3_5":
 
 @cache
 def tokenizer_for(kind):
+    if kind == "chatml":
+        changed(tokenizer := make_tokenizer(None, eos="</s>", special=()), chat_template=kind)
+        return tokenizer
     bos, eos, _, spaces_lead = KINDS.get(
         kind, (None, OTHER_ENDS.get(kind, "<|im_end|>"), None, False)
     )
@@ -41,6 +47,11 @@ def tokenizer_for(kind):
     return make_tokenizer(
         source, bos or ("<s>" if "bos_token" in source else None), eos, special, spaces_lead
     )
+
+
+def changed(tokenizer, **keys):
+    recipe = Recipe(model="unused", data="unused", **keys)
+    return change_tokenizer(tokenizer, recipe, RunFolder(Path("no run")))
 
 
 def label(tokenizer, row, train_on="auto", max_length=None, system=None, **options):

@@ -7,6 +7,7 @@ import torch
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.models.architecture import Architecture
+from ftmagic.models.token_rows import frozen_and_trained
 from ftmagic.records.costs import head_slice_tokens
 from ftmagic.records.examples import NO_LOSS
 
@@ -14,16 +15,17 @@ _FP16_ERROR = 256
 
 
 def token_losses(model: Architecture, inputs: Inputs) -> torch.Tensor:
-    """One for each label. The model's head is frozen."""
+    """One for each label. The model's head is frozen, but for the rows of added tokens."""
     RAN.add("labelled_head")
     inputs = dict(inputs)
     if (targets := inputs.pop("shift_labels", None)) is None:
         targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)
     hidden = model.body(**inputs, use_cache=False).last_hidden_state
-    head, is_labelled = model.head, targets != NO_LOSS
+    (head, trained), is_labelled = frozen_and_trained(model.head), targets != NO_LOSS
     cap = getattr(model.text_config, "final_logit_softcapping", None)
     labelled = hidden[is_labelled].to(head.weight.dtype)
-    loss: torch.Tensor = _CrossEntropy.apply(labelled, targets[is_labelled], head, cap)
+    added = (trained.logits(labelled, head), trained.ids) if trained else (None, None)
+    loss: torch.Tensor = _CrossEntropy.apply(labelled, *added, targets[is_labelled], head, cap)
     return loss
 
 
@@ -34,26 +36,33 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: torch.Tensor,
+        added: torch.Tensor | None,
+        ids: torch.Tensor,
         targets: torch.Tensor,
         head: torch.nn.Linear,
         cap: float | None,
     ) -> torch.Tensor:
+        """The logits in `added` take the place of the head's own at `ids`."""
         gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        of_added = None if added is None else added.clone()
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         sizes = torch.ones_like(losses)[:, None]
         step = head_slice_tokens(len(head.weight), hidden.device.type)
         for start in range(0, len(hidden), step):
             part = slice(start, start + step)
             out = None if gradient is None else (gradient[part], sizes[part])
-            losses[part] = _slice_losses(hidden[part], targets[part, None], head, cap, out)
-        ctx.save_for_backward(gradient, sizes)
+            own = None if of_added is None else (ids, of_added[part])
+            losses[part] = _slice_losses(hidden[part], targets[part, None], head, cap, own, out)
+        ctx.save_for_backward(sizes, gradient, of_added)
         return losses
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # In fp32, since a loss scaler's factor may be beyond fp16.
-        gradient, sizes = ctx.saved_tensors
-        return (gradient * (upstream[:, None] * sizes)).to(gradient.dtype), None, None, None
+        sizes, *gradients = ctx.saved_tensors
+        factors = upstream[:, None] * sizes
+        scaled = (each if each is None else (each * factors).to(each.dtype) for each in gradients)
+        return *scaled, None, None, None, None
 
 
 def _slice_losses(
@@ -61,10 +70,16 @@ def _slice_losses(
     targets: torch.Tensor,
     head: torch.nn.Linear,
     cap: float | None,
+    added: tuple[torch.Tensor, torch.Tensor] | None,
     out: tuple[torch.Tensor, torch.Tensor] | None,
 ) -> torch.Tensor:
-    """`out` takes each token's gradient, and the factor that gives it its true size."""
+    """`out` takes each token's gradient, and the factor that gives it its true size.
+
+    `added` has the ids and the logits of added tokens, and those logits give way to their gradient.
+    """
     logits = torch.nn.functional.linear(hidden, head.weight, head.bias).float()
+    if added:
+        logits.index_copy_(1, added[0], added[1].float())
     slope = None
     if cap:
         slope = logits.div_(cap).tanh_().square().neg_().add_(1)
@@ -82,5 +97,8 @@ def _slice_losses(
         else:
             errors = odds.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
         errors = errors if slope is None else errors.mul_(slope)
+        if added:
+            added[1].copy_(errors[:, added[0]])
+            errors.index_fill_(1, added[0], 0)
         torch.mm(errors.to(hidden.dtype), head.weight, out=gradient)
     return (total.log() - chosen)[:, 0]

@@ -11,6 +11,7 @@ from ftmagic.engine.fastpath.lora import fusable_layers, fused_forward
 from ftmagic.engine.fastpath.norms import fuse_norms
 from ftmagic.host import internals
 from ftmagic.models.architecture import architecture_of
+from ftmagic.models.token_rows import avoid_table_copies
 from ftmagic.records.costs import Technique
 
 
@@ -21,6 +22,7 @@ def use_techniques(model: PreTrainedModel, techniques: Collection[Technique]) ->
         if "fused_lora" in techniques:
             layer.forward = partial(fused_forward, layer)
     fuse_norms(model, torch.nn.functional.rms_norm if "fused_norms" in techniques else None)
+    avoid_table_copies(model, on="labelled_head" in techniques)
     is_packed = internals.attention_of(architecture_of(model).text_config) == ATTENTION
     if ("packing" in techniques) != is_packed:
         model.set_attn_implementation(ATTENTION if "packing" in techniques else "sdpa")

@@ -8,7 +8,7 @@ from ftmagic.methods import METHODS, evaluation_change, method_of_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.history import History
-from ftmagic.records.wording import counted
+from ftmagic.records.wording import code, counted
 
 _STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": "unquantized"}
 _LOADING = {
@@ -43,6 +43,10 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
         f"The evaluation {score} went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses else "",
         "## Use",
         loading.format(base=f"{stored}, computing in {facts.plan.precision}"),
+        f"The adapter holds the embeddings of {code(token.text for token in tokens)}. Before it "
+        f"is loaded, call `base.resize_token_embeddings({facts.model.vocabulary})`."
+        if format == "adapter" and (tokens := facts.model.tokenizer_changes.tokens)
+        else "",
         "The tokenizer has the chat template, and `generation_config.json` the stop tokens.",
         f"It was trained behind this system prompt:\n\n{_block(recipe.system)}"
         if recipe.system

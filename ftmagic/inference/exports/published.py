@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from ftmagic.models.portable import add_older_names, edited
 from ftmagic.records.files import copy_once
 from ftmagic.records.model_files import TOKENIZER_FILES
+from ftmagic.records.tokenizer import ChatTemplate
 
 
 def keep_published_files(
@@ -42,6 +43,10 @@ def _keep_config(base: Path, folder: Path) -> None:
         for part in (config, *(each for each in config.values() if isinstance(each, dict))):
             changed = dict.fromkeys(("dtype", "torch_dtype"), saved["dtype"]) | {"use_cache": True}
             part |= {name: value for name, value in changed.items() if name in part}
+        text, saved_text = (each.get("text_config") or each for each in (config, saved))
+        for part in (config, text) if "vocab_size" in saved_text else ():
+            if part is text or "vocab_size" in part:
+                part["vocab_size"] = saved_text["vocab_size"]
         if saved.get("tie_word_embeddings") is False:
             for part in (config, config.get("text_config") or {}):
                 part["tie_word_embeddings"] = False
@@ -67,11 +72,19 @@ def _keep_tokenizer(
         with edited(trial / "tokenizer_config.json") as config:
             if published.pad_token != tokenizer.pad_token:
                 config["pad_token"] = tokenizer.pad_token
-            if not published.chat_template:
-                config["chat_template"] = tokenizer.chat_template
+            if published.chat_template != tokenizer.chat_template:
+                config["chat_template"] = _as_in_a_config(tokenizer.chat_template)
+                for path in trial.glob("chat_template.*"):
+                    path.unlink()
         for path in _files(folder, TOKENIZER_FILES):
             path.unlink()
         copy_once(trial, folder, [path.name for path in _files(trial, TOKENIZER_FILES)])
+
+
+def _as_in_a_config(template: ChatTemplate) -> object:
+    if isinstance(template, str):
+        return template
+    return [{"name": name, "template": source} for name, source in template.items()]
 
 
 def _workings(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:

@@ -10,6 +10,7 @@ from datasets import Dataset
 from jinja2 import Environment, StrictUndefined
 
 from ftmagic.data.prepare import prepare
+from ftmagic.data.tokenizer_changes import apply_changes
 from ftmagic.models import hub, libraries
 from ftmagic.models.device import DTYPES
 from ftmagic.models.loading import stored_precision
@@ -32,6 +33,7 @@ def write_inputs(
         recipe.model, model.commit, recipe.hub_endpoint, recipe.trust_remote_code
     )
     tokenizer = load_tokenizer(stored, model.vocabulary)
+    apply_changes(tokenizer, model.tokenizer_changes)
     rows = prepare(
         *(recipe, run, tokenizer),
         context=model.context,
@@ -65,6 +67,8 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> st
     )
     environment.filters["python"] = _as_python
     template = environment.from_string((files(__package__) / "train.py.jinja").read_text())
+    tokens = model.tokenizer_changes.tokens
+    started = facts.embeddings.started if facts.embeddings else []
     needed = ["transformers", "trl", "peft", *["bitsandbytes"] * (plan.quantization != "none")]
     return template.render(
         requirements=[f"{name}=={version(name)}" for name in needed],
@@ -76,6 +80,9 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> st
         fields=_fields(recipe, plan, data),
         stored=DTYPES[stored_precision(lora_of(recipe), plan.precision)],
         quantizes=plan.quantization != "none" and not model.stored_as,
+        model=model,
+        token_ids=[token.id for token in tokens],
+        starts={token.id: token.starts_from for token in tokens if token.id in started},
         continues=run.starting_adapter.exists(),
         has_held_out=bool(data.eval_rows),
     )

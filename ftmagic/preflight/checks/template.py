@@ -1,9 +1,8 @@
 """Whether the tokenizer and its chat template can carry the rows."""
 
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Embeddings, Model
-from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import code, counted
+from ftmagic.records.facts import Data, Model
+from ftmagic.records.wording import counted
 
 
 @check("no-chat-template", "recipe")
@@ -15,7 +14,8 @@ def has_a_template(data: Data, model: Model) -> Findings:
             f"{model.name} has no chat template, so turns are written as `User:` and "
             f"`Assistant:`, and answers end on `{data.template.stop_token}`. That template is "
             "saved with the adapter.",
-            "An instruct model usually needs fewer rows.",
+            "For tools or reasoning, add `chat_template: chatml`. An instruct model usually needs "
+            "fewer rows.",
         )
 
 
@@ -32,8 +32,8 @@ def template_accepts_the_turns(data: Data) -> Findings:
         yield found(
             "error",
             f"The chat template refuses {counted(rejected.count, 'row')}.",
-            "Reorder or merge their turns as it asks, or leave those rows out with "
-            "`ignore: [template-rejects-roles]`.",
+            "Reorder or merge their turns as it asks; or add `chat_template: chatml`, which takes "
+            "any order; or leave those rows out with `ignore: [template-rejects-roles]`.",
             evidence=rejected,
         )
     elif data.conversations:
@@ -46,10 +46,10 @@ def template_keeps_the_turns(data: Data) -> Findings:
     if lost := data.having("turn_lost"):
         yield found(
             "error",
-            f"This model's chat template silently drops part of {counted(lost.count, 'row')}, "
-            "so the model would never see it.",
-            "Choose a model whose template carries it (for tools, such as Qwen 2.5 or Llama 3.1), "
-            "or leave those rows out with `ignore: [template-drops-turns]`.",
+            f"The chat template silently drops part of {counted(lost.count, 'row')}, so the model "
+            "would never see it.",
+            "Add the line `chat_template: chatml`, which carries tools and reasoning. Or leave "
+            "those rows out with `ignore: [template-drops-turns]`.",
             in_code="Choose a model whose template carries it, or leave those rows out.",
             evidence=lost,
         )
@@ -103,50 +103,3 @@ def turns_hold_no_control_tokens(data: Data) -> Findings:
             "Remove it: the template adds the tokens around each turn.",
             evidence=spelt,
         )
-
-
-@check("vocab-resize-mismatch", can_be_ignored=False)
-def tokens_have_embeddings(data: Data, model: Model) -> Findings:
-    """Whether the embeddings suit the tokens in use, and the base that the adapter will load on."""
-    if data.largest_token_id >= model.vocabulary:
-        yield found(
-            "error",
-            f"The rows use token {data.largest_token_id:,}, and the model has "
-            f"{model.vocabulary:,} embeddings.",
-            "The tokenizer gained tokens that the model lacks: use the model's own tokenizer, or "
-            "save the model again after `resize_token_embeddings`.",
-            in_code="The tokenizer gained tokens that the model lacks. Reuse one that it has, or "
-            "call `model.resize_token_embeddings(len(tokenizer))`.",
-            key="model",
-        )
-
-
-@check("vocab-resize-mismatch")
-def embeddings_are_the_bases(trainer: OwnTrainer) -> Findings:
-    """Whether the embeddings suit the tokens in use, and the base that the adapter will load on."""
-    if grown := trainer.adapters.grown_embeddings:
-        yield found(
-            "warning",
-            f"The model has {counted(abs(grown), 'embedding')} {'more' if grown > 0 else 'fewer'} "
-            'than its base, so loading the adapter on that base ends in "size mismatch".',
-            "For padding, reuse a token and do not resize. Else resize the base in the same way "
-            "before the adapter is loaded.",
-        )
-
-
-@check("untrained-special-tokens")
-def special_tokens_were_trained(embeddings: Embeddings) -> Findings:
-    """Whether the special tokens that the rows use have trained embeddings."""
-    if not embeddings.untrained:
-        yield found("ok", "The special tokens in use have embeddings of their own.")
-        return
-    yield found(
-        "error",
-        f"The model was never trained on {code(embeddings.untrained)}, and LoRA leaves embeddings "
-        "frozen, so it could not learn to start or end a turn.",
-        "Start from this model's instruct variant.",
-        in_code="Start from this model's instruct variant, or pass "
-        '`modules_to_save=["embed_tokens", "lm_head"]` to `LoraConfig`.',
-        evidence="their vectors are zero, or the same as those of other tokens",
-        key="model",
-    )

@@ -123,10 +123,15 @@ class Footprint:
         entries, width = self.model.vocabulary, bytes_per_value(self.precision)
         if self.all_logits:
             return batch.tokens * entries * _FP32 * _SMOOTHED_COPIES
+        added, hidden = len(self.model.tokenizer_changes.tokens), self.model.hidden_size
         if "labelled_head" in self.techniques:
             tokens = min(batch.labelled, head_slice_tokens(entries, self.device))
-            return tokens * entries * (_FP32 * (1 + self.model.caps_logits) + width % _FP32)
-        of_the_head = self.model.is_tuned_whole * entries * self.model.hidden_size * _FP32
+            of_added = added and batch.labelled * (2 * added + hidden) * width
+            of_a_logit = _FP32 * (1 + self.model.caps_logits) + width % _FP32
+            return tokens * entries * of_a_logit + of_added
+        # For added tokens PEFT copies the head, and that copy gets a whole gradient.
+        of_a_weight = _FP32 if self.model.is_tuned_whole else bool(added) * (_FP32 + 2 * width)
+        of_the_head = entries * hidden * of_a_weight
         if self.device == "cuda":
             return min(batch.labelled, _TILE_TOKENS) * _TILE_ENTRIES * width + of_the_head
         copies = min(entries, _TILE_ENTRIES) * _FP32 * _TILE_COPIES

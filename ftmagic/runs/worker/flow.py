@@ -1,6 +1,5 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
-import dataclasses
 from bisect import bisect_right
 from itertools import accumulate
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from datasets import Dataset
 
 from ftmagic.data.prepare import Prepared, prepare
+from ftmagic.data.tokenizer_changes import apply_changes, change_tokenizer
 from ftmagic.engine.group import SINGLE_PROCESS, PeerLost, ProcessGroup
 from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
 from ftmagic.engine.tracing import trace_layer
@@ -18,9 +18,8 @@ from ftmagic.host import autologging
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.scratch import note_download
 from ftmagic.models import hub, loading
-from ftmagic.models.description import describe_model
+from ftmagic.models.description import describe_model, with_tokenizer_changes
 from ftmagic.models.device import DTYPES, find_device, hold_to
-from ftmagic.models.embeddings import inspect_embeddings
 from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention, reading_any_numpy
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.preflight.arguments import build_config, review_options
@@ -34,13 +33,14 @@ from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Began, Ended
 from ftmagic.records.facts import Data, Device, Model, Plan
-from ftmagic.records.files import copy_once, write_once
+from ftmagic.records.files import copy_once
 from ftmagic.records.wording import listing
 from ftmagic.runs.worker.ending import close
 from ftmagic.runs.worker.job import Job, Refused, StopRequested
 from ftmagic.runs.worker.planner import Planner
 from ftmagic.runs.worker.progress import Progress
 from ftmagic.runs.worker.resuming import plan_attempt
+from ftmagic.runs.worker.starting_model import starting_model
 from ftmagic.runs.worker.storage import Superseded
 from ftmagic.runs.worker.verify import verify_plan
 
@@ -83,6 +83,11 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     )
     model, empty = describe_model(files, lora_of(recipe))
     tokenizer = load_tokenizer(files, model.vocabulary)
+    if begun_on:
+        apply_changes(tokenizer, changes := begun_on.tokenizer_changes)
+    else:
+        changes = change_tokenizer(tokenizer, recipe, job.storage.attempt.run)
+    model = with_tokenizer_changes(model, changes)
     rows = _tokenize(job, files, model, tokenizer, scratch)
     if not rows.facts.rows:
         job.add_facts(model=model, data=rows.facts)  # which a check refuses
@@ -174,19 +179,7 @@ def _load(
     config = build_config(recipe, plan, staging, has_held_out=len(rows.held_out) > 0)
     if job.state.goal == "train" and group.rank == 0:
         log_to_the_run(config, job.storage.attempt.run, staging)
-    start = _local_start(job, files) if job.manifest.start else None
-    base = loading.load_base(
-        dataclasses.replace(files, folder=start) if start and not lora_of(recipe) else files,
-        device=None if is_sharded else plan.device,
-        precision=loading.stored_precision(lora_of(recipe), plan.precision),
-        quantization=plan.quantization,
-        progress=job.events.progress("loading"),
-    )
-    stay_frozen = rows.facts.special_tokens if lora_of(recipe) and not is_sharded else {}
-    job.add_facts(embeddings=inspect_embeddings(base, stay_frozen))
-    model = loading.attach_adapters(base, lora_of(recipe), recipe.seed, files.commit)
-    if start and lora_of(recipe):
-        loading.load_trained_weights(model, start)
+    model = starting_model(job, files, plan, rows.facts)
     stored = Dataset.from_file(str(rows.path))
     train, held_out = (
         stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
@@ -209,19 +202,6 @@ def _eval_sources(job: Job, rows: Prepared) -> list[int]:
         return []
     ends = list(accumulate(source.rows for source in job.state.facts.sources))
     return [bisect_right(ends, number) + 1 for number in rows.held_out_numbers]
-
-
-def _local_start(job: Job, base: hub.ModelFiles) -> Path:
-    """With the base's config, because only transformers knows how it has renamed whole weights."""
-    run, local = job.storage.attempt.run, job.scratch / "start"
-    if not run.has_its_start():
-        cure = "Copy the folder again, or give the earlier run as `model` and run the cell."
-        raise run.damaged("the weights that it continues from, in `start`, are damaged", cure)
-    copy_once(run.starting_adapter, local)
-    if not lora_of(job.recipe):
-        for path in (*base.folder.glob("*config.json"), *base.folder.glob("*.py")):
-            write_once(local / path.name, path.read_bytes())
-    return local
 
 
 def _train(job: Job, trainer: BaseTrainer, checkpoint: Checkpoint | None) -> Ended:

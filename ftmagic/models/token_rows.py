@@ -1,0 +1,77 @@
+"""The rows of the embeddings and the head that PEFT trains for added tokens.
+
+At each call PEFT copies the whole table to put those rows in, and makes a gradient of that size.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.other import TrainableTokensWrapper
+
+TOKEN_ROWS = "trainable_tokens_delta"
+"""In the names of those parameters. They replace the base's rows, and are not added to them."""
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    ids: torch.Tensor
+    rows: torch.Tensor
+
+    def logits(self, hidden: torch.Tensor, head: torch.nn.Linear) -> torch.Tensor:
+        bias = None if head.bias is None else head.bias[self.ids]
+        return torch.nn.functional.linear(hidden, self.rows.to(head.weight.dtype), bias)
+
+
+def frozen_and_trained(module: Any) -> tuple[Any, TokenRows | None]:
+    """The base's own layer, and the rows that the active adapter has for it."""
+    layer = module.token_adapter if isinstance(module, TrainableTokensWrapper) else module
+    if not isinstance(layer, TrainableTokensLayer):
+        return module, None
+    trained = layer.trainable_tokens_delta
+    name = next((each for each in layer.active_adapters if each in trained), None)
+    if layer.disable_adapters or name is None:
+        return layer.base_layer, None
+    ids = torch.tensor(layer.token_indices[name], device=trained[name].device)
+    return layer.base_layer, TokenRows(ids, trained[name])
+
+
+def avoid_table_copies(model: torch.nn.Module, *, on: bool = True) -> None:
+    for wrapper in _wrappers(model):
+        vars(layer := wrapper.token_adapter).pop("forward", None)
+        if on:
+            layer.forward = partial(_forward, layer)
+
+
+def show_the_heads_bias(model: torch.nn.Module) -> None:
+    """TRL reads it, and PEFT's wrapper passes on only the weight."""
+    for wrapper in _wrappers(model):
+        vars(wrapper)["bias"] = getattr(wrapper.original_module, "bias", None)
+
+
+def copy_rows_to_reference(model: torch.nn.Module) -> None:
+    """TRL copies the starting adapter by a pattern that misses these, and leaves them trainable."""
+    for wrapper in _wrappers(model):
+        if "ref" in (rows := wrapper.token_adapter.trainable_tokens_delta):
+            rows["ref"].requires_grad_(False).data = rows["default"].detach().clone()
+
+
+def _wrappers(model: torch.nn.Module) -> Iterator[TrainableTokensWrapper]:
+    return (each for each in model.modules() if isinstance(each, TrainableTokensWrapper))
+
+
+def _forward(layer: TrainableTokensLayer, inputs: torch.Tensor) -> torch.Tensor:
+    frozen, trained = frozen_and_trained(layer)
+    result: torch.Tensor = frozen(inputs)
+    if trained is None:
+        return result
+    if isinstance(frozen, torch.nn.Linear):
+        return result.index_copy(-1, trained.ids, trained.logits(inputs, frozen).to(result.dtype))
+    slots = torch.full((len(frozen.weight),), -1, device=inputs.device)
+    slots[trained.ids] = torch.arange(len(trained.ids), device=inputs.device)
+    own = torch.nn.functional.embedding(slots[inputs].clamp(min=0), trained.rows).to(result.dtype)
+    scale = torch.as_tensor(getattr(frozen, "embed_scale", 1)).to(result)  # as Gemma has it
+    return torch.where(slots[inputs, None] >= 0, own * scale, result)

@@ -94,7 +94,10 @@ def _rows(keys: Keys) -> None:
         keys.translate("train_on_inputs", "train_on", "everything")
     keys.say("train_on_inputs", "no effect", "Only the answers are learnt here too.")
     keys.carry("default_system_message", "system")
+    if keys.get("chat_template") == "chatml":
+        keys.carry("chat_template", "chat_template")
     keys.carry("chat_template_kwargs", "template_options")
+    keys.carry("tokens", "special_tokens")
     training.translate_packing(keys, "packing")
     if others := entries_of(keys.get("special_tokens"), "").keys() - {"pad_token"}:
         why = f"The model's own tokens are used, whatever {code(sorted(others))} says."

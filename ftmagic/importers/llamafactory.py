@@ -6,7 +6,7 @@ from pathlib import Path
 from ftmagic.importers import training, weights
 from ftmagic.importers.draft import Draft, lacking, refuse_if_mistyped
 from ftmagic.importers.known import Known, known
-from ftmagic.importers.llamafactory_rows import translate_rows
+from ftmagic.importers.llamafactory_rows import names_in, translate_rows
 from ftmagic.importers.source_keys import Entry, Keys, is_count, reading
 from ftmagic.records.errors import FtmagicError
 
@@ -60,6 +60,12 @@ def _refuse_other_jobs(keys: Keys) -> None:
 def _what_is_learnt(keys: Keys) -> None:
     keys.carry("cutoff_len", "max_length")
     keys.carry("default_system", "system")
+    if keys.get("template") == "chatml":
+        keys.carry("template", "chat_template")
+    adding = ("add_special_tokens", "new_special_tokens", "add_tokens")
+    if tokens := [token for name in adding if keys.has(name) for token in names_in(keys.get(name))]:
+        keys.translate(" ".join(adding), "special_tokens", tokens)
+    keys.say("resize_vocab", "auto", "The embeddings grow where added tokens need it.")
     keys.carry("enable_thinking", "template_options.enable_thinking")
     for name in ("packing", "neat_packing"):
         training.translate_packing(keys, name)

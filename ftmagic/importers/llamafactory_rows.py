@@ -28,7 +28,9 @@ def translate_rows(keys: Keys, config: Path) -> None:
     defined = _read_info(info) if info else {}
     for name, to in (("dataset", "data"), ("eval_dataset", "eval_data")):
         if keys.has(name):
-            sources = [_source(keys, name, each, info, defined) for each in _names(keys.get(name))]
+            sources = [
+                _source(keys, name, each, info, defined) for each in names_in(keys.get(name))
+            ]
             keys.say(name, "translated", f"{set_sources(keys.draft, to, sources)}.")
     if not keys.has("eval_dataset"):
         hold_out(keys, "val_size")
@@ -36,7 +38,7 @@ def translate_rows(keys: Keys, config: Path) -> None:
     keys.say("max_samples", "translated", "It is each source's `limit`.")
 
 
-def _names(value: object) -> list[str]:
+def names_in(value: object) -> list[str]:
     return [str(each).strip() for each in (value if type(value) is list else str(value).split(","))]
 
 
@@ -75,8 +77,9 @@ def _source(
         )
         keys.say(key, "to fill in", f"{cause} Name the file or the Hub id.")
         return {"source": FILL_IN}
-    if limits := list(filter(is_count, (keys.get("max_samples"), source.get("limit", 0)))):
-        source["limit"] = min(limits)
+    if is_count(most := keys.get("max_samples")):
+        sample = source.get("sample", 0)
+        source |= {"sample": min(sample, most)} if is_count(sample) else {"limit": most}
     return source
 
 
@@ -93,8 +96,8 @@ def _described(keys: Keys, folder: Path, *, is_text: bool) -> SourceValues:
     else:
         source = {"source": FILL_IN}
         keys.draft.note("to fill in", "data", "A data set is neither a file nor on the Hub.")
-    more: SourceValues = {"limit": keys.get("num_samples")} if keys.has("num_samples") else {}
-    keys.say("num_samples", "not supported", "As `limit` it takes the first rows, not random ones.")
+    more: SourceValues = {"sample": keys.get("num_samples")} if keys.has("num_samples") else {}
+    keys.say("num_samples", "translated", "It is the source's `sample`, which repeats no row.")
     if columns := _columns(keys, is_text):
         more["columns"] = columns
     _tags(keys)

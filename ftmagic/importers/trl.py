@@ -74,6 +74,7 @@ def translate_config(keys: Keys, devices_key: str = "") -> None:
     if draft.method in ("dpo", "kto"):
         keys.carry("loss_type", "trainer.loss_type")
         return
+    keys.carry("chat_template_path", "chat_template")
     training.translate_packing(keys, "packing")
     if not draft.get("columns") and keys.has("dataset_text_field"):
         keys.translate("dataset_text_field", "columns", {"text": keys.get("dataset_text_field")})

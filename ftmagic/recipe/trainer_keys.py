@@ -50,9 +50,10 @@ OWNED_FIELDS = {
         "Remove it: a step's rows depend only on the data, `seed` and `batch_size`.",
     ),
     **_each(
-        "chat_template_path eos_token pad_token truncation_mode dataset_kwargs",
-        "Remove it: rows are tokenized with the model's own tokenizer and template.",
+        "eos_token pad_token truncation_mode dataset_kwargs",
+        "Remove it: ftmagic tokenizes the rows, and takes the stop token from the template.",
     ),
+    **_each("chat_template_path", "Write `chat_template:` at the top level."),
     **_each(
         "deepspeed fsdp fsdp_config parallelism_config accelerator_config local_rank ddp_backend",
         "Write `devices:` and `strategy:` at the top level.",

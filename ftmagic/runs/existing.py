@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftmagic.data.snapshot import holds_the_same_rows
+from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import copy_once, files_under
@@ -24,7 +25,7 @@ def find_existing(
     notes: list[Finding],
 ) -> Watch | None:
     """`wanted` and `staged` are what a new run would get. Work that is passed over is noted."""
-    alike = []
+    alike, with_other_rows = [], []
     for folder in map(RunFolder, runs.glob("*")):
         has_work = bool(folder.attempt_numbers()) or folder.adapter.exists()
         if has_work and folder.path.name.startswith(wanted.fingerprint[:ID_CHARACTERS]):
@@ -35,10 +36,13 @@ def find_existing(
         with suppress(FtmagicError):
             if has_work and is_wanted(manifest := folder.manifest()):
                 alike.append((manifest.created, folder))
+            elif has_work and not folder.adapter.exists() and _differs_in_rows(manifest, wanted):
+                with_other_rows.append((manifest.created, folder.label))
     folders = [folder for _, folder in sorted(alike, key=lambda each: each[0], reverse=True)]
     changed = {each: _changed_values(each, staged) for each in folders}
     if not (newest := next((each for each in folders if not changed[each]), None)):
         notes += [_other_values(each, changed[each]) for each in folders[:1]]
+        notes += [_other_rows(max(with_other_rows)[1])] if with_other_rows and not folders else []
         return None
     try:
         watch = Watch(newest)
@@ -75,6 +79,21 @@ def restore(watch: Watch, staged: RunFolder) -> list[Finding]:
                 message = f"The run's copy of its rows, `{kept.name}`, was missing or damaged."
                 notes.append(fixed("run-restored", f"{message} It was made again from the source."))
     return notes
+
+
+def _differs_in_rows(earlier: Manifest, wanted: Manifest) -> bool:
+    """By the same cell. An earlier release stored fewer keys, and those added since are unset."""
+    then, now = (join_keys(each.experiment, {"trainer": {}}) for each in (earlier, wanted))
+    is_same_model = (earlier.model_digest, earlier.start) == (wanted.model_digest, wanted.start)
+    return is_same_model and then.model_dump(mode="json") == now.model_dump(mode="json")
+
+
+def _other_rows(label: str) -> Finding:
+    return fixed(
+        "rows-changed",
+        f"This is a new run, because what the recipe names now reads otherwise than for the "
+        f"unfinished `{label}`: it has changed, or that release of ftmagic misread it.",
+    )
 
 
 def _changed_values(folder: RunFolder, staged: RunFolder) -> list[str]:

@@ -259,3 +259,18 @@ def test_kto_is_carried_over(name, text):
     recipe = ftmagic.Recipe.from_yaml(imported.result.recipe)
     assert (recipe.trainer["beta"], recipe.trainer["undesirable_weight"]) == (0.2, 1.5)
     assert imported.keys("not a key") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "template", "tokens"),
+    [
+        ("llamafactory.yaml", "{template: chatml, add_special_tokens: '<a>, <b>'}", "chatml", 2),
+        ("axolotl.yml", "{chat_template: chatml, tokens: [<a>]}", "chatml", 1),
+        ("trl_sft.yaml", "{chat_template_path: acme/chat}", "acme/chat", 0),
+    ],
+)
+def test_a_template_and_added_tokens_are_carried_over(name, extra, template, tokens):
+    keys = yaml.safe_load(source(name)) | yaml.safe_load(extra)
+    values = Import(name, yaml.safe_dump(keys)).values
+    assert values["chat_template"] == template
+    assert list(values.get("special_tokens", ())) == ["<a>", "<b>"][:tokens]

@@ -142,7 +142,9 @@ def test_a_branch_that_moved_on_does_not_change_a_resumed_run(recipe, forked, hu
 
 
 @pytest.mark.parametrize(
-    "keys", [OF_METHOD["dpo"], OF_METHOD["grpo"], {"lora": "none"}], ids=["dpo", "grpo", "whole"]
+    "keys",
+    [OF_METHOD["dpo"], OF_METHOD["grpo"], {"lora": "none"}, {"special_tokens": ["sky", "blue"]}],
+    ids=["dpo", "grpo", "whole", "tokens"],
 )
 def test_each_method_resumes_after_a_kill(recipe, forked, keys):
     def result(run):
@@ -155,6 +157,17 @@ def test_each_method_resumes_after_a_kill(recipe, forked, keys):
     assert whole_steps(failing(asked)) == [2]
     resumed = ftmagic.train(asked)
     assert (result(resumed), finding(resumed.report, "resume-stale-run").level) == (expected, "ok")
+
+
+def test_a_cell_whose_rows_have_changed_says_why_it_does_not_resume(recipe, forked):
+    Path("rows.json").write_text(json.dumps(colour_rows()))
+    forked.faults = [(forks.kill_at, "backward", 7)]
+    stopped = failing(recipe(**KEYS, data="rows.json"))
+    Path("rows.json").write_text(json.dumps(colour_rows()[1:]))
+    run = ftmagic.train(recipe(**KEYS, data="rows.json"))
+    assert stopped.path.name in finding(run.report, "rows-changed").message
+    other = ftmagic.train(recipe(**KEYS | {"max_steps": 1}, data="rows.json"))
+    assert "rows-changed" not in [each.id for each in other.report.findings]
 
 
 def test_checkpoints_are_saved_by_time(recipe, forked):

@@ -24,7 +24,7 @@ config:
     num_epochs max_steps learning_rate seed warmup_steps warmup_ratio optimizer
     gradient_checkpointing activation_offloading use_mlflow trl rl_beta dpo_beta dpo_loss_type
     dpo_loss_weights dpo_label_smoothing dpo_use_weighting dpo_ld_alpha precompute_ref_log_probs
-    kto_desirable_weight kto_undesirable_weight special_tokens
+    kto_desirable_weight kto_undesirable_weight special_tokens tokens
   under trainer: >
     lr_scheduler lr_scheduler_kwargs weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm
     neftune_noise_alpha
@@ -129,13 +129,13 @@ config:
       mixlora_expert_lora_dropout model_quantization_config_kwargs nvfp4_merge_aware torchdistx_path
   not supported:
     Merge that adapter into its base, and give the result as `model`: lora_model_dir
-    The vocabulary stays the model's own: >
-      tokens added_tokens_overrides resize_token_embeddings_to_32x shrink_embeddings
+    List the tokens to add or to train in `special_tokens`: >
+      added_tokens_overrides resize_token_embeddings_to_32x shrink_embeddings
       fix_untrained_tokens tokenizer_config
     The model is loaded as it was published: >
       overrides_of_model_config overrides_of_model_kwargs model_config model_kwargs rope_scaling
       reinit_weights scaling_softmax s2_attention use_pose
-    The model's own template and stop token are used: chat_template_jinja
+    Save it as a `.jinja` file, and name that as `chat_template`: chat_template_jinja
     Frozen weights are in 4, 8 or 16 bits, by bitsandbytes: >
       gptq qat quantization quantize_moe_experts model_quantization_config use_onebitllms
       bnb_config_kwargs
@@ -195,7 +195,7 @@ dataset:
       roles_to_train=assistant|gpt train_on_eos=turn train_on_eot=turn message_field_training
       message_field_training_detail
     Every row of the split is used. `limit` in `data` takes fewer: shards shards_idx skip weight
-    The model's own template and stop token are used: chat_template_jinja
+    Save it as a `.jinja` file, and name that as `chat_template`: chat_template_jinja
     The rows are used as they are now: >
       revision input_transform input_format drop_system_message logprobs_field temperature
 

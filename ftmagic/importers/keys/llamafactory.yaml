@@ -11,6 +11,7 @@ config:
     pref_loss: sigmoid
     quantization_type: nf4
   read: >
+    resize_vocab add_tokens add_special_tokens new_special_tokens
     model_name_or_path model_revision trust_remote_code stage finetuning_type lora_rank lora_alpha
     lora_dropout lora_target quantization_bit quantization_method quantization_type
     double_quantization disable_gradient_checkpointing use_unsloth_gc dataset eval_dataset
@@ -74,9 +75,7 @@ config:
       badam_verbose asft_alpha eaft_alpha kt_lora_expert_num kt_lora_expert_intermediate_size
   not supported:
     Merge that adapter into its base, and give the result as `model`: adapter_name_or_path
-    The vocabulary stays the model's own: >
-      resize_vocab split_special_tokens add_tokens add_special_tokens new_special_tokens
-      new_special_tokens_config
+    List the tokens to add in `special_tokens`: split_special_tokens new_special_tokens_config
     The model is loaded as it was published: >
       rope_scaling shift_attn mixture_of_depths train_from_scratch use_llama_pro moe_aux_loss_coef
     Adapters are plain LoRA: use_dora pissa_init loraplus_lr_ratio kt_use_lora_experts

@@ -16,12 +16,12 @@ sft:
   defaults: {learning_rate: 2.0e-5, max_length: 1024}
   read: >
     max_length max_seq_length dataset_text_field formatting_func packing completion_only_loss
-    assistant_only_loss
+    assistant_only_loss chat_template_path
   no effect:
     Rows are not packed: packing_strategy eval_packing num_of_sequences chars_per_token infinite
   not supported:
     The loss is the cross-entropy: loss_type=nll|chunked_nll
-    The model's own template and stop token are used: chat_template_path eos_token
+    The stop token is the one on which the chat template ends an answer: eos_token
 
 dpo:
   defaults: {learning_rate: 1.0e-6, max_length: 1024}

@@ -55,7 +55,7 @@ def _chain(draft: Draft, model: Any) -> list[Any]:
         elif is_call(model, "get_peft_model", *_PREPARING):
             model = model.value("model")
         elif is_call(model, "setup_chat_format", "clone_chat_template"):
-            draft.note("not supported", model.name, "The model's own template is used.")
+            draft.note("not supported", model.name, "Name the template as `chat_template`.")
             model = model.value("model")
         elif is_call(model, "from_pretrained") and name_of(model.owner).startswith("PeftModel"):
             draft.note("not supported", name_of(model.owner), _ADAPTER_FIRST)

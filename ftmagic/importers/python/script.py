@@ -34,7 +34,7 @@ _PADDING = ("DataCollatorForSeq2Seq", "DataCollatorForLanguageModeling", "DataCo
 _AS_IT_IS = "`%%finetune --python` runs the script as it is."
 _BESIDE_THE_KEYS = {
     "class": f"The script's own trainer class is left out. {_AS_IT_IS}",
-    "get_chat_template": "The model's own template is used.",
+    "get_chat_template": "The model's own is used, unless you set `chat_template`.",
     "resize_token_embeddings": "The vocabulary stays the model's own.",
 }
 

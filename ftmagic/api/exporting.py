@@ -95,7 +95,16 @@ def _differences(recipe: Recipe, facts: Facts) -> tuple[str, ...]:
     assert facts.plan
     assert facts.model
     rounding = [f"{facts.plan.precision} rounds differently in other batches"]
-    return *rounding * (facts.plan.precision != "fp32"), *accumulation_effects(recipe, facts.model)
+    lora, model = lora_of(recipe), facts.model
+    packed = (
+        model.quantizes_experts and model.expert_parameters and facts.plan.quantization == "4bit"
+    )
+    experts = ["the experts stay unquantized, since PEFT adapts only those"]
+    return (
+        *rounding * (facts.plan.precision != "fp32"),
+        *experts * bool(packed and lora and lora.experts),
+        *accumulation_effects(recipe, model),
+    )
 
 
 def _refuse_unfit_place(run: Result, format: str, destination: Path) -> None:

@@ -44,6 +44,4 @@ def load_for_training(
         quantization=plan.quantization,
     )
     with rng_state_kept(base.device):
-        return loading.attach_adapters(
-            base, lora_of(recipe), recipe.seed, files.commit
-        ).train(), tokenizer
+        return loading.attach_adapters(base, lora_of(recipe), recipe.seed, files).train(), tokenizer

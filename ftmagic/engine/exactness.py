@@ -28,8 +28,17 @@ Outcome = Mapping[str, torch.Tensor]
 """The loss, and each trained tensor's gradient."""
 
 
-def compare_with_stock(trainer: BaseTrainer, plan: Plan, ids: list[int]) -> Comparison:
-    """Where the whole differs, techniques are added one by one, and those that differ refused."""
+class _WindowUnseen(Exception):
+    pass
+
+
+def compare_with_stock(
+    trainer: BaseTrainer, plan: Plan, ids: list[int], *, is_windowed: bool = False
+) -> Comparison:
+    """Where the whole differs, techniques are added one by one, and those that differ refused.
+
+    `is_windowed` says that the run's rows outgrow a window, which these short ones would not show.
+    """
     if not plan.techniques:
         return Comparison()
     rows = _rows_from(ids)
@@ -39,7 +48,9 @@ def compare_with_stock(trainer: BaseTrainer, plan: Plan, ids: list[int]) -> Comp
 
         def judge(techniques: Collection[Technique]) -> tuple[float, str]:
             try:
-                gaps = _gaps(_outcome(trainer, techniques, rows), stock)
+                gaps = _gaps(_outcome(trainer, techniques, rows, is_windowed), stock)
+            except _WindowUnseen:
+                return 1, "rows are longer than a window that only this model's own mask knows"
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -81,14 +92,22 @@ def _rows_from(ids: list[int]) -> list[Example]:
 
 
 def _outcome(
-    trainer: BaseTrainer, techniques: Collection[Technique], rows: list[Example]
+    trainer: BaseTrainer,
+    techniques: Collection[Technique],
+    rows: list[Example],
+    is_windowed: bool = False,
 ) -> Outcome:
     trainer.use(techniques)
     inputs = trainer.laid_out((rows, _PREFIX * ("shared_prefix" in techniques)))
     if layout := inputs.get("row_layout"):
         layout.block_tokens = _BLOCK
     trainable = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
-    loss = -trainer.log_probs(inputs).sum()
+    log_probs, balance = trainer.forward_pass(inputs)
+    if layout and is_windowed and not layout.has_window:
+        raise _WindowUnseen
+    loss = -log_probs.sum()
+    if balance is not None:
+        loss += trainer.router_aux_loss_coef * balance * len(log_probs)
     gradients = torch.autograd.grad(loss, [*trainable.values()], materialize_grads=True)
     return dict(zip(trainable, gradients, strict=True)) | {"loss": loss.detach()}
 

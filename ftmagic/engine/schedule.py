@@ -45,6 +45,7 @@ class MicroBatcher:
     """As computed: with any padding, and a shared prefix once. A longer row goes alone."""
     most_rows: int
     packs: bool = False
+    most_padding: int | None = None
 
     def split(self, lengths: Sequence[int], prefix: int = 0) -> list[list[int]]:
         """Positions in `lengths`. Longest first, each row joins the first group that has room."""
@@ -53,6 +54,9 @@ class MicroBatcher:
         for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
             for index, group in enumerate(groups):
                 more = lengths[position] - prefix if self.packs else lengths[group[0]]
+                padding = lengths[group[0]] - lengths[position]
+                if self.most_padding is not None and padding > self.most_padding:
+                    continue
                 if len(group) < self.most_rows and sizes[index] + more <= self.most_tokens:
                     group.append(position)
                     sizes[index] += more

@@ -1,7 +1,8 @@
-"""What one layer holds in a step, from a pass over tensors that have shapes and no values.
+"""What each kind of layer holds in a step, from a pass over tensors with shapes and no values.
 
 The pass is over a prime number of tokens. Whether a tensor's size divides by it, or by its square,
-then tells how that tensor grows, so that one pass serves every micro-batch.
+then tells how that tensor grows, so that one pass serves every micro-batch. A recurrent layer pads
+rows to whole chunks, so a second and longer pass tells what it holds for each of those.
 """
 
 import weakref
@@ -11,68 +12,159 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.parametrize import register_parametrization
+from transformers import AttentionInterface, PreTrainedModel
 
 from ftmagic.engine.fastpath.lora import fusable_layers, fused_forward
 from ftmagic.engine.fastpath.norms import fuse_norms
 from ftmagic.host import internals
-from ftmagic.models.architecture import Architecture, architecture_of
+from ftmagic.models.architecture import Architecture, architecture_of, is_fused_experts
+from ftmagic.models.device import DTYPES
+from ftmagic.models.experts import unpack_by_layer
 from ftmagic.records.costs import LayerCost, Technique, Terms
+from ftmagic.records.facts import Model, Precision, Quantization
 
-_TOKENS = 251
+_TOKENS, _MORE_TOKENS = 251, 509
+_PACKED = "ftmagic_traced_rows"
 _DispatchMode: Any = internals.dispatch_mode_class()
 
 Sizes = tuple[int, int, int]
+Call = tuple[Any, Any]
 
 
-def trace_layer(
-    empty: PreTrainedModel, dtype: torch.dtype, techniques: Collection[Technique]
-) -> LayerCost | None:
-    """`empty` has no weights, and is used up. None where shapes depend on values."""
+def with_layer_costs(
+    model: Model,
+    empty: PreTrainedModel,
+    precision: Precision,
+    quantization: Quantization,
+    techniques: Collection[Technique],
+) -> Model:
+    """`empty` has no weights, and is used up. There are no costs where shapes depend on values."""
+    costs, kinds, dtype = list[LayerCost](), list[int](), DTYPES[precision]
     with suppress(Exception):
         parts = architecture_of(empty)
-        layer = parts.layers[0]
+        shapes = [[(name, p.shape) for name, p in each.named_parameters()] for each in parts.layers]
+        firsts = sorted({shapes.index(each) for each in shapes})
         # Where the embeddings are trained, they and all that is added to them stay in fp32.
-        stream = torch.float32 if parts.base is empty else dtype
-        arguments, options = _what_a_layer_is_given(parts, layer, stream)
-        if "fused_norms" in techniques:  # a CPU has no such kernel, but layer norm keeps as much
-            fuse_norms(layer, torch.nn.functional.layer_norm)
-        with internals.fake_tensors():
-            _give_values(layer, dtype, torch.empty)
-            for each in fusable_layers(layer) if "fused_lora" in techniques else ():
-                each.forward = partial(fused_forward, each)
-            kept, peaks = _step(layer.train(), arguments, options, dtype)
-        return LayerCost(kept=_terms(kept), peaks=list(map(_terms, peaks)))
-    return None
+        trains_embeddings = any(each.requires_grad for each in parts.embeddings.parameters())
+        stream = torch.float32 if trains_embeddings else dtype
+        if "packing" in techniques:
+            parts.language.set_attn_implementation(_PACKED)
+        packs_experts = quantization == "4bit" and model.quantizes_experts
+        for first in firsts:
+            lengths = [_TOKENS, *[_MORE_TOKENS] * _is_recurrent(parts.layers[first])]
+            try:
+                calls = {each: _what_it_is_given(parts, first, stream, each) for each in lengths}
+                layer = parts.layers[first]
+                costs.append(_cost(layer, calls, dtype, techniques, packs_experts, model.chunk))
+            except Exception:
+                costs.append(costs[0])  # as for a layer that reads an earlier one's keys
+        kinds = [firsts.index(shapes.index(each)) for each in shapes]
+    return model.model_copy(update={"layer_costs": costs if kinds else [], "layer_kinds": kinds})
+
+
+def _cost(
+    layer: torch.nn.Module,
+    calls: dict[int, Call],
+    dtype: torch.dtype,
+    techniques: Collection[Technique],
+    packs_experts: bool,
+    chunk: int,
+) -> LayerCost:
+    if "fused_norms" in techniques:  # a CPU has no such kernel, but layer norm keeps as much
+        fuse_norms(layer, torch.nn.functional.layer_norm)
+    with internals.fake_tensors():
+        _give_values(layer, dtype, torch.empty)
+        for each in fusable_layers(layer) if "fused_lora" in techniques else ():
+            each.forward = partial(fused_forward, each)
+        if packs_experts:
+            _as_if_packed(layer)
+        passes = [_step(layer.train(), *call, dtype) for call in calls.values()]
+    (kept, peaks), attends = passes[0], "Attention" in str(layer)
+    if len(passes) == 1:
+        return LayerCost(kept=_terms(kept), peaks=list(map(_terms, peaks)), attends=attends)
+    chunks = [-(-tokens // chunk) for tokens in calls]
+    highest = [
+        max(moments, key=lambda sizes: _terms(sizes).at(tokens, tokens))
+        for tokens, (_, moments) in zip(calls, passes, strict=True)
+    ]
+    kept_by_chunk = _by_chunk([each for each, _ in passes], chunks)
+    return LayerCost(kept=kept_by_chunk, peaks=[_by_chunk(highest, chunks)], attends=attends)
+
+
+def _by_chunk(sizes: list[Sizes], chunks: list[int]) -> Terms:
+    each = max(sizes[1][0] - sizes[0][0], 0) // max(chunks[1] - chunks[0], 1)
+    fixed = max(sizes[0][0] - each * chunks[0], 0)
+    return _terms(sizes[0]).model_copy(update={"fixed": fixed, "per_chunk": each})
+
+
+def _is_recurrent(layer: torch.nn.Module) -> bool:
+    return any(isinstance(each, torch.nn.Conv1d) for each in layer.modules())
+
+
+class _Unpacking(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.clone()
+
+
+def _as_if_packed(layer: torch.nn.Module) -> None:
+    for module in list(layer.modules()):
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if is_fused_experts(module, weight):
+                register_parametrization(module, name, _Unpacking(), unsafe=True)
+    unpack_by_layer([layer])
+
+
+def _attend(module: object, query: Any, key: Any, value: Any, *_: object, **__: object) -> Any:
+    """Holds what the attention of packed rows does, whatever the model's own would."""
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    result = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    return result.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(_PACKED, _attend)
 
 
 class _Reached(Exception):
     pass
 
 
-def _what_a_layer_is_given(
-    parts: Architecture, layer: torch.nn.Module, dtype: torch.dtype
-) -> tuple[Any, Any]:
+def _what_it_is_given(parts: Architecture, index: int, dtype: torch.dtype, tokens: int) -> Call:
+    """The layers before it, and the embeddings, are passed by."""
+
     def reach(module: object, arguments: object, options: object) -> None:
         raise _Reached(arguments, options)
 
     layers = {module for each in parts.layers for module in each.modules()}
-    for module in (each for each in parts.base.modules() if each not in layers):
+    for module in (each for each in parts.language.modules() if each not in layers):
         _give_values(
             module,
             dtype,
             lambda shape, dtype: torch.zeros((), dtype=dtype).expand(shape),
             deep=False,
         )
-    states = torch.zeros(1, _TOKENS, parts.text_config.hidden_size, dtype=dtype)
-    # Without it, transformers 4 takes the row for a packed one, and gives the layer a mask.
-    unpadded = torch.ones(1, _TOKENS, dtype=torch.long)
+        if isinstance(module, torch.nn.Embedding):
+            vars(module)["forward"] = partial(_zero_vectors, module.embedding_dim, dtype)
+    for earlier in parts.layers[:index]:
+        earlier.forward = lambda hidden_states, *_, **__: hidden_states
+    ids = torch.ones(1, tokens, dtype=torch.long)
     try:
-        with layer.register_forward_pre_hook(reach, with_kwargs=True), torch.no_grad():
-            parts.base.base_model(inputs_embeds=states, attention_mask=unpadded, use_cache=False)
+        with (
+            parts.layers[index].register_forward_pre_hook(reach, with_kwargs=True),
+            torch.no_grad(),
+        ):
+            # Given no mask, transformers 4 takes the row for a packed one, and makes a mask.
+            parts.language.base_model(input_ids=ids, attention_mask=ids, use_cache=False)
     except _Reached as reached:
         return reached.args[0], reached.args[1]
     raise LookupError
+
+
+def _zero_vectors(
+    width: int, dtype: torch.dtype, ids: torch.Tensor, *_: object, **__: object
+) -> torch.Tensor:
+    return torch.zeros(*ids.shape, width, dtype=dtype)
 
 
 def _give_values(
@@ -88,7 +180,7 @@ def _step(
     layer: torch.nn.Module, arguments: Any, options: Any, dtype: torch.dtype
 ) -> tuple[Sizes, list[Sizes]]:
     first = torch.empty(arguments[0].shape, dtype=arguments[0].dtype, requires_grad=True)
-    with _LiveBytes() as counter:
+    with _LiveBytes(first.shape[1]) as counter:
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
             result = layer(first.clone(), *arguments[1:], **options)
         # The result is the next layer's to keep.
@@ -110,8 +202,9 @@ def _terms(sizes: Sizes) -> Terms:
 class _LiveBytes(_DispatchMode):
     """Bytes that are alive, by the power of the number of tokens that they grow with."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: int) -> None:
         super().__init__()
+        self._tokens = tokens
         self._live = [0, 0, 0]
         self.moments: set[Sizes] = set()
 
@@ -122,14 +215,17 @@ class _LiveBytes(_DispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = function(*args, **(kwargs or {}))
+        if "grouped_mm" in function.__name__ and args[0].dim() == 2 and args[1].dim() == 3:
+            result = args[0].new_empty(len(args[0]), args[1].shape[-1])  # in any dtype
+        else:
+            result = function(*args, **(kwargs or {}))
         if not internals.returns_an_alias(function) and "view" not in function.__name__:
             for tensor in result if isinstance(result, tuple | list) else [result]:
                 if isinstance(tensor, torch.Tensor) and (size := tensor.untyped_storage().nbytes()):
-                    power = sum(size % _TOKENS**power == 0 for power in (1, 2))
-                    self._add(power, size // _TOKENS**power)
+                    power = sum(size % self._tokens**power == 0 for power in (1, 2))
+                    self._add(power, size // self._tokens**power)
                     weakref.finalize(
-                        tensor.untyped_storage(), self._add, power, -(size // _TOKENS**power)
+                        tensor.untyped_storage(), self._add, power, -(size // self._tokens**power)
                     )
             self.moments.add(self.live)
         return result

@@ -17,19 +17,20 @@ from transformers import PrinterCallback, Trainer
 
 from ftmagic.engine.batches import epoch_loader, padded, steps_in
 from ftmagic.engine.checkpointing import checkpoint_layers
-from ftmagic.engine.fastpath import head
 from ftmagic.engine.fastpath.packing import Family, Inputs, pack
 from ftmagic.engine.fastpath.switch import use_techniques
+from ftmagic.engine.forward import Outputs, labelled_pass, stock_pass
 from ftmagic.engine.group import SINGLE_PROCESS, ProcessGroup
 from ftmagic.engine.schedule import MicroBatcher, Schedule, shape_of, share_of
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.architecture import architecture_of
+from ftmagic.models.experts import findable_by_peft
 from ftmagic.models.saving import save_adapter
-from ftmagic.models.token_rows import TOKEN_ROWS, copy_rows_to_reference
+from ftmagic.models.token_rows import copy_rows_to_reference
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.events import loss_of_source
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import Example
 from ftmagic.records.facts import Completion, Data, Plan, Sampled
 
 StepBatch = dict[str, Any]
@@ -86,7 +87,7 @@ class BaseTrainer(Trainer):
         return {"rows": [rows[position] for position in positions], "prefix": prefix}
 
     def __init__(self, setup: Setup, **arguments: Any) -> None:
-        with _keeping_fp32(arguments["model"]):
+        with _keeping_fp32(arguments["model"]), findable_by_peft(arguments["model"]):
             super().__init__(**arguments)
         self.remove_callback(PrinterCallback)
         # The loss is already divided by its count. Older trainers are told so by the second name.
@@ -94,6 +95,7 @@ class BaseTrainer(Trainer):
         # TRL divides a mixture's router loss by this, also in an evaluation before any step.
         self.current_gradient_accumulation_steps = 1
         self.architecture = architecture_of(self.model)
+        self._own_attention = internals.attention_of(self.architecture.text_config)
         self.setup, self.is_sharded = setup, setup.plan.strategy != "ddp"
         if setup.plan.reference == "base" and "ref" in getattr(self.model, "peft_config", ()):
             self.model.delete_adapter("ref")  # TRL's copy of an adapter that is still zero
@@ -111,11 +113,13 @@ class BaseTrainer(Trainer):
         self.use(plan.techniques)
         checkpoint_layers(self.architecture.base, plan.checkpointed, offload=plan.offload)
         packs = "packing" in plan.techniques
-        self.batcher = MicroBatcher(plan.micro_batch_tokens, plan.micro_batch_rows, packs)
+        self.batcher = MicroBatcher(
+            plan.micro_batch_tokens, plan.micro_batch_rows, packs, plan.micro_batch_padding
+        )
 
     def use(self, techniques: Collection[Technique]) -> None:
         self.techniques = techniques
-        use_techniques(self.architecture.base, techniques)
+        use_techniques(self.architecture.base, techniques, self._own_attention)
 
     def start_at_loss_scale(self, scale: float) -> None:
         """Ranks sum scaled gradients, so all take one scale. A checkpoint's own replaces it."""
@@ -138,15 +142,16 @@ class BaseTrainer(Trainer):
 
     def log_probs(self, inputs: Inputs) -> torch.Tensor:
         """Of each labelled token of rows that are `laid_out`, by the fastest path that is exact."""
+        return self.forward_pass(inputs).log_probs
+
+    def forward_pass(self, inputs: Inputs) -> Outputs:
+        """With a mixture's balancing loss, where TRL would add it."""
         inputs = internals.on_its_device(self, inputs)
+        inputs |= {"output_router_logits": True} if self.aux_loss_enabled else {}
         with self.accelerator.autocast():
             if "labelled_head" in self.techniques:
-                return -head.token_losses(self.architecture, inputs)
-            targets = (
-                inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
-            )
-            logs: torch.Tensor = self.model(**inputs, fused_lm_head=True).log_probs
-            return logs[targets != NO_LOSS]
+                return labelled_pass(self.architecture, inputs)
+            return stock_pass(self.model, inputs)
 
     def training_step(
         self, model: torch.nn.Module, inputs: StepBatch, num_items_in_batch: object = None
@@ -273,8 +278,8 @@ class BaseTrainer(Trainer):
 @contextmanager
 def _keeping_fp32(model: torch.nn.Module) -> Iterator[None]:
     """Under 4 bits and bf16, TRL casts the adapters to bf16, where small updates round away."""
-    named = model.named_parameters()
-    adapters = {p: p.data for name, p in named if ".lora_" in name or TOKEN_ROWS in name}
+    has_adapters = hasattr(model, "peft_config")
+    adapters = {p: p.data for p in model.parameters() if has_adapters and p.requires_grad}
     yield
     for parameter, data in adapters.items():
         parameter.data = data.to(parameter.device, torch.float32)

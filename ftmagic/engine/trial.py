@@ -27,6 +27,7 @@ from ftmagic.engine.probes import packed_rows_leak, stored_bytes, watching
 from ftmagic.engine.trainer_copy import copied_trainer
 from ftmagic.host.survey import host_memory
 from ftmagic.models.device import dtype_name
+from ftmagic.models.quantizing import quantized_share
 from ftmagic.models.token_rows import TOKEN_ROWS
 from ftmagic.records.facts import Observed
 from ftmagic.records.findings import occurrences
@@ -88,6 +89,7 @@ def run_trial(
         # The copy is in a cycle, so its optimizer's state would wait for a collection.
         trainer_copy.optimizer.state.clear()
         loss = read_loss(trainer_copy) if read_loss else None
+    share, unquantized = quantized_share(model)
     coarse = (n for n in trainable if n in steps.dense and trainable[n].dtype != torch.float32)
     return Observed(
         steps=steps.applied,
@@ -102,6 +104,8 @@ def run_trial(
         recomputed=sorted(seen.recomputed),
         reentrant=seen.reentrant,
         stored_bytes=stored_bytes(model),
+        quantized_share=share,
+        unquantized=unquantized,
         compute_dtypes=sorted(seen.compute_dtypes),
         autocast=seen.autocast,
         adapter_dtypes=sorted({dtype_name(p.dtype) for p in trainable.values()}),

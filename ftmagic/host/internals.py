@@ -1,11 +1,14 @@
 """Every private name of a library that ftmagic uses. Importing this imports none of them."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from ftmagic.host.environ import restored_environment
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -150,6 +153,29 @@ def supports_sdpa(model: "PreTrainedModel") -> bool:
 
 def own_loss_function(model: "PreTrainedModel") -> Any:
     return getattr(model, "_loss_function", None)
+
+
+@contextmanager
+def loading_one_by_one() -> Iterator[None]:
+    """Else transformers reserves room for all weights in 16 bits, and threads race to fill it."""
+    loader: Any = import_module("transformers.modeling_utils")
+    warm_up, loader.caching_allocator_warmup = loader.caching_allocator_warmup, lambda *_: None
+    try:
+        with restored_environment():
+            os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+            yield
+    finally:
+        loader.caching_allocator_warmup = warm_up
+
+
+def kept_in_fp32(model: "PreTrainedModel") -> list[str]:
+    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def ignored_on_loading(model: "PreTrainedModel") -> list[str]:
+    """Patterns of published tensors for which transformers has no place."""
+    parts = (getattr(each, "_keys_to_ignore_on_load_unexpected", None) for each in model.modules())
+    return [pattern for part in parts for pattern in part or ()]
 
 
 def forget_quantization(config: "PretrainedConfig") -> None:

@@ -14,8 +14,10 @@ from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import read_turns
 from ftmagic.models import hub
+from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import find_device
 from ftmagic.models.embeddings import start_embeddings
+from ftmagic.models.experts import unpack_by_layer
 from ftmagic.models.loading import load_base, load_trained_weights
 from ftmagic.models.saving import greedy_config
 from ftmagic.models.token_rows import avoid_table_copies
@@ -155,13 +157,13 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
     is_trusted = recipe.trust_remote_code
     tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=is_trusted)
 
-    tokens = facts.model.tokenizer_changes.tokens
+    tokens, loading = facts.model.tokenizer_changes.tokens, facts.model.loading
 
     def load(tuned: hub.ModelFiles | None = None) -> PreTrainedModel:
         files = tuned or hub.describe_again(recipe.model, commit, recipe.hub_endpoint, is_trusted)
         hub.fetch_weights(files)
         model = load_base(
-            files,
+            replace(files, loading=loading),
             device=device.torch_name,
             precision=precision if can_run(precision, device) else best_precision(device)[0],
             quantization=quantization,
@@ -174,6 +176,7 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
         model = PeftModelForCausalLM(load(), PeftConfig.from_pretrained(str(adapter)))
         load_trained_weights(model, adapter)
         avoid_table_copies(model)
+        unpack_by_layer(architecture_of(model).layers)
     else:
         model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
     return Predictor(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)

@@ -97,13 +97,14 @@ class PreferenceTrainer(internals.PreparedRows, BaseTrainer):
         rows = [Example(input_ids=ids[:n], labels=targets[:n]) for ids, targets, n in whole]
         groups, shares = self.families(len(rows)), "shared_prefix" in self.techniques
         families = ([rows[index] for index in group] for group in groups)
-        logs = self.log_probs(self.laid_out(*((f, shape_of(f).prefix * shares) for f in families)))
+        inputs = self.laid_out(*((each, shape_of(each).prefix * shares) for each in families))
+        logs, balance = self.forward_pass(inputs)
         is_trained, order = labels[:, 1:] != NO_LOSS, [*chain(*groups)]
         by_row = dict(zip(order, logs.split(is_trained.sum(1)[order].tolist()), strict=True))
         zeros = logs.new_zeros(is_trained.shape)
         logs = zeros.masked_scatter(is_trained, torch.cat([by_row[n] for n in sorted(order)]))
         return FusedCausalLMOutput(
-            log_probs=logs, entropy=zeros, mean_logits=zeros, is_top1=zeros > 0
+            log_probs=logs, entropy=zeros, mean_logits=zeros, is_top1=zeros > 0, aux_loss=balance
         )
 
 

@@ -3,23 +3,30 @@
 A kind that differs in any of these subclasses `Architecture`, and says which configs it `fits`.
 """
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from peft import LoraConfig
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    BitsAndBytesConfig,
+    AutoModelForImageTextToText,
     PretrainedConfig,
     PreTrainedModel,
 )
 from transformers.pytorch_utils import Conv1D
 
-from ftmagic.records.facts import LoraSpec, Quantization
+from ftmagic.models.hub import ModelFiles
+from ftmagic.records.facts import LOADING
+
+Linears = dict[str, torch.nn.Linear | Conv1D]
+
+_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
+_AN_EXPERTS = re.compile(r"\.experts\.")
 
 
 class Architecture:
@@ -28,7 +35,8 @@ class Architecture:
     A user's Trainer may also hold a plain torch module. The parts that it lacks are None.
     """
 
-    auto_class = AutoModelForCausalLM
+    auto_class: Any = AutoModelForCausalLM
+    quantizes_experts = True
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
@@ -41,31 +49,22 @@ class Architecture:
     def fits(cls, config: PretrainedConfig | None) -> bool:
         return True
 
-    @classmethod
-    def empty(cls, config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-        """The model with shapes and no weights."""
-        with init_empty_weights():
-            model = cls.auto_class.from_config(config, trust_remote_code=trust_remote_code)
-        model.tie_weights()
-        return model
-
-    @classmethod
-    def quantization_config(
-        cls, quantization: Quantization, dtype: torch.dtype
-    ) -> BitsAndBytesConfig:
-        if quantization == "8bit":
-            return BitsAndBytesConfig(load_in_8bit=True)
-        return BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
-
     @property
     def body(self) -> PreTrainedModel:
         """All but the head. In transformers 4, Gemma 3 names a body that it does not have."""
         return self.base.model if self.base.base_model is self.base else self.base.base_model
+
+    @property
+    def language(self) -> PreTrainedModel:
+        """What text passes through. It has the embeddings and the layers, and may have the head."""
+        return self.base
+
+    @property
+    def idle_parameters(self) -> list[torch.nn.Parameter]:
+        """Those that text does not pass through, such as a vision tower's."""
+        parts = filter(None, (self.language, self.head))
+        used = {each for part in parts for each in part.parameters()}
+        return [each for each in self.base.parameters() if each not in used]
 
     @property
     def layers(self) -> list[torch.nn.Module]:
@@ -76,8 +75,8 @@ class Architecture:
         return list(max(stacks, key=lambda s: sum(map(torch.numel, s.parameters())), default=[]))
 
     @property
-    def linears(self) -> dict[str, torch.nn.Linear | Conv1D]:
-        """The layers that quantization and `all-linear` reach, which is all but the head."""
+    def linears(self) -> Linears:
+        """All but the head."""
         heads = set(self.head.modules()) if self.head else set()
         return {
             name.removesuffix(".base_layer"): module
@@ -88,6 +87,41 @@ class Architecture:
         }
 
     @property
+    def quantizable(self) -> Linears:
+        """The language model's, but for a router, where rounding would choose other experts."""
+        own = set(self.language.modules())
+        read_directly = self._of_mamba("x_proj", "dt_proj")
+        return {
+            name: module
+            for name, module in self.linears.items()
+            if module in own and module not in read_directly and not self._is_router(name)
+        }
+
+    def adaptable(self, *, experts: bool) -> Linears:
+        """What `all-linear` means. Mamba's kernels would pass an adapter on its output by."""
+        passed_by = self._of_mamba("out_proj")
+        return {
+            name: module
+            for name, module in self.quantizable.items()
+            if module not in passed_by and (experts or not _AN_EXPERTS.search(name))
+        }
+
+    @property
+    def fused_experts(self) -> dict[str, torch.nn.Parameter]:
+        """Weights that hold a matrix for each expert, and are not quantized yet."""
+        return {
+            f"{path}.{name}".replace(".base_layer", ""): weight
+            for path, module in self.model.named_modules()
+            for name, weight in module.named_parameters(recurse=False)
+            if is_fused_experts(module, weight)
+        }
+
+    @property
+    def mamba_mixers(self) -> list[torch.nn.Module]:
+        mixers = (each for each in self.model.modules() if hasattr(each, "out_proj"))
+        return [each for each in mixers if re.search("[MZ]amba.*Mixer", type(each).__name__)]
+
+    @property
     def tables(self) -> list[str]:
         """The layers with a row for each token: the embeddings, and the head unless it is tied."""
         weight = getattr(self.embeddings, "weight", None)
@@ -95,31 +129,84 @@ class Architecture:
         own = [self.embeddings] if is_tied else [self.embeddings, self.head]
         return [name for name, module in self.model.named_modules() if module in own]
 
-    def lora_config(self, lora: LoraSpec, token_ids: Sequence[int] = ()) -> LoraConfig:
-        rows = {name: list(token_ids) for name in self.tables} if token_ids else None
-        return LoraConfig(
-            trainable_token_indices=rows,
-            task_type="CAUSAL_LM",
-            r=lora.r,
-            lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
-            lora_dropout=lora.dropout,
-            target_modules="all-linear" if lora.all_linear else list(lora.targets),
-            # GPT-2 stores its weights transposed, unless 4-bit loading has replaced those layers.
-            fan_in_fan_out=any(isinstance(each, Conv1D) for each in self.linears.values()),
+    @property
+    def logit_scale(self) -> float:
+        """By which the head's output is multiplied. Each family has a name of its own for it."""
+        text = self.text_config
+        for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"):
+            if (scale := getattr(text, name, None)) is not None:
+                return float(scale)
+        return 1 / float(getattr(text, "logits_scaling", None) or 1)
+
+    def _is_router(self, name: str) -> bool:
+        if not (found := _ROUTER.search(name)):
+            return False
+        block = self.model.get_submodule(name[: found.start()])
+        return hasattr(block, "experts") or hasattr(block, "input_linear")
+
+    def _of_mamba(self, *names: str) -> set[torch.nn.Module]:
+        layers = (getattr(mixer, name, None) for mixer in self.mamba_mixers for name in names)
+        return {module for layer in layers if layer for module in layer.modules()}
+
+
+class Wrapper(Architecture):
+    """A language model beside towers that see or hear. It is loaded whole, as it is published."""
+
+    auto_class = AutoModelForImageTextToText
+
+    @classmethod
+    def fits(cls, config: PretrainedConfig | None) -> bool:
+        if not isinstance(config, PretrainedConfig) or config.get_text_config() is config:
+            return False
+        saved_as = " ".join(config.architectures or ())
+        return (
+            type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            and not saved_as.endswith("ForCausalLM")
+            and not getattr(config, "is_encoder_decoder", False)
         )
 
+    @property
+    def language(self) -> PreTrainedModel:
+        parts = (self.embeddings, *self.layers[:1])
+        paths = [name.split(".") for name, each in self.base.named_modules() if each in parts]
+        return self.base.get_submodule(".".join(os.path.commonprefix(paths)))  # noqa: RUF071
 
-def kind_of(config: PretrainedConfig | None) -> type[Architecture]:
+
+class FirstLoading(Architecture):
+    """As release 0.1 loaded every model. A run that it began keeps that base, and its adapters."""
+
+    quantizes_experts = False
+
+    @classmethod
+    def fits(cls, config: PretrainedConfig | None) -> bool:
+        return False
+
+    @property
+    def quantizable(self) -> Linears:
+        return self.linears
+
+
+def kind_of(config: PretrainedConfig | None, loading: int = LOADING) -> type[Architecture]:
     kinds: list[type[Architecture]] = [*Architecture.__subclasses__(), Architecture]
-    return next(kind for kind in kinds if kind.fits(config))
+    return next(kind for kind in kinds if kind.fits(config)) if loading > 1 else FirstLoading
 
 
-def architecture_of(model: PreTrainedModel) -> Architecture:
-    return kind_of(getattr(model, "config", None))(model)
+def architecture_of(model: PreTrainedModel, loading: int = LOADING) -> Architecture:
+    return kind_of(getattr(model, "config", None), loading)(model)
 
 
-def load_config(folder: Path, trust_remote_code: bool) -> PretrainedConfig:
-    return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+def empty_architecture(files: ModelFiles) -> Architecture:
+    """Of the model with shapes and no weights."""
+    config = AutoConfig.from_pretrained(files.folder, trust_remote_code=files.is_trusted)
+    kind = kind_of(config, files.loading)
+    with init_empty_weights():
+        model = kind.auto_class.from_config(config, trust_remote_code=files.is_trusted)
+    model.tie_weights()
+    return kind(model)
+
+
+def is_fused_experts(module: torch.nn.Module, weight: torch.Tensor) -> bool:
+    return weight.dim() == 3 and "Experts" in type(module).__name__
 
 
 def rms_norms(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, float]]:

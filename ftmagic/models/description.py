@@ -7,34 +7,51 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from peft import get_peft_model
-from transformers import PretrainedConfig, PreTrainedModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import PreTrainedModel
 
 from ftmagic.host import internals
-from ftmagic.models.architecture import architecture_of, kind_of, load_config, rms_norms
+from ftmagic.models.adapters import named, with_adapters
+from ftmagic.models.architecture import (
+    Architecture,
+    architecture_of,
+    empty_architecture,
+    rms_norms,
+)
 from ftmagic.models.hub import ModelFiles, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
+from ftmagic.models.quantizing import values_in
 from ftmagic.models.unreadable import reading_model
-from ftmagic.records.facts import LoraSpec, Model
+from ftmagic.records.facts import LOADING, LoraSpec, Model
 from ftmagic.records.tokenizer import TokenizerChanges, vocabulary_for
 
+_NOT_RECURRENT = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 
-def summarize(model: PreTrainedModel, name: str) -> Model:
+
+def summarize(model: PreTrainedModel, name: str, loading: int = LOADING) -> Model:
     """From shapes alone, so that an empty model and a loaded one give the same."""
-    parts = architecture_of(model)
-    text, layers, linears = parts.text_config, parts.layers, parts.linears
+    parts = architecture_of(model, loading)
+    text, layers, linears, experts = (
+        parts.text_config,
+        parts.layers,
+        parts.quantizable,
+        parts.fused_experts,
+    )
     outputs = sum(getattr(module, "nf", None) or module.out_features for module in linears.values())
     named = dict(model.named_parameters())
     adapters = {key: p for key, p in named.items() if ".lora_" in key}
+    widths = {key: getattr(each, "nx", None) or each.in_features for key, each in linears.items()}
+    widths |= {key: each.shape[-1] for key, each in experts.items() if parts.quantizes_experts}
     return Model(
         name=name,
+        loading=loading,
         architecture=type(parts.base).__name__,
+        auto_class=parts.auto_class.__name__,
         family=getattr(text, "model_type", ""),
-        parameters=sum(_values(p) for key, p in named.items() if key not in adapters),
-        linear_parameters=sum(_values(module.weight) for module in linears.values()),
-        expert_parameters=sum(
-            p.numel() for k, p in named.items() if p.dim() == 3 and "expert" in k
-        ),
+        parameters=sum(values_in(p) for key, p in named.items() if key not in adapters),
+        linear_parameters=sum(values_in(module.weight) for module in linears.values()),
+        expert_parameters=sum(map(torch.numel, experts.values())),
+        idle_parameters=sum(map(values_in, parts.idle_parameters)),
         adapter_parameters=sum(p.numel() for p in adapters.values() if p.requires_grad),
         layers=len(layers),
         hidden_size=getattr(text, "hidden_size", 0),
@@ -42,14 +59,10 @@ def summarize(model: PreTrainedModel, name: str) -> Model:
         vocabulary=len(getattr(parts.embeddings, "weight", ())),
         context=getattr(text, "max_position_embeddings", None),
         supports_checkpointing=getattr(model, "supports_gradient_checkpointing", False),
-        misread_in_4bit=last_names(
-            key
-            for key, module in linears.items()
-            if cpu_misreads_4bit(getattr(module, "nx", None) or module.in_features)
-        ),
-        largest_linear=max((_values(module.weight) for module in linears.values()), default=0),
+        misread_in_4bit=last_names(key for key in widths if cpu_misreads_4bit(widths[key])),
+        largest_linear=max((values_in(module.weight) for module in linears.values()), default=0),
         has_rms_norms=internals.has_fused_rms_norm() and any(rms_norms(model)),
-        **_traits(text),
+        **_traits(parts),
         linear_names=last_names(linears),
     )
 
@@ -58,8 +71,9 @@ def last_names(paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
 
 
-def _traits(text: PretrainedConfig) -> dict[str, Any]:
+def _traits(parts: Architecture) -> dict[str, Any]:
     """What the fast path and the memory plan must know of the layers, as far as a config tells."""
+    text = parts.text_config
     fields = text.to_dict() if hasattr(text, "to_dict") else {}
     heads = getattr(text, "num_attention_heads", None)
     heads, key_heads = (
@@ -76,17 +90,22 @@ def _traits(text: PretrainedConfig) -> dict[str, Any]:
         for name, rate in fields.items()
         if re.search("(?<!summary_first_)(?<!classifier_)(dropout|pdrop)", name)
     )
+    delta_chunk = 64 * ("linear_attention" in kinds)  # which the gated delta rule has built in
     return {
         "query_width": heads * head_width,
         "key_width": key_heads * head_width,
+        "heads": heads,
+        "layer_input_width": fields.get("hidden_size_per_layer_input") or 0,
         "attention": internals.attention_of(text) or "eager",
+        "takes_other_attention": getattr(parts.base, "is_backend_compatible", bool)(),
         "window": None
         if kinds == {"full_attention"}
         else min((w for w in windows if isinstance(w, int) and w > 0), default=None),
         "has_dropout": any(isinstance(rate, float) and rate > 0 for rate in rates),
         "has_router": "output_router_logits" in fields,
-        "is_recurrent": bool(kinds - {"full_attention", "sliding_attention", "chunked_attention"})
+        "is_recurrent": bool(kinds - _NOT_RECURRENT)
         or any(re.match("mamba|ssm|conv_kernel|state_size", name) for name in fields),
+        "chunk": fields.get("chunk_size") or fields.get("mamba_chunk_size") or delta_chunk or 1,
         "caps_logits": bool(fields.get("final_logit_softcapping")),
     }
 
@@ -97,30 +116,45 @@ def describe_model(
     """Also the empty model that it was read from, with its adapters if they can be attached."""
     stored = stored_as(files)
     with reading_model(files.name):
-        model = _empty_model(files)
-    linears, summary = architecture_of(model).linears, summarize(model, files.name)
-    from_the_files = {
+        empty = empty_architecture(files)
+    summary, weights = summarize(empty.model, files.name, files.loading), weight_names(files)
+    facts: dict[str, object] = {
         "commit": files.commit,
         "stored_as": stored,
-        "tables": architecture_of(model).tables,
-        "pickled": weight_names(files)[0].endswith(".bin"),
+        "tables": empty.tables,
+        "quantizes_experts": empty.quantizes_experts,
+        "pickled": weights[0].endswith(".bin"),
     }
+    if stored == "mxfp4":
+        facts |= {"linear_parameters": 0, "misread_in_4bit": []}
     if not lora:
-        return summary.model_copy(update=from_the_files | {"is_tuned_whole": True}), model
+        return summary.model_copy(update=facts | {"is_tuned_whole": True}), empty.model
+    usual = empty.adaptable(experts=True)
 
     def is_matched(target: str) -> bool:
-        if lora.all_linear or any(f".{name}".endswith(f".{target}") for name in linears):
+        if lora.all_linear or any(named(name, [target]) for name in usual):
             return True
         # PEFT also reaches embeddings and fused experts.
-        return empty_with_adapters(files, replace(lora, targets=(target,))) is not None
+        alone = replace(lora, targets=(target,), experts=False, modules_to_save=())
+        return empty_with_adapters(files, alone) is not None
 
-    adapted = _with_adapters(model, lora)
-    parameters = adapted.parameters() if adapted else ()
-    from_the_recipe = {
-        "adapter_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+    modules = dict(empty.model.named_modules())
+    in_4bit = {module for each in empty.quantizable.values() for module in each.modules()}
+    savable = [name for name, each in modules.items() if not in_4bit.intersection(each.modules())]
+    facts |= {
         "unmatched_targets": [target for target in lora.targets if not is_matched(target)],
+        "unsavable": [
+            each
+            for each in lora.modules_to_save
+            if not any(named(name, [each]) for name in savable)
+        ],
+        "has_experts": bool(summary.expert_parameters)
+        or len(usual) > len(empty.adaptable(experts=False)),
     }
-    return summary.model_copy(update=from_the_files | from_the_recipe), adapted
+    adapted = _with_adapters(empty, lora)
+    parameters = adapted.parameters() if adapted else ()
+    facts["adapter_parameters"] = sum(p.numel() for p in parameters if p.requires_grad)
+    return summary.model_copy(update=facts), adapted
 
 
 def with_tokenizer_changes(model: Model, changes: TokenizerChanges) -> Model:
@@ -137,26 +171,14 @@ def with_tokenizer_changes(model: Model, changes: TokenizerChanges) -> Model:
 
 
 def empty_with_adapters(files: ModelFiles, lora: LoraSpec) -> PreTrainedModel | None:
-    return _with_adapters(_empty_model(files), lora)
+    return _with_adapters(empty_architecture(files), lora)
 
 
-def _empty_model(files: ModelFiles) -> PreTrainedModel:
-    config = load_config(files.folder, files.is_trusted)
-    return kind_of(config).empty(config, files.is_trusted)
-
-
-def _with_adapters(empty: PreTrainedModel, lora: LoraSpec) -> PreTrainedModel | None:
+def _with_adapters(empty: Architecture, lora: LoraSpec) -> PreTrainedModel | None:
     """As PEFT itself attaches them; None where it cannot, or where TRL would refuse the result."""
-    head = empty.get_output_embeddings()
     try:
         with init_empty_weights():
-            adapted = get_peft_model(empty, architecture_of(empty).lora_config(lora))
+            adapted = with_adapters(empty, lora)
     except ValueError:
         return None
-    return adapted if empty.get_output_embeddings() is head else None
-
-
-def _values(parameter: torch.Tensor) -> int:
-    """A 4-bit weight packs two into a byte."""
-    state = getattr(parameter, "quant_state", None)
-    return int(state.shape.numel() if state else parameter.numel())
+    return None if isinstance(empty.model.get_output_embeddings(), BaseTunerLayer) else adapted

@@ -16,6 +16,7 @@ from ftmagic.host.diagnosis.explain import error_text
 from ftmagic.host.downloads import remove_stranded
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import FtmagicError
+from ftmagic.records.facts import LOADING
 from ftmagic.records.model_files import model_folder
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py"]
@@ -32,6 +33,7 @@ class ModelFiles:
     endpoint: str | None = None
     is_trusted: bool = False
     """Whether the Python code that comes with the model may run."""
+    loading: int = LOADING
 
     @property
     def repository(self) -> Path:
@@ -74,8 +76,9 @@ def stored_as(files: ModelFiles) -> str | None:
     """How the checkpoint is already quantized, if it is."""
     try:
         config = json.loads((files.folder / "config.json").read_bytes())
+        config = config.get("text_config", {}) | config
         how = config.get("quantization_config") or config.get("quantization")
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, TypeError):
         return None  # transformers will say what is wrong with the file
     if not isinstance(how, dict):
         return None

@@ -4,19 +4,22 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
-from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import PreTrainedModel, set_seed
 
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models import libraries
-from ftmagic.models.architecture import architecture_of, kind_of, load_config
+from ftmagic.models.adapters import with_adapters
+from ftmagic.models.architecture import architecture_of, empty_architecture
 from ftmagic.models.device import DTYPES
+from ftmagic.models.experts import unpack_by_layer
 from ftmagic.models.hub import ModelFiles, stored_as
-from ftmagic.models.token_rows import TOKEN_ROWS, show_the_heads_bias
+from ftmagic.models.quantizing import quantizing, ready_for_training
+from ftmagic.models.token_rows import TOKEN_ROWS
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.facts import LoraSpec, Precision, Quantization
+from ftmagic.records.facts import LOADING, LoraSpec, Precision, Quantization
 from ftmagic.records.folder import ADAPTER_WEIGHTS
 from ftmagic.records.wording import counted
 
@@ -34,12 +37,13 @@ def load_base(
     Without a `device` it stays in the host's memory, for whatever shards it.
     """
     libraries.import_bitsandbytes()
-    kind, options = kind_of(load_config(files.folder, files.is_trusted)), {}
-    if quantization != "none" and not stored_as(files):
-        options["quantization_config"] = kind.quantization_config(quantization, DTYPES[precision])
+    empty = empty_architecture(files)
     try:
-        with libraries.loading_progress(progress):
-            model, loaded = kind.auto_class.from_pretrained(
+        with (
+            libraries.loading_progress(progress),
+            quantizing(empty, stored_as(files), quantization, DTYPES[precision]) as options,
+        ):
+            model, loaded = empty.auto_class.from_pretrained(
                 files.folder,
                 dtype=DTYPES[precision],
                 # Never "auto", which spills to the CPU or the disk when memory is short.
@@ -64,10 +68,8 @@ def load_base(
         )
     if model.generation_config.temperature == 0:  # an export's, which transformers 4 cannot save
         model.generation_config.temperature = 1.0
-    libraries.keep_4bit_layout(model)
-    for module in model.modules():
-        if type(module).__name__ == "Linear4bit":  # one that is saved in NF4 brings its own dtype
-            module.compute_dtype = module.weight.quant_state.dtype = DTYPES[precision]
+    ready_for_training(model, DTYPES[precision])
+    unpack_by_layer(architecture_of(model).layers)
     # The adapter records this, and a cache path would mean nothing on another machine.
     model.name_or_path = model.config.name_or_path = files.name
     return model
@@ -77,14 +79,18 @@ def attach_adapters(
     model: PreTrainedModel,
     lora: LoraSpec | None,
     seed: int,
-    commit: str | None = None,
+    files: ModelFiles | None = None,
     token_ids: Sequence[int] = (),
 ) -> PreTrainedModel:
+    """Without `lora`, all that text passes through is left to be trained."""
     set_seed(seed)
+    parts = architecture_of(model, files.loading if files else LOADING)
     if not lora:
+        for parameter in parts.idle_parameters:
+            parameter.requires_grad = False
         return model
-    config = architecture_of(model).lora_config(lora, token_ids)
-    show_the_heads_bias(adapted := get_peft_model(model, config, revision=commit))
+    adapted = with_adapters(parts, lora, token_ids, files.commit if files else None)
+    unpack_by_layer(parts.layers)
     return adapted
 
 
@@ -113,7 +119,7 @@ def load_trained_weights(
         if is_out_of_memory(error):
             raise
         raise _misfit(folder, " ".join(str(error).split())) from None
-    missing = [key for key in result.missing_keys if ".lora_" in key and ".default" in key]
+    missing = [key for key in result.missing_keys if ".default" in key]
     if missing or result.unexpected_keys:
         raise _misfit(folder, _odd_tensors(missing, result.unexpected_keys))
 

@@ -45,6 +45,10 @@ def _of_the_weights(recipe: RecipeKeys) -> Iterator[Finding]:
     if not lora_of(recipe) and recipe.quantization not in ("auto", "none"):
         message = "With `lora: none` every weight is trained, and quantized ones cannot be."
         yield mistake("quantization", message, "Remove one of the two keys.")
+    if (lora := lora_of(recipe)) and lora.experts:
+        for key in (key for key in ("dropout", "use_dora") if getattr(lora, key)):
+            message = f"PEFT's adapters on experts cannot have `{key}`."
+            yield mistake(f"lora.{key}", message, "Remove it, or `experts`.")
 
 
 def _of_the_devices(recipe: RecipeKeys) -> Iterator[Finding]:

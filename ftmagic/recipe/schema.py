@@ -32,6 +32,7 @@ from ftmagic.records.facts import Strategy
 from ftmagic.records.wording import code, listing
 
 _WHOLE = "a whole number above 0"
+_SWITCH = "`true` or `false`"
 
 
 if TYPE_CHECKING:
@@ -81,6 +82,23 @@ class Lora(Section):
         Field(min_length=1),
         Key("experiment", "`all-linear` or a list of layer names", "Which layers get an adapter."),
     ] = ("all-linear",)
+    experts: Annotated[
+        bool, Key("experiment", _SWITCH, "Also adapt the routed experts of a mixture.")
+    ] = False
+    use_rslora: Annotated[
+        bool, Key("experiment", _SWITCH, "Scale adapters by alpha over the square root of r.")
+    ] = False
+    use_dora: Annotated[
+        bool, Key("experiment", _SWITCH, "DoRA: also train the length of each row of a weight.")
+    ] = False
+    modules_to_save: Annotated[
+        Names,
+        Key(
+            "experiment",
+            "a list of names, such as `[embed_tokens, lm_head]`",
+            "Embeddings, the head or norms that are trained in full, and saved in the adapter.",
+        ),
+    ] = ()
 
 
 class CheckpointedLayers(Section):

@@ -18,8 +18,8 @@ TECHNIQUES: dict[Technique, str] = {
 
 BLOCK_TOKENS = 256
 """Packed rows share a call of attention up to this, which wastes less than a call each would."""
-TILE_TOKENS = 128
-"""The same in bf16 on a CPU, where longer rows are also cut to it."""
+_TILE_TOKENS = {"cpu": 128}
+_TILE_TOKENS_ELSEWHERE = 512
 _SLICE_LOGITS = {"cpu": 2**23}
 _SLICE_LOGITS_ELSEWHERE = 2**26
 
@@ -31,9 +31,12 @@ class Terms(Record):
     per_token: int = 0
     per_pair: int = 0
     """For each token, and each other that it could attend to."""
+    per_chunk: int = 0
+    """In a recurrent layer, which works through each row a chunk at a time."""
 
-    def at(self, tokens: int, reach: int) -> int:
-        return self.fixed + tokens * (self.per_token + reach * self.per_pair)
+    def at(self, tokens: int, reach: int, chunks: int = 0) -> int:
+        by_tokens = tokens * (self.per_token + reach * self.per_pair)
+        return self.fixed + by_tokens + chunks * self.per_chunk
 
 
 class LayerCost(Record):
@@ -43,6 +46,7 @@ class LayerCost(Record):
     """From its forward pass to its backward pass."""
     peaks: list[Terms]
     """Whichever is the largest is the most that it holds at once."""
+    attends: bool = True
 
 
 class StepShape(Record):
@@ -70,6 +74,11 @@ class Comparison(Record):
     difference: float | None = None
     """The largest, relative, in the loss or in a kind of tensor, with the techniques kept."""
     refused: dict[Technique, str] = {}
+
+
+def tile_tokens(device: str) -> int:
+    """The queries that attend at once where attention is computed as matrix products."""
+    return _TILE_TOKENS.get(device, _TILE_TOKENS_ELSEWHERE)
 
 
 def head_slice_tokens(vocabulary: int, device: str) -> int:

@@ -30,6 +30,14 @@ LABELLING = 2
 """Raised whenever a release labels some rows differently, so that no run mixes the two ways."""
 
 
+LOADING = 2
+"""Raised whenever a release quantizes or adapts other parts of a model. A run keeps its own."""
+_STORED_IN: dict[str | None, Quantization] = {
+    **dict.fromkeys(("bitsandbytes nf4", "bitsandbytes fp4", "mxfp4"), "4bit"),
+    "bitsandbytes int8": "8bit",
+}
+
+
 class Device(Record):
     """The one device that a process trains on."""
 
@@ -57,10 +65,18 @@ class LoraSpec:
     alpha: float
     dropout: float
     targets: tuple[str, ...]
+    experts: bool = False
+    use_rslora: bool = False
+    use_dora: bool = False
+    modules_to_save: tuple[str, ...] = ()
 
     @property
     def all_linear(self) -> bool:
         return self.targets == ("all-linear",)
+
+    def trains(self, path: str) -> bool:
+        """Whether the module at this path is trained in full."""
+        return any(f".{path}".endswith(f".{name}") for name in self.modules_to_save)
 
 
 class Model(Record):
@@ -68,14 +84,21 @@ class Model(Record):
 
     name: str
     commit: str | None = None
+    loading: int = 1
     architecture: str
+    auto_class: str = "AutoModelForCausalLM"
     family: str = ""
     """The config's `model_type`."""
     parameters: int
     linear_parameters: int
     """Those that 4-bit loading shrinks."""
     expert_parameters: int = 0
-    """Those of experts that are fused into one tensor, which it does not."""
+    """Those of experts that are fused into one tensor."""
+    quantizes_experts: bool = False
+    has_experts: bool = False
+    """Fused or not."""
+    idle_parameters: int = 0
+    """Those that text does not pass through, such as a vision tower's."""
     adapter_parameters: int
     layers: int
     hidden_size: int
@@ -86,6 +109,8 @@ class Model(Record):
     supports_checkpointing: bool = True
     linear_names: list[str] = []
     unmatched_targets: list[str] = []
+    unsavable: list[str] = []
+    """Of `modules_to_save`, those that name nothing, or only layers that take adapters."""
     stored_as: str | None = None
     """How the checkpoint is already quantized, such as `awq` or `bitsandbytes nf4`."""
     pickled: bool = False
@@ -95,15 +120,24 @@ class Model(Record):
     largest_linear: int = 0
     query_width: int = 0
     key_width: int = 0
+    heads: int = 1
+    layer_input_width: int = 0
+    """Of the embeddings that each layer gets for itself, as in Gemma 4."""
     attention: str = "sdpa"
+    takes_other_attention: bool = False
     window: int | None = None
     """Of the layers that attend to recent tokens only."""
     has_dropout: bool = False
     has_router: bool = False
     is_recurrent: bool = False
+    chunk: int = 1
+    """Recurrent layers pad each row to a multiple of this."""
     has_rms_norms: bool = False
     caps_logits: bool = False
-    layer_cost: LayerCost | None = None
+    layer_costs: list[LayerCost] = []
+    """One for each kind of layer."""
+    layer_kinds: list[int] = []
+    """For each layer, its place in `layer_costs`."""
     is_tuned_whole: bool = False
     tables: list[str] = []
     """The names of the embeddings, and of the head unless it is tied to them."""
@@ -112,7 +146,13 @@ class Model(Record):
 
     @property
     def trained_parameters(self) -> int:
-        return self.parameters if self.is_tuned_whole else self.adapter_parameters
+        whole = self.parameters - self.idle_parameters
+        return whole if self.is_tuned_whole else self.adapter_parameters
+
+    @property
+    def stored_in(self) -> Quantization | None:
+        """Where the checkpoint is quantized in a way that can be trained on as it is."""
+        return _STORED_IN.get(self.stored_as)
 
 
 class SourceSummary(Record):
@@ -253,6 +293,8 @@ class Plan(Record):
     warmup_updates: int = 0
     micro_batch_tokens: int
     micro_batch_rows: int
+    micro_batch_padding: int | None = None
+    """The most that a row is padded by, where rows of similar lengths go together."""
     sampled_at_once: int = 0
     """Completions, in GRPO."""
     tokens_per_update: int = 0
@@ -292,6 +334,10 @@ class Observed(Record):
     reentrant: bool = False
     stored_bytes: dict[str, int]
     """Frozen weights, by storage type."""
+    quantized_share: float | None = None
+    """Of the decoder layers' frozen weights, those that are stored in 4 or 8 bits."""
+    unquantized: dict[str, int] = {}
+    """The bytes of the largest of the others, by their name within a layer."""
     compute_dtypes: list[str]
     autocast: str | None
     adapter_dtypes: list[str]

@@ -48,6 +48,7 @@ class EarlierRun(Record):
     stopped_after: int | None = None
     rows_are_known: bool = False
     tokenizer_changes: TokenizerChanges = TokenizerChanges()
+    loading: int = 1
 
 
 class Manifest(Record):

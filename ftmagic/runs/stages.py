@@ -40,6 +40,7 @@ def stages_through(run: History) -> tuple[list[EarlierRun], Keys]:
         stopped_after=None if run.state.status == "finished" else run.state.adapter_step,
         rows_are_known=own is not None,
         tokenizer_changes=tokenizer_changes_of(run),
+        loading=facts.model.loading if facts and facts.model else 1,
     )
     return [*stages, stage], rows if own is None else np.concatenate([rows, own])
 

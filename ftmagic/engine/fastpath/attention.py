@@ -1,11 +1,13 @@
 """Attention over packed rows, a block at a time, so that no row is scored against another."""
 
+import math
+
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from ftmagic.engine.fastpath.packing import Block, Layout
-from ftmagic.engine.fastpath.tiles import attend_in_tiles
+from ftmagic.engine.fastpath.tiles import Scoring, attend_in_tiles
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.engine.fastpath.varlen import attend_varlen, kernel_for
 from ftmagic.records.costs import BLOCK_TOKENS
@@ -23,6 +25,9 @@ def attend(
     row_layout: Layout,
     dropout: float = 0.0,
     scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: object,
 ) -> tuple[torch.Tensor, None]:
     """A model that does not hand `row_layout` down fails here, and so is never packed."""
@@ -32,11 +37,17 @@ def attend(
     # Rotary embeddings may have widened them, which autocast would undo once for each block.
     query, key = query.to(value.dtype), key.to(value.dtype)
     scale = scaling or query.shape[-1] ** -0.5
-    if query.device.type == "cpu" and value.dtype == torch.bfloat16 and not dropout:
-        return attend_in_tiles(query, key, value, row_layout, scale), None
-    if query.is_cuda and not dropout and (kernel := kernel_for(query, value)):
+    row_layout.has_window |= bool(sliding_window)
+    window = sliding_window if sliding_window and sliding_window < row_layout.longest else None
+    # None of torch's kernels caps its scores, or has the sinks of `s_aux`.
+    has_no_kernel = softcap or s_aux is not None
+    is_slow = query.device.type == "cpu" and value.dtype == torch.bfloat16
+    if (has_no_kernel or is_slow) and not dropout:
+        scoring = Scoring(scale, window, softcap)
+        return attend_in_tiles(query, key, value, row_layout, scoring, s_aux), None
+    if query.is_cuda and not (dropout or window) and (kernel := kernel_for(query, value)):
         return attend_varlen(query, key, value, row_layout, scale, kernel), None
-    return attend_by_kernel(query, key, value, row_layout, scale, dropout), None
+    return attend_by_kernel(query, key, value, row_layout, scale, dropout, window), None
 
 
 def attend_by_kernel(
@@ -46,6 +57,7 @@ def attend_by_kernel(
     layout: Layout,
     scale: float,
     dropout: float = 0.0,
+    window: int | None = None,
 ) -> torch.Tensor:
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and query.device.type != "cpu":
@@ -66,12 +78,12 @@ def attend_by_kernel(
         (q, k, v), own = by_start[block.own.start], sum(block.lengths)
         prefix = sum(each.stop - each.start for each in block.context)
         # Asking for a short prefix again costs less than a mask, with which no score is skipped.
-        is_causal = len(block.lengths) == 1 and prefix <= own
+        is_causal = len(block.lengths) == 1 and prefix <= own <= (window or math.inf) - prefix
         if prefix:
             shared = by_start[block.context[0].start]
             q = torch.cat([shared[0], q], dim=2) if is_causal else q
             k, v = torch.cat([shared[1], k], dim=2), torch.cat([shared[2], v], dim=2)
-        mask = None if is_causal else layout.mask(block.lengths, prefix, v)
+        mask = None if is_causal else layout.mask(block.lengths, prefix, v, window)
         result = scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=q.shape[1] > k.shape[1]
         )

@@ -1,10 +1,9 @@
 """The loss from the last hidden states: logits only where there is a label, a slice at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.models.architecture import Architecture
 from ftmagic.models.token_rows import frozen_and_trained
@@ -14,18 +13,22 @@ from ftmagic.records.examples import NO_LOSS
 _FP16_ERROR = 256
 
 
-def token_losses(model: Architecture, inputs: Inputs) -> torch.Tensor:
+class _Shaping(NamedTuple):
+    """Logits are scaled, and then capped."""
+
+    scale: float
+    cap: float | None
+
+
+def token_losses(model: Architecture, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """One for each label. The model's head is frozen, but for the rows of added tokens."""
     RAN.add("labelled_head")
-    inputs = dict(inputs)
-    if (targets := inputs.pop("shift_labels", None)) is None:
-        targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)
-    hidden = model.body(**inputs, use_cache=False).last_hidden_state
     (head, trained), is_labelled = frozen_and_trained(model.head), targets != NO_LOSS
     cap = getattr(model.text_config, "final_logit_softcapping", None)
     labelled = hidden[is_labelled].to(head.weight.dtype)
     added = (trained.logits(labelled, head), trained.ids) if trained else (None, None)
-    loss: torch.Tensor = _CrossEntropy.apply(labelled, *added, targets[is_labelled], head, cap)
+    shaping = _Shaping(model.logit_scale, cap)
+    loss: torch.Tensor = _CrossEntropy.apply(labelled, *added, targets[is_labelled], head, shaping)
     return loss
 
 
@@ -40,7 +43,7 @@ class _CrossEntropy(torch.autograd.Function):
         ids: torch.Tensor,
         targets: torch.Tensor,
         head: torch.nn.Linear,
-        cap: float | None,
+        shaping: _Shaping,
     ) -> torch.Tensor:
         """The logits in `added` take the place of the head's own at `ids`."""
         gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
@@ -52,8 +55,8 @@ class _CrossEntropy(torch.autograd.Function):
             part = slice(start, start + step)
             out = None if gradient is None else (gradient[part], sizes[part])
             own = None if of_added is None else (ids, of_added[part])
-            losses[part] = _slice_losses(hidden[part], targets[part, None], head, cap, own, out)
-        ctx.save_for_backward(sizes, gradient, of_added)
+            losses[part] = _slice_losses(hidden[part], targets[part, None], head, shaping, own, out)
+        ctx.save_for_backward(sizes.mul_(shaping.scale), gradient, of_added)
         return losses
 
     @staticmethod
@@ -69,7 +72,7 @@ def _slice_losses(
     hidden: torch.Tensor,
     targets: torch.Tensor,
     head: torch.nn.Linear,
-    cap: float | None,
+    shaping: _Shaping,
     added: tuple[torch.Tensor, torch.Tensor] | None,
     out: tuple[torch.Tensor, torch.Tensor] | None,
 ) -> torch.Tensor:
@@ -80,8 +83,10 @@ def _slice_losses(
     logits = torch.nn.functional.linear(hidden, head.weight, head.bias).float()
     if added:
         logits.index_copy_(1, added[0], added[1].float())
+    if shaping.scale != 1:
+        logits.mul_(shaping.scale)
     slope = None
-    if cap:
+    if cap := shaping.cap:
         slope = logits.div_(cap).tanh_().square().neg_().add_(1)
         logits.mul_(cap)
     chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)

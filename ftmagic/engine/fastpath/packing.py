@@ -27,6 +27,16 @@ class Block:
         parts = [states.narrow(dim, each.start, each.stop - each.start) for each in self.seen]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
+    def within(self, window: int | None) -> "Block":
+        """Without the context that lies before the sliding window of its first token."""
+        if not window:
+            return self
+        context, room = list[slice](), window - 1
+        for each in reversed(self.context):
+            context.insert(0, kept := slice(max(each.start, each.stop - room), each.stop))
+            room -= kept.stop - kept.start
+        return Block(self.own, self.lengths, tuple(context))
+
     @property
     def seen(self) -> list[slice]:
         joined: list[slice] = []
@@ -44,6 +54,8 @@ class Layout:
     """In the place of the usual size, so that short rows too can fill several blocks."""
     calls: list[Any] = field(default_factory=list)
     """On CUDA, what the first layer has worked out for all of them."""
+    has_window: bool = False
+    """Whether any layer has told of a sliding window."""
     _masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
 
     def blocks(self, most: int, *, cuts_rows: bool) -> Iterator[Block]:
@@ -61,12 +73,30 @@ class Layout:
                     yield Block(slice(at, end), tuple(rows), before)
                 at = end
 
-    def mask(self, lengths: tuple[int, ...], context: int, like: torch.Tensor) -> torch.Tensor:
+    @property
+    def longest(self) -> int:
+        return max(prefix + max(lengths) for prefix, lengths in self.families)
+
+    def copies(self) -> torch.Tensor:
+        """For each token, how many rows have it."""
+        parts = ([len(rows)] * prefix + [1] * sum(rows) for prefix, rows in self.families)
+        return torch.tensor([[count for part in parts for count in part]])
+
+    def mask(
+        self, lengths: tuple[int, ...], context: int, like: torch.Tensor, window: int | None = None
+    ) -> torch.Tensor:
         """To add to a block's scores. All layers share it."""
-        if (key := (lengths, context, like.dtype)) not in self._masks:
-            own = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool) for n in lengths)).tril_()
-            sees = torch.cat([own.new_ones(len(own), context), own], dim=1).to(like.device)
-            self._masks[key] = like.new_zeros(sees.shape).masked_fill_(~sees, -torch.inf)
+        if (key := (lengths, context, like.dtype, window)) not in self._masks:
+            ones = (torch.ones(n, n, dtype=torch.bool, device=like.device) for n in lengths)
+            own = torch.block_diag(*ones).tril_()
+            sees = torch.cat([own.new_ones(len(own), context), own], dim=1)
+            if window:
+                offsets = torch.cat([torch.arange(n) for n in lengths])
+                places = torch.cat([torch.arange(-context, 0), offsets]).to(like.device)
+                sees &= places > places[context:, None] - window
+            # CUDA's kernel would copy a mask whose rows are not aligned, in every layer.
+            aligned = like.new_zeros(len(own), -(-sees.shape[1] // 16) * 16)[:, : sees.shape[1]]
+            self._masks[key] = aligned.masked_fill_(~sees, -torch.inf)
         return self._masks[key]
 
 

@@ -15,7 +15,9 @@ from ftmagic.models.token_rows import avoid_table_copies
 from ftmagic.records.costs import Technique
 
 
-def use_techniques(model: PreTrainedModel, techniques: Collection[Technique]) -> None:
+def use_techniques(
+    model: PreTrainedModel, techniques: Collection[Technique], own_attention: str | None = "sdpa"
+) -> None:
     """`model` is the one under any adapters. The other two techniques lie in how it is called."""
     for layer in fusable_layers(model):
         vars(layer).pop("forward", None)
@@ -23,6 +25,6 @@ def use_techniques(model: PreTrainedModel, techniques: Collection[Technique]) ->
             layer.forward = partial(fused_forward, layer)
     fuse_norms(model, torch.nn.functional.rms_norm if "fused_norms" in techniques else None)
     avoid_table_copies(model, on="labelled_head" in techniques)
-    is_packed = internals.attention_of(architecture_of(model).text_config) == ATTENTION
-    if ("packing" in techniques) != is_packed:
-        model.set_attn_implementation(ATTENTION if "packing" in techniques else "sdpa")
+    parts, packs = architecture_of(model), "packing" in techniques
+    if packs != (internals.attention_of(parts.text_config) == ATTENTION):
+        parts.language.set_attn_implementation(ATTENTION if packs else own_attention)

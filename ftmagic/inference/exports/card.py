@@ -12,10 +12,10 @@ from ftmagic.records.wording import code, counted
 
 _STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": "unquantized"}
 _LOADING = {
-    "adapter": "Load the base as it was trained ({base}), then "
+    "adapter": "Load the base with `{auto_class}` as it was trained ({base}), then "
     "`PeftModel.from_pretrained(base, PATH)`. A base that is stored otherwise is another model, "
     "and may answer differently.",
-    "merged": "`AutoModelForCausalLM.from_pretrained(PATH)`. The adapter is merged into the base "
+    "merged": "`{auto_class}.from_pretrained(PATH)`. The adapter is merged into the base "
     "as it was trained on ({base}), and saved in 16 bits.",
     "mlflow": "`mlflow.pyfunc.load_model(PATH).predict(prompts)` takes a list or a column of "
     "strings, and applies the system prompt and the template. The base was {base} in training.",
@@ -28,6 +28,11 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
     header = {"library_name": "peft" if format == "adapter" else "transformers"}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
     stored, how = _STORED[facts.plan.quantization], "with LoRA" if lora_of(recipe) else "in full"
+    stored = (
+        f"in {facts.model.stored_as}"
+        if facts.model.stored_in == facts.plan.quantization
+        else stored
+    )
     loading = _LOADING[format] if lora_of(recipe) else _LOADING[format].partition(" The ")[0]
     done, losses = state.adapter_step, evaluation_change(state)
     score = method_of_run(state).score
@@ -42,7 +47,9 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
         f"It continues the run `{manifest.start.run}`." if manifest.start else "",
         f"The evaluation {score} went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses else "",
         "## Use",
-        loading.format(base=f"{stored}, computing in {facts.plan.precision}"),
+        loading.format(
+            base=f"{stored}, computing in {facts.plan.precision}", auto_class=facts.model.auto_class
+        ),
         f"The adapter holds the embeddings of {code(token.text for token in tokens)}. Before it "
         f"is loaded, call `base.resize_token_embeddings({facts.model.vocabulary})`."
         if format == "adapter" and (tokens := facts.model.tokenizer_changes.tokens)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.host import internals
+from ftmagic.models.experts import bare_experts, packed_experts, unpacked_weights
 from ftmagic.models.libraries import import_bitsandbytes
 
 
@@ -27,8 +28,15 @@ def merged_copy(tuned: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
             weight = _dequantized(layer, bitsandbytes.functional).float()
             if layer is not module:
                 weight += module.get_delta_weight("default")
+                if module.use_dora["default"]:
+                    lengths = module.lora_magnitude_vector["default"].weight
+                    weight *= (lengths / weight.norm(dim=1))[:, None]
                 base.set_submodule(name, layer)
-            folded[name] = weight.to("cpu", dtype)
+            folded[f"{name}.weight"] = weight.to("cpu", dtype)
+    for name, module in list(packed_experts(base)):
+        for kind, weight in unpacked_weights(module, torch.float32).items():
+            folded[f"{name}.{kind}"] = weight.to("cpu", dtype).contiguous()
+        base.set_submodule(name, bare_experts(module))
     embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
     if hasattr(embeddings, "base_layer") and head.weight is embeddings.base_layer.weight:
         # The adapter changes what is read, and must not land in the head too.
@@ -44,15 +52,15 @@ def merged_copy(tuned: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
         plain = type(base)(config)
     tensors = dict(base.named_parameters(remove_duplicate=False))
     tensors |= dict(base.named_buffers(remove_duplicate=False))
-    state = {}
+    state, in_fp32 = {}, internals.kept_in_fp32(plain)  # such as a router's bias
     for key in plain.state_dict():
-        owner, _, kind = key.rpartition(".")
-        if kind == "weight" and owner in folded:
-            is_transposed = isinstance(plain.get_submodule(owner), Conv1D)
-            state[key] = folded.pop(owner).T.contiguous() if is_transposed else folded.pop(owner)
+        if key in folded:
+            is_transposed = isinstance(plain.get_submodule(key.rpartition(".")[0]), Conv1D)
+            state[key] = folded.pop(key).T.contiguous() if is_transposed else folded.pop(key)
         else:
             tensor = tensors[key]
-            state[key] = tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype)
+            is_kept = not tensor.is_floating_point() or any(each in key for each in in_fp32)
+            state[key] = tensor.to("cpu", tensor.dtype if is_kept else dtype)
     plain.load_state_dict(state, assign=True)
     plain.tie_weights()
     return plain

@@ -1,11 +1,14 @@
 """The base's config and tokenizer files as published, but for what tuning changed."""
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from safetensors import safe_open
+from safetensors.torch import save_file
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ftmagic.models.portable import add_older_names, edited
@@ -21,10 +24,48 @@ def keep_published_files(
     if (folder / "config.json").exists():
         _keep_config(base, folder)
     _keep_tokenizer(base, folder, tokenizer, trusted)
+    for path in base.glob("*processor_config.json"):
+        shutil.copyfile(path, folder / path.name)
     add_older_names(folder)
     # vLLM does not read `do_sample`. transformers would refuse to save this beside it.
     with edited(folder / "generation_config.json") as generation:
         generation["temperature"] = 0.0
+
+
+def keep_unloaded_weights(base: Path, folder: Path, patterns: list[str]) -> None:
+    """Those for which transformers has no place, such as the head that a server drafts with."""
+    sources, exported = (_files_by_key(each) for each in (base, folder))
+    unloaded = [
+        key for key in sources.keys() - exported if any(re.search(p, key) for p in patterns)
+    ]
+    tensors = {}
+    for key in unloaded:
+        with safe_open(base / sources[key], "pt") as file:
+            tensors[key] = file.get_tensor(key)
+    # Old checkpoints hold masks, and quantized ones hold what only their own loader reads.
+    if not tensors or not all(each.is_floating_point() for each in tensors.values()):
+        return
+    if (single := folder / "model.safetensors").exists():  # which would be read in an index's place
+        exported = dict.fromkeys(
+            exported, single.rename(folder / "model-00001-of-00002.safetensors").name
+        )
+    count = len(set(exported.values())) + 1
+    save_file(
+        tensors, folder / (name := f"model-{count:05}-of-{count:05}.safetensors"), {"format": "pt"}
+    )
+    with edited(folder / "model.safetensors.index.json") as index:
+        index |= {
+            "metadata": index.get("metadata", {}),
+            "weight_map": exported | dict.fromkeys(tensors, name),
+        }
+
+
+def _files_by_key(folder: Path) -> dict[str, str]:
+    files: dict[str, str] = {}
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path.name)
+    return files
 
 
 def _keep_config(base: Path, folder: Path) -> None:

@@ -7,7 +7,8 @@ import mlflow
 import pandas as pd
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+from transformers import AutoTokenizer
 
 
 class TunedModel(mlflow.pyfunc.PythonModel):
@@ -19,7 +20,8 @@ class TunedModel(mlflow.pyfunc.PythonModel):
         stored = sum(each.stat().st_size for each in Path(folder).glob("*.safetensors"))
         device, dtype = self.placement(1.2 * stored)
         self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left", **trust)
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **trust).to(device)
+        auto_class = getattr(transformers, self.settings["auto_class"])
+        self.model = auto_class.from_pretrained(folder, dtype=dtype, **trust).to(device)
 
     def placement(self, needed: float) -> tuple[str, Any]:
         """A CPU is slow in 16 bits, and a GPU before Ampere in bf16. fp32 takes twice the room."""

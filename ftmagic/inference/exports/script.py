@@ -1,6 +1,7 @@
 """A plain TRL script that repeats a supervised run, and the files that it reads."""
 
 import json
+from dataclasses import replace
 from enum import Enum
 from importlib.metadata import version
 from importlib.resources import files
@@ -12,8 +13,11 @@ from jinja2 import Environment, StrictUndefined
 from ftmagic.data.prepare import prepare
 from ftmagic.data.tokenizer_changes import apply_changes
 from ftmagic.models import hub, libraries
+from ftmagic.models.adapters import lora_fields
+from ftmagic.models.architecture import empty_architecture
 from ftmagic.models.device import DTYPES
 from ftmagic.models.loading import stored_precision
+from ftmagic.models.quantizing import bitsandbytes_fields
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.preflight.arguments import planned_fields
 from ftmagic.recipe.derived import lora_of
@@ -22,6 +26,8 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Data, Facts, Model, Plan
 from ftmagic.records.files import copy_once
 from ftmagic.records.folder import RunFolder
+
+_LONGEST_LINE = 100
 
 
 def write_inputs(
@@ -67,25 +73,45 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> st
     )
     environment.filters["python"] = _as_python
     template = environment.from_string((files(__package__) / "train.py.jinja").read_text())
-    tokens = model.tokenizer_changes.tokens
+    tokens, lora = model.tokenizer_changes.tokens, lora_of(recipe)
+    token_ids, dtype = (
+        [token.id for token in tokens],
+        DTYPES[stored_precision(lora, plan.precision)],
+    )
+    base = hub.describe_again(
+        recipe.model, model.commit, recipe.hub_endpoint, recipe.trust_remote_code
+    )
+    empty = empty_architecture(replace(base, loading=model.loading))
+    quantizes = plan.quantization != "none" and not model.stored_as
+    adapters = lora_fields(empty, lora, token_ids) if lora else {}
+    adapters.pop("fan_in_fan_out", None)  # which PEFT sets by the layer that it finds
     started = facts.embeddings.started if facts.embeddings else []
     needed = ["transformers", "trl", "peft", *["bitsandbytes"] * (plan.quantization != "none")]
     return template.render(
         requirements=[f"{name}=={version(name)}" for name in needed],
         recipe=recipe,
-        lora=lora_of(recipe),
+        lora=adapters,
         plan=plan,
         commit=model.commit,
         files=inputs,
         fields=_fields(recipe, plan, data),
-        stored=DTYPES[stored_precision(lora_of(recipe), plan.precision)],
-        quantizes=plan.quantization != "none" and not model.stored_as,
+        stored=dtype,
+        quantizes=bitsandbytes_fields(empty, plan.quantization, dtype) if quantizes else {},
+        experts=list(empty.fused_experts) if packs_experts(recipe, facts) else [],
         model=model,
-        token_ids=[token.id for token in tokens],
+        token_ids=token_ids,
         starts={token.id: token.starts_from for token in tokens if token.id in started},
         continues=run.starting_adapter.exists(),
         has_held_out=bool(data.eval_rows),
     )
+
+
+def packs_experts(recipe: Recipe, facts: Facts) -> bool:
+    """Whether the script does. PEFT's adapters do not work on experts that bitsandbytes packs."""
+    model, _, plan = _known(facts)
+    lora = lora_of(recipe)
+    is_nf4 = plan.quantization == "4bit" and model.stored_as != "mxfp4"
+    return is_nf4 and model.quantizes_experts and not (lora and lora.experts)
 
 
 def _known(facts: Facts) -> tuple[Model, Data, Plan]:
@@ -111,4 +137,6 @@ def _fields(recipe: Recipe, plan: Plan, data: Data) -> dict[str, object]:
 
 
 def _as_python(value: object) -> str:
+    if isinstance(value, list) and len(repr(value)) > _LONGEST_LINE:
+        return "[\n" + "".join(f"            {each!r},\n" for each in value) + "        ]"
     return repr(value.value if isinstance(value, Enum) else value)

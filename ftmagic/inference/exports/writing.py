@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from ftmagic.data.questions import Question
-from ftmagic.host.internals import without_progress_bars
+from ftmagic.host.internals import ignored_on_loading, without_progress_bars
 from ftmagic.host.survey import host_memory
 from ftmagic.inference.exports.card import model_card
 from ftmagic.inference.exports.merging import merged_copy
-from ftmagic.inference.exports.published import keep_published_files
+from ftmagic.inference.exports.published import keep_published_files, keep_unloaded_weights
 from ftmagic.inference.exports.pyfunc import load_pyfunc, save_pyfunc, serving_settings
 from ftmagic.inference.predictor import Predictor, load_predictor, return_freed_memory
 from ftmagic.models import hub
+from ftmagic.models.architecture import kind_of
 from ftmagic.models.device import DTYPES, find_device
 from ftmagic.models.libraries import silenced
 from ftmagic.models.portable import edited
@@ -82,10 +83,16 @@ def write_export(
     # transformers warns of the temperature that the export sets for vLLM.
     with without_progress_bars(), silenced("transformers.generation.configuration_utils"):
         saved = folder.with_name("model") if format == "mlflow" else folder
-        (_write_adapter if format == "adapter" else _write_merged)(tuned, subject, saved)
-        recipe, model = subject.recipe, subject.facts.model
+        recipe, model, unloaded = (
+            subject.recipe,
+            subject.facts.model,
+            ignored_on_loading(tuned.model),
+        )
         assert model
+        (_write_adapter if format == "adapter" else _write_merged)(tuned, subject, saved)
         files = hub.describe_again(recipe.model, model.commit, recipe.hub_endpoint, False).folder
+        if format == "merged" and model.loading > 1:
+            keep_unloaded_weights(files, saved, unloaded)
         keep_published_files(files, saved, tuned.tokenizer, trusted=recipe.trust_remote_code)
         tuned.model = None
         return_freed_memory()
@@ -152,7 +159,8 @@ def _try_merged(like: Predictor, subject: Subject, folder: Path) -> _Behaviour:
     # Where 16 bits would be emulated and memory allows, widening is faster, and changes no weight.
     widens = not (fits and can_run(saved, device)) and 4.8 * parameters < host_memory()[1]
     trust = {"trust_remote_code": subject.recipe.trust_remote_code}
-    model = AutoModelForCausalLM.from_pretrained(
+    kind = kind_of(AutoConfig.from_pretrained(folder, **trust))
+    model = kind.auto_class.from_pretrained(
         folder,
         dtype=torch.float32 if widens else "auto",
         device_map={"": device.torch_name if fits and not widens else "cpu"},
@@ -166,7 +174,9 @@ def _try_merged(like: Predictor, subject: Subject, folder: Path) -> _Behaviour:
 
 def _try_mlflow(like: Predictor, subject: Subject, folder: Path) -> _Behaviour:
     merged, saved = folder.with_name("model"), _saved_precision(subject.facts)
-    save_pyfunc(merged, serving_settings(like, saved, subject.recipe.trust_remote_code), folder)
+    assert subject.facts.model
+    settings = serving_settings(like, saved, subject.recipe.trust_remote_code)
+    save_pyfunc(merged, settings | {"auto_class": subject.facts.model.auto_class}, folder)
     shutil.rmtree(merged)
     loaded = load_pyfunc(folder)
     prompts, served = [each.prompt for each in subject.questions], loaded.unwrap_python_model()

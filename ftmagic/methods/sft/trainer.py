@@ -23,9 +23,13 @@ class MethodTrainer(BaseTrainer, SFTTrainer):
     def compute_loss(
         self, model: PreTrainedModel, inputs: Inputs, num_items_in_batch: float
     ) -> torch.Tensor:
-        loss: torch.Tensor = (
-            -self.log_probs(inputs).sum() / num_items_in_batch
-            if "labelled_head" in self.techniques
-            else super().compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
-        )
+        if "labelled_head" not in self.techniques:
+            stock: torch.Tensor = super().compute_loss(
+                model, inputs, num_items_in_batch=num_items_in_batch
+            )
+            return stock
+        log_probs, balance = self.forward_pass(inputs)
+        loss = -log_probs.sum() / num_items_in_batch
+        if balance is not None:  # a mean over the step's micro-batches, as TRL takes it
+            loss += self.router_aux_loss_coef * balance / self.current_gradient_accumulation_steps
         return loss

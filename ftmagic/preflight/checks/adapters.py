@@ -1,6 +1,8 @@
 """Whether the adapters exist and learn."""
 
 from ftmagic.methods import METHODS
+from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Model, Observed, Plan
 from ftmagic.records.trainer import OwnTrainer
@@ -11,8 +13,20 @@ _LOWEST_LORA_RATE = 5e-5
 
 
 @check("lora-targets-unmatched", "recipe", can_be_ignored=False)
-def targets_match(model: Model) -> Findings:
+def targets_match(recipe: Recipe, model: Model) -> Findings:
     """Whether each LoRA target names a layer of the model."""
+    if model.unsavable:
+        yield found(
+            "error",
+            f"{code(model.unsavable)} cannot be trained in full: {model.architecture} has no "
+            "embeddings, head or norm of that name.",
+            f"Choose from {code(each.rpartition('.')[2] for each in model.tables)} and its norms. "
+            "For its linear layers, there are `targets`, and `lora: none`.",
+            key="lora.modules_to_save",
+        )
+    if (lora := lora_of(recipe)) and lora.experts and not model.has_experts:
+        message = f"{model.architecture} is no mixture, so it has no experts to adapt."
+        yield found("error", message, "Remove `experts`.", key="lora.experts")
     for target in model.unmatched_targets:
         yield found(
             "error",

@@ -106,13 +106,16 @@ def nothing_is_offloaded(trainer: OwnTrainer, plan: Plan) -> Findings:
 @check("moe-experts-not-quantized")
 def experts_shrink(model: Model, plan: Plan) -> Findings:
     """Whether a quantized mixture keeps most of its weights in experts that stay whole."""
-    if plan.quantization != "none" and model.expert_parameters > model.parameters / 2:
+    stay_whole = plan.quantization == "8bit" or not model.quantizes_experts
+    is_most = model.expert_parameters > model.parameters / 2
+    if plan.quantization != "none" and stay_whole and is_most:
         yield found(
             "warning",
             f"{model.expert_parameters / model.parameters:.0%} of the weights are fused experts, "
             f"which bitsandbytes does not quantize. The model takes "
             f"{size(plan.memory.by_component['weights'])}.",
-            "Allow for that, or choose a dense model.",
+            "A new run with `quantization: 4bit` stores them in 4 bits too.",
+            in_code="Allow for that, or load it with `ftmagic.load_model`, which quantizes them.",
             key="quantization",
         )
 

@@ -13,6 +13,7 @@ from ftmagic.records.wording import counted, listing, size
 
 # Gemma 3's activations pass fp16's largest number on ordinary text.
 OVERFLOWING_FAMILIES = ("gemma3",)
+_LEAST_QUANTIZED = 0.9
 _NOTABLE_BYTES = 256 * 2**20
 _TO_FP32 = (
     "After building the trainer: `for p in trainer.model.parameters(): p.data = p.data.float() if "
@@ -239,6 +240,24 @@ def weights_are_quantized(model: Model, plan: Plan, observed: Observed) -> Findi
         yield found(
             "error", f"No layer was stored {words[plan.quantization]}.", fix, key="quantization"
         )
+
+
+@check("quantized-share-low")
+def most_weights_are_quantized(plan: Plan, observed: Observed) -> Findings:
+    """Whether nine in ten of the layers' frozen weights really are stored in 4 or 8 bits."""
+    if plan.quantization == "none" or not (share := observed.quantized_share):
+        return
+    message = f"{math.floor(100 * share)}% of the layers' frozen weights are quantized."
+    if share >= _LEAST_QUANTIZED:
+        yield found("ok", message)
+        return
+    others = listing(f"`{name}` ({size(held)})" for name, held in observed.unquantized.items())
+    yield found(
+        "warning",
+        f"Only {message} The largest of the rest are {others}.",
+        "The memory plan counts them as they are stored. If it fits, nothing needs to change.",
+        key="quantization",
+    )
 
 
 @check("4bit-repacked")

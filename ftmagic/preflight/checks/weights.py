@@ -1,33 +1,46 @@
 """Whether a checkpoint can be trained, known before it is downloaded."""
 
-from ftmagic.preflight.planning.decide import decide_quantization
+import re
+
+from ftmagic.preflight.planning.precision import decide_quantization
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Model, Plan
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code
 
-TRAINABLE_AS_STORED = "bitsandbytes nf4"
+_QUANTIZED_NAME = re.compile(
+    r"([-_.](awq|gptq|fp8|nvfp4|int[48]|w[48]a\d+|[48]bit|dynamic))+$", re.I
+)
 
 
 @check("checkpoint-not-trainable", can_be_ignored=False)
 def weights_can_be_trained(recipe: Recipe, model: Model) -> Findings:
     """Whether the checkpoint is GGUF, or already quantized another way than the run's."""
+    asked = decide_quantization(recipe, model)
     if model.stored_as is None:
         yield found("ok", "The checkpoint holds unquantized weights.")
-    elif model.stored_as != TRAINABLE_AS_STORED:
+    elif not model.stored_in:
+        original = _QUANTIZED_NAME.sub("", model.name)
+        guess = f", perhaps `{original}`" * bool(model.commit and original != model.name)
         yield found(
             "error",
             f"`{model.name}` is already quantized, as {model.stored_as}. That cannot be undone, "
             "and saving it again does not convert it.",
-            "Name the 16-bit model that it was made from. It is quantized as it loads.",
+            f"Name the 16-bit model that it was made from{guess}. It is quantized as it loads.",
             key="model",
         )
-    elif decide_quantization(recipe) != "4bit":
-        fix = "Set `quantization: 4bit`, or name the 16-bit model that it was made from."
-        yield found("error", f"`{model.name}` is stored in 4 bits.", fix, key="quantization")
+    elif asked == model.stored_in:
+        yield found("ok", f"The checkpoint is in {model.stored_as}, and is trained as it is.")
+    elif (model.stored_as, asked) == ("mxfp4", "none"):
+        yield found("ok", "The checkpoint's MXFP4 weights are unpacked as they load.")
     else:
-        yield found("ok", "The checkpoint is already NF4, and is trained as it is.")
+        yield found(
+            "error",
+            f"`{model.name}` is stored in {model.stored_in[0]} bits.",
+            f"Set `quantization: {model.stored_in}`, or name the model that it was made from.",
+            key="quantization",
+        )
 
 
 @check("4bit-misread")

@@ -8,7 +8,7 @@ from ftmagic.engine.schedule import Schedule
 from ftmagic.preflight.planning.fit import Fit, computed_share, fastest_fit, step_shapes
 from ftmagic.preflight.planning.footprint import Footprint
 from ftmagic.preflight.planning.memory import ADAMW_BYTES, bytes_per_value, optimizer_bytes
-from ftmagic.preflight.planning.precision import best_precision
+from ftmagic.preflight.planning.precision import best_precision, decide_quantization
 from ftmagic.preflight.planning.remedies import what_would_fit
 from ftmagic.preflight.planning.techniques import choose_techniques
 from ftmagic.recipe.derived import lora_of, method_of
@@ -16,7 +16,7 @@ from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.recipe.values import bytes_in
 from ftmagic.records.costs import Technique
-from ftmagic.records.facts import Data, Device, Memory, Model, Plan, Precision, Quantization
+from ftmagic.records.facts import Data, Device, Memory, Model, Plan, Precision
 from ftmagic.records.wording import counted, size
 
 USABLE_SHARE = 0.9
@@ -25,12 +25,6 @@ USABLE_SHARE = 0.9
 
 def decide_precision(recipe: Recipe, device: Device) -> tuple[Precision, str]:
     return best_precision(device) if recipe.precision == "auto" else (recipe.precision, "as asked")
-
-
-def decide_quantization(recipe: Recipe) -> Quantization:
-    if recipe.quantization != "auto":
-        return recipe.quantization
-    return "4bit" if lora_of(recipe) else "none"
 
 
 def memory_limit(recipe: Recipe, device: Device) -> int:
@@ -55,8 +49,8 @@ def decide(
 ) -> Plan:
     """`refused` and `ceiling` are what trying has taught: inexact techniques, and less room."""
     precision, precision_reason = decide_precision(recipe, device)
-    quantization = decide_quantization(recipe)
-    techniques, left_out = choose_techniques(recipe, device, model, data, refused or {})
+    quantization = decide_quantization(recipe, model)
+    techniques, left_out = choose_techniques(recipe, device, model, refused or {})
     smooths = bool(recipe.trainer.get("label_smoothing_factor"))
     processes = 1 if recipe.devices == "all" else recipe.devices
     method, lora = method_of(recipe), lora_of(recipe)
@@ -109,12 +103,13 @@ def decide(
         updates_per_epoch=per_epoch,
         micro_batch_tokens=fit.batcher.most_tokens,
         micro_batch_rows=fit.batcher.most_rows,
+        micro_batch_padding=fit.batcher.most_padding,
         sampled_at_once=at_once,
         tokens_per_update=round(share * data.tokens / max(per_epoch, 1)),
         memory=Memory(
             by_component=by_component,
             limit_bytes=limit,
-            is_rough=not model.layer_cost
+            is_rough=not model.layer_costs
             or quantization == "8bit"
             or footprint.strategy != "ddp"
             or state_bytes is None,
@@ -144,7 +139,8 @@ def _why_accumulated(recipe: Recipe, fit: Fit) -> str:
     if MICRO_BATCH_FIELD in recipe.trainer:
         rows = fit.batcher.most_rows
         return f"{what}, by gradient accumulation over micro-batches of {rows}, as asked"
-    return f"{what}, in micro-batches of up to {counted(fit.batcher.most_tokens, 'token')}"
+    alike = ", of rows of similar lengths" * (fit.batcher.most_padding is not None)
+    return f"{what}, in micro-batches of up to {counted(fit.batcher.most_tokens, 'token')}{alike}"
 
 
 def _why_checkpointed(recipe: Recipe, footprint: Footprint, fit: Fit, room: float) -> str:

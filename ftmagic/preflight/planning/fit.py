@@ -1,7 +1,7 @@
 """The fastest way to compute a step that fits in memory. Each keeps the step's rows."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from ftmagic.engine.schedule import MicroBatcher
@@ -91,8 +91,11 @@ def _batchings(
     if is_asked := (isinstance(asked, int) and asked > 0):
         rows = min(rows, int(str(asked)))
         budget = rows * longest
+    is_sorted = footprint.model.is_recurrent and recipe.fast_path != "off" and not is_asked
+    # Past this, a row's padding costs about as much as a micro-batch of its own would.
+    padding = _BUDGETS[footprint.device][1] // 4 if is_sorted else None
     while True:
-        batcher = MicroBatcher(max(budget, longest), rows, packs)
+        batcher = MicroBatcher(max(budget, longest), rows, packs, padding)
         index, group = batcher.heaviest(updates)
         update, prefix = updates[index], updates[index].prefix * (len(group) > 1)
         lengths = [update.lengths[position] for position in group]
@@ -102,7 +105,7 @@ def _batchings(
             sequences, reach = 2 * len(pairs), max(map(max, pairs))
         batch = MicroBatch(batcher.tokens(lengths, prefix), sequences, reach, labelled, prefix)
         # No more than the heaviest that was found, so that no step of the run is heavier.
-        yield batcher if is_asked else MicroBatcher(batch.tokens, rows, packs), batch
+        yield batcher if is_asked else replace(batcher, most_tokens=batch.tokens), batch
         if is_asked or batch.tokens <= longest:
             return
         budget = batch.tokens * 3 // 4

@@ -9,13 +9,15 @@ from ftmagic.preflight.planning.memory import (
     resident_bytes,
     rough_layer_cost,
 )
-from ftmagic.records.costs import BLOCK_TOKENS, Technique, head_slice_tokens
+from ftmagic.records.costs import BLOCK_TOKENS, LayerCost, Technique, head_slice_tokens, tile_tokens
 from ftmagic.records.facts import Model, Precision, Quantization, Strategy
 
 _FP32 = 4
 # TRL's head works in tiles of this many tokens and entries. Without Triton, it copies them.
 _TILE_TOKENS, _TILE_ENTRIES, _TILE_COPIES = 4096, 32_768, 7
-_SMOOTHED_COPIES = 4
+_SMOOTHED_COPIES = _COPIES_OF_SCORES = 4
+# Gemma 4 keeps each layer's own input, its norm's and its gradient, in fp32.
+_OF_A_LAYER_INPUT = 3 * _FP32
 _ALL = ("weights", "adapters", "gradients", "optimizer")
 _SHARDED = {"ddp": (), "zero2": ("gradients", "optimizer"), "zero3": _ALL, "fsdp": _ALL}
 
@@ -62,13 +64,20 @@ class Footprint:
     ) -> tuple[int, int, int]:
         """The activations and the logits in the head, and the most in a layer's backward pass."""
         model, width = self.model, bytes_per_value(self.precision)
-        kept, busiest = self._layer(batch)
+        costs = model.layer_costs or [rough_layer_cost(model, self.precision)]
+        by_kind = [self._layer(batch, cost) for cost in costs]
+        kinds = model.layer_kinds if model.layer_costs else [0] * model.layers
         states = batch.tokens * model.hidden_size
-        below = in_a_layer = 0
+        has_masks = "packing" in self.techniques and self._is_windowed(batch)
+        below = in_a_layer = (
+            has_masks * (model.attention == "sdpa") * batch.tokens * batch.longest * width
+        )
+        below += batch.tokens * model.layers * model.layer_input_width * _OF_A_LAYER_INPUT
         # An 8-bit layer holds on to its input where checkpointing does not see it.
         inputs = 3 * model.hidden_size + model.largest_linear // max(model.hidden_size, 1)
         outside = (self.quantization == "8bit") * batch.tokens * inputs * width
-        for layer in range(model.layers):
+        for layer, kind in enumerate(kinds):
+            kept, busiest = by_kind[kind]
             recomputes = layer in checkpointed
             # Its input is held beside what it recomputes, unless in fp32 that is the same tensor.
             in_a_layer = max(
@@ -91,33 +100,52 @@ class Footprint:
             sharded["weights"] += whole * bytes_per_value(self.precision)
         return held | sharded | self.beside
 
-    def _layer(self, batch: MicroBatch) -> tuple[int, int]:
+    def _layer(self, batch: MicroBatch, cost: LayerCost) -> tuple[int, int]:
         """What one keeps for its backward pass, and the most that it holds."""
         model, width = self.model, bytes_per_value(self.precision)
-        cost = model.layer_cost or rough_layer_cost(model, self.precision)
-        packs, reach = "packing" in self.techniques, batch.longest
-        # The trace is of one row, so with no mask, and with keys that are not repeated.
-        is_varlen = self.device == "cuda" and not model.has_dropout
+        extra, reach, in_a_tile = self._attention(batch) if cost.attends else (0, 0, 0)
+        sizes = batch.tokens, reach, batch.rows * -(-batch.longest // model.chunk)
+        dequantized = model.largest_linear * width * (self.quantization != "none")
+        kept, busiest = cost.kept.at(*sizes), max(peak.at(*sizes) for peak in cost.peaks)
+        # By the attention's turn in the backward pass, the layer's other half has let go.
+        return kept + extra, max(busiest + dequantized, kept // 2 + in_a_tile) + extra
+
+    def _attention(self, batch: MicroBatch) -> tuple[int, int, int]:
+        """What it keeps beyond the trace, the keys that it keeps a score for, and a tile's scores.
+
+        The trace is of one row, so with no mask, and with keys that are not repeated.
+        """
+        model, width = self.model, bytes_per_value(self.precision)
+        packs, reach, is_sdpa = (
+            "packing" in self.techniques,
+            batch.longest,
+            model.attention == "sdpa",
+        )
+        is_slow = self.device == "cpu" and self.precision == "bf16" and not model.has_dropout
+        if packs and (is_slow or not is_sdpa):
+            tile = min(tile_tokens(self.device), batch.tokens)
+            scores = model.heads * tile * max(reach, tile) * width
+            return 0, reach, scores * _COPIES_OF_SCORES * (not is_sdpa)
+        is_varlen = self.device == "cuda" and not (model.has_dropout or self._is_windowed(batch))
         repeats = (
             self.device != "cpu" and not is_varlen
             if packs
-            else batch.rows > 1 or self.device == "cuda"
+            else is_sdpa and (batch.rows > 1 or self.device == "cuda")
         )
         extra = repeats * 2 * (model.query_width - model.key_width)
-        is_tiled = self.device == "cpu" and self.precision == "bf16" and not model.has_dropout
-        if packs and batch.rows > 1 and not (is_tiled or is_varlen):
+        if packs and batch.rows > 1 and not is_varlen:
             reach = max(reach, min(batch.tokens, BLOCK_TOKENS + batch.prefix))
             # Joining the blocks copies their results, and a prefix is joined to a block's keys.
             extra += model.query_width * (batch.prefix > 0 or batch.tokens > BLOCK_TOKENS)
             extra += 2 * model.key_width * (batch.prefix > 0)
-        elif not packs and batch.rows > 1 and model.attention == "sdpa":
+        elif not packs and batch.rows > 1 and is_sdpa:
             extra += batch.longest
-        if self.device == "cuda" and model.attention == "sdpa":
+        if self.device == "cuda" and is_sdpa:
             reach = 0  # with dropout a CPU keeps every score, and CUDA's kernels do not
-        extra *= batch.tokens * width
-        dequantized = model.largest_linear * width * (self.quantization != "none")
-        busiest = max(peak.at(batch.tokens, reach) for peak in cost.peaks)
-        return cost.kept.at(batch.tokens, reach) + extra, busiest + extra + dequantized
+        return extra * batch.tokens * width, reach, 0
+
+    def _is_windowed(self, batch: MicroBatch) -> bool:
+        return batch.longest > (self.model.window or batch.longest)
 
     def _logits(self, batch: MicroBatch) -> int:
         entries, width = self.model.vocabulary, bytes_per_value(self.precision)

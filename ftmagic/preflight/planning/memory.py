@@ -7,6 +7,7 @@ from ftmagic.records.facts import Model, Precision, Quantization
 
 # Four bits, plus an 8-bit scale for each block of 64, plus that scale's own.
 _NF4_BYTES = 0.516
+_MXFP4_BYTES = 0.5 + 1 / 32
 # A layer keeps about three values for each output of its linear maps, with LoRA on all of them.
 _KEPT_PER_OUTPUT = 3
 ADAMW_BYTES = 8
@@ -32,9 +33,12 @@ def resident_bytes(
 ) -> dict[str, int]:
     """What is held for the whole run, whatever the batch."""
     width = 4 if model.is_tuned_whole else bytes_per_value(precision)
-    linear = model.linear_parameters * {"4bit": _NF4_BYTES, "8bit": 1}.get(quantization, width)
+    packs_experts = quantization == "4bit" and model.quantizes_experts
+    quantized = model.linear_parameters + model.expert_parameters * packs_experts
+    in_4bit = _MXFP4_BYTES if model.stored_as == "mxfp4" else _NF4_BYTES
+    each = {"4bit": in_4bit, "8bit": 1}.get(quantization, width)
     return {
-        "weights": round(linear + (model.parameters - model.linear_parameters) * width),
+        "weights": round(quantized * each + (model.parameters - quantized) * width),
         "adapters": model.adapter_parameters * 4,
         "gradients": model.trained_parameters * 4,
         "optimizer": round(model.trained_parameters * state_bytes),

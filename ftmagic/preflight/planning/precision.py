@@ -1,6 +1,8 @@
 """Which number format a device really runs."""
 
-from ftmagic.records.facts import Device, Precision
+from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.facts import Device, Model, Precision, Quantization
 
 
 def has_native_bf16(device: Device) -> bool:
@@ -24,3 +26,9 @@ def best_precision(device: Device) -> tuple[Precision, str]:
 
 def can_run(precision: Precision, device: Device) -> bool:
     return {"bf16": has_native_bf16(device), "fp16": device.kind == "cuda", "fp32": True}[precision]
+
+
+def decide_quantization(recipe: Recipe, model: Model) -> Quantization:
+    if recipe.quantization != "auto":
+        return recipe.quantization
+    return (model.stored_in or "4bit") if lora_of(recipe) else "none"

@@ -60,7 +60,7 @@ def _with_lora(footprint: Footprint) -> Footprint:
     """At the usual rank, on layers that have about as many inputs as outputs."""
     model = footprint.model
     adapters = 2 * Lora().r * model.layer_width * model.layers
-    changes = {"is_tuned_whole": False, "adapter_parameters": adapters, "layer_cost": None}
+    changes = {"is_tuned_whole": False, "adapter_parameters": adapters, "layer_costs": []}
     return replace(footprint, model=model.model_copy(update=changes), quantization="4bit")
 
 

@@ -1,5 +1,6 @@
 """Where gradient accumulation changes what is learnt, beyond rounding."""
 
+from ftmagic.preflight.planning.precision import decide_quantization
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.facts import Model
@@ -8,7 +9,7 @@ from ftmagic.records.facts import Model
 def accumulation_effects(recipe: Recipe, model: Model) -> list[str]:
     lora = lora_of(recipe)
     causes = {
-        "8-bit layers scale by the batch": recipe.quantization == "8bit",
+        "8-bit layers scale by the batch": decide_quantization(recipe, model) == "8bit",
         "dropout draws other masks": model.has_dropout or (lora and lora.dropout),
         "NEFTune draws other noise": recipe.trainer.get("neftune_noise_alpha"),
         "the router's balancing loss is taken over each micro-batch": model.has_router,

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from ftmagic.preflight.planning.precision import decide_quantization
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.costs import TECHNIQUES, Technique
-from ftmagic.records.facts import Data, Device, Model
+from ftmagic.records.facts import Device, Model
 
 _OWN_LOSS = (
     "label_smoothing_factor",
@@ -17,17 +18,19 @@ _OWN_LOSS = (
 
 
 def choose_techniques(
-    recipe: Recipe, device: Device, model: Model, data: Data, refused: Mapping[Technique, str]
+    recipe: Recipe, device: Device, model: Model, refused: Mapping[Technique, str]
 ) -> tuple[list[Technique], dict[Technique, str]]:
     """Those to use, and those left out with the reason. One that has no use here is in neither."""
     fuses_norms = device.kind == "cuda" and model.has_rms_norms
     useful = [each for each in TECHNIQUES if each != "fused_norms" or fuses_norms]
-    against = with_dependents({**_obstacles(recipe, model, data), **refused})
+    against = with_dependents({**_obstacles(recipe, model), **refused})
+    if model.has_router and "labelled_head" in against:
+        against.setdefault("shared_prefix", "TRL's loss for the router would count it once")
     left_out = {each: why for each, why in against.items() if each in useful}
     return [each for each in useful if each not in left_out], left_out
 
 
-def _obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
+def _obstacles(recipe: Recipe, model: Model) -> dict[Technique, str]:
     if recipe.fast_path == "off":
         return dict.fromkeys(TECHNIQUES, "as asked")
     if recipe.trainer.get("torch_compile"):
@@ -44,22 +47,22 @@ def _obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]
         )
     if recipe.trainer.get("use_liger_kernel"):
         found["fused_norms"] = "`use_liger_kernel` is left to TRL"
-    if recipe.quantization == "8bit":
+    if lora and lora.use_dora:
+        found["fused_lora"] = "DoRA is left to PEFT"
+    if lora and any(map(lora.trains, ("lm_head", *model.tables[-1:]))):
+        found["labelled_head"] = "the head is trained"
+    if decide_quantization(recipe, model) == "8bit":
         found |= dict.fromkeys(("fused_lora", "packing"), "8-bit products round by the batch")
     if rate:
         found["fused_lora"] = "the adapters have dropout"
     if rate or (drops and model.has_dropout):
         found["shared_prefix"] = "dropout must differ from row to row"
-    if model.window and min(data.longest, data.max_length) > model.window:
-        found["packing"] = f"rows are longer than the sliding window of {model.window:,}"
-    if model.attention != "sdpa":
+    if model.attention != "sdpa" and (model.has_dropout or not model.takes_other_attention):
         found["packing"] = "this model has attention of its own"
     if model.is_recurrent:
         found["packing"] = "recurrent layers would carry one row into the next"
-    field = next((name for name in _OWN_LOSS if recipe.trainer.get(name)), None)
-    if field or model.has_router:
-        why = f"`{field}` is left to TRL" if field else "the router's loss is left to TRL"
-        found |= {"labelled_head": why, "packing": why}
+    if field := next((name for name in _OWN_LOSS if recipe.trainer.get(name)), None):
+        found |= dict.fromkeys(("labelled_head", "packing"), f"`{field}` is left to TRL")
     return with_dependents(found | method.stock_only())
 
 

@@ -23,6 +23,8 @@ def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
     layers, offload = checkpointing_of(recipe)
     offloading = "; their inputs go to host memory" * bool(facts.plan and facts.plan.offload)
     quantized = "QLoRA keeps the frozen linear layers in NF4, a quarter of 16 bits"
+    if facts.model and facts.model.stored_in:
+        quantized = f"the weights stay as they are published, in {facts.model.stored_as}"
     quantized = quantized if lora_of(recipe) else "no weight is frozen"
     return {
         "precision": Setting(
@@ -55,7 +57,15 @@ def _lora(recipe: Recipe, facts: Facts) -> Setting:
     if lora := lora_of(recipe):
         asked = f"r {lora.r}, alpha {lora.alpha:g}"
         where = f"on {'every linear layer' if lora.all_linear else listing(lora.targets)}"
+        if facts.model and facts.model.loading > 1:
+            where += " of the language model" * bool(
+                lora.all_linear and facts.model.idle_parameters
+            )
+            experts = ", and the experts" if lora.experts else ", but not the experts or the router"
+            where += experts * (facts.model.has_experts and (lora.all_linear or lora.experts))
         where += f", dropout {lora.dropout:g}" * bool(lora.dropout)
+        where += ", as DoRA" * lora.use_dora + ", rank-stabilized" * lora.use_rslora
+        where += f", and {listing(lora.modules_to_save)} in full" * bool(lora.modules_to_save)
     return Setting(
         asked=asked,
         planned=facts.model and f"{magnitude(facts.model.trained_parameters)} in fp32",

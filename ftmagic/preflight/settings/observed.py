@@ -1,5 +1,6 @@
 """The words for what is planned and observed, which are the same for a recipe and a Trainer."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from ftmagic.records.costs import TECHNIQUES
@@ -35,6 +36,8 @@ def as_observed(facts: Facts) -> dict[str, tuple[str | None, str]]:
     if facts.trainer and seen.recomputed:
         checkpointed += f", {'' if seen.reentrant else 'not '}reentrant"
     stored = ", ".join(f"{size(count)} {kind}" for kind, count in seen.stored_bytes.items())
+    if seen.quantized_share:
+        stored = f"{math.floor(100 * seen.quantized_share)}% of the layers' weights; {stored}"
     trained = f"{magnitude(seen.trainable_parameters)} in {listing(seen.adapter_dtypes)}"
     moved = f"{seen.trainable_tensors - seen.unmoved.count} of {seen.trainable_tensors}"
     processes = seen.wrapper or ONE_PROCESS, "" if seen.wrapper else "no DDP wrapper"
@@ -87,7 +90,13 @@ def observed_precision(observed: Observed) -> str:
 
 
 def quantization_of(stored: Mapping[str, int]) -> Quantization:
-    return "4bit" if {"nf4", "fp4"} & stored.keys() else "8bit" if "int8" in stored else "none"
+    return (
+        "4bit"
+        if {"nf4", "fp4", "mxfp4"} & stored.keys()
+        else "8bit"
+        if "int8" in stored
+        else "none"
+    )
 
 
 def agreement(difference: float, precision: str) -> str:

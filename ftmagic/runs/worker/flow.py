@@ -1,5 +1,6 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
+import dataclasses
 from bisect import bisect_right
 from itertools import accumulate
 from pathlib import Path
@@ -11,7 +12,7 @@ from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.data.tokenizer_changes import apply_changes, change_tokenizer
 from ftmagic.engine.group import SINGLE_PROCESS, PeerLost, ProcessGroup
 from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
-from ftmagic.engine.tracing import trace_layer
+from ftmagic.engine.tracing import with_layer_costs
 from ftmagic.engine.trackers import log_to_the_run
 from ftmagic.engine.trainer import BaseTrainer, Setup
 from ftmagic.host import autologging
@@ -19,13 +20,13 @@ from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.scratch import note_download
 from ftmagic.models import hub, loading
 from ftmagic.models.description import describe_model, with_tokenizer_changes
-from ftmagic.models.device import DTYPES, find_device, hold_to
+from ftmagic.models.device import find_device, hold_to
 from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention, reading_any_numpy
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.preflight.arguments import build_config, review_options
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.preflight.planning.decide import decide_precision, total_steps
-from ftmagic.preflight.planning.precision import best_precision
+from ftmagic.preflight.planning.precision import best_precision, decide_quantization
 from ftmagic.preflight.planning.techniques import choose_techniques
 from ftmagic.recipe.derived import eval_sources, lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
@@ -81,6 +82,8 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     files = hub.fetch_description(
         recipe.model, revision, recipe.hub_endpoint, recipe.trust_remote_code
     )
+    if begun_on or job.manifest.start:
+        files = dataclasses.replace(files, loading=_earlier_loading(job))
     model, empty = describe_model(files, lora_of(recipe))
     tokenizer = load_tokenizer(files, model.vocabulary)
     if begun_on:
@@ -92,9 +95,12 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     if not rows.facts.rows:
         job.add_facts(model=model, data=rows.facts)  # which a check refuses
     updates, data = _sample_steps(recipe, rows)
-    techniques, _ = choose_techniques(recipe, device, model, data, {})
-    cost = trace_layer(empty, DTYPES[decide_precision(recipe, device)[0]], techniques)
-    model = model.model_copy(update={"layer_cost": cost})
+    techniques, _ = choose_techniques(recipe, device, model, {})
+    precision, quantization = (
+        decide_precision(recipe, device)[0],
+        decide_quantization(recipe, model),
+    )
+    model = with_layer_costs(model, empty, precision, quantization, techniques)
     plan, resume, checkpoint = plan_attempt(job, device, model, data)
     job.add_facts(model=model, data=data, plan=plan, resume=resume)
     if job.state.goal == "plan":
@@ -112,6 +118,13 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
         f"Memory ran out after step {trainer.state.global_step:,}"
     )
     return _train(job, trainer, checkpoint)
+
+
+def _earlier_loading(job: Job) -> int:
+    """An adapter fits only the base as it was loaded for it."""
+    if job.state.trained and job.state.trained.model:
+        return job.state.trained.model.loading
+    return next((each.loading for each in job.storage.attempt.run.earlier_runs()[-1:]), 1)
 
 
 def _least_device(job: Job, group: ProcessGroup) -> Device:

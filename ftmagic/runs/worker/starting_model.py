@@ -32,9 +32,10 @@ def starting_model(job: Job, files: ModelFiles, plan: Plan, data: Data) -> PreTr
     started = start_embeddings(base, changes.tokens if lora else changes.own_tokens)
     trained = [token.id for token in changes.tokens]
     frozen = {index: text for index, text in data.special_tokens.items() if index not in trained}
-    embeddings = inspect_embeddings(base, frozen if lora and not is_sharded else {})
+    stay_frozen = lora and not is_sharded and not lora.trains(job.state.facts.model.tables[0])
+    embeddings = inspect_embeddings(base, frozen if stay_frozen else {})
     job.add_facts(embeddings=embeddings.model_copy(update={"started": started}))
-    model = loading.attach_adapters(base, lora, job.recipe.seed, files.commit, trained)
+    model = loading.attach_adapters(base, lora, job.recipe.seed, files, trained)
     if start and lora:
         loading.load_trained_weights(model, start, adds_tokens=bool(changes.own_tokens))
     return model

@@ -2,12 +2,11 @@
 
 from ftmagic.engine.exactness import compare_with_stock
 from ftmagic.engine.group import SINGLE_PROCESS
-from ftmagic.engine.tracing import trace_layer
+from ftmagic.engine.tracing import with_layer_costs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.engine.trial import STEPS, run_trial
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.description import empty_with_adapters
-from ftmagic.models.device import DTYPES
 from ftmagic.models.hub import ModelFiles
 from ftmagic.preflight.planning.fit import step_shapes
 from ftmagic.recipe.derived import lora_of, method_of
@@ -60,11 +59,13 @@ def _compare(
     plan, model, lora = planner.plan, job.state.facts.model, lora_of(job.recipe)
     assert model
     longest = max(trainer.train_dataset[rows]["input_ids"], key=len)
-    comparison = compare_with_stock(trainer, plan, longest)
+    data = trainer.setup.data
+    is_windowed = bool(model.window and min(data.longest, data.max_length) > model.window)
+    comparison = compare_with_stock(trainer, plan, longest, is_windowed=is_windowed)
     if lora and comparison.refused.keys() & {"fused_lora", "fused_norms"}:
         kept = [each for each in plan.techniques if each not in comparison.refused]
-        cost = trace_layer(empty_with_adapters(files, lora), DTYPES[plan.precision], kept)
-        model = model.model_copy(update={"layer_cost": cost})
+        empty = empty_with_adapters(files, lora)
+        model = with_layer_costs(model, empty, plan.precision, plan.quantization, kept)
     plan = planner.decide(model, comparison) if comparison.refused else plan
     job.add_facts(comparison=comparison, model=model, plan=plan)
 

@@ -1,0 +1,128 @@
+"""The fused experts of a mixture in 4 bits, which bitsandbytes' layers do not reach.
+
+They are packed as they load, and unpacked for one layer at a time, in the backward pass too.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import ParamWrapper
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
+
+from ftmagic.host import internals
+from ftmagic.models.architecture import is_fused_experts
+from ftmagic.models.libraries import import_bitsandbytes
+from ftmagic.models.mxfp4 import pack_mxfp4
+
+
+def _pack_nf4(weight: torch.Tensor) -> tuple[torch.Tensor, torch.nn.Module]:
+    quantize = import_bitsandbytes().functional.quantize_4bit
+    from bitsandbytes.nn.parametrize import Bnb4bitParametrization
+
+    packed, state = quantize(weight.contiguous(), compress_statistics=True, quant_type="nf4")
+    return packed, Bnb4bitParametrization(state)
+
+
+_PACK: dict[str, Callable[[torch.Tensor], tuple[torch.Tensor, torch.nn.Module]]] = {
+    "nf4": _pack_nf4,
+    "mxfp4": pack_mxfp4,
+}
+
+
+@contextmanager
+def packing_experts(kind: str, dtype: torch.dtype) -> Iterator[None]:
+    """Around `from_pretrained`, so that no more than one such weight is ever held in 16 bits."""
+    unpackers: dict[tuple[torch.nn.Module, str], torch.nn.Module] = {}
+
+    def pack(module: torch.nn.Module, name: str, weight: torch.Tensor) -> Any:
+        if weight.is_meta or not weight.is_floating_point() or not is_fused_experts(module, weight):
+            return None
+        packed, unpackers[module, name] = _PACK[kind](weight.data.to(dtype))
+        parameter = torch.nn.Parameter(packed, requires_grad=False)
+        vars(parameter).update(vars(weight), quant_type=kind, unpacked_values=weight.numel())
+        return parameter
+
+    with internals.loading_one_by_one(), register_module_parameter_registration_hook(pack):
+        yield
+    for (module, name), unpacker in unpackers.items():
+        parametrize.register_parametrization(module, name, unpacker, unsafe=True)
+
+
+def packed_experts(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Each as its parent calls it, which is with its adapters around it."""
+    for name, module in model.named_modules():
+        is_outermost = not name.endswith(".base_layer")
+        experts = bare_experts(module)
+        if (
+            is_outermost
+            and "Experts" in type(experts).__name__
+            and parametrize.is_parametrized(experts)
+        ):
+            yield name, module
+
+
+def bare_experts(module: torch.nn.Module) -> Any:
+    return module.get_base_layer() if isinstance(module, ParamWrapper) else module
+
+
+def unpack_by_layer(layers: list[torch.nn.Module]) -> None:
+    """Left to itself, autograd would keep every layer's unpacked weights for the backward pass."""
+    for layer in layers:
+        for _, module in packed_experts(layer):
+            module.forward = partial(_forward, module, layer)
+
+
+def unpacked_weights(module: Any, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
+    """With the active adapter added. PEFT's own way would unpack each weight six times."""
+    experts = bare_experts(module)
+    with parametrize.cached():
+        weights = {name: getattr(experts, name).to(dtype) for name in experts.parametrizations}
+        while isinstance(module, ParamWrapper):
+            for adapter in () if module.disable_adapters else module.active_adapters:
+                left, right, scale = module.get_delta_factors(adapter)
+                weight = weights[name := module.parameter_name]
+                with torch.autocast(weight.device.type, enabled=False):
+                    weights[name] = weight.baddbmm(left.to(weight), right.to(weight), alpha=scale)
+            module = module.base_layer
+    return weights
+
+
+@contextmanager
+def findable_by_peft(model: Any) -> Iterator[None]:
+    """For adding a second adapter: PEFT looks for packed weights by their path under the first."""
+    config = getattr(model, "peft_config", {}).get("default")
+    if not (asked := config and config.target_parameters):
+        yield
+        return
+    config.target_parameters = list(asked) + [
+        f"{path}.{name}"
+        for path, module in model.get_base_model().named_modules()
+        if path.endswith(".base_layer")
+        for name in getattr(module, "parametrizations", ())
+    ]
+    try:
+        yield
+    finally:
+        for each in model.peft_config.values():
+            each.target_parameters = asked
+
+
+def _forward(module: torch.nn.Module, layer: torch.nn.Module, *inputs: Any, **options: Any) -> Any:
+    is_recomputed = layer.training and getattr(layer, "gradient_checkpointing", False)
+    if is_recomputed or not torch.is_grad_enabled():
+        return _unpacked_pass(module, *inputs, **options)
+    return checkpoint(_unpacked_pass, module, *inputs, use_reentrant=False, **options)
+
+
+def _unpacked_pass(module: torch.nn.Module, *inputs: Any, **options: Any) -> Any:
+    """The family's own forward pass, on a copy of its module that has the unpacked weights."""
+    experts = bare_experts(module)
+    kind: Any = parametrize.type_before_parametrizations(experts)
+    plain = object.__new__(kind)
+    vars(plain).update(vars(experts), **unpacked_weights(module))
+    return kind.forward(plain, *inputs, **options)

@@ -1,8 +1,14 @@
-"""Rewrite the tables in these pages that come from the code. Run it as `make docs`."""
+"""Rewrite the tables in these pages that come from the code. Run it as `make docs`.
+
+With `--families`, it also tries each family of models, which takes a few minutes.
+"""
 
 import re
+import sys
+import tempfile
 from pathlib import Path
 
+import ftmagic
 from ftmagic.preflight.checks import CHECKS
 from ftmagic.recipe.mistakes import key_of
 from ftmagic.recipe.recipe import Recipe
@@ -52,16 +58,36 @@ def when(checks, route):
     return ""
 
 
-def regenerated(text):
+def families():
+    """From a trial step on each family's tiny copy. Its test holds the page to the same row."""
+    sys.path.insert(0, str(DOCS.parent))
+    from tests.models.test_families import KEYS
+    from tests.support.families import FAMILIES, make_family, table_row
+
+    head = ("Family", "Such as", "Loaded as", "Over 90% in 4 bits")
+    lines = [table((*head, "Logits only at labels", "No padding", "A shared prefix once"))]
+    for kind in FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            model = make_family(kind, Path(folder))
+            report = ftmagic.check(Recipe(**KEYS, model=model, precision="fp32"))
+        lines.append(table_row(kind, report.to_dict()))
+    return "\n".join(lines)
+
+
+def regenerated(text, with_families=False):
     tables = {
         "recipe": keys(Recipe, with_kind=True),
         "lora": keys(Lora),
         "source": keys(Source),
         "checks": checks(),
     }
+    if with_families and "generated: families" in text:
+        tables["families"] = families()
     return re.sub(
         r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)",
-        lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}",
+        lambda found: (
+            f"{found[1]}{tables[found[2]]}\n{found[3]}" if found[2] in tables else found[0]
+        ),
         text,
         flags=re.DOTALL,
     )
@@ -69,4 +95,5 @@ def regenerated(text):
 
 if __name__ == "__main__":
     for page in DOCS.glob("*.md"):
-        page.write_text(regenerated(page.read_text(encoding="utf-8")), encoding="utf-8")
+        text = regenerated(page.read_text(encoding="utf-8"), "--families" in sys.argv)
+        page.write_text(text, encoding="utf-8")

@@ -26,6 +26,7 @@ from ftmagic.records.costs import LayerCost, Technique, Terms
 from ftmagic.records.facts import Model, Precision, Quantization
 
 _TOKENS, _MORE_TOKENS = 251, 509
+_FEW_TOKENS = (17, 29, 31, 37)
 _PACKED = "ftmagic_traced_rows"
 _DispatchMode: Any = internals.dispatch_mode_class()
 
@@ -53,7 +54,7 @@ def with_layer_costs(
             parts.language.set_attn_implementation(_PACKED)
         packs_experts = quantization == "4bit" and model.quantizes_experts
         for first in firsts:
-            lengths = [_TOKENS, *[_MORE_TOKENS] * _is_recurrent(parts.layers[first])]
+            lengths = _lengths(parts.layers[first], model.chunk)
             try:
                 calls = {each: _what_it_is_given(parts, first, stream, each) for each in lengths}
                 layer = parts.layers[first]
@@ -99,8 +100,13 @@ def _by_chunk(sizes: list[Sizes], chunks: list[int]) -> Terms:
     return _terms(sizes[0]).model_copy(update={"fixed": fixed, "per_chunk": each})
 
 
-def _is_recurrent(layer: torch.nn.Module) -> bool:
-    return any(isinstance(each, torch.nn.Conv1d) for each in layer.modules())
+def _lengths(layer: torch.nn.Module, chunk: int) -> list[int]:
+    """A recurrent layer without chunks takes a step for each token, so its passes are short."""
+    if not any(isinstance(each, torch.nn.Conv1d) for each in layer.modules()):
+        return [_TOKENS]
+    sizes = {size for each in layer.parameters() for size in each.shape}
+    primes = (_TOKENS, _MORE_TOKENS) if chunk > 1 else _FEW_TOKENS
+    return [prime for prime in primes if all(size % prime for size in sizes)][:2]
 
 
 class _Unpacking(torch.nn.Module):
@@ -116,10 +122,12 @@ def _as_if_packed(layer: torch.nn.Module) -> None:
     unpack_by_layer([layer])
 
 
-def _attend(module: object, query: Any, key: Any, value: Any, *_: object, **__: object) -> Any:
+def _attend(
+    module: object, query: Any, key: Any, value: Any, *_: object, dropout: float = 0, **__: object
+) -> Any:
     """Holds what the attention of packed rows does, whatever the model's own would."""
     query, key = query.to(value.dtype), key.to(value.dtype)
-    result = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    result = scaled_dot_product_attention(query, key, value, None, dropout, True, enable_gqa=True)
     return result.transpose(1, 2).contiguous(), None
 
 
@@ -155,7 +163,7 @@ def _what_it_is_given(parts: Architecture, index: int, dtype: torch.dtype, token
             torch.no_grad(),
         ):
             # Given no mask, transformers 4 takes the row for a packed one, and makes a mask.
-            parts.language.base_model(input_ids=ids, attention_mask=ids, use_cache=False)
+            parts.decoder(input_ids=ids, attention_mask=ids, use_cache=False)
     except _Reached as reached:
         return reached.args[0], reached.args[1]
     raise LookupError

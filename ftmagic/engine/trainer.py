@@ -24,8 +24,8 @@ from ftmagic.engine.group import SINGLE_PROCESS, ProcessGroup
 from ftmagic.engine.schedule import MicroBatcher, Schedule, shape_of, share_of
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
+from ftmagic.models.adapters import second_adapter_alike
 from ftmagic.models.architecture import architecture_of
-from ftmagic.models.experts import findable_by_peft
 from ftmagic.models.saving import save_adapter
 from ftmagic.models.token_rows import copy_rows_to_reference
 from ftmagic.records.costs import StepShape, Technique
@@ -87,7 +87,7 @@ class BaseTrainer(Trainer):
         return {"rows": [rows[position] for position in positions], "prefix": prefix}
 
     def __init__(self, setup: Setup, **arguments: Any) -> None:
-        with _keeping_fp32(arguments["model"]), findable_by_peft(arguments["model"]):
+        with _keeping_fp32(arguments["model"]), second_adapter_alike(arguments["model"]):
             super().__init__(**arguments)
         self.remove_callback(PrinterCallback)
         # The loss is already divided by its count. Older trainers are told so by the second name.
@@ -95,6 +95,7 @@ class BaseTrainer(Trainer):
         # TRL divides a mixture's router loss by this, also in an evaluation before any step.
         self.current_gradient_accumulation_steps = 1
         self.architecture = architecture_of(self.model)
+        self.architecture.name_the_body()
         self._own_attention = internals.attention_of(self.architecture.text_config)
         self.setup, self.is_sharded = setup, setup.plan.strategy != "ddp"
         if setup.plan.reference == "base" and "ref" in getattr(self.model, "peft_config", ()):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ftmagic.host.environ import restored_environment
@@ -166,6 +167,18 @@ def loading_one_by_one() -> Iterator[None]:
             yield
     finally:
         loader.caching_allocator_warmup = warm_up
+
+
+@contextmanager
+def lora_targets_as_written() -> Iterator[None]:
+    """Else PEFT takes a mixture's `gate_proj` that has an adapter already for its experts'."""
+    module: Any = sys.modules.get("peft.utils.transformers_weight_conversion", SimpleNamespace())
+    convert = getattr(module, "convert_peft_config_for_transformers", None)
+    module.convert_peft_config_for_transformers = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        module.convert_peft_config_for_transformers = convert
 
 
 def kept_in_fp32(model: "PreTrainedModel") -> list[str]:

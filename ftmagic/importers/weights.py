@@ -7,6 +7,11 @@ from ftmagic.importers.draft import Draft
 from ftmagic.importers.source_keys import Keys, is_plain
 
 _EMBEDDINGS = ("embed_tokens", "lm_head")
+_VARIANTS = {
+    "use_rslora": "use_rslora peft_use_rslora",
+    "use_dora": "use_dora peft_use_dora",
+    "modules_to_save": "modules_to_save lora_modules_to_save additional_target",
+}
 # PEFT chooses by the architecture, of which an import has only the model's name.
 _PEFT_TARGETS = {
     r"gpt-?2|starcoder(?!2)": ["c_attn"],
@@ -57,6 +62,11 @@ def translate_adapters(keys: Keys, rank: str, targets: str) -> None:
     keys.carry("lora_alpha", "lora.alpha")
     keys.carry("lora_dropout", "lora.dropout")
     _targets(keys, targets)
+    for ours, spellings in _VARIANTS.items():
+        name = keys.first(*spellings.split())
+        if keys.get(name):
+            keys.carry(name, f"lora.{ours}")
+        keys.say(name, "no effect", "It is off here too.")
 
 
 def tune_every_weight(keys: Keys, name: str) -> None:
@@ -90,6 +100,6 @@ def _targets(keys: Keys, name: str) -> None:
     else:
         layers = [each for each in listed if each not in _EMBEDDINGS]
         if layers != listed:
-            why = "The other layers are carried over. Embeddings and the head stay frozen."
+            why = "The other layers are carried over. For these there is `lora.modules_to_save`."
             keys.say(name, "not supported", why)
         keys.translate(name, "lora.targets", layers)

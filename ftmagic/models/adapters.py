@@ -1,12 +1,14 @@
 """Where the adapters go, as PEFT's config."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ftmagic.host import internals
 from ftmagic.models.architecture import Architecture, FirstLoading
 from ftmagic.models.token_rows import show_the_heads_bias
 from ftmagic.records.facts import LoraSpec
@@ -26,6 +28,28 @@ def with_adapters(
         adapted.peft_config["default"].target_modules = fields["target_modules"]
     show_the_heads_bias(adapted)
     return adapted
+
+
+@contextmanager
+def second_adapter_alike(model: Any) -> Iterator[None]:
+    """Around TRL's copying of the adapter for a reference, so that the copy has the same layers."""
+    if not (config := getattr(model, "peft_config", {}).get("default")):
+        yield
+        return
+    modules, parameters = config.target_modules, config.target_parameters
+    # PEFT looks for packed weights by their path under the first adapter.
+    config.target_parameters = parameters and list(parameters) + [
+        f"{path}.{name}"
+        for path, module in model.get_base_model().named_modules()
+        if path.endswith(".base_layer")
+        for name in getattr(module, "parametrizations", ())
+    ]
+    try:
+        with internals.lora_targets_as_written():
+            yield
+    finally:
+        for each in model.peft_config.values():
+            each.target_modules, each.target_parameters = modules, parameters
 
 
 def lora_fields(parts: Architecture, lora: LoraSpec, token_ids: Sequence[int]) -> dict[str, Any]:

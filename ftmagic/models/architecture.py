@@ -51,8 +51,20 @@ class Architecture:
 
     @property
     def body(self) -> PreTrainedModel:
-        """All but the head. In transformers 4, Gemma 3 names a body that it does not have."""
-        return self.base.model if self.base.base_model is self.base else self.base.base_model
+        """All but the head. Some, such as Llama 4, name a body that they do not have."""
+        return self.decoder if self.base.base_model is self.base else self.base.base_model
+
+    @property
+    def decoder(self) -> PreTrainedModel:
+        """The least that holds both the embeddings and the layers."""
+        parts = (self.base.get_input_embeddings(), *self.layers[:1])
+        paths = [name.split(".") for name, each in self.base.named_modules() if each in parts]
+        return self.base.get_submodule(".".join(os.path.commonprefix(paths)))  # noqa: RUF071
+
+    def name_the_body(self) -> None:
+        """TRL's head calls `base_model`. Outside `_modules`, the name changes no tensor's key."""
+        if self.base.base_model is self.base:
+            vars(self.base).update(its_decoder=self.decoder, base_model_prefix="its_decoder")
 
     @property
     def language(self) -> PreTrainedModel:
@@ -167,9 +179,7 @@ class Wrapper(Architecture):
 
     @property
     def language(self) -> PreTrainedModel:
-        parts = (self.embeddings, *self.layers[:1])
-        paths = [name.split(".") for name, each in self.base.named_modules() if each in parts]
-        return self.base.get_submodule(".".join(os.path.commonprefix(paths)))  # noqa: RUF071
+        return self.decoder
 
 
 class FirstLoading(Architecture):

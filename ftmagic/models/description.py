@@ -18,7 +18,7 @@ from ftmagic.models.architecture import (
     empty_architecture,
     rms_norms,
 )
-from ftmagic.models.hub import ModelFiles, stored_as, weight_names
+from ftmagic.models.hub import ModelFiles, has_weights, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
 from ftmagic.models.quantizing import values_in
 from ftmagic.models.unreadable import reading_model
@@ -111,19 +111,21 @@ def _traits(parts: Architecture) -> dict[str, Any]:
 
 
 def describe_model(
-    files: ModelFiles, lora: LoraSpec | None
+    files: ModelFiles, lora: LoraSpec | None, *, needs_weights: bool = True
 ) -> tuple[Model, PreTrainedModel | None]:
     """Also the empty model that it was read from, with its adapters if they can be attached."""
     stored = stored_as(files)
     with reading_model(files.name):
         empty = empty_architecture(files)
-    summary, weights = summarize(empty.model, files.name, files.loading), weight_names(files)
+    summary = summarize(empty.model, files.name, files.loading)
+    weights = weight_names(files) if needs_weights or has_weights(files) else []
     facts: dict[str, object] = {
         "commit": files.commit,
         "stored_as": stored,
         "tables": empty.tables,
         "quantizes_experts": empty.quantizes_experts,
-        "pickled": weights[0].endswith(".bin"),
+        "pickled": any(name.endswith(".bin") for name in weights),
+        "lacks_weights": not weights,
     }
     if stored == "mxfp4":
         facts |= {"linear_parameters": 0, "misread_in_4bit": []}

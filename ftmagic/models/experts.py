@@ -92,26 +92,6 @@ def unpacked_weights(module: Any, dtype: torch.dtype | None = None) -> dict[str,
     return weights
 
 
-@contextmanager
-def findable_by_peft(model: Any) -> Iterator[None]:
-    """For adding a second adapter: PEFT looks for packed weights by their path under the first."""
-    config = getattr(model, "peft_config", {}).get("default")
-    if not (asked := config and config.target_parameters):
-        yield
-        return
-    config.target_parameters = list(asked) + [
-        f"{path}.{name}"
-        for path, module in model.get_base_model().named_modules()
-        if path.endswith(".base_layer")
-        for name in getattr(module, "parametrizations", ())
-    ]
-    try:
-        yield
-    finally:
-        for each in model.peft_config.values():
-            each.target_parameters = asked
-
-
 def _forward(module: torch.nn.Module, layer: torch.nn.Module, *inputs: Any, **options: Any) -> Any:
     is_recomputed = layer.training and getattr(layer, "gradient_checkpointing", False)
     if is_recomputed or not torch.is_grad_enabled():

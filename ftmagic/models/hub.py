@@ -131,6 +131,12 @@ def describe_again(
     return fetch_description(name, commit, endpoint, is_trusted)
 
 
+def has_weights(files: ModelFiles) -> bool:
+    with suppress(FtmagicError):
+        return bool(weight_names(files))
+    return False
+
+
 def weight_names(files: ModelFiles) -> list[str]:
     """Only those that transformers would read: repositories often hold other formats too."""
     for name in _WEIGHT_FILES:

@@ -113,6 +113,8 @@ class Model(Record):
     """Of `modules_to_save`, those that name nothing, or only layers that take adapters."""
     stored_as: str | None = None
     """How the checkpoint is already quantized, such as `awq` or `bitsandbytes nf4`."""
+    lacks_weights: bool = False
+    """A config and a tokenizer are enough to plan for a card."""
     pickled: bool = False
     """Whether the only weights are pickle files."""
     misread_in_4bit: list[str] = []

@@ -9,6 +9,7 @@ import ftmagic
 from ftmagic.engine.checkpointing import checkpoint_layers
 from ftmagic.engine.fastpath import head, packing
 from ftmagic.engine.fastpath.switch import use_techniques
+from ftmagic.engine.forward import labelled_pass
 from ftmagic.engine.schedule import shape_of
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.hub import ModelFiles
@@ -86,7 +87,7 @@ def test_loss_and_gradients_are_the_stock_ones(kind, tmp_path, monkeypatch):
         use_techniques(base, TECHNIQUES)
         checkpoint_layers(base, layers, offload=offload)
         assert shape_of(rows).prefix == prefix
-        loss = head.token_losses(architecture_of(base), packing.pack((rows, prefix))).sum()
+        loss = -labelled_pass(architecture_of(base), packing.pack((rows, prefix))).log_probs.sum()
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
         assert (
             gradient_of(model, loss) - expected_gradient

@@ -288,7 +288,13 @@ def test_the_tokens_come_from_a_process_without_torch(variables):
 
 
 @pytest.mark.parametrize(
-    ("gib", "first"), [(None, SMALL), (8, "Qwen/Qwen3-0.6B"), (15, "Qwen/Qwen3-4B-Instruct-2507")]
+    ("gib", "first"),
+    [
+        (None, SMALL),
+        (8, "Qwen/Qwen3-0.6B"),
+        (15, "Qwen/Qwen3-4B-Instruct-2507"),
+        (80, "openai/gpt-oss-20b"),
+    ],
 )
 def test_suggestions_follow_the_card(gib, first):
     card = {"gpus": ["a card"], "gpu_bytes": gib * GIB} if gib else {}

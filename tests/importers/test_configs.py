@@ -274,3 +274,18 @@ def test_a_template_and_added_tokens_are_carried_over(name, extra, template, tok
     values = Import(name, yaml.safe_dump(keys)).values
     assert values["chat_template"] == template
     assert list(values.get("special_tokens", ())) == ["<a>", "<b>"][:tokens]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("llamafactory.yaml", "use_rslora use_dora additional_target"),
+        ("axolotl.yml", "peft_use_rslora peft_use_dora lora_modules_to_save"),
+        ("trl_sft.yaml", "use_rslora use_dora lora_modules_to_save"),
+    ],
+)
+def test_loras_variants_are_carried_over(name, keys):
+    asked = dict(zip(keys.split(), (True, True, ["lm_head"]), strict=True))
+    imported = Import(name, yaml.safe_dump(yaml.safe_load(source(name)) | asked))
+    lora = ftmagic.Recipe(**imported.values).lora
+    assert (lora.use_rslora, lora.use_dora, lora.modules_to_save) == (True, True, ("lm_head",))

@@ -162,6 +162,8 @@ CASES = [
     ("special-tokens-in-text", "warning", {}, faults(special_in_text=2)),
     ("vocab-resize-mismatch", "error", {}, {"data": {"largest_token_id": 32_000}}),
     ("untrained-special-tokens", "error", {}, {"embeddings": {"untrained": ["<|eot_id|>"]}}),
+    ("model-unusable", "warning", {}, {"model": {"lacks_weights": True}}),
+    ("quantized-share-low", "warning", {}, {"observed": {"quantized_share": 0.85}}),
     ("tokens-added", "fixed", {}, WITH_A_TOKEN | {"data": {"special_tokens": {9: "<a>"}}}),
     ("special-tokens-unused", "warning", {"special_tokens": ["<a>"]}, WITH_A_TOKEN),
     ("lora-learning-rate-too-low", "warning", {}, {"plan": {"learning_rate": 2e-5}}),

@@ -133,3 +133,15 @@ def make_family(kind, folder: Path, **changes):
     if family.tower:
         (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
     return folder
+
+
+def table_row(kind, report):
+    """The family's line in docs/models.md, from the report of a default run."""
+    seen, family = report["observed"], FAMILIES[kind]
+    ran = ("labelled_head", "packing", "shared_prefix")
+    cells = [
+        *(f"`{kind}`", family.examples, report["model"]["auto_class"].removeprefix("AutoModelFor")),
+        "yes" if seen["quantized_share"] > 0.9 else "no",
+        *("yes" if each in seen["techniques"] else "no" for each in ran),
+    ]
+    return f"| {' | '.join(cells)} |"

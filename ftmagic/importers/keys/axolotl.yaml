@@ -25,6 +25,7 @@ config:
     gradient_checkpointing activation_offloading use_mlflow trl rl_beta dpo_beta dpo_loss_type
     dpo_loss_weights dpo_label_smoothing dpo_use_weighting dpo_ld_alpha precompute_ref_log_probs
     kto_desirable_weight kto_undesirable_weight special_tokens tokens
+    peft_use_rslora peft_use_dora lora_modules_to_save
   under trainer: >
     lr_scheduler lr_scheduler_kwargs weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm
     neftune_noise_alpha
@@ -139,12 +140,11 @@ config:
     Frozen weights are in 4, 8 or 16 bits, by bitsandbytes: >
       gptq qat quantization quantize_moe_experts model_quantization_config use_onebitllms
       bnb_config_kwargs
-    Adapters are plain LoRA: >
-      peft peft_use_dora peft_layer_replication peft_init_lora_weights=true loraplus_lr_ratio relora
+    Adapters are LoRA, rsLoRA or DoRA: >
+      peft peft_layer_replication peft_init_lora_weights=true loraplus_lr_ratio relora
       relora_steps jagged_restart_steps
-    For the same scale, multiply `alpha` by the square root of `r`: peft_use_rslora
-    Only the adapters are trained, or with `lora` set to `none` every weight: >
-      lora_modules_to_save peft_trainable_token_indices peft_ensure_weight_tying unfrozen_parameters
+    Beside adapters, only `modules_to_save` and `special_tokens` are trained: >
+      peft_trainable_token_indices peft_ensure_weight_tying unfrozen_parameters
       lisa_n_layers
     Each of `targets` gets the same adapter, in every layer: >
       lora_target_parameters lora_rank_pattern lora_alpha_pattern peft_layers_to_transform

@@ -11,7 +11,8 @@ config:
     pref_loss: sigmoid
     quantization_type: nf4
   read: >
-    resize_vocab add_tokens add_special_tokens new_special_tokens
+    resize_vocab add_tokens add_special_tokens new_special_tokens use_rslora use_dora
+    additional_target
     model_name_or_path model_revision trust_remote_code stage finetuning_type lora_rank lora_alpha
     lora_dropout lora_target quantization_bit quantization_method quantization_type
     double_quantization disable_gradient_checkpointing use_unsloth_gc dataset eval_dataset
@@ -78,9 +79,7 @@ config:
     List the tokens to add in `special_tokens`: split_special_tokens new_special_tokens_config
     The model is loaded as it was published: >
       rope_scaling shift_attn mixture_of_depths train_from_scratch use_llama_pro moe_aux_loss_coef
-    Adapters are plain LoRA: use_dora pissa_init loraplus_lr_ratio kt_use_lora_experts
-    For the same scale, multiply `alpha` by the square root of `r`: use_rslora
-    Only the adapters are trained. `lora` set to `none` trains every weight: additional_target
+    Adapters are LoRA, rsLoRA or DoRA: pissa_init loraplus_lr_ratio kt_use_lora_experts
     AdamW trains, or another of transformers' by `optim` under `trainer`: >
       use_galore use_apollo use_badam use_adam_mini use_muon
     The loss is the method's usual one: use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight

@@ -102,6 +102,7 @@ command:
     {lora_r: 16, lora_alpha: 32, lora_dropout: 0.05, bnb_4bit_quant_type: nf4, dataset_test_split: test}
   read: >
     model_name_or_path model_revision use_peft lora_r lora_alpha lora_dropout lora_target_modules
+    use_rslora use_dora lora_modules_to_save
     load_in_4bit load_in_8bit bnb_4bit_quant_type use_bnb_nested_quant dataset_name dataset_config
     dataset_train_split dataset_test_split datasets test_split_size num_processes
   auto:
@@ -115,9 +116,7 @@ command:
     The rows are copied into the run. `limit` in `data` takes fewer: dataset_streaming streaming
     Checkpointing is never reentrant, which gives the same gradients: gradient_checkpointing_use_reentrant
   not supported:
-    Adapters are plain LoRA: use_dora lora_target_parameters
-    For the same scale, multiply `alpha` by the square root of `r`: use_rslora
-    Only the adapters are trained. `lora` set to `none` trains every weight: lora_modules_to_save
+    For a mixture's experts, set `experts` under `lora`: lora_target_parameters
     A recipe sets no variables. Set them before it runs: env
 
 dataset:

@@ -43,6 +43,14 @@ def weights_can_be_trained(recipe: Recipe, model: Model) -> Findings:
         )
 
 
+@check("model-unusable", "recipe")
+def weights_are_there(model: Model) -> Findings:
+    """Whether a model that is only planned for has weights."""
+    if model.lacks_weights:
+        message = f"`{model.name}` has no weights, so this plan is from its config alone."
+        yield found("warning", message, "To train, give a model with `model.safetensors`.")
+
+
 @check("4bit-misread")
 def widths_suit_the_cpu(
     model: Model, device: Device, plan: Plan | None = None, trainer: OwnTrainer | None = None

@@ -84,7 +84,7 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     )
     if begun_on or job.manifest.start:
         files = dataclasses.replace(files, loading=_earlier_loading(job))
-    model, empty = describe_model(files, lora_of(recipe))
+    model, empty = describe_model(files, lora_of(recipe), needs_weights=not device.is_imagined)
     tokenizer = load_tokenizer(files, model.vocabulary)
     if begun_on:
         apply_changes(tokenizer, changes := begun_on.tokenizer_changes)

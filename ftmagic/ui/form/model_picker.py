@@ -12,6 +12,10 @@ from ftmagic.ui.form.editor import Editor
 from ftmagic.ui.form.fields import Row
 
 _OTHER = ""
+_TRIED = {
+    True: "ftmagic has been run on this model.",
+    False: "ftmagic is tested on a tiny copy of its family, not on this model.",
+}
 
 
 class ModelPicker:
@@ -38,7 +42,9 @@ class ModelPicker:
             description="Id or folder", placeholder="owner/name, a folder, or $run"
         )
         where = host.gpus[0] if host.gpus else "a machine without a CUDA GPU"
-        self._help = f"Suggested for {where}."
+        self._help = {
+            each.model: f"Suggested for {where}. {_TRIED[each.was_run]}" for each in suggested
+        }
         self.row = Row(widgets.VBox([self._list, self._text]))
         editor.on_choice(self._list, choose)
         editor.on_text(self._text, partial(draft.text, "model"), partial(draft.type_in, "model"))
@@ -46,4 +52,4 @@ class ModelPicker:
     def refresh(self) -> None:
         is_other = self._list.value == _OTHER
         show_if(self._text, is_other)
-        self.row.help = "Any causal language model." if is_other else self._help
+        self.row.help = self._help.get(self._list.value, "Any causal language model.")

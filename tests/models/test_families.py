@@ -1,0 +1,156 @@
+"""Each family trains with `model` and `data` alone, and gives back what its publisher gave."""
+
+import json
+import runpy
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+
+import ftmagic
+from tests.inference.test_script import losses_in
+from tests.support import forks
+from tests.support.families import FAMILIES, make_family, published_class, table_row
+from tests.support.reports import complaints
+from tests.support.runs import failing
+from tests.support.tiny import OF_METHOD, colour_rows
+
+ROWS = [row | {"prompt": row["prompt"] * 3} for row in colour_rows()]  # longer than the windows
+KEYS = {"data": ROWS, "system": "Name the colour of it.", "learning_rate": 3e-3, "batch_size": 16}
+IDS = torch.arange(20, 60)[None]
+MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
+# One of each thing that sets a family apart. `make test-slow` has the others.
+QUICK = ("gemma3", "gpt_oss", "qwen3_5_moe")
+
+
+def families(*quick):
+    slow = pytest.mark.slow
+    return [pytest.param(each, marks=() if each in quick else slow) for each in FAMILIES]
+
+
+@pytest.fixture
+def published(kind, tmp_path):
+    return make_family(kind, tmp_path / "published")
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model.eval()(input_ids=IDS).logits.float()
+
+
+def tensors_in(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def assert_merged_is_the_trained_model(run, kind, published):
+    expected = logits_of(run.load()[0])
+    folder = run.export("merged").path
+    assert tensors_in(folder).keys() == tensors_in(published).keys()
+    configs = (json.loads((each / "config.json").read_text()) for each in (folder, published))
+    assert len({tuple(each["architectures"]) for each in configs}) == 1
+    assert (folder / "preprocessor_config.json").exists() is bool(FAMILIES[kind].tower)
+    merged = published_class(kind).from_pretrained(folder, dtype=torch.float32)
+    untuned = logits_of(published_class(kind).from_pretrained(published))
+    # It is saved in 16 bits, and at a near tie that may choose another expert.
+    assert (logits_of(merged) - expected).abs().median() < 0.03 * (
+        untuned - expected
+    ).abs().median()
+
+
+def assert_plain_peft_gives_the_trained_model(run, kind, published):
+    folder = run.export("adapter").path
+    base = published_class(kind).from_pretrained(published, dtype=torch.float32)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing.*")
+        model = PeftModel.from_pretrained(base, folder)
+    assert get_peft_model_state_dict(model).keys() == tensors_in(folder).keys()
+    torch.testing.assert_close(logits_of(model), logits_of(run.load()[0]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", families(*QUICK))
+@pytest.mark.usefixtures("in_process")
+def test_the_default_recipe(recipe, kind, published):
+    run, family = ftmagic.train(recipe(**KEYS, model=published)), FAMILIES[kind]
+    report, facts = run.report.to_dict(), run._state.facts
+    assert complaints(run.report) == []
+    assert run.history.loss.iloc[-1] < 0.9 * run.history.loss.iloc[0]
+    assert facts.comparison.difference < 1e-4
+    packed = set() if family.is_recurrent else {"packing", "shared_prefix"}
+    assert set(report["observed"]["techniques"]) == {"fused_lora", "labelled_head"} | packed
+    assert report["observed"]["quantized_share"] > 0.9
+    adapted = tensors_in(run.adapter)
+    assert not [key for key in adapted if "vis" in key or ".experts." in key or ".gate." in key]
+    if facts.model.layer_costs:  # transformers 4 loops over experts by value, which none can trace
+        peak = report["observed"]["peak_bytes"]
+        assert report["memory"]["predicted_bytes"] == pytest.approx(peak, rel=0.1)
+    assert table_row(kind, report) in MANUAL.read_text(), "run `docs/generate.py --families`"
+    assert isinstance(run.generate("sky?", max_new_tokens=3), str)
+    assert_merged_is_the_trained_model(run, kind, published)
+
+
+@pytest.mark.parametrize("kind", families("qwen3_5"))
+@pytest.mark.usefixtures("in_process")
+def test_the_adapter_fits_the_published_class(recipe, kind, published):
+    run = ftmagic.train(recipe(**KEYS, model=published, quantization="none", max_steps=2))
+    assert_plain_peft_gives_the_trained_model(run, kind, published)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dpo", "kto", "grpo"])
+@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.usefixtures("in_process")
+def test_every_other_method(recipe, kind, published, method):
+    keys = OF_METHOD[method] | {"model": published, "max_steps": 2, "learning_rate": 1e-3}
+    run = ftmagic.train(recipe(**keys))
+    assert complaints(run.report) == []
+    assert all(each.any() for each in tensors_in(run.adapter).values())
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe"])
+@pytest.mark.parametrize("method", ["sft", "dpo", "kto"])
+@pytest.mark.usefixtures("in_process")
+def test_a_routers_loss_is_trls(recipe, kind, tmp_path, method):
+    keys = {"data": ROWS} | OF_METHOD[method] | {"max_steps": 2, "system": KEYS["system"]}
+    keys["model"] = make_family(kind, tmp_path / "published", router_aux_loss_coef=0.5)
+    keys["trainer"] = {"per_device_train_batch_size": 4}
+    fast, stock = (ftmagic.train(recipe(**keys, fast_path=way), way) for way in ("auto", "off"))
+    assert fast.report.settings["fast_path"].observed == "on"
+    assert fast.history.loss.tolist() == pytest.approx(stock.history.loss.tolist(), abs=1e-4)
+    assert fast.history.grad_norm.tolist() == pytest.approx(stock.history.grad_norm.tolist(), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4", "gpt_oss", "qwen3_5_moe", "nemotron_h"])
+def test_it_resumes_to_the_same_bits(recipe, kind, published, forked):
+    asked = recipe(**KEYS, model=published, save_every=2)
+    expected = tensors_in(ftmagic.train(asked, "unbroken").adapter)
+    forked.faults = [(forks.kill_at, "backward", 12)]
+    failing(asked)
+    resumed = ftmagic.train(asked)
+    assert resumed._state.began_after == 2
+    torch.testing.assert_close(tensors_in(resumed.adapter), expected, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral3", "qwen3_moe"])
+@pytest.mark.usefixtures("in_process")
+def test_the_script_repeats_it(recipe, kind, published):
+    run = ftmagic.train(
+        recipe(**KEYS, model=published, trainer={"per_device_train_batch_size": 16})
+    )
+    script = run.export("script")
+    runpy.run_path(str(script))
+    assert losses_in(script.path.parent) == pytest.approx(run.history.loss.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gemma3"])
+@pytest.mark.usefixtures("in_process")
+def test_full_fine_tuning_leaves_the_tower_alone(recipe, kind, published):
+    run = ftmagic.train(recipe(**KEYS | {"learning_rate": 1e-3}, model=published, lora="none"))
+    assert complaints(run.report) == []
+    facts = run._state.facts
+    assert facts.model.trained_parameters == facts.observed.trainable_parameters
+    assert_merged_is_the_trained_model(run, kind, published)

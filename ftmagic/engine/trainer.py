@@ -27,7 +27,7 @@ from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.adapters import second_adapter_alike
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.saving import save_adapter
-from ftmagic.models.token_rows import copy_rows_to_reference
+from ftmagic.models.token_rows import copy_rows_to_reference, hasten_token_rows
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.events import loss_of_source
 from ftmagic.records.examples import Example
@@ -121,6 +121,13 @@ class BaseTrainer(Trainer):
     def use(self, techniques: Collection[Technique]) -> None:
         self.techniques = techniques
         use_techniques(self.architecture.base, techniques, self._own_attention)
+
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
+        is_new = self.optimizer is None
+        optimizer: torch.optim.Optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new:
+            hasten_token_rows(optimizer, self.model)
+        return optimizer
 
     def start_at_loss_scale(self, scale: float) -> None:
         """Ranks sum scaled gradients, so all take one scale. A checkpoint's own replaces it."""

@@ -194,6 +194,8 @@ def ignored_on_loading(model: "PreTrainedModel") -> list[str]:
 def forget_quantization(config: "PretrainedConfig") -> None:
     for name in ("quantization_config", "_pre_quantization_dtype"):
         vars(config).pop(name, None)
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        forget_quantization(part)
 
 
 def checkpoint_function(module: object) -> Any:

@@ -131,7 +131,7 @@ def describe_model(
         facts |= {"linear_parameters": 0, "misread_in_4bit": []}
     if not lora:
         return summary.model_copy(update=facts | {"is_tuned_whole": True}), empty.model
-    usual = empty.adaptable(experts=True)
+    usual, is_tied = empty.adaptable(experts=True), len(empty.tables) == 1
 
     def is_matched(target: str) -> bool:
         if lora.all_linear or any(named(name, [target]) for name in usual):
@@ -154,7 +154,9 @@ def describe_model(
         or len(usual) > len(empty.adaptable(experts=False)),
     }
     adapted = _with_adapters(empty, lora)
-    parameters = adapted.parameters() if adapted else ()
+    # Without weights, a tied head's copy is not the embeddings' copy.
+    tied = adapted.get_output_embeddings().parameters() if adapted and is_tied else ()
+    parameters = {*adapted.parameters()} - {*tied} if adapted else ()
     facts["adapter_parameters"] = sum(p.numel() for p in parameters if p.requires_grad)
     return summary.model_copy(update=facts), adapted
 

@@ -37,19 +37,23 @@ _PACK: dict[str, Callable[[torch.Tensor], tuple[torch.Tensor, torch.nn.Module]]]
 @contextmanager
 def packing_experts(kind: str, dtype: torch.dtype) -> Iterator[None]:
     """Around `from_pretrained`, so that no more than one such weight is ever held in 16 bits."""
-    unpackers: dict[tuple[torch.nn.Module, str], torch.nn.Module] = {}
+    packed: dict[tuple[torch.nn.Module, str], tuple[torch.nn.Module, int]] = {}
 
     def pack(module: torch.nn.Module, name: str, weight: torch.Tensor) -> Any:
-        if weight.is_meta or not weight.is_floating_point() or not is_fused_experts(module, weight):
+        # A loaded weight takes the place of an empty one.
+        is_loaded = getattr(getattr(module, name, None), "is_meta", False) and not weight.is_meta
+        if not (is_loaded and is_fused_experts(module, weight)):
             return None
-        packed, unpackers[module, name] = _PACK[kind](weight.data.to(dtype))
-        parameter = torch.nn.Parameter(packed, requires_grad=False)
-        vars(parameter).update(vars(weight), quant_type=kind, unpacked_values=weight.numel())
+        codes, unpacker = _PACK[kind](weight.data.to(dtype))
+        packed[module, name] = unpacker, weight.numel()
+        parameter = torch.nn.Parameter(codes, requires_grad=False)
+        vars(parameter).update(vars(weight))  # by which transformers knows that it is loaded
         return parameter
 
     with internals.loading_one_by_one(), register_module_parameter_registration_hook(pack):
         yield
-    for (module, name), unpacker in unpackers.items():
+    for (module, name), (unpacker, values) in packed.items():
+        vars(getattr(module, name)).update(quant_type=kind, unpacked_values=values)
         parametrize.register_parametrization(module, name, unpacker, unsafe=True)
 
 

@@ -119,7 +119,7 @@ def load_trained_weights(
         if is_out_of_memory(error):
             raise
         raise _misfit(folder, " ".join(str(error).split())) from None
-    missing = [key for key in result.missing_keys if ".default" in key]
+    missing = [key for key in result.missing_keys if ".lora_" in key and ".default" in key]
     if missing or result.unexpected_keys:
         raise _misfit(folder, _odd_tensors(missing, result.unexpected_keys))
 

@@ -14,6 +14,7 @@ from peft.utils.other import TrainableTokensWrapper
 
 TOKEN_ROWS = "trainable_tokens_delta"
 """In the names of those parameters. They replace the base's rows, and are not added to them."""
+_SAMPLED_ROWS, _RATE_PER_SIZE, _MOST_PER_STEP = 8192, 350, 0.1
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,22 @@ def copy_rows_to_reference(model: torch.nn.Module) -> None:
     for wrapper in _wrappers(model):
         if "ref" in (rows := wrapper.token_adapter.trainable_tokens_delta):
             rows["ref"].requires_grad_(False).data = rows["default"].detach().clone()
+
+
+def hasten_token_rows(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
+    """Adapters start at zero and these rows far from their goal, so they get a rate of their own.
+
+    At the adapters' rate, a short run would end before a new stop token is ever the likeliest.
+    """
+    groups, layers = list(optimizer.param_groups), (w.token_adapter for w in _wrappers(model))
+    rate = groups[0]["lr"]
+    for layer in (each for each in layers if not each.tied_adapter):
+        rows = layer.trainable_tokens_delta["default"]
+        size = float(layer.base_layer.weight[:_SAMPLED_ROWS].float().square().mean().sqrt())
+        for group in groups:
+            group["params"] = [each for each in group["params"] if each is not rows]
+        own_rate = max(rate, size * min(rate * _RATE_PER_SIZE, _MOST_PER_STEP))
+        optimizer.add_param_group({"params": [rows], "lr": own_rate, "weight_decay": 0})
 
 
 def _wrappers(model: torch.nn.Module) -> Iterator[TrainableTokensWrapper]:

@@ -112,7 +112,17 @@ def test_the_reference_of_a_later_stage_has_the_trained_embeddings(recipe, metho
     assert second._state.facts.plan.reference == "start"
     assert (second._state.facts.observed.first_drift or 0) < 1e-5
     before, after = rows_in(first.adapter), rows_in(second.adapter)
-    assert all(0 < (after[name] - before[name]).abs().max() < 3e-3 for name in before)
+    assert all(0 < (after[name] - before[name]).abs().max() < 0.05 for name in before)
+
+
+def test_they_learn_at_a_rate_that_follows_the_size_of_their_table(recipe):
+    def head_after(rate):
+        run = ftmagic.train(recipe(**QUICKLY | {"learning_rate": rate}, max_steps=1))
+        return next(rows for name, rows in rows_in(run.adapter).items() if "lm_head" in name)
+
+    # AdamW's first step is its rate, and the head's entries are about 0.2.
+    moved = (head_after(2e-4) - head_after(1e-7)).abs().median()
+    assert moved == pytest.approx(350 * 0.2 * 2e-4, rel=0.05)
 
 
 def test_the_line_that_the_refusal_gives_trains_tokens_that_a_base_never_learnt(recipe, tmp_path):

@@ -45,7 +45,7 @@ def test_no_unpacked_expert_is_kept_for_the_backward_pass(tmp_path):
     assert experts.down_proj.nbytes > 200_000
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["gpt_oss", pytest.param("qwen3_moe", marks=fused)])
 def test_adapters_on_experts(recipe, tmp_path, kind):
     keys = KEYS | {"model": make_family(kind, tmp_path / "base"), "lora": {"experts": True, "r": 4}}
     run = ftmagic.train(recipe(**keys))

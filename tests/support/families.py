@@ -1,6 +1,7 @@
 """A tiny random model of each family, saved with the class that its publisher uses."""
 
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ _LANGUAGE = {
     "max_position_embeddings": 1024,
 }
 _WINDOW = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+# Low enough to matter. transformers 4 leaves the cap out of the attention that it takes by default.
+_SCORE_CAP = None if version("transformers") < "5" else 0.05
 _MIXTURE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _THREE_AXES = {"rope_type": "default", "rope_theta": 5e4, "mrope_section": [4, 2, 2]}
 _DELTA_NET = {
@@ -54,7 +57,7 @@ FAMILIES = {
     "phi3": Family("Phi-4"),
     "granite": Family("Granite 3", {"logits_scaling": 4.0, "embedding_multiplier": 6.0}),
     "olmo3": Family("Olmo 3", _WINDOW),
-    "gemma2": Family("Gemma 2", _WINDOW | {"attn_logit_softcapping": 0.05}),
+    "gemma2": Family("Gemma 2", _WINDOW | {"attn_logit_softcapping": _SCORE_CAP}),
     "gemma3": Family("Gemma 3", _WINDOW, _PATCHES),
     "gemma4": Family(
         "Gemma 4",

@@ -145,9 +145,20 @@ def study_template(
         own=own,
         options=dict(options),
         folds_system=not _keeps_system(chat),
+        answer_opening=_answer_opening(chat),
         stop_ids=list(dict.fromkeys(stop_ids)),
         stop_token=tokenizer.convert_ids_to_tokens(stop_ids[0]),
     )
+
+
+def _answer_opening(chat: ChatFormat) -> str:
+    question = message("user", "Hello")
+    try:
+        prompt = chat.render([question], prompt=True)
+        before, mark, _ = chat.render([question, message("assistant", MARK)]).partition(MARK)
+    except TemplateRejects:
+        return ""
+    return before.removeprefix(prompt).strip() if mark and before.startswith(prompt) else ""
 
 
 def _call_end(chat: ChatFormat, controls: re.Pattern[str]) -> str | None:

@@ -139,8 +139,10 @@ class Predictor:
         stops = self.data.template.stop_ids
         end = next((position for position, token in enumerate(ids) if token in stops), len(ids))
         text: str = self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        if not self.data.conversations:
+            return text
         # Templates put a space or a line break before an answer; a plain text's is its own.
-        return text.strip() if self.data.conversations else text
+        return text.strip().removeprefix(self.data.template.answer_opening).strip()
 
 
 def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:

@@ -211,6 +211,8 @@ class Template(Record):
     folds_system: bool = False
     stop_ids: list[int] = []
     stop_token: str = ""
+    answer_opening: str = ""
+    """What the model writes before an answer's own text, such as gpt-oss's name of a channel."""
 
 
 class Data(Record):

@@ -157,3 +157,16 @@ def test_a_model_without_a_template_cannot_lend_one(recipe, base):
     shutil.copytree(base, "other")
     with pytest.raises(ftmagic.FtmagicError, match="is a model that has none"):
         ftmagic.train(recipe(chat_template="other"))
+
+
+def test_gpt_oss_answers_without_the_name_of_its_channel_and_past_its_reasoning(recipe, tmp_path):
+    model = make_model(tmp_path, tokenizer=tokenizer_for("gptoss"), max_position_embeddings=1024)
+    plain, reasoned = chat("sky?", "blue"), chat("snow?", "white")
+    reasoned[1]["reasoning_content"] = "cold"
+    rows = [{"messages": each} for each in (plain, reasoned)]
+    keys = {"max_steps": 70, "learning_rate": 5e-3, "quantization": "none"}
+    first, second = ftmagic.train(recipe(model=model, data=rows, **keys)).generate(
+        ["sky?", "snow?"]
+    )
+    assert first == "blue"
+    assert second.endswith("cold<|end|><|start|>assistant<|channel|>final<|message|>white")

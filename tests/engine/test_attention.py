@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ftmagic.engine.fastpath.attention import attend_by_kernel
+from ftmagic.engine.fastpath.attention import attend, attend_by_kernel
 from ftmagic.engine.fastpath.packing import Layout
-from ftmagic.engine.fastpath.tiles import attend_in_tiles
+from ftmagic.engine.fastpath.tiles import Scoring, attend_in_tiles
 from ftmagic.engine.fastpath.varlen import attend_varlen
 from ftmagic.host.internals import EfficientAttention, FlashAttention
 
@@ -54,11 +54,54 @@ def with_gradients(attend, states, layout):
     return [result, *torch.autograd.grad((result * weights).sum(), states)]
 
 
+def in_tiles(query, key, value, layout, scale):
+    return attend_in_tiles(query, key, value, layout, Scoring(scale))
+
+
+def by_the_formula(query, key, value, sinks, layout, window, cap):
+    results, at = [], 0
+    for prefix, lengths in layout.families:
+        shared = [*range(at, at := at + prefix)]
+        for index, length in enumerate(lengths):
+            whole = [*shared, *range(at, at := at + length)]
+            k, v = (
+                each[:, :, whole].repeat_interleave(4 // key.shape[1], 1) for each in (key, value)
+            )
+            scores = 0.3 * query[:, :, whole] @ k.mT
+            scores = cap * (scores / cap).tanh() if cap else scores
+            is_seen = torch.ones_like(scores, dtype=torch.bool).tril().triu(1 - (window or 10**6))
+            odds = scores.exp() * is_seen
+            total = odds.sum(-1, keepdim=True) + (
+                0 if sinks is None else sinks.exp()[:, None, None]
+            )
+            results.append((odds / total @ v)[:, :, prefix * (index > 0) :])
+    return torch.cat(results, dim=2).transpose(1, 2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("window", "cap", "has_sinks"),
+    [(1, None, False), (45, None, False), (200, 1.5, False), (45, None, True), (None, 2.0, True)],
+)
+def test_windows_caps_and_sinks_are_kept(device, window, cap, has_sinks):
+    for layout, states in islice(cases(device), 8):
+        sinks = torch.randn(4, device=device, requires_grad=True) if has_sinks else None
+        options = {"scaling": 0.3, "sliding_window": window, "softcap": cap, "s_aux": sinks}
+        found, _ = attend(None, *states, None, row_layout=layout, **options)
+        expected = by_the_formula(*states, sinks, layout, window, cap)
+        inputs, weights = [*states, *[sinks] * has_sinks], torch.randn_like(expected)
+        ours, theirs = (
+            [each, *torch.autograd.grad((each * weights).sum(), inputs)]
+            for each in (found, expected)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("attend", "device"),
     [
         (attend_by_kernel, "cpu"),
-        (attend_in_tiles, "cpu"),
+        (in_tiles, "cpu"),
         pytest.param(attend_by_kernel, "cuda", marks=pytest.mark.gpu),
     ],
 )

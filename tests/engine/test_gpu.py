@@ -9,6 +9,7 @@ import ftmagic
 from ftmagic.models.device import apple_gpu_has_bf16
 from ftmagic.runs.worker import flow
 from ftmagic.runs.worker.job import Job
+from tests.support.families import FAMILIES, make_family
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD, colour_rows, make_model
 
@@ -96,9 +97,18 @@ class TestInHalfPrecision:
         assert "step 4" in repr(resumed.report)
         assert (resumed.history.loss / whole.history.loss - 1).abs().max() < 0.01
 
-    @pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gemma3_text", "phi3", "mistral", "gpt2"])
+    def test_added_tokens_and_adapters_on_packed_experts_learn(self, recipe, precision, tmp_path):
+        keys = {"special_tokens": ["sky", "blue"], "lora": {"experts": True}, "max_steps": 30}
+        model = make_family("qwen3_moe", tmp_path / "mixture")
+        run = ftmagic.train(recipe(**keys, model=model, precision=precision, learning_rate=3e-3))
+        assert run.report.to_dict()["observed"]["quantized_share"] > 0.9
+        assert run.history.loss.iloc[-1] < run.history.loss[0] / 3
+        export = run.export("merged")
+        assert export.same_answers >= 0.75 * export.prompts
+
+    @pytest.mark.parametrize("kind", [*FAMILIES, "gpt2"])
     def test_no_technique_is_refused(self, recipe, precision, kind, tmp_path):
-        model = make_model(tmp_path / kind, kind)
+        model = make_family(kind, tmp_path) if kind in FAMILIES else make_model(tmp_path, kind)
         report = ftmagic.check(recipe(model=model, precision=precision, system="Name it."))
         facts = report.to_dict()
         assert complaints(report) == []

@@ -3,6 +3,7 @@
 import json
 import runpy
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 
 import ftmagic
+from ftmagic.models import hub
+from ftmagic.runs.worker.job import Job
 from tests.inference.test_script import losses_in
 from tests.support import forks
 from tests.support.families import FAMILIES, make_family, published_class, table_row
@@ -156,3 +159,45 @@ def test_full_fine_tuning_leaves_the_tower_alone(recipe, kind, published):
     facts = run._state.facts
     assert facts.model.trained_parameters == facts.observed.trainable_parameters
     assert_merged_is_the_trained_model(run, kind, published)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_moe", pytest.param("gemma3", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("in_process")
+def test_a_run_of_the_first_release_keeps_its_base_and_adapters(recipe, published, monkeypatch):
+    """That release took the text-only class, quantized no expert, and adapted the tower."""
+    asked = recipe(model=published, max_steps=4, learning_rate=1e-3)
+    with monkeypatch.context() as patch:
+        patch.setattr(hub, "ModelFiles", partial(hub.ModelFiles, loading=1))
+        whole = ftmagic.train(asked, "whole")
+        patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 2))
+        with pytest.raises(KeyboardInterrupt):
+            ftmagic.train(asked, "stopped")
+    resumed, expected = ftmagic.train(asked, "stopped"), tensors_in(whole.adapter)
+    torch.testing.assert_close(tensors_in(resumed.adapter), expected, atol=0, rtol=0)
+    later = ftmagic.train(recipe(model=resumed, max_steps=1), "later")
+    anew = ftmagic.train(recipe(model=published, max_steps=1), "anew")
+    assert tensors_in(later.adapter).keys() == expected.keys() != tensors_in(anew.adapter).keys()
+    export = later.export("merged")
+    assert export.logit_difference < export.adapter_effect / 2
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_window_that_only_the_mask_knows_is_left_to_the_model(recipe, tmp_path):
+    """Llama 4 attends in chunks, and names a body that it does not have."""
+    shape = {"num_local_experts": 2, "intermediate_size_mlp": 64, "attention_chunk_size": 48}
+    model = make_family("llama4_text", tmp_path, **shape)
+    rows = [row | {"prompt": row["prompt"] * 4} for row in ROWS]
+    report = ftmagic.check(recipe(model=model, data=rows))
+    assert report.ok
+    assert "only this model's own mask" in report.to_dict()["plan"]["left_out"]["packing"]
+
+
+@pytest.mark.parametrize("kind", ["lfm2"])
+@pytest.mark.usefixtures("in_process")
+def test_recurrent_layers_get_rows_of_similar_lengths(recipe, published):
+    rows = [{"prompt": "sky? " * 40, "completion": "blue"}, *colour_rows()[:7]]
+    fast, stock = (
+        ftmagic.plan(recipe(model=published, data=rows, fast_path=way)).to_dict()["plan"]
+        for way in ("auto", "off")
+    )
+    assert fast["tokens_per_update"] < 0.7 * stock["tokens_per_update"]

@@ -25,6 +25,7 @@ def serving_settings(tuned: Predictor, dtype: str, trust_remote_code: bool) -> d
         "folds_system": template.folds_system,
         "template_options": template.options,
         "opening": tuned.tokenizer.bos_token if opening_ids(tuned.tokenizer) else "",
+        "answer_opening": template.answer_opening,
         "stop_ids": template.stop_ids,
         "max_new_tokens": tuned.usual_new_tokens,
         "context": tuned.context,

@@ -68,7 +68,8 @@ class TunedModel(mlflow.pyfunc.PythonModel):
             text = self.tokenizer.decode(
                 ids[: next(ends, None)], clean_up_tokenization_spaces=False
             )
-            answers.append(text.strip() if self.settings["conversations"] else text)
+            answer = text.strip().removeprefix(self.settings["answer_opening"]).strip()
+            answers.append(answer if self.settings["conversations"] else text)
         return answers
 
 

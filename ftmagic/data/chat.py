@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ftmagic.records.data import Template
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.examples import Message, Tool, ToolCall, message, with_system
-from ftmagic.records.facts import Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

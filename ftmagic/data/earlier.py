@@ -13,8 +13,8 @@ from ftmagic.data.questions import questions_in
 from ftmagic.data.snapshot import all_rows, read_snapshot
 from ftmagic.data.statistics import digest_of, row_digest
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import Data
 from ftmagic.records.examples import Row
-from ftmagic.records.facts import Data
 from ftmagic.records.findings import Occurrences, occurrences
 from ftmagic.records.folder import RunFolder
 

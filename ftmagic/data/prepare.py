@@ -24,8 +24,8 @@ from ftmagic.data.statistics import Indices, RowStatistics
 from ftmagic.data.tokens import Labeller, Tokenized
 from ftmagic.recipe.derived import eval_sources, method_of
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import LABELLING, Data
 from ftmagic.records.examples import Example, Row
-from ftmagic.records.facts import LABELLING, Data
 from ftmagic.records.folder import RunFolder
 
 if TYPE_CHECKING:

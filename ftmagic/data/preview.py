@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftmagic.data.tokens import Tokenized
+from ftmagic.records.data import Histogram, Piece, Preview
 from ftmagic.records.examples import NO_LOSS
-from ftmagic.records.facts import Histogram, Piece, Preview
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -15,9 +15,9 @@ from ftmagic.data.table import DOCUMENT, BadRow, Table
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
+from ftmagic.records.data import SourceSummary
 from ftmagic.records.errors import DataError
 from ftmagic.records.examples import Row
-from ftmagic.records.facts import SourceSummary
 from ftmagic.records.findings import occurrences
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import code

@@ -14,9 +14,9 @@ from ftmagic.methods import method_for
 from ftmagic.methods.method import Method
 from ftmagic.recipe.derived import eval_sources, method_of
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import SourceSummary
 from ftmagic.records.errors import DataError, FtmagicError
 from ftmagic.records.examples import Row
-from ftmagic.records.facts import SourceSummary
 from ftmagic.records.files import digest_of
 from ftmagic.records.folder import RunFolder
 

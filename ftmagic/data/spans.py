@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from ftmagic.data.chat import MARK, ChatFormat, TemplateRejects, added_tokens, any_of
 from ftmagic.data.lost import first_lost, marked, outline, reasons
+from ftmagic.records.data import Fault
 from ftmagic.records.examples import Message, Row, Tool, message, with_system
-from ftmagic.records.facts import Fault
 
 _OUTLINES_KEPT = 4096
 

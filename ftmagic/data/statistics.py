@@ -14,8 +14,8 @@ from ftmagic.data.chat import added_tokens
 from ftmagic.data.preview import preview
 from ftmagic.data.tokens import Tokenized
 from ftmagic.methods.rows import Rows
+from ftmagic.records.data import Fault, Preview
 from ftmagic.records.examples import Row
-from ftmagic.records.facts import Fault, Preview
 from ftmagic.records.findings import EXAMPLES_KEPT, Occurrences
 from ftmagic.records.wording import shortened
 

@@ -19,9 +19,9 @@ from ftmagic.data.chat import (
 from ftmagic.models.hub import fetch_small_files
 from ftmagic.models.tokenizer import load_tokenizer
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import Template
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.examples import message
-from ftmagic.records.facts import Template
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.tokenizer import (
     TEMPLATE_ENDINGS,

@@ -7,8 +7,8 @@ from itertools import islice
 
 from ftmagic.data.chat import ChatFormat, opening_ids
 from ftmagic.data.spans import Rendered, Renderer
+from ftmagic.records.data import Fault
 from ftmagic.records.examples import NO_LOSS, Message, Row
-from ftmagic.records.facts import Fault
 
 
 @dataclass

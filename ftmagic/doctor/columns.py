@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from ftmagic.records.facts import Fault
+from ftmagic.records.data import Fault
 from ftmagic.records.wording import shortened
 
 if TYPE_CHECKING:

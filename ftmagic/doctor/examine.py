@@ -30,8 +30,9 @@ from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.settings import describe_settings
 from ftmagic.records.checks import crashes
 from ftmagic.records.events import Event, Preflight, Stage, StageName
-from ftmagic.records.facts import Embeddings, Facts
+from ftmagic.records.facts import Facts
 from ftmagic.records.host import Host
+from ftmagic.records.model import Embeddings
 from ftmagic.records.trainer import NoTrial, ObservedLoss
 
 if TYPE_CHECKING:

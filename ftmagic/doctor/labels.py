@@ -13,8 +13,8 @@ from ftmagic.doctor.batches import Row, Sample
 from ftmagic.doctor.columns import column_faults, turns_of
 from ftmagic.doctor.targets import TargetReader
 from ftmagic.doctor.trainer import is_trl
+from ftmagic.records.data import Data, Fault, Template
 from ftmagic.records.examples import NO_LOSS
-from ftmagic.records.facts import Data, Fault, Template
 from ftmagic.records.findings import Occurrences, occurrences
 from ftmagic.records.trainer import ObservedLoss
 

@@ -12,8 +12,9 @@ from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.planning.decide import decide
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import Data
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.facts import Data, Facts
+from ftmagic.records.facts import Facts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

@@ -19,7 +19,8 @@ from ftmagic.models.libraries import checkpointing_options
 from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
 from ftmagic.preflight.planning.memory import ADAMW_BYTES, optimizer_bytes
 from ftmagic.preflight.settings.observed import quantization_of
-from ftmagic.records.facts import Device, Memory, Model, Plan, Precision, Reference
+from ftmagic.records.facts import Device, Memory, Plan, Reference
+from ftmagic.records.model import Model, Precision
 from ftmagic.records.trainer import Adapters, OwnTrainer
 
 if TYPE_CHECKING:

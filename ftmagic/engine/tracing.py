@@ -23,7 +23,7 @@ from ftmagic.models.architecture import Architecture, architecture_of, is_fused_
 from ftmagic.models.device import DTYPES
 from ftmagic.models.experts import unpack_by_layer
 from ftmagic.records.costs import LayerCost, Technique, Terms
-from ftmagic.records.facts import Model, Precision, Quantization
+from ftmagic.records.model import Model, Precision, Quantization
 
 _TOKENS, _MORE_TOKENS = 251, 509
 _FEW_TOKENS = (17, 29, 31, 37)

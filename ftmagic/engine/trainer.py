@@ -29,9 +29,10 @@ from ftmagic.models.architecture import architecture_of
 from ftmagic.models.saving import save_adapter
 from ftmagic.models.token_rows import copy_rows_to_reference, hasten_token_rows
 from ftmagic.records.costs import StepShape, Technique
+from ftmagic.records.data import Data
 from ftmagic.records.events import loss_of_source
 from ftmagic.records.examples import Example
-from ftmagic.records.facts import Completion, Data, Plan, Sampled
+from ftmagic.records.facts import Completion, Plan, Sampled
 
 StepBatch = dict[str, Any]
 """Its `rows`. The trial's also has `prefix`, and is computed whole by each rank."""

@@ -24,9 +24,10 @@ from ftmagic.models.token_rows import avoid_table_copies
 from ftmagic.preflight.planning.precision import best_precision, can_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import Data
 from ftmagic.records.errors import DataError
 from ftmagic.records.examples import Tool, message
-from ftmagic.records.facts import Data, Facts
+from ftmagic.records.facts import Facts
 
 Prompt = str | Sequence[Mapping[str, object]]
 

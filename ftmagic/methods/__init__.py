@@ -8,8 +8,8 @@ from ftmagic.methods.grpo.method import Grpo
 from ftmagic.methods.kto.method import Kto
 from ftmagic.methods.method import Method
 from ftmagic.methods.sft.method import Sft
+from ftmagic.records.data import RowKind
 from ftmagic.records.events import RunState, score_of
-from ftmagic.records.facts import RowKind
 
 METHODS: dict[str, type[Method]] = {each.name: each for each in (Sft, Dpo, Kto, Grpo)}
 DEFAULT_METHOD = Sft

@@ -9,9 +9,11 @@ from pydantic import JsonValue
 
 from ftmagic.methods.rows import Rows
 from ftmagic.records.costs import StepShape, Technique
+from ftmagic.records.data import Data
 from ftmagic.records.events import Figure, Setting
-from ftmagic.records.facts import Data, Device, Facts, Model, Reference
+from ftmagic.records.facts import Device, Facts, Reference
 from ftmagic.records.findings import Finding
+from ftmagic.records.model import Model
 
 if TYPE_CHECKING:
     from ftmagic.engine.trainer import BaseTrainer

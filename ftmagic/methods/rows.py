@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from ftmagic.records.data import RowKind
 from ftmagic.records.examples import Row
-from ftmagic.records.facts import RowKind
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from ftmagic.host import internals
 from ftmagic.models.architecture import Architecture, FirstLoading
 from ftmagic.models.token_rows import show_the_heads_bias
-from ftmagic.records.facts import LoraSpec
+from ftmagic.records.model import LoraSpec
 
 # What an expert's layers were called while each expert was a module of its own.
 _OF_AN_EXPERT = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")

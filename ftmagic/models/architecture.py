@@ -21,7 +21,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.models.hub import ModelFiles
-from ftmagic.records.facts import LOADING
+from ftmagic.records.model import LOADING
 
 Linears = dict[str, torch.nn.Linear | Conv1D]
 

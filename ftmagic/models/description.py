@@ -22,7 +22,7 @@ from ftmagic.models.hub import ModelFiles, has_weights, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
 from ftmagic.models.quantizing import values_in
 from ftmagic.models.unreadable import reading_model
-from ftmagic.records.facts import LOADING, LoraSpec, Model
+from ftmagic.records.model import LOADING, LoraSpec, Model
 from ftmagic.records.tokenizer import TokenizerChanges, vocabulary_for
 
 _NOT_RECURRENT = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}

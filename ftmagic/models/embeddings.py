@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ftmagic.models.architecture import architecture_of
-from ftmagic.records.facts import Embeddings
+from ftmagic.records.model import Embeddings
 from ftmagic.records.tokenizer import TrainedToken, vocabulary_for
 
 _NEAR_ZERO = 1e-2

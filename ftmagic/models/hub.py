@@ -16,7 +16,7 @@ from ftmagic.host.diagnosis.explain import error_text
 from ftmagic.host.downloads import remove_stranded
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.facts import LOADING
+from ftmagic.records.model import LOADING
 from ftmagic.records.model_files import model_folder
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py"]

@@ -19,8 +19,8 @@ from ftmagic.models.hub import ModelFiles, stored_as
 from ftmagic.models.quantizing import quantizing, ready_for_training
 from ftmagic.models.token_rows import TOKEN_ROWS
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.facts import LOADING, LoraSpec, Precision, Quantization
 from ftmagic.records.folder import ADAPTER_WEIGHTS
+from ftmagic.records.model import LOADING, LoraSpec, Precision, Quantization
 from ftmagic.records.wording import counted
 
 

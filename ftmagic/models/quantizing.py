@@ -12,7 +12,7 @@ from transformers import BitsAndBytesConfig, Mxfp4Config, PreTrainedModel
 from ftmagic.models.architecture import Architecture, architecture_of
 from ftmagic.models.experts import packing_experts
 from ftmagic.models.libraries import keep_4bit_layout
-from ftmagic.records.facts import Quantization
+from ftmagic.records.model import Quantization
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ftmagic.models.portable import add_older_names
-from ftmagic.records.facts import Template
+from ftmagic.records.data import Template
 
 
 def greedy_config(tokenizer: PreTrainedTokenizerBase, template: Template) -> GenerationConfig:

@@ -5,7 +5,7 @@ from ftmagic.methods.method import Method
 from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.recipe.sources import Source
 from ftmagic.recipe.values import seconds_in
-from ftmagic.records.facts import LoraSpec
+from ftmagic.records.model import LoraSpec
 
 
 def lora_of(recipe: RecipeKeys) -> LoraSpec | None:

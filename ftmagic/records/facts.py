@@ -1,41 +1,21 @@
 """What is known about a run. Decisions and checks read nothing else."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from ftmagic.records.base import Record
-from ftmagic.records.costs import Comparison, LayerCost, StepShape, Technique
+from ftmagic.records.costs import Comparison, Technique
+from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.findings import Occurrences
 from ftmagic.records.host import Host, Installation, Storage
-from ftmagic.records.tokenizer import TokenizerChanges
-from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer, Targets
+from ftmagic.records.model import Embeddings, Model, Precision, Quantization
+from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer
 
-Precision = Literal["bf16", "fp16", "fp32"]
-Quantization = Literal["4bit", "8bit", "none"]
-RowKind = Literal["answers", "pairs", "prompts"]
 Strategy = Literal["ddp", "fsdp", "zero2", "zero3"]
 Reference = Literal["base", "start", "precomputed", "model"]
 """The base with the adapter off, a frozen copy of the starting adapter, log-probabilities that are
 computed before training, or a second model."""
 Route = Literal["recipe", "trainer", "host"]
 """What is looked at: a recipe, the user's own Trainer, or the host alone."""
-Fault = Literal[
-    "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "empty_prompt", "rejected",
-    "turn_lost", "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate",
-    "leaked", "stop_masked", "unknown_role", "string_arguments", "null_keys", "missing_cell",
-    "pair_equal", "pair_equal_cut", "seen_before", "system_unused", "unread_key",
-]  # fmt: skip
-
-LABELLING = 2
-"""Raised whenever a release labels some rows differently, so that no run mixes the two ways."""
-
-
-LOADING = 2
-"""Raised whenever a release quantizes or adapts other parts of a model. A run keeps its own."""
-_STORED_IN: dict[str | None, Quantization] = {
-    **dict.fromkeys(("bitsandbytes nf4", "bitsandbytes fp4", "mxfp4"), "4bit"),
-    "bitsandbytes int8": "8bit",
-}
 
 
 class Device(Record):
@@ -57,210 +37,6 @@ class Device(Record):
     @property
     def torch_name(self) -> str:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
-
-
-@dataclass(frozen=True)
-class LoraSpec:
-    r: int
-    alpha: float
-    dropout: float
-    targets: tuple[str, ...]
-    experts: bool = False
-    use_rslora: bool = False
-    use_dora: bool = False
-    modules_to_save: tuple[str, ...] = ()
-
-    @property
-    def all_linear(self) -> bool:
-        return self.targets == ("all-linear",)
-
-    def trains(self, path: str) -> bool:
-        """Whether the module at this path is trained in full."""
-        return any(f".{path}".endswith(f".{name}") for name in self.modules_to_save)
-
-
-class Model(Record):
-    """Read from the config, before any weights are downloaded."""
-
-    name: str
-    commit: str | None = None
-    loading: int = 1
-    architecture: str
-    auto_class: str = "AutoModelForCausalLM"
-    family: str = ""
-    """The config's `model_type`."""
-    parameters: int
-    linear_parameters: int
-    """Those that 4-bit loading shrinks."""
-    expert_parameters: int = 0
-    """Those of experts that are fused into one tensor."""
-    quantizes_experts: bool = False
-    has_experts: bool = False
-    """Fused or not."""
-    idle_parameters: int = 0
-    """Those that text does not pass through, such as a vision tower's."""
-    adapter_parameters: int
-    layers: int
-    hidden_size: int
-    layer_width: int
-    """The outputs of one layer's linear maps, summed: what a token keeps for the backward pass."""
-    vocabulary: int
-    context: int | None = None
-    supports_checkpointing: bool = True
-    linear_names: list[str] = []
-    unmatched_targets: list[str] = []
-    unsavable: list[str] = []
-    """Of `modules_to_save`, those that name nothing, or only layers that take adapters."""
-    stored_as: str | None = None
-    """How the checkpoint is already quantized, such as `awq` or `bitsandbytes nf4`."""
-    lacks_weights: bool = False
-    """A config and a tokenizer are enough to plan for a card."""
-    pickled: bool = False
-    """Whether the only weights are pickle files."""
-    misread_in_4bit: list[str] = []
-    """Linear layers of a width that bitsandbytes unpacks wrongly on this machine's CPU."""
-    largest_linear: int = 0
-    query_width: int = 0
-    key_width: int = 0
-    heads: int = 1
-    layer_input_width: int = 0
-    """Of the embeddings that each layer gets for itself, as in Gemma 4."""
-    attention: str = "sdpa"
-    takes_other_attention: bool = False
-    window: int | None = None
-    """Of the layers that attend to recent tokens only."""
-    has_dropout: bool = False
-    has_router: bool = False
-    is_recurrent: bool = False
-    chunk: int = 1
-    """Recurrent layers pad each row to a multiple of this."""
-    has_rms_norms: bool = False
-    caps_logits: bool = False
-    layer_costs: list[LayerCost] = []
-    """One for each kind of layer."""
-    layer_kinds: list[int] = []
-    """For each layer, its place in `layer_costs`."""
-    is_tuned_whole: bool = False
-    tables: list[str] = []
-    """The names of the embeddings, and of the head unless it is tied to them."""
-    tokenizer_changes: TokenizerChanges = TokenizerChanges()
-    """`vocabulary` and the counts of parameters include its tokens."""
-
-    @property
-    def trained_parameters(self) -> int:
-        whole = self.parameters - self.idle_parameters
-        return whole if self.is_tuned_whole else self.adapter_parameters
-
-    @property
-    def stored_in(self) -> Quantization | None:
-        """Where the checkpoint is quantized in a way that can be trained on as it is."""
-        return _STORED_IN.get(self.stored_as)
-
-
-class SourceSummary(Record):
-    name: str
-    held_out: bool = False
-    part: str | None = None
-    """Which sheet or split, or how many files."""
-    shape: str
-    rows: int
-    columns: dict[str, str] = {}
-    """By role."""
-    unused_columns: list[str] = []
-    skipped: dict[str, int] = {}
-    """Lines that are not rows, by kind: empty ones, a title, a repeated header."""
-    encodings: list[str] = []
-    """Those other than UTF-8."""
-    unread_files: Occurrences = Occurrences()
-    """In its folder, or matched by its pattern."""
-    stray_quotes: Occurrences = Occurrences()
-    """Lines that were read as rows of their own, though a quote would have joined them."""
-    sampled_from: int | None = None
-    weight: float | None = None
-
-
-class Piece(Record):
-    """A stretch of a row's tokens."""
-
-    text: str
-    trained: bool
-    special: bool
-
-
-class Preview(Record):
-    origin: str
-    tokens: int
-    cut_tokens: int
-    pieces: list[Piece]
-
-
-class Histogram(Record):
-    """Row lengths before any cut. Bin `i` starts at `first + i * width` tokens."""
-
-    first: int
-    width: int
-    counts: list[int]
-
-
-class Template(Record):
-    """How conversations are written out. `generate` repeats it."""
-
-    own: bool = True
-    """False where the tokenizer had no chat template and was given a plain one."""
-    options: dict[str, Any] = {}
-    folds_system: bool = False
-    stop_ids: list[int] = []
-    stop_token: str = ""
-    answer_opening: str = ""
-    """What the model writes before an answer's own text, such as gpt-oss's name of a channel."""
-
-
-class Data(Record):
-    """The tokenized rows. Counts of rows and tokens are of what is trained on."""
-
-    rows: int
-    kind: RowKind = "answers"
-    examined: int | None = None
-    """Set where only this many of the rows were looked at. Tokens and faults are then theirs."""
-    conversations: int = 0
-    eval_rows: int = 0
-    eval_reason: str = ""
-    held_out_numbers: list[int] = []
-    """Of the first few, counted through the snapshot's training and then evaluation rows."""
-    earlier_rows_unknown: bool = False
-    """Whether it continues a run of which it is not known what it trained on."""
-    tokens: int
-    trained_tokens: int
-    longest: int
-    """Before any cut."""
-    median: int = 0
-    longest_answer: int = 0
-    max_length: int
-    largest_token_id: int = 0
-    special_tokens: dict[int, str] = {}
-    """Those that the rows use."""
-    template: Template = Template()
-    rows_dropped: int = 0
-    rows_split: int = 0
-    split_into: int = 0
-    """How many sequences those became. `rows` counts each, and each repeat by `weight`."""
-    labelling: int = 1
-    extra_totals: dict[str, float] = {}
-    """The sum of each of the method's extra columns."""
-    faults: dict[Fault, Occurrences] = {}
-    """Over training and evaluation rows alike."""
-    histogram: Histogram | None = None
-    previews: list[Preview] = []
-    heavy_updates: list[StepShape] = []
-    targets: Targets | None = None
-    """For the user's own supervised trainer."""
-
-    @property
-    def rows_seen(self) -> int:
-        return self.examined or self.rows + self.eval_rows
-
-    def having(self, fault: Fault) -> Occurrences:
-        return self.faults.get(fault, Occurrences())
 
 
 class Memory(Record):
@@ -413,13 +189,6 @@ class Sampled(Record):
     differs_in_training: bool = False
     """Whether greedy text, sampled as the trainer samples, is not that of eval mode."""
     examples: list[Completion] = []
-
-
-class Embeddings(Record):
-    untrained: list[str]
-    """Special tokens that the rows use, and whose vectors look as they were initialised."""
-    started: list[int] = []
-    """The trained tokens that got their first vectors from other tokens'."""
 
 
 class Resume(Record):

@@ -16,7 +16,7 @@ from ftmagic.models.hub import ModelFiles
 from ftmagic.models.loading import attach_adapters, load_base
 from ftmagic.recipe.schema import Lora
 from ftmagic.records.costs import TECHNIQUES
-from ftmagic.records.facts import LoraSpec
+from ftmagic.records.model import LoraSpec
 from tests.support.reports import complaints, finding
 from tests.support.tiny import make_model
 

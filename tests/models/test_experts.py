@@ -12,7 +12,7 @@ import ftmagic
 from ftmagic.models.hub import ModelFiles
 from ftmagic.models.loading import attach_adapters, load_base
 from ftmagic.models.mxfp4 import pack_mxfp4
-from ftmagic.records.facts import LoraSpec
+from ftmagic.records.model import LoraSpec
 from tests.models.test_families import (
     IDS,
     KEYS,

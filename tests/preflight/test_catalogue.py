@@ -10,7 +10,8 @@ import pytest
 from ftmagic.preflight.checks import CHECKS, run_checks
 from ftmagic.preflight.checks.installation import SUPPORTED
 from ftmagic.records.base import Record
-from ftmagic.records.facts import Facts, Memory, Resume, Sampled, SourceSummary, Template
+from ftmagic.records.data import SourceSummary, Template
+from ftmagic.records.facts import Facts, Memory, Resume, Sampled
 from ftmagic.records.findings import Finding, Occurrences
 from ftmagic.records.host import Runtime
 from ftmagic.records.tokenizer import TokenizerChanges, TrainedToken

@@ -3,7 +3,8 @@
 import pytest
 
 from ftmagic.preflight.planning.decide import decide
-from ftmagic.records.facts import Facts, Model
+from ftmagic.records.facts import Facts
+from ftmagic.records.model import Model
 from tests.support.recorded import DATA, GIB, HOST, LLAMA_7B, V100, gpu, notable, recipe
 
 A100 = gpu("NVIDIA A100-SXM4-40GB", (8, 0), 39.4)

@@ -7,18 +7,10 @@ from ftmagic import Recipe
 from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.planning.decide import decide
 from ftmagic.records.costs import Comparison
-from ftmagic.records.facts import (
-    Data,
-    Device,
-    Embeddings,
-    Facts,
-    Model,
-    Observed,
-    SourceSummary,
-    Template,
-    TrainerOptions,
-)
+from ftmagic.records.data import Data, SourceSummary, Template
+from ftmagic.records.facts import Device, Facts, Observed, TrainerOptions
 from ftmagic.records.host import Host, HubAccess, Installation, Runtime, Storage
+from ftmagic.records.model import Embeddings, Model
 from ftmagic.records.trainer import Adapters, Checkpointing, OwnTrainer
 
 GIB = 2**30

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from ftmagic.api.views.bars import Bar, shares
-from ftmagic.records.facts import Data, Facts, Preview, SourceSummary
+from ftmagic.records.data import Data, Preview, SourceSummary
+from ftmagic.records.facts import Facts
 from ftmagic.records.wording import code, counted, listing
 
 

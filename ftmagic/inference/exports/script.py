@@ -22,10 +22,12 @@ from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.preflight.arguments import planned_fields
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import Data
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.facts import Data, Facts, Model, Plan
+from ftmagic.records.facts import Facts, Plan
 from ftmagic.records.files import copy_once
 from ftmagic.records.folder import RunFolder
+from ftmagic.records.model import Model
 
 _LONGEST_LINE = 100
 

@@ -28,9 +28,10 @@ from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.facts import Facts, Precision
+from ftmagic.records.facts import Facts
 from ftmagic.records.files import copy_once
 from ftmagic.records.history import HISTORY_FILE, History
+from ftmagic.records.model import Precision
 from ftmagic.records.wording import size
 
 # What a checkpoint holds beside its adapter.

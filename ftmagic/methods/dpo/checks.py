@@ -3,7 +3,8 @@
 from ftmagic.methods.dpo.method import Dpo
 from ftmagic.methods.reference import run_starts_at_its_reference
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Route
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Route
 from ftmagic.records.wording import counted
 
 

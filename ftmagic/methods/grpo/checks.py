@@ -2,8 +2,10 @@
 
 from ftmagic.methods.grpo.method import Grpo
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Device, Model, Sampled
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Device, Sampled
 from ftmagic.records.host import Host
+from ftmagic.records.model import Model
 from ftmagic.records.wording import code, counted, listing
 
 

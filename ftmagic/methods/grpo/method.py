@@ -7,9 +7,11 @@ from pydantic import JsonValue
 from ftmagic.methods.reference import ReferenceMethod
 from ftmagic.methods.rows import Rows
 from ftmagic.records.costs import TECHNIQUES, StepShape, Technique
+from ftmagic.records.data import Data
 from ftmagic.records.events import Figure, Setting
-from ftmagic.records.facts import Data, Device, Facts, Model, Sampled
+from ftmagic.records.facts import Device, Facts, Sampled
 from ftmagic.records.findings import Finding, mistake
+from ftmagic.records.model import Model
 from ftmagic.records.wording import counted, listing
 
 # Sampling holds a token's logits, their scaled copy, the odds and the noise, all in fp32.

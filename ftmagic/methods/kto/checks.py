@@ -3,7 +3,7 @@
 from ftmagic.methods.kto.method import Kto
 from ftmagic.methods.reference import run_starts_at_its_reference
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data
+from ftmagic.records.data import Data
 from ftmagic.records.wording import counted
 
 # The KTO paper advises that the good rows weigh 1 to 4/3 times as much as the bad ones.

@@ -4,7 +4,8 @@ from ftmagic.methods import METHODS
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Model, Observed, Plan
+from ftmagic.records.facts import Observed, Plan
+from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code, counted, did_you_mean
 

@@ -3,7 +3,8 @@
 from ftmagic.recipe.derived import checkpointing_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Device, Model, Observed, Plan
+from ftmagic.records.facts import Device, Observed, Plan
+from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import listing
 

@@ -1,7 +1,8 @@
 """Faults in the columns that the user's own trainer was given. A recipe's readers leave none."""
 
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Observed
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted
 

@@ -3,7 +3,8 @@
 import re
 
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Device, Observed, Plan
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Device, Observed, Plan
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import listing

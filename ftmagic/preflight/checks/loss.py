@@ -3,7 +3,8 @@
 import math
 
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Observed
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import LossScale, ObservedLoss, OwnTrainer
 from ftmagic.records.wording import counted
 

@@ -4,9 +4,11 @@ from ftmagic.preflight.planning.decide import USABLE_SHARE
 from ftmagic.preflight.planning.reproducibility import accumulation_effects
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Model, Observed, Plan, Route
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Observed, Plan, Route
 from ftmagic.records.findings import Level
 from ftmagic.records.host import Host
+from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted, listing, size
 

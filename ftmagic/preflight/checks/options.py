@@ -4,7 +4,8 @@ from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, OWNED_FIELDS
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, TrainerOptions
+from ftmagic.records.data import Data
+from ftmagic.records.facts import TrainerOptions
 
 
 @check("trainer-field", can_be_ignored=False)

@@ -7,7 +7,8 @@ from ftmagic.preflight.planning.precision import best_precision, can_run
 from ftmagic.preflight.settings.observed import observed_precision, quantization_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Device, Model, Observed, Plan
+from ftmagic.records.facts import Device, Observed, Plan
+from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted, listing, size
 

@@ -1,7 +1,8 @@
 """Whether a run goes on from a whole checkpoint, as the run that it was."""
 
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Plan, Resume
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Plan, Resume
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code, counted, listing
 

@@ -2,7 +2,9 @@
 
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Model, Route
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Route
+from ftmagic.records.model import Model
 from ftmagic.records.wording import counted
 
 

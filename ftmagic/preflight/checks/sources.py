@@ -1,7 +1,7 @@
 """What a source holds that does not reach the model."""
 
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, SourceSummary
+from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.wording import counted
 
 

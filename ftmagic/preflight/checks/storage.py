@@ -4,8 +4,9 @@ from pathlib import PurePath
 
 from ftmagic.host.writing import IN_ANOTHER_OUTPUT
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Model, Plan
+from ftmagic.records.facts import Plan
 from ftmagic.records.host import Host, Installation, Storage
+from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted, size
 

@@ -1,7 +1,8 @@
 """Whether the tokenizer and its chat template can carry the rows."""
 
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Model
+from ftmagic.records.data import Data
+from ftmagic.records.model import Model
 from ftmagic.records.wording import counted
 
 

@@ -5,7 +5,8 @@ import json
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Data, Embeddings, Model
+from ftmagic.records.data import Data
+from ftmagic.records.model import Embeddings, Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code, counted
 

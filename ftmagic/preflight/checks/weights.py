@@ -5,7 +5,8 @@ import re
 from ftmagic.preflight.planning.precision import decide_quantization
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Device, Model, Plan
+from ftmagic.records.facts import Device, Plan
+from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code
 

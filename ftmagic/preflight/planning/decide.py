@@ -16,7 +16,9 @@ from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.recipe.values import bytes_in
 from ftmagic.records.costs import Technique
-from ftmagic.records.facts import Data, Device, Memory, Model, Plan, Precision
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Device, Memory, Plan
+from ftmagic.records.model import Model, Precision
 from ftmagic.records.wording import counted, size
 
 USABLE_SHARE = 0.9

@@ -10,7 +10,7 @@ from ftmagic.recipe.derived import checkpointing_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.costs import StepShape, Technique
-from ftmagic.records.facts import Data
+from ftmagic.records.data import Data
 
 # Tokens in a micro-batch: above the first a device gains nothing, and below the second it is
 # idle enough that recomputing costs less. Only the CPU's are measured.

@@ -3,7 +3,7 @@
 import re
 
 from ftmagic.records.costs import LayerCost, Terms
-from ftmagic.records.facts import Model, Precision, Quantization
+from ftmagic.records.model import Model, Precision, Quantization
 
 # Four bits, plus an 8-bit scale for each block of 64, plus that scale's own.
 _NF4_BYTES = 0.516

@@ -2,7 +2,8 @@
 
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.facts import Device, Model, Precision, Quantization
+from ftmagic.records.facts import Device
+from ftmagic.records.model import Model, Precision, Quantization
 
 
 def has_native_bf16(device: Device) -> bool:

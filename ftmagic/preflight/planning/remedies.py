@@ -10,7 +10,8 @@ from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.costs import StepShape
-from ftmagic.records.facts import Data, Device
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Device
 from ftmagic.records.wording import size
 
 _SHORTEST_USEFUL = 64

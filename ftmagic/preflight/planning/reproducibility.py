@@ -3,7 +3,7 @@
 from ftmagic.preflight.planning.precision import decide_quantization
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.facts import Model
+from ftmagic.records.model import Model
 
 
 def accumulation_effects(recipe: Recipe, model: Model) -> list[str]:

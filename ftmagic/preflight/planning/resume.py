@@ -3,7 +3,9 @@
 from ftmagic.preflight.planning.decide import decide, memory_limit
 from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.facts import Data, Device, Model, Plan
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Device, Plan
+from ftmagic.records.model import Model
 
 
 def as_begun(recipe: Recipe, device: Device, stored: Plan) -> Recipe:

@@ -6,7 +6,8 @@ from ftmagic.preflight.planning.precision import decide_quantization
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.costs import TECHNIQUES, Technique
-from ftmagic.records.facts import Device, Model
+from ftmagic.records.facts import Device
+from ftmagic.records.model import Model
 
 _OWN_LOSS = (
     "label_smoothing_factor",

@@ -2,7 +2,8 @@
 
 from ftmagic.preflight.settings.observed import ONE_PROCESS
 from ftmagic.records.events import Setting
-from ftmagic.records.facts import Facts, Model, Plan
+from ftmagic.records.facts import Facts, Plan
+from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import code, counted, listing, magnitude
 

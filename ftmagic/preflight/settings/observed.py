@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ftmagic.records.costs import TECHNIQUES
-from ftmagic.records.facts import Facts, Observed, Plan, Quantization
+from ftmagic.records.facts import Facts, Observed, Plan
+from ftmagic.records.model import Quantization
 from ftmagic.records.wording import counted, listing, magnitude, size
 
 ONE_PROCESS = "one process"

@@ -31,10 +31,12 @@ from ftmagic.preflight.planning.techniques import choose_techniques
 from ftmagic.recipe.derived import eval_sources, lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checkpoints import Checkpoint
+from ftmagic.records.data import Data
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Began, Ended
-from ftmagic.records.facts import Data, Device, Model, Plan
+from ftmagic.records.facts import Device, Plan
 from ftmagic.records.files import copy_once
+from ftmagic.records.model import Model
 from ftmagic.records.wording import listing
 from ftmagic.runs.worker.ending import close
 from ftmagic.runs.worker.job import Job, Refused, StopRequested

@@ -5,7 +5,8 @@ import math
 from ftmagic.preflight.planning.decide import decide
 from ftmagic.preflight.planning.resume import as_begun
 from ftmagic.records.costs import Comparison
-from ftmagic.records.facts import Model, Plan
+from ftmagic.records.facts import Plan
+from ftmagic.records.model import Model
 from ftmagic.runs.worker.job import Job
 
 _MOST_SETBACKS = 3

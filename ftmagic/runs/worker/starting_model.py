@@ -10,7 +10,8 @@ from ftmagic.models.embeddings import inspect_embeddings, start_embeddings
 from ftmagic.models.hub import ModelFiles
 from ftmagic.models.portable import edited
 from ftmagic.recipe.derived import lora_of
-from ftmagic.records.facts import Data, Plan
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Plan
 from ftmagic.records.files import copy_once, write_once
 from ftmagic.records.tokenizer import TrainedToken, vocabulary_for
 from ftmagic.runs.worker.job import Job

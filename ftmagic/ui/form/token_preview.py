@@ -6,8 +6,8 @@ from ftmagic.api.views.html import snippet
 from ftmagic.api.views.widgets import show_if
 from ftmagic.data.peek import Peek
 from ftmagic.recipe.sources import Source
+from ftmagic.records.data import Preview
 from ftmagic.records.errors import RecipeError
-from ftmagic.records.facts import Preview
 from ftmagic.runs.previews import PREVIEWER, TOKEN_KEYS
 from ftmagic.ui.form.background import BackgroundTask
 from ftmagic.ui.form.draft import Draft

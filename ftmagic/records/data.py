@@ -1,0 +1,125 @@
+"""What is known about the sources, and about the rows once they are tokenized."""
+
+from typing import Any, Literal
+
+from ftmagic.records.base import Record
+from ftmagic.records.costs import StepShape
+from ftmagic.records.findings import Occurrences
+from ftmagic.records.trainer import Targets
+
+RowKind = Literal["answers", "pairs", "prompts"]
+Fault = Literal[
+    "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "empty_prompt", "rejected",
+    "turn_lost", "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate",
+    "leaked", "stop_masked", "unknown_role", "string_arguments", "null_keys", "missing_cell",
+    "pair_equal", "pair_equal_cut", "seen_before", "system_unused", "unread_key",
+]  # fmt: skip
+
+LABELLING = 2
+"""Raised whenever a release labels some rows differently, so that no run mixes the two ways."""
+
+
+class SourceSummary(Record):
+    name: str
+    held_out: bool = False
+    part: str | None = None
+    """Which sheet or split, or how many files."""
+    shape: str
+    rows: int
+    columns: dict[str, str] = {}
+    """By role."""
+    unused_columns: list[str] = []
+    skipped: dict[str, int] = {}
+    """Lines that are not rows, by kind: empty ones, a title, a repeated header."""
+    encodings: list[str] = []
+    """Those other than UTF-8."""
+    unread_files: Occurrences = Occurrences()
+    """In its folder, or matched by its pattern."""
+    stray_quotes: Occurrences = Occurrences()
+    """Lines that were read as rows of their own, though a quote would have joined them."""
+    sampled_from: int | None = None
+    weight: float | None = None
+
+
+class Piece(Record):
+    """A stretch of a row's tokens."""
+
+    text: str
+    trained: bool
+    special: bool
+
+
+class Preview(Record):
+    origin: str
+    tokens: int
+    cut_tokens: int
+    pieces: list[Piece]
+
+
+class Histogram(Record):
+    """Row lengths before any cut. Bin `i` starts at `first + i * width` tokens."""
+
+    first: int
+    width: int
+    counts: list[int]
+
+
+class Template(Record):
+    """How conversations are written out. `generate` repeats it."""
+
+    own: bool = True
+    """False where the tokenizer had no chat template and was given a plain one."""
+    options: dict[str, Any] = {}
+    folds_system: bool = False
+    stop_ids: list[int] = []
+    stop_token: str = ""
+    answer_opening: str = ""
+    """What the model writes before an answer's own text, such as gpt-oss's name of a channel."""
+
+
+class Data(Record):
+    """The tokenized rows. Counts of rows and tokens are of what is trained on."""
+
+    rows: int
+    kind: RowKind = "answers"
+    examined: int | None = None
+    """Set where only this many of the rows were looked at. Tokens and faults are then theirs."""
+    conversations: int = 0
+    eval_rows: int = 0
+    eval_reason: str = ""
+    held_out_numbers: list[int] = []
+    """Of the first few, counted through the snapshot's training and then evaluation rows."""
+    earlier_rows_unknown: bool = False
+    """Whether it continues a run of which it is not known what it trained on."""
+    tokens: int
+    trained_tokens: int
+    longest: int
+    """Before any cut."""
+    median: int = 0
+    longest_answer: int = 0
+    max_length: int
+    largest_token_id: int = 0
+    special_tokens: dict[int, str] = {}
+    """Those that the rows use."""
+    template: Template = Template()
+    rows_dropped: int = 0
+    rows_split: int = 0
+    split_into: int = 0
+    """How many sequences those became. `rows` counts each, and each repeat by `weight`."""
+    labelling: int = 1
+    extra_totals: dict[str, float] = {}
+    """The sum of each of the method's extra columns."""
+    faults: dict[Fault, Occurrences] = {}
+    """Over training and evaluation rows alike."""
+    histogram: Histogram | None = None
+    previews: list[Preview] = []
+    heavy_updates: list[StepShape] = []
+    targets: Targets | None = None
+    """For the user's own supervised trainer."""
+
+    @property
+    def rows_seen(self) -> int:
+        return self.examined or self.rows + self.eval_rows
+
+    def having(self, fault: Fault) -> Occurrences:
+        return self.faults.get(fault, Occurrences())

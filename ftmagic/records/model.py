@@ -1,0 +1,122 @@
+"""What is known about a model and its adapters."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ftmagic.records.base import Record
+from ftmagic.records.costs import LayerCost
+from ftmagic.records.tokenizer import TokenizerChanges
+
+Precision = Literal["bf16", "fp16", "fp32"]
+Quantization = Literal["4bit", "8bit", "none"]
+LOADING = 2
+"""Raised whenever a release quantizes or adapts other parts of a model. A run keeps its own."""
+_STORED_IN: dict[str | None, Quantization] = {
+    **dict.fromkeys(("bitsandbytes nf4", "bitsandbytes fp4", "mxfp4"), "4bit"),
+    "bitsandbytes int8": "8bit",
+}
+
+
+@dataclass(frozen=True)
+class LoraSpec:
+    r: int
+    alpha: float
+    dropout: float
+    targets: tuple[str, ...]
+    experts: bool = False
+    use_rslora: bool = False
+    use_dora: bool = False
+    modules_to_save: tuple[str, ...] = ()
+
+    @property
+    def all_linear(self) -> bool:
+        return self.targets == ("all-linear",)
+
+    def trains(self, path: str) -> bool:
+        """Whether the module at this path is trained in full."""
+        return any(f".{path}".endswith(f".{name}") for name in self.modules_to_save)
+
+
+class Model(Record):
+    """Read from the config, before any weights are downloaded."""
+
+    name: str
+    commit: str | None = None
+    loading: int = 1
+    architecture: str
+    auto_class: str = "AutoModelForCausalLM"
+    family: str = ""
+    """The config's `model_type`."""
+    parameters: int
+    linear_parameters: int
+    """Those that 4-bit loading shrinks."""
+    expert_parameters: int = 0
+    """Those of experts that are fused into one tensor."""
+    quantizes_experts: bool = False
+    has_experts: bool = False
+    """Fused or not."""
+    idle_parameters: int = 0
+    """Those that text does not pass through, such as a vision tower's."""
+    adapter_parameters: int
+    layers: int
+    hidden_size: int
+    layer_width: int
+    """The outputs of one layer's linear maps, summed: what a token keeps for the backward pass."""
+    vocabulary: int
+    context: int | None = None
+    supports_checkpointing: bool = True
+    linear_names: list[str] = []
+    unmatched_targets: list[str] = []
+    unsavable: list[str] = []
+    """Of `modules_to_save`, those that name nothing, or only layers that take adapters."""
+    stored_as: str | None = None
+    """How the checkpoint is already quantized, such as `awq` or `bitsandbytes nf4`."""
+    lacks_weights: bool = False
+    """A config and a tokenizer are enough to plan for a card."""
+    pickled: bool = False
+    """Whether the only weights are pickle files."""
+    misread_in_4bit: list[str] = []
+    """Linear layers of a width that bitsandbytes unpacks wrongly on this machine's CPU."""
+    largest_linear: int = 0
+    query_width: int = 0
+    key_width: int = 0
+    heads: int = 1
+    layer_input_width: int = 0
+    """Of the embeddings that each layer gets for itself, as in Gemma 4."""
+    attention: str = "sdpa"
+    takes_other_attention: bool = False
+    window: int | None = None
+    """Of the layers that attend to recent tokens only."""
+    has_dropout: bool = False
+    has_router: bool = False
+    is_recurrent: bool = False
+    chunk: int = 1
+    """Recurrent layers pad each row to a multiple of this."""
+    has_rms_norms: bool = False
+    caps_logits: bool = False
+    layer_costs: list[LayerCost] = []
+    """One for each kind of layer."""
+    layer_kinds: list[int] = []
+    """For each layer, its place in `layer_costs`."""
+    is_tuned_whole: bool = False
+    tables: list[str] = []
+    """The names of the embeddings, and of the head unless it is tied to them."""
+    tokenizer_changes: TokenizerChanges = TokenizerChanges()
+    """`vocabulary` and the counts of parameters include its tokens."""
+
+    @property
+    def trained_parameters(self) -> int:
+        whole = self.parameters - self.idle_parameters
+        return whole if self.is_tuned_whole else self.adapter_parameters
+
+    @property
+    def stored_in(self) -> Quantization | None:
+        """Where the checkpoint is quantized in a way that can be trained on as it is."""
+        return _STORED_IN.get(self.stored_as)
+
+
+class Embeddings(Record):
+    untrained: list[str]
+    """Special tokens that the rows use, and whose vectors look as they were initialised."""
+    started: list[int] = []
+    """The trained tokens that got their first vectors from other tokens'."""

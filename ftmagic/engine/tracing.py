@@ -223,8 +223,9 @@ class _LiveBytes(_DispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if "grouped_mm" in function.__name__ and args[0].dim() == 2 and args[1].dim() == 3:
-            result = args[0].new_empty(len(args[0]), args[1].shape[-1])  # in any dtype
+        if function.__name__ == "_grouped_mm.default":  # whose fake version takes only bf16
+            groups = args[2].shape if args[1].dim() == 2 else ()  # in a weight's gradient
+            result = args[0].new_empty(*groups, len(args[0]), args[1].shape[-1])
         else:
             result = function(*args, **(kwargs or {}))
         if not internals.returns_an_alias(function) and "view" not in function.__name__:

@@ -112,13 +112,15 @@ def test_a_run_is_the_same_with_it_and_without(recipe):
     [
         ("gpt2", {}, {}, {"shared_prefix"}, "dropout"),
         ("llama", {}, {"lora": {"dropout": 0.1}}, {"fused_lora", "shared_prefix"}, "dropout"),
-        ("mistral", {"sliding_window": 8}, {}, {"packing", "shared_prefix"}, "window of 8"),
         ("lfm2", {"full_attn_idxs": [1]}, {}, {"packing", "shared_prefix"}, "recurrent"),
-        # Its config does not tell in any way that ftmagic reads. Only the comparison does.
+        # As for a family whose config tells of its scale in no way that ftmagic reads.
         ("granite", {"logits_scaling": 4.0}, {}, {"labelled_head"}, "gradients differ"),
     ],
 )
-def test_what_would_differ_is_left_out(recipe, tmp_path, kind, config, keys, left_out, why):
+def test_what_would_differ_is_left_out(
+    recipe, tmp_path, monkeypatch, kind, config, keys, left_out, why
+):
+    monkeypatch.setattr("ftmagic.models.architecture.Architecture.logit_scale", 1.0)
     model = make_model(tmp_path / kind, kind, num_hidden_layers=2, **config)
     report = ftmagic.check(recipe(model=model, **keys))
     assert complaints(report) == []
@@ -159,7 +161,7 @@ def test_in_fp16_a_token_that_is_nearly_learnt_keeps_its_gradient(margin):
     hidden = (layer.weight[targets] * margin + 0.1).requires_grad_()
     # A loss scale under which the smallest of these gradients fits fp16.
     scale = 2.0 ** (4 + margin)
-    losses = head._CrossEntropy.apply(hidden, targets, layer, None)
+    losses = head._CrossEntropy.apply(hidden, None, None, targets, layer, head._Shaping(1.0, None))
     (found,) = torch.autograd.grad(losses.sum() * scale, hidden)
     errors = layer(hidden).double().softmax(1) - torch.eye(20, 2000)
     expected = scale * errors @ layer.weight.double()

@@ -10,7 +10,8 @@ import torch
 
 import ftmagic
 from ftmagic.engine.exactness import compare_with_stock
-from ftmagic.engine.fastpath import attention, lora, packing, tiles
+from ftmagic.engine.fastpath import attention, lora, packing
+from ftmagic.records.costs import tile_tokens
 from ftmagic.runs.worker import verify
 from ftmagic.runs.worker.flow import work
 from ftmagic.runs.worker.job import Job
@@ -22,7 +23,7 @@ class Reached(BaseException):
 
 
 def arguments_of_the_gate(folder, **keys):
-    def stop(*arguments):
+    def stop(*arguments, **options):
         raise Reached(*arguments)
 
     asked = ftmagic.Recipe(
@@ -93,7 +94,7 @@ def test_a_prefix_whose_keys_get_no_gradient_is_refused(gate, monkeypatch):
 
 def test_later_blocks_whose_queries_get_no_gradient_are_refused(gate, monkeypatch):
     def change(query, key, value, layout):
-        first = next(layout.blocks(tiles.TILE_TOKENS, cuts_rows=False))
+        first = next(layout.blocks(tile_tokens("cpu"), cuts_rows=False))
         return without_gradient(query, range(first.own.stop, query.shape[2])), key, value
 
     spoil_attention(monkeypatch, change)
@@ -101,9 +102,9 @@ def test_later_blocks_whose_queries_get_no_gradient_are_refused(gate, monkeypatc
 
 
 def test_a_block_of_short_rows_that_sees_half_its_prefix_is_refused(gate, monkeypatch):
-    def mask(layout, lengths, context, like, usual=packing.Layout.mask):
+    def mask(layout, lengths, context, like, window=None, usual=packing.Layout.mask):
         half = torch.arange(context + sum(lengths)) < context // 2
-        return usual(layout, lengths, context, like).masked_fill(half, -torch.inf)
+        return usual(layout, lengths, context, like, window).masked_fill(half, -torch.inf)
 
     def seen(block, usual=packing.Block.seen.fget):
         first, *others = usual(block)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from ftmagic.api.environment import Environment, environment
+    from ftmagic.api.evaluating import Evaluation
     from ftmagic.api.finetune import check, plan, train
     from ftmagic.api.guarding import guard
     from ftmagic.api.models import load_model
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DataError",
     "Environment",
+    "Evaluation",
     "FtmagicError",
     "Recipe",
     "RecipeError",
@@ -39,6 +41,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "api.environment": ("Environment", "environment"),
+    "api.evaluating": ("Evaluation",),
     "api.finetune": ("check", "plan", "train"),
     "api.guarding": ("guard",),
     "api.models": ("load_model",),

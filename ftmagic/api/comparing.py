@@ -1,24 +1,19 @@
 """`run.compare()`: did it work?"""
 
 import sys
-from itertools import islice
 from statistics import median
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
+from ftmagic.api.asking import as_prompts, questions_for
 from ftmagic.api.result import Result
 from ftmagic.api.views.front_end import working
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
-from ftmagic.data.questions import Question, questions_in, questions_of_run
-from ftmagic.data.rows import SourceRows
+from ftmagic.data.questions import Question, questions_of_run
 from ftmagic.methods import evaluation_change, method_of_run
-from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.paths import matching_paths
-from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.wording import counted
 
@@ -85,7 +80,7 @@ def compare(run: Result, data: object, limit: int | None) -> pd.DataFrame:
         rows.append(("Exactly right", shares))
     verdict = Verdict("fixed", "Compared", f"{counted(len(frame), origin[0])}{origin[1]}.")
     frame.as_made = frame.copy()
-    frame.note = Note(verdict, rows=rows, table=_table(frame, bool(known)))
+    frame.note = Note(verdict, rows=rows, tables=[_table(frame, bool(known))])
     return frame
 
 
@@ -98,24 +93,7 @@ def _questions(run: Result, data: object, limit: int) -> tuple[list[Question], t
             ", for want of an evaluation set. They flatter the tuned model",
         )
         return questions, ("evaluation row", "") if is_held_out else flattering
-    if (prompts := _as_prompts(data)) is not None:
-        return [Question(prompt) for prompt in prompts[:limit]], ("prompt", "")
-    trained = run.recipe
-    columns = trained.data[0].columns or trained.columns
-    like_the_run = {"method": trained.method, "hub_endpoint": trained.hub_endpoint}
-    recipe = Recipe(model="unused", data=data, columns=columns, **like_the_run)
-    rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
-    return questions_in(islice(rows, limit), method_of(recipe).rows), ("row", "")
-
-
-def _as_prompts(data: Any) -> list[Any] | None:
-    """What `generate` would take, as against a source of rows."""
-    if isinstance(data, str):
-        return [data] if " " in data and not matching_paths(data) else None
-    is_column = isinstance(data, pd.Series | np.ndarray)
-    items = data.tolist() if is_column else data
-    is_listed = isinstance(items, list | tuple) and all(isinstance(i, str | list) for i in items)
-    return list(items) if is_column or is_listed else None
+    return questions_for(run, data, limit), ("row" if as_prompts(data) is None else "prompt", "")
 
 
 def _table(frame: pd.DataFrame, has_references: bool) -> Table:

@@ -58,6 +58,7 @@ class ModelExport(Export):
     """The same measure between the trained model and its base, for scale."""
     uri: str | None = None
     """For an MLflow model that was logged or registered."""
+    _auto_class: str = "AutoModelForCausalLM"
 
     def _note(self) -> Note:
         is_faithful = self.logit_difference <= self.adapter_effect / 2 and self.same_answers
@@ -68,7 +69,7 @@ class ModelExport(Export):
         )
         loading = {
             "adapter": "PeftModel.from_pretrained(base, PATH)",
-            "merged": "AutoModelForCausalLM.from_pretrained(PATH)",
+            "merged": f"{self._auto_class}.from_pretrained(PATH)",
             "mlflow": f"mlflow.pyfunc.load_model({self.uri!r})"
             if self.uri
             else "mlflow.pyfunc.load_model(PATH)",

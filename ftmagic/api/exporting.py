@@ -48,7 +48,9 @@ def export(run: Result, format: str, to: str | os.PathLike[str] | None, name: st
     outcome = _write(run, format, destination)
     is_logged = format == "mlflow" and (name is not None or to is None)
     uri = _log_and_register(run, destination, name) if is_logged else None
-    return ModelExport(run.tracked.watch.folder.label, format, destination, *outcome, uri)
+    assert run.facts.model
+    label, auto_class = run.tracked.watch.folder.label, run.facts.model.auto_class
+    return ModelExport(label, format, destination, *outcome, uri, auto_class)
 
 
 @working("Exporting", "Writing the model, then loading it again to compare…")

@@ -35,7 +35,7 @@ def show_runs(asked: Sequence[Asked]) -> tuple[Note | Overlay, list[Watch]]:
     places = dict.fromkeys(each.folder.path.parent.parent for each in watches)
     rows = [("" if index else "In", f"`{place}`") for index, place in enumerate(places)]
     verdict = Verdict("quiet", counted(len(watches), "run"), "The latest first.")
-    return Note(verdict, unreadable, rows, runs_table(watches)), watches
+    return Note(verdict, unreadable, rows, [runs_table(watches)]), watches
 
 
 def stop_runs(asked: Sequence[Asked]) -> Run:
@@ -53,7 +53,7 @@ def stop_runs(asked: Sequence[Asked]) -> Run:
             if running
             else Verdict("quiet", "Nothing to stop", sentence)
         )
-        announce(Note(verdict, table=runs_table(watches)))
+        announce(Note(verdict, tables=[runs_table(watches)]))
     return stopped[0] if stopped else run_of(watches[0])
 
 

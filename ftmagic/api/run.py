@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+    from ftmagic.api.evaluating import Evaluation
     from ftmagic.inference.predictor import Prompt
 
 
@@ -123,6 +124,16 @@ class Run:
         from ftmagic.api.comparing import compare  # which imports pandas
 
         return compare(self._result, data, limit)
+
+    def evaluate(self, data: object = None, metrics: object = None) -> "Evaluation":
+        """Scores with their intervals, beside the base's and a cheap baseline's.
+
+        `data` is a source as in a recipe, and by default the evaluation rows. `metrics` lists names
+        and functions, the main one first. Left out, they follow from the kind of answers.
+        """
+        from ftmagic.api.evaluating import evaluate  # which imports scikit-learn
+
+        return evaluate(self._result, data, metrics)
 
     def load(self) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""

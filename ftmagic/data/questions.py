@@ -1,16 +1,18 @@
 """Rows turned back into what was asked and what was answered, for trying a model on."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from ftmagic.data.snapshot import all_rows, refuse_missing_rows
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.methods.rows import Rows
-from ftmagic.records.examples import Message, Row, Tool
+from ftmagic.records.examples import Function, Message, Row, Tool
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
+
+_MOST_TRAINING_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,16 @@ class Question:
     """A text, or the turns before the answer."""
     reference: str | None = None
     tools: list[Tool] | None = None
+    calls: tuple[Function, ...] = ()
+    """Those that the reference makes."""
+
+    @property
+    def key(self) -> str:
+        """The same for prompts that differ only in case and spacing."""
+        turns = [] if isinstance(self.prompt, str) else self.prompt
+        return " ".join(
+            " ".join([turn["content"] for turn in turns] or [self.shown]).casefold().split()
+        )
 
     @property
     def shown(self) -> str:
@@ -37,6 +49,43 @@ def questions_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[
     chosen = (row for number, row in rows if number in wanted)
     assert facts.plan
     return questions_in(chosen, METHODS[facts.plan.method].rows), bool(data.held_out_numbers)
+
+
+def evaluation_questions(folder: RunFolder, facts: Facts) -> list[Question]:
+    """All of `eval_data`, or of the rows that were set aside those that the run has noted."""
+    return _ready_to_score(_of_the_run(folder, facts, held_out=True), facts)
+
+
+def training_questions(folder: RunFolder, facts: Facts) -> list[Question]:
+    """Those with a good answer, and of very many a spread."""
+    assert facts.data
+    every = -(-facts.data.rows // _MOST_TRAINING_ROWS)
+    rows = islice(_of_the_run(folder, facts, held_out=False), 0, None, every)
+    return [each for each in _ready_to_score(rows, facts) if each.reference is not None]
+
+
+def without_reasoning(answer: str, opening: str = "") -> str:
+    """`opening` is what the template writes before an answer's own text."""
+    answer = answer.rpartition("</think>")[2]
+    return (answer.rpartition(opening)[2] if opening else answer).strip()
+
+
+def as_scored(question: Question) -> Question:
+    reference = question.reference
+    return replace(question, reference=reference and without_reasoning(reference))
+
+
+def _ready_to_score(rows: Iterable[Row], facts: Facts) -> list[Question]:
+    assert facts.plan
+    return list(map(as_scored, questions_in(rows, METHODS[facts.plan.method].rows)))
+
+
+def _of_the_run(folder: RunFolder, facts: Facts, *, held_out: bool) -> Iterator[Row]:
+    assert facts.data
+    refuse_missing_rows(folder, facts.sources)
+    noted = set(facts.data.held_out_numbers)
+    rows = enumerate(all_rows(folder))
+    return (row for number, row in rows if ("eval" in row or number in noted) == held_out)
 
 
 def questions_in(rows: Iterable[Row], of_method: Rows = DEFAULT_METHOD.rows) -> list[Question]:
@@ -62,4 +111,4 @@ def _question(row: Row) -> Question | None:
     answer = turns[answers[-1]]
     calls = [call["function"] for call in answer.get("tool_calls", ())]
     reference = answer["content"] or (json.dumps(calls, ensure_ascii=False) if calls else "")
-    return Question(turns[: answers[-1]], reference, row.get("tools"))
+    return Question(turns[: answers[-1]], reference, row.get("tools"), tuple(calls))

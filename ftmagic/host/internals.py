@@ -17,6 +17,17 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, Trainer
 
 
+# sacrebleu
+
+
+def chrf_counts(chrf: Any, answers: list[str], references: list[str]) -> Any:
+    return chrf._extract_corpus_statistics(answers, [references])
+
+
+def chrf_of(chrf: Any, sums: list[float]) -> float:
+    return float(chrf._compute_score_from_stats(sums).score)
+
+
 # numpy
 
 ARRAY_MAKERS = ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct")

@@ -112,8 +112,12 @@ def _add_run_commands(commands: Any) -> None:
     stop.set_defaults(action=_stop)
     export = commands.add_parser("export", help="write a run's model for use elsewhere")
     export.set_defaults(action=_export)
-    for command in (attach, stop, export):
+    evaluate = commands.add_parser("evaluate", help="score a run beside its base and a baseline")
+    evaluate.set_defaults(action=_evaluate)
+    for command in (attach, stop, export, evaluate):
         command.add_argument("run", help="a run's name or folder")
+    evaluate.add_argument("data", nargs="?", metavar="FILE", help="default: the evaluation rows")
+    evaluate.add_argument("--json", action="store_true", help="print the scores as one object")
     export.add_argument("format", choices=FORMATS)
     export.add_argument(
         "to", nargs="?", help="a new folder; for mlflow also a name, and for script a .py file"
@@ -159,6 +163,12 @@ def _stop(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     run = open_run(arguments.run, model=arguments.model)
     print(repr(run.export(arguments.format, arguments.to, name=arguments.name)))
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    data = arguments.data and {"source": arguments.data}
+    evaluation = open_run(arguments.run).evaluate(data)
+    print(json.dumps(evaluation.to_dict(), indent=2) if arguments.json else evaluation)
 
 
 def _role_and_name(text: str) -> tuple[str, str]:

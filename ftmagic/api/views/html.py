@@ -23,9 +23,9 @@ def note_html(
     verdict: Verdict,
     findings: Sequence[Finding],
     rows: Sequence[tuple[str, str]],
-    table: Table | None,
+    tables: Sequence[Table],
 ) -> str:
-    return render("note.html", verdict=verdict, findings=findings, rows=rows, table=table)
+    return render("note.html", verdict=verdict, findings=findings, rows=rows, tables=tables)
 
 
 def progress_html(progress: Progress) -> str:

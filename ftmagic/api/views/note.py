@@ -1,4 +1,4 @@
-"""A short answer: a verdict, and perhaps findings, labelled rows or a table."""
+"""A short answer: a verdict, and perhaps findings, labelled rows or tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ class Note:
     verdict: Verdict
     findings: Sequence[Finding] = ()
     rows: Sequence[tuple[str, str]] = ()
-    table: Table | None = None
+    tables: Sequence[Table] = ()
 
     def __repr__(self) -> str:
-        return note_text(self.verdict, self.findings, self.rows, self.table)
+        return note_text(self.verdict, self.findings, self.rows, self.tables)
 
     def _repr_html_(self) -> str:
-        return note_html(self.verdict, self.findings, self.rows, self.table)
+        return note_html(self.verdict, self.findings, self.rows, self.tables)
 
     @property
     def bundle(self) -> dict[str, str]:

@@ -27,7 +27,7 @@ class Overlay:
     table: Table
 
     def __repr__(self) -> str:
-        return note_text(self.verdict, (), (), self.table)
+        return note_text(self.verdict, (), (), [self.table])
 
     def _repr_html_(self) -> str:
         return render("runs.html", overlay=self)

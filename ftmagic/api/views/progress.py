@@ -187,7 +187,10 @@ def _next_steps(state: RunState, folder: Path, variable: str | None) -> list[tup
         return []
     if variable is None:
         return [(f"ftmagic export {name} merged FOLDER", "a model that needs no ftmagic")]
+    data = state.trained and state.trained.data
+    rows = "" if data and data.eval_rows else '"unseen.csv"'
     return [
+        (f"{variable}.evaluate({rows})", "its scores, beside the base's and a baseline's"),
         (f"{variable}.compare()", "answers before and after, side by side"),
         (f'{variable}.generate(["your prompt"])', f"or %finetune chat {state.name}"),
         (f'{variable}.export("merged", "my-model")', "a model that needs no ftmagic"),

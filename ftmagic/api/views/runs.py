@@ -26,7 +26,7 @@ def several_runs(runs: Sequence[History], taken: History, unreadable: Sequence[F
     which = "one that is running" if taken.state.status == "running" else "the latest"
     sentence = f"Taking `{taken.folder.label}`, {which}. For another, write its name with its id."
     count = counted(len(runs) + len(unreadable), "run")
-    return Note(Verdict("fixed", f"{count} fit", sentence), unreadable, table=runs_table(runs))
+    return Note(Verdict("fixed", f"{count} fit", sentence), unreadable, tables=[runs_table(runs)])
 
 
 def _row(run: History, label: str) -> list[str]:

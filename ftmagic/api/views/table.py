@@ -13,6 +13,9 @@ class Table:
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     footer: str = ""
+    title: str = ""
+    shades: Sequence[Sequence[float]] = ()
+    """In a matrix, for each cell: up to 1 where it is right, and down to -1 where it is wrong."""
 
     @property
     def cells(self) -> list[list[str]]:

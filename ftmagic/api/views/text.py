@@ -69,10 +69,17 @@ def note_text(
     verdict: Verdict,
     findings: Sequence[Finding],
     rows: Sequence[tuple[str, str]],
-    table: Table | None,
+    tables: Sequence[Table],
 ) -> str:
     listed = [line for finding in findings for line in _finding(finding)]
-    return _safe([verdict_text(verdict), *listed, *_rows(rows), *(_table(table) if table else ())])
+    return _safe(
+        [
+            verdict_text(verdict),
+            *listed,
+            *_rows(rows),
+            *(line for each in tables for line in _table(each)),
+        ]
+    )
 
 
 def _table(table: Table) -> list[str]:
@@ -84,7 +91,7 @@ def _table(table: Table) -> list[str]:
     else:
         records = (_rows(list(zip(table.headings, row, strict=True))) for row in cells[1:])
         lines = [line for record in records for line in (*record, "")]
-    return ["", *lines, *filter(None, [table.footer])]
+    return ["", *filter(None, [table.title]), *lines, *filter(None, [table.footer])]
 
 
 def _rows(rows: Sequence[tuple[str, str]]) -> list[str]:

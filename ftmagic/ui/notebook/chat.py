@@ -34,7 +34,7 @@ class Chat:
         verdict = (
             Verdict("error", "Not sent", trouble) if trouble else Verdict("quiet", "Chat", sentence)
         )
-        return Note(verdict, table=Table(("Who", "Said"), rows) if rows else None)
+        return Note(verdict, tables=[Table(("Who", "Said"), rows)] * bool(rows))
 
 
 def chat(run: Run, message: str) -> object:

@@ -78,7 +78,7 @@ def _line_words(words: list[str], variables: dict[str, object]) -> Iterable[str]
             return ["--ignore"]
         case ["form"]:
             return [*names.tables(variables), *names.runs(variables), *names.recipe_files()]
-        case ["attach" | "stop" | "chat" | "export" | "explain"] | ["runs", *_]:
+        case ["attach" | "stop" | "evaluate" | "chat" | "export" | "explain"] | ["runs", *_]:
             return names.runs(variables)
         case ["attach", _]:
             return ["--background"]

@@ -11,8 +11,8 @@ _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _MODES = ("plan", "check", "background", "python")
 CELL_FLAGS = (*(f"--{mode}" for mode in _MODES), "--fresh", "--gpu", "--ignore")
 COMMANDS = (
-    "form", "cell", "import", "runs", "attach", "stop", "chat", "export", "env", "doctor",
-    "explain", "guard", "free",
+    "form", "cell", "import", "runs", "attach", "stop", "evaluate", "chat", "export", "env",
+    "doctor", "explain", "guard", "free",
 )  # fmt: skip
 _USAGES = {
     "form": "[TABLE | RECIPE | RUN]",
@@ -22,6 +22,7 @@ _USAGES = {
     "runs": "[OUTPUT | RUN...]",
     "attach": "NAME [--background]",
     "stop": "NAME",
+    "evaluate": "NAME [FILE | $TABLE]",
     "export": "NAME [adapter|merged|mlflow|script] [TO] [--name REGISTERED] [--model FOLDER]",
 }
 
@@ -94,6 +95,9 @@ def command_parser(command: str) -> _Parser:
             parser.add_argument("--background", action="store_true")
         case "stop":
             parser.add_argument("run", nargs="?", default="run")
+        case "evaluate":
+            parser.add_argument("run", nargs="?", default="run")
+            parser.add_argument("data", nargs="?")
         case "export":
             parser.add_argument("run", nargs="?", default="run")
             parser.add_argument("format", nargs="?", default="merged")

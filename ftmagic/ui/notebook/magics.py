@@ -76,6 +76,7 @@ class FinetuneMagics(Magics):
         runs [OUTPUT|RUN...]  list the runs, or overlay those named and show how they differ
         attach NAME           show a run as it goes and bind it; --background returns at once
         stop NAME             save a checkpoint and stop, for every run of that name
+        evaluate NAME [DATA]  score it beside the base and a baseline, on a file or a $table
         chat NAME ["TEXT"]    talk to a run's model
         export NAME [FORMAT] [TO] [--name REGISTERED] [--model FOLDER]
                               write it as adapter, merged (the default), mlflow or script
@@ -226,6 +227,12 @@ class FinetuneMagics(Magics):
         run = stop_runs(self._all(arguments.run))
         self.shell.user_ns.setdefault(variable_for(run.name), run)  # which its next steps name
         return run
+
+    def _evaluate(self, arguments: argparse.Namespace) -> object:
+        name, data = arguments.data or "", arguments.data and {"source": arguments.data}
+        if name.startswith("$") and (data := self.shell.user_ns.get(name[1:])) is None:
+            raise UsageError(f"No variable is named `{name[1:]}`.")
+        return self._named(arguments.run).evaluate(data)
 
     def _chat(self, text: str) -> object:
         from ftmagic.ui.notebook.chat import chat

@@ -1,0 +1,1 @@
+"""How good answers are: metrics with their intervals, and what to hold them against."""

@@ -1,0 +1,44 @@
+"""The simplest alternatives to a tuned model, fitted on the rows that it was trained on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import pairwise_distances_argmin
+from sklearn.pipeline import make_union
+
+from ftmagic.data.questions import Question
+
+_MOST_FEATURES, _LONGEST_TEXT = 50_000, 4000
+
+
+def classify(training: Sequence[Question], questions: Sequence[Question]) -> list[str]:
+    labels = [each.reference or "" for each in training]
+    if len(set(labels)) == 1:
+        return labels[:1] * len(questions)
+    known, asked = _features(training, questions)
+    return list(map(str, LogisticRegression(C=20, max_iter=1000).fit(known, labels).predict(asked)))
+
+
+def nearest_answers(training: Sequence[Question], questions: Sequence[Question]) -> list[str]:
+    known, asked = _features(training, questions)
+    nearest = pairwise_distances_argmin(asked, known, metric="cosine")
+    return [training[index].reference or "" for index in nearest]
+
+
+def _features(training: Sequence[Question], questions: Sequence[Question]) -> tuple[Any, Any]:
+    """Of words, and of characters, which also serve for scripts without spaces."""
+    alike = {"sublinear_tf": True, "max_features": _MOST_FEATURES}
+    vectors = make_union(
+        TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **alike),
+        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **alike),
+    )
+    known, asked = ([_text(each) for each in part] for part in (training, questions))
+    return vectors.fit_transform(known), vectors.transform(asked)
+
+
+def _text(question: Question) -> str:
+    turns = [] if isinstance(question.prompt, str) else question.prompt
+    said = "\n".join(turn["content"] for turn in turns if turn["role"] != "system")
+    return (said or question.shown)[-_LONGEST_TEXT:].strip() or "?"

@@ -1,0 +1,220 @@
+"""Metrics against their references, intervals against their promise, and the verdicts."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import sacrebleu
+from scipy.stats import binomtest
+from sklearn.metrics import accuracy_score, f1_score
+
+import ftmagic
+from ftmagic.data.questions import Question, without_reasoning
+from ftmagic.inference.scoring.intervals import difference, score_of
+from ftmagic.inference.scoring.kinds import kind_of_answers
+from ftmagic.inference.scoring.metrics import METRICS
+from ftmagic.inference.scoring.own_metrics import metrics_named
+from ftmagic.inference.scoring.scorecard import Scorecard
+from ftmagic.records.examples import message
+from ftmagic.ui.cli import main
+from tests.support.reports import both_forms
+from tests.support.tiny import COLOURS, OF_METHOD
+
+
+def asked(references, prompts=None):
+    prompts = prompts or [f"question {number}" for number in range(len(references))]
+    return [Question([message("user", p)], r) for p, r in zip(prompts, references, strict=True)]
+
+
+def scored(name, answers, references):
+    return score_of(METRICS[name], METRICS[name].count(answers, asked(references)))
+
+
+def shown(references, **answers):
+    kind = kind_of_answers(questions := asked(references))
+    return ftmagic.Evaluation(Scorecard(kind, questions, answers, metrics_named(kind.metrics)), [])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_metrics_equal_scikit_learns_and_sacrebleus(seed):
+    rng = random.Random(seed)
+    references = rng.choices("abcde", [9, 5, 2, 1, 1], k=rng.randint(5, 80))
+    answers = [each if rng.random() < 0.6 else rng.choice("abcx") for each in references]
+    accuracy, labels = scored("accuracy", answers, references), sorted(set(references))
+    assert accuracy.value == pytest.approx(accuracy_score(references, answers))
+    wilson = binomtest(round(accuracy.value * len(answers)), len(answers)).proportion_ci(
+        0.95, "wilson"
+    )
+    assert accuracy[1:] == pytest.approx(tuple(wilson), abs=1e-6)
+    f1 = f1_score(references, answers, labels=labels, average="macro", zero_division=0)
+    assert scored("macro_f1", answers, references).value == pytest.approx(f1)
+
+    words = ["the", "card", "arrived", "漢字", "late", ""]
+    texts, others = (
+        [" ".join(rng.choices(words, k=rng.randint(1, 9))) for _ in answers] for _ in "ab"
+    )
+    chrf = scored("chrf", texts, others)
+    assert chrf.value == pytest.approx(sacrebleu.corpus_chrf(texts, [others]).score)
+    assert chrf.low < chrf.value < chrf.high
+
+
+@pytest.mark.parametrize("rows", [12, 60])
+def test_the_interval_of_a_difference_holds_the_truth_19_times_in_20(rows):
+    draw, held = np.random.RandomState(0), []
+    for _ in range(400):
+        ease = draw.rand(rows)  # a hard row is hard for both
+        sides = [np.stack([ease < share, np.ones(rows)], axis=1) for share in (0.8, 0.6)]
+        gap = difference(METRICS["accuracy"], *sides)
+        held.append(gap.low <= 0.2 <= gap.high)
+    assert 0.92 < np.mean(held) < 1
+
+
+def test_json_is_scored_by_its_values_and_not_by_its_spelling():
+    reference = '{"total": 4, "tags": ["a"], "shop": {"name": "A", "open": true}, "note": null}'
+    answers = [
+        '{"note":null,"shop":{"open":true,"name":"A"},"tags":["a"],"total":4.0}',
+        '{"total": 4, "tags": ["a"], "shop": {"name": "A", "open": 1}}',
+        "```json\n" + reference + "\n```",
+        '{"total": NaN}',
+        "[" * 100_000,
+    ]
+    names = ("json_valid", "exact_match", "field_accuracy")
+    values = [scored(name, answers, [reference] * 5).value for name in names]
+    assert values == pytest.approx([2 / 5, 1 / 5, 8 / 25])
+
+
+@pytest.mark.parametrize(
+    ("answer", "tool", "arguments"),
+    [
+        ('<tool_call>{"name": "tide", "arguments": {"port": "Oslo", "days": 2}}</tool_call>', 1, 1),
+        ('to=functions.tide<|channel|>commentary json<|message|>{"days":2,"port":"Oslo"}', 1, 1),
+        ("<function=tide><parameter=port>\nOslo\n</parameter><parameter=days>\n2\n", 1, 1),
+        ("<function=tide><parameter=port>\nOslo\n</parameter><parameter=days>\n25\n", 1, 0),
+        ('{"name": "tide", "parameters": {"port": "Oslo", "days": 2, "more": 1}}', 1, 0),
+        ('{"name": "tide_table", "arguments": {"port": "Oslo", "days": 2}}', 0, 0),
+    ],
+)
+def test_a_call_is_recognised_however_the_template_writes_it(answer, tool, arguments):
+    tools = [{"function": {"name": name}} for name in ("tide", "tide_table")]
+    call = {"name": "tide", "arguments": {"port": "Oslo", "days": 2}}
+    question = Question([message("user", "?")], "", tools, (call,))
+    counts = [
+        METRICS[name].count([answer], [question])[0, 0]
+        for name in ("right_tool", "right_arguments")
+    ]
+    assert (counts, kind_of_answers([question]).name) == ([tool, arguments], "tool calls")
+
+
+@pytest.mark.parametrize(
+    ("references", "kind"),
+    [
+        (["spam", "ham"] * 5, "label"),
+        (["1", "2", "3"] * 4, "label"),
+        ([json.dumps({"a": number % 2}) for number in range(10)], "json"),
+        ([f"answer {number}" for number in range(10)], "text"),
+        (["a long sentence " * 9] * 10, "text"),
+    ],
+)
+def test_the_kind_of_answers_is_told_from_the_training_rows(references, kind):
+    assert kind_of_answers(asked(references)).name == kind
+
+
+def test_the_base_is_told_the_form_and_read_leniently():
+    labels = kind_of_answers(asked(["card", "card_arrival", "top_up"] * 2))
+    assert "card, card_arrival, top_up" in labels.for_the_base(labels.training[0]).shown
+    said = ["It is about **Card arrival**, not a top up.", "Discard it", "card"]
+    assert [*map(labels.read_leniently, said)] == ["card_arrival", "Discard it", "card"]
+    records = kind_of_answers(asked(['{"a": 1, "b": 2}']))
+    assert '["a", "b"]' in records.instruction()
+    assert records.read_leniently('Sure! ```json\n{"a":1}\n```') == '{"a": 1}'
+    assert without_reasoning("<think>top_up?</think>\n\ncard") == "card"
+
+
+@pytest.mark.parametrize(
+    ("rows", "shares", "words"),
+    [
+        (200, (0.95, 0.3, 0.6), ["Tuning helped", "regression is worse"]),
+        (200, (0.95, 0.3, 0.95), ["Tuning helped", "is as good"]),
+        (200, (0.7, 0.3, 0.95), ["Tuning helped", "regression is better"]),
+        (200, (0.25, 0.25, 0.25), ["Tuning did not help"]),
+        (200, (0.27, 0, 0.25), ["Tuning did not help", "always answering `a`"]),
+        (20, (0.7, 0.6, 0.9), ["too few rows to tell"]),
+        (8, (1, 0, 0), ["too few rows to tell"]),
+    ],
+)
+def test_the_verdict(rows, shares, words):
+    rng, references = random.Random(0), list("abcd") * (rows // 4)
+
+    def answers(share):
+        right = set(rng.sample(range(rows), round(share * rows)))
+        return [each if number in right else "x" for number, each in enumerate(references)]
+
+    sides = dict(zip(("tuned", "base", "baseline"), map(answers, shares), strict=True))
+    assert all(each in shown(references, **sides).to_dict()["summary"] for each in words)
+
+
+@pytest.mark.parametrize("labels", [3, 40])
+def test_the_rows_own_text_stays_text(labels):
+    references = [f"<b>{number % labels}" for number in range(80)]
+    answers = ["<script>x</script>", *references[1:]]
+    evaluation = shown(references, tuned=answers, base=answers)
+    html = evaluation._repr_html_()
+    assert "<script>" not in html
+    assert "<b>1" not in html
+    for form in both_forms({"text/plain": repr(evaluation), "text/html": html}):
+        assert ("confusion matrix" if labels == 3 else "weakest of 40 labels") in form
+
+
+def things(count, seed):
+    rng = random.Random(seed)
+    drawn = rng.choices([*COLOURS], k=count)
+    labels = [COLOURS[thing] for thing in drawn]
+    said = [f"{rng.randrange(100)} {rng.randrange(100)} {thing}?" for thing in drawn]
+    return [{"said": text, "colour": label} for text, label in zip(said, labels, strict=True)]
+
+
+@pytest.mark.usefixtures("in_process")
+class TestARun:
+    COLUMNS = {"prompt": "said", "completion": "colour"}
+
+    def test_it_is_scored_on_its_evaluation_set_or_any_table(self, recipe, shell, capsys):
+        keys = {"columns": self.COLUMNS, "eval_data": 30, "learning_rate": 5e-3, "max_steps": 50}
+        run = ftmagic.train(recipe(data=things(150, 0), **keys))
+        result = (evaluation := run.evaluate()).to_dict()
+        assert (result["answers"], result["rows"], result["metric"]) == ("label", 30, "accuracy")
+        assert result["tuned"]["accuracy"]["value"] == evaluation.rows.right.mean() > 0.9
+        assert evaluation.scores.loc["accuracy", "baseline"] == 1
+        assert result["base"]["macro_f1"]["high"] < 0.5
+        assert "Tuning helped" in repr(evaluation)
+        assert "from 120 training rows" in repr(evaluation)
+
+        def length(completions):
+            return [len(each) for each in completions]
+
+        other = [*things(7, 1), *things(150, 0)[:5], {"said": "sky " * 300, "colour": "blue"}]
+        own = run.evaluate(other, metrics=[length, "accuracy"])
+        assert own.to_dict()["tuned"]["length"]["value"] == own.rows.tuned.str.len().mean()
+        assert "1 row that the model or its template cannot take" in repr(own)
+        assert "Seen before" in repr(own)
+
+        shell.user_ns |= {"run": run, "table": things(10, 2)}
+        assert len(shell.run_line_magic("finetune", "evaluate run $table").rows) == 10
+        capsys.readouterr()
+        assert main(["evaluate", str(run.path), "--json"]) == 0
+        assert json.loads(capsys.readouterr().out) == result
+
+    def test_what_cannot_be_scored_is_refused_with_the_cure(self, recipe):
+        run = ftmagic.train(recipe(**OF_METHOD["grpo"], max_steps=1))
+        for arguments, words in (
+            ((), "no evaluation set"),
+            ((["sky?"],), "no answers to hold"),
+            ((["sky?"], "acuracy"), "Did you mean `accuracy`"),
+            ((["sky?"], lambda answer: [1]), "asks for `answer`"),
+            ((["sky?"], lambda completions: 1), "did not return 1 number"),
+        ):
+            with pytest.raises(ftmagic.FtmagicError, match=words):
+                run.evaluate(*arguments)
+        by_reward = run.evaluate(["sky?", "snow?"], OF_METHOD["grpo"]["rewards"])
+        assert [*by_reward.scores.index] == ["share_of_vowels"]
+        assert "too few rows" in repr(by_reward)

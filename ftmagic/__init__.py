@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from ftmagic.api.environment import Environment, environment
-    from ftmagic.api.evaluating import Evaluation
+    from ftmagic.api.evaluation import Evaluation
     from ftmagic.api.finetune import check, plan, train
     from ftmagic.api.guarding import guard
     from ftmagic.api.models import load_model
@@ -41,7 +41,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "api.environment": ("Environment", "environment"),
-    "api.evaluating": ("Evaluation",),
+    "api.evaluation": ("Evaluation",),
     "api.finetune": ("check", "plan", "train"),
     "api.guarding": ("guard",),
     "api.models": ("load_model",),

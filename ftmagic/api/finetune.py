@@ -20,9 +20,8 @@ from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.preflight.planning.cards import card_named
-from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, lines_of
+from ftmagic.recipe.recipe import Recipe, all_mistakes, lines_of
 from ftmagic.records.errors import DataError, FtmagicError, recipe_error
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
@@ -31,9 +30,9 @@ from ftmagic.records.host import Host
 from ftmagic.records.wording import counted
 from ftmagic.runs.continuing import resolve_parent
 from ftmagic.runs.index import remember_output
-from ftmagic.runs.rewards import pack_rewards
 from ftmagic.runs.spark import distributor_for
 from ftmagic.runs.start import Submission, resume_run, start_run
+from ftmagic.runs.user_code import pack_code
 
 
 def plan(recipe: Recipe, *, gpu: str | None = None) -> Report:
@@ -110,9 +109,9 @@ def carry_out(
     release_held_model()
     host = survey_host()
     recipe = _with_its_devices(recipe, host, goal)
-    if mistakes := contradictions(recipe):
+    if mistakes := all_mistakes(recipe):
         raise recipe_error(locate(mistakes, lines_of(recipe)))
-    rewards, uses_spark = pack_rewards(recipe), recipe.launcher != "local" and goal != "plan"
+    code, uses_spark = pack_code(recipe), recipe.launcher != "local" and goal != "plan"
     distributor = distributor_for(recipe, host) if uses_spark else None
     output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()
     facts = Facts(host=host, storage=survey_storage(output, host.runtime.name))
@@ -121,9 +120,7 @@ def carry_out(
     with ExitStack() as stack:
         if goal != "train":
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
-        order = Submission(
-            recipe, parent, goal, output, fresh, background, gpu, rewards, distributor
-        )
+        order = Submission(recipe, parent, goal, output, fresh, background, gpu, code, distributor)
         try:
             with explained_by_notes(waiting.notes):
                 watch = start_run(order, waiting, view.show)

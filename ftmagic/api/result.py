@@ -39,7 +39,7 @@ class Result:
     @property
     def recipe(self) -> Recipe:
         watch = self.tracked.watch
-        return join_keys(watch.manifest.experiment, watch.request.execution)
+        return join_keys(watch.experiment, watch.request.execution)
 
     def adapter(self) -> Path:
         """Raises, with the reason, if there is none or it is damaged."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
+from ftmagic.api.evaluation import Evaluation
 from ftmagic.api.exported import Export, ModelExport, ScriptExport
 from ftmagic.api.exporting import export
 from ftmagic.api.report import Report
@@ -17,7 +18,7 @@ from ftmagic.api.views.runs import several_runs
 from ftmagic.api.views.text import progress_text
 from ftmagic.records.checks import crashes
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import RunState, Status, Step, score_of
+from ftmagic.records.events import Evaluated, RunState, Status, Step, score_of
 from ftmagic.records.findings import Finding
 from ftmagic.records.wording import counted
 from ftmagic.runs.base import point_at_base
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     import pandas as pd
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from ftmagic.api.evaluating import Evaluation
     from ftmagic.inference.predictor import Prompt
 
 
@@ -79,6 +79,25 @@ class Run:
             history[f"eval_{name}"] = history["step"].map(scores).astype(float)
         return history
 
+    @property
+    def scores(self) -> Evaluation | None:
+        """Those that the run ended with. None where it has no evaluation set, or has not ended."""
+        stored = self._tracked.watch.folder.scores()
+        return Evaluation(stored) if stored else None
+
+    @property
+    def candidates(self) -> "pd.DataFrame":
+        """A row for each of a sweep's: its keys, and how its longest short run ended."""
+        import pandas as pd
+
+        rows = []
+        for each in self._state.candidates.values():
+            last = each.rounds[-1] if each.rounds else Evaluated(step=0)
+            scores = {f"eval_{name}": n for name, n in {"loss": last.loss, **last.metrics}.items()}
+            about = {"status": each.status, "steps": last.step, "seconds": each.seconds}
+            rows.append(each.keys | about | scores)
+        return pd.DataFrame(rows)
+
     def wait(self) -> Self:
         """Show the run until it ends, and complete its MLflow record. Raises `RunError` if it has
         failed. An interrupt leaves it running."""
@@ -125,7 +144,7 @@ class Run:
 
         return compare(self._result, data, limit)
 
-    def evaluate(self, data: object = None, metrics: object = None) -> "Evaluation":
+    def evaluate(self, data: object = None, metrics: object = None) -> Evaluation:
         """Scores with their intervals, beside the base's and a cheap baseline's.
 
         `data` is a source as in a recipe, and by default the evaluation rows. `metrics` lists names

@@ -1,6 +1,7 @@
 """A run that is followed from here: shown in a view, and fed to MLflow."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ftmagic.api.views.html import panel_html
@@ -23,7 +24,7 @@ class _Replaced(Exception):
 
 
 class Tracked:
-    def __init__(self, watch: Watch, tracking: str) -> None:
+    def __init__(self, watch: Watch, tracking: str | Sequence[str]) -> None:
         self.watch, self._tracking = watch, tracking
         self._tracker: Tracker | None = None
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from ftmagic.data.evaluation_set import choose_evaluation_set
+from ftmagic.data.evaluation_set import as_first_released, choose_evaluation_set
 from ftmagic.data.questions import questions_in
 from ftmagic.data.snapshot import all_rows, read_snapshot
-from ftmagic.data.statistics import digest_of, row_digest
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.data.statistics import digest_of, prompt_and_answer, row_digest
+from ftmagic.recipe.recipe import Recipe, has_first_defaults
 from ftmagic.records.data import Data
 from ftmagic.records.examples import Row
 from ftmagic.records.findings import Occurrences, occurrences
@@ -33,8 +33,11 @@ def training_keys(folder: RunFolder, recipe: Recipe, data: Data) -> Keys | None:
         return np.delete(keys, data.held_out_numbers, axis=0)
     if data.rows_dropped:
         return None
-    digests = np.fromiter(map(row_digest, all_rows(folder)), np.uint64)
-    return keys[~choose_evaluation_set(digests, recipe.eval_data, recipe.seed)[0]]
+    if has_first_defaults(recipe):
+        digests = np.fromiter(map(row_digest, all_rows(folder)), np.uint64)
+        return keys[~as_first_released(digests, recipe.eval_data, recipe.seed)[0]]
+    prompts, answers = np.array([*map(prompt_and_answer, all_rows(folder))], np.uint64).T
+    return keys[~choose_evaluation_set(prompts, answers, recipe.eval_data, recipe.seed)[0]]
 
 
 def earlier_keys(folder: RunFolder) -> Keys:

@@ -3,30 +3,56 @@
 import numpy as np
 from numpy.typing import NDArray
 
-AUTO_SHARE = 0.05
-AUTO_MOST = 200
-AUTO_FROM = 100
+Digests = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
+
+AUTO_FROM, AUTO_MOST = 100, 200
+_AUTO_SHARE, _AUTO_FEWEST, _LARGEST_SHARE = 0.1, 30, 0.2
+_FIRST_SHARE = 0.05
 
 
 def choose_evaluation_set(
-    digests: NDArray[np.uint64], asked: str | float, seed: int
-) -> tuple[NDArray[np.bool_], str]:
-    """A mask over the rows, and the reason. Equal rows have equal digests, and stay together."""
-    nothing = np.zeros(len(digests), dtype=bool)
+    prompts: Digests, answers: Digests, asked: str | float, seed: int
+) -> tuple[Mask, str]:
+    """A mask over the rows, and the reason. Rows with one prompt stay together, and answers that
+    repeat keep their proportions."""
+    distinct, firsts, sizes = np.unique(prompts, return_index=True, return_counts=True)
+    total = len(distinct)
+    usual = min(max(_AUTO_SHARE * total, _AUTO_FEWEST), _LARGEST_SHARE * total, AUTO_MOST)
+    rule = (
+        f"{_AUTO_SHARE:.0%} of the prompts, at least {_AUTO_FEWEST} or a fifth, at most {AUTO_MOST}"
+    )
+    count, reason = _count(total, asked, round(usual), rule, "prompts")
+    _, strata, members = np.unique(answers[firsts], return_inverse=True, return_counts=True)
+    draw = np.random.RandomState(seed)
+    order = np.lexsort((draw.permutation(total), draw.permutation(len(members))[strata]))
+    # A label's only prompt is needed in training, and a very common prompt would swamp the rest.
+    is_needed = (members[strata] == 1) & (2 * len(members) <= total)
+    free = order[(~is_needed & (sizes <= max(count, np.median(sizes) if total else 0)))[order]]
+    free = free if len(free) >= count else order
+    chosen = free[((np.arange(count) + 0.5) * len(free) / max(count, 1)).astype(int)]
+    return np.isin(prompts, distinct[chosen]), reason
+
+
+def as_first_released(rows: Digests, asked: str | float, seed: int) -> tuple[Mask, str]:
+    """For runs that began so. Only equal rows stay together."""
+    distinct = np.unique(rows)
+    usual = min(AUTO_MOST, round(_FIRST_SHARE * len(distinct)))
+    rule = f"{_FIRST_SHARE:.0%} of the rows, at most {AUTO_MOST}"
+    count, reason = _count(len(distinct), asked, usual, rule, "rows")
+    chosen = np.random.RandomState(seed).permutation(len(distinct))[:count]
+    return np.isin(rows, distinct[chosen]), reason
+
+
+def _count(total: int, asked: str | float, usual: int, rule: str, unit: str) -> tuple[int, str]:
     if asked == "none":
-        return nothing, "as asked"
-    distinct = np.unique(digests)
+        return 0, "as asked"
     if isinstance(asked, float):
-        count, reason = max(1, round(asked * len(distinct))), f"{asked * 100:g}% of the rows"
-    elif isinstance(asked, int):
-        if asked >= len(distinct):
-            return nothing, f"{asked:,} would leave no row to train on"
-        count, reason = asked, "as asked"
-    elif len(distinct) < AUTO_FROM:
-        return nothing, f"fewer than {AUTO_FROM} different rows, so none is spared"
-    else:
-        count = min(AUTO_MOST, round(AUTO_SHARE * len(distinct)))
-        reason = f"{AUTO_SHARE:.0%} of the rows, at most {AUTO_MOST}"
-    count = min(count, len(distinct) - 1)
-    chosen = np.random.RandomState(seed).permutation(len(distinct))[: max(count, 0)]
-    return np.isin(digests, distinct[chosen]), reason
+        count = min(max(1, round(asked * total)), max(total - 1, 0))
+        return count, f"{asked * 100:g}% of the {unit}"
+    if isinstance(asked, int):
+        fits = asked < total
+        return asked * fits, "as asked" if fits else f"{asked:,} would leave no row to train on"
+    if total < AUTO_FROM:
+        return 0, f"fewer than {AUTO_FROM} different {unit}, so none is spared"
+    return usual, rule

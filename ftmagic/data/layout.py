@@ -64,7 +64,7 @@ def folded(name: str) -> str:
 def find_layout(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> Layout | None:
     names = _of_interest(names, asked, rows)
     spellings = {e.role: (asked[e.role],) if e.role in asked else e.names for e in rows.extras}
-    claimed = [_match(names, name) for role, name in asked.items() if role not in spellings]
+    claimed = [column_named(names, name) for role, name in asked.items() if role not in spellings]
     extras = _assign([name for name in names if name not in claimed], spellings, {})
     names = [name for name in names if name not in extras.values()]
     asked = {role: name for role, name in asked.items() if role not in spellings}
@@ -100,7 +100,7 @@ def unclear(
     columns = f"{where.capitalize()} has the {'column' if len(names) == 1 else 'columns'} "
     columns += f"{code(names, most=30)}."
     for role, name in asked.items():
-        if not _match(names, name):
+        if not column_named(names, name):
             fix = f"{columns} {did_you_mean(name, names)}".rstrip()
             return DataError(f"{source} has no column `{name}` for `{role}`.", fix, id="columns")
     if asked:
@@ -111,7 +111,7 @@ def unclear(
     )
 
 
-def _match(names: Sequence[str], wanted: str) -> str | None:
+def column_named(names: Sequence[str], wanted: str) -> str | None:
     if wanted in names:
         return wanted
     return next((name for name in names if folded(name) == folded(wanted)), None)
@@ -134,7 +134,7 @@ def _assign(
     columns = dict(taken)
     for role, spellings in roles.items():
         free = [name for name in names if name not in columns.values()]
-        found = next(filter(None, (_match(free, spelling) for spelling in spellings)), None)
+        found = next(filter(None, (column_named(free, spelling) for spelling in spellings)), None)
         if found and role not in columns:
             columns[role] = found
     return columns
@@ -152,7 +152,7 @@ def _recognised(names: Sequence[str]) -> Layout | None:
 
 
 def _as_asked(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
-    columns = {role: found for role, name in asked.items() if (found := _match(names, name))}
+    columns = {role: found for role, name in asked.items() if (found := column_named(names, name))}
     if len(columns) < len(asked):
         return None
     # A role that is left out may still be played by a column of its own name.
@@ -168,7 +168,7 @@ def _as_asked(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
 
 
 def _of_prompts(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
-    named = {role: found for role, name in asked.items() if (found := _match(names, name))}
+    named = {role: found for role, name in asked.items() if (found := column_named(names, name))}
     if len(named) < len(asked):
         return None
     for shape in sorted(PROMPTS, key=lambda shape: named.keys().isdisjoint(shape.required)):
@@ -198,7 +198,7 @@ def _guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[s
         return [dict(zip(("prompt", "chosen", "rejected"), [*names, "NAME", "NAME"], strict=False))]
     if turns := [name for name, value in record.items() if looks_like_turns(value)]:
         return [{"messages": turns[0]}]
-    text = _match(names, "text")
+    text = column_named(names, "text")
     # The first column that holds sentences, or else the longest. The last is kept for the answer.
     lengths = {name: mean(map(len, texts[name] or [""])) for name in names[:-1] or names}
     prompt = text or max(lengths, key=lambda name: min(lengths[name], _SHORT_SENTENCE))

@@ -16,14 +16,15 @@ from pydantic import JsonValue
 
 from ftmagic.data.chat import ChatFormat, study_template, template_source
 from ftmagic.data.earlier import seen_before
-from ftmagic.data.evaluation_set import choose_evaluation_set
+from ftmagic.data.evaluation_set import as_first_released, choose_evaluation_set
 from ftmagic.data.mixing import times_in_an_epoch
 from ftmagic.data.preview import histogram
+from ftmagic.data.questions import some_of
 from ftmagic.data.snapshot import all_rows
 from ftmagic.data.statistics import Indices, RowStatistics
 from ftmagic.data.tokens import Labeller, Tokenized
-from ftmagic.recipe.derived import eval_sources, method_of
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.derived import method_of
+from ftmagic.recipe.recipe import Recipe, has_first_defaults
 from ftmagic.records.data import LABELLING, Data
 from ftmagic.records.examples import Example, Row
 from ftmagic.records.folder import RunFolder
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 
 _BATCH_ROWS = 500
-_HELD_OUT_NOTED = 200
+_HELD_OUT_NOTED = 1000
 _BATCH_CHARACTERS = 1_000_000
 _TOKENS = pa.list_(pa.int32())
 _ANSWERS = {"input_ids": _TOKENS, "labels": _TOKENS}
@@ -87,11 +88,13 @@ def prepare(
             writer.write_batch(pa.RecordBatch.from_pylist(stored, schema))
             progress(len(statistics.full_lengths))
     digests = np.frombuffer(statistics.digests, np.uint64)
-    if eval_sources(recipe):
+    if isinstance(asked := recipe.eval_data, tuple):
         is_held_out, reason = np.frombuffer(statistics.from_eval, np.bool_), "from `eval_data`"
+    elif has_first_defaults(recipe):
+        is_held_out, reason = as_first_released(digests, asked, recipe.seed)
     else:
-        assert not isinstance(recipe.eval_data, tuple)
-        is_held_out, reason = choose_evaluation_set(digests, recipe.eval_data, recipe.seed)
+        prompts, answers = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2).T
+        is_held_out, reason = choose_evaluation_set(prompts, answers, asked, recipe.seed)
     held_out, owners = np.flatnonzero(is_held_out), np.frombuffer(statistics.owners, np.int32)
     statistics.count_repeats(all_rows(folder), np.flatnonzero(~is_held_out), held_out)
     times = times_in_an_epoch(np.frombuffer(statistics.weights) * ~is_held_out, recipe.seed)
@@ -113,7 +116,7 @@ def prepare(
         conversations=statistics.conversations,
         eval_rows=len(held_out),
         eval_reason=reason,
-        held_out_numbers=[statistics.row_numbers[index] for index in held_out[:_HELD_OUT_NOTED]],
+        held_out_numbers=some_of([statistics.row_numbers[n] for n in held_out], _HELD_OUT_NOTED),
         earlier_rows_unknown=folder.starting_adapter.exists() and not are_known,
         tokens=int(lengths[train].sum(dtype=np.int64)),
         trained_tokens=int(np.frombuffer(statistics.trained, np.int32)[train].sum(dtype=np.int64)),

@@ -1,9 +1,10 @@
 """Rows turned back into what was asked and what was answered, for trying a model on."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import TypeVar
 
 from ftmagic.data.snapshot import all_rows, refuse_missing_rows
 from ftmagic.methods import DEFAULT_METHOD, METHODS
@@ -13,6 +14,8 @@ from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
 
 _MOST_TRAINING_ROWS = 20_000
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,22 @@ def questions_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[
     return questions_in(chosen, METHODS[facts.plan.method].rows), bool(data.held_out_numbers)
 
 
-def evaluation_questions(folder: RunFolder, facts: Facts) -> list[Question]:
+def evaluation_questions(folder: RunFolder, facts: Facts, of_method: Rows) -> list[Question]:
     """All of `eval_data`, or of the rows that were set aside those that the run has noted."""
-    return _ready_to_score(_of_the_run(folder, facts, held_out=True), facts)
+    return _ready_to_score(_of_the_run(folder, facts, held_out=True), of_method)
 
 
-def training_questions(folder: RunFolder, facts: Facts) -> list[Question]:
+def some_of(items: Sequence[T], most: int) -> list[T]:
+    """Evenly spread, since files are often sorted by their label."""
+    count = min(most, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def training_questions(folder: RunFolder, facts: Facts, of_method: Rows) -> list[Question]:
     """Those with a good answer, and of very many a spread."""
-    assert facts.data
-    every = -(-facts.data.rows // _MOST_TRAINING_ROWS)
+    every = -(-sum(each.rows for each in facts.sources) // _MOST_TRAINING_ROWS) or 1
     rows = islice(_of_the_run(folder, facts, held_out=False), 0, None, every)
-    return [each for each in _ready_to_score(rows, facts) if each.reference is not None]
+    return [each for each in _ready_to_score(rows, of_method) if each.reference is not None]
 
 
 def without_reasoning(answer: str, opening: str = "") -> str:
@@ -75,9 +83,8 @@ def as_scored(question: Question) -> Question:
     return replace(question, reference=reference and without_reasoning(reference))
 
 
-def _ready_to_score(rows: Iterable[Row], facts: Facts) -> list[Question]:
-    assert facts.plan
-    return list(map(as_scored, questions_in(rows, METHODS[facts.plan.method].rows)))
+def _ready_to_score(rows: Iterable[Row], of_method: Rows) -> list[Question]:
+    return list(map(as_scored, questions_in(rows, of_method)))
 
 
 def _of_the_run(folder: RunFolder, facts: Facts, *, held_out: bool) -> Iterator[Row]:
@@ -92,11 +99,11 @@ def questions_in(rows: Iterable[Row], of_method: Rows = DEFAULT_METHOD.rows) -> 
     return [
         question if of_method.has_good_answer(row) else replace(question, reference=None)
         for row in rows
-        if (question := _question(row))
+        if (question := question_of(row))
     ]
 
 
-def _question(row: Row) -> Question | None:
+def question_of(row: Row) -> Question | None:
     if "text" in row:
         text = row["text"]
         middle = text.rfind(" ", 1, len(text) // 2 + 1)

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from ftmagic.data.cells import is_blank
+from ftmagic.data.joining import Joining
 from ftmagic.data.layout import Layout, clashing, find_layout, unclear
 from ftmagic.data.mixing import sampled
 from ftmagic.data.sources import open_tables
@@ -32,7 +33,8 @@ class SourceRows:
         self._source, self._hub_endpoint, self._seed = source, recipe.hub_endpoint, recipe.seed
         self._rows = method_of(recipe).rows
         asked = source.columns or recipe.columns
-        self._asked = asked.by_role() if asked else {}
+        self._joining = Joining(asked.by_role() if asked else {})
+        self._asked = self._joining.asked
         self._tables: list[Table] = []
         self._first: Layout | None = None
         self._columns: dict[str, str] = {}
@@ -55,6 +57,7 @@ class SourceRows:
 
     def summary(self, held_out: bool = False) -> SourceSummary:
         assert self._first
+        used = [*self._columns.values(), *self._joining.sources(list(self._names))]
         return SourceSummary(
             name=self._source.label,
             held_out=held_out,
@@ -62,7 +65,7 @@ class SourceRows:
             rows=self._count,
             part=f"{len(self._tables):,} files" if len(self._tables) > 1 else self._tables[0].part,
             columns=self._columns,
-            unused_columns=[name for name in self._names if name not in self._columns.values()]
+            unused_columns=[name for name in self._names if name not in used]
             if self._rows.kind != "prompts"
             else [],
             skipped=sum((table.skipped for table in self._tables), Counter()),
@@ -74,10 +77,12 @@ class SourceRows:
         )
 
     def _used_columns(self, names: Sequence[str]) -> list[str]:
-        layout = find_layout(names, self._asked, self._rows)
-        if layout and self._rows.kind == "prompts":
+        if not (layout := find_layout(self._joining.names(names), self._asked, self._rows)):
+            return []
+        if self._rows.kind == "prompts":
             return list(names)  # the rewards may ask for any
-        return list(dict.fromkeys(layout.columns.values())) if layout else []
+        used = [*layout.columns.values(), *self._joining.sources(names)]
+        return [name for name in dict.fromkeys(used) if name in names]
 
     def _all_rows(self) -> Iterator[tuple[str, Row]]:
         for table in open_tables(self._source, self._used_columns, self._hub_endpoint):
@@ -100,6 +105,11 @@ class SourceRows:
             if table.partition:
                 record = {**table.partition, **record}
             try:
+                if self._joining.lists:
+                    if not first and (missing := self._joining.missing(list(map(str, record)))):
+                        where = f"{table.unit} {number}"
+                        raise unclear(table.name, where, record, missing, self._rows)
+                    record = self._joining.record(record)
                 if (layout := layouts.get(tuple(record))) is None:
                     record = {str(name): value for name, value in record.items()}
                     layout = self._layout_of(record, first, table, number)

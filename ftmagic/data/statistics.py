@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ftmagic.data.chat import added_tokens
 from ftmagic.data.preview import preview
+from ftmagic.data.questions import Question, question_of
 from ftmagic.data.tokens import Tokenized
 from ftmagic.methods.rows import Rows
 from ftmagic.records.data import Fault, Preview
@@ -43,6 +44,7 @@ class RowStatistics:
         # One entry for every row that is kept.
         self.weights = array("d")
         self.digests = array("Q")
+        self.prompts_and_answers = array("Q")
         self.from_eval = array("B")
         self.row_numbers = array("i")
         # One entry for every sequence of those.
@@ -81,6 +83,7 @@ class RowStatistics:
                 self.extras[role].append(value)
         self.weights.append(row.get("weight", 1))
         self.digests.append(row_digest(row))
+        self.prompts_and_answers.extend(prompt_and_answer(row))
         self.from_eval.append("eval" in row)
         self.longest_answer = max(self.longest_answer, example.longest_answer)
         origin = row["at"] + ", an answer to avoid" * (not self._rows.has_good_answer(row))
@@ -137,6 +140,13 @@ def _named_parts(example: Tokenized) -> list[tuple[Tokenized, str]]:
 def row_digest(row: Row) -> int:
     others = [row.get(key) for key in ("chosen", "rejected", "extras") if key in row]
     return digest_of([*map(row.get, ("text", "messages", "tools")), *others])
+
+
+def prompt_and_answer(row: Row) -> tuple[int, int]:
+    """Their digests. A plain text is its own prompt."""
+    if "text" in row or not (question := question_of(row)):
+        return digest_of(Question(row.get("text", "")).key), 0
+    return digest_of(question.key), digest_of(question.reference)
 
 
 def digest_of(value: object) -> int:

@@ -1,4 +1,4 @@
-"""`trainer: {report_to: ...}`: whether the trackers are there, and where their files go."""
+"""The trainer's own trackers: whether the trackers are there, and where their files go."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from transformers.integrations import integration_utils
 
 from ftmagic.host.storage import survey_storage
-from ftmagic.records.folder import RunFolder
+from ftmagic.records.folder import Manifest, RunFolder
 from ftmagic.records.wording import code, did_you_mean
 
 if TYPE_CHECKING:
@@ -29,8 +29,14 @@ def refuse_absent_trackers(report_to: str | list[str] | None) -> None:
             raise ValueError(f"`{name}` is not installed. Run `%pip install {name}`")
 
 
-def log_to_the_run(config: "TrainingArguments", run: RunFolder, scratch: Path) -> None:
+def log_to_the_run(
+    config: "TrainingArguments", run: RunFolder, manifest: Manifest, scratch: Path
+) -> None:
     """TensorBoard appends. Where the run's folder cannot, its files are copied there at the end."""
+    if "wandb" in config.report_to:  # one run there, however often this one resumes
+        own = {"RUN_ID": manifest.uid, "RESUME": "allow", "NAME": manifest.name}
+        for name, value in own.items():
+            os.environ.setdefault(f"WANDB_{name}", value)
     chosen = getattr(config, "logging_dir", None) or os.environ.get(_DIRECTORY)
     is_chosen = chosen and not Path(chosen).is_relative_to(scratch)
     if "tensorboard" not in config.report_to or is_chosen:

@@ -105,6 +105,10 @@ class BaseTrainer(Trainer):
         self.sums: dict[str, float] = defaultdict(float)
         self.last_metrics: dict[str, float] = {}
         self.last_samples: list[Completion] = []
+        self.last_rewards: list[float] = []
+        self.greedy_answers: dict[tuple[int, ...], list[int]] = {}
+        """For prompts' tokens, the answers that the last evaluation has shown to be certain."""
+        self.more_scores: Callable[[], dict[str, float]] = dict
         self.tokens_seen = 0
         self.replan: Callable[[], Plan | None] = lambda: None
         """Called when memory has run out, for a leaner plan."""
@@ -181,11 +185,12 @@ class BaseTrainer(Trainer):
         return torch.tensor(self.last_metrics["loss"], device=self.args.device)
 
     def evaluate(self, *args: object, **kwargs: object) -> dict[str, float]:
+        self.greedy_answers = {}
         if self.setup.eval_sources:
             means = self._score_by_source()
         else:
             means = self.score(steps_in(self.eval_dataset, self.plan.batch_size))
-        metrics = {f"eval_{name}": value for name, value in means.items()}
+        metrics = {f"eval_{name}": value for name, value in (means | self.more_scores()).items()}
         self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -269,6 +274,21 @@ class BaseTrainer(Trainer):
         self.model.zero_grad()
         gc.collect()
         clear_device_cache()
+
+    def without_adapters(self) -> torch.nn.Module:
+        """The base as it was loaded."""
+        self.follow(
+            self.plan.model_copy(update={"techniques": [], "checkpointed": [], "offload": False})
+        )
+        base: torch.nn.Module = self.model.unload()
+        vars(base).pop("peft_config", None)
+        vars(base).pop("forward", None)  # TRL's, which gives log-probabilities
+        return base
+
+    def dismantle(self) -> None:
+        """Whoever still holds this trainer then holds no weights."""
+        self.accelerator.free_memory()
+        self.__dict__.clear()
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         """So a checkpoint is also an adapter that can be used, and holds no pickled arguments."""

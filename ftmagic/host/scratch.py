@@ -24,9 +24,9 @@ def log_in(scratch: Path) -> Path:
     return scratch / "worker.log"
 
 
-def rewards_in(scratch: Path) -> Path:
+def code_in(scratch: Path) -> Path:
     """Never in the run folder: a function may carry a key, and a pickle is code."""
-    return scratch / "rewards.pickle"
+    return scratch / "code.pickle"
 
 
 def rank_scratch(scratch: Path, rank: int) -> Path:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import read_turns
+from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models import hub
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import find_device
@@ -32,6 +34,7 @@ from ftmagic.records.facts import Facts
 Prompt = str | Sequence[Mapping[str, object]]
 
 BATCH_PROMPTS = 16
+_BATCH_TOKENS = 32_768
 _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
 
 
@@ -43,15 +46,19 @@ class Predictor:
     data: Data
     context: int | None
     load_base: Callable[[], PreTrainedModel]
+    batch_prompts: int = BATCH_PROMPTS
+    known: dict[tuple[int, ...], list[int]] | None = None
+    """For prompts' tokens, what these weights go on with up to a stop token. It is added to."""
+    progress: Callable[[int, int], None] = lambda done, total: None
 
     @contextmanager
     def untuned(self) -> Iterator["Predictor"]:
         """With the adapter off. After full fine-tuning, the base takes the model's place."""
         if isinstance(self.model, PeftModel):
             with self.model.disable_adapter():
-                yield self
+                yield replace(self, known=None)
             return
-        device, base = self.model.device, replace(self)
+        device, base = self.model.device, replace(self, known=None)
         self.model.to("cpu")
         try:
             base.model = self.load_base()
@@ -90,16 +97,27 @@ class Predictor:
         """`tools`, if given, has an entry for each prompt."""
         max_new_tokens = max_new_tokens or self.usual_new_tokens
         encoded = [self._encode(p, n, tools[n] if tools else None) for n, p in enumerate(prompts)]
-        by_length = sorted(range(len(encoded)), key=lambda index: -len(encoded[index]))
-        answers: dict[int, str] = {}
+        known = {} if self.known is None else self.known
+        by_length = sorted(
+            (ids for ids in dict.fromkeys(map(tuple, encoded)) if ids not in known),
+            key=lambda ids: -len(ids),
+        )
+        total = len(by_length)
         while by_length:
-            longest = len(encoded[by_length[0]])
+            self.progress(total - len(by_length), total)
+            longest = len(by_length[0])
             room = min(max_new_tokens, (self.context or longest + max_new_tokens) - longest)
             # A prompt that leaves less room than was asked for must not cut others short.
-            size = BATCH_PROMPTS if room == max_new_tokens else 1
-            batch, by_length = by_length[:size], by_length[size:]
-            answers |= zip(batch, self._continue([encoded[i] for i in batch], room), strict=True)
-        return [answers[index] for index in range(len(encoded))]
+            size = self.batch_prompts if room == max_new_tokens else 1
+            batch = by_length[: min(size, _BATCH_TOKENS // (longest + room) or 1)]
+            try:
+                known |= zip(batch, self._continue(batch, room), strict=True)
+                by_length = by_length[len(batch) :]
+            except Exception as error:
+                if len(batch) == 1 or not is_out_of_memory(error):
+                    raise
+                self.batch_prompts = len(batch) // 2
+        return [self._decode(known[tuple(ids)]) for ids in encoded]
 
     def _encode(self, prompt: Prompt, number: int, tools: list[Tool] | None) -> list[int]:
         if isinstance(prompt, str) and not self.data.conversations:
@@ -125,16 +143,16 @@ class Predictor:
         return ids or [self.tokenizer.eos_token_id]
 
     @torch.no_grad()
-    def _continue(self, prompts: list[list[int]], new_tokens: int) -> list[str]:
+    def _continue(self, prompts: list[tuple[int, ...]], new_tokens: int) -> list[list[int]]:
         width = max(map(len, prompts))
-        padded = [[self.tokenizer.pad_token_id] * (width - len(ids)) + ids for ids in prompts]
+        padded = [[self.tokenizer.pad_token_id] * (width - len(ids)) + [*ids] for ids in prompts]
         mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
         output = self.model.generate(
             input_ids=torch.tensor(padded, device=self.model.device),
             attention_mask=torch.tensor(mask, device=self.model.device),
             max_new_tokens=new_tokens,
         )
-        return [self._decode(ids) for ids in output[:, width:].tolist()]
+        return list(output[:, width:].tolist())
 
     def _decode(self, ids: list[int]) -> str:
         stops = self.data.template.stop_ids
@@ -149,32 +167,10 @@ class Predictor:
 def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
     """The base exactly as it was trained on, where this device can run that, and the adapter."""
     assert facts.model
-    assert facts.plan
     assert facts.data
-    device, precision = find_device(), facts.plan.precision
-    commit, quantization, template = (
-        facts.model.commit,
-        facts.plan.quantization,
-        facts.data.template,
-    )
     is_trusted = recipe.trust_remote_code
     tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=is_trusted)
-
-    tokens, loading = facts.model.tokenizer_changes.tokens, facts.model.loading
-
-    def load(tuned: hub.ModelFiles | None = None) -> PreTrainedModel:
-        files = tuned or hub.describe_again(recipe.model, commit, recipe.hub_endpoint, is_trusted)
-        hub.fetch_weights(files)
-        model = load_base(
-            replace(files, loading=loading),
-            device=device.torch_name,
-            precision=precision if can_run(precision, device) else best_precision(device)[0],
-            quantization=quantization,
-        )
-        start_embeddings(model, [] if tuned else tokens)
-        model.generation_config = greedy_config(tokenizer, template)
-        return model
-
+    load = partial(model_to_answer, recipe, facts, tokenizer)
     if lora_of(recipe):
         model = PeftModelForCausalLM(load(), PeftConfig.from_pretrained(str(adapter)))
         load_trained_weights(model, adapter)
@@ -183,6 +179,30 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
     else:
         model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
     return Predictor(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)
+
+
+def model_to_answer(
+    recipe: Recipe,
+    facts: Facts,
+    tokenizer: PreTrainedTokenizerBase,
+    tuned: hub.ModelFiles | None = None,
+) -> PreTrainedModel:
+    """The run's base, or after full fine-tuning what is `tuned`."""
+    assert facts.model and facts.plan and facts.data  # noqa: PT018
+    device, precision = find_device(), facts.plan.precision
+    files = tuned or hub.describe_again(
+        recipe.model, facts.model.commit, recipe.hub_endpoint, recipe.trust_remote_code
+    )
+    hub.fetch_weights(files)
+    model = load_base(
+        replace(files, loading=facts.model.loading),
+        device=device.torch_name,
+        precision=precision if can_run(precision, device) else best_precision(device)[0],
+        quantization=facts.plan.quantization,
+    )
+    start_embeddings(model, [] if tuned else facts.model.tokenizer_changes.tokens)
+    model.generation_config = greedy_config(tokenizer, facts.data.template)
+    return model
 
 
 def return_freed_memory() -> None:

@@ -10,13 +10,16 @@ from pydantic import JsonValue
 from ftmagic.methods.rows import Rows
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
-from ftmagic.records.events import Figure, Setting
+from ftmagic.records.events import Evaluated, Figure, Setting
 from ftmagic.records.facts import Device, Facts, Reference
 from ftmagic.records.findings import Finding
 from ftmagic.records.model import Model
 
 if TYPE_CHECKING:
     from ftmagic.engine.trainer import BaseTrainer
+
+# docs/defaults.md has the study behind these.
+_NARROW, _FALL_WITH_WIDTH = 576, 0.75
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,9 @@ class Method:
     learns_from: ClassVar[str]
     rows: ClassVar[Rows]
     lora_rate: ClassVar[float] = 1e-5
-    """The default learning rate. Full fine-tuning takes a tenth of it."""
+    """The default learning rate as first released, whatever the model."""
+    narrow_rate: ClassVar[float | None] = None
+    """The default learning rate of LoRA on a narrow model, where it has been studied."""
     defaults: ClassVar[Mapping[str, JsonValue]] = {}
     """For the fields under `trainer` that the plan depends on."""
     own_keys: ClassVar[tuple[str, ...]] = ()
@@ -37,6 +42,11 @@ class Method:
     row_noun: ClassVar[str] = "row"
     score: ClassVar[str] = "loss"
     """The metric that is charted, because it tells whether the run is learning."""
+    judged_by: ClassVar[str] = "loss"
+    """The metric of its own evaluations that tells the better of two sets of weights."""
+    metric: ClassVar[str] = ""
+    """What the closing scores call that, where no answers are compared."""
+    base_words: ClassVar[str] = "the model as this run began"
     is_supervised: ClassVar[bool] = False
     samples: ClassVar[bool] = False
     """Whether it learns from completions that it generates at each step."""
@@ -57,6 +67,13 @@ class Method:
     @classmethod
     def trl_name(cls, of: str) -> str:
         return f"{cls.name.upper()}{of}"
+
+    def usual_rate(self, width: int | None) -> float:
+        """For a model of this hidden size. Full fine-tuning takes a tenth of LoRA's."""
+        rate = self.lora_rate
+        if width and self.narrow_rate:
+            rate = self.narrow_rate * min(_NARROW / width, 1) ** _FALL_WITH_WIDTH
+        return float(f"{rate / (1 if self.has_lora else 10):.2g}")
 
     def option(self, name: str) -> Any:
         return self.options.get(name, self.defaults.get(name))
@@ -103,6 +120,11 @@ class Method:
     def completion_bytes(self, model: Model, data: Data, value_bytes: int) -> int:
         """What sampling one completion takes."""
         return 0
+
+    @classmethod
+    def row_scores(cls, point: Evaluated, rows: int) -> list[float]:
+        """Of an evaluation, by what it is `judged_by`."""
+        return point.rewards
 
     @classmethod
     def settings(cls, facts: Facts) -> dict[str, Setting]:

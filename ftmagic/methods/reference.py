@@ -7,7 +7,7 @@ from pydantic import JsonValue
 
 from ftmagic.methods.method import Method
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.events import Setting
+from ftmagic.records.events import Evaluated, Setting
 from ftmagic.records.facts import Facts, Observed, Plan, Reference, Route
 from ftmagic.records.trainer import OwnTrainer
 
@@ -38,8 +38,16 @@ class ReferenceMethod(Method):
 class PreferenceMethod(ReferenceMethod):
     """Its answers are known beforehand, so the reference's log-probabilities can be too."""
 
+    narrow_rate = 3e-4
+    judged_by, metric = "accuracy", "preference_accuracy"
+    base_words = "it is its own reference, and so prefers neither way"
     defaults: ClassVar[Mapping[str, JsonValue]] = {"beta": 0.1, "precompute_ref_log_probs": False}
     evaluates_in_trial = True
+
+    @classmethod
+    def row_scores(cls, point: Evaluated, rows: int) -> list[float]:
+        right = round(point.metrics["accuracy"] * rows)
+        return [1.0] * right + [0.0] * (rows - right) if point.step else [0.5] * rows
 
     def config_fields(self) -> dict[str, JsonValue]:
         # Without adapters, TRL would otherwise load the model a second time.

@@ -1,7 +1,6 @@
 """TRL's config: ftmagic's own fields, and the user's under `trainer:` checked against it."""
 
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -13,15 +12,15 @@ from ftmagic.engine.sharding import sharding_fields
 from ftmagic.engine.trackers import refuse_absent_trackers
 from ftmagic.host.scratch import trainer_output_in
 from ftmagic.models import libraries
-from ftmagic.recipe.derived import method_of
+from ftmagic.preflight.planning.scoring import steps_between_evaluations
+from ftmagic.recipe.derived import method_of, trackers_of
 from ftmagic.recipe.foreign import our_line
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
 from ftmagic.recipe.writing import write_value
+from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Device, Plan, TrainerOptions
 from ftmagic.records.wording import did_you_mean
-
-_EVALUATIONS = 5
 
 
 def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOptions:
@@ -39,6 +38,12 @@ def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOpti
             _config(recipe, scratch, device.kind, alone)
         except (ValueError, ImportError, RuntimeError) as error:
             invalid[name] = _reason(error)
+    try:
+        refuse_absent_trackers(trackers_of(recipe.tracking))
+    except ValueError as error:
+        raise FtmagicError(
+            f"{error}.", "Or take it out of `tracking`.", id="tracker-missing"
+        ) from None
     if not invalid:
         try:
             _config(recipe, scratch, device.kind, valid)
@@ -51,7 +56,9 @@ def build_config(
     recipe: Recipe, plan: Plan, scratch: Path, has_held_out: bool
 ) -> TrainingArguments:
     fields = sharding_fields(plan.strategy) | planned_fields(recipe, plan, has_held_out)
-    return _config(recipe, scratch, plan.device, fields)
+    config = _config(recipe, scratch, plan.device, fields)
+    config.report_to = list(dict.fromkeys([*config.report_to, *trackers_of(recipe.tracking)]))
+    return config
 
 
 def planned_fields(recipe: Recipe, plan: Plan, has_held_out: bool) -> dict[str, Any]:
@@ -62,7 +69,7 @@ def planned_fields(recipe: Recipe, plan: Plan, has_held_out: bool) -> dict[str, 
         "bf16": plan.precision == "bf16",
         "fp16": plan.precision == "fp16",
         "eval_strategy": "steps",
-        "eval_steps": math.ceil(plan.updates / _EVALUATIONS),
+        "eval_steps": steps_between_evaluations(plan),
         "eval_on_start": True,
         **{
             name: _typed(recipe, name, value)
@@ -70,6 +77,8 @@ def planned_fields(recipe: Recipe, plan: Plan, has_held_out: bool) -> dict[str, 
             if name not in INERT_FIELDS
         },
     }
+    if plan.warmup_updates and not fields.keys() & {"warmup_steps", "warmup_ratio"}:
+        fields["warmup_steps"] = plan.warmup_updates
     if not has_held_out:
         fields = {name: value for name, value in fields.items() if not name.startswith("eval_")}
     return fields

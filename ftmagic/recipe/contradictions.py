@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ftmagic.methods import METHODS
-from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.derived import keys_that_evaluate, lora_of, method_of
 from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.wording import code, counted
@@ -16,6 +16,7 @@ def contradictions(recipe: RecipeKeys) -> list[Finding]:
         *_of_other_methods(recipe),
         *_of_the_weights(recipe),
         *_of_the_devices(recipe),
+        *_of_the_scores(recipe),
     ]
 
 
@@ -49,6 +50,25 @@ def _of_the_weights(recipe: RecipeKeys) -> Iterator[Finding]:
         for key in (key for key in ("dropout", "use_dora") if getattr(lora, key)):
             message = f"PEFT's adapters on experts cannot have `{key}`."
             yield mistake(f"lora.{key}", message, "Remove it, or `experts`.")
+
+
+def _of_the_scores(recipe: RecipeKeys) -> Iterator[Finding]:
+    is_sharded = recipe.strategy != "ddp" and recipe.devices != 1
+    for key in keys_that_evaluate(recipe):
+        if recipe.eval_data == "none" or recipe.trainer.get("eval_strategy") in ("no", False):
+            message = f"`{key}` goes by the evaluation set, which this recipe turns off."
+            yield mistake(key, message, "Remove one of the two.")
+        elif is_sharded and key in ("keep", "metrics"):
+            message = f"`{key}` needs the whole model on a device, and `strategy` shards it."
+            yield mistake(key, message, "Remove it, and call `evaluate()` afterwards.")
+    if recipe.sweep and recipe.devices != 1:
+        fix = "Sweep on a sample with `devices: 1`, and train the winner's keys on all."
+        yield mistake("sweep", "A sweep runs on one device.", fix)
+    swept = recipe.sweep if isinstance(recipe.sweep, dict) else {}
+    if not lora_of(recipe) and any(key.startswith("lora.") for key in swept):
+        yield mistake("sweep", "`sweep` varies the adapters, and `lora` is none.", "Remove one.")
+    if recipe.max_steps and "epochs" in swept:
+        yield mistake("sweep", "`max_steps` takes the place of `epochs`.", "Remove one.")
 
 
 def _of_the_devices(recipe: RecipeKeys) -> Iterator[Finding]:

@@ -1,11 +1,15 @@
 """What follows from a recipe's keys. They are no methods, since all of `Recipe` is public."""
 
+from collections.abc import Sequence
+
 from ftmagic.methods import METHODS
 from ftmagic.methods.method import Method
+from ftmagic.recipe.rewards import Reward
 from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.recipe.sources import Source
 from ftmagic.recipe.values import seconds_in
 from ftmagic.records.model import LoraSpec
+from ftmagic.records.scores import METRIC_NAMES
 
 
 def lora_of(recipe: RecipeKeys) -> LoraSpec | None:
@@ -19,6 +23,29 @@ def method_of(recipe: RecipeKeys) -> Method:
 
 def eval_sources(recipe: RecipeKeys) -> tuple[Source, ...]:
     return recipe.eval_data if isinstance(recipe.eval_data, tuple) else ()
+
+
+def code_under(recipe: RecipeKeys, key: str) -> list[Reward]:
+    """The user's own functions or callbacks, of one of the `CODE_KEYS`."""
+    listed = getattr(recipe, key)
+    return [] if isinstance(listed, str) else [r for r in listed if r.label not in METRIC_NAMES]
+
+
+def keys_that_evaluate(recipe: RecipeKeys) -> list[str]:
+    """Those that are set, and cannot work without an evaluation set."""
+    keys = {
+        "metrics": isinstance(recipe.metrics, tuple),
+        "keep": recipe.keep == "best",
+        "patience": recipe.patience,
+        "sweep": recipe.sweep,
+    }
+    return [key for key, is_set in keys.items() if is_set]
+
+
+def trackers_of(tracking: str | Sequence[str]) -> list[str]:
+    """Those that the trainer reports to. MLflow is fed by the kernel."""
+    named = [tracking] if isinstance(tracking, str) else tracking
+    return [each for each in named if each in ("tensorboard", "wandb")]
 
 
 def checkpointing_of(recipe: RecipeKeys) -> tuple[str | tuple[int, ...], bool]:

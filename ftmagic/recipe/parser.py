@@ -24,7 +24,7 @@ MAX_DEPTH = 12
 MAX_VALUES = 5_000
 
 # The schema has no types for what stands under these, so their scalars are typed here.
-FREE_FORM = ("trainer", "template_options")
+FREE_FORM = ("trainer", "template_options", "sweep")
 VARIABLE = re.compile(r"\$([^\W\d]\w*)")
 FILL_IN = "FILL_IN"
 """What an import writes for a value that it cannot know."""

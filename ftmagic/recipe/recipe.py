@@ -11,15 +11,22 @@ from pydantic import (
 )
 
 from ftmagic.recipe.contradictions import contradictions
-from ftmagic.recipe.derived import eval_sources
+from ftmagic.recipe.derived import code_under, eval_sources
 from ftmagic.recipe.invalid import explain
 from ftmagic.recipe.mistakes import key_of, locate
 from ftmagic.recipe.parser import parse, read_recipe_file
 from ftmagic.recipe.paths import missing_paths
+from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.recipe.schema import RecipeKeys
+from ftmagic.recipe.sweep import combinations
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
 from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.findings import Finding
+from ftmagic.records.folder import with_keys
+
+_DEFAULTS = 2
+"""Stored with a run, and raised whenever `auto` comes to mean something else."""
+FIRST_EPOCHS = 3
 
 
 class Recipe(RecipeKeys):
@@ -28,6 +35,7 @@ class Recipe(RecipeKeys):
     Raises `RecipeError` with every mistake at once.
     """
 
+    _defaults: int = PrivateAttr(default=_DEFAULTS)
     _lines: dict[str, int] = PrivateAttr(default_factory=dict)
     _notes: list[Finding] = PrivateAttr(default_factory=list)
 
@@ -54,7 +62,7 @@ class Recipe(RecipeKeys):
         except RecipeError as error:
             mistakes += error.findings
         else:
-            mistakes += contradictions(recipe)
+            mistakes += all_mistakes(recipe)
         located = locate(mistakes, parsed.lines, parsed.unresolved)
         if mistakes := [*parsed.mistakes, *parsed.open_values, *located]:
             lines = {each.line for each in mistakes}
@@ -62,7 +70,7 @@ class Recipe(RecipeKeys):
         recipe._lines, recipe._notes = parsed.lines, parsed.cuts
         for source in (*recipe.data, *eval_sources(recipe)):
             source.name_after(parsed.variable_names.get(id(source.source)))
-        for reward in recipe.rewards:
+        for reward in (each for key in CODE_KEYS for each in code_under(recipe, key)):
             reward.label = parsed.variable_names.get(id(reward.function), reward.label)
         return recipe
 
@@ -78,7 +86,7 @@ def lines_of(recipe: Recipe) -> dict[str, int]:
 
 def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
     """The recipe as plain data, in two parts: its experiment keys and its execution keys."""
-    experiment: dict[str, Any] = {}
+    experiment: dict[str, Any] = {"defaults": recipe._defaults}
     execution: dict[str, Any] = {}
     for name, value in recipe.model_dump(mode="json").items():
         is_experiment = key_of(Recipe.model_fields[name]).kind == "experiment"
@@ -91,4 +99,42 @@ def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def join_keys(experiment: dict[str, Any], execution: dict[str, object]) -> Recipe:
     trainer = experiment["trainer"] | execution["trainer"]
-    return Recipe(**experiment | execution | {"trainer": trainer})
+    keys: dict[str, Any] = experiment | execution | {"trainer": trainer}
+    defaults = keys.pop("defaults", 1)
+    return with_defaults(Recipe(**keys), defaults)
+
+
+def with_defaults(recipe: Recipe, defaults: int) -> Recipe:
+    """As the release with those defaults would have read it."""
+    is_unstated = defaults == 1 and recipe.epochs == FIRST_EPOCHS
+    copy = recipe.model_copy(update={"epochs": "auto"} if is_unstated else {})
+    copy._defaults = defaults
+    return copy
+
+
+def has_first_defaults(recipe: Recipe) -> bool:
+    return recipe._defaults == 1
+
+
+def varied(recipe: Recipe, keys: Mapping[str, object]) -> Recipe:
+    """With a sweep's candidate in place. Raises `RecipeError` where that is no recipe."""
+    changed = with_keys(recipe.model_dump(include={"lora", "trainer"}), keys)
+    read = Recipe(model=recipe.model, data="unread", **changed)
+    return recipe.model_copy(update={name: getattr(read, name) for name in changed})
+
+
+def all_mistakes(recipe: Recipe) -> list[Finding]:
+    """Those of keys that cannot hold together, also in any of a sweep's candidates."""
+    if (mistakes := contradictions(recipe)) or not isinstance(recipe.sweep, dict):
+        return mistakes
+    for keys in combinations(recipe.sweep):
+        try:
+            mistakes = contradictions(varied(recipe, keys))
+        except RecipeError as error:
+            mistakes = error.findings
+        if mistakes:
+            break
+    return [
+        each.model_copy(update={"key": "sweep", "message": f"In `sweep`: {each.message}"})
+        for each in mistakes
+    ]

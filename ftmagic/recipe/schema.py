@@ -10,8 +10,9 @@ from pydantic import (
 )
 
 from ftmagic.methods import DEFAULT_METHOD, METHODS
-from ftmagic.recipe.rewards import Rewards
+from ftmagic.recipe.rewards import Callbacks, Metrics, Rewards
 from ftmagic.recipe.sources import Columns, EvalData, Section, Sources
+from ftmagic.recipe.sweep import Sweep
 from ftmagic.recipe.trainer_keys import without_secrets
 from ftmagic.recipe.values import (
     OFF_WORDS,
@@ -33,6 +34,7 @@ from ftmagic.records.wording import code, listing
 
 _WHOLE = "a whole number above 0"
 _SWITCH = "`true` or `false`"
+_Tracker = Literal["mlflow", "tensorboard", "wandb"]
 
 
 if TYPE_CHECKING:
@@ -147,7 +149,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto`, `none`, a share between 0 and 1, a number of rows, or a source as in `data`",
-            "The evaluation set. `auto` is 5% of `data`, at most 200 rows, and none below 100.",
+            "The evaluation set. `auto` is a tenth of `data`, from 20 to 200 prompts, and none "
+            "below 100.",
         ),
     ] = "auto"
     columns: Annotated[
@@ -155,7 +158,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a map such as `{prompt: text, completion: category}`",
-            "Which column plays which role, where the shape is not recognised.",
+            "Which column plays which role, where the shape is not recognised. `prompt` and "
+            "`completion` also take a list.",
         ),
     ] = None
     system: Annotated[
@@ -226,6 +230,52 @@ class RecipeKeys(Section):
             "What scores GRPO's completions.",
         ),
     ] = ()
+    answers: Annotated[
+        Literal["auto", "label", "json", "text"],
+        spelling(label=("labels",)),
+        _choice(
+            "experiment",
+            "What kind of thing the answers are, which chooses the metrics and the baseline.",
+            *("auto", "label", "json", "text"),
+        ),
+    ] = "auto"
+    metrics: Annotated[
+        Metrics,
+        Key(
+            "experiment",
+            "`auto`, `none`, or a list of names and functions, such as `[macro_f1, $judge]`",
+            "What scores the answers, the main one first. With `none`, only the loss is taken.",
+        ),
+    ] = "auto"
+    keep: Annotated[
+        Literal["auto", "best", "last"],
+        spelling(),
+        _choice(
+            "experiment",
+            "The weights that the run ends with. `auto` is the best, given 10 evaluation rows.",
+            *("auto", "best", "last"),
+        ),
+    ] = "auto"
+    patience: Annotated[
+        Count | None,
+        Key("experiment", _WHOLE, "Stop after this many evaluations without a new best."),
+    ] = None
+    sweep: Annotated[
+        Sweep,
+        Key(
+            "experiment",
+            "`auto`, or a map such as `{learning_rate: [2e-4, 1e-3], lora.r: [8, 32]}`",
+            "Try candidates briefly, and train the best. `auto` tries six learning rates.",
+        ),
+    ] = None
+    callbacks: Annotated[
+        Callbacks,
+        Key(
+            "experiment",
+            "a list of `TrainerCallback`s, such as `[$logger, hooks.py:Logger]`",
+            "They are copied to the worker, and called there.",
+        ),
+    ] = ()
     quantization: Annotated[
         Literal["auto", "4bit", "8bit", "none"],
         spelling(none=OFF_WORDS, **{"4bit": ("4-bit", "4", "nf4"), "8bit": ("8-bit", "8", "int8")}),
@@ -244,7 +294,15 @@ class RecipeKeys(Section):
             "The adapters. With `none`, every weight is trained.",
         ),
     ] = Lora()
-    epochs: Annotated[Positive, Key("experiment", "a number above 0", "Passes over the data.")] = 3
+    epochs: Annotated[
+        Literal["auto"] | Positive,
+        spelling(),
+        Key(
+            "experiment",
+            "`auto` or a number above 0",
+            "Passes over the data. `auto` is 3, more of very few rows, and fewer of very many.",
+        ),
+    ] = "auto"
     max_steps: Annotated[
         Count | None, Key("experiment", _WHOLE, "A number of steps, in place of `epochs`.")
     ] = None
@@ -254,8 +312,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a number above 0, such as `2e-4`",
-            "The starting rate, which falls linearly to 0. `auto` is 2e-4 for SFT and else 1e-5, "
-            "and a tenth of that in full fine-tuning.",
+            "The peak rate, which then falls linearly to 0. `auto` goes by the method and the "
+            "model's width.",
         ),
     ] = "auto"
     batch_size: Annotated[
@@ -355,12 +413,12 @@ class RecipeKeys(Section):
         ),
     ] = "5min"
     tracking: Annotated[
-        Literal["auto", "mlflow", "none"],
+        Literal["auto", "none", _Tracker] | tuple[_Tracker, ...],
         spelling(none=OFF_WORDS, mlflow=ON_WORDS),
         _choice(
             "execution",
-            "`auto` is MLflow on Databricks, or where a tracking URI is set.",
-            *("auto", "mlflow", "none"),
+            "One, or a list. `auto` is MLflow on Databricks, or where a tracking URI is set.",
+            *("auto", "mlflow", "tensorboard", "wandb", "none"),
         ),
     ] = "auto"
     hub_endpoint: Annotated[

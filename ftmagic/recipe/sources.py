@@ -21,6 +21,10 @@ from ftmagic.methods import METHODS
 from ftmagic.recipe.values import OFF_WORDS, Count, Encoding, Key, Positive, Text
 
 Column = Annotated[Text | None, Key("experiment", "a column's name", "")]
+OneOrSeveral = Annotated[
+    Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None,
+    Key("experiment", "a column's name, or a list of them", ""),
+]
 
 
 class Section(BaseModel):
@@ -35,12 +39,13 @@ _ROLES = (
     *(extra.role for method in METHODS.values() for extra in method.rows.extras),
 )
 _FIELDS: dict[str, Any] = dict.fromkeys(_ROLES, (Column, None))
+_FIELDS |= dict.fromkeys(("prompt", "completion"), (OneOrSeveral, None))
 
 
 class Columns(create_model("Roles", __base__=Section, **_FIELDS)):  # type: ignore[misc]
     """Which column plays which role."""
 
-    def by_role(self) -> dict[str, str]:
+    def by_role(self) -> dict[str, str | tuple[str, ...]]:
         return dict(self.model_dump(exclude_none=True))
 
 

@@ -62,11 +62,12 @@ OWNED_FIELDS = {
         "generation_batch_size steps_per_generation num_iterations",
         "Remove it: each step samples `batch_size` new completions, and learns from them once.",
     ),
+    **_each("load_best_model_at_end", "Write `keep: best` at the top level."),
     **_each("chat_template_kwargs", "Write `template_options:` at the top level."),
     **_each("sync_ref_model", "Remove it: the reference stays the model that the run began with."),
     **_each(
-        "push_to_hub load_best_model_at_end resume_from_checkpoint enable_jit_checkpoint",
-        "Remove it: running the cell again resumes, and `run.adapter` is the last adapter.",
+        "push_to_hub resume_from_checkpoint enable_jit_checkpoint",
+        "Remove it: running the cell again resumes, and `run.adapter` is the result.",
     ),
 }
 

@@ -88,7 +88,7 @@ class Data(Record):
     eval_rows: int = 0
     eval_reason: str = ""
     held_out_numbers: list[int] = []
-    """Of the first few, counted through the snapshot's training and then evaluation rows."""
+    """Of up to a thousand, counted through the snapshot's training and then evaluation rows."""
     earlier_rows_unknown: bool = False
     """Whether it continues a run of which it is not known what it trained on."""
     tokens: int

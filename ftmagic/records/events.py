@@ -1,6 +1,7 @@
 """What a worker tells whoever follows it, and the state that those events add up to."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from pydantic import Field
 from ftmagic.records.base import Record
 from ftmagic.records.facts import Completion, Facts
 from ftmagic.records.findings import Finding
+from ftmagic.records.scores import Summary
 
 PULSE_SECONDS = 30.0
 """A living worker writes at least about this often."""
@@ -18,7 +20,7 @@ Status = Literal["running", "finished", "stopped", "failed"]
 StageName = Literal[
     "reading", "starting", "inspecting", "tokenizing", "downloading", "loading", "trial",
     "training", "evaluating", "checkpointing", "saving", "examining", "collating", "trying",
-    "sampling", "scoring",
+    "sampling", "scoring", "answering", "sweeping",
 ]  # fmt: skip
 
 
@@ -78,6 +80,8 @@ class Evaluated(Record):
     """GRPO has none."""
     at: float = 0
     metrics: dict[str, float] = {}
+    rewards: list[float] = []
+    """In GRPO, of each prompt."""
 
 
 def loss_of_source(number: int) -> str:
@@ -87,6 +91,46 @@ def loss_of_source(number: int) -> str:
 
 def score_of(point: Step | Evaluated, name: str) -> float | None:
     return point.loss if name == "loss" else point.metrics.get(name)
+
+
+def merit(point: Evaluated, metric: str) -> tuple[float, float]:
+    """Higher is better. Of two with the same score, that is the one with the lower loss."""
+    loss = point.loss or 0
+    score = -loss if metric == "loss" else point.metrics.get(metric, math.nan)
+    return (score, -loss) if math.isfinite(score + loss) else (-math.inf, 0)
+
+
+def ranked(points: Sequence[Evaluated], metric: str) -> list[Evaluated]:
+    """Those of trained weights that have this metric, from the best to the worst."""
+    known = (each for each in points if each.step and score_of(each, metric) is not None)
+    return sorted(known, key=lambda each: merit(each, metric), reverse=True)
+
+
+class Candidate(Record):
+    """One of a sweep's. Each replaces the one before with its number."""
+
+    kind: Literal["candidate"] = "candidate"
+    number: int
+    keys: dict[str, Any]
+    status: Literal["waiting", "training", "dropped", "won"] = "waiting"
+    rounds: list[Evaluated] = []
+    """How each short run ended."""
+    curve: list[tuple[int, float]] = []
+    """Of the latest of those: some of its steps, each with the method's score."""
+    seconds: float = 0
+
+
+class Kept(Record):
+    """The weights that the run ends with."""
+
+    kind: Literal["kept"] = "kept"
+    step: int
+
+
+class Scored(Record):
+    kind: Literal["scored"] = "scored"
+    summary: Summary
+    at: float
 
 
 class Samples(Record):
@@ -123,7 +167,18 @@ class Ended(Record):
 
 
 Event = Annotated[
-    Stage | Preflight | Began | Step | Evaluated | Samples | Saved | Pulse | Ended,
+    Stage
+    | Preflight
+    | Began
+    | Step
+    | Evaluated
+    | Samples
+    | Saved
+    | Pulse
+    | Ended
+    | Candidate
+    | Kept
+    | Scored,
     Field(discriminator="kind"),
 ]
 
@@ -138,6 +193,9 @@ class RunState:
     steps: list[Step] = field(default_factory=list)
     held_out: list[Evaluated] = field(default_factory=list)
     samples: Samples | None = None
+    candidates: dict[int, Candidate] = field(default_factory=dict)
+    kept_step: int | None = None
+    scored: Scored | None = None
     ended: Ended | None = None
     began_after: int | None = None
     """The step after which the present attempt took up training."""
@@ -170,6 +228,7 @@ class RunState:
                 self.heard_at = event.at
             case Began():
                 self.began_after, self.trained = event.step, self.facts
+                self.kept_step = self.scored = None
                 self.trained_execution, self.saved_step = self.execution, event.step or None
                 self.steps = [each for each in self.steps if each.step <= event.step]
                 self.held_out = [p for p in self.held_out if event.step and p.step <= event.step]
@@ -186,6 +245,12 @@ class RunState:
                 self.held_out.append(event)
             case Samples():
                 self.samples = event
+            case Candidate():
+                self.candidates[event.number] = event
+            case Kept():
+                self.kept_step = event.step
+            case Scored():
+                self.scored = event
             case Ended():
                 self.ended = event
 
@@ -202,8 +267,12 @@ class RunState:
         """The step after which the run's adapter, or its last checkpoint, was saved."""
         name = ((self.ended and self.ended.adapter) or "").rpartition("/")[2]
         if self.status == "finished" and self.trained and self.trained.plan:
-            return self.trained.plan.updates
+            return self.kept_step or self.trained.plan.updates
         return int(name) if name.isdecimal() else self.last_step
+
+    @property
+    def winner(self) -> Candidate | None:
+        return next((each for each in self.candidates.values() if each.status == "won"), None)
 
     @property
     def last_step(self) -> int:

@@ -8,6 +8,7 @@ from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.findings import Occurrences
 from ftmagic.records.host import Host, Installation, Storage
 from ftmagic.records.model import Embeddings, Model, Precision, Quantization
+from ftmagic.records.scores import Answers, Scoring
 from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer
 
 Strategy = Literal["ddp", "fsdp", "zero2", "zero3"]
@@ -217,6 +218,8 @@ class Facts(Record):
     model: Model | None = None
     data: Data | None = None
     plan: Plan | None = None
+    answers: Answers | None = None
+    scoring: Scoring | None = None
     resume: Resume | None = None
     embeddings: Embeddings | None = None
     comparison: Comparison | None = None

@@ -6,6 +6,7 @@ Drive cannot append, seek or be trusted to rename. docs/run-folder.md describes 
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +19,7 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Goal, Preflight
 from ftmagic.records.files import digest_of, write_once
 from ftmagic.records.findings import Finding
+from ftmagic.records.scores import Scores
 from ftmagic.records.tokenizer import TokenizerChanges
 
 FORMAT_VERSION = 1
@@ -31,6 +33,14 @@ def weights_in(folder: Path) -> Path | None:
     """An adapter's, or in full fine-tuning the model's."""
     paths = (folder / name for name in (ADAPTER_WEIGHTS, WHOLE_WEIGHTS))
     return next((path for path in paths if path.exists()), None)
+
+
+def with_keys(keys: dict[str, Any], changes: Mapping[str, object]) -> dict[str, Any]:
+    """A recipe's keys, with those of a sweep's candidate, such as `lora.r`, in their place."""
+    for path, value in changes.items():
+        name, _, inner = path.partition(".")
+        keys = keys | {name: keys[name] | {inner: value} if inner else value}
+    return keys
 
 
 class Start(Record):
@@ -100,7 +110,7 @@ class Request(Record):
     """What the kernel found as it read the recipe and looked for its run."""
 
 
-_REQUEST = TypeAdapter(Request)
+_REQUEST, _SCORES = TypeAdapter(Request), TypeAdapter(Scores)
 _EARLIER_RUNS, _REWARD_VALUES = TypeAdapter(list[EarlierRun]), TypeAdapter(dict[str, str])
 
 
@@ -167,6 +177,13 @@ class RunFolder:
 
     def write_reward_values(self, digests: dict[str, str]) -> None:
         write_once(self.path / "reward-values.json", _REWARD_VALUES.dump_json(digests, indent=1))
+
+    def scores(self) -> Scores | None:
+        return _read(_SCORES, self.path / "scores.json")
+
+    def write_scores(self, scores: Scores) -> None:
+        (self.path / "scores.json").unlink(missing_ok=True)  # which was cut off
+        write_once(self.path / "scores.json", scores.model_dump_json().encode())
 
     @property
     def label(self) -> str:

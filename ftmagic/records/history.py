@@ -8,13 +8,14 @@ import json
 import platform
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ftmagic.records.base import Record
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.event_files import EventReader
-from ftmagic.records.events import Evaluated, Preflight, RunState, Step
+from ftmagic.records.events import Candidate, Evaluated, Preflight, RunState, Step
 from ftmagic.records.facts import Facts
-from ftmagic.records.folder import Attempt, Process, Request, RunFolder
+from ftmagic.records.folder import Attempt, Process, Request, RunFolder, with_keys
 from ftmagic.records.host import Host, Runtime
 
 HISTORY_FILE = "history.json"
@@ -25,6 +26,8 @@ class SavedHistory(Record):
     preflight: Preflight
     steps: list[Step] = []
     held_out: list[Evaluated] = []
+    candidates: dict[int, Candidate] = {}
+    kept_step: int | None = None
 
 
 class History:
@@ -61,6 +64,12 @@ class History:
             if not later:
                 return
             self._begin(*later)
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """The keys that trained: after a sweep, with the winner's in their place."""
+        winner = self.state.winner
+        return with_keys(self.manifest.experiment, winner.keys if winner else {})
 
     @property
     def next_number(self) -> int:
@@ -112,6 +121,8 @@ class History:
         scores = {each.step: each for each in (*saved.held_out, *state.held_out)}
         is_more = len(steps) + len(scores) > len(state.steps) + len(state.held_out)
         self.was_incomplete |= is_more or not plan
+        state.candidates |= saved.candidates
+        state.kept_step = state.kept_step or saved.kept_step
         state.steps = [steps[step] for step in sorted(steps)]
         state.held_out = [scores[step] for step in sorted(scores)]
         state.trained, state.trained_execution = saved.preflight.facts, saved.request.execution

@@ -41,6 +41,8 @@ def report_dict(state: RunState) -> dict[str, Any]:
         "observed": _observed(state),
         "memory": _memory(state),
         "plan": _plain(facts.plan),
+        "answers": _plain(facts.answers),
+        "scoring": _plain(facts.scoring) | {"kept_step": state.kept_step},
         "sampled": _plain(facts.sampled),
         "expected_seconds": expected_seconds(facts),
         "data": _data(state),

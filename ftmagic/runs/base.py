@@ -59,7 +59,7 @@ def recipe_on_its_base(run: History) -> Recipe:
                 id="model-unusable",
             )
         model = found
-    return join_keys(manifest.experiment | {"model": model}, run.request.execution)
+    return join_keys(run.experiment | {"model": model}, run.request.execution)
 
 
 def point_at_base(run: History, model: str) -> None:

@@ -62,7 +62,8 @@ def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
     if mistakes := [
         mistake(key, f"`{key}` differs from that of the run in `model`.", _TO_CHANGE_IT)
         for key in _FIXED
-        if key in recipe.model_fields_set and getattr(recipe, key) != getattr(earlier, key)
+        if (key in recipe.model_fields_set and getattr(recipe, key) != getattr(earlier, key))
+        or any(swept.startswith(f"{key}.") for swept in recipe.sweep or ())
     ]:
         raise recipe_error(locate(mistakes, lines_of(recipe)))
     base = watch.state.trained and watch.state.trained.model

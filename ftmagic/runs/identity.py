@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from ftmagic.recipe.derived import eval_sources
-from ftmagic.recipe.recipe import Recipe, split_keys
+from ftmagic.recipe.recipe import Recipe, split_keys, with_defaults
 from ftmagic.records.folder import Manifest, Start
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.base import is_base_of, model_digest
@@ -29,6 +29,7 @@ def is_run_of(manifest: Manifest, recipe: Recipe, rows_digest: str, start: Start
     if is_local != bool(model_folder(recipe.model)):
         return False
     model = manifest.experiment["model"] if is_local else recipe.model
+    recipe = with_defaults(recipe, manifest.experiment.get("defaults", 1))
     key = _fingerprint(recipe, rows_digest, start, model, manifest.model_digest)
     return key == manifest.fingerprint and (not is_local or is_base_of(manifest, recipe.model))
 

@@ -71,7 +71,7 @@ class MlflowRecord:
         if self._client is None:
             self._connect(history)
         state, client, status = history.state, self._client, _STATUSES[history.state.status]
-        points = _points(state.steps[self._steps_logged :], state.held_out)
+        points = [*_points(state.steps[self._steps_logged :], state.held_out), *_scores(state)]
         missing = [point for point in points if point[3] not in self._logged[point[0]]]
         for start in range(0, len(missing), _BATCH):
             batch = missing[start : start + _BATCH]
@@ -81,6 +81,7 @@ class MlflowRecord:
         self._steps_logged = len(state.steps)
         outcome = f"attempt {history.attempt.number} {state.status}"
         if state.ended and self._recorded != outcome:
+            self._log_candidates(history)
             self._log_outcome(history, render)
             client.set_tag(self.run_id, _RECORDED_TAG, outcome, synchronous=True)
             self._recorded = outcome
@@ -150,6 +151,28 @@ class MlflowRecord:
             raise LookupError("There is no current experiment. Call `mlflow.set_experiment(NAME)`.")
         return str(current)
 
+    def _log_candidates(self, history: History) -> None:
+        """A child run for each one that a sweep is done with."""
+        from mlflow.entities import Metric, Param, RunStatus
+
+        client, state, parent = self._client, history.state, "mlflow.parentRunId"
+        decided = [each for each in state.candidates.values() if each.status in ("dropped", "won")]
+        if not decided:
+            return
+        experiment = client.get_run(self.run_id).info.experiment_id
+        found = client.search_runs([experiment], f"tags.`{parent}` = '{self.run_id}'")
+        children = {each.info.run_name: each for each in found}
+        for each in decided:
+            name = f"{state.name}-{each.number}"
+            tags = {parent: self.run_id, "ftmagic.outcome": each.status}
+            child = (children.get(name) or client.create_run(experiment, None, tags, name)).info
+            if child.status != "FINISHED":
+                points = [Metric(*point) for point in _points([], each.rounds)]
+                keys = [Param(key, str(value)) for key, value in each.keys.items()]
+                client.log_batch(child.run_id, points, keys, synchronous=True)
+                finished = RunStatus.FINISHED, round(state.heard_at * 1000)
+                internals.store_of(client).update_run_info(child.run_id, *finished, None)
+
     def _log_outcome(self, history: History, render: Callable[[RunState], str]) -> None:
         from mlflow.entities import RunTag
 
@@ -186,11 +209,19 @@ def _points(steps: list[Step], held_out: list[Evaluated]) -> Iterator[tuple[str,
                 yield f"eval_{name}", value, round(point.at * 1000), point.step
 
 
+def _scores(state: RunState) -> Iterator[tuple[str, float, int, int]]:
+    """The closing ones, such as `tuned_accuracy` and `base_accuracy`."""
+    if scored := state.scored:
+        for side, scores in scored.summary.scores.items():
+            for name, score in scores.items():
+                yield f"{side}_{name}", score.value, round(scored.at * 1000), state.adapter_step
+
+
 def _flat(keys: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in keys.items():
         if isinstance(value, dict) and not prefix:
             yield from _flat(value, f"{name}.")
-        elif value is not None:
+        elif value is not None and name != "defaults":
             items = value if isinstance(value, list) else [value]
             words = (each.get("source", each) if isinstance(each, dict) else each for each in items)
             yield prefix + name, shortened(scrubbed(", ".join(map(str, words))), _LONGEST_VALUE)

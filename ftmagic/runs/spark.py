@@ -66,7 +66,7 @@ def distribute(
     attempt: Attempt,
     supervisor: subprocess.Popen[bytes],
     environ: dict[str, str],
-    rewards: bytes,
+    code: bytes,
 ) -> None:
     """Returns at once. Tokens and functions travel with the task, and not by the run folder."""
     handed = {name: value for name, value in environ.items() if name.startswith(_HANDED_ON)}
@@ -78,7 +78,7 @@ def distribute(
         note = ""
         try:
             (session.addTag if is_connect else session.sparkContext.addJobTag)(tag)
-            distributor.run(_entrance(), str(attempt.path), handed, rewards)
+            distributor.run(_entrance(), str(attempt.path), handed, code)
         except Exception as error:  # Py4J's, Spark's and its own share no base
             note = scrubbed(str(error))
         if supervisor.poll() is None:
@@ -97,7 +97,7 @@ def distribute(
 def _entrance() -> Callable[[str, dict[str, str], bytes], None]:
     """A nested function travels by value, and so can say where ftmagic is before it is imported."""
 
-    def enter(attempt: str, environ: dict[str, str], rewards: bytes) -> None:
+    def enter(attempt: str, environ: dict[str, str], code: bytes) -> None:
         import os
         import sys
 
@@ -105,6 +105,6 @@ def _entrance() -> Callable[[str, dict[str, str], bytes], None]:
         os.environ.update(environ)
         from importlib import import_module
 
-        import_module("ftmagic.runs.worker.rank").serve(attempt, rewards)
+        import_module("ftmagic.runs.worker.rank").serve(attempt, code)
 
     return enter

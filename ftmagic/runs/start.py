@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from ftmagic.data.snapshot import write_snapshot
 from ftmagic.host.processes import identify
-from ftmagic.host.scratch import make_scratch, rewards_in
+from ftmagic.host.scratch import code_in, make_scratch
 from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.writing import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writing
 from ftmagic.preflight.panel import preflight_of
@@ -40,9 +40,9 @@ from ftmagic.runs.existing import ID_CHARACTERS, find_existing, restore
 from ftmagic.runs.follow import Show, ask_to_stop, follow
 from ftmagic.runs.identity import experiment_of, fingerprint, is_run_of
 from ftmagic.runs.launch import start_worker
-from ftmagic.runs.rewards import PackedRewards
 from ftmagic.runs.spark import distribute
 from ftmagic.runs.template_file import copy_template
+from ftmagic.runs.user_code import PackedCode
 from ftmagic.runs.watch import Watch
 
 
@@ -55,7 +55,7 @@ class Submission:
     fresh: bool
     background: bool
     gpu: str | None
-    rewards: PackedRewards
+    code: PackedCode
     distributor: Any
     """Spark's, where that is the launcher."""
 
@@ -69,9 +69,9 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
     ):
         staged = RunFolder(Path(local))
         of_the_template = copy_template(recipe, staged)
-        digest = _read_rows(recipe, staged, state, show) + order.rewards.digest + of_the_template
-        if order.rewards.values:
-            staged.write_reward_values(order.rewards.values)
+        digest = _read_rows(recipe, staged, state, show) + order.code.digest + of_the_template
+        if order.code.values:
+            staged.write_reward_values(order.code.values)
         point = starting_point(order.parent, recipe, state.name, digest) if order.parent else None
         if point:
             point.write_stages(staged)
@@ -180,14 +180,14 @@ def _launch(order: Submission, folder: RunFolder, number: int, state: RunState) 
         time.sleep(1)
         (watch := Watch(folder)).state.was_found = True
         return watch
-    if order.rewards.pickled:
-        rewards_in(scratch).write_bytes(order.rewards.pickled)
+    if order.code.pickled:
+        code_in(scratch).write_bytes(order.code.pickled)
     has_ranks = order.goal != "plan" and bool(order.recipe.devices != 1 or order.distributor)
     environ = child_environment(order.recipe.hub_endpoint, all_gpus=has_ranks)
     module = "ftmagic.runs.worker" + ".supervisor" * has_ranks
     worker = start_worker(attempt, scratch, environ, module)
     if order.distributor:
-        distribute(order.distributor, attempt, worker, environ, order.rewards.pickled)
+        distribute(order.distributor, attempt, worker, environ, order.code.pickled)
     return Watch(folder, worker)
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ftmagic.host.runtime import detect_runtime, read_signals
@@ -22,9 +22,9 @@ _LONGEST_WAIT = 600.0
 _trackers: dict[tuple[RunFolder, str], "Tracker"] = {}
 
 
-def wants_tracking(asked: str) -> bool:
+def wants_tracking(asked: str | Sequence[str]) -> bool:
     if asked != "auto":
-        return asked == "mlflow"
+        return "mlflow" in asked
     loaded = sys.modules.get("mlflow")
     has_uri = os.environ.get("MLFLOW_TRACKING_URI") or (loaded and loaded.is_tracking_uri_set())
     return bool(has_uri) or detect_runtime(read_signals()).name == "databricks"

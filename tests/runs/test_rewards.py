@@ -13,7 +13,7 @@ import pytest
 import ftmagic
 from ftmagic import FtmagicError, Recipe, RecipeError
 from ftmagic.methods.grpo.rewards import CheckedReward
-from ftmagic.runs.rewards import pack_rewards
+from ftmagic.runs.user_code import pack_code
 from tests.support.reports import complaints, finding
 from tests.support.tiny import OF_METHOD
 
@@ -23,7 +23,7 @@ HEAD = "method: grpo\nmodel: m\ndata: owner/rows\n"
 def packed(code, rewards="$score"):
     variables = {"__name__": "__main__"}
     exec(code, variables)
-    return pack_rewards(Recipe.from_yaml(f"{HEAD}rewards: {rewards}", variables))
+    return pack_code(Recipe.from_yaml(f"{HEAD}rewards: {rewards}", variables))
 
 
 def test_one_that_cannot_travel_is_named_with_the_object_at_fault():
@@ -211,4 +211,4 @@ def test_an_edit_inside_a_set_is_another_reward():
         lambda completions: completions[0] in {"cat", "dog"},
     ]
     recipes = [Recipe(model="a/b", data="a/b", method="grpo", rewards=[each]) for each in rewards]
-    assert len({pack_rewards(each).digest for each in recipes}) == 2
+    assert len({pack_code(each).digest for each in recipes}) == 2

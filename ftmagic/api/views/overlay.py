@@ -7,6 +7,8 @@ from itertools import product
 from ftmagic.api.views.chart import Chart, build_chart, overlaid_curve
 from ftmagic.api.views.html import render
 from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.scores import figure
+from ftmagic.api.views.sweep import STYLES
 from ftmagic.api.views.table import Table
 from ftmagic.api.views.text import note_text
 from ftmagic.methods import method_of_run
@@ -15,8 +17,7 @@ from ftmagic.records.events import RunState, score_of
 from ftmagic.records.history import History
 from ftmagic.records.wording import counted, duration, shortened
 
-MOST_OVERLAID = 6
-"""As many as there are dashes to tell them apart by."""
+MOST_OVERLAID = STYLES
 _SERIES = {"Training": "steps", "Held-out": "held_out"}
 
 
@@ -69,7 +70,8 @@ def labels_of(runs: Sequence[History]) -> list[str]:
 
 def held_out_score(state: RunState) -> str:
     """Never that of the untrained model, and with its step unless that is the last."""
-    if not state.held_out or not (point := state.held_out[-1]).step:
+    kept = [each for each in state.held_out if each.step == state.kept_step] or state.held_out
+    if not kept or not (point := kept[-1]).step:
         return ""
     when = f" at step {point.step:,}" * (point.step != state.last_step)
     return f"{score_of(point, method_of_run(state).score):.3f}{when}"
@@ -95,7 +97,7 @@ def _stated(keys: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     for key, value in keys.items():
         if isinstance(value, dict):
             yield from ((f"{key}.{k}", _written(v, key)) for k, v in value.items() if v is not None)
-        elif value not in (None, []):
+        elif value not in (None, []) and key != "defaults":
             yield key, _written(value, key)
 
 
@@ -125,3 +127,6 @@ def _outcome(run: History) -> Iterator[tuple[str, str]]:
         )
     if score := held_out_score(state):
         yield f"Evaluation {method_of_run(state).score}", score
+    if summary := state.scored and state.scored.summary:
+        main = summary.metric
+        yield main, figure(summary.scores["tuned"][main].value, main in summary.shares)

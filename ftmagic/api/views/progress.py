@@ -10,8 +10,11 @@ from typing import Literal
 from ftmagic.api.views.bars import Bar, shares
 from ftmagic.api.views.chart import Chart, build_chart, evaluation_curve, means, training_curve
 from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.scores import figure, scores_table, scores_verdict
+from ftmagic.api.views.sweep import candidate_label, sweep_chart, sweep_table
+from ftmagic.api.views.table import Table
 from ftmagic.methods import method_of_run
-from ftmagic.records.events import Figure, RunState, loss_of_source, score_of
+from ftmagic.records.events import Figure, RunState, loss_of_source, ranked, score_of
 from ftmagic.records.wording import counted, duration, shortened, size
 
 _SKETCH_BARS = 40
@@ -33,6 +36,10 @@ class Progress:
     adapter: str | None
     next_steps: list[tuple[str, str]]
     """Code, and what it does."""
+    outcome: Verdict | None
+    """Whether the tuning helped."""
+    more_charts: list[tuple[str, Chart]]
+    tables: list[Table]
 
 
 def build_progress(
@@ -47,7 +54,11 @@ def build_progress(
         verdict = Verdict("quiet", "Snapshot", sentence)
     training = training_curve(state.steps, method_of_run(state).score)
     sketched = shares([loss for _, loss in means(training.line, _SKETCH_BARS)])
+    summary = state.scored.summary if state.scored else None
     return Progress(
+        outcome=scores_verdict(summary) if summary else None,
+        more_charts=_more_charts(state, total),
+        tables=list(filter(None, [scores_table(summary) if summary else None, sweep_table(state)])),
         verdict=verdict,
         figures=_figures(state),
         chart=build_chart(
@@ -61,12 +72,41 @@ def build_progress(
     )
 
 
+def _more_charts(state: RunState, total: int) -> list[tuple[str, Chart]]:
+    charts, method = {}, method_of_run(state)
+    if (scoring := (state.trained or state.facts).scoring) and scoring.metric != method.score:
+        trained = [each for each in state.held_out if each.step]
+        curve = evaluation_curve(trained, scoring.metric)
+        charts[f"Evaluation {scoring.metric} by step"] = build_chart([curve], total)
+    charts[f"The candidates' training {method.score} by step"] = sweep_chart(state)
+    return [(title, chart) for title, chart in charts.items() if chart]
+
+
+def _sweeping(state: RunState) -> Verdict:
+    tried, stage = (
+        [each for each in state.candidates.values() if each.status == "training"],
+        state.stage,
+    )
+    if state.status == "stopped":
+        return Verdict("warning", "Stopped", "During the sweep. Run its cell again to resume.")
+    if not tried:
+        return Verdict("busy", "Sweeping", "Making the next run ready…")
+    share = stage.done / stage.total if stage.name == "sweeping" and stage.total else None
+    which = (
+        f"Round {len(tried[0].rounds) + 1}, candidate {tried[0].number} of {len(state.candidates)}"
+    )
+    return Verdict("busy", "Sweeping", f"{which}: `{candidate_label(tried[0])}`", share)
+
+
 def _verdict(state: RunState, total: int, control: Control) -> Verdict:
     steps = state.steps
     done, seconds = (steps[-1].step, steps[-1].seconds) if steps else (0, 0.0)
     where = f"step {done:,} of {total:,}"
     if state.status == "finished":
-        return Verdict("ok", "Finished", f"{counted(done, 'step')} in {duration(seconds)}.")
+        early = f" It stopped early, with {total - done:,} to go." * (0 < done < total)
+        return Verdict("ok", "Finished", f"{counted(done, 'step')} in {duration(seconds)}.{early}")
+    if state.candidates and not steps and not state.errors and state.stage.name != "training":
+        return _sweeping(state)
     if state.ended and not state.trained:
         word = state.status.capitalize()
         return Verdict("error" if state.errors else "quiet", word, "Nothing was trained.")
@@ -90,6 +130,8 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
         return Verdict("busy", "Stopping", f"Finishing this step, then saving.{again}", share)
     if state.stage.name == "saving":
         return Verdict("busy", "Saving", "Writing the adapter…", share)
+    if state.stage.name == "answering":
+        return Verdict("busy", "Scoring", "The adapter is saved. Asking it and the base…", share)
     parts = [where.capitalize()]
     if rates := _rates(state):
         parts.append(f"about {duration((total - done) / rates[0])} left")
@@ -113,9 +155,10 @@ def _rates(state: RunState) -> tuple[float, float] | None:
 
 def _figures(state: RunState) -> list[Figure]:
     figures, score = [], method_of_run(state).score
+    kept = [each for each in state.held_out if each.step <= (state.kept_step or state.last_step)]
     for label, series in (
         (score.capitalize(), state.steps),
-        (f"Evaluation {score}", state.held_out),
+        (f"Evaluation {score}", kept),
     ):
         if series:
             first, now = score_of(series[0], score), score_of(series[-1], score)
@@ -123,8 +166,14 @@ def _figures(state: RunState) -> list[Figure]:
                 f"from {first:.3f}" * (len(series) > 1) if series[-1].step else "before training"
             )
             figures.append(Figure(label, f"{now:.3f}", detail))
-    for number, source in enumerate(state.facts.sources if state.held_out else (), 1):
-        first, now = (score_of(state.held_out[at], loss_of_source(number)) for at in (0, -1))
+    scoring = (state.trained or state.facts).scoring
+    if scoring and scoring.metric != score and (points := ranked(kept, scoring.metric)):
+        latest, best = max(points, key=lambda each: each.step), points[0]
+        shown = [figure(each.metrics[scoring.metric], scoring.is_share) for each in (latest, best)]
+        detail = f"{shown[1]} at step {best.step:,}" * (best is not latest)
+        figures.append(Figure(f"Evaluation {scoring.metric}", shown[0], detail))
+    for number, source in enumerate(state.facts.sources if kept else (), 1):
+        first, now = (score_of(kept[at], loss_of_source(number)) for at in (0, -1))
         if first is not None and now is not None:
             detail = f"of {shortened(source.name, 24)}, from {first:.3f}"
             figures.append(Figure("Evaluation loss", f"{now:.3f}", detail))
@@ -155,6 +204,23 @@ def _figures(state: RunState) -> list[Figure]:
 
 def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, str]]:
     remarks = [("Warning", notice.message) for notice in state.notices]
+    if state.status == "finished" and state.ended:
+        remarks += [("Warning", each.message) for each in state.ended.failures]
+    if winner := state.winner:
+        remarks.append(("Winner", f"`{candidate_label(winner)}`"))
+    if (
+        (scoring := (state.trained or state.facts).scoring)
+        and scoring.keeps_best
+        and state.kept_step
+    ):
+        which = "the last and " * (state.kept_step == state.last_step)
+        by = f"{which}the best by the evaluation {scoring.metric}"
+        remarks.append(("Kept", f"step {state.kept_step:,}, {by}"))
+    remarks += (
+        [each for each in state.scored.summary.remarks if each[0] == "Optimistic"]
+        if state.scored
+        else []
+    )
     if samples := state.samples:
         best, worst = samples.completions
         remarks.append(("Prompt", best.prompt))
@@ -166,7 +232,8 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, st
         remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
     if state.began_after:
         remarks.append(("Resumed", f"after step {state.began_after:,}"))
-    if "tensorboard" in str(state.execution.get("trainer", {}).get("report_to")):
+    trackers = state.execution.get("tracking"), state.execution.get("trainer", {}).get("report_to")
+    if "tensorboard" in str(trackers):
         remarks.append(("TensorBoard", f"`tensorboard --logdir {shlex.quote(str(folder))}`"))
     if tracking := state.tracking:
         remarks.append(("MLflow", f"{tracking.message} {tracking.evidence}".strip()))
@@ -187,10 +254,9 @@ def _next_steps(state: RunState, folder: Path, variable: str | None) -> list[tup
         return []
     if variable is None:
         return [(f"ftmagic export {name} merged FOLDER", "a model that needs no ftmagic")]
-    data = state.trained and state.trained.data
-    rows = "" if data and data.eval_rows else '"unseen.csv"'
     return [
-        (f"{variable}.evaluate({rows})", "its scores, beside the base's and a baseline's"),
+        *([(f"{variable}.scores", "where it goes wrong")] if state.scored else []),
+        (f'{variable}.evaluate("unseen.csv")', "scores on other rows, beside the base's"),
         (f"{variable}.compare()", "answers before and after, side by side"),
         (f'{variable}.generate(["your prompt"])', f"or %finetune chat {state.name}"),
         (f'{variable}.export("merged", "my-model")', "a model that needs no ftmagic"),

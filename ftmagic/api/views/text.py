@@ -52,12 +52,13 @@ def progress_line(progress: Progress) -> str:
 
 
 def progress_text(progress: Progress) -> str:
-    lines = [verdict_text(progress.verdict)]
+    lines = list(map(verdict_text, filter(None, [progress.verdict, progress.outcome])))
     figures = [(each.label, f"{each.value} {each.detail}") for each in progress.figures]
     lines += _rows([("Learning", progress.sketch), *figures, *progress.remarks])
     if progress.adapter:
         lines.append(f"{'Adapter':<{_LABEL}}{progress.adapter}")  # unwrapped, for copying
     lines += _labelled("Next", *(f"{code}  # {why}" for code, why in progress.next_steps))
+    lines += [line for each in progress.tables for line in _table(each)]
     return _safe(lines)
 
 

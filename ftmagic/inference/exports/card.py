@@ -8,6 +8,7 @@ from ftmagic.methods import METHODS, evaluation_change, method_of_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.history import History
+from ftmagic.records.scores import Summary
 from ftmagic.records.wording import code, counted
 
 _STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": "unquantized"}
@@ -46,6 +47,7 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
         f"{counted(facts.plan.updates, 'step')}. The base's licence applies.",
         f"It continues the run `{manifest.start.run}`." if manifest.start else "",
         f"The evaluation {score} went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses else "",
+        *_scores(state.scored.summary if state.scored else None),
         "## Use",
         loading.format(
             base=f"{stored}, computing in {facts.plan.precision}", auto_class=facts.model.auto_class
@@ -69,6 +71,19 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
         f"## Versions\n\nPython {facts.host.python}, {versions}.",
     ]
     return "\n\n".join(filter(None, lines)) + "\n"
+
+
+def _scores(summary: Summary | None) -> list[str]:
+    if not summary:
+        return []
+    sides = summary.scores
+    rows = [
+        [name, *(f"{own[name].value:.3g}" for own in sides.values())] for name in sides["tuned"]
+    ]
+    lines = [["Metric", *map(str.capitalize, sides)], ["---"] * (len(sides) + 1), *rows]
+    remarks = "".join(f" {label}: {text}." for label, text in summary.remarks)
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return [table, f"On {counted(summary.rows, 'evaluation row')}.{remarks}"]
 
 
 def _recipe_blocks(stages: list[tuple[str, str]]) -> list[str]:

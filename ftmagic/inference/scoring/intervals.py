@@ -1,34 +1,32 @@
 """95% intervals: of a score, and of the difference between two scores on the same rows."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from ftmagic.inference.scoring.metrics import Counts, Metric
+from ftmagic.records.scores import Score
 
 _RESAMPLES, _Z = 1000, 1.959964
 
 
-class Score(NamedTuple):
-    value: float
-    low: float
-    high: float
+def _score(value: float, low: float, high: float) -> Score:
+    return Score(value=value, low=low, high=high)
 
 
 def score_of(metric: Metric, counts: Counts) -> Score:
     value = metric.score(counts.sum(0))
     if _is_right_or_wrong(metric, counts):
-        return Score(value, *_wilson(value, len(counts)))
-    return Score(value, *_middle(_resampled(metric, counts), value))
+        return _score(value, *_wilson(value, len(counts)))
+    return _score(value, *_middle(_resampled(metric, counts), value))
 
 
 def difference(metric: Metric, first: Counts, second: Counts) -> Score:
     """Both are resampled alike, so what makes a row hard for both does not count as noise."""
     value = metric.score(first.sum(0)) - metric.score(second.sum(0))
     if _is_right_or_wrong(metric, first):
-        return Score(value, *_adjusted_wald(first[:, 0] - second[:, 0]))
-    return Score(value, *_middle(_resampled(metric, first) - _resampled(metric, second), value))
+        return _score(value, *_adjusted_wald(first[:, 0] - second[:, 0]))
+    return _score(value, *_middle(_resampled(metric, first) - _resampled(metric, second), value))
 
 
 def _is_right_or_wrong(metric: Metric, counts: Counts) -> bool:

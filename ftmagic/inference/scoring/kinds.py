@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
@@ -11,11 +11,15 @@ from ftmagic.data.questions import Question
 from ftmagic.inference.scoring.baselines import classify, nearest_answers
 from ftmagic.inference.scoring.structure import parsed, structures_in
 from ftmagic.records.examples import message
+from ftmagic.records.findings import occurrences
+from ftmagic.records.scores import Answers
+from ftmagic.records.wording import code, counted, shortened
 
 _MOST = 0.9
 _LONGEST_LABEL, _MOST_LABELS, _MOST_FIELDS = 80, 500, 100
 # Labels repeat: an answer that training saw only once hints at free text.
 _LEAST_REPEATED = 0.75
+_FEWEST_OF_A_LABEL = 3
 
 
 class Text:
@@ -33,12 +37,31 @@ class Text:
     def fits(self) -> bool:
         return True
 
+    def study(self, metrics: list[str]) -> Answers:
+        """Where a row is right or wrong, two answers to one prompt cannot both be right."""
+        given: dict[str, dict[str, Question]] = defaultdict(dict)
+        for each in self.training if self.judges_rows else ():
+            given[each.key][self.canonical(each.reference or "")] = each
+        conflicts = [
+            f"{shortened(next(iter(answers.values())).shown)} → {code(answers, most=3)}"
+            for answers in given.values()
+            if len(answers) > 1
+        ]
+        about = {"kind": self.name, "reason": self.description(), "metrics": metrics}
+        return Answers(**about, conflicting=occurrences(conflicts))
+
+    def description(self) -> str:
+        return "free text"
+
+    def canonical(self, answer: str) -> str:
+        return answer
+
     def baseline(self, questions: Sequence[Question]) -> list[str]:
         return nearest_answers(self.training, questions)
 
-    def blind_guess(self) -> str | None:
-        """An answer that scores without reading the prompt."""
-        return None
+    def blind_guess(self) -> str:
+        """An answer that scores without reading the prompt, if there is one."""
+        return ""
 
     def instruction(self) -> str:
         """What the tuned model has learnt from its rows, and the base must be told."""
@@ -64,6 +87,9 @@ class ToolCalls(Text):
     def fits(self) -> bool:
         return 2 * sum(bool(each.calls) for each in self.training) > len(self.training)
 
+    def description(self) -> str:
+        return "most rows end in a call"
+
 
 class Json(Text):
     name, judges_rows = "json", "exact_match"
@@ -72,6 +98,14 @@ class Json(Text):
     def fits(self) -> bool:
         valid = sum(parsed(each) is not None for each in self.references)
         return valid >= _MOST * len(self.references)
+
+    def description(self) -> str:
+        valid = sum(parsed(each) is not None for each in self.references)
+        return f"{valid:,} of {len(self.references):,} are JSON"
+
+    def canonical(self, answer: str) -> str:
+        found = parsed(answer)
+        return answer if found is None else json.dumps(found, sort_keys=True, ensure_ascii=False)
 
     def instruction(self) -> str:
         records = (parsed(each) for each in self.references)
@@ -103,11 +137,27 @@ class Labels(Text):
             and repeated >= _LEAST_REPEATED * len(self.references)
         )
 
+    def study(self, metrics: list[str]) -> Answers:
+        spellings = defaultdict(list)
+        for label in self.labels:
+            spellings[re.sub(r"(?<=\w)[\s_-]+(?=\w)|\.$", "", label.casefold())].append(label)
+        twins = [code(each) for each in spellings.values() if len(each) > 1]
+        rare = [
+            f"`{shortened(label)}` ({count})"
+            for label, count in self._counts.most_common()[::-1]
+            if count < _FEWEST_OF_A_LABEL
+        ]
+        faults = {"near_duplicates": occurrences(twins), "rare": occurrences(rare)}
+        return super().study(metrics).model_copy(update=faults)
+
+    def description(self) -> str:
+        return counted(len(self.labels), "label")
+
     def baseline(self, questions: Sequence[Question]) -> list[str]:
         return classify(self.training, questions)
 
-    def blind_guess(self) -> str | None:
-        return self._counts.most_common(1)[0][0]
+    def blind_guess(self) -> str:
+        return max(self.labels, key=self._counts.__getitem__, default="")
 
     def instruction(self) -> str:
         return f"Answer with exactly one of these, and nothing else: {', '.join(self.labels)}"
@@ -120,7 +170,9 @@ class Labels(Text):
         return min(named)[2] if named and answer not in self._counts else answer
 
 
-def kind_of_answers(training: Sequence[Question]) -> Text:
+def kind_of_answers(training: Sequence[Question], asked: str = "auto") -> Text:
+    if asked != "auto":
+        return next(each for each in (Json, Labels, Text) if each.name == asked)(training)
     kinds = (each(training) for each in (ToolCalls, Json, Labels) if training)
     return next((kind for kind in kinds if kind.fits()), Text(training))
 

@@ -34,7 +34,7 @@ class Grpo(ReferenceMethod):
     }
     own_keys = ("rewards",)
     row_noun = "prompt"
-    score = "reward"  # its loss hovers around 0 whatever happens
+    score = judged_by = metric = "reward"  # its loss hovers around 0 whatever happens
     samples = True
 
     def config_fields(self) -> dict[str, JsonValue]:

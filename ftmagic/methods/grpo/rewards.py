@@ -3,13 +3,11 @@
 import asyncio
 import inspect
 import math
-import pickle
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ftmagic.host.scratch import rewards_in
+from ftmagic.host.handed_code import code_failure, receive_code
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.examples import Row
@@ -20,17 +18,7 @@ _A_NUMBER_EACH = "Return a list with a number for each of `completions`."
 
 
 def receive_rewards(scratch: Path) -> list["CheckedReward"]:
-    """The kernel that started this worker wrote them, to a folder that only its user can read."""
-    rewards = []
-    for name, pickled in pickle.loads(rewards_in(scratch).read_bytes()).items():
-        try:
-            rewards.append(CheckedReward(name, pickle.loads(pickled)))
-        except Exception as error:
-            fix = "Install what it needs where the worker runs, or define that in the notebook."
-            raise _failure(
-                f"The reward `{name}` cannot be rebuilt in the worker", error, fix
-            ) from None
-    return rewards
+    return [CheckedReward(*each) for each in receive_code(scratch, "rewards").items()]
 
 
 class CheckedReward:
@@ -48,7 +36,9 @@ class CheckedReward:
         except Exception as error:
             example = shortened(repr(offered["completions"][0]), 120)
             fix = f"Mend it. Each of `completions` is like this: {example}"
-            raise _failure(f"The reward `{self.__name__}` failed", error, fix) from None
+            raise code_failure(
+                "reward", f"The reward `{self.__name__}` failed", error, fix
+            ) from None
         return self._numbers(result, len(completions))
 
     def _wanted(self, offered: dict[str, object]) -> dict[str, object]:
@@ -99,13 +89,3 @@ def _as_trl_would(records: list[Row], texts: list[str]) -> dict[str, Any]:
 
 def _is_number(value: object) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, str) and math.isfinite(value)
-
-
-def _failure(what: str, error: Exception, fix: str) -> FtmagicError:
-    trace = error.__traceback__ and error.__traceback__.tb_next
-    return FtmagicError(
-        scrubbed(f"{what}: {type(error).__name__}: {shortened(str(error), 300)}"),
-        scrubbed(fix),
-        id="reward-failed",
-        evidence=scrubbed("".join(traceback.format_exception(type(error), error, trace)))[-3000:],
-    )

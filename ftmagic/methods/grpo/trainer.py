@@ -162,7 +162,9 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
             torch.manual_seed(self.args.seed)
             for start in range(0, len(rows), size):
                 own += self.sample(rows[start : start + size])[1]
-        return _figures([each for part in group.all_gather(own) for each in part])
+        groups = [each for part in group.all_gather(own) for each in part]
+        self.last_rewards = [fmean(each.totals) for each in groups]
+        return _figures(groups)
 
 
 def _figures(groups: Sequence[SampledGroup]) -> dict[str, float]:

@@ -55,7 +55,13 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
     def compute_loss(
         self, model: PreTrainedModel, inputs: Inputs, num_items_in_batch: float
     ) -> torch.Tensor:
-        mean: torch.Tensor = super().compute_loss(self.policy, inputs)
+        def policy(**arguments: torch.Tensor) -> Any:
+            outputs, is_answer = self.policy(**arguments), arguments["labels"][:, 1:] != NO_LOSS
+            is_raised = (outputs.log_probs.detach() * is_answer).sum(1) > inputs["ref_logps"]
+            self.sums["accuracy"] += int((is_raised == inputs["label"]).sum())
+            return outputs
+
+        mean: torch.Tensor = super().compute_loss(policy, inputs)
         rows, good, logged = (
             len(inputs["label"]),
             int(inputs["label"].sum()),

@@ -1,5 +1,6 @@
 """Supervised fine-tuning: the loss is over all of a step's trained tokens."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,7 @@ from trl import SFTTrainer
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import Example
+from ftmagic.records.examples import NO_LOSS, Example
 
 
 class MethodTrainer(BaseTrainer, SFTTrainer):
@@ -17,7 +18,7 @@ class MethodTrainer(BaseTrainer, SFTTrainer):
         return sum(shape.trained)
 
     def micro_batch(self, rows: Sequence[Example], prefix: int) -> Inputs:
-        packs = "packing" in self.techniques
+        packs, self._rows = "packing" in self.techniques, rows
         return self.laid_out((rows, prefix)) if packs else dict(self.data_collator(rows))
 
     def compute_loss(
@@ -29,7 +30,25 @@ class MethodTrainer(BaseTrainer, SFTTrainer):
             )
             return stock
         log_probs, balance = self.forward_pass(inputs)
+        if not self.model.training:
+            self._note_greedy_answers(log_probs)
         loss = -log_probs.sum() / num_items_in_batch
         if balance is not None:  # a mean over the step's micro-batches, as TRL takes it
             loss += self.router_aux_loss_coef * balance / self.current_gradient_accumulation_steps
         return loss
+
+    def _note_greedy_answers(self, log_probs: torch.Tensor) -> None:
+        """Where each of an answer's tokens is likelier than not, decoding can give no other."""
+        are_sure, stops = (
+            iter((log_probs > -math.log(2)).tolist()),
+            self.setup.data.template.stop_ids,
+        )
+        for row in self._rows:
+            ids, start, is_sure = row["input_ids"], 0, False
+            for position, label in enumerate(row["labels"][1:], 1):
+                if label == NO_LOSS:
+                    start = 0
+                    continue
+                start, is_sure = start or position, next(are_sure) and (is_sure or not start)
+                if is_sure and label in stops:
+                    self.greedy_answers[tuple(ids[:start])] = ids[start : position + 1]

@@ -17,8 +17,8 @@ _DURABLE = {
 }
 # The weights of a model of 7B in 16 bits.
 _ROOM_FOR_A_MODEL = 14 * 2**30
-# Two checkpoints with their optimizer state, and the adapter.
-_ADAPTERS_PER_RUN = 7
+# Two checkpoints with their optimizer state and the best weights, and the adapter.
+_ADAPTERS_PER_RUN = 9
 
 
 @check("ephemeral-output", "recipe", "trainer")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ftmagic.engine.schedule import Schedule
+from ftmagic.preflight.planning.defaults import learning_rate, total_steps, warmup_steps
 from ftmagic.preflight.planning.fit import Fit, computed_share, fastest_fit, step_shapes
 from ftmagic.preflight.planning.footprint import Footprint
 from ftmagic.preflight.planning.memory import ADAMW_BYTES, bytes_per_value, optimizer_bytes
@@ -31,12 +32,6 @@ def decide_precision(recipe: Recipe, device: Device) -> tuple[Precision, str]:
 
 def memory_limit(recipe: Recipe, device: Device) -> int:
     return min(bytes_in(recipe.memory_limit) or device.free_bytes, device.free_bytes)
-
-
-def total_steps(recipe: Recipe, rows: int) -> int:
-    per_epoch = Schedule(rows, method_of(recipe).rows_per_step, recipe.seed).updates_per_epoch
-    # Rounded first, or 1.1 epochs of 10 steps would be 12.
-    return recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6)))
 
 
 def decide(
@@ -85,7 +80,6 @@ def decide(
         )
         at_its_fullest = replace(footprint, least_sampled=at_once * per_completion)
         by_component = at_its_fullest.by_component(fit.batch, fit.checkpointed, fit.offload)
-    usual_rate = method.lora_rate / (1 if lora else 10)
     return Plan(
         method=recipe.method,
         reference=reference,
@@ -98,10 +92,10 @@ def decide(
         offload=fit.offload,
         techniques=techniques,
         left_out=left_out,
-        learning_rate=usual_rate if recipe.learning_rate == "auto" else recipe.learning_rate,
+        learning_rate=learning_rate(recipe, model),
         batch_size=recipe.batch_size,
         updates=updates,
-        warmup_updates=_warmup_steps(recipe, updates),
+        warmup_updates=warmup_steps(recipe, updates),
         updates_per_epoch=per_epoch,
         micro_batch_tokens=fit.batcher.most_tokens,
         micro_batch_rows=fit.batcher.most_rows,
@@ -125,15 +119,6 @@ def decide(
             "batch_size": _why_accumulated(recipe, fit),
         },
     )
-
-
-def _warmup_steps(recipe: Recipe, updates: int) -> int:
-    asked = recipe.trainer.get("warmup_steps")
-    if not isinstance(asked, int | float) or not 0 < asked < math.inf:
-        return 0
-    if recipe.trainer.get("lr_scheduler_type") == "constant":
-        return 0
-    return math.ceil(asked * updates) if asked < 1 else int(asked)
 
 
 def _why_accumulated(recipe: Recipe, fit: Fit) -> str:

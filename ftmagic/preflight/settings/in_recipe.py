@@ -3,7 +3,7 @@
 from ftmagic.preflight.planning.decide import decide_precision
 from ftmagic.preflight.settings.observed import ONE_PROCESS, layers_word
 from ftmagic.recipe.derived import checkpointing_of, lora_of, method_of
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.recipe import Recipe, has_first_defaults
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.events import Setting
 from ftmagic.records.facts import Facts
@@ -47,9 +47,25 @@ def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
         "distribution": _distribution(recipe, facts),
         "batch_size": Setting(asked=str(recipe.batch_size), reason=reasons.get("batch_size", "")),
         "max_length": _max_length(recipe, facts),
-        "learning_rate": _learning_rate(recipe),
+        "learning_rate": _learning_rate(recipe, facts),
         "epochs": _epochs(recipe, facts),
-    }
+    } | _of_the_scores(recipe, facts)
+
+
+def _of_the_scores(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
+    settings = {}
+    if answers := facts.answers:
+        how = answers.reason if recipe.answers == "auto" else "as asked"
+        how += f"; scored by {listing(answers.metrics)}" * bool(answers.metrics)
+        settings["answers"] = Setting(asked=recipe.answers, planned=answers.kind, reason=how)
+    if scoring := facts.scoring:
+        stops = f"; stops after {counted(recipe.patience or 0, 'evaluation')} without a new best"
+        settings["keep"] = Setting(
+            asked=recipe.keep,
+            planned="best" if scoring.keeps_best else "last",
+            reason=scoring.reason + stops * bool(recipe.patience),
+        )
+    return settings
 
 
 def _lora(recipe: Recipe, facts: Facts) -> Setting:
@@ -120,19 +136,28 @@ def _max_length(recipe: Recipe, facts: Facts) -> Setting:
     return Setting(asked=asked, planned=str(data.max_length), reason=reason)
 
 
-def _learning_rate(recipe: Recipe) -> Setting:
+def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
     asked = recipe.learning_rate
     schedule = recipe.trainer.get("lr_scheduler_type", "linear")
     usual = f"the usual rate for {'LoRA' if lora_of(recipe) else 'full tuning'}"
     usual += f" in {recipe.method.upper()}" * (not method_of(recipe).is_supervised)
+    if has_first_defaults(recipe):
+        usual = "as this run began"
+    elif facts.model and method_of(recipe).narrow_rate:
+        usual += f" at a width of {facts.model.hidden_size:,}"
+    steps = facts.plan.warmup_updates if facts.plan else 0
+    how = f"{schedule} schedule" + f", after {counted(steps, 'step')} of warm-up" * bool(steps)
+    if recipe.sweep == "auto" or "learning_rate" in (recipe.sweep or ()):
+        return Setting(asked="sweep", reason=f"a candidate's, and in the end the winner's; {how}")
     return Setting(
         asked=asked if asked == "auto" else f"{asked:g}",
-        reason=f"{usual if asked == 'auto' else 'as asked'}; {schedule} schedule",
+        reason=f"{usual if asked == 'auto' else 'as asked'}; {how}",
     )
 
 
 def _epochs(recipe: Recipe, facts: Facts) -> Setting:
-    asked = counted(recipe.max_steps, "step") if recipe.max_steps else f"{recipe.epochs:g}"
+    epochs = recipe.epochs if recipe.epochs == "auto" else f"{recipe.epochs:g}"
+    asked = counted(recipe.max_steps, "step") if recipe.max_steps else epochs
     if not (plan := facts.plan):
         return Setting(asked=asked)
     reason = f"{counted(plan.updates, 'step')}, at {plan.updates_per_epoch:,} an epoch"

@@ -1,54 +1,47 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
 import dataclasses
-from bisect import bisect_right
-from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from datasets import Dataset
 
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.data.tokenizer_changes import apply_changes, change_tokenizer
 from ftmagic.engine.group import SINGLE_PROCESS, PeerLost, ProcessGroup
-from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
 from ftmagic.engine.tracing import with_layer_costs
-from ftmagic.engine.trackers import log_to_the_run
-from ftmagic.engine.trainer import BaseTrainer, Setup
+from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host import autologging
 from ftmagic.host.diagnosis.explain import explain_failure
-from ftmagic.host.scratch import note_download
-from ftmagic.models import hub, loading
+from ftmagic.models import hub
 from ftmagic.models.description import describe_model, with_tokenizer_changes
 from ftmagic.models.device import find_device, hold_to
-from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention, reading_any_numpy
+from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
-from ftmagic.preflight.arguments import build_config, review_options
+from ftmagic.preflight.arguments import review_options
 from ftmagic.preflight.planning.cards import card_named
-from ftmagic.preflight.planning.decide import decide_precision, total_steps
+from ftmagic.preflight.planning.decide import decide_precision
 from ftmagic.preflight.planning.precision import best_precision, decide_quantization
+from ftmagic.preflight.planning.scoring import decide_scoring
 from ftmagic.preflight.planning.techniques import choose_techniques
-from ftmagic.recipe.derived import eval_sources, lora_of, method_of
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.derived import lora_of
 from ftmagic.records.checkpoints import Checkpoint
-from ftmagic.records.data import Data
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.events import Began, Ended
-from ftmagic.records.facts import Device, Plan
-from ftmagic.records.files import copy_once
+from ftmagic.records.events import Ended
+from ftmagic.records.facts import Device
 from ftmagic.records.model import Model
 from ftmagic.records.wording import listing
+from ftmagic.runs.worker.building import Builder
 from ftmagic.runs.worker.ending import close
 from ftmagic.runs.worker.job import Job, Refused, StopRequested
 from ftmagic.runs.worker.planner import Planner
-from ftmagic.runs.worker.progress import Progress
 from ftmagic.runs.worker.resuming import plan_attempt
-from ftmagic.runs.worker.starting_model import starting_model
+from ftmagic.runs.worker.scorer import Scorer
 from ftmagic.runs.worker.storage import Superseded
+from ftmagic.runs.worker.sweep import Sweep
+from ftmagic.runs.worker.training import train
 from ftmagic.runs.worker.verify import verify_plan
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 def work(job: Job) -> None:
@@ -96,7 +89,36 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     rows = _tokenize(job, files, model, tokenizer, scratch)
     if not rows.facts.rows:
         job.add_facts(model=model, data=rows.facts)  # which a check refuses
-    updates, data = _sample_steps(recipe, rows)
+    builder, scorer = Builder(job, files, tokenizer, rows, group), Scorer(job, rows.facts)
+    if sweep := Sweep(job, model) if recipe.sweep and not job.state.winner else None:
+        job.recipe = sweep.largest()
+    trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=not sweep)
+    if not trainer or job.state.goal == "check":
+        return Ended(status="finished")
+    if sweep:
+        builder.take_back(trainer)
+        job.recipe = sweep.winner(builder)
+        trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=True)
+        assert trainer
+    return train(job, trainer, checkpoint, scorer)
+
+
+def _make_ready(
+    builder: Builder,
+    scorer: Scorer,
+    device: Device,
+    model: Model,
+    empty: "PreTrainedModel",
+    *,
+    is_final: bool,
+) -> tuple[BaseTrainer | None, Checkpoint | None]:
+    """Plan, load and verify the job's recipe. There is no trainer where a plan is all it wants."""
+    job, recipe = builder.job, builder.job.recipe
+    if recipe.sweep:  # whose candidate may have other adapters than were described
+        changes = model.tokenizer_changes
+        model, empty = describe_model(builder.files, lora_of(recipe), needs_weights=False)
+        model = with_tokenizer_changes(model, changes)
+    updates, data = builder.heavy_steps()
     techniques, _ = choose_techniques(recipe, device, model, {})
     precision, quantization = (
         decide_precision(recipe, device)[0],
@@ -104,22 +126,24 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     )
     model = with_layer_costs(model, empty, precision, quantization, techniques)
     plan, resume, checkpoint = plan_attempt(job, device, model, data)
-    job.add_facts(model=model, data=data, plan=plan, resume=resume)
+    begun = job.state.trained.scoring if checkpoint and job.state.trained else None
+    scoring = begun or decide_scoring(recipe, plan, data, scorer.answers)
+    known = {"model": model, "data": data, "plan": plan, "answers": scorer.answers}
+    job.add_facts(**known, scoring=scoring, resume=resume, comparison=None, observed=None)
     if job.state.goal == "plan":
-        return Ended(status="finished")
+        return None, None
 
     hold_to(plan.memory.limit_bytes, device)
     if device.capability:
         choose_cuda_attention(device.capability[0], plan.precision)
     avoid_broken_triton(plan.device)
-    trainer = _load(job, files, tokenizer, rows, plan, group)
-    verify_plan(job, planner := Planner(job), trainer, files, updates)
-    if job.state.goal == "check":
-        return Ended(status="finished")
+    trainer = builder.trainer(plan, is_tracked=is_final and job.state.goal == "train")
+    scorer.prepare(trainer)
+    verify_plan(job, planner := Planner(job), trainer, builder.files, updates)
     trainer.replan = lambda: planner.leaner(
         f"Memory ran out after step {trainer.state.global_step:,}"
     )
-    return _train(job, trainer, checkpoint)
+    return trainer, checkpoint
 
 
 def _earlier_loading(job: Job) -> int:
@@ -146,15 +170,6 @@ def _least_device(job: Job, group: ProcessGroup) -> Device:
     return device.model_copy(update={"free_bytes": min(each.free_bytes for each in devices)})
 
 
-def _sample_steps(recipe: Recipe, rows: Prepared) -> tuple[list[list[int]], Data]:
-    schedule = Schedule(len(rows.train), method_of(recipe).rows_per_step, recipe.seed)
-    total = total_steps(recipe, len(rows.train))
-    updates = heavy_updates(schedule, total, rows.lengths[rows.train])
-    stored = Dataset.from_file(str(rows.path))
-    shapes = [shape_of([stored[int(row)] for row in rows.train[update]]) for update in updates]
-    return updates, rows.facts.model_copy(update={"heavy_updates": shapes})
-
-
 def _tokenize(
     job: Job,
     files: hub.ModelFiles,
@@ -174,83 +189,3 @@ def _tokenize(
         path=scratch / "rows.arrow",
         progress=lambda done: report(done, total),
     )
-
-
-def _load(
-    job: Job,
-    files: hub.ModelFiles,
-    tokenizer: "PreTrainedTokenizerBase",
-    rows: Prepared,
-    plan: Plan,
-    group: ProcessGroup,
-) -> BaseTrainer:
-    recipe, scratch, is_sharded = job.recipe, job.scratch, plan.strategy != "ddp"
-    if files.commit:
-        note_download(scratch, files.repository)
-    hub.fetch_weights(files, job.events.progress("downloading"))
-    job.begin("loading")
-    # Shards are saved side by side. ZeRO-3 must know of its config before the model loads.
-    staging = Path(job.request.scratch) if is_sharded else scratch
-    config = build_config(recipe, plan, staging, has_held_out=len(rows.held_out) > 0)
-    if job.state.goal == "train" and group.rank == 0:
-        log_to_the_run(config, job.storage.attempt.run, staging)
-    model = starting_model(job, files, plan, rows.facts)
-    stored = Dataset.from_file(str(rows.path))
-    train, held_out = (
-        stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
-    )
-    schedule = Schedule(len(train), method_of(recipe).rows_per_step, recipe.seed)
-    return method_of(recipe).trainer_class()(
-        Setup(plan, schedule, rows.facts, recipe.system, group, scratch, _eval_sources(job, rows)),
-        model=model,
-        args=config,
-        processing_class=tokenizer,
-        train_dataset=train,
-        eval_dataset=held_out or None,
-    )
-
-
-def _eval_sources(job: Job, rows: Prepared) -> list[int]:
-    """Only supervised tuning scores a row alike whatever rows share its step."""
-    several = eval_sources(job.recipe) or job.recipe.data
-    if len(several) == 1 or not method_of(job.recipe).is_supervised:
-        return []
-    ends = list(accumulate(source.rows for source in job.state.facts.sources))
-    return [bisect_right(ends, number) + 1 for number in rows.held_out_numbers]
-
-
-def _train(job: Job, trainer: BaseTrainer, checkpoint: Checkpoint | None) -> Ended:
-    scratch, group = job.scratch, trainer.setup.group
-    report = job.events.progress("scoring")
-
-    def scoring(done: int, total: int) -> None:
-        if job.should_stop:
-            raise StopRequested
-        report(done, total)
-
-    trainer.before_training(scoring)
-    if group.broadcast(job.should_stop):
-        raise StopRequested
-    local = None
-    if checkpoint:
-        # safetensors maps its files into memory, which a mount may refuse.
-        copy_once(checkpoint.path, local := scratch / "resumed")
-        if trainer.accelerator.scaler is None:  # Trainer would load it all the same
-            (local / "scaler.pt").unlink(missing_ok=True)
-        if lora_of(job.recipe) and not trainer.is_sharded:  # Trainer would not mind a misfit
-            loading.load_trained_weights(trainer.model, local)
-        trainer.args.eval_on_start = False
-    job.events.record(Began(step=checkpoint.step if checkpoint else 0))
-    job.begin("training")
-    trainer.add_callback(progress := Progress(trainer, job))
-    with reading_any_numpy():
-        trainer.train(resume_from_checkpoint=local and str(local))
-    if progress.is_stopped:
-        return Ended(status="stopped")
-
-    job.begin("saving")
-    job.storage.assert_still_in_charge()
-    trainer.save_model(str(scratch / "adapter"))
-    if group.rank == 0:
-        job.storage.save_adapter(scratch / "adapter")
-    return Ended(status="finished", adapter=job.storage.attempt.run.adapter.name)

@@ -1,6 +1,7 @@
 """What a worker was asked to do, whether it should go on, and the facts that it has so far."""
 
 import platform
+from collections.abc import Callable
 from pathlib import Path
 
 from ftmagic.host.processes import is_orphaned
@@ -28,7 +29,7 @@ class Job:
         history = History(attempt.run)
         self.manifest, self.state, self.request = history.manifest, history.state, history.request
         base = {"model": self.request.model} if self.request.model else {}
-        self.recipe = join_keys(self.manifest.experiment | base, self.request.execution)
+        self.recipe = join_keys(history.experiment | base, self.request.execution)
         scratch = Path(self.request.scratch)
         self.scratch = scratch if rank is None else rank_scratch(scratch, rank)
         self.storage = RunStorage(attempt, history)
@@ -47,6 +48,17 @@ class Job:
         if not self.state.training_began and self.should_stop:
             raise StopRequested
         self.events.record(Stage(name=stage, total=total), at_once=True)
+
+    def stoppable(self, stage: StageName) -> Callable[[int, int], None]:
+        """Reports progress in work that a stop may simply drop."""
+        report = self.events.progress(stage)
+
+        def progress(done: int, total: int) -> None:
+            if self.should_stop:
+                raise StopRequested
+            report(done, total)
+
+        return progress
 
     def add_facts(self, **facts: object) -> None:
         """Run the checks on all that is then known. Raises `Refused` on an error."""

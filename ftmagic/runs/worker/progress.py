@@ -15,12 +15,14 @@ from ftmagic.recipe.derived import method_of, save_interval
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Evaluated, Samples, Saved, Step
 from ftmagic.runs.worker.job import Job
+from ftmagic.runs.worker.keeping import Keeper
 
-_SAMPLE_SECONDS = 15
+_SAMPLE_SECONDS, _MOST_REWARDS = 15, 1000
 
 
 class Progress(TrainerCallback):
-    def __init__(self, trainer: BaseTrainer, job: Job) -> None:
+    def __init__(self, trainer: BaseTrainer, job: Job, keeper: Keeper) -> None:
+        self._keeper = keeper
         self._trainer, self._job, self._group = trainer, job, trainer.setup.group
         self._watchdog, self._sampled_at = (
             Watchdog(may_idle=method_of(job.recipe).samples),
@@ -55,7 +57,7 @@ class Progress(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        if state.global_step >= state.max_steps:
+        if state.global_step >= state.max_steps or control.should_training_stop:
             control.should_evaluate = args.eval_strategy != "no"
             return
         steps, seconds = save_interval(self._job.recipe)
@@ -123,9 +125,12 @@ class Progress(TrainerCallback):
     ) -> None:
         own = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         loss = own.pop("loss", None)
+        step, rewards = state.global_step, self._trainer.last_rewards[:_MOST_REWARDS]
         self._job.events.record(
-            Evaluated(step=state.global_step, loss=loss, metrics=own, at=time.time())
+            Evaluated(step=step, loss=loss, metrics=own, rewards=rewards, at=time.time())
         )
+        if self._keeper.note_evaluation():
+            control.should_training_stop, control.should_save = True, False
         self._job.begin("training")
 
     def on_save(
@@ -139,6 +144,7 @@ class Progress(TrainerCallback):
         job.storage.assert_still_in_charge()
         # Written at once, so that the history up to a checkpoint is never lost with a worker.
         job.begin("checkpointing")
+        self._keeper.add_to(staged)
         job.storage.save_checkpoint(staged, state.global_step)
         shutil.rmtree(staged)
         self._saved_at = time.monotonic()

@@ -17,8 +17,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftmagic.host.processes import living
-from ftmagic.host.scratch import keep_log_and_clean_up, log_in, rewards_in
+from ftmagic.host.scratch import code_in, keep_log_and_clean_up, log_in
 from ftmagic.host.variables import launcher_variables, visible_gpus
+from ftmagic.recipe.derived import code_under
+from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.records.events import Ended
 from ftmagic.records.findings import Finding
 from ftmagic.records.folder import Attempt
@@ -30,13 +32,13 @@ _POLL_SECONDS = 1
 _GRACE_SECONDS = 15
 
 
-def serve(attempt_path: str, rewards: bytes = b"") -> None:
+def serve(attempt_path: str, code: bytes = b"") -> None:
     """It returns, since under Spark a rank that does not would have the others killed."""
     rank, size, local, neighbours = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
     job = Job(Attempt(Path(attempt_path)), rank)
-    _set_up(job, rewards)
+    _set_up(job, code)
     _watch(job, rank)
     # Without sharding, each rank is to its libraries a single process with a single GPU.
     is_sharded = job.recipe.strategy != "ddp" and size > 1
@@ -66,11 +68,11 @@ def serve(attempt_path: str, rewards: bytes = b"") -> None:
         group.leave()
 
 
-def _set_up(job: Job, rewards: bytes) -> None:
+def _set_up(job: Job, code: bytes) -> None:
     job.scratch.mkdir(mode=0o700, parents=True)
-    if job.recipe.rewards:
-        handed = rewards or rewards_in(Path(job.request.scratch)).read_bytes()
-        rewards_in(job.scratch).write_bytes(handed)
+    if any(code_under(job.recipe, key) for key in CODE_KEYS):
+        handed = code or code_in(Path(job.request.scratch)).read_bytes()
+        code_in(job.scratch).write_bytes(handed)
     with log_in(job.scratch).open("wb") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

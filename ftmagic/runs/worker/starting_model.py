@@ -12,18 +12,21 @@ from ftmagic.models.portable import edited
 from ftmagic.recipe.derived import lora_of
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan
-from ftmagic.records.files import copy_once, write_once
+from ftmagic.records.files import copy_once, remove_folder, write_once
 from ftmagic.records.tokenizer import TrainedToken, vocabulary_for
 from ftmagic.runs.worker.job import Job
 
 
-def starting_model(job: Job, files: ModelFiles, plan: Plan, data: Data) -> PreTrainedModel:
+def starting_model(
+    job: Job, files: ModelFiles, plan: Plan, data: Data, loaded: PreTrainedModel | None = None
+) -> PreTrainedModel:
+    """`loaded` is a base that has served another of a sweep's candidates."""
     assert job.state.facts.model
     changes, lora = job.state.facts.model.tokenizer_changes, lora_of(job.recipe)
     start, is_sharded = _local_start(job) if job.manifest.start else None, plan.strategy != "ddp"
     if start and not lora:
         _add_config(start, files.folder, changes.tokens[: changes.inherited])
-    base = loading.load_base(
+    base = loaded or loading.load_base(
         dataclasses.replace(files, folder=start) if start and not lora else files,
         device=None if is_sharded else plan.device,
         precision=loading.stored_precision(lora, plan.precision),
@@ -47,6 +50,7 @@ def _local_start(job: Job) -> Path:
     if not run.has_its_start():
         cure = "Copy the folder again, or give the earlier run as `model` and run the cell."
         raise run.damaged("the weights that it continues from, in `start`, are damaged", cure)
+    remove_folder(local)
     copy_once(run.starting_adapter, local)
     return local
 

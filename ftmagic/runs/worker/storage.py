@@ -70,6 +70,8 @@ class RunStorage:
             preflight=state.preflight,
             steps=state.steps,
             held_out=state.held_out,
+            candidates=state.candidates,
+            kept_step=state.kept_step,
         )
         return saved.model_dump_json().encode()
 

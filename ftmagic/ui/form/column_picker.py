@@ -89,7 +89,9 @@ class ColumnPicker:
         except RecipeError:
             return None
         is_on_hub = isinstance(source.source, str) and source_kind(source.source) == "hub"
-        if others:  # each may have columns of its own, so they are edited as text
+        asked = self._draft.resolved(self._draft.get(self._draft.columns_path))
+        has_lists = isinstance(asked, dict) and any(isinstance(v, list) for v in asked.values())
+        if others or has_lists:  # which one picker for each role cannot show, so it is text
             return None
         # The token goes to a mirror only when a button is pressed: the recipe may be a stranger's.
         return None if is_on_hub and self._draft.get("hub_endpoint") else source

@@ -14,6 +14,7 @@ from ftmagic.api.run import Run
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.recipe.parser import FREE_FORM, VARIABLE
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.sources import Section, Source
 from ftmagic.recipe.values import OFF_WORDS
@@ -102,7 +103,7 @@ class Draft:
     def type_in(self, path: str, text: str, *, is_prose: bool = False) -> None:
         """Take what was typed as the cell would, except that prose needs no quotes."""
         bare = text.strip()
-        if path == "rewards" and bare and not bare.startswith("["):
+        if path in CODE_KEYS and bare not in ("", "auto", "none") and not bare.startswith("["):
             bare = f"[{bare}]"
         if variable := VARIABLE.fullmatch(bare):
             self.set(path, Variable(variable[1]))

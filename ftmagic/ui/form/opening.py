@@ -11,17 +11,18 @@ from ftmagic.api.run import Run, open_run, variable_for
 from ftmagic.data.files import file_kind, looks_held_out
 from ftmagic.data.readers.objects import is_table, tables_in
 from ftmagic.data.snapshot import read_snapshot, write_snapshot
-from ftmagic.recipe.derived import eval_sources
+from ftmagic.recipe.derived import code_under, eval_sources
 from ftmagic.recipe.parser import read_recipe_file
 from ftmagic.recipe.paths import source_kind
 from ftmagic.recipe.recipe import Recipe, join_keys
+from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.recipe.writing import Variable, read_values
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import numbered
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.identity import is_run_of
-from ftmagic.runs.rewards import pack_rewards
+from ftmagic.runs.user_code import pack_code
 from ftmagic.runs.watch import Watch
 from ftmagic.ui.form.draft import Draft
 
@@ -73,9 +74,8 @@ def _values_of(recipe: Recipe, variables: dict[str, object]) -> dict[str, Any]:
             if not isinstance(source.source, str):
                 name = names.get(id(source.source))
                 written["source"] = Variable(name) if name else None  # which the form asks for
-    if recipe.rewards:
-        labels = (each.label for each in recipe.rewards)
-        values["rewards"] = [Variable(each[1:]) if each[0] == "$" else each for each in labels]
+    for key in (key for key in CODE_KEYS if isinstance(values.get(key), list)):
+        values[key] = [Variable(each[1:]) if each[0] == "$" else each for each in values[key]]
     return values
 
 
@@ -85,7 +85,7 @@ def _draft_of_run(watch: Watch, variables: dict[str, object]) -> Draft:
     name = _free_name(variable_for(manifest.name), variables)
     recipe = join_keys(manifest.experiment, watch.request.execution)
     with suppress(FtmagicError):  # the form then shows that its base is gone
-        recipe = recipe_on_its_base(watch)
+        recipe = recipe.model_copy(update={"model": recipe_on_its_base(watch).model})
     values = _values_of(recipe, variables)
     if manifest.start:
         values["model"] = str(watch.folder.path.parent.parent / manifest.start.run)
@@ -112,10 +112,11 @@ def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
         sources = (each.source for each in (*recipe.data, *eval_sources(recipe)))
         if all(not isinstance(each, str) or source_kind(each) == "files" for each in sources):
             digest = write_snapshot(recipe, RunFolder(Path(local)), lambda rows: None)[1]
-            digest += pack_rewards(recipe).digest if all(r.function for r in recipe.rewards) else ""
-            return is_run_of(
-                watch.manifest, recipe_on_its_base(watch), digest, watch.manifest.start
-            )
+            is_at_hand = all(each.function for k in CODE_KEYS for each in code_under(recipe, k))
+            digest += pack_code(recipe).digest if is_at_hand else ""
+            asked = join_keys(watch.manifest.experiment, watch.request.execution)
+            asked = asked.model_copy(update={"model": recipe_on_its_base(watch).model})
+            return is_run_of(watch.manifest, asked, digest, watch.manifest.start)
     return False
 
 

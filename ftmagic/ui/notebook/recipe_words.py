@@ -84,7 +84,7 @@ def _variables_for(path: list[str], variables: dict[str, object]) -> list[str]:
         for name, value in variables.items()
         if name[:1] not in "_" and isinstance(value, str | int | float | os.PathLike)
     ]
-    if path == ["rewards"]:
+    if path in (["rewards"], ["metrics"]):
         return rewards_among(variables)
     if _is_source(path):
         return [*tables_in(variables), *plain]

@@ -1,4 +1,4 @@
-"""Reward functions in the kernel: finding them, telling them apart, and packing them to travel."""
+"""Rewards, metrics and callbacks in the kernel: finding, telling apart and packing them."""
 
 import hashlib
 import inspect
@@ -6,7 +6,7 @@ import pickle
 import pkgutil
 import re
 import runpy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,9 +15,10 @@ from typing import Any
 
 import cloudpickle
 
+from ftmagic.recipe.derived import code_under
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, lines_of
-from ftmagic.recipe.rewards import Reward
+from ftmagic.recipe.rewards import CODE_KEYS, Reward
 from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.findings import mistake
 from ftmagic.records.wording import numbered, shortened
@@ -27,7 +28,7 @@ _MOST_PARTS = 500
 
 
 @dataclass(frozen=True)
-class PackedRewards:
+class PackedCode:
     pickled: bytes = b""
     digest: str = ""
     """Of their code and the plain values that they name. It is a part of the run's fingerprint."""
@@ -35,33 +36,34 @@ class PackedRewards:
     """A digest of each thing that they read. A run is the same only where these are too."""
 
 
-def pack_rewards(recipe: Recipe) -> PackedRewards:
-    packed, digest = {}, hashlib.sha256()
-    values: dict[str, str] = {}
-    try:
-        for reward in recipe.rewards:
-            function = reward.function or _find(reward)
-            name = next(each for each in numbered(reward.name) if each not in packed)
-            packed[name] = _pickled(reward.name, function)
-            digest.update(repr([_identity(part) for _, part in _parts(function)]).encode())
+def pack_code(recipe: Recipe) -> PackedCode:
+    packed: dict[str, dict[str, bytes]] = {key: {} for key in CODE_KEYS}
+    digest, values = hashlib.sha256(), dict[str, str]()
+    for key, named in ((k, each) for k in CODE_KEYS for each in code_under(recipe, k)):
+        try:
+            function = named.function or _find(named, key)
+            name = next(each for each in numbered(named.name) if each not in packed[key])
+            packed[key][name] = _pickled(named.name, function, key)
+        except RecipeError as error:
+            raise recipe_error(locate(error.findings, lines_of(recipe))) from None
+        digest.update(repr([_identity(part) for _, part in _parts(function)]).encode())
+        if key != "callbacks":  # which mostly write to what they name
             values |= {f"{name}: {part}": each for part, each in values_read_by(function).items()}
-    except RecipeError as error:
-        raise recipe_error(locate(error.findings, lines_of(recipe))) from None
-    return (
-        PackedRewards(pickle.dumps(packed), digest.hexdigest(), values)
-        if packed
-        else PackedRewards()
-    )
+    if not any(packed.values()):
+        return PackedCode()
+    return PackedCode(pickle.dumps(packed), digest.hexdigest(), values)
 
 
-def _refusal(message: str, fix: str) -> RecipeError:
-    return recipe_error([mistake("rewards", message, fix)])
+def _refusal(key: str, message: str, fix: str) -> RecipeError:
+    return recipe_error([mistake(key, message, fix)])
 
 
-def _find(reward: Reward) -> Callable[..., object]:
+def _find(reward: Reward, key: str) -> object:
     place, _, name = reward.label.rpartition(":")
     if not place:
-        raise _refusal(f"`{reward.label}` is text here.", "Give the function itself, unquoted.")
+        raise _refusal(
+            key, f"`{reward.label}` is text here.", "Give the function itself, unquoted."
+        )
     try:
         found = (
             runpy.run_path(str(Path(place).expanduser())).get(name)
@@ -70,21 +72,23 @@ def _find(reward: Reward) -> Callable[..., object]:
         )
     except Exception as error:
         cause = f"`{place}` cannot be loaded: {type(error).__name__}: {shortened(str(error), 200)}"
-        raise _refusal(cause, "Check its path, and that it runs.") from None
-    if not callable(found):
-        raise _refusal(f"`{place}` has no function `{name}`.", "Check its name.")
-    function: Callable[..., object] = found
-    return function
+        raise _refusal(key, cause, "Check its path, and that it runs.") from None
+    if not (hasattr(found, "on_step_end") if key == "callbacks" else callable(found)):
+        what = "callback" if key == "callbacks" else "function"
+        raise _refusal(key, f"`{place}` has no {what} `{name}`.", "Check its name.")
+    return found
 
 
-def _pickled(name: str, function: Callable[..., object]) -> bytes:
+def _pickled(name: str, function: object, key: str) -> bytes:
     if not (reason := _why_stuck(function)):
         return bytes(cloudpickle.dumps(function))
     path, part = [(path, part) for path, part in _parts(function) if _why_stuck(part)][-1]
     through = "".join(f", through `{each}`" for each in path[-2::-1])
     culprit = f"it uses `{path[-1]}`, a {type(part).__name__}{through}" if path else reason
     raise _refusal(
-        f"The reward `{name}` cannot travel to the worker, which is another process: {culprit}.",
+        key,
+        f"The {key[:-1]} `{name}` cannot travel to the worker, which is another process: "
+        f"{culprit}.",
         "Make that object inside the function, or pass the plain values that it needs.",
     )
 
@@ -125,6 +129,8 @@ def _named_by(owner: object) -> Iterator[tuple[str, object]]:
         yield from (
             (each.name, each.default) for each in parameters if each.default is not each.empty
         )
+    elif isinstance(owner, type) and hasattr(owner, "on_step_end"):
+        yield from ((n, each) for n, each in vars(owner).items() if inspect.isfunction(each))
     elif _is_the_users(type(owner)):
         yield from getattr(owner, "__dict__", {}).items()
         yield from ((n, each) for n, each in vars(type(owner)).items() if inspect.isfunction(each))

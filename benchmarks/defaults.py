@@ -1,0 +1,104 @@
+"""The study behind the default learning rate, warm-up, schedule and epochs.
+
+Each run is scored on unseen rows, with its last weights. Scores are added to a file as they come,
+so the study goes on where it was stopped, and several processes can share it with `--tasks`.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import tempfile
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from in_process import work_here
+from tables import print_table
+from tasks import task_named
+from transformers import AutoConfig
+
+import ftmagic
+from ftmagic.data.questions import Question
+from ftmagic.inference.scoring.metrics import METRICS
+from ftmagic.methods import METHODS
+
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+TASKS = {"intents": "accuracy", "bookings": "field_accuracy", "sql": "chrf", "pairs": "accuracy"}
+ROWS = 96
+USUAL = {"factor": 1, "epochs": 3, "warmup_steps": 0.1, "lr_scheduler_type": "linear"}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "Usual": {},
+    "A third of the rate": {"factor": 1 / 3},
+    "Three times the rate": {"factor": 3},
+    "No warm-up": {"warmup_steps": 0},
+    "Cosine": {"lr_scheduler_type": "cosine"},
+    "One epoch": {"epochs": 1},
+    "Six epochs": {"epochs": 6},
+}
+
+
+def score(size: str, task: str, variant: str, seed: int, banking77: Path) -> float:
+    keys, unseen = task_named(task, banking77, ROWS)
+    fields, method = USUAL | VARIANTS[variant], METHODS[keys.get("method", "sft")]()
+    width = AutoConfig.from_pretrained(MODELS[size]).hidden_size
+    keys |= {"learning_rate": method.usual_rate(width) * fields.pop("factor")}
+    keys |= {"epochs": fields.pop("epochs"), "eval_data": "none", "trainer": fields}
+    if not method.is_supervised:
+        fields |= {"eval_on_start": False, "eval_steps": 10**6}
+        keys |= {"eval_data": unseen}
+    with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
+        # Unquantized, since on a CPU unpacking the weights would take much of each small step.
+        alike = {"quantization": "none", "precision": "fp32", "output": output}
+        run = ftmagic.train(ftmagic.Recipe(model=MODELS[size], seed=seed, **keys, **alike))
+        if not method.is_supervised:
+            return 100 * float(run.history[f"eval_{TASKS[task]}"].iloc[-1])
+        answers = run.generate([row["prompt"] for row in unseen], max_new_tokens=40)
+    metric = METRICS[TASKS[task]]
+    counts = metric.count(answers, [Question(row["prompt"], row["completion"]) for row in unseen])
+    return metric.score(counts.sum(0)) * (100 if metric.is_share else 1)
+
+
+def scores_in(path: Path) -> dict[tuple[str, str, str], dict[int, float]]:
+    scores: dict[tuple[str, str, str], dict[int, float]] = defaultdict(dict)
+    for *cell, seed, value in map(json.loads, path.read_text().splitlines()):
+        scores[tuple(cell)][seed] = value
+    return scores
+
+
+def print_means(path: Path) -> None:
+    scores = scores_in(path)
+    rows = [
+        [size, task]
+        + [
+            f"{fmean(seeds.values()):.1f} ({len(seeds)})" if seeds else ""
+            for seeds in (scores[size, task, variant] for variant in VARIANTS)
+        ]
+        for size, task in product(MODELS, TASKS)
+    ]
+    print_table(["Model", "Task", *VARIANTS], [row for row in rows if any(row[2:])])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("banking77", type=Path, help="a folder with train.csv, test.csv, ten_*.csv")
+    parser.add_argument("--sizes", nargs="+", choices=MODELS, default=[*MODELS])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
+    parser.add_argument("--seeds", nargs="*", type=int, default=[1, 2, 3])
+    parser.add_argument("--to", type=Path, default=Path("defaults.jsonl"))
+    options = parser.parse_args()
+    work_here()
+    options.to.touch()
+    for seed, *cell in product(options.seeds, options.sizes, options.tasks, options.variants):
+        if seed not in scores_in(options.to)[tuple(cell)]:
+            line = json.dumps([*cell, seed, score(*cell, seed, options.banking77)])
+            with options.to.open("a") as file:
+                print(line, file=file)
+    print_means(options.to)
+
+
+if __name__ == "__main__":
+    main()

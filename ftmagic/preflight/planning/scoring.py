@@ -1,0 +1,69 @@
+"""How often a run is evaluated, on how many rows the model answers, and what picks its weights.
+
+Costs are counted in tokens and not timed, so that a busy machine keeps the same weights.
+"""
+
+import math
+
+from ftmagic.recipe.derived import method_of
+from ftmagic.recipe.recipe import Recipe, has_first_defaults
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Plan
+from ftmagic.records.scores import ANSWERED_AT_ONCE, FEWEST_ROWS, METRIC_NAMES, Answers, Scoring
+
+_FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 5, 20
+_SHARE_OF_TIME, _MOST_BATCHES, _MOST_ROWS = 0.1, 7, 200
+# A pass takes about as long for one token as for this many.
+_LEAST_PASS_ON_CPU, _LEAST_PASS = 128, 1024
+_SHORT_ANSWER = 32
+
+
+def steps_between_evaluations(plan: Plan) -> int:
+    epochs = plan.updates // max(plan.updates_per_epoch, 1)
+    return math.ceil(plan.updates / min(max(epochs, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS))
+
+
+def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | None) -> Scoring:
+    method, is_sharded = method_of(recipe), plan.strategy != "ddp"
+    if not data.eval_rows or recipe.trainer.get("eval_strategy") in ("no", False):
+        return Scoring(reason="there is no evaluation set to choose by")
+    why_not = {
+        "as asked": recipe.keep == "last",
+        "as this run began": has_first_defaults(recipe),
+        "sharded weights cannot be set aside": is_sharded,
+        "too few evaluation rows to choose by": recipe.keep == "auto"
+        and data.eval_rows < FEWEST_ROWS,
+    }
+    reason = next((why for why, holds in why_not.items() if holds), "")
+    scoring = Scoring(
+        metric=method.judged_by, is_share=method.judged_by == "accuracy", keeps_best=not reason
+    )
+    if answers and answers.metrics and not is_sharded:
+        rows, every = _within_its_share(plan, data, answers)
+        is_asked = recipe.patience or recipe.keep == "best" or "eval_steps" in recipe.trainer
+        every, main = 1 if is_asked else every, answers.metrics[0]
+        is_share = main in METRIC_NAMES and main != "chrf"
+        watched = {"metric": main, "is_share": is_share} if every else {}
+        scoring = scoring.model_copy(update={"rows": rows, "every": every} | watched)
+    by = f"by the evaluation {scoring.metric}"
+    if scoring.rows and not scoring.every:
+        by += ", since answering would take over a tenth of the time"
+    return scoring.model_copy(update={"reason": reason or by})
+
+
+def _within_its_share(plan: Plan, data: Data, answers: Answers) -> tuple[int, int]:
+    """The rows to answer, and at each evaluation of how many."""
+    rows = min(data.eval_rows, _MOST_ROWS)
+    if answers.kind == "label" and data.longest_answer <= _SHORT_ANSWER:
+        return rows, 1  # the pass that gives the loss settles most of them
+    least = _LEAST_PASS_ON_CPU if plan.device == "cpu" else _LEAST_PASS
+    step = max(data.tokens / plan.updates_per_epoch / plan.processes, least)
+    allowed = _SHARE_OF_TIME * 3 * step * plan.updates
+    prompt = (data.tokens - data.trained_tokens) / data.rows
+    batch = min(rows, ANSWERED_AT_ONCE) * prompt + data.longest_answer * least
+    batches = min(max(int(allowed / batch / _FEWEST_EVALUATIONS), 1), _MOST_BATCHES)
+    rows = min(rows, batches * ANSWERED_AT_ONCE)
+    # The last evaluation's answers are also the closing score's, so they are not counted.
+    times = 1 + int(allowed / batch / math.ceil(rows / ANSWERED_AT_ONCE))
+    evaluations = math.ceil(plan.updates / steps_between_evaluations(plan))
+    return rows, math.ceil(evaluations / times) if times > 1 else 0

@@ -1,0 +1,83 @@
+"""How a run is scored, and what came of it."""
+
+from typing import Literal
+
+from ftmagic.records.base import Record
+from ftmagic.records.findings import Occurrences
+
+Outcome = Literal["better", "worse", "alike", "unclear"]
+
+FEWEST_ROWS = 10
+"""Fewer tell nothing, so they give no verdict and choose no weights unasked."""
+ANSWERED_AT_ONCE = 32
+METRIC_NAMES = (
+    "accuracy", "macro_f1", "json_valid", "field_accuracy", "exact_match", "chrf", "right_tool",
+    "right_arguments",
+)  # fmt: skip
+
+
+class Answers(Record):
+    """What the training rows' answers are like."""
+
+    kind: str
+    reason: str
+    metrics: list[str]
+    """The main one first."""
+    conflicting: Occurrences = Occurrences()
+    near_duplicates: Occurrences = Occurrences()
+    rare: Occurrences = Occurrences()
+
+
+class Scoring(Record):
+    """What is measured as a run goes, and what chooses its weights."""
+
+    metric: str = "loss"
+    """Its name among an evaluation's metrics."""
+    is_share: bool = False
+    rows: int = 0
+    """The evaluation rows that the model answers."""
+    every: int = 0
+    """They are answered at each evaluation of this many. With 0, only once training has ended."""
+    keeps_best: bool = False
+    reason: str = ""
+
+
+class Score(Record):
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Summary(Record):
+    answers: str
+    rows: int
+    scores: dict[str, dict[str, Score]]
+    """Under `tuned`, `base` and perhaps `baseline`, by metric. The main one is first."""
+    shares: list[str]
+    """The metrics that read as percentages."""
+    outcomes: dict[str, Outcome]
+    """How the tuned model stands to `base`, and perhaps to `baseline` and `guess`."""
+    baseline: str = ""
+    guess: str = ""
+    remarks: list[tuple[str, str]] = []
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.scores["tuned"]))
+
+
+class ScoredRow(Record):
+    input: str
+    reference: str | None
+    answers: dict[str, str]
+    score: float
+    right: bool | None
+
+
+class Scores(Record):
+    summary: Summary
+    rows: list[ScoredRow] = []
+    fields: dict[str, list[float]] = {}
+    """Of JSON answers: for each field its accuracy, in the order of the sides."""

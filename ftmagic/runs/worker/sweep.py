@@ -1,0 +1,112 @@
+"""`sweep`: successive halving over short runs, each with a whole schedule of its own.
+
+Only their scores are kept. So a sweep resumes at the candidate that it was stopped in, and its
+winner is then trained exactly as it would be alone.
+"""
+
+import math
+import time
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ftmagic.engine.trainer import BaseTrainer
+from ftmagic.preflight.planning.decide import decide
+from ftmagic.preflight.planning.defaults import learning_rate
+from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.recipe import Recipe, varied
+from ftmagic.recipe.sweep import combinations
+from ftmagic.records.events import Began, Candidate, Evaluated, merit
+from ftmagic.records.model import Model
+from ftmagic.runs.worker.building import Builder
+from ftmagic.runs.worker.job import Job
+
+_FACTORS = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
+_FIRST_SHARE, _FINAL_SHARE, _ONE_IN, _FEWEST_FINALISTS = 0.15, 0.35, 3, 2
+_POINTS = 15
+
+
+class Sweep:
+    def __init__(self, job: Job, model: Model) -> None:
+        self._job, self._asked = job, job.recipe
+        rate, sweep = learning_rate(job.recipe, model), job.recipe.sweep
+        rates: list[Any] = [float(f"{rate * factor:.3g}") for factor in _FACTORS]
+        listed = combinations(sweep if isinstance(sweep, dict) else {"learning_rate": rates})
+        self._candidates = [
+            job.state.candidates.get(number) or Candidate(number=number, keys=keys)
+            for number, keys in enumerate(listed, 1)
+        ]
+
+    def largest(self) -> Recipe:
+        """The candidate that the trial step tries, since the others take less memory."""
+        recipes = (varied(self._asked, each.keys) for each in self._candidates)
+        return max(recipes, key=lambda each: lora.r if (lora := lora_of(each)) else 0)
+
+    def winner(self, builder: Builder) -> Recipe:
+        job, standing = self._job, self._candidates
+        job.events.record(Began(step=0))
+        for each in standing:
+            job.events.record(each)
+        finalists = max(math.ceil(len(standing) / _ONE_IN), _FEWEST_FINALISTS)
+        rounds = [(_FIRST_SHARE, finalists), (_FINAL_SHARE, 1)]
+        metric = method_of(self._asked).judged_by
+        for index, (share, kept) in enumerate(each for each in rounds if each[1] < len(standing)):
+            tried = [
+                each if len(each.rounds) > index else self._try(builder, each, share)
+                for each in standing
+            ]
+            tried.sort(key=lambda each: merit(each.rounds[index], metric), reverse=True)
+            standing = tried[:kept]
+            for each in tried[kept:]:
+                self._record(each, status="dropped")
+        return varied(self._asked, self._record(standing[0], status="won").keys)
+
+    def _try(self, builder: Builder, candidate: Candidate, share: float) -> Candidate:
+        job, facts, began = self._job, self._job.state.facts, time.monotonic()
+        assert facts.device and facts.model  # noqa: PT018
+        candidate = self._record(candidate, status="training")
+        job.recipe = varied(self._asked, candidate.keys)
+        refused = facts.comparison.refused if facts.comparison else {}
+        whole = decide(
+            *(job.recipe, facts.device, facts.model, builder.heavy_steps()[1], refused),
+            continues=job.manifest.start is not None,
+        )
+        steps = math.ceil(share * whole.updates)
+        trainer = builder.trainer(whole.model_copy(update={"updates": steps}), is_tracked=False)
+        args = trainer.args
+        args.warmup_steps, args.warmup_ratio = int(share * whole.warmup_updates), 0
+        args.eval_strategy, args.eval_on_start = "no", False
+        trainer.before_training(job.stoppable("sweeping"))
+        trainer.add_callback(watcher := _Watcher(trainer, job))
+        trainer.train()
+        scores = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
+        point = Evaluated(step=steps, loss=scores.pop("loss", None), metrics=scores, at=time.time())
+        builder.take_back(trainer)
+        return self._record(
+            candidate,
+            status="waiting",
+            rounds=[*candidate.rounds, point],
+            curve=watcher.curve(),
+            seconds=candidate.seconds + time.monotonic() - began,
+        )
+
+    def _record(self, candidate: Candidate, **changes: object) -> Candidate:
+        self._job.events.record(changed := candidate.model_copy(update=changes), at_once=True)
+        return changed
+
+
+class _Watcher(TrainerCallback):
+    def __init__(self, trainer: BaseTrainer, job: Job) -> None:
+        self._trainer, self._score = trainer, method_of(job.recipe).score
+        self._report = job.stoppable("sweeping")
+        self._scores: list[float] = []
+
+    def on_step_end(self, *args: object, **_: object) -> None:
+        self._scores.append(self._trainer.last_metrics[self._score])
+        self._report(len(self._scores), self._trainer.plan.updates)
+
+    def curve(self) -> list[tuple[int, float]]:
+        width = math.ceil(len(self._scores) / _POINTS)
+        parts = ((n, self._scores[n : n + width]) for n in range(0, len(self._scores), width))
+        means = ((n + len(part), sum(part) / len(part)) for n, part in parts)
+        return [(step, mean) for step, mean in means if math.isfinite(mean)]

@@ -24,6 +24,7 @@ import ftmagic
 from ftmagic.data.questions import Question
 from ftmagic.inference.scoring.metrics import METRICS
 from ftmagic.methods import METHODS
+from ftmagic.runs.worker import flow
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 TASKS = {"intents": "accuracy", "bookings": "field_accuracy", "sql": "chrf", "pairs": "accuracy"}
@@ -51,11 +52,14 @@ def score(size: str, task: str, variant: str, seed: int, banking77: Path) -> flo
         keys |= {"eval_data": unseen}
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
         # Unquantized, since on a CPU unpacking the weights would take much of each small step.
+        keys |= {"keep": "last", "metrics": "none"}
         alike = {"quantization": "none", "precision": "fp32", "output": output}
         run = ftmagic.train(ftmagic.Recipe(model=MODELS[size], seed=seed, **keys, **alike))
         if not method.is_supervised:
             return 100 * float(run.history[f"eval_{TASKS[task]}"].iloc[-1])
-        answers = run.generate([row["prompt"] for row in unseen], max_new_tokens=40)
+        predictor = run._result.predictor()
+        predictor.batch_prompts, most = 96, predictor.data.longest_answer + 4
+        answers = predictor.generate([row["prompt"] for row in unseen], most)
     metric = METRICS[TASKS[task]]
     counts = metric.count(answers, [Question(row["prompt"], row["completion"]) for row in unseen])
     return metric.score(counts.sum(0)) * (100 if metric.is_share else 1)
@@ -88,9 +92,12 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
     parser.add_argument("--seeds", nargs="*", type=int, default=[1, 2, 3])
-    parser.add_argument("--to", type=Path, default=Path("defaults.jsonl"))
+    parser.add_argument("--to", type=Path, default=Path(__file__).with_suffix(".jsonl"))
     options = parser.parse_args()
     work_here()
+    flow.verify_plan = lambda *_: (
+        None
+    )  # which changes no weight, and would take a sixth of the time
     options.to.touch()
     for seed, *cell in product(options.seeds, options.sizes, options.tasks, options.variants):
         if seed not in scores_in(options.to)[tuple(cell)]:

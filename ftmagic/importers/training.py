@@ -20,9 +20,11 @@ def translate_training(keys: Keys, devices_key: str = "") -> None:
     keys.carry("seed", "seed")
     _schedule(keys)
     _optimizer(keys)
+    _kept_weights(keys)
     trackers = keys.get("report_to")
-    if "mlflow" in (trackers if isinstance(trackers, list) else [trackers]):
-        keys.translate("report_to", "tracking", "mlflow")
+    listed = trackers if isinstance(trackers, list) else [trackers]
+    if known := [each for each in ("mlflow", "tensorboard", "wandb") if each in listed]:
+        keys.translate("report_to", "tracking", known if len(known) > 1 else known[0])
     keys.say("report_to", "auto", "Runs are tracked in MLflow, where the host has one.")
 
 
@@ -108,6 +110,18 @@ def _schedule(keys: Keys) -> None:
     elif share := keys.get("warmup_ratio"):
         why = "Below 1, that is a share of the run."
         keys.translate("warmup_ratio", "trainer.warmup_steps", share, why)
+    else:
+        keys.translate("warmup_steps warmup_ratio", "trainer.warmup_steps", 0)
+
+
+def _kept_weights(keys: Keys) -> None:
+    patience = keys.first("early_stopping_patience", "early_stopping_steps")
+    keys.carry(patience, "patience")
+    if keys.get("load_best_model_at_end") or keys.get(patience):
+        keys.say("load_best_model_at_end", "auto", "The run ends with the best by its main metric.")
+    elif keys.draft.get("eval_data") != "none":
+        keys.translate("load_best_model_at_end", "keep", "last")
+    keys.say("load_best_model_at_end", "no effect", "There are no evaluation rows.")
 
 
 def _optimizer(keys: Keys) -> None:

@@ -120,13 +120,41 @@ def test_equal_rows_never_straddle_the_evaluation_split():
     for _ in range(200):
         digests = np.array([rng.randrange(300) for _ in range(rng.randint(1, 400))], np.uint64)
         asked, seed = rng.choice(["auto", 0.01, 0.5, 0.99, 1, 50]), rng.randrange(100)
-        held_out = choose_evaluation_set(digests, asked, seed)[0]
+        answers = digests % np.uint64(rng.choice([1, 3, 40, 1000]))
+        held_out = choose_evaluation_set(digests, answers, asked, seed)[0]
         assert not set(digests[held_out]) & set(digests[~held_out])
         assert not held_out.all()
-        assert (held_out == choose_evaluation_set(digests, asked, seed)[0]).all()
-    sizes = (99, 100, 320, 10_000)
-    held = [choose_evaluation_set(np.arange(n, dtype=np.uint64), "auto", 0)[0].sum() for n in sizes]
-    assert held == [0, 5, 16, 200]
+        assert (held_out == choose_evaluation_set(digests, answers, asked, seed)[0]).all()
+    sizes = (np.arange(count, dtype=np.uint64) for count in (99, 100, 200, 320, 10_000))
+    held = [choose_evaluation_set(each, each, "auto", 0)[0].sum() for each in sizes]
+    assert held == [0, 20, 30, 32, 200]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_evaluation_set_has_each_label_in_its_proportion(seed):
+    labels = np.repeat(np.arange(5, dtype=np.uint64), [250, 100, 30, 19, 1])
+    held_out = choose_evaluation_set(np.arange(400, dtype=np.uint64), labels, "auto", seed)[0]
+    counts = np.bincount(labels[held_out].astype(int), minlength=5)
+    assert np.abs(counts - [25, 10, 3, 2, 0]).max() <= 1
+    assert (counts.sum(), counts[-1]) == (40, 0)
+
+
+def test_faulty_labels_are_named_and_no_prompt_is_on_both_sides(recipe):
+    said = [(f"Order {n} is late", "delivery" if n % 2 else "billing") for n in range(120)]
+    said += [(prompt.upper().replace(" ", "  "), label) for prompt, label in said]
+    said += [("Pay", "Billing "), ("Refund?", "legal"), ("refund? ", "billing")] * 1
+    said += [(f"Paid {n}", "Billing ") for n in range(5)]
+    rows = [{"prompt": prompt, "completion": label} for prompt, label in said]
+    report = ftmagic.plan(recipe(data=rows))
+    assert finding(report, "answers-conflict").evidence == "Refund? → `legal` and `billing`"
+    assert finding(report, "labels-near-duplicate").evidence == "`Billing` and `billing`"
+    assert finding(report, "labels-rare").evidence == "`legal` (1)"
+    assert report.settings["answers"].planned == "label"
+    held_out = set(report.to_dict()["data"]["held_out_numbers"])
+    assert len(held_out) > 40
+    assert all((n in held_out) == (n + 120 in held_out) for n in range(120))
+    as_text = ftmagic.plan(recipe(data=rows, answers="text"))
+    assert (as_text.settings["answers"].planned, complaints(as_text)) == ("text", [])
 
 
 def test_a_number_of_rows_is_evaluation_unless_it_leaves_none_to_train_on(recipe):

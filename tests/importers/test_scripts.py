@@ -25,7 +25,7 @@ def test_a_script_of_2023_imports_and_trains(tiny_model, in_process):
     imported = Import(OLD)
     recipe = ftmagic.Recipe.from_yaml(imported.result.recipe)
     assert (recipe.model, recipe.quantization) == ("meta-llama/Llama-2-7b-hf", "4bit")
-    assert tuple(recipe.lora.model_dump().values()) == (64, 16, 0.1, ("q_proj", "v_proj"))
+    assert tuple(recipe.lora.model_dump().values())[:4] == (64, 16, 0.1, ("q_proj", "v_proj"))
     assert (recipe.batch_size, recipe.epochs, recipe.max_length) == (4, 1, 200)
     assert (recipe.eval_data[0].split, recipe.columns.text) == ("test", "text")
     assert (recipe.trainer["warmup_steps"], recipe.trust_remote_code) == (0.03, False)

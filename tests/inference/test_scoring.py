@@ -15,11 +15,11 @@ from ftmagic.inference.scoring.intervals import difference, score_of
 from ftmagic.inference.scoring.kinds import kind_of_answers
 from ftmagic.inference.scoring.metrics import METRICS
 from ftmagic.inference.scoring.own_metrics import metrics_named
-from ftmagic.inference.scoring.scorecard import Scorecard
+from ftmagic.inference.scoring.scorecard import scores_of
 from ftmagic.records.examples import message
 from ftmagic.ui.cli import main
-from tests.support.reports import both_forms
-from tests.support.tiny import COLOURS, OF_METHOD
+from tests.support.reports import both_forms, finding
+from tests.support.tiny import OF_METHOD, colour_rows, things
 
 
 def asked(references, prompts=None):
@@ -33,7 +33,7 @@ def scored(name, answers, references):
 
 def shown(references, **answers):
     kind = kind_of_answers(questions := asked(references))
-    return ftmagic.Evaluation(Scorecard(kind, questions, answers, metrics_named(kind.metrics)), [])
+    return ftmagic.Evaluation(scores_of(kind, questions, answers, metrics_named(kind.metrics)))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -46,7 +46,7 @@ def test_metrics_equal_scikit_learns_and_sacrebleus(seed):
     wilson = binomtest(round(accuracy.value * len(answers)), len(answers)).proportion_ci(
         0.95, "wilson"
     )
-    assert accuracy[1:] == pytest.approx(tuple(wilson), abs=1e-6)
+    assert (accuracy.low, accuracy.high) == pytest.approx(tuple(wilson), abs=1e-6)
     f1 = f1_score(references, answers, labels=labels, average="macro", zero_division=0)
     assert scored("macro_f1", answers, references).value == pytest.approx(f1)
 
@@ -166,20 +166,10 @@ def test_the_rows_own_text_stays_text(labels):
         assert ("confusion matrix" if labels == 3 else "weakest of 40 labels") in form
 
 
-def things(count, seed):
-    rng = random.Random(seed)
-    drawn = rng.choices([*COLOURS], k=count)
-    labels = [COLOURS[thing] for thing in drawn]
-    said = [f"{rng.randrange(100)} {rng.randrange(100)} {thing}?" for thing in drawn]
-    return [{"said": text, "colour": label} for text, label in zip(said, labels, strict=True)]
-
-
 @pytest.mark.usefixtures("in_process")
 class TestARun:
-    COLUMNS = {"prompt": "said", "completion": "colour"}
-
     def test_it_is_scored_on_its_evaluation_set_or_any_table(self, recipe, shell, capsys):
-        keys = {"columns": self.COLUMNS, "eval_data": 30, "learning_rate": 5e-3, "max_steps": 50}
+        keys = {"eval_data": 30, "learning_rate": 5e-3, "max_steps": 50}
         run = ftmagic.train(recipe(data=things(150, 0), **keys))
         result = (evaluation := run.evaluate()).to_dict()
         assert (result["answers"], result["rows"], result["metric"]) == ("label", 30, "accuracy")
@@ -188,11 +178,18 @@ class TestARun:
         assert result["base"]["macro_f1"]["high"] < 0.5
         assert "Tuning helped" in repr(evaluation)
         assert "from 120 training rows" in repr(evaluation)
+        # The worker's answers, most of which it never generated, are those of the saved adapter.
+        assert run.evaluate(metrics=["accuracy", "macro_f1"]).rows.equals(run.scores.rows)
+        assert run.history.eval_accuracy.count() == 5
+        assert run.history.eval_accuracy.max() == result["tuned"]["accuracy"]["value"]
+        for form in both_forms({"text/plain": repr(run), "text/html": run._repr_html_()}):
+            assert "tuning helped" in form
+            assert "the best by the evaluation accuracy" in form
 
         def length(completions):
             return [len(each) for each in completions]
 
-        other = [*things(7, 1), *things(150, 0)[:5], {"said": "sky " * 300, "colour": "blue"}]
+        other = [*things(7, 1), *things(150, 0)[:5], {"prompt": "sky " * 300, "completion": "blue"}]
         own = run.evaluate(other, metrics=[length, "accuracy"])
         assert own.to_dict()["tuned"]["length"]["value"] == own.rows.tuned.str.len().mean()
         assert "1 row that the model or its template cannot take" in repr(own)
@@ -203,6 +200,59 @@ class TestARun:
         capsys.readouterr()
         assert main(["evaluate", str(run.path), "--json"]) == 0
         assert json.loads(capsys.readouterr().out) == result
+
+    def test_with_shuffled_labels_tuning_did_not_help(self, recipe):
+        rows = things(400, 0)
+        labels = random.Random(0).sample([row["completion"] for row in rows], len(rows))
+        rows = [row | {"completion": label} for row, label in zip(rows, labels, strict=True)]
+        run = ftmagic.train(recipe(data=rows, eval_data=200, learning_rate=5e-3, max_steps=25))
+        assert "Tuning did not help" in repr(run)
+
+    @pytest.mark.parametrize(
+        ("method", "metric"),
+        [("dpo", "preference_accuracy"), ("kto", "preference_accuracy"), ("grpo", "reward")],
+    )
+    def test_other_methods_end_with_their_own_score(self, recipe, method, metric):
+        keys = {"data": colour_rows(), "learning_rate": 3e-3} | OF_METHOD[method]
+        steps = 2 if method == "grpo" else 20
+        run = ftmagic.train(recipe(**keys, eval_data=keys["data"], max_steps=steps))
+        result, kept = run.scores.to_dict(), run._state.kept_step
+        assert (result["metric"], result["rows"]) == (metric, len(keys["data"]))
+        seen = run.history.set_index("step")[f"eval_{metric.removeprefix('preference_')}"]
+        assert result["tuned"][metric]["value"] == pytest.approx(seen[kept]) == seen.max()
+        assert method == "grpo" or "Tuning helped" in result["summary"]
+        assert run.evaluate().to_dict() == result
+
+    def test_a_metric_of_ones_own_is_tried_first_and_never_costs_the_run(self, recipe):
+        def brevity(completions, references):
+            return [-abs(len(a) - len(b)) for a, b in zip(completions, references, strict=True)]
+
+        def fussy(completions, references):
+            assert completions == references
+            return [1] * len(completions)
+
+        keys = {"data": things(40, 0), "eval_data": 12, "max_steps": 2}
+        run = ftmagic.train(recipe(**keys, metrics=[brevity, "accuracy"]))
+        assert [*run.scores.scores.index] == ["brevity", "accuracy"]
+        assert run.history.eval_brevity.count() == 2
+        refused = ftmagic.check(recipe(**keys, metrics=[lambda completions: 1 / 0]))
+        assert "ZeroDivisionError" in finding(refused, "metric-failed").message
+        run = ftmagic.train(recipe(**keys, metrics=[fussy]))
+        assert (run.status, run.scores) == ("finished", None)
+        assert "The metric `fussy` failed" in repr(run)
+        assert ftmagic.train(recipe(**keys, metrics="none")).scores is None
+
+    def test_json_from_several_columns_is_scored_by_field_after_full_tuning(self, recipe):
+        rows = [
+            {"a": row["prompt"], "b": "?", "c": row["completion"], "n": 1} for row in things(60, 0)
+        ]
+        columns = {"prompt": ["a", "b"], "completion": ["c", "n"]}
+        keys = {"lora": "none", "learning_rate": 3e-3, "max_steps": 40, "eval_data": 12}
+        run = ftmagic.train(recipe(data=rows, columns=columns, **keys))
+        scores = run.scores.scores
+        assert (scores.tuned.json_valid, scores.base.json_valid) == (1, 0)
+        assert "Accuracy by field" in repr(run.scores)
+        assert run.evaluate(rows[:3]).rows.reference[0] == f'{{"c": "{rows[0]["c"]}", "n": 1}}'
 
     def test_what_cannot_be_scored_is_refused_with_the_cure(self, recipe):
         run = ftmagic.train(recipe(**OF_METHOD["grpo"], max_steps=1))

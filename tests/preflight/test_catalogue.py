@@ -14,6 +14,7 @@ from ftmagic.records.data import SourceSummary, Template
 from ftmagic.records.facts import Facts, Memory, Resume, Sampled
 from ftmagic.records.findings import Finding, Occurrences
 from ftmagic.records.host import Runtime
+from ftmagic.records.scores import Answers
 from ftmagic.records.tokenizer import TokenizerChanges, TrainedToken
 from ftmagic.records.trainer import (
     Evaluation,
@@ -47,6 +48,10 @@ def faults(**counts):
     return {"data": {"faults": {name: some(count) for name, count in counts.items()}}}
 
 
+def answers(**faults):
+    return {"answers": Answers(kind="label", reason="", metrics=[], **faults)}
+
+
 def source(**faults):
     return SourceSummary(name="rows", shape="messages", rows=9, **faults)
 
@@ -77,6 +82,10 @@ COLAB = {"runtime": Runtime(name="colab")}
 CASES = [
     ("ignore-unknown", "warning", {"ignore": ["duplicate-row"]}, {}),
     ("files-not-read", "warning", {}, {"sources": [source(unread_files=some())]}),
+    ("answers-conflict", "warning", {}, answers(conflicting=some())),
+    ("labels-near-duplicate", "warning", {}, answers(near_duplicates=some())),
+    ("labels-rare", "warning", {}, answers(rare=some())),
+    ("evaluation-set-needed", "error", {"patience": 2}, {"data": {"eval_rows": 0}}),
     ("stray-quotes", "warning", {}, {"sources": [source(stray_quotes=some())]}),
     ("turn-keys-not-read", "warning", {}, faults(unread_key=2)),
     ("system-prompt-unused", "warning", {}, faults(system_unused=2)),

@@ -13,7 +13,7 @@ from ftmagic.runs.mlflow_record import Unreachable, ping
 from tests.support import forks
 from tests.support.kernels import launcher_variables, wait_until
 from tests.support.reports import complaints, finding
-from tests.support.tiny import colour_rows
+from tests.support.tiny import colour_rows, things
 
 KEYS = {"max_steps": 8, "save_every": 3, "eval_data": 0.25}
 TOKEN = "a-secret-of-this-test"
@@ -182,3 +182,21 @@ def test_a_folder_store_is_fed_with_no_more_than_the_skinny_client(recipe, tmp_p
 )
 def test_a_name_of_three_parts_goes_to_unity_catalog_on_databricks(name, current, chosen):
     assert registry_for(name, current) == chosen
+
+
+@pytest.mark.full_stack
+@pytest.mark.usefixtures("in_process")
+def test_scores_are_logged_and_a_sweeps_candidates_are_child_runs(recipe, store):
+    sweep = {"learning_rate": [1e-3, 1e-2]}
+    run = ftmagic.train(recipe(data=things(40, 0), eval_data=12, sweep=sweep))
+    run.wait()
+    runs = {
+        each.info.run_name: each for each in store.search_runs([os.environ["MLFLOW_EXPERIMENT_ID"]])
+    }
+    assert sorted(runs) == ["run", "run-1", "run-2"]
+    assert runs["run"].data.metrics["baseline_accuracy"] == run.scores.scores.baseline.accuracy
+    assert len(store.get_metric_history(runs["run"].info.run_id, "eval_accuracy")) == 4
+    child = runs["run-2"]
+    assert child.data.tags["mlflow.parentRunId"] == runs["run"].info.run_id
+    assert (child.data.params, child.info.status) == ({"learning_rate": "0.01"}, "FINISHED")
+    assert child.data.metrics["eval_loss"] == run.candidates.eval_loss[1]

@@ -1,5 +1,6 @@
 """Tiny random models, their tokenizers, and a task that they can learn. Nothing is downloaded."""
 
+import random
 from pathlib import Path
 
 CHATML = (
@@ -16,6 +17,16 @@ def colour_rows():
         {"prompt": asking.format(thing), "completion": colour + " as can be" * (thing == "sky")}
         for asking in _ASKING
         for thing, colour in COLOURS.items()
+    ]
+
+
+def things(count, seed):
+    """As many rows as are wanted, whose answers are four labels."""
+    rng = random.Random(seed)
+    drawn = rng.choices([*COLOURS], k=count)
+    return [
+        {"prompt": f"{rng.randrange(100)} {rng.randrange(100)} {it}?", "completion": COLOURS[it]}
+        for it in drawn
     ]
 
 

@@ -16,6 +16,7 @@ config:
     lr_scheduler: cosine
     warmup_ratio: 0.03
   read: >
+    load_best_model_at_end early_stopping_patience
     base_model revision_of_model model_revision trust_remote_code rl reward_model
     process_reward_model diffusion_lm adapter load_in_4bit load_in_8bit lora_r lora_alpha
     lora_dropout lora_target_modules lora_target_linear datasets test_datasets pretraining_dataset
@@ -160,8 +161,6 @@ config:
       dataset_shard_num dataset_shard_idx dataset_exact_deduplication min_sample_len
     A long row keeps its start: excess_length_strategy=truncate
     An epoch's last step is kept, even if it is short: dataloader_drop_last
-    The result is the last adapter, and not the best: load_best_model_at_end
-    A rising evaluation loss is reported, and does not stop the run: early_stopping_patience
     Plugins are not loaded. The fast path stands in for those that only save time: plugins trainer_cls
   others:
     not a key: Unless one of its plugins adds it, Axolotl does not read it

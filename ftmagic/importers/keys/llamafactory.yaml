@@ -12,7 +12,7 @@ config:
     quantization_type: nf4
   read: >
     resize_vocab add_tokens add_special_tokens new_special_tokens use_rslora use_dora
-    additional_target
+    additional_target early_stopping_steps
     model_name_or_path model_revision trust_remote_code stage finetuning_type lora_rank lora_alpha
     lora_dropout lora_target quantization_bit quantization_method quantization_type
     double_quantization disable_gradient_checkpointing use_unsloth_gc dataset eval_dataset
@@ -85,7 +85,6 @@ config:
     The loss is the method's usual one: use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight
     The reference is the model that the run begins with: ref_model ref_model_adapters
     The rows of all sources are shuffled together: mix_strategy=concat disable_shuffling
-    A rising evaluation loss is reported, and does not stop the run: early_stopping_steps
     Only text is trained on: freeze_language_model
   invented:
     use_gradient_checkpointing: >

@@ -1,10 +1,14 @@
 # Keys of transformers 4.30 to 5.27. `known.py` describes the sections.
 TrainingArguments:
-  defaults: {per_device_train_batch_size: 8, gradient_accumulation_steps: 1, learning_rate: 5.0e-5}
+  defaults:
+    per_device_train_batch_size: 8
+    gradient_accumulation_steps: 1
+    learning_rate: 5.0e-5
+    num_train_epochs: 3
   read: >
     per_device_train_batch_size per_gpu_train_batch_size gradient_accumulation_steps learning_rate
     num_train_epochs max_steps seed warmup_steps warmup_ratio optim adafactor report_to
-    gradient_checkpointing activation_checkpointing
+    gradient_checkpointing activation_checkpointing load_best_model_at_end
   under trainer: >
     lr_scheduler_type lr_scheduler_kwargs weight_decay adam_beta1 adam_beta2 adam_epsilon optim_args
     max_grad_norm label_smoothing_factor neftune_noise_alpha
@@ -27,7 +31,7 @@ TrainingArguments:
     A checkpoint is saved every five minutes. `save_every` changes that: >
       save_strategy save_steps save_total_limit save_only_model save_safetensors save_on_each_node
       enable_jit_checkpoint
-    Any evaluation rows are scored at the start and five times in the run: >
+    Any evaluation rows are scored at the start and at least five times in the run: >
       eval_strategy evaluation_strategy eval_steps eval_delay eval_on_start do_eval
   no effect:
     Every step is recorded: >
@@ -59,7 +63,6 @@ TrainingArguments:
       push_to_hub hub_model_id hub_strategy hub_private_repo hub_always_push hub_revision
       push_to_hub_model_id push_to_hub_organization
   not supported:
-    The result is the last adapter, and not the best: load_best_model_at_end
     An epoch's last step is kept, even if it is short: dataloader_drop_last
     One optimizer trains all weights: optim_target_modules
 

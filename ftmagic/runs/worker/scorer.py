@@ -83,11 +83,8 @@ class Scorer:
         """The main metric, where this evaluation is one that has it."""
         trainer, every, scores = self._trainer, self._scoring.every, {}
         step, is_by_steps = trainer.state.global_step, trainer.args.eval_strategy == "steps"
-        is_due = (
-            step
-            and every
-            and (step == trainer.state.max_steps or not is_by_steps or self.is_due(step, every))
-        )
+        is_last = step == trainer.state.max_steps or trainer.control.should_training_stop
+        is_due = step and every and (is_last or not is_by_steps or self.is_due(step, every))
         if is_due and self._examination:
             with self._guarded(), self._answering() as tuned:
                 scores = {self._scoring.metric: self._examination.main_score(tuned)}

@@ -1,0 +1,63 @@
+"""A sweep loads one base, drops the poor candidates, and trains its winner as if alone."""
+
+import json
+from unittest import mock
+
+import pytest
+
+import ftmagic
+from ftmagic.models import loading
+from tests.support import forks
+from tests.support.reports import both_forms
+from tests.support.runs import failing, outcome
+from tests.support.tiny import OF_METHOD, things
+
+KEYS = {"data": things(80, 0), "eval_data": 16, "max_steps": 20}
+SWEEP = {"learning_rate": [1e-6, 5e-3, 1e-4], "lora": {"r": [2, 8]}}
+
+
+@pytest.mark.usefixtures("in_process")
+def test_the_winner_is_bound_and_equals_a_run_of_its_own(recipe):
+    with mock.patch.object(loading, "load_base", wraps=loading.load_base) as load:
+        run = ftmagic.train(recipe(**KEYS, sweep=SWEEP))
+    assert load.call_count == 1
+    candidates = run.candidates
+    assert sorted(candidates.steps) == [3, 3, 3, 3, 7, 7]
+    (winner,) = candidates[candidates.status == "won"].to_dict("records")
+    assert (winner["learning_rate"], winner["eval_loss"]) == (5e-3, candidates.eval_loss.min())
+    alone = ftmagic.train(recipe(**KEYS, learning_rate=5e-3, lora={"r": winner["lora.r"]}), "alone")
+    assert outcome(run) == outcome(alone)
+    for form in both_forms({"text/plain": repr(run), "text/html": run._repr_html_()}):
+        assert form.count("dropped") == 5
+        assert "these rows also chose the candidate" in form
+    config = json.loads((run.export("adapter").path / "adapter_config.json").read_text())
+    assert config["r"] == winner["lora.r"]
+    assert ftmagic.train(recipe(**KEYS, sweep=SWEEP)).path == run.path
+    assert ftmagic.train(recipe(model=run, max_steps=1), "further").status == "finished"
+
+
+def test_it_resumes_at_the_candidate_that_was_cut_off(recipe, forked):
+    asked = recipe(**KEYS, sweep="auto")
+    unbroken = ftmagic.train(asked, "unbroken")
+    assert unbroken.candidates.learning_rate.tolist() == [1.25e-4, 2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3]
+    forked.faults = [(forks.kill_at, "backward", 20)]
+    before = failing(asked).candidates.query("steps > 0")
+    assert 0 < len(before) < 6
+    run = ftmagic.train(asked)
+    assert run.candidates.seconds[0] == before.seconds[0]
+    assert run.candidates.drop(columns="seconds").equals(
+        unbroken.candidates.drop(columns="seconds")
+    )
+    assert outcome(run) == outcome(unbroken)
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(
+    "keys", [OF_METHOD["dpo"], OF_METHOD["grpo"], {"lora": "none"}], ids=["dpo", "grpo", "full"]
+)
+def test_no_candidate_leaves_a_trace_in_the_next(recipe, keys):
+    keys = keys | {"eval_data": 4, "max_steps": 3}
+    run = ftmagic.train(recipe(**keys, sweep={"learning_rate": [1e-2, 1e-3]}))
+    rate = run.candidates.query("status == 'won'").learning_rate.item()
+    alone = ftmagic.train(recipe(**keys, learning_rate=rate), "alone")
+    assert run.history.loss.tolist() == alone.history.loss.tolist()

@@ -54,13 +54,15 @@ def test_the_demo_shows_answers_before_and_after(hub, tiny_model, capsys):
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
     assert main(["demo", "--output", "kept"]) == 0
     lines = capsys.readouterr().out.splitlines()
+    before_last = [line for line in lines if line.startswith("  before ")][-1]
     before, after = (
         [x[10:] for x in lines if x.startswith(f"  {w} ")] for w in ("before", "after")
     )
     assert len(before) == len(after) == len(orders.UNSEEN)
     assert not any(new.startswith(old) for old, new in zip(before, after, strict=True))
     assert list(Path("kept").glob("demo/*/adapter"))
-    assert not orders.UNSEEN.keys() & {row["prompt"] for row in orders.training_rows(240)}
+    assert any(line.startswith("exact_match") for line in lines[lines.index(before_last) :])
+    assert not orders.UNSEEN.keys() & {row["prompt"] for row in orders.training_rows(270)}
 
 
 def test_a_warm_python_exits_as_the_command_does(warm):

@@ -1,4 +1,4 @@
-"""Runs that release 0.1 stored. The files in `format_1` are never made anew, and never edited."""
+"""Runs that release 0.1 stored. The files in `format_1*` are never made anew, and never edited."""
 
 import json
 import shutil
@@ -68,3 +68,19 @@ def test_a_stopped_one_resumes_without_its_records(lost):
     assert (run.path, run._state.began_after) == (folder.absolute(), 3)
     assert run.history.loss.iloc[-1] == pytest.approx(EXPECTED["losses"][-1], abs=1e-4)
     assert ("resume-stale-run" in complaints(run.report)) == ("report.json" in lost)
+
+
+@pytest.mark.parametrize("stated", ["", "epochs: 3"])
+def test_one_that_left_all_on_auto_resumes_with_what_that_then_meant(stated):
+    shutil.rmtree("runs")
+    shutil.copytree(STORED.with_name("format_1_defaults"), ".", dirs_exist_ok=True)
+    then, (folder,) = json.loads(Path("expected.json").read_text()), Path("runs/stopped").iterdir()
+    recipe = ftmagic.Recipe.from_yaml(Path("recipe.yaml").read_text() + stated)
+    run = ftmagic.train(recipe, "stopped")
+    assert (run.path, run._state.began_after, run._state.adapter_step) == (folder.absolute(), 2, 15)
+    assert run.history.learning_rate.tolist() == pytest.approx(then["rates"])
+    assert run.history.loss.tolist() == pytest.approx(then["losses"], abs=1e-4)
+    assert ftmagic.train(recipe, "stopped").path == run.path
+    now = ftmagic.plan(recipe).to_dict()
+    assert (now["plan"]["learning_rate"], now["plan"]["warmup_updates"] > 0) == (1e-3, True)
+    assert (now["data"]["eval_rows"], run.scores.to_dict()["rows"]) == (21, 5)

@@ -163,7 +163,7 @@ def rate_suits_lora(model: Model, plan: Plan, trainer: OwnTrainer | None = None)
             "warning",
             f"A rate of {plan.learning_rate:g} suits full fine-tuning. With LoRA the model will "
             "probably still answer like its base.",
-            "Set `learning_rate: 2e-4`, or leave it on `auto`.",
+            "Leave `learning_rate` on `auto`, or set it to `2e-4` or more.",
             in_code="Pass `learning_rate=2e-4`.",
             key="learning_rate",
         )

@@ -1,4 +1,4 @@
-"""Train on the café task, and print the answers before and after."""
+"""Train on the café task, and print the answers before and after, and the scores."""
 
 import sys
 
@@ -13,11 +13,10 @@ _RECIPE = """\
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: $orders
 system: $system
-eval_data: none
 epochs: 1
-learning_rate: 1e-3
+metrics: [exact_match, chrf]
 """
-_ROWS = 240
+_ROWS = 270
 _NEW_TOKENS = 20
 
 
@@ -37,10 +36,7 @@ def show_demo(output: str | None) -> None:
     for (said, ticket), old, new in zip(UNSEEN.items(), before, after, strict=True):
         verdict = "right" if new == ticket else f"wrong: {ticket}"
         print(f"{said}\n  before  {_one_line(old)}\n  after   {_one_line(new)}  ({verdict})\n")
-    scores = [sum(map(str.__eq__, answers, UNSEEN.values())) for answers in (before, after)]
-    print(
-        f"Exactly right: {scores[0]} of {len(UNSEEN)} before, {scores[1]} of {len(UNSEEN)} after."
-    )
+    print(f"On the orders that were set aside:\n\n{run.scores!r}")
 
 
 def _one_line(answer: str) -> str:

@@ -24,29 +24,31 @@ import ftmagic
 from ftmagic.data.questions import Question
 from ftmagic.inference.scoring.metrics import METRICS
 from ftmagic.methods import METHODS
+from ftmagic.preflight.planning.defaults import total_steps
 from ftmagic.runs.worker import flow
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 TASKS = {"intents": "accuracy", "bookings": "field_accuracy", "sql": "chrf", "pairs": "accuracy"}
-ROWS = 96
-USUAL = {"factor": 1, "epochs": 3, "warmup_steps": 0.1, "lr_scheduler_type": "linear"}
+ROWS = {"135M": 96, "360M": 48}
+USUAL = {"factor": 1, "epochs": "auto", "warmup_steps": 0.1, "lr_scheduler_type": "linear"}
 VARIANTS: dict[str, dict[str, Any]] = {
     "Usual": {},
     "A third of the rate": {"factor": 1 / 3},
-    "Three times the rate": {"factor": 3},
+    "Twice the rate": {"factor": 2},
     "No warm-up": {"warmup_steps": 0},
     "Cosine": {"lr_scheduler_type": "cosine"},
-    "One epoch": {"epochs": 1},
-    "Six epochs": {"epochs": 6},
+    "Three epochs": {"epochs": 3},
 }
 
 
 def score(size: str, task: str, variant: str, seed: int, banking77: Path) -> float:
-    keys, unseen = task_named(task, banking77, ROWS)
+    keys, unseen = task_named(task, banking77, ROWS["135M" if task == "pairs" else size])
     fields, method = USUAL | VARIANTS[variant], METHODS[keys.get("method", "sft")]()
     width = AutoConfig.from_pretrained(MODELS[size]).hidden_size
-    keys |= {"learning_rate": method.usual_rate(width) * fields.pop("factor")}
-    keys |= {"epochs": fields.pop("epochs"), "eval_data": "none", "trainer": fields}
+    factor, keys = fields.pop("factor"), keys | {"epochs": fields.pop("epochs")}
+    steps = total_steps(ftmagic.Recipe(model=MODELS[size], **keys), len(keys["data"]))
+    keys |= {"learning_rate": method.usual_rate(width, steps) * factor}
+    keys |= {"eval_data": "none", "trainer": fields}
     if not method.is_supervised:
         fields |= {"eval_on_start": False, "eval_steps": 10**6}
         keys |= {"eval_data": unseen}
@@ -95,9 +97,8 @@ def main() -> None:
     parser.add_argument("--to", type=Path, default=Path(__file__).with_suffix(".jsonl"))
     options = parser.parse_args()
     work_here()
-    flow.verify_plan = lambda *_: (
-        None
-    )  # which changes no weight, and would take a sixth of the time
+    # The trial steps change no weight, and would take a sixth of the time.
+    flow.verify_plan = lambda *_: None
     options.to.touch()
     for seed, *cell in product(options.seeds, options.sizes, options.tasks, options.variants):
         if seed not in scores_in(options.to)[tuple(cell)]:

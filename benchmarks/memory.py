@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import torch
 from in_process import work_here
@@ -65,7 +66,7 @@ def with_random_weights(kind: str, folder: Path) -> str:
 
 def observe(keys: dict[str, Any]) -> tuple[Any, int]:
     """The run, and the peak of its training."""
-    usual, peaks = flow._train, []
+    usual, peaks = flow.train, []
 
     def watched(job: Any, trainer: Any, *others: Any) -> Any:
         device = trainer.args.device
@@ -74,12 +75,8 @@ def observe(keys: dict[str, Any]) -> tuple[Any, int]:
         peaks.append(peak.bytes)
         return ended
 
-    flow._train = watched
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            return ftmagic.train(ftmagic.Recipe(**keys), fresh=True), peaks[0]
-    finally:
-        flow._train = usual
+    with mock.patch.object(flow, "train", watched), contextlib.redirect_stdout(sys.stderr):
+        return ftmagic.train(ftmagic.Recipe(**keys), fresh=True), peaks[0]
 
 
 def mebibytes(count: int) -> str:

@@ -79,6 +79,7 @@ def recipe_keys(rows: list[Conversation], model: str) -> dict[str, Any]:
         "max_length": MAX_LENGTH,
         "batch_size": ROWS_PER_STEP,
         "learning_rate": RATE,
+        "trainer": {"warmup_steps": 0},
         "lora": {"r": RANK, "alpha": 2 * RANK},
         "seed": SEED,
         "tracking": "none",

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from ftmagic.engine.trainer import BaseTrainer
 
 # docs/defaults.md has the study behind these.
-_NARROW, _FALL_WITH_WIDTH = 576, 0.75
+_NARROW, _FALL_WITH_WIDTH = 576, 0.85
+_SHORT, _LONG, _FALL_WITH_STEPS = 60, 1620, 1 / 3
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Method:
     lora_rate: ClassVar[float] = 1e-5
     """The default learning rate as first released, whatever the model."""
     narrow_rate: ClassVar[float | None] = None
-    """The default learning rate of LoRA on a narrow model, where it has been studied."""
+    """The default learning rate of LoRA in a short run on a narrow model, where it was studied."""
     defaults: ClassVar[Mapping[str, JsonValue]] = {}
     """For the fields under `trainer` that the plan depends on."""
     own_keys: ClassVar[tuple[str, ...]] = ()
@@ -68,11 +69,12 @@ class Method:
     def trl_name(cls, of: str) -> str:
         return f"{cls.name.upper()}{of}"
 
-    def usual_rate(self, width: int | None) -> float:
+    def usual_rate(self, width: int | None, steps: int) -> float:
         """For a model of this hidden size. Full fine-tuning takes a tenth of LoRA's."""
         rate = self.lora_rate
         if width and self.narrow_rate:
             rate = self.narrow_rate * min(_NARROW / width, 1) ** _FALL_WITH_WIDTH
+            rate *= (_SHORT / min(max(steps, _SHORT), _LONG)) ** _FALL_WITH_STEPS
         return float(f"{rate / (1 if self.has_lora else 10):.2g}")
 
     def option(self, name: str) -> Any:

@@ -92,7 +92,7 @@ def decide(
         offload=fit.offload,
         techniques=techniques,
         left_out=left_out,
-        learning_rate=learning_rate(recipe, model),
+        learning_rate=learning_rate(recipe, model, updates),
         batch_size=recipe.batch_size,
         updates=updates,
         warmup_updates=warmup_steps(recipe, updates),

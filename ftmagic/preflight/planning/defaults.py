@@ -26,10 +26,11 @@ def _usual_epochs(recipe: Recipe, per_epoch: int) -> int:
     return min(math.ceil(_ENOUGH_STEPS / per_epoch), _USUAL_EPOCHS)
 
 
-def learning_rate(recipe: Recipe, model: Model) -> float:
+def learning_rate(recipe: Recipe, model: Model, steps: int) -> float:
     if recipe.learning_rate != "auto":
         return recipe.learning_rate
-    return method_of(recipe).usual_rate(None if has_first_defaults(recipe) else model.hidden_size)
+    width = None if has_first_defaults(recipe) else model.hidden_size
+    return method_of(recipe).usual_rate(width, steps)
 
 
 def warmup_steps(recipe: Recipe, steps: int) -> int:

@@ -143,8 +143,9 @@ def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
     usual += f" in {recipe.method.upper()}" * (not method_of(recipe).is_supervised)
     if has_first_defaults(recipe):
         usual = "as this run began"
-    elif facts.model and method_of(recipe).narrow_rate:
-        usual += f" at a width of {facts.model.hidden_size:,}"
+    elif facts.model and facts.plan and method_of(recipe).narrow_rate:
+        length = counted(facts.plan.updates, "step")
+        usual += f" over {length} at a width of {facts.model.hidden_size:,}"
     steps = facts.plan.warmup_updates if facts.plan else 0
     how = f"{schedule} schedule" + f", after {counted(steps, 'step')} of warm-up" * bool(steps)
     if recipe.sweep == "auto" or "learning_rate" in (recipe.sweep or ()):

@@ -90,7 +90,8 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     if not rows.facts.rows:
         job.add_facts(model=model, data=rows.facts)  # which a check refuses
     builder, scorer = Builder(job, files, tokenizer, rows, group), Scorer(job, rows.facts)
-    if sweep := Sweep(job, model) if recipe.sweep and not job.state.winner else None:
+    is_undecided = recipe.sweep and not job.state.winner
+    if sweep := Sweep(job, model, len(rows.train)) if is_undecided else None:
         job.recipe = sweep.largest()
     trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=not sweep)
     if not trainer or job.state.goal == "check":

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.preflight.planning.decide import decide
-from ftmagic.preflight.planning.defaults import learning_rate
+from ftmagic.preflight.planning.defaults import learning_rate, total_steps
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe, varied
 from ftmagic.recipe.sweep import combinations
@@ -27,9 +27,9 @@ _POINTS = 15
 
 
 class Sweep:
-    def __init__(self, job: Job, model: Model) -> None:
-        self._job, self._asked = job, job.recipe
-        rate, sweep = learning_rate(job.recipe, model), job.recipe.sweep
+    def __init__(self, job: Job, model: Model, rows: int) -> None:
+        self._job, self._asked, sweep = job, job.recipe, job.recipe.sweep
+        rate = learning_rate(job.recipe, model, total_steps(job.recipe, rows))
         rates: list[Any] = [float(f"{rate * factor:.3g}") for factor in _FACTORS]
         listed = combinations(sweep if isinstance(sweep, dict) else {"learning_rate": rates})
         self._candidates = [

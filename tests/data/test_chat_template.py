@@ -164,7 +164,7 @@ def test_gpt_oss_answers_without_the_name_of_its_channel_and_past_its_reasoning(
     plain, reasoned = chat("sky?", "blue"), chat("snow?", "white")
     reasoned[1]["reasoning_content"] = "cold"
     rows = [{"messages": each} for each in (plain, reasoned)]
-    keys = {"max_steps": 70, "learning_rate": 5e-3, "quantization": "none"}
+    keys = {"max_steps": 120, "learning_rate": 3e-3, "quantization": "none"}
     first, second = ftmagic.train(recipe(model=model, data=rows, **keys)).generate(
         ["sky?", "snow?"]
     )

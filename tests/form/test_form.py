@@ -32,7 +32,7 @@ def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, fo
         f"%%finetune\nmodel: {SMALL}\ndata: $table\ncolumns: {{prompt: asked, completion: said}}\n"
     )
     user.press("Train")
-    user.sees("Step 1 of 6")
+    user.sees("Step 1 of 12")
     assert variables["run"].status == "running"
     assert user.control("Train").disabled
     user.set("Epochs", "5")  # it answers while it trains
@@ -47,7 +47,7 @@ def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, fo
     user.press("Train")
     user.sees("The result is in run")
     user.sees("after step 2")
-    assert list(variables["run"].history["step"]) == [1, 2, 3, 4, 5, 6]
+    assert list(variables["run"].history["step"]) == [*range(1, 13)]
 
     # After a restart, the run's own copy of the rows stands in, and makes the same run.
     reopened = User({}, "run")
@@ -82,7 +82,7 @@ def test_what_a_plan_finds_stands_beside_its_field_until_it_is_changed(variables
 @pytest.mark.parametrize(
     ("label", "text", "words"),
     [
-        ("Epochs", "-1", "must be a number above 0"),
+        ("Epochs", "-1", "must be auto or a number above 0"),
         ("Learning rate", "$rate", "no variable named rate"),
         ("LoRA dropout", "1", "from 0 to below 1"),
         ("Data limit", "few", "whole number"),

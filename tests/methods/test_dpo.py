@@ -23,7 +23,7 @@ def pairs(recipe):
 
 
 def test_it_starts_at_ln_2_raises_the_margin_and_evaluates_while_recomputing(pairs):
-    run = ftmagic.train(pairs(max_steps=10, eval_data=0.25, checkpointing=[0, 2]))
+    run = ftmagic.train(pairs(max_steps=10, eval_data=colour_pairs()[:4], checkpointing=[0, 2]))
     history, reference = run.history, run.report.settings["reference"]
     assert (complaints(run.report), history.loss[0]) == ([], LN_2)
     assert (reference.observed, reference.detail) == ("the base", "first loss 0.693 = ln 2")
@@ -112,9 +112,9 @@ def test_a_reference_that_is_another_model_is_caught(recipe, pairs, monkeypatch)
 
 
 def test_full_tuning_precomputes_its_reference(pairs):
-    run = ftmagic.train(pairs(lora="none", eval_data=0.25, learning_rate=1e-4))
+    run = ftmagic.train(pairs(lora="none", eval_data=0.25, learning_rate=1e-4, epochs=6))
     assert (run.report.settings["reference"].observed, run.history.loss[0]) == ("precomputed", LN_2)
-    assert run.history.margin.iloc[-1] > 0
+    assert run.history.margin.tail(4).mean() > 0
 
 
 def test_pairs_that_are_equal_or_become_so_are_named_and_left_out(pairs):

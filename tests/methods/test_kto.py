@@ -91,7 +91,7 @@ def test_it_learns_and_compares_only_with_good_answers(rated):
     assert (errors(run.report), history.loss[0]) == ([], pytest.approx(0.5, abs=1e-4))
     assert run.report.settings["reference"].observed == "the base"
     assert history.margin.tail(4).mean() > 0.1
-    assert history.eval_margin.count() == 5
+    assert history.eval_margin.count() == 8
     assert "KL " in repr(run)
     assert "row 1, an answer to avoid" in repr(run.report)
     stored = str(run.path / "data" / "train.jsonl")

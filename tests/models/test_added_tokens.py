@@ -40,7 +40,7 @@ def answer(model, tokenizer, question):
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_added_tokens_are_learnt_and_survive_the_exports(recipe, tmp_path, tied):
     base = make_model(tmp_path / "base", tie_word_embeddings=tied)
-    run = ftmagic.train(recipe(**QUICKLY, model=base, max_steps=80, quantization="none"))
+    run = ftmagic.train(recipe(**QUICKLY, model=base, max_steps=120, quantization="none"))
     assert [tuple(each.shape) for each in rows_in(run.adapter).values()] == [(2, 64)] * (2 - tied)
     assert "`<c>` and `</c>`" in findings(run, "tokens-added")[0].message
     assert not [each for each in run.report.findings if each.level == "warning"]

@@ -146,7 +146,7 @@ def test_one_that_looks_for_a_special_token_is_told_why_it_finds_none(recipe, wa
 def test_one_in_a_file_or_a_module_needs_no_notebook():
     Path("mine.py").write_text("def score(completions): return [7]")
     parcel = packed("", "[mine.py:score, tests.support.tiny:share_of_vowels, mine.py:score]")
-    functions = pickle.loads(parcel.pickled)
+    functions = pickle.loads(parcel.pickled)["rewards"]
     assert [*functions] == ["score", "share_of_vowels", "score-2"]
     assert pickle.loads(functions["score"])(["a"]) == [7]
     for wrong, words in (

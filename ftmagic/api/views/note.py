@@ -17,6 +17,10 @@ class Note:
     rows: Sequence[tuple[str, str]] = ()
     tables: Sequence[Table] = ()
 
+    @property
+    def table(self) -> Table | None:
+        return self.tables[0] if self.tables else None
+
     def __repr__(self) -> str:
         return note_text(self.verdict, self.findings, self.rows, self.tables)
 

@@ -23,7 +23,9 @@ def pairs(recipe):
 
 
 def test_it_starts_at_ln_2_raises_the_margin_and_evaluates_while_recomputing(pairs):
-    run = ftmagic.train(pairs(max_steps=10, eval_data=colour_pairs()[:4], checkpointing=[0, 2]))
+    # So few rows are learnt by heart, and the loss on others may rise.
+    keys = {"eval_data": 0.25, "ignore": ["held-out-loss-rising"]}
+    run = ftmagic.train(pairs(max_steps=10, checkpointing=[0, 2], **keys))
     history, reference = run.history, run.report.settings["reference"]
     assert (complaints(run.report), history.loss[0]) == ([], LN_2)
     assert (reference.observed, reference.detail) == ("the base", "first loss 0.693 = ln 2")

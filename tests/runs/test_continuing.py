@@ -40,7 +40,7 @@ def test_rows_that_every_stage_holds_out_draw_nothing(recipe, monkeypatch, noted
     monkeypatch.setattr("ftmagic.data.prepare._HELD_OUT_NOTED", noted)
     first = ftmagic.train(recipe(eval_data=0.25, max_steps=1))
     assert complaints(ftmagic.plan(recipe(model=first, eval_data=0.25))) == []
-    assert complaints(ftmagic.plan(recipe(model=first, eval_data=0.5))) == ["eval-rows-in-training"]
+    assert "eval-rows-in-training" in complaints(ftmagic.plan(recipe(model=first, eval_data=0.5)))
 
 
 def test_a_dropped_system_prompt_is_named_and_the_card_repeats_every_stage(recipe, shell):

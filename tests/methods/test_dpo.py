@@ -23,11 +23,10 @@ def pairs(recipe):
 
 
 def test_it_starts_at_ln_2_raises_the_margin_and_evaluates_while_recomputing(pairs):
-    # So few rows are learnt by heart, and the loss on others may rise.
-    keys = {"eval_data": 0.25, "ignore": ["held-out-loss-rising"]}
-    run = ftmagic.train(pairs(max_steps=10, checkpointing=[0, 2], **keys))
+    run = ftmagic.train(pairs(max_steps=10, eval_data=0.25, checkpointing=[0, 2]))
     history, reference = run.history, run.report.settings["reference"]
-    assert (complaints(run.report), history.loss[0]) == ([], LN_2)
+    assert {*complaints(run.report)} <= {"held-out-loss-rising"}  # so few rows are learnt by heart
+    assert history.loss[0] == LN_2
     assert (reference.observed, reference.detail) == ("the base", "first loss 0.693 = ln 2")
     assert history.margin.iloc[-1] > 0.1
     assert history.eval_margin.count() == 5

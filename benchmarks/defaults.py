@@ -55,7 +55,7 @@ def score(size: str, task: str, variant: str, seed: int, banking77: Path) -> flo
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
         # Unquantized, since on a CPU unpacking the weights would take much of each small step.
         keys |= {"keep": "last", "metrics": "none"}
-        alike = {"quantization": "none", "precision": "fp32", "output": output}
+        alike = {"quantization": "none", "output": output}
         run = ftmagic.train(ftmagic.Recipe(model=MODELS[size], seed=seed, **keys, **alike))
         if not method.is_supervised:
             return 100 * float(run.history[f"eval_{TASKS[task]}"].iloc[-1])

@@ -3,7 +3,7 @@
 import math
 
 from ftmagic.engine.schedule import Schedule
-from ftmagic.recipe.derived import method_of
+from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import FIRST_EPOCHS, Recipe, has_first_defaults
 from ftmagic.records.model import Model
 
@@ -30,7 +30,9 @@ def learning_rate(recipe: Recipe, model: Model, steps: int) -> float:
     if recipe.learning_rate != "auto":
         return recipe.learning_rate
     width = None if has_first_defaults(recipe) else model.hidden_size
-    return method_of(recipe).usual_rate(width, steps)
+    # The first steps move the model by the rate times alpha, whatever the rank.
+    alpha = lora.alpha * math.sqrt(lora.r) ** lora.use_rslora if (lora := lora_of(recipe)) else 1
+    return method_of(recipe).usual_rate(width, steps, alpha)
 
 
 def warmup_steps(recipe: Recipe, steps: int) -> int:

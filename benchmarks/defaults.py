@@ -28,13 +28,20 @@ from ftmagic.preflight.planning.defaults import total_steps
 from ftmagic.runs.worker import flow
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
-TASKS = {"intents": "accuracy", "bookings": "field_accuracy", "sql": "chrf", "pairs": "accuracy"}
+TASKS = {
+    "intents": "accuracy",
+    "sizes": "accuracy",
+    "bookings": "field_accuracy",
+    "sql": "chrf",
+    "pairs": "accuracy",
+}
 ROWS = {"135M": 96, "360M": 48}
 USUAL = {"factor": 1, "epochs": "auto", "warmup_steps": 0.1, "lr_scheduler_type": "linear"}
 VARIANTS: dict[str, dict[str, Any]] = {
     "Usual": {},
-    "A third of the rate": {"factor": 1 / 3},
-    "Twice the rate": {"factor": 2},
+    "Half the rate": {"factor": 1 / 2},
+    "1.5 times": {"factor": 1.5},
+    "3 times": {"factor": 3},
     "No warm-up": {"warmup_steps": 0},
     "Cosine": {"lr_scheduler_type": "cosine"},
     "Three epochs": {"epochs": 3},

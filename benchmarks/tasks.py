@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ftmagic.ui.demo.orders import training_rows
+
 Rows = list[dict[str, str]]
 Task = tuple[dict[str, Any], Rows]
 
@@ -19,6 +21,7 @@ _NAMES = (
     "Okafor Lindqvist Tanaka Moreau Patel Kowalski Haddad Nguyen Rossi Murphy Silva Weber "
     "Ivanov Cohen Yilmaz Dlamini Larsen Garcia Kim Novak Ahmed Brandt Costa Singh"
 )
+_ORDERS = training_rows(1000)
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _NUMBERS = "two three four five six seven eight nine"
 _TABLES = "orders users flights books cars loans shops films rooms games farms ships"
@@ -70,6 +73,12 @@ def _query(rng: random.Random, is_unseen: bool) -> dict[str, str]:
     return {"prompt": said, "completion": query}
 
 
+def _size(rng: random.Random, is_unseen: bool) -> dict[str, str]:
+    """One word decides a label that means nothing to the base, so the loss first stands still."""
+    order = rng.choice(_ORDERS)
+    return order | {"completion": order["completion"].split(" | ")[1]}
+
+
 def _pair(rng: random.Random, is_unseen: bool) -> dict[str, str]:
     """The better answer names the one who was asked about, and the worse one the other."""
     first, second = rng.sample(_pool(_NAMES, is_unseen), 2)
@@ -114,5 +123,6 @@ def _intents(folder: Path, rows: int) -> Task:
 def task_named(name: str, banking77: Path, rows: int) -> Task:
     if name == "intents":
         return _intents(banking77, rows)
-    keys, unseen = _assembled({"bookings": _booking, "sql": _query, "pairs": _pair}[name], rows)
+    makers = {"bookings": _booking, "sql": _query, "sizes": _size, "pairs": _pair}
+    keys, unseen = _assembled(makers[name], rows)
     return keys | ({"method": "dpo"} if name == "pairs" else {}), unseen

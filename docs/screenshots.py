@@ -24,8 +24,8 @@ DATA = """\
 %load_ext ftmagic
 import pandas as pd
 from ftmagic.ui.demo.orders import training_rows
-orders = pd.DataFrame(training_rows(120)).set_axis(["said", "ticket"], axis=1)
-orders["size"] = orders.ticket.str.extract(" ([SML]) ")"""
+orders = pd.DataFrame(training_rows(120)).set_axis(["said", "ticket"], axis=1)"""
+SIZES = '\norders["size"] = orders.ticket.str.extract(" ([SML]) ")'
 SWEEP = """\
 %%finetune sizes
 model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -55,7 +55,7 @@ def take(folder, looks):
 
         shutil.copytree(ROOT / "tests" / "importers" / "sources", ".", dirs_exist_ok=True)
         Path("rows.jsonl").touch()
-        lab.open([DATA, "%finetune", "%finetune import axolotl.yml", SWEEP, "sizes.scores"])
+        lab.open([DATA, "%finetune", "%finetune import axolotl.yml"])
         lab.run(0)
         lab.run(2)
         picture("import", lab.output(2).locator("div.ftm"))
@@ -77,10 +77,11 @@ def take(folder, looks):
         form.get_by_role("button", name="Stop").click()
         expect(form).to_contain_text("Train resumes it")
 
-        lab.run(3)
-        picture("sweep", lab.output(3).locator("div.ftm").last)
-        lab.run(4)
-        picture("evaluation", lab.output(4).locator("div.ftm"))
+        lab.open([DATA + SIZES, SWEEP, "sizes.scores"], "sweep.ipynb")
+        for index in range(3):
+            lab.run(index)
+        picture("sweep", lab.output(1).locator("div.ftm").last)
+        picture("evaluation", lab.output(2).locator("div.ftm"))
 
 
 if __name__ == "__main__":

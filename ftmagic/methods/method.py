@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # docs/defaults.md has the study behind these.
 _NARROW, _FALL_WITH_WIDTH = 576, 0.85
-_SHORT, _LONG, _FALL_WITH_STEPS = 60, 1620, 1 / 3
+_SHORT, _LONG, FALL_WITH_STEPS = 60, 480, 1 / 3
 _STUDIED_ALPHA, _LEAST_SHARE = 32, 1 / 4
 
 
@@ -75,7 +75,7 @@ class Method:
         rate = self.lora_rate
         if width and self.narrow_rate:
             rate = self.narrow_rate * min(_NARROW / width, 1) ** _FALL_WITH_WIDTH
-            rate *= (_SHORT / min(max(steps, _SHORT), _LONG)) ** _FALL_WITH_STEPS
+            rate *= (_SHORT / min(max(steps, _SHORT), _LONG)) ** FALL_WITH_STEPS
             rate = max(rate * min(_STUDIED_ALPHA / alpha, 1), self.lora_rate * _LEAST_SHARE)
         return float(f"{rate / (1 if self.has_lora else 10):.2g}")
 

@@ -312,8 +312,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a number above 0, such as `2e-4`",
-            "The peak rate, which then falls linearly to 0. `auto` goes by the method and the "
-            "model's width.",
+            "The peak rate, which then falls linearly to 0. `auto` goes by the method, the "
+            "model's width and the steps.",
         ),
     ] = "auto"
     batch_size: Annotated[

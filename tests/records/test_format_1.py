@@ -82,5 +82,5 @@ def test_one_that_left_all_on_auto_resumes_with_what_that_then_meant(stated):
     assert run.history.loss.tolist() == pytest.approx(then["losses"], abs=1e-4)
     assert ftmagic.train(recipe, "stopped").path == run.path
     now = ftmagic.plan(recipe).to_dict()
-    assert (now["plan"]["learning_rate"], now["plan"]["warmup_updates"] > 0) == (3e-3, True)
+    assert (now["plan"]["learning_rate"], now["plan"]["warmup_updates"] > 0) == (2e-3, True)
     assert (now["data"]["eval_rows"], run.scores.to_dict()["rows"]) == (21, 5)

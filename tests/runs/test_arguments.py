@@ -22,7 +22,7 @@ def from_cell(model, text):
 def test_fields_reach_the_trainer(tiny_model):
     fields = "warmup_steps: 2, lr_scheduler_type: constant_with_warmup, eval_strategy: no"
     history = ftmagic.train(from_cell(tiny_model, f"eval_data: 0.2\ntrainer: {{{fields}}}")).history
-    assert history.learning_rate.tolist() == pytest.approx([0, 1.5e-3, 3e-3, 3e-3])
+    assert history.learning_rate.tolist() == pytest.approx([0, 1e-3, 2e-3, 2e-3])
     assert history.eval_loss.isna().all()
 
 

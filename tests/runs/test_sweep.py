@@ -39,7 +39,7 @@ def test_the_winner_is_bound_and_equals_a_run_of_its_own(recipe):
 def test_it_resumes_at_the_candidate_that_was_cut_off(recipe, forked):
     asked = recipe(**KEYS, sweep="auto")
     unbroken = ftmagic.train(asked, "unbroken")
-    assert unbroken.candidates.learning_rate.tolist() == [3.75e-4, 7.5e-4, 15e-4, 3e-3, 6e-3, 12e-3]
+    assert unbroken.candidates.learning_rate.tolist() == [2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3, 8e-3]
     forked.faults = [(forks.kill_at, "backward", 20)]
     before = failing(asked).candidates.query("steps > 0")
     assert 0 < len(before) < 6

@@ -19,7 +19,7 @@ class Sft(Method):
             "plain text": ("text",),
         },
     )
-    lora_rate, narrow_rate = 2e-4, 3e-3
+    lora_rate, narrow_rate = 2e-4, 2e-3
     own_keys = ("train_on", "strategy")
     is_supervised = True
 

@@ -11,6 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ftmagic.engine.trainer import BaseTrainer
+from ftmagic.methods.method import FALL_WITH_STEPS
 from ftmagic.preflight.planning.decide import decide
 from ftmagic.preflight.planning.defaults import learning_rate, total_steps
 from ftmagic.recipe.derived import lora_of, method_of
@@ -72,7 +73,9 @@ class Sweep:
             continues=job.manifest.start is not None,
         )
         steps = math.ceil(share * whole.updates)
-        trainer = builder.trainer(whole.model_copy(update={"updates": steps}), is_tracked=False)
+        # A shorter run does best at a higher rate. Unraised, too high a candidate would win.
+        short = {"updates": steps, "learning_rate": whole.learning_rate / share**FALL_WITH_STEPS}
+        trainer = builder.trainer(whole.model_copy(update=short), is_tracked=False)
         args = trainer.args
         args.warmup_steps, args.warmup_ratio = int(share * whole.warmup_updates), 0
         args.eval_strategy, args.eval_on_start = "no", False

@@ -31,7 +31,6 @@ SWEEP = """\
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: $orders
 columns: {prompt: said, completion: size}
-epochs: 2
 sweep: auto"""
 
 
@@ -48,6 +47,7 @@ def take(folder, looks):
                 expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
                 lab.page.wait_for_timeout(500)
                 suffix = f"-{theme.lower()}-{width}" * (len(looks) > 1)
+                element.evaluate("element => element.scrollIntoView({block: 'nearest'})")
                 # By its box, since a live view is replaced at each redraw.
                 box = element.evaluate("element => element.getBoundingClientRect().toJSON()")
                 clip = {side: box[side] for side in ("x", "y", "width", "height")}

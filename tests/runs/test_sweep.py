@@ -36,6 +36,15 @@ def test_the_winner_is_bound_and_equals_a_run_of_its_own(recipe):
     assert ftmagic.train(recipe(model=run, max_steps=1), "further").status == "finished"
 
 
+@pytest.mark.usefixtures("in_process")
+def test_a_short_run_takes_a_rate_that_is_raised_for_its_length(recipe):
+    run = ftmagic.train(recipe(**KEYS, sweep={"learning_rate": [1e-6, 1e-3, 1e-5]}))
+    dropped = run.candidates.iloc[0]
+    keys = KEYS | {"max_steps": 7, "learning_rate": 1e-3 / 0.35 ** (1 / 3), "keep": "last"}
+    alone = ftmagic.train(recipe(**keys), "alone").history.eval_loss.iloc[-1]
+    assert (dropped.steps, run.candidates.eval_loss[1]) == (3, pytest.approx(alone, abs=1e-4))
+
+
 def test_it_resumes_at_the_candidate_that_was_cut_off(recipe, forked):
     asked = recipe(**KEYS, sweep="auto")
     unbroken = ftmagic.train(asked, "unbroken")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ftmagic.engine.trainer import BaseTrainer
 
 # docs/defaults.md has the study behind these.
-_NARROW, _FALL_WITH_WIDTH = 576, 0.85
+_NARROW = 576
 _SHORT, _LONG, FALL_WITH_STEPS = 60, 480, 1 / 3
 _STUDIED_ALPHA, _LEAST_SHARE = 32, 1 / 4
 
@@ -37,6 +37,7 @@ class Method:
     """The default learning rate as first released, whatever the model."""
     narrow_rate: ClassVar[float | None] = None
     """The default learning rate of LoRA in a short run on a narrow model, where it was studied."""
+    fall_with_width: ClassVar[float] = 0.85
     defaults: ClassVar[Mapping[str, JsonValue]] = {}
     """For the fields under `trainer` that the plan depends on."""
     own_keys: ClassVar[tuple[str, ...]] = ()
@@ -74,7 +75,7 @@ class Method:
         """For a model of this hidden size. Full fine-tuning takes a tenth of LoRA's."""
         rate = self.lora_rate
         if width and self.narrow_rate:
-            rate = self.narrow_rate * min(_NARROW / width, 1) ** _FALL_WITH_WIDTH
+            rate = self.narrow_rate * min(_NARROW / width, 1) ** self.fall_with_width
             rate *= (_SHORT / min(max(steps, _SHORT), _LONG)) ** FALL_WITH_STEPS
             rate = max(rate * min(_STUDIED_ALPHA / alpha, 1), self.lora_rate * _LEAST_SHARE)
         return float(f"{rate / (1 if self.has_lora else 10):.2g}")

@@ -38,7 +38,7 @@ class ReferenceMethod(Method):
 class PreferenceMethod(ReferenceMethod):
     """Its answers are known beforehand, so the reference's log-probabilities can be too."""
 
-    narrow_rate = 1e-3
+    narrow_rate, fall_with_width = 1e-3, 1.5
     judged_by, metric = "accuracy", "preference_accuracy"
     base_words = "it is its own reference, and so prefers neither way"
     defaults: ClassVar[Mapping[str, JsonValue]] = {"beta": 0.1, "precompute_ref_log_probs": False}

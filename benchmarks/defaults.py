@@ -17,7 +17,7 @@ from typing import Any
 
 from in_process import work_here
 from tables import print_table
-from tasks import task_named
+from tasks import Rows, task_named
 from transformers import AutoConfig
 
 import ftmagic
@@ -66,9 +66,14 @@ def score(size: str, task: str, variant: str, seed: int, banking77: Path) -> flo
         run = ftmagic.train(ftmagic.Recipe(model=MODELS[size], seed=seed, **keys, **alike))
         if not method.is_supervised:
             return 100 * float(run.history[f"eval_{TASKS[task]}"].iloc[-1])
-        predictor = run._result.predictor()
-        predictor.batch_prompts, most = 96, predictor.data.longest_answer + 4
-        answers = predictor.generate([row["prompt"] for row in unseen], most)
+        return score_alone(run, task, unseen)
+
+
+def score_alone(run: ftmagic.Run, task: str, unseen: Rows) -> float:
+    """Without the base's answers, which take the longest."""
+    predictor = run._result.predictor()
+    predictor.batch_prompts, most = 96, predictor.data.longest_answer + 4
+    answers = predictor.generate([row["prompt"] for row in unseen], most)
     metric = METRICS[TASKS[task]]
     counts = metric.count(answers, [Question(row["prompt"], row["completion"]) for row in unseen])
     return metric.score(counts.sum(0)) * (100 if metric.is_share else 1)

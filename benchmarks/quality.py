@@ -1,4 +1,4 @@
-"""What the defaults score on ten intents of BANKING77, and what scoring and sweeping cost."""
+"""What the defaults score on ten intents of BANKING77 and on JSON, and what sweeping costs."""
 
 import argparse
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from defaults import MODELS, ROWS
+from defaults import MODELS, ROWS, score_alone
 from in_process import work_here
 from tables import print_table
 from tasks import task_named
@@ -54,26 +54,32 @@ def intents(output: str, banking77: Path, seeds: list[int]) -> None:
     print(f"A mean of {accuracy:.1f}, in {seconds / float(first[-1]):.2f} times the time.\n")
 
 
+def extraction(output: str, banking77: Path, seeds: list[int]) -> None:
+    keys, unseen = task_named("bookings", banking77, 120)
+    run, _ = timed(output, **keys, seed=seeds[0])
+    print(run.evaluate(unseen), end="\n\n")
+
+
 def sweep(output: str, banking77: Path, seeds: list[int]) -> None:
-    keys, unseen = task_named("sql", banking77, ROWS["135M"])
-    keys |= {"eval_data": unseen[:32], "seed": seeds[0], "quantization": "none"}
+    keys, unseen = task_named("bookings", banking77, ROWS["135M"])
+    keys |= {"eval_data": unseen[:24], "seed": seeds[0], "quantization": "none", "metrics": "none"}
 
     def row(name: str, **more: Any) -> tuple[ftmagic.Run, list[str]]:
         run, seconds = timed(output, **keys, **more)
-        score = run.evaluate(unseen[32:], ["chrf"]).scores.iloc[0]["tuned"]
+        score = score_alone(run, "bookings", unseen[24:])
         print(name, f"{score:.1f}", f"{seconds:.0f} s", flush=True)
         return run, [name, f"{score:.1f}", f"{seconds:.0f}"]
 
     swept, whole = row("Sweep", sweep="auto")
     tried = swept.candidates.set_index("learning_rate")["status"]
     alone = [row(f"{rate:g} ({status})", learning_rate=rate)[1] for rate, status in tried.items()]
-    print_table(["Run", "chrF on other rows", "Seconds"], [*alone, whole])
+    print_table(["Run", "Field accuracy on other rows", "Seconds"], [*alone, whole])
     share = float(whole[-1]) / sum(float(each[-1]) for each in alone)
     print(f"The sweep took {share:.2f} of the time of its candidates' runs.\n")
 
 
 def main() -> None:
-    parts = {"intents": intents, "sweep": sweep}
+    parts = {"intents": intents, "extraction": extraction, "sweep": sweep}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("banking77", type=Path, help="a folder with train.csv, test.csv, ten_*")
     parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])

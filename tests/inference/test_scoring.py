@@ -59,6 +59,11 @@ def test_metrics_equal_scikit_learns_and_sacrebleus(seed):
     assert chrf.low < chrf.value < chrf.high
 
 
+def test_a_few_rows_that_are_all_right_are_no_certainty():
+    score = scored("macro_f1", [*"aabbcc"], [*"aabbcc"])
+    assert (score.value, score.high, score.low) == (1, 1, pytest.approx(0.61, abs=0.01))
+
+
 @pytest.mark.parametrize("rows", [12, 60])
 def test_the_interval_of_a_difference_holds_the_truth_19_times_in_20(rows):
     draw, held = np.random.RandomState(0), []

@@ -67,12 +67,15 @@ def overlaid_curve(
     return Curve(label, style, line, dots=line[-1:])
 
 
-def build_chart(curves: Sequence[Curve], planned_steps: int = 0) -> Chart | None:
+def build_chart(
+    curves: Sequence[Curve], planned_steps: int = 0, *, from_zero: bool = False
+) -> Chart | None:
     drawn = [curve for curve in curves if curve.line]
     points = [point for curve in drawn for point in (*curve.line, *curve.spread)]
     if not points:
         return None
     reached, losses = max(update for update, _ in points), [loss for _, loss in points]
+    losses += [0] * from_zero
     # The axis doubles as a long run goes on, or its first hour would be a sliver.
     last = max(planned_steps, reached, 1)
     while last / 2 >= max(reached, 50):

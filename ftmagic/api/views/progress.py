@@ -77,7 +77,7 @@ def _more_charts(state: RunState, total: int) -> list[tuple[str, Chart]]:
     if (scoring := (state.trained or state.facts).scoring) and scoring.metric != method.score:
         trained = [each for each in state.held_out if each.step]
         curve = evaluation_curve(trained, scoring.metric)
-        charts[f"Evaluation {scoring.metric} by step"] = build_chart([curve], total)
+        charts[f"Evaluation {scoring.metric} by step"] = build_chart([curve], total, from_zero=True)
     charts[f"The candidates' training {method.score} by step"] = sweep_chart(state)
     return [(title, chart) for title, chart in charts.items() if chart]
 

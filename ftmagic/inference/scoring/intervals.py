@@ -16,7 +16,7 @@ def _score(value: float, low: float, high: float) -> Score:
 
 def score_of(metric: Metric, counts: Counts) -> Score:
     value = metric.score(counts.sum(0))
-    if _is_right_or_wrong(metric, counts):
+    if _is_right_or_wrong(metric, counts) or (metric.is_share and value in (0, 1)):
         return _score(value, *_wilson(value, len(counts)))
     return _score(value, *_middle(_resampled(metric, counts), value))
 

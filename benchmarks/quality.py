@@ -5,9 +5,11 @@ import contextlib
 import io
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 from defaults import MODELS, ROWS, score_alone
 from in_process import work_here
@@ -15,6 +17,7 @@ from tables import print_table
 from tasks import task_named
 
 import ftmagic
+from ftmagic.runs.worker.scorer import Scorer
 
 FIRST_DEFAULTS = {
     "learning_rate": 2e-4,
@@ -33,6 +36,20 @@ def timed(output: str, **keys: Any) -> tuple[ftmagic.Run, float]:
         return ftmagic.train(recipe), time.monotonic() - began
 
 
+@contextlib.contextmanager
+def scoring_timed() -> Iterator[list[float]]:
+    """The seconds of each time that the main metric is taken while training."""
+    seconds, watched = [], Scorer.watched
+
+    def timing(scorer: Scorer) -> dict[str, float]:
+        began, scores = time.monotonic(), watched(scorer)
+        seconds.append(time.monotonic() - began)
+        return scores
+
+    with mock.patch.object(Scorer, "watched", timing):
+        yield seconds
+
+
 def intents(output: str, banking77: Path, seeds: list[int]) -> None:
     keys = {
         "data": str(banking77 / "ten_train.csv"),
@@ -41,22 +58,26 @@ def intents(output: str, banking77: Path, seeds: list[int]) -> None:
     }
 
     def row(name: str, **more: Any) -> list[str]:
-        run, seconds = timed(output, **keys, **more)
+        with scoring_timed() as scoring:
+            run, seconds = timed(output, **keys, **more)
         scores = run.evaluate(banking77 / "ten_test.csv", ["accuracy"]).scores.iloc[0]
         cells = [name, *(f"{100 * scores[side]:.0f}" for side in ("tuned", "base", "baseline"))]
+        cells.append(f"{sum(scoring) / seconds:.0%}")
         print(*cells, f"{seconds:.0f} s", flush=True)
         return [*cells, f"{seconds:.0f}"]
 
     rows = [row(f"Seed {seed}", seed=seed) for seed in seeds]
     first = row("At 2e-4, with no scores", seed=seeds[0], **FIRST_DEFAULTS)
-    print_table(["Run", "Tuned", "Base", "Baseline", "Seconds"], [*rows, first])
+    print_table(["Run", "Tuned", "Base", "Baseline", "Main metric", "Seconds"], [*rows, first])
     accuracy, seconds = (fmean(float(each[column]) for each in rows) for column in (1, -1))
     print(f"A mean of {accuracy:.1f}, in {seconds / float(first[-1]):.2f} times the time.\n")
 
 
 def extraction(output: str, banking77: Path, seeds: list[int]) -> None:
     keys, unseen = task_named("bookings", banking77, 120)
-    run, _ = timed(output, **keys, seed=seeds[0])
+    with scoring_timed() as scoring:
+        run, seconds = timed(output, **keys, seed=seeds[0])
+    print(f"The main metric took {sum(scoring) / seconds:.0%} of {seconds:.0f} s.")
     print(run.evaluate(unseen), end="\n\n")
 
 

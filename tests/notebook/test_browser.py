@@ -131,7 +131,7 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
 
     # A long answer leaves the other columns in sight, and an id stays as `attach` takes it.
     table = Table(["v/0a1b", "Loss"], [["x" * 400, "1.573"]])
-    lab.page.set_content(Note(Verdict("ok", "Compared", ""), table=table)._repr_html_())
+    lab.page.set_content(Note(Verdict("ok", "Compared", ""), tables=[table])._repr_html_())
     assert lab.page.locator("th").first.inner_text() == "v/0a1b"
     number = lab.page.locator("td").last
     assert number.bounding_box()["x"] < 960

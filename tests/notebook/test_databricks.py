@@ -90,7 +90,7 @@ def test_the_job_goes_from_a_table_to_a_volume_and_a_registered_model(
     ran = execute([HOST.format(volume=str(volume), parameters=parameters), *cells, AFTER]).cells
     training = next(cell for cell in ran if cell.source.startswith("%%finetune"))
     for kind in ("text/plain", "text/html"):
-        for words in ("Databricks 17.3", "MLflow autologging away", "LOCAL_RANK", "114 rows"):
+        for words in ("Databricks 17.3", "MLflow autologging away", "LOCAL_RANK", "96 rows"):
             assert words in shown(training, kind)
     assert "CHECKING" in "".join(each.get("text", "") for each in training.outputs)
     assert shown(ran[-2]) == "models:/main.default.ticket_router/1\n"

@@ -58,7 +58,8 @@ FAMILIES = {
     "granite": Family("Granite 3", {"logits_scaling": 4.0, "embedding_multiplier": 6.0}),
     "olmo3": Family("Olmo 3", _WINDOW),
     "gemma2": Family("Gemma 2", _WINDOW | {"attn_logit_softcapping": _SCORE_CAP}),
-    "gemma3": Family("Gemma 3", _WINDOW, _PATCHES),
+    # The first release quantized its tower, and some CPUs misread 4-bit layers of 32.
+    "gemma3": Family("Gemma 3", _WINDOW, _PATCHES | {"hidden_size": 64, "intermediate_size": 64}),
     "gemma4": Family(
         "Gemma 4",
         _WINDOW

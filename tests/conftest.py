@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from importlib import import_module
@@ -45,6 +46,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """All other tests expect a CPU, and a worker takes any GPU that it can see."""
+    # A shell's background job ignores interrupts, and the tests that send one would wait for good.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -96,7 +96,7 @@ class BaseTrainer(Trainer):
         # TRL divides a mixture's router loss by this, also in an evaluation before any step.
         self.current_gradient_accumulation_steps = 1
         self.architecture = architecture_of(self.model)
-        self.architecture.name_the_body()
+        self.architecture.add_what_trl_reads()
         self._own_attention = internals.attention_of(self.architecture.text_config)
         self.setup, self.is_sharded = setup, setup.plan.strategy != "ddp"
         if setup.plan.reference == "base" and "ref" in getattr(self.model, "peft_config", ()):

@@ -61,8 +61,13 @@ class Architecture:
         paths = [name.split(".") for name, each in self.base.named_modules() if each in parts]
         return self.base.get_submodule(".".join(os.path.commonprefix(paths)))  # noqa: RUF071
 
-    def name_the_body(self) -> None:
-        """TRL's head calls `base_model`. Outside `_modules`, the name changes no tensor's key."""
+    def add_what_trl_reads(self) -> None:
+        """Its head calls `base_model`, and on transformers 4 asks a mixture for this number.
+
+        Outside `_modules`, the body's name changes no tensor's key.
+        """
+        if chosen := getattr(self.text_config, "num_experts_per_tok", None):
+            vars(self.base).setdefault("num_experts_per_tok", chosen)
         if self.base.base_model is self.base:
             vars(self.base).update(its_decoder=self.decoder, base_model_prefix="its_decoder")
 
@@ -84,7 +89,7 @@ class Architecture:
         count = getattr(self.text_config, "num_hidden_layers", None)
         lists = (m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList))
         stacks = [each for each in lists if count in (len(each), None)]
-        return list(max(stacks, key=lambda s: sum(map(torch.numel, s.parameters())), default=[]))
+        return list(max(stacks, key=lambda s: sum(map(values_in, s.parameters())), default=[]))
 
     @property
     def linears(self) -> Linears:
@@ -213,6 +218,13 @@ def empty_architecture(files: ModelFiles) -> Architecture:
         model = kind.auto_class.from_config(config, trust_remote_code=files.is_trusted)
     model.tie_weights()
     return kind(model)
+
+
+def values_in(parameter: torch.Tensor) -> int:
+    """A 4-bit weight packs two into a byte."""
+    if state := getattr(parameter, "quant_state", None):
+        return int(state.shape.numel())
+    return getattr(parameter, "unpacked_values", parameter.numel())
 
 
 def is_fused_experts(module: torch.nn.Module, weight: torch.Tensor) -> bool:

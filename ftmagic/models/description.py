@@ -17,10 +17,10 @@ from ftmagic.models.architecture import (
     architecture_of,
     empty_architecture,
     rms_norms,
+    values_in,
 )
 from ftmagic.models.hub import ModelFiles, has_weights, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
-from ftmagic.models.quantizing import values_in
 from ftmagic.models.unreadable import reading_model
 from ftmagic.records.model import LOADING, LoraSpec, Model
 from ftmagic.records.tokenizer import TokenizerChanges, vocabulary_for

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig, Mxfp4Config, PreTrainedModel
 
-from ftmagic.models.architecture import Architecture, architecture_of
+from ftmagic.models.architecture import Architecture, architecture_of, values_in
 from ftmagic.models.experts import packing_experts
 from ftmagic.models.libraries import keep_4bit_layout
 from ftmagic.records.model import Quantization
@@ -63,13 +63,6 @@ def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
 def _without_the_fused_kernel(mixer: Any, inputs: object) -> None:
     """In training mode, Mamba hands `out_proj.weight` to a kernel that cannot read it packed."""
     mixer.training = False
-
-
-def values_in(parameter: torch.Tensor) -> int:
-    """A 4-bit weight packs two into a byte."""
-    if state := getattr(parameter, "quant_state", None):
-        return int(state.shape.numel())
-    return getattr(parameter, "unpacked_values", parameter.numel())
 
 
 def quantized_share(model: PreTrainedModel) -> tuple[float | None, dict[str, int]]:

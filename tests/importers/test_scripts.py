@@ -37,6 +37,8 @@ def test_a_script_of_2023_imports_and_trains(tiny_model, in_process):
 
     texts = [{"text": " ".join(row.values())} for row in colour_rows()]
     small = {"model": tiny_model, "data": texts, "eval_data": texts[:2], "precision": "fp32"}
+    assert recipe.tracking == "tensorboard"
+    small["tracking"] = "none"
     assert len(ftmagic.train(ftmagic.Recipe(**imported.values | small)).history) == 4
 
 

@@ -72,7 +72,7 @@ def score(size: str, task: str, variant: str, seed: int, banking77: Path) -> flo
 def score_alone(run: ftmagic.Run, task: str, unseen: Rows) -> float:
     """Without the base's answers, which take the longest."""
     predictor = run._result.predictor()
-    predictor.batch_prompts, most = 96, predictor.data.longest_answer + 4
+    predictor.batch.rows, most = 96, predictor.data.longest_answer + 4
     answers = predictor.generate([row["prompt"] for row in unseen], most)
     metric = METRICS[TASKS[task]]
     counts = metric.count(answers, [Question(row["prompt"], row["completion"]) for row in unseen])

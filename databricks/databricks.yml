@@ -1,4 +1,4 @@
-# From a Unity Catalog table to a Volume and a registered model. See docs/databricks.md.
+# From a Unity Catalog table to a registered model and its predictions. See docs/databricks.md.
 bundle:
   name: ftmagic-finetune
 
@@ -30,9 +30,10 @@ resources:
         - {name: prompt_column, default: text}
         - {name: answer_column, default: team}
         - {name: model, default: Qwen/Qwen3-1.7B}
-        - {name: epochs, default: "3"}
+        - {name: epochs, default: auto}
         - {name: output, default: "/Volumes/${var.catalog}/${var.schema}/${var.volume}/runs"}
         - {name: registered_name, default: "${var.catalog}.${var.schema}.ticket_router"}
+        - {name: predictions, default: "${var.catalog}.${var.schema}.ftmagic_predictions"}
       job_clusters:
         - job_cluster_key: gpu
           new_cluster:

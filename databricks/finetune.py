@@ -1,6 +1,6 @@
 # Databricks notebook source
 # MAGIC %md
-# MAGIC # From a table to a registered model
+# MAGIC # From a table to a registered model and its predictions
 # MAGIC The job installs ftmagic. On other compute, install it first: see `docs/databricks.md`.
 
 # COMMAND ----------
@@ -15,9 +15,10 @@ defaults = {
     "prompt_column": "text",
     "answer_column": "team",
     "model": "Qwen/Qwen3-1.7B",
-    "epochs": "3",
+    "epochs": "auto",
     "output": "/Volumes/main/default/ftmagic/runs",
     "registered_name": "main.default.ticket_router",
+    "predictions": "main.default.ftmagic_predictions",
 }
 for name, default in defaults.items():
     dbutils.widgets.text(name, default)
@@ -47,14 +48,21 @@ rows = table.orderBy(table[prompt_column], table[answer_column])
 
 # COMMAND ----------
 
-# DBTITLE 1,Before and after
-router.compare(limit=5)
+# DBTITLE 1,Scores
+router.scores
 
 # COMMAND ----------
 
 # DBTITLE 1,Register
 registered = router.export("mlflow", name=dbutils.widgets.get("registered_name"))
 registered
+
+# COMMAND ----------
+
+# DBTITLE 1,Predict
+# Each task at a time loads the model, and this job has one GPU.
+predictions = router.predict(table.coalesce(1))
+predictions.write.saveAsTable(dbutils.widgets.get("predictions"), mode="overwrite")
 
 # COMMAND ----------
 

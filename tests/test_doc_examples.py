@@ -96,7 +96,7 @@ def names_in(pairs):
 def test_it_runs(page, notebook):
     if page == "results":
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{Path('mlflow.db').absolute()}"
-    if page in ("methods", "results", "importing"):
+    if page in ("methods", "results", "importing", "predicting"):
         run = ftmagic.train(ftmagic.Recipe(model=MODEL, data="rows.jsonl", max_steps=2))
         notebook.push({"run": run, "helper": run, "adapter": run.adapter})
     for language, text in EXAMPLES[page]:

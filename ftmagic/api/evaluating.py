@@ -6,7 +6,7 @@ from ftmagic.api.result import Result
 from ftmagic.api.views.front_end import working
 from ftmagic.data.questions import as_scored, evaluation_questions, training_questions
 from ftmagic.inference.scoring.examining import Examination
-from ftmagic.inference.scoring.kinds import kind_of_answers
+from ftmagic.inference.scoring.kinds import Text, kind_of_answers
 from ftmagic.inference.scoring.own_metrics import metrics_named
 from ftmagic.recipe.derived import method_of
 from ftmagic.records.errors import FtmagicError
@@ -32,11 +32,17 @@ def evaluate(run: Result, data: object, metrics: object) -> Evaluation:
             "This run has no evaluation set, and training rows would flatter it.",
             'Give rows that it has not seen, as in `evaluate("test.csv")`.',
         )
-    kind = kind_of_answers(training_questions(folder, facts, rows), run.recipe.answers)
-    # A run keeps no function of the user's, so only the names among its metrics are known here.
-    named = (
-        [name for name in facts.answers.metrics if name in METRIC_NAMES] if facts.answers else []
-    )
     with working("Evaluating", f"Asking both models {counted(len(questions), 'question')}…"):
-        chosen, tuned = asked or metrics_named(named or kind.metrics), run.predictor()
-        return Evaluation(Examination.of(tuned, kind, questions, chosen).scores(tuned))
+        chosen, tuned = asked or metrics_named(usual_metrics(run)), run.predictor()
+        return Evaluation(Examination.of(tuned, kind_of(run), questions, chosen).scores(tuned))
+
+
+def kind_of(run: Result) -> Text:
+    training = training_questions(run.tracked.watch.folder, run.facts, method_of(run.recipe).rows)
+    return kind_of_answers(training, run.recipe.answers)
+
+
+def usual_metrics(run: Result) -> list[str]:
+    """A run keeps no function of the user's, so only the names among its metrics are known."""
+    stated = run.facts.answers.metrics if run.facts.answers else []
+    return [name for name in stated if name in METRIC_NAMES] or list(kind_of(run).metrics)

@@ -1,12 +1,15 @@
 """What `run.export()` returns, and what it says."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
-from ftmagic.records.files import files_under
-from ftmagic.records.wording import listing, size
+from ftmagic.inference.exports.outcome import Outcome
+from ftmagic.records.files import bytes_under
+from ftmagic.records.wording import counted, listing, size
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,46 +52,57 @@ class ScriptExport(Export):
 
 
 @dataclass(frozen=True, repr=False)
-class ModelExport(Export):
-    prompts: int
-    same_answers: int
-    logit_difference: float
-    """The largest, between the export as it loads and the trained model."""
-    adapter_effect: float
-    """The same measure between the trained model and its base, for scale."""
+class ModelExport(Export, Outcome):
     uri: str | None = None
-    """For an MLflow model that was logged or registered."""
+    """Where else it is: in MLflow, on the Hub, or by that name in Ollama."""
     _auto_class: str = "AutoModelForCausalLM"
 
     def _note(self) -> Note:
-        is_faithful = self.logit_difference <= self.adapter_effect / 2 and self.same_answers
+        total = self.path.stat().st_size if self.path.is_file() else bytes_under(self.path)
+        rows = [("Run", f"`{self.run}`")]
+        rows += [("Path", f"`{self.path}` ({size(total)})")] * (self.format != "ollama")
+        rows += [("Hub", str(self.uri))] * (self.format == "hub")
+        rows += [*self._measures(), ("Load", f"`{self._loading()}`")]
+        if not self.program:
+            sentence = f"It is written. {self._why_untried}"
+            return Note(Verdict("warning", "Not tried", sentence), rows=rows)
         tried = f"{self.same_answers} of {self.prompts} prompts get the trained model's answer"
-        logits = (
-            f"differ by at most {self.logit_difference:.2g}, where the tuning moved them by up to "
-            f"{self.adapter_effect:.2g}"
-        )
-        loading = {
-            "adapter": "PeftModel.from_pretrained(base, PATH)",
-            "merged": f"{self._auto_class}.from_pretrained(PATH)",
-            "mlflow": f"mlflow.pyfunc.load_model({self.uri!r})"
-            if self.uri
-            else "mlflow.pyfunc.load_model(PATH)",
-        }
-        total = size(sum(path.stat().st_size for path in files_under(self.path)))
-        rows = [
-            ("Run", f"`{self.run}`"),
-            ("Path", f"`{self.path}` ({total})"),
-            ("Logits", logits),
-            ("Load", f"`{loading[self.format]}`"),
-        ]
+        if self._is_faithful:
+            return Note(Verdict("ok", "Exported", f"In {self.program}, {tried}."), rows=rows)
+        sentence = f"In {self.program}, {tried}. Test it before use."
+        return Note(Verdict("warning", "Differs", sentence), rows=rows)
+
+    def _measures(self) -> Iterator[tuple[str, str]]:
+        if self.metric:
+            ours, theirs = (
+                f"{n:{'.0%' if self._is_share else '.1f'}}"
+                for n in (self.score, self.trained_score)
+            )
+            rows = counted(self.rows, "evaluation row")
+            yield "Score", f"`{self.metric}` is {ours} there and {theirs} as trained, on {rows}"
+        if others := self.prompts - self.same_tokens:
+            cause = "its template or its tokenizer differs"
+            yield "Tokens", f"{counted(others, 'prompt')} had others than in training: {cause}"
+        elif self.prompts:
+            yield "Tokens", "a bare question gets the prompt that was trained"
+        if not math.isnan(self.logit_difference):
+            moved = f"the tuning moved them by up to {self.adapter_effect:.2g}"
+            yield "Logits", f"differ by at most {self.logit_difference:.2g}, where {moved}"
         if self.same_answers < self.prompts and self.format != "adapter":
             cause = (
-                "can change where two tokens score almost alike, because the weights are "
-                "rounded to 16 bits. A LoRA run's `adapter` export is not rounded"
+                "can change where two tokens score almost alike, because the weights are rounded"
             )
-            rows.insert(-1, ("Answers", cause))
-        if is_faithful:
-            return Note(Verdict("ok", "Exported", f"Loaded again, {tried}."), rows=rows)
-        return Note(
-            Verdict("warning", "Differs", f"Loaded again, {tried}. Test it before use."), rows=rows
-        )
+            yield "Answers", f"{cause}. A LoRA run's `adapter` export is not"
+
+    def _loading(self) -> str:
+        place = repr(self.uri) if self.uri else "PATH"
+        repository = "/".join(str(self.uri).split("/")[-2:])
+        return {
+            "adapter": "PeftModel.from_pretrained(base, PATH)",
+            "merged": f"{self._auto_class}.from_pretrained(PATH)",
+            "hub": f"{self._auto_class}.from_pretrained({repository!r})",
+            "mlflow": f"mlflow.pyfunc.load_model({place})",
+            "mlflow-chat": f"mlflow models serve -m {place}",
+            "gguf": "llama-server -m PATH --temp 0",
+            "ollama": f"ollama run {self.uri}",
+        }[self.format]

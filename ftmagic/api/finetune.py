@@ -1,7 +1,6 @@
 """`plan`, `check` and `train`: one flow, stopped at three points."""
 
 import re
-import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -25,10 +24,8 @@ from ftmagic.recipe.recipe import Recipe, all_mistakes, lines_of
 from ftmagic.records.errors import DataError, FtmagicError, recipe_error
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
-from ftmagic.records.findings import mistake
-from ftmagic.records.host import Host
-from ftmagic.records.wording import counted
 from ftmagic.runs.continuing import resolve_parent
+from ftmagic.runs.devices import with_its_devices
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.spark import distributor_for
 from ftmagic.runs.start import Submission, resume_run, start_run
@@ -108,7 +105,7 @@ def carry_out(
     recipe, parent = resolve_parent(recipe)
     release_held_model()
     host = survey_host()
-    recipe = _with_its_devices(recipe, host, goal)
+    recipe = with_its_devices(recipe, host, goal)
     if mistakes := all_mistakes(recipe):
         raise recipe_error(locate(mistakes, lines_of(recipe)))
     code, uses_spark = pack_code(recipe), recipe.launcher != "local" and goal != "plan"
@@ -145,22 +142,6 @@ def carry_out(
     if state.errors:
         raise RunError(result)
     return result
-
-
-def _with_its_devices(recipe: Recipe, host: Host, goal: Goal) -> Recipe:
-    here, asked = len(host.gpus), recipe.devices
-    if sys.platform == "win32" and goal != "plan" and (here if asked == "all" else asked) > 1:
-        cause = "Several devices need NCCL, which Windows lacks."
-        problem = mistake("devices", cause, "Remove `devices`, or train under WSL.")
-        raise recipe_error(locate([problem], lines_of(recipe)))
-    if asked == "all":
-        is_elsewhere = recipe.launcher == "spark-executors"
-        return recipe if is_elsewhere else recipe.model_copy(update={"devices": here or 1})
-    if 0 < here < asked and goal != "plan" and recipe.launcher in ("local", "spark-driver"):
-        cause = f"`devices` is {asked}, and this machine shows {counted(here, 'GPU')}."
-        problem = mistake("devices", cause, "Set `devices: all`.")
-        raise recipe_error(locate([problem], lines_of(recipe)))
-    return recipe
 
 
 def _refuse_bad_arguments(recipe: object, name: str) -> None:

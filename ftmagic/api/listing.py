@@ -1,4 +1,4 @@
-"""`%finetune runs` and `%finetune stop`: what is done to every run of a name."""
+"""`%finetune runs`, `stop` and `delete`: what concerns every run of a name."""
 
 import os
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from ftmagic.api.views.note import Note
 from ftmagic.api.views.overlay import Overlay, build_overlay
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.runs import runs_table
+from ftmagic.records.errors import FtmagicError
 from ftmagic.records.findings import Finding
 from ftmagic.records.wording import code, counted
 from ftmagic.runs.follow import ask_to_stop
@@ -55,6 +56,18 @@ def stop_runs(asked: Sequence[Asked]) -> Run:
         )
         announce(Note(verdict, tables=[runs_table(watches)]))
     return stopped[0] if stopped else run_of(watches[0])
+
+
+def delete_run(asked: Sequence[Asked]) -> None:
+    """Unlike the other commands, it never takes the latest of several."""
+    named = {watch.folder: watch for each in asked for watch in find_runs(each, [])}
+    first, *others = named.values()
+    if others:
+        verdict = Verdict("quiet", counted(len(named), "run"), "All have that name.")
+        announce(Note(verdict, tables=[runs_table([first, *others])]))
+        fix = f"Name one with its id, as in `delete {first.folder.label}`."
+        raise FtmagicError("Several runs have that name, so none was deleted.", fix)
+    run_of(first).delete()
 
 
 def _is_an_output(asked: Asked) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ftmagic.api.tracked import Tracked
+from ftmagic.inference.prediction.calibration import Calibration
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import FtmagicError
@@ -28,6 +29,7 @@ class Result:
     def __init__(self, tracked: Tracked) -> None:
         self.tracked = tracked
         self._verified: object = None
+        self.calibrations: dict[object, Calibration | None] = {}
 
     @property
     def facts(self) -> Facts:

@@ -1,21 +1,25 @@
 """`Run`: a training run, and using what it made."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
+from ftmagic.api.deleting import delete
 from ftmagic.api.evaluation import Evaluation
 from ftmagic.api.exported import Export, ModelExport, ScriptExport
 from ftmagic.api.exporting import export
+from ftmagic.api.generating import Generating, generate, refuse_no_tokens
 from ftmagic.api.report import Report
 from ftmagic.api.result import Result, release_held_model
+from ftmagic.api.resuming import resumed
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import announce, view_for_here
 from ftmagic.api.views.html import progress_html
 from ftmagic.api.views.progress import Progress, build_progress
 from ftmagic.api.views.runs import several_runs
 from ftmagic.api.views.text import progress_text
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import crashes
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Evaluated, RunState, Status, Step, score_of
@@ -55,6 +59,11 @@ class Run:
     @property
     def report(self) -> Report:
         return Report(self._state)
+
+    @property
+    def recipe(self) -> Recipe:
+        """The one that made it, with a sweep's winner in place. Variables stand by their names."""
+        return self._result.recipe
 
     @property
     def adapter(self) -> Path:
@@ -112,28 +121,81 @@ class Run:
             self._tracked.follow(view, interrupt_stops=True)
         return self
 
-    @overload
-    def generate(self, prompts: str, *, max_new_tokens: int | None = None) -> str: ...  # type: ignore[overload-overlap]
+    def resume(
+        self, model: str | os.PathLike[str] | None = None, *, background: bool = False
+    ) -> Self:
+        """Go on from the last checkpoint, with the rows and the recipe in the run's folder.
 
-    @overload
-    def generate(
-        self, prompts: "Iterable[Prompt]", *, max_new_tokens: int | None = None
-    ) -> list[str]: ...
-
-    def generate(
-        self, prompts: "str | Iterable[Prompt]", *, max_new_tokens: int | None = None
-    ) -> str | list[str]:
-        """Greedy answers to a list of strings or conversations, behind the recipe's `system`.
-
-        `max_new_tokens` defaults to twice the longest answer that was trained on, and 64 at least.
+        `model` is the folder to which its base has moved.
         """
-        listed = [prompts] if isinstance(prompts, str) else _prompt_list(prompts)
-        if max_new_tokens is not None and max_new_tokens < 1:
-            raise FtmagicError(
-                "`max_new_tokens` must be 1 or more.", "Leave it out for the default."
-            )
-        answers = self._result.predictor().generate(listed, max_new_tokens)
-        return answers[0] if isinstance(prompts, str) else answers
+        if model is not None:
+            point_at_base(self._tracked.watch, os.fspath(model))
+        self._tracked.watch.refresh()
+        watch = resumed(self._tracked.watch, background=background)
+        self._tracked = Tracked(watch, watch.request.execution["tracking"])
+        self._result = Result(self._tracked)
+        follow_run(self, keeps_panel=True, background=background, interrupt_stops=True)
+        return self
+
+    def delete(self) -> None:
+        """Remove the run's folder, with any export in it. Its MLflow record stays."""
+        announce(delete(self._tracked.watch))
+
+    @overload
+    def generate(self, prompts: str, **options: Unpack[Generating]) -> str: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, prompts: "Iterable[Prompt]", **options: Unpack[Generating]) -> list[str]: ...
+
+    def generate(
+        self,
+        prompts: "str | Iterable[Prompt]",
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        tools: object = None,
+        stream: bool | Callable[[str], object] = False,
+    ) -> str | list[str]:
+        """Answers to a list of strings or conversations, behind the recipe's `system`.
+
+        They are greedy unless `temperature` is above 0. `max_new_tokens` defaults to twice the
+        longest answer that was trained on, and 64 at least. With `stream`, one prompt's answer is
+        printed as it comes, or given to that function piece by piece.
+        """
+        sampling = temperature, top_p, seed
+        return generate(self._result, prompts, max_new_tokens, sampling, tools, stream)
+
+    def predict(
+        self,
+        data: object,
+        constrain: bool | Literal["auto"] = "auto",
+        *,
+        schema: object = None,
+        columns: Mapping[str, object] | None = None,
+        max_new_tokens: int | None = None,
+        to: str | os.PathLike[str] | None = None,
+    ) -> Any:
+        """The rows in their order, with `prediction`, and a `reason` where that is null.
+
+        `data` is a source as in a recipe, or prompts. A Spark DataFrame gives one, and all else a
+        pandas DataFrame. A label comes with its `confidence`, and JSON with a column for each field
+        of the training answers, or of `schema`. With `to`, the rows are streamed to that file,
+        whose path is returned, and a call that was cut off goes on where it stopped.
+        """
+        from ftmagic.api.predicting import predict  # which imports pandas
+
+        refuse_no_tokens(max_new_tokens)
+        return predict(
+            self._result,
+            data,
+            constrain=constrain,
+            schema=schema,
+            columns=columns,
+            max_new_tokens=max_new_tokens,
+            to=to,
+        )
 
     def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":
         """The base's, the tuned and the reference answers side by side, with exact matches.
@@ -167,19 +229,31 @@ class Run:
 
     @overload
     def export(
-        self, format: str, to: str | os.PathLike[str] | None = None, *, name: str | None = None
+        self,
+        format: str,
+        to: str | os.PathLike[str] | None = None,
+        *,
+        name: str | None = None,
+        quantization: str | None = None,
+        private: bool = True,
     ) -> ModelExport: ...
 
     def export(
-        self, format: str, to: str | os.PathLike[str] | None = None, *, name: str | None = None
+        self,
+        format: str,
+        to: str | os.PathLike[str] | None = None,
+        *,
+        name: str | None = None,
+        quantization: str | None = None,
+        private: bool = True,
     ) -> Export:
-        """Write the `adapter`, a `merged` 16-bit model or an `mlflow` model, and try the result.
-        `script` writes a plain TRL script that repeats a supervised run.
+        """Write the model as `adapter`, `merged`, `gguf`, `mlflow` or `mlflow-chat`, or put it into
+        `ollama` or on the `hub`, and try the result. `script` repeats the run in plain TRL.
 
-        `to` is a new or empty folder, by default in the run's. An MLflow model is registered under
-        `name`, which may also stand in the place of `to`.
+        `to` is a new or empty folder, by default in the run's. The `name` in MLflow's registry, in
+        Ollama or on the Hub may stand in its place. A GGUF's `quantization` is `q8_0` by default.
         """
-        return export(self._result, format, to, name)
+        return export(self._result, format, to, name, quantization, private)
 
     @property
     def _state(self) -> RunState:
@@ -221,11 +295,13 @@ def run_of(watch: Watch) -> Run:
     return Run(Tracked(watch, watch.request.execution["tracking"]))
 
 
-def follow_run(run: Run, *, keeps_panel: bool, background: bool = False) -> None:
+def follow_run(
+    run: Run, *, keeps_panel: bool, background: bool = False, interrupt_stops: bool = False
+) -> None:
     view = view_for_here(variable_for(run.name), keeps_panel)
     if background and run.status == "running":
         run._tracked.leave(view)
-    elif run._tracked.follow(view, interrupt_stops=False):
+    elif run._tracked.follow(view, interrupt_stops=interrupt_stops):
         raise Interrupted(run)
     if run.status == "failed":
         raise RunError(run)
@@ -261,14 +337,3 @@ class Interrupted(KeyboardInterrupt):
 
 def variable_for(name: str) -> str:
     return name if name.isidentifier() else "run"
-
-
-def _prompt_list(prompts: Any) -> "list[Prompt]":
-    is_one_record = isinstance(prompts, Mapping) or hasattr(prompts, "columns")
-    listed = [] if is_one_record else list(prompts)
-    if is_one_record or any(isinstance(prompt, Mapping) for prompt in listed):
-        raise FtmagicError(
-            "`generate` takes a list, with a string or a whole conversation for each prompt.",
-            "For one conversation write `generate([messages])`; for a table, give one column.",
-        )
-    return listed

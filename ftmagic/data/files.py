@@ -87,9 +87,9 @@ def _sorted_out(parts_by_path: dict[Path, tuple[str, ...]]) -> tuple[list[Path],
 
 def _in_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     """Every data file in it, unless reading them all would be a mistake."""
-    if (folder / "_delta_log").exists():
-        cause = f"`{folder}` is a Delta table, whose files also hold rows that were deleted."
-        raise DataError(cause, "Read it with Spark, and give `$variable` or `table:NAME`.")
+    for log in folder.rglob("_delta_log"):
+        cause = f"`{log.parent}` is a Delta table, whose files also hold rows that were deleted."
+        raise DataError(cause, "Name that folder itself.")
     if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
         cause = f"`{folder}` was written by `save_to_disk`."
         raise DataError(cause, "Read it with `datasets.load_from_disk`, and give `$variable`.")

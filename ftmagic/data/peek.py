@@ -11,6 +11,7 @@ from ftmagic.data.layout import find_layout, guesses
 from ftmagic.data.readers.spreadsheet import visible_sheets
 from ftmagic.data.sources import open_tables
 from ftmagic.methods.rows import Rows
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 
@@ -55,7 +56,7 @@ def _records(
     def all_if_a_shape(names: Sequence[str]) -> list[str]:
         return list(names) if find_layout(names, asked, rows) else []
 
-    for table in open_tables(source, all_if_a_shape, None):
+    for table in open_tables(source, all_if_a_shape, Recipe(model="unused", data=source)):
         with closing(table.records):
             for _, record in table.records:
                 if not all(map(is_blank, record.values())):

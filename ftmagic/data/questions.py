@@ -13,6 +13,7 @@ from ftmagic.records.examples import Function, Message, Row, Tool
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
 
+END_OF_REASONING = "</think>"
 _MOST_TRAINING_ROWS = 20_000
 
 T = TypeVar("T")
@@ -72,9 +73,16 @@ def training_questions(folder: RunFolder, facts: Facts, of_method: Rows) -> list
     return [each for each in _ready_to_score(rows, of_method) if each.reference is not None]
 
 
+def has_reasoning(folder: RunFolder, facts: Facts) -> bool:
+    """Whether the run has learnt to reason before it answers."""
+    rows = islice(_of_the_run(folder, facts, held_out=False), _MOST_TRAINING_ROWS)
+    last_turns = (turn for row in rows for turn in row.get("chosen", row.get("messages", []))[-1:])
+    return any(t.get("reasoning_content") or END_OF_REASONING in t["content"] for t in last_turns)
+
+
 def without_reasoning(answer: str, opening: str = "") -> str:
     """`opening` is what the template writes before an answer's own text."""
-    answer = answer.rpartition("</think>")[2]
+    answer = answer.rpartition(END_OF_REASONING)[2]
     return (answer.rpartition(opening)[2] if opening else answer).strip()
 
 

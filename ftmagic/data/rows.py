@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -12,7 +11,7 @@ from ftmagic.data.joining import Joining
 from ftmagic.data.layout import Layout, clashing, find_layout, unclear
 from ftmagic.data.mixing import sampled
 from ftmagic.data.sources import open_tables
-from ftmagic.data.table import DOCUMENT, BadRow, Table
+from ftmagic.data.table import DOCUMENT, BadRow, Table, reading
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
@@ -30,7 +29,7 @@ class SourceRows:
     """Iterate once for `(place, row)`; `summary()` then says what was read."""
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
-        self._source, self._hub_endpoint, self._seed = source, recipe.hub_endpoint, recipe.seed
+        self._source, self._recipe, self._seed = source, recipe, recipe.seed
         self._rows = method_of(recipe).rows
         asked = source.columns or recipe.columns
         self._joining = Joining(asked.by_role() if asked else {})
@@ -72,7 +71,9 @@ class SourceRows:
             encodings=sorted({table.encoding for table in self._tables if table.encoding}),
             unread_files=occurrences(list(self._tables[0].unread_files)),
             stray_quotes=occurrences([at for table in self._tables for at in table.stray_quotes]),
-            sampled_from=self._read if self._source.sample else None,
+            sampled_from=(self._tables[0].sampled_from or self._read)
+            if self._source.sample
+            else None,
             weight=self._source.weight,
         )
 
@@ -85,14 +86,10 @@ class SourceRows:
         return [name for name in dict.fromkeys(used) if name in names]
 
     def _all_rows(self) -> Iterator[tuple[str, Row]]:
-        for table in open_tables(self._source, self._used_columns, self._hub_endpoint):
+        for table in open_tables(self._source, self._used_columns, self._recipe):
             self._tables.append(table)
-            try:
-                with closing(table.records):
-                    yield from self._table_rows(table)
-            except OSError as error:
-                cause = f"{table.name} cannot be read: {error.strerror or error}."
-                raise DataError(cause, "Check the file and your right to read it.") from None
+            with reading(table):
+                yield from self._table_rows(table)
 
     def _table_rows(self, table: Table) -> Iterator[tuple[str, Row]]:
         layouts: dict[tuple[str, ...], Layout] = {}

@@ -53,12 +53,27 @@ def write_snapshot(
                     aside: Row = {"at": place, "unread_keys": keys} if keys else {"at": place}
                     line = encoded(row | aside, place)
                     file.write(line)
-                    digest.update(line[: line.rindex(b',"at":"')])
+                    digest.update(_without_its_place(line))
                     written += 1
                     if written % _PROGRESS_EVERY == 0:
                         progress(written)
                 summaries.append(rows.summary(held_out))
     return summaries, digest.hexdigest()
+
+
+def digest_of_rows(folder: RunFolder) -> str:
+    """As `write_snapshot` gave it."""
+    digest = hashlib.sha256()
+    for path in filter(Path.exists, (folder.rows("train"), folder.rows("eval"))):
+        digest.update(b"\n")
+        with path.open("rb") as file:
+            for line in file:
+                digest.update(_without_its_place(line))
+    return digest.hexdigest()
+
+
+def _without_its_place(line: bytes) -> bytes:
+    return line.rpartition(b',"at":"')[0]
 
 
 def read_snapshot(path: Path) -> Iterator[Row]:

@@ -6,14 +6,15 @@ from pathlib import Path
 from ftmagic.data.files import file_kind, is_markdown, list_files, partition_of
 from ftmagic.data.readers.arrow import read_parquet
 from ftmagic.data.readers.delimited import read_delimited
+from ftmagic.data.readers.delta import is_delta, read_delta
 from ftmagic.data.readers.hub import read_hub
 from ftmagic.data.readers.json_values import read_json
 from ftmagic.data.readers.objects import has_splits, read_object
-from ftmagic.data.readers.spark import read_spark, spark_table
 from ftmagic.data.readers.spreadsheet import read_spreadsheet
 from ftmagic.data.readers.text import read_document, read_lines
 from ftmagic.data.table import Records, Table, UsedColumns
-from ftmagic.recipe.paths import TABLE_PREFIX, source_kind
+from ftmagic.recipe.paths import source_kind
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 
@@ -27,17 +28,20 @@ _FILE_READERS: dict[str, tuple[Callable[[Path, Table], Records], *tuple[str, ...
 }
 
 
-def open_tables(source: Source, used: UsedColumns, hub_endpoint: str | None) -> Iterator[Table]:
-    name, table = source.source, Table(source.label, source, used)
+def open_tables(source: Source, used: UsedColumns, recipe: Recipe) -> Iterator[Table]:
+    name, table = source.source, Table(source.label, source, used, seed=recipe.seed)
     if not isinstance(name, str):
         _refuse_other_options(table, "split" if has_splits(name) else "")
         table.records = read_object(name, table)
     elif source_kind(name) == "table":
         _refuse_other_options(table)
-        table.records = read_spark(spark_table(name.removeprefix(TABLE_PREFIX).strip()), table)
+        table.records = read_object(name, table)
     elif source_kind(name) == "hub":
         _refuse_other_options(table, "config", "split")
-        table.records = read_hub(name, hub_endpoint, table)
+        table.records = read_hub(name, recipe.hub_endpoint, table)
+    elif is_delta(name):
+        _refuse_other_options(table)
+        table.records = read_delta(Path(name).expanduser(), table)
     else:
         files, unread = list_files(name)
         unread_names, is_folder = list(map(str, unread)), Path(name).expanduser().is_dir()

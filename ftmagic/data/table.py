@@ -1,7 +1,8 @@
 """What every reader gives: records as they stand in a source, each with its place."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from ftmagic.recipe.sources import Source
@@ -35,6 +36,9 @@ class Table:
     unread_files: Sequence[str] = ()
     """Of the whole source."""
     stray_quotes: list[str] = field(default_factory=list)
+    seed: int = 0
+    sampled_from: int | None = None
+    """Where the reader has taken the source's `sample` itself."""
     partition: Mapping[str, str | None] = field(default_factory=dict)
     """Columns that the folders above the file name, as `label=spam` does."""
 
@@ -50,6 +54,16 @@ class Table:
 
     def refuse(self, number: int, cause: str, fix: str) -> DataError:
         return DataError(f"{self.place(number)}: {cause}", fix)
+
+
+@contextmanager
+def reading(table: Table) -> Iterator[None]:
+    try:
+        with closing(table.records):
+            yield
+    except OSError as error:
+        cause = f"{table.name} cannot be read: {error.strerror or error}."
+        raise DataError(cause, "Check the file and your right to read it.") from None
 
 
 class BadRow(Exception):

@@ -1,6 +1,7 @@
 """Using a run's result, in the user's own process."""
 
 import gc
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +15,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import read_turns
-from ftmagic.host.diagnosis.explain import is_out_of_memory
+from ftmagic.inference.decoding.choosers import Draft, Greedy, Sampling
+from ftmagic.inference.decoding.decoder import BatchSize, Decoder, batch_size_for, device_for_inputs
 from ftmagic.models import hub
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import find_device
@@ -33,8 +35,6 @@ from ftmagic.records.facts import Facts
 
 Prompt = str | Sequence[Mapping[str, object]]
 
-BATCH_PROMPTS = 16
-_BATCH_TOKENS = 32_768
 _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
 
 
@@ -46,7 +46,7 @@ class Predictor:
     data: Data
     context: int | None
     load_base: Callable[[], PreTrainedModel]
-    batch_prompts: int = BATCH_PROMPTS
+    batch: BatchSize
     known: dict[tuple[int, ...], list[int]] | None = None
     """For prompts' tokens, what these weights go on with up to a stop token. It is added to."""
     progress: Callable[[int, int], None] = lambda done, total: None
@@ -76,13 +76,13 @@ class Predictor:
     def can_answer(self, prompt: Prompt, tools: list[Tool] | None) -> bool:
         """A row that was cut for training, or left out, may not fit the model or its template."""
         try:
-            return bool(self._encode(prompt, 0, tools))
+            return bool(self.encode(prompt, tools))
         except DataError:
             return False
 
     @torch.no_grad()
     def next_logits(self, prompt: Prompt, tools: list[Tool] | None) -> torch.Tensor:
-        ids = torch.tensor([self._encode(prompt, 0, tools)], device=self.model.device)
+        ids = torch.tensor([self.encode(prompt, tools)], device=device_for_inputs(self.model))
         options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
         output = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
         logits: torch.Tensor = output.logits[0][0].float().cpu()
@@ -93,33 +93,54 @@ class Predictor:
         prompts: Sequence[Prompt],
         max_new_tokens: int | None,
         tools: Sequence[list[Tool] | None] = (),
+        sampling: tuple[float, float, int | None] | None = None,
+        stream: Callable[[str], object] | None = None,
     ) -> list[str]:
-        """`tools`, if given, has an entry for each prompt."""
-        max_new_tokens = max_new_tokens or self.usual_new_tokens
-        encoded = [self._encode(p, n, tools[n] if tools else None) for n, p in enumerate(prompts)]
-        known = {} if self.known is None else self.known
-        by_length = sorted(
-            (ids for ids in dict.fromkeys(map(tuple, encoded)) if ids not in known),
-            key=lambda ids: -len(ids),
-        )
-        total = len(by_length)
-        while by_length:
-            self.progress(total - len(by_length), total)
-            longest = len(by_length[0])
-            room = min(max_new_tokens, (self.context or longest + max_new_tokens) - longest)
-            # A prompt that leaves less room than was asked for must not cut others short.
-            size = self.batch_prompts if room == max_new_tokens else 1
-            batch = by_length[: min(size, _BATCH_TOKENS // (longest + room) or 1)]
-            try:
-                known |= zip(batch, self._continue(batch, room), strict=True)
-                by_length = by_length[len(batch) :]
-            except Exception as error:
-                if len(batch) == 1 or not is_out_of_memory(error):
-                    raise
-                self.batch_prompts = len(batch) // 2
-        return [self._decode(known[tuple(ids)]) for ids in encoded]
+        """`tools`, if given, has an entry for each prompt. `stream` gets the first one's answer.
 
-    def _encode(self, prompt: Prompt, number: int, tools: list[Tool] | None) -> list[int]:
+        `sampling` is the temperature, `top_p` and the seed.
+        """
+        most, stops = max_new_tokens or self.usual_new_tokens, self.data.template.stop_ids
+        encoded = [
+            tuple(self.encode(prompt, tools[number] if tools else None, f"Prompt {number}"))
+            for number, prompt in enumerate(prompts)
+        ]
+        known = {} if self.known is None else self.known
+        asked = encoded if sampling else [ids for ids in dict.fromkeys(encoded) if ids not in known]
+        drafts = [self.draft(ids, most) for ids in asked]
+        after_step = self._streaming(drafts[0], stream) if stream else lambda: None
+        self.finish(drafts, Sampling(stops, *sampling) if sampling else Greedy(stops), after_step)
+        if sampling:
+            return [self.decode(each.tokens) for each in drafts]
+        known |= zip(asked, (each.tokens for each in drafts), strict=True)
+        return [self.decode(known[ids]) for ids in encoded]
+
+    def draft(self, prompt: Sequence[int], most: int) -> Draft:
+        return Draft(prompt, min(most, self.context - len(prompt)) if self.context else most)
+
+    def finish(
+        self, drafts: list[Draft], chooser: Greedy, after_step: Callable[[], None] = lambda: None
+    ) -> None:
+        about = self.model, self.tokenizer.pad_token_id, self.context, self.batch
+        Decoder(*about, chooser, after_step).finish(drafts, self.progress)
+
+    def _streaming(self, draft: Draft, stream: Callable[[str], object]) -> Callable[[], None]:
+        told, opening = "", self.data.template.answer_opening
+
+        def tell() -> None:
+            nonlocal told
+            text = self.decode(draft.tokens)
+            # A character may span tokens, and the template's opening is no part of the answer.
+            is_settled = not (text.endswith("\ufffd") or opening.startswith(text))
+            if (is_settled or not draft.is_open) and text != told:
+                stream(text.removeprefix(told))
+                told = text
+
+        return tell
+
+    def encode(
+        self, prompt: Prompt, tools: list[Tool] | None, name: str = "The prompt"
+    ) -> list[int]:
         if isinstance(prompt, str) and not self.data.conversations:
             text, opening = prompt, opening_ids(self.tokenizer)
         else:
@@ -129,35 +150,25 @@ class Predictor:
                 turns = [message("user", str(prompt))] if is_text else read_turns(prompt, "it")
                 text, opening = chat.prompt(turns, tools), []
             except BadRow as fault:
-                raise DataError(f"Prompt {number}: {fault.cause}", fault.fix) from None
+                raise DataError(f"{name}: {fault.cause}", fault.fix) from None
             except TemplateRejects as error:
-                cause = f"The chat template refuses prompt {number}: {error}"
+                cause = f"The chat template refuses {name.lower()}: {error}"
                 raise DataError(cause, "Order its turns as the template asks.") from None
+        if re.search("[\ud800-\udfff]", text):  # on which the tokenizer raises a `TypeError`
+            raise DataError(f"{name} holds half of a character.", "Remove the lone `\\ud...`.")
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         ids = ids if ids[:1] == opening else opening + ids
         if self.context and len(ids) >= self.context:
-            cause = (
-                f"Prompt {number} has {len(ids):,} tokens, and the model reads {self.context:,}."
-            )
+            cause = f"{name} has {len(ids):,} tokens, and the model reads {self.context:,}."
             raise DataError(cause, "Shorten it.")
         return ids or [self.tokenizer.eos_token_id]
 
-    @torch.no_grad()
-    def _continue(self, prompts: list[tuple[int, ...]], new_tokens: int) -> list[list[int]]:
-        width = max(map(len, prompts))
-        padded = [[self.tokenizer.pad_token_id] * (width - len(ids)) + [*ids] for ids in prompts]
-        mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
-        output = self.model.generate(
-            input_ids=torch.tensor(padded, device=self.model.device),
-            attention_mask=torch.tensor(mask, device=self.model.device),
-            max_new_tokens=new_tokens,
-        )
-        return list(output[:, width:].tolist())
-
-    def _decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int]) -> str:
         stops = self.data.template.stop_ids
         end = next((position for position, token in enumerate(ids) if token in stops), len(ids))
-        text: str = self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        return self.tidied(self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
+
+    def tidied(self, text: str) -> str:
         if not self.data.conversations:
             return text
         # Templates put a space or a line break before an answer; a plain text's is its own.
@@ -178,7 +189,8 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
         unpack_by_layer(architecture_of(model).layers)
     else:
         model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
-    return Predictor(model.eval(), tokenizer, recipe.system, facts.data, facts.model.context, load)
+    size, context = batch_size_for(model, find_device().free_bytes), facts.model.context
+    return Predictor(model.eval(), tokenizer, recipe.system, facts.data, context, load, size)
 
 
 def model_to_answer(

@@ -62,7 +62,7 @@ def summarize(model: PreTrainedModel, name: str, loading: int = LOADING) -> Mode
         misread_in_4bit=last_names(key for key in widths if cpu_misreads_4bit(widths[key])),
         largest_linear=max((values_in(module.weight) for module in linears.values()), default=0),
         has_rms_norms=internals.has_fused_rms_norm() and any(rms_norms(model)),
-        **_traits(parts),
+        **traits_of(parts),
         linear_names=last_names(linears),
     )
 
@@ -71,7 +71,7 @@ def last_names(paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
 
 
-def _traits(parts: Architecture) -> dict[str, Any]:
+def traits_of(parts: Architecture) -> dict[str, Any]:
     """What the fast path and the memory plan must know of the layers, as far as a config tells."""
     text = parts.text_config
     fields = text.to_dict() if hasattr(text, "to_dict") else {}

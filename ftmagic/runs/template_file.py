@@ -27,10 +27,16 @@ def template_on_disk(recipe: Recipe) -> Path | None:
 
 def copy_template(recipe: Recipe, run: RunFolder) -> str:
     """Returns its digest, which is empty for a template that is not on disk."""
+    if (path := template_on_disk(recipe)) and path.suffix.lower() in TEMPLATE_ENDINGS:
+        write_once(run.chat_template, _text(path, recipe).encode())
+    return digest_of_template(recipe, run)
+
+
+def digest_of_template(recipe: Recipe, run: RunFolder) -> str:
     if not (path := template_on_disk(recipe)):
         return ""
-    if path.suffix.lower() in TEMPLATE_ENDINGS:
-        write_once(run.chat_template, content := _text(path, recipe).encode())
+    if run.chat_template.exists():
+        content = run.chat_template.read_bytes()
     else:
         holders = sorted([*path.glob("chat_template.*"), *path.glob("tokenizer_config.json")])
         content = b"".join(map(Path.read_bytes, holders))

@@ -15,7 +15,7 @@ from typing import Any
 from ftmagic.api.environment import environment
 from ftmagic.api.exporting import FORMATS
 from ftmagic.api.finetune import carry_out, check
-from ftmagic.api.listing import show_runs, stop_runs
+from ftmagic.api.listing import delete_run, show_runs, stop_runs
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError, follow_run, open_run
 from ftmagic.api.views.data import describe_source
@@ -78,13 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_import_command(commands)
 
     data = commands.add_parser("data", help="print a source's rows as they are understood")
-    data.add_argument("source", metavar="FILE", help="a file, a folder, a glob or a Hub id")
-    data.add_argument(
-        "--column", action="append", default=[], type=_role_and_name, metavar="ROLE=NAME",
-        help="as `columns` in a recipe; give it once for each role",
-    )  # fmt: skip
-    for option in _SOURCE_OPTIONS:
-        data.add_argument(f"--{option}", help="as in a recipe's `data`")
+    _add_source_arguments(data)
     data.set_defaults(action=_print_rows)
 
     env = commands.add_parser("env", help="describe this host")
@@ -114,16 +108,43 @@ def _add_run_commands(commands: Any) -> None:
     export.set_defaults(action=_export)
     evaluate = commands.add_parser("evaluate", help="score a run beside its base and a baseline")
     evaluate.set_defaults(action=_evaluate)
-    for command in (attach, stop, export, evaluate):
+    predict = commands.add_parser("predict", help="write a table's rows with their predictions")
+    predict.set_defaults(action=_predict)
+    resume = commands.add_parser("resume", help="go on with a run from its folder alone")
+    resume.set_defaults(action=_resume)
+    delete = commands.add_parser("delete", help="remove a run's folder")
+    delete.set_defaults(action=lambda asked: delete_run([asked.run]))
+    for command in (attach, stop, export, evaluate, predict, resume, delete):
         command.add_argument("run", help="a run's name or folder")
+    for command in (export, predict, resume):
+        command.add_argument("--model", metavar="FOLDER", help="where the run's base has moved")
+    resume.add_argument("--background", action="store_true", help="return at once")
+    _add_source_arguments(predict)
+    predict.add_argument(
+        "--to", required=True, metavar="OUT", help="a new .csv, .tsv, .jsonl, .parquet or .xlsx"
+    )
+    predict.add_argument("--schema", type=Path, metavar="FILE", help="a JSON schema for answers")
+    predict.add_argument("--unconstrained", action="store_true", help="take answers as they come")
+    predict.add_argument("--max-new-tokens", type=int, metavar="N", help="of one answer")
     evaluate.add_argument("data", nargs="?", metavar="FILE", help="default: the evaluation rows")
     evaluate.add_argument("--json", action="store_true", help="print the scores as one object")
     export.add_argument("format", choices=FORMATS)
     export.add_argument(
-        "to", nargs="?", help="a new folder; for mlflow also a name, and for script a .py file"
+        "to", nargs="?", help="a new folder or file, or a name in MLflow, in Ollama or on the Hub"
     )
+    export.add_argument("--quantization", metavar="TYPE", help="of a GGUF (default: q8_0)")
+    export.add_argument("--public", action="store_true", help="let anyone see it on the Hub")
     export.add_argument("--name", help="register an MLflow model under this name")
-    export.add_argument("--model", metavar="FOLDER", help="where the run's base has moved")
+
+
+def _add_source_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("source", metavar="FILE", help="a file, a folder, a glob or a Hub id")
+    command.add_argument(
+        "--column", action="append", default=[], type=_role_and_name, metavar="ROLE=NAME",
+        help="as `columns` in a recipe; give it once for each role",
+    )  # fmt: skip
+    for option in _SOURCE_OPTIONS:
+        command.add_argument(f"--{option}", help="as in a recipe's `data`")
 
 
 def _add_import_command(commands: Any) -> None:
@@ -162,13 +183,34 @@ def _stop(arguments: argparse.Namespace) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     run = open_run(arguments.run, model=arguments.model)
-    print(repr(run.export(arguments.format, arguments.to, name=arguments.name)))
+    options = {"quantization": arguments.quantization, "private": not arguments.public}
+    print(repr(run.export(arguments.format, arguments.to, name=arguments.name, **options)))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     data = arguments.data and {"source": arguments.data}
     evaluation = open_run(arguments.run).evaluate(data)
     print(json.dumps(evaluation.to_dict(), indent=2) if arguments.json else evaluation)
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    try:
+        schema = arguments.schema and json.loads(arguments.schema.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        message = f"`{arguments.schema}` cannot be read: {error}."
+        raise FtmagicError(message, "Give `--schema` a JSON file.") from None
+    open_run(arguments.run, model=arguments.model).predict(
+        {name: getattr(arguments, name) for name in ("source", *_SOURCE_OPTIONS)},
+        False if arguments.unconstrained else "auto",
+        schema=schema,
+        columns=dict(arguments.column) or None,
+        max_new_tokens=arguments.max_new_tokens,
+        to=arguments.to,
+    )
+
+
+def _resume(arguments: argparse.Namespace) -> None:
+    open_run(arguments.run).resume(arguments.model, background=arguments.background)
 
 
 def _role_and_name(text: str) -> tuple[str, str]:

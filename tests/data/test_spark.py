@@ -51,3 +51,19 @@ def test_conversations_in_structs(spark):
         "named_struct('role', 'assistant', 'content', 'b')) AS messages"
     )
     assert read(frame)[0] == [{"messages": chat("a", "b")}]
+
+
+def test_a_large_table_is_sampled_or_streamed(spark, monkeypatch):
+    frame = spark.range(60).selectExpr(
+        "string(id % 40) AS prompt", "float(id % 40 / 10) AS completion"
+    )
+    whole = pairs(frame)
+    monkeypatch.setattr("ftmagic.data.readers.spark.MOST_COLLECTED", 12)
+    to_arrow, collected = type(frame).toArrow, []
+    monkeypatch.setattr(
+        type(frame), "toArrow", lambda it: collected.append(len(rows := to_arrow(it))) or rows
+    )
+    assert pairs(frame) == whole
+    rows, summary = read(frame, sample=10)
+    assert (len(rows), summary.sampled_from, max(collected)) == (10, 60, 13)
+    assert pairs(frame.repartition(3), sample=10) == pairs(frame, sample=10) != whole[:10]

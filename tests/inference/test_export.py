@@ -119,8 +119,13 @@ def test_what_cannot_be_exported_says_why_and_overwrites_nothing(recipe, monkeyp
         (lambda: run.export("merge"), "Did you mean `merged`"),
         (lambda: run.export("adapter", "theirs"), "overwrites nothing"),
         (lambda: run.export("adapter", "theirs/config.json/below"), "cannot be written"),
-        (lambda: run.export("merged", name="router"), "Only an `mlflow`"),
-        (lambda: run.export("merged"), "larger machine"),
+        (lambda: run.export("merged", name="router"), "has a name"),
+        (lambda: run.export("merged", quantization="q8_0"), "are quantized"),
+        (lambda: run.export("hub", "router"), "OWNER/NAME"),
+        (lambda: run.export("gguf", quantization="q1"), "Choose `f16`"),
+        (lambda: run.export("gguf", "theirs/config.json"), "overwrites nothing"),
+        (lambda: run.export("ollama", "two words"), "cannot name a model"),
+        (lambda: ftmagic.train(recipe(lora="none")).export("merged"), "larger machine"),
     ]:
         with pytest.raises(ftmagic.FtmagicError, match=words):
             call()
@@ -166,10 +171,20 @@ def test_without_evaluation_rows_compare_says_that_it_flatters(recipe):
 
 
 @pytest.mark.parametrize(
-    ("same", "difference", "verdict", "is_explained"),
-    [(6, 1.9, "Exported", False), (4, 1.9, "Exported", True), (4, 9.0, "Differs", True)],
+    ("changes", "verdict", "words"),
+    [
+        ({}, "Exported", "88% there and 90% as trained"),
+        ({"same_answers": 4}, "Exported", "the weights are rounded"),
+        ({"logit_difference": 9.0}, "Differs", "at most 9"),
+        ({"same_tokens": 5}, "Differs", "1 prompt had others"),
+        ({"score": 0.87}, "Differs", "87% there"),
+        ({"program": None}, "Not tried", "llama-server"),
+    ],
 )
-def test_an_export_with_other_answers_says_why(tmp_path, same, difference, verdict, is_explained):
-    shown = repr(ModelExport("clock", "merged", tmp_path, 6, same, difference, adapter_effect=16))
+def test_an_export_that_differs_says_how(tmp_path, changes, verdict, words):
+    tried = {"program": "transformers", "prompts": 6, "same_answers": 6, "same_tokens": 6}
+    tried |= {"logit_difference": 1.9, "adapter_effect": 16}
+    tried |= {"metric": "accuracy", "rows": 100, "score": 0.88, "trained_score": 0.9}
+    shown = repr(ModelExport("clock", "merged", tmp_path, **tried | changes))
     assert shown.startswith(verdict.upper())
-    assert ("rounded to 16 bits" in " ".join(shown.split())) == is_explained
+    assert words in " ".join(shown.split())

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ dbutils = types.SimpleNamespace(
 AFTER = """
 version = mlflow.MlflowClient().get_model_version(given["registered_name"], "1")
 print(mlflow.get_run(version.run_id).info.status, declared == given.keys(), len(router.history))
+print(spark.table(given["predictions"]).where("confidence > 0.2").count())
 """
 
 
@@ -75,12 +77,17 @@ def test_the_job_goes_from_a_table_to_a_volume_and_a_registered_model(
     warm, tiny_model, monkeypatch, tmp_path
 ):
     warm.for_kernels()
-    host = {"DATABRICKS_RUNTIME_VERSION": "17.3", **launcher_variables(world_size=1)}
+    host = {
+        "DATABRICKS_RUNTIME_VERSION": "17.3",
+        "PYSPARK_PYTHON": sys.executable,
+        **launcher_variables(world_size=1),
+    }
     for name, value in (host | {"MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}).items():
         monkeypatch.setenv(name, value)
     volume = tmp_path / "volume"
     parameters = job_parameters() | {
         "table": "spark_catalog.default.tickets",
+        "predictions": "spark_catalog.default.predictions",
         "model": str(tiny_model),
         "epochs": "0.2",
         "output": str(volume / "runs"),
@@ -94,5 +101,5 @@ def test_the_job_goes_from_a_table_to_a_volume_and_a_registered_model(
             assert words in shown(training, kind)
     assert "CHECKING" in "".join(each.get("text", "") for each in training.outputs)
     assert shown(ran[-2]) == "models:/main.default.ticket_router/1\n"
-    assert shown(ran[-1]) == "FINISHED True 3\n"
+    assert shown(ran[-1]) == "FINISHED True 3\n120\n"
     assert list(volume.glob("runs/router/*/adapter/adapter_model.safetensors"))

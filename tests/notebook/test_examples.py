@@ -13,7 +13,7 @@ from tests.support.kernels import execute, shown
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 EXPECTED = {
-    "1_quickstart": ["PLANNED", "FINISHED"],
+    "1_quickstart": ["PLANNED", "FINISHED", "TF-IDF", "3 of 4 rows", "a bare question gets"],
     "2_form": ["data: $tickets", "FINISHED", "learning_rate: 0.001"],
     "3_your_data": ["columns: {prompt: Customer wrote", "⟦billing", "['eval-rows-in-training']"],
     "4_own_code": ["ready only once", "[gc-reentrant-ddp]", "TrainOutput(global_step=4"],

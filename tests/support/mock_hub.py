@@ -1,14 +1,17 @@
 """A Hugging Face Hub on loopback, serving folders as repositories."""
 
+import base64
 import hashlib
 import json
 import re
+import tempfile
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+MAY_WRITE = "may-write"
 WITHOUT_TERMS, FINE_GRAINED = "of-an-account-without-access", "too-narrow"
 
 _FINE_GRAINED_REFUSAL = (
@@ -24,6 +27,7 @@ class Repository:
     token: str | None = None
     """Where set, the repository is gated behind it."""
     commit: str | None = None
+    is_private: bool = False
 
     def resolve(self, revision):
         for name, folder in self.revisions.items():
@@ -73,7 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(404, "RevisionNotFound")
         files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
         if api:
-            return self._send(200, json.dumps(_listing(api, commit, files)).encode())
+            listing = _listing(api, commit, files, repository.is_private)
+            return self._send(200, json.dumps(listing).encode())
         if repository.token and token == FINE_GRAINED:
             return self._send(403, b"", {"X-Error-Message": _FINE_GRAINED_REFUSAL})
         if repository.token and token != repository.token:
@@ -87,6 +92,35 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """It takes each file within the commit, as the Hub does small ones."""
+        hub, body = self.server.hub, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/api/validate-yaml":
+            return self._send(200, b"{}")
+        if self.headers["Authorization"] != f"Bearer {MAY_WRITE}":
+            return self._refuse(401, "Invalid")
+        if self.path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            is_private = asked.get("private") or asked.get("visibility") == "private"
+            new = Repository({"main": Path(tempfile.mkdtemp(dir="."))}, is_private=is_private)
+            status = 200 if hub.repositories.setdefault(name, new) is new else 409
+            return self._send(status, json.dumps({"url": f"{hub.url}/{name}"}).encode())
+        name, step = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)", self.path).groups()
+        if step == "preupload":
+            how = {"uploadMode": "regular", "shouldIgnore": False}
+            files = [each | how for each in json.loads(body)["files"]]
+            return self._send(200, json.dumps({"files": files}).encode())
+        folder = hub.repositories[name].revisions["main"]
+        for change in map(json.loads, body.splitlines()):
+            value = change["value"]
+            if change["key"] == "file":
+                (folder / value["path"]).write_bytes(base64.b64decode(value["content"]))
+            elif change["key"] == "deletedFile":
+                (folder / value["path"]).unlink()
+        made = {"commitUrl": f"{hub.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        return self._send(200, json.dumps(made).encode())
+
     def _refuse(self, status, code):
         self._send(status, json.dumps({"error": code}).encode(), {"X-Error-Code": code})
 
@@ -95,14 +129,20 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
 
-def _listing(api, commit, files):
+def _listing(api, commit, files, is_private):
     if api[3] != "tree":
         siblings = [{"rfilename": name} for name in files]
-        return {"id": api[2], "sha": commit, "siblings": siblings, "private": False, "tags": []}
+        return {
+            "id": api[2],
+            "sha": commit,
+            "siblings": siblings,
+            "private": is_private,
+            "tags": [],
+        }
     return [
         {"type": "file", "path": name, "size": p.stat().st_size, "oid": _blob_id(p.read_bytes())}
         for name, p in files.items()

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ftmagic.api.views.lines import LineView
@@ -11,6 +12,9 @@ from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.host.runtime import current_shell, detect_runtime, read_signals
 from ftmagic.recipe.values import OFF_WORDS
+from ftmagic.records.wording import roughly
+
+_REDRAW_SECONDS, _LINE_SECONDS = 0.5, 30
 
 
 def has_front_end() -> bool:
@@ -53,17 +57,31 @@ def announce(note: Note) -> None:
 
 
 @contextmanager
-def working(word: str, sentence: str) -> Iterator[None]:
-    """For what takes a while in this process, and has no steps to count."""
-    note = Note(Verdict("busy", word, sentence))
-    if not is_watched():
-        print(note, file=sys.stdout if has_front_end() else sys.stderr, flush=True)
-        yield
-        return
-    from IPython.display import display
+def working(word: str, sentence: str) -> Iterator[Callable[[int, int, str], None]]:
+    """For what takes a while in this process. It may tell how many of how many things are done."""
+    note, handle, told_at = Note(Verdict("busy", word, sentence)), None, time.monotonic()
+    stream, first = sys.stdout if has_front_end() else sys.stderr, None
 
-    handle = display(note, display_id=True)
+    def count(done: int, total: int, things: str) -> None:
+        nonlocal told_at, first
+        now = time.monotonic()
+        since, before = first = first or (now, done)
+        if now - told_at < (_REDRAW_SECONDS if handle else _LINE_SECONDS) or done <= before:
+            return
+        left, told_at = roughly((total - done) * (now - since) / (done - before)), now
+        told = Note(
+            Verdict("busy", word, f"{done:,} of {total:,} {things}, {left} left.", done / total)
+        )
+        handle.update(told) if handle else print(told, file=stream, flush=True)
+
+    if is_watched():
+        from IPython.display import display
+
+        handle = display(note, display_id=True)
+    else:
+        print(note, file=stream, flush=True)
     try:
-        yield
+        yield count
     finally:
-        handle.update(NOTHING, raw=True)
+        if handle:
+            handle.update(NOTHING, raw=True)

@@ -8,11 +8,13 @@ from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
 from ftmagic.methods import method_of_run
 from ftmagic.records.events import score_of
+from ftmagic.records.files import bytes_under
 from ftmagic.records.findings import Finding
 from ftmagic.records.history import History
-from ftmagic.records.wording import counted
+from ftmagic.records.scores import Summary
+from ftmagic.records.wording import counted, size
 
-_HEADINGS = ("Run", "Status", "Model", "Updates", "Loss", "Held-out", "Started")
+_HEADINGS = ("Run", "Status", "Model", "Updates", "Loss", "Held-out", "Score", "Size", "Started")
 _MOST_SHOWN = 50
 
 
@@ -29,6 +31,11 @@ def several_runs(runs: Sequence[History], taken: History, unreadable: Sequence[F
     return Note(Verdict("fixed", f"{count} fit", sentence), unreadable, tables=[runs_table(runs)])
 
 
+def _main_score(summary: Summary) -> str:
+    value = summary.scores["tuned"][summary.metric].value
+    return f"{summary.metric} {value:{'.0%' if summary.metric in summary.shares else '.3g'}}"
+
+
 def _row(run: History, label: str) -> list[str]:
     state, plan = run.state, (run.state.trained or run.state.facts).plan
     unit = " (reward)" * (method_of_run(state).score == "reward")
@@ -39,5 +46,7 @@ def _row(run: History, label: str) -> list[str]:
         f"{state.last_step:,} of {plan.updates:,}" if plan else "",
         f"{score_of(state.steps[-1], method_of_run(state).score):.3f}{unit}" if state.steps else "",
         held_out_score(state),
+        _main_score(state.scored.summary) if state.scored else "",
+        size(bytes_under(run.folder.path)),
         f"{run.manifest.created.astimezone():%Y-%m-%d %H:%M}",
     ]

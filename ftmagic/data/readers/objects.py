@@ -12,8 +12,9 @@ from ftmagic.data.readers.arrow import (
     shortest,
 )
 from ftmagic.data.readers.grid import unique_names
-from ftmagic.data.readers.spark import read_spark
+from ftmagic.data.readers.spark import read_spark, spark_table
 from ftmagic.data.table import Records, Table
+from ftmagic.recipe.paths import TABLE_PREFIX, source_kind
 from ftmagic.records.errors import DataError
 from ftmagic.records.wording import code, counted
 
@@ -55,13 +56,20 @@ def column_names(value: Any) -> list[str]:
     )
 
 
+def as_spark_frame(value: Any) -> Any:
+    """None for rows that are not Spark's."""
+    if isinstance(value, str) and source_kind(value) == "table":
+        return spark_table(value.removeprefix(TABLE_PREFIX).strip())
+    if "pyspark.DataFrame" not in _kinds(value):
+        return None
+    # Asked of the class, because a DataFrame answers to the names of its columns.
+    return value.to_spark() if hasattr(type(value), "to_spark") else value
+
+
 def read_object(value: Any, table: Table) -> Records:
     """Rows are numbered from 0, as `iloc` and indexing count them."""
-    if "pyspark.DataFrame" in _kinds(value):
-        # Asked of the class, because a DataFrame answers to the names of its columns.
-        yield from read_spark(
-            value.to_spark() if hasattr(type(value), "to_spark") else value, table
-        )
+    if (frame := as_spark_frame(value)) is not None:
+        yield from read_spark(frame, table)
         return
     table.unit = "row"
     for number, record in enumerate(_records(value, table)):

@@ -1,7 +1,7 @@
 """Spark DataFrames and tables, collected as Arrow. Serverless compute has no RDDs."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,9 @@ from ftmagic.records.errors import DataError
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
+
+MOST_COLLECTED = 100_000
+_DRAW = "ftmagic_draw"
 
 
 def active_session() -> "SparkSession | None":
@@ -44,8 +47,40 @@ def read_spark(frame: "DataFrame", table: Table) -> Records:
         # Where the columns make no shape, a few rows are enough for the error that says so.
         if limit := (table.options.limit if columns else BATCH_ROWS):
             frame = frame.limit(limit)
-        collected = frame.toArrow() if hasattr(type(frame), "toArrow") else _through_pandas(frame)
-    yield from enumerate(batch_records(collected.to_batches(BATCH_ROWS)))
+        if columns and table.options.sample:
+            table.sampled_from = frame.count()
+            frame = _sample_of(frame, table.options.sample, table.seed)
+        yield from enumerate(batch_records(_batches(frame)))
+
+
+def _sample_of(frame: "DataFrame", count: int, seed: int) -> "DataFrame":
+    """By a hash of each row and of which copy it is. `rand` would depend on the partitions."""
+    from pyspark.sql import Window, functions
+
+    row = functions.to_json(functions.struct("*"))
+    copy = functions.row_number().over(Window.partitionBy(row).orderBy(functions.lit(0)))
+    keyed = frame.withColumn(_DRAW, functions.xxhash64(functions.lit(seed), row, copy))
+    return keyed.orderBy(_DRAW).limit(count).drop(_DRAW)
+
+
+def _batches(frame: "DataFrame") -> Iterator[pa.RecordBatch]:
+    """Of a large table, the driver holds one partition at a time."""
+    if not hasattr(type(frame), "toArrow"):
+        yield from _through_pandas(frame).to_batches(BATCH_ROWS)
+        return
+    first = frame.limit(MOST_COLLECTED + 1).toArrow()
+    if len(first) <= MOST_COLLECTED:
+        yield from first.to_batches(BATCH_ROWS)
+        return
+    schema = first.schema
+    del first
+
+    def packed(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            yield pa.record_batch({"batch": [batch.cast(schema).serialize().to_pybytes()]})
+
+    for (content,) in frame.mapInArrow(packed, "batch binary").toLocalIterator():
+        yield pa.ipc.read_record_batch(pa.py_buffer(content), schema)
 
 
 def _through_pandas(frame: "DataFrame") -> pa.Table:
@@ -62,6 +97,6 @@ def _explained(what: str) -> Iterator[None]:
         reason = scrubbed(str(error)).strip().partition("\n")[0][:400]
         raise DataError(
             f"Spark could not read {what}: {reason}",
-            "Check its name and your right to read it. If it is too large for the driver, add "
-            "`limit`, or write it as Parquet and give that folder.",
+            "Check its name and your right to read it. If its rows are too large for the driver, "
+            "add `sample`.",
         ) from None

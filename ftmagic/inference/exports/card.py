@@ -18,6 +18,11 @@ _LOADING = {
     "and may answer differently.",
     "merged": "`{auto_class}.from_pretrained(PATH)`. The adapter is merged into the base "
     "as it was trained on ({base}), and saved in 16 bits.",
+    "mlflow-chat": "`mlflow models serve -m PATH` answers requests in OpenAI's chat format at "
+    "`/invocations`. The base was {base} in training.",
+    "gguf": "`llama-server -m FILE --temp 0`. The base was {base} in training.",
+    "ollama": "`settings.json` has what Ollama was given beside the weights. The base was {base} "
+    "in training.",
     "mlflow": "`mlflow.pyfunc.load_model(PATH).predict(prompts)` takes a list or a column of "
     "strings, and applies the system prompt and the template. The base was {base} in training.",
 }
@@ -26,7 +31,8 @@ _LOADING = {
 def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str, str]]) -> str:
     state, manifest, facts = run.state, run.manifest, run.state.trained
     assert facts and facts.model and facts.plan and facts.data  # noqa: PT018
-    header = {"library_name": "peft" if format == "adapter" else "transformers"}
+    format = "merged" if format == "hub" else format
+    header = {"library_name": {"adapter": "peft", "gguf": "gguf"}.get(format, "transformers")}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
     stored, how = _STORED[facts.plan.quantization], "with LoRA" if lora_of(recipe) else "in full"
     stored = (
@@ -57,13 +63,13 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
         if format == "adapter" and (tokens := facts.model.tokenizer_changes.tokens)
         else "",
         "The tokenizer has the chat template, and `generation_config.json` the stop tokens.",
-        f"It was trained behind this system prompt:\n\n{_block(recipe.system)}"
+        f"It learnt behind this system prompt, the template's default:\n\n{_block(recipe.system)}"
         if recipe.system
         else "",
-        "The template has no system turn: that text and an empty line open the first user turn."
+        "The template has no system turn, so it opens the first user turn with that text."
         if recipe.system and facts.data.template.folds_system
         else "",
-        f"Give the template these options:\n\n{_block(json.dumps(options))}"
+        f"The template has these options by default:\n\n{_block(json.dumps(options))}"
         if (options := facts.data.template.options)
         else "",
         "## Recipe",

@@ -5,7 +5,8 @@ original 16-bit weights are another model, whose errors the adapter never learnt
 """
 
 import copy
-from typing import Any
+import tempfile
+from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
@@ -15,27 +16,30 @@ from transformers.pytorch_utils import Conv1D
 from ftmagic.host import internals
 from ftmagic.models.experts import bare_experts, packed_experts, unpacked_weights
 from ftmagic.models.libraries import import_bitsandbytes
+from ftmagic.models.unpacking import merged_weight
 
 
 @torch.no_grad()
-def merged_copy(tuned: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    """A plain model on the CPU, built a layer at a time. `tuned` is taken apart."""
+def merged_copy(tuned: PreTrainedModel, dtype: torch.dtype, spare: Path | None) -> PreTrainedModel:
+    """A plain model on the CPU, built a layer at a time. `tuned` is taken apart.
+
+    With a `spare` folder, each weight goes there as soon as it is merged.
+    """
+
+    def kept(weight: torch.Tensor, dtype: torch.dtype = dtype) -> torch.Tensor:
+        weight = weight.detach().to("cpu", dtype).contiguous()
+        return _on_disk(weight, spare) if spare else weight
+
     bitsandbytes, base = import_bitsandbytes(), tuned.get_base_model()
     quantized, folded = (bitsandbytes.nn.Linear4bit, bitsandbytes.nn.Linear8bitLt), {}
     for name, module in list(base.named_modules()):
         layer = module.get_base_layer() if hasattr(module, "get_base_layer") else module
         if isinstance(layer, quantized) and not name.endswith(".base_layer"):
-            weight = _dequantized(layer, bitsandbytes.functional).float()
-            if layer is not module:
-                weight += module.get_delta_weight("default")
-                if module.use_dora["default"]:
-                    lengths = module.lora_magnitude_vector["default"].weight
-                    weight *= (lengths / weight.norm(dim=1))[:, None]
-                base.set_submodule(name, layer)
-            folded[f"{name}.weight"] = weight.to("cpu", dtype)
+            folded[f"{name}.weight"] = kept(merged_weight(module))
+            base.set_submodule(name, layer)
     for name, module in list(packed_experts(base)):
         for kind, weight in unpacked_weights(module, torch.float32).items():
-            folded[f"{name}.{kind}"] = weight.to("cpu", dtype).contiguous()
+            folded[f"{name}.{kind}"] = kept(weight)
         base.set_submodule(name, bare_experts(module))
     embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
     if hasattr(embeddings, "base_layer") and head.weight is embeddings.base_layer.weight:
@@ -60,16 +64,16 @@ def merged_copy(tuned: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
         else:
             tensor = tensors[key]
             is_kept = not tensor.is_floating_point() or any(each in key for each in in_fp32)
-            state[key] = tensor.to("cpu", tensor.dtype if is_kept else dtype)
+            state[key] = kept(tensor, tensor.dtype if is_kept else dtype)
     plain.load_state_dict(state, assign=True)
     plain.tie_weights()
     return plain
 
 
-def _dequantized(layer: Any, functional: Any) -> Any:
-    weight = layer.weight
-    if hasattr(weight, "quant_state"):
-        return functional.dequantize_4bit(weight.data, weight.quant_state)
-    # The first pass through an 8-bit layer moves its scales from the weight to its state.
-    scales = layer.state.SCB if weight.SCB is None else weight.SCB
-    return functional.int8_vectorwise_dequant(weight.data, scales)
+def _on_disk(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
+    """Mapped from a file, whose pages the system may drop whenever it needs the memory."""
+    if not tensor.numel():
+        return tensor
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return torch.from_file(file.name, False, tensor.numel(), dtype=tensor.dtype).view(tensor.shape)

@@ -1,17 +1,23 @@
 """A merged model, packed as an MLflow model with a signature."""
 
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ftmagic.data.chat import opening_ids
+from ftmagic.data.questions import Question
 from ftmagic.host.environ import restored_environment
-from ftmagic.inference.predictor import BATCH_PROMPTS, Predictor
+from ftmagic.inference.exports.servers import Server, started
+from ftmagic.inference.exports.trying import Program, Served, as_openai_has_it, turns_of
+from ftmagic.inference.predictor import Predictor
 
+_BATCH_PROMPTS = 16
 _PINNED = ("torch", "transformers")
 # MLflow adds itself at its own version, and limits these. The host's may lie outside its limits.
 _UNPINNED = ("jinja2", "pandas", "psutil")
@@ -20,16 +26,13 @@ _UNPINNED = ("jinja2", "pandas", "psutil")
 def serving_settings(tuned: Predictor, dtype: str, trust_remote_code: bool) -> dict[str, object]:
     template = tuned.data.template
     return {
-        "system": tuned.system,
         "conversations": bool(tuned.data.conversations),
-        "folds_system": template.folds_system,
-        "template_options": template.options,
         "opening": tuned.tokenizer.bos_token if opening_ids(tuned.tokenizer) else "",
         "answer_opening": template.answer_opening,
         "stop_ids": template.stop_ids,
         "max_new_tokens": tuned.usual_new_tokens,
         "context": tuned.context,
-        "batch_size": BATCH_PROMPTS,
+        "batch_size": _BATCH_PROMPTS,
         "dtype": dtype,
         "trust_remote_code": trust_remote_code,
     }
@@ -38,9 +41,8 @@ def serving_settings(tuned: Predictor, dtype: str, trust_remote_code: bool) -> d
 @contextmanager
 def quiet_mlflow() -> Iterator[None]:
     """Without its advice on signatures, which the model has, and its bar for a local copy."""
-    with restored_environment(), warnings.catch_warnings():
+    with restored_environment(), warnings.catch_warnings(record=True):
         os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
-        warnings.filterwarnings("ignore", category=UserWarning, module="mlflow")
         yield
 
 
@@ -48,17 +50,24 @@ def quiet_mlflow() -> Iterator[None]:
 def save_pyfunc(merged: Path, settings: dict[str, object], folder: Path) -> None:
     import mlflow
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, llm
 
     # Unnamed, so that a list or any one column will do. Unity Catalog wants the outputs too.
     text = Schema([ColSpec("string")])
     length = ParamSchema([ParamSpec("max_new_tokens", "long", settings["max_new_tokens"])])
+    about: dict[str, object] = {
+        "signature": ModelSignature(_as_this_mlflow_takes(text), text, length)
+    }
+    if settings["speaks_chat"]:
+        # Not a `ChatModel`, which takes a request without a temperature for one of 1.
+        signature = ModelSignature(llm.CHAT_MODEL_INPUT_SCHEMA, llm.CHAT_MODEL_OUTPUT_SCHEMA)
+        about = {"signature": signature, "metadata": {"task": "llm/v1/chat"}}
     mlflow.pyfunc.save_model(
         str(folder),
         python_model=str(Path(__file__).with_name("pyfunc_model.py")),
         artifacts={"model": str(merged)},
         model_config=settings,
-        signature=ModelSignature(_as_this_mlflow_takes(text), text, length),
+        **about,
         # Without a build's tag, such as `+cpu`, which no index has.
         pip_requirements=[
             *(f"{name}=={version(name).partition('+')[0]}" for name in _PINNED),
@@ -81,7 +90,65 @@ def _as_this_mlflow_takes(text: object) -> Any:
     return text
 
 
-def load_pyfunc(folder: Path) -> Any:
+@contextmanager
+def loaded(like: Predictor, folder: Path) -> Iterator[Program]:
     import mlflow
 
-    return mlflow.pyfunc.load_model(str(folder))
+    model = mlflow.pyfunc.load_model(str(folder))
+    inner = model.unwrap_python_model()
+    try:
+        yield _Loaded(replace(like, model=inner.model, tokenizer=inner.tokenizer), model)
+    finally:
+        inner.model = None  # MLflow keeps it in a global
+
+
+@contextmanager
+def served(like: Predictor, folder: Path) -> Iterator[Program]:
+    words = [sys.executable, "-m", "mlflow", "models", "serve", "--model-uri", folder]
+    words += ["--env-manager", "local", "--host", "127.0.0.1", "--timeout", "3600", "--port"]
+    variables = {
+        # It starts its web server by name, and compiles the model's code where that lies.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "MLFLOW_TRACKING_URI": folder.with_name("tracking").as_uri(),
+    }
+    with started(_Chatting.name, lambda port: ([*words, port], variables), "/ping") as server:
+        yield _Chatting(like, server)
+
+
+class _Loaded(Program):
+    name = "mlflow.pyfunc"
+
+    def __init__(self, like: Predictor, model: Any) -> None:
+        super().__init__(like)
+        self._model = model
+
+    def answers(self, questions: list[Question], most: int) -> list[str]:
+        prompts = [each.prompt for each in questions]
+        return list(self._model.predict(prompts, params={"max_new_tokens": most}))
+
+    def reads_as(self, question: Question, trained: list[int]) -> bool:
+        text = self._model.unwrap_python_model().text_of(question.prompt)
+        return bool(self.like.tokenizer(text, add_special_tokens=False)["input_ids"] == trained)
+
+
+class _Chatting(Served):
+    name = "mlflow models serve"
+
+    def __init__(self, like: Predictor, server: Server) -> None:
+        super().__init__(like)
+        self._server = server
+
+    def answer(self, question: Question, most: int) -> str:
+        return str(self._chat(question, most)["choices"][0]["message"]["content"])
+
+    def reads_as(self, question: Question, trained: list[int]) -> bool:
+        """It tells only their number."""
+        is_as_long = self._chat(question, 1)["usage"]["prompt_tokens"] == len(trained)
+        return is_as_long and super().reads_as(question, trained)
+
+    def _chat(self, question: Question, most: int) -> Any:
+        order = {"messages": list(map(as_openai_has_it, turns_of(question))), "max_tokens": most}
+        return self._server.ask(
+            "/invocations", order | ({"tools": question.tools} if question.tools else {})
+        )

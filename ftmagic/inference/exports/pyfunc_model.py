@@ -1,5 +1,9 @@
 """The code of an exported MLflow model. It is copied into the export, and runs without ftmagic."""
 
+import json
+import re
+import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -33,25 +37,59 @@ class TunedModel(mlflow.pyfunc.PythonModel):
             device, free = "cuda", on_the_gpu
         return device, "auto" if is_native or 2 * needed > free else torch.float32
 
-    def predict(self, context: Any, model_input: Any, params: Any = None) -> list[str]:
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+        if self.settings["speaks_chat"]:
+            is_one = isinstance(model_input, dict)
+            requests = [model_input] if is_one else model_input.to_dict("records")
+            replies = [self.reply(without_gaps(each)) for each in requests]
+            return replies[0] if len(replies) == 1 else replies
         prompts = [self.text_of(str(each)) for each in pd.DataFrame(model_input).iloc[:, 0]]
         most, rows = (params or {}).get("max_new_tokens"), self.settings["batch_size"]
         batches = (prompts[start : start + rows] for start in range(0, len(prompts), rows))
-        return [answer for batch in batches for answer in self.answer(batch, most)]
+        return [self.decoded(ids) for batch in batches for ids in self.generate(batch, most)[1]]
+
+    def reply(self, request: dict[str, Any]) -> dict[str, Any]:
+        """To a request in OpenAI's chat format. Without a temperature, it is greedy."""
+        turns, sampling = request["messages"], {}
+        for call in (call["function"] for turn in turns for call in turn.get("tool_calls", ())):
+            call["arguments"] = json.loads(call["arguments"])
+        if temperature := request.get("temperature"):
+            sampling = {"do_sample": True, "temperature": float(temperature)}
+            sampling |= {"top_p": request.get("top_p", 1.0), "top_k": int(request.get("top_k", 0))}
+        texts = [self.rendered(turns, request.get("tools"))] * int(request.get("n", 1))
+        asked, answers = self.generate(texts, request.get("max_tokens"), **sampling)
+        choices, stops = [], "|".join(map(re.escape, filter(None, request.get("stop", ()))))
+        for index, ids in enumerate(answers):
+            text, *rest = re.split(stops or "(?!)", self.decoded(ids), maxsplit=1)
+            reason = "stop" if rest or ids[-1] in self.settings["stop_ids"] else "length"
+            said = {"role": "assistant", "content": text}
+            choices.append({"index": index, "message": said, "finish_reason": reason})
+        written = sum(map(len, answers))
+        usage = {"prompt_tokens": asked, "completion_tokens": written}
+        return {
+            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": self.settings["name"],
+            "choices": choices,
+            "usage": usage | {"total_tokens": asked + written},
+        }
 
     def text_of(self, prompt: str) -> str:
-        settings, system = self.settings, self.settings["system"]
-        if not settings["conversations"]:
-            return str(settings["opening"] + prompt.removeprefix(settings["opening"]))
-        turns = [{"role": "user", "content": prompt}]
-        if system and settings["folds_system"]:
-            turns = [{"role": "user", "content": f"{system}\n\n{prompt}"}]
-        elif system:
-            turns.insert(0, {"role": "system", "content": system})
-        options = {"add_generation_prompt": True, "tokenize": False, **settings["template_options"]}
+        if self.settings["conversations"]:
+            return self.rendered([{"role": "user", "content": prompt}])
+        return str(self.settings["opening"] + prompt.removeprefix(self.settings["opening"]))
+
+    def rendered(self, turns: list[dict[str, Any]], tools: Any = None) -> str:
+        """The exported template adds the system prompt."""
+        turns = [{"content": ""} | each for each in turns]
+        options = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
         return str(self.tokenizer.apply_chat_template(turns, **options))
 
-    def answer(self, texts: list[str], most: int | None) -> list[str]:
+    def generate(
+        self, texts: list[str], most: int | None, **sampling: object
+    ) -> tuple[int, list[list[int]]]:
+        """The longest prompt's length, and each answer's tokens up to and with its stop token."""
         inputs = self.tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt")
         width, context = inputs["input_ids"].shape[1], self.settings["context"]
         most = int(most or self.settings["max_new_tokens"])
@@ -61,16 +99,27 @@ class TunedModel(mlflow.pyfunc.PythonModel):
             input_ids=inputs["input_ids"].to(self.model.device),
             attention_mask=inputs["attention_mask"].to(self.model.device),
             max_new_tokens=min(most, context - width) if context else most,
+            **sampling,
         )
         answers = []
         for ids in output[:, width:].tolist():
-            ends = (at for at, token in enumerate(ids) if token in self.settings["stop_ids"])
-            text = self.tokenizer.decode(
-                ids[: next(ends, None)], clean_up_tokenization_spaces=False
-            )
-            answer = text.strip().removeprefix(self.settings["answer_opening"]).strip()
-            answers.append(answer if self.settings["conversations"] else text)
-        return answers
+            ends = (at + 1 for at, token in enumerate(ids) if token in self.settings["stop_ids"])
+            answers.append(ids[: next(ends, None)])
+        return width, answers
+
+    def decoded(self, ids: list[int]) -> str:
+        own = [token for token in ids if token not in self.settings["stop_ids"]]
+        text = str(self.tokenizer.decode(own, clean_up_tokenization_spaces=False))
+        answer = text.strip().removeprefix(self.settings["answer_opening"]).strip()
+        return answer if self.settings["conversations"] else text
+
+
+def without_gaps(value: Any) -> Any:
+    """MLflow hands lists over as arrays, and what a request leaves out as nulls."""
+    if isinstance(value, dict):
+        kept = ((k, v) for k, v in value.items() if not (pd.api.types.is_scalar(v) and pd.isna(v)))
+        return {key: without_gaps(each) for key, each in kept}
+    return list(map(without_gaps, value)) if pd.api.types.is_list_like(value) else value
 
 
 mlflow.models.set_model(TunedModel())

@@ -79,9 +79,14 @@ class Examination:
         return scores_of(kind, questions, answers, self.metrics, remarks)
 
 
+def room_for(predictor: "Predictor") -> int:
+    """The most tokens of an answer that is scored."""
+    longest = predictor.data.longest_answer
+    return longest * 5 // 4 + _SPARE_TOKENS if longest else predictor.usual_new_tokens
+
+
 def _answers(predictor: "Predictor", questions: list[Question]) -> list[str]:
     """Without their reasoning."""
     data, prompts = predictor.data, [each.prompt for each in questions]
-    most = data.longest_answer * 5 // 4 + _SPARE_TOKENS if data.longest_answer else None
-    texts = predictor.generate(prompts, most, [each.tools for each in questions])
+    texts = predictor.generate(prompts, room_for(predictor), [each.tools for each in questions])
     return [without_reasoning(text, data.template.answer_opening) for text in texts]

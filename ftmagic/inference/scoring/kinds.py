@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from ftmagic.data.questions import Question
+from ftmagic.inference.prediction.forms import Form, OneOf, Structured
+from ftmagic.inference.prediction.schemas import schema_of, separators_of
 from ftmagic.inference.scoring.baselines import classify, nearest_answers
 from ftmagic.inference.scoring.structure import parsed, structures_in
 from ftmagic.records.examples import message
@@ -59,6 +61,10 @@ class Text:
     def baseline(self, questions: Sequence[Question]) -> list[str]:
         return nearest_answers(self.training, questions)
 
+    def form(self) -> Form:
+        """What `predict` holds an answer to."""
+        return Form()
+
     def blind_guess(self) -> str:
         """An answer that scores without reading the prompt, if there is one."""
         return ""
@@ -106,6 +112,9 @@ class Json(Text):
     def canonical(self, answer: str) -> str:
         found = parsed(answer)
         return answer if found is None else json.dumps(found, sort_keys=True, ensure_ascii=False)
+
+    def form(self) -> Form:
+        return Structured(schema_of(self.references), separators_of(self.references))
 
     def instruction(self) -> str:
         records = (parsed(each) for each in self.references)
@@ -155,6 +164,9 @@ class Labels(Text):
 
     def baseline(self, questions: Sequence[Question]) -> list[str]:
         return classify(self.training, questions)
+
+    def form(self) -> Form:
+        return OneOf(tuple(self.labels))
 
     def blind_guess(self) -> str:
         return max(self.labels, key=self._counts.__getitem__, default="")

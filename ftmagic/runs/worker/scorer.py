@@ -13,6 +13,7 @@ from ftmagic.engine.rng import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.handed_code import receive_code
+from ftmagic.inference.decoding.decoder import BatchSize
 from ftmagic.inference.predictor import Predictor, model_to_answer
 from ftmagic.inference.scoring.examining import Examination
 from ftmagic.inference.scoring.kinds import Text, kind_of_answers
@@ -63,7 +64,7 @@ class Scorer:
         self._tuned = Predictor(
             *(trainer.model, tokenizer, job.recipe.system, facts.data, facts.model.context),
             partial(model_to_answer, job.recipe, facts, tokenizer),
-            batch_prompts=ANSWERED_AT_ONCE,
+            BatchSize(ANSWERED_AT_ONCE),
         )
         every = evaluation_questions(job.storage.attempt.run, facts, method_of(job.recipe).rows)
         asked = some_of(every, facts.scoring.rows)

@@ -11,6 +11,17 @@ from IPython.core.interactiveshell import InteractiveShell
 from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS
 
 _WORD = re.compile(r"[^\s,\[\]{}]*$")
+_OF_A_RUN = (
+    "attach",
+    "stop",
+    "resume",
+    "delete",
+    "evaluate",
+    "predict",
+    "chat",
+    "export",
+    "explain",
+)
 
 
 def register(shell: InteractiveShell) -> None:
@@ -78,8 +89,10 @@ def _line_words(words: list[str], variables: dict[str, object]) -> Iterable[str]
             return ["--ignore"]
         case ["form"]:
             return [*names.tables(variables), *names.runs(variables), *names.recipe_files()]
-        case ["attach" | "stop" | "evaluate" | "chat" | "export" | "explain"] | ["runs", *_]:
+        case [command, *more] if command == "runs" or (command in _OF_A_RUN and not more):
             return names.runs(variables)
+        case ["predict", _]:
+            return [f"${name.removeprefix('$')}" for name in names.tables(variables)]
         case ["attach", _]:
             return ["--background"]
         case ["export", _]:

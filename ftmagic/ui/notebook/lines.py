@@ -3,7 +3,7 @@
 import argparse
 import re
 import shlex
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
@@ -11,8 +11,8 @@ _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _MODES = ("plan", "check", "background", "python")
 CELL_FLAGS = (*(f"--{mode}" for mode in _MODES), "--fresh", "--gpu", "--ignore")
 COMMANDS = (
-    "form", "cell", "import", "runs", "attach", "stop", "evaluate", "chat", "export", "env",
-    "doctor", "explain", "guard", "free",
+    "form", "cell", "import", "runs", "attach", "stop", "resume", "delete", "evaluate", "predict",
+    "chat", "export", "env", "doctor", "explain", "guard", "free",
 )  # fmt: skip
 _USAGES = {
     "form": "[TABLE | RECIPE | RUN]",
@@ -22,8 +22,11 @@ _USAGES = {
     "runs": "[OUTPUT | RUN...]",
     "attach": "NAME [--background]",
     "stop": "NAME",
+    "resume": "NAME [--model FOLDER] [--background]",
+    "delete": "NAME",
+    "predict": "NAME FILE | $TABLE [--to OUT]",
     "evaluate": "NAME [FILE | $TABLE]",
-    "export": "NAME [adapter|merged|mlflow|script] [TO] [--name REGISTERED] [--model FOLDER]",
+    "export": "NAME [FORMAT] [TO] [--name NAME] [--quantization TYPE] [--public] [--model FOLDER]",
 }
 
 
@@ -71,6 +74,19 @@ def read_cell_line(line: str) -> argparse.Namespace:
     return arguments
 
 
+def read_chat_flags(text: str) -> tuple[dict[str, Any], str]:
+    """Those at its start, and the message, which need not pair its quotes."""
+    kinds = {"temperature": float, "top-p": float, "seed": int, "tools": str}
+    parser = _Parser(f"%finetune chat NAME {' '.join(f'[--{each} VALUE]' for each in kinds)} TEXT")
+    for name, kind in kinds.items():
+        parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS)
+    flags = re.match(rf"(\s*--({'|'.join(kinds)})[ =]+\S+)*", text)
+    assert flags
+    options = vars(parser.read(flags[0]))
+    del options["help"]
+    return options, text[flags.end() :]
+
+
 def command_parser(command: str) -> _Parser:
     parser = _Parser(f"%finetune {command} {_USAGES.get(command, '')}")
     match command:
@@ -95,6 +111,16 @@ def command_parser(command: str) -> _Parser:
             parser.add_argument("--background", action="store_true")
         case "stop":
             parser.add_argument("run", nargs="?", default="run")
+        case "resume":
+            parser.add_argument("run", nargs="?", default="run")
+            parser.add_argument("--model")
+            parser.add_argument("--background", action="store_true")
+        case "delete":
+            parser.add_argument("run", nargs="?")
+        case "predict":
+            parser.add_argument("run", nargs="?")
+            parser.add_argument("data", nargs="?")
+            parser.add_argument("--to")
         case "evaluate":
             parser.add_argument("run", nargs="?", default="run")
             parser.add_argument("data", nargs="?")
@@ -103,5 +129,7 @@ def command_parser(command: str) -> _Parser:
             parser.add_argument("format", nargs="?", default="merged")
             parser.add_argument("to", nargs="?")
             parser.add_argument("--name")
+            parser.add_argument("--quantization")
+            parser.add_argument("--public", action="store_true")
             parser.add_argument("--model")
     return parser

@@ -11,7 +11,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from ftmagic.ui.notebook.lines import COMMANDS, command_parser, read_cell_line
+from ftmagic.ui.notebook.lines import COMMANDS, command_parser, read_cell_line, read_chat_flags
 from ftmagic.ui.notebook.misplaced_magic import is_python
 
 
@@ -76,10 +76,15 @@ class FinetuneMagics(Magics):
         runs [OUTPUT|RUN...]  list the runs, or overlay those named and show how they differ
         attach NAME           show a run as it goes and bind it; --background returns at once
         stop NAME             save a checkpoint and stop, for every run of that name
+        resume NAME           go on from its folder alone; --model says where its base now lies
+        delete NAME           remove its folder
+        predict NAME DATA     add predictions to a file's or a $table's rows; --to streams to a file
         evaluate NAME [DATA]  score it beside the base and a baseline, on a file or a $table
-        chat NAME ["TEXT"]    talk to a run's model
-        export NAME [FORMAT] [TO] [--name REGISTERED] [--model FOLDER]
-                              write it as adapter, merged (the default), mlflow or script
+        chat NAME ["TEXT"]    talk to a run's model; before the text may stand --temperature T,
+                              --top-p P, --seed N and --tools $LIST
+        export NAME [FORMAT] [TO] [--name NAME] [--quantization TYPE] [--public] [--model FOLDER]
+                              as merged (the default), adapter, gguf, ollama, hub, mlflow,
+                              mlflow-chat or script
         env                   the runtime, and what it has set that matters to training
         doctor [TRAINER]      check the Trainer in that variable, or without one the host
         explain [TEXT]        the cause and cure of the last error, of a run, or of a message
@@ -211,14 +216,29 @@ class FinetuneMagics(Magics):
         return RunPicker(listed).display()
 
     def _attach(self, arguments: argparse.Namespace) -> None:
-        from ftmagic.api.report import Report
-        from ftmagic.api.run import Run, follow_run, variable_for
+        from ftmagic.api.run import follow_run
 
-        run = self._named(arguments.run)
+        follow_run(self._bound(arguments.run), keeps_panel=True, background=arguments.background)
+
+    def _resume(self, arguments: argparse.Namespace) -> None:
+        self._bound(arguments.run).resume(arguments.model, background=arguments.background)
+
+    def _bound(self, name: str) -> Any:
+        from ftmagic.api.report import Report
+        from ftmagic.api.run import Run, variable_for
+
+        run = self._named(name)
         variable = variable_for(run.name)
         if isinstance(self.shell.user_ns.get(variable, run), Run | Report):
             self.shell.user_ns[variable] = run
-        follow_run(run, keeps_panel=True, background=arguments.background)
+        return run
+
+    def _delete(self, arguments: argparse.Namespace) -> None:
+        from ftmagic.api.listing import delete_run
+
+        if not arguments.run:
+            raise UsageError("Name the run: `%finetune delete NAME`.")
+        delete_run(self._all(arguments.run))
 
     def _stop(self, arguments: argparse.Namespace) -> object:
         from ftmagic.api.listing import stop_runs
@@ -229,19 +249,33 @@ class FinetuneMagics(Magics):
         return run
 
     def _evaluate(self, arguments: argparse.Namespace) -> object:
-        name, data = arguments.data or "", arguments.data and {"source": arguments.data}
-        if name.startswith("$") and (data := self.shell.user_ns.get(name[1:])) is None:
-            raise UsageError(f"No variable is named `{name[1:]}`.")
+        data = arguments.data and self._data(arguments.data)
         return self._named(arguments.run).evaluate(data)
+
+    def _predict(self, arguments: argparse.Namespace) -> object:
+        if not arguments.data:
+            raise UsageError("Name the run and the rows: `%finetune predict NAME $table`.")
+        return self._named(arguments.run).predict(self._data(arguments.data), to=arguments.to)
+
+    def _data(self, name: str) -> object:
+        if not name.startswith("$"):
+            return {"source": name}
+        if (data := self.shell.user_ns.get(name[1:])) is None:
+            raise UsageError(f"No variable is named `{name[1:]}`.")
+        return data
 
     def _chat(self, text: str) -> object:
         from ftmagic.ui.notebook.chat import chat
 
-        is_nameless = text.strip().startswith(("'", '"'))
+        is_nameless = text.strip().startswith(("'", '"', "--"))
         name, _, message = ("", "", text) if is_nameless else text.strip().partition(" ")
+        options, message = read_chat_flags(message)
+        if "tools" in options:
+            options["tools"] = self._data(f"${options['tools'].removeprefix('$')}")
         # IPython takes a line that ends in `?` for a call for help, so a question needs quotes.
         quoted = re.fullmatch(r"([\"'])(.*)\1", message.strip(), re.DOTALL)
-        return chat(self._named(name or self._only_run()), quoted[2] if quoted else message.strip())
+        message = quoted[2] if quoted else message.strip()
+        return chat(self._named(name or self._only_run()), message, options)
 
     def _export(self, arguments: argparse.Namespace) -> object:
         from ftmagic.api.exporting import FORMATS
@@ -252,7 +286,8 @@ class FinetuneMagics(Magics):
             cure = did_you_mean(format, FORMATS) or f"For a folder, write `{line}`."
             raise UsageError(f"`{format}` is not one of the formats, {code(FORMATS)}. {cure}")
         run = self._named(arguments.run, arguments.model)
-        return run.export(format, arguments.to, name=arguments.name)
+        options = {"quantization": arguments.quantization, "private": not arguments.public}
+        return run.export(format, arguments.to, name=arguments.name, **options)
 
     def _held(self, name: str) -> Any:
         from ftmagic.api.run import Run

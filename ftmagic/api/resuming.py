@@ -1,0 +1,66 @@
+"""`run.resume()`: going on from the run's folder, with no cell at hand."""
+
+from ftmagic.api.notes import first_notes
+from ftmagic.api.result import release_held_model
+from ftmagic.data.snapshot import digest_of_rows, refuse_missing_rows
+from ftmagic.host.storage import survey_storage
+from ftmagic.host.survey import survey_host
+from ftmagic.preflight.panel import preflight_of
+from ftmagic.recipe.derived import code_under
+from ftmagic.recipe.recipe import Recipe, join_keys
+from ftmagic.recipe.rewards import CODE_KEYS
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.events import RunState
+from ftmagic.records.facts import Facts
+from ftmagic.records.wording import code
+from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.devices import with_its_devices
+from ftmagic.runs.identity import is_run_of
+from ftmagic.runs.index import remember_output
+from ftmagic.runs.spark import distributor_for
+from ftmagic.runs.start import Submission, resume_run
+from ftmagic.runs.template_file import digest_of_template
+from ftmagic.runs.user_code import PackedCode, pack_code
+from ftmagic.runs.watch import Watch
+
+
+def resumed(watch: Watch, *, background: bool) -> Watch:
+    """One that is running or has finished stays as it is."""
+    if watch.state.status in ("running", "finished"):
+        return watch
+    folder, host, sources = watch.folder, survey_host(), watch.request.preflight.facts.sources
+    output, model = folder.path.parent.parent, recipe_on_its_base(watch).model
+    recipe = join_keys(watch.manifest.experiment | {"model": model}, watch.request.execution)
+    refuse_missing_rows(folder, sources)
+    if not folder.has_its_start():
+        raise folder.damaged("the adapter that it continues is missing")
+    own_code = _its_code(watch, recipe)
+    recipe = with_its_devices(recipe.model_copy(update={"output": str(output)}), host, "train")
+    distributor = distributor_for(recipe, host) if recipe.launcher != "local" else None
+    facts = Facts(host=host, storage=survey_storage(output, host.runtime.name), sources=sources)
+    state = RunState(watch.manifest.name, "train", recipe.model, preflight_of(recipe, facts))
+    state.notes = first_notes(recipe, facts, background=background)
+    release_held_model()
+    remember_output(output)
+    order = Submission(
+        recipe, None, "train", output, False, background, None, own_code, distributor
+    )
+    return resume_run(order, watch, state)
+
+
+def _its_code(watch: Watch, recipe: Recipe) -> PackedCode:
+    """A run keeps no code, so that must still be in the files that its recipe names."""
+    labels = [each.label for key in CODE_KEYS for each in code_under(recipe, key)]
+    if variables := [label for label in labels if label.startswith("$")]:
+        raise FtmagicError(
+            f"This run uses {code(variables)} of its notebook, and a run's folder keeps no code.",
+            "Run its cell, with `output` set to where the run now lies.",
+        )
+    packed, folder = pack_code(recipe), watch.folder
+    if labels:
+        digest = digest_of_rows(folder) + packed.digest + digest_of_template(recipe, folder)
+        is_same = is_run_of(watch.manifest, recipe, digest, watch.manifest.start)
+        if not is_same or folder.reward_values() not in ({}, packed.values):
+            message = f"The code of {code(labels, 'or')} has changed since this run began."
+            raise FtmagicError(message, "Put it back, or train a new run from the recipe.")
+    return packed

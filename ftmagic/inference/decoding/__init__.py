@@ -1,0 +1,1 @@
+"""From prompts as tokens to answers as tokens."""

@@ -1,0 +1,69 @@
+"""How an answer's next tokens are chosen from the logits."""
+
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(eq=False)
+class Draft:
+    """An answer that is being written."""
+
+    prompt: Sequence[int]
+    room: int
+    """The most tokens that it may have."""
+    tokens: list[int] = field(default_factory=list)
+    is_whole: bool = False
+    was_closed: bool = False
+    """Whether it ran too long, and its chooser brought it to an end."""
+    confidence: float = 1.0
+    state: Any = None
+    """Its chooser's."""
+
+    @property
+    def ids(self) -> list[int]:
+        return [*self.prompt, *self.tokens]
+
+    @property
+    def is_open(self) -> bool:
+        return not self.is_whole and len(self.tokens) < self.room
+
+
+class Greedy:
+    def __init__(self, stop_ids: Collection[int]) -> None:
+        self.stop_ids = stop_ids
+
+    def begin(self, draft: Draft) -> None:
+        """It may add tokens that need no choice."""
+
+    def extend(self, drafts: Sequence[Draft], logits: torch.Tensor) -> None:
+        """Each by the token that is chosen, and by any that must follow it."""
+        for draft, token in zip(drafts, self.choose(drafts, logits).tolist(), strict=True):
+            draft.tokens.append(token)
+            draft.is_whole = token in self.stop_ids
+
+    def choose(self, drafts: Sequence[Draft], logits: torch.Tensor) -> torch.Tensor:
+        return logits.argmax(-1)
+
+
+class Sampling(Greedy):
+    """Each answer draws from a generator of its own, so that batching changes none."""
+
+    def __init__(
+        self, stop_ids: Collection[int], temperature: float, top_p: float, seed: int | None
+    ) -> None:
+        super().__init__(stop_ids)
+        self._temperature, self._top_p, self._seeds = temperature, top_p, random.Random(seed)
+
+    def begin(self, draft: Draft) -> None:
+        draft.state = random.Random(self._seeds.random())
+
+    def choose(self, drafts: Sequence[Draft], logits: torch.Tensor) -> torch.Tensor:
+        scaled = (logits.float() - logits.amax(-1, keepdim=True)) / self._temperature
+        shares, tokens = scaled.softmax(-1).sort(descending=True)
+        reached = (shares * (shares.cumsum(-1) - shares < self._top_p)).cumsum(-1)
+        draws = reached.new_tensor([[draft.state.random()] for draft in drafts])
+        return tokens.gather(-1, torch.searchsorted(reached, draws * reached[:, -1:]))[:, 0]

@@ -1,0 +1,120 @@
+"""A model in Ollama, made through its HTTP API, where no text of the user's needs quoting."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ftmagic.data.chat import ChatFormat
+from ftmagic.data.questions import Question
+from ftmagic.inference.exports.servers import Refused, Server, started
+from ftmagic.inference.exports.templates import for_ollama
+from ftmagic.inference.exports.trying import Served, turns_of
+from ftmagic.inference.predictor import Predictor
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.files import digest_of
+
+_NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
+_USUAL_CONTEXT = 4096
+
+
+def running_ollama(name: str) -> Server:
+    """The user's, in which `name` is free."""
+    if not _NAME.fullmatch(name):
+        cure = "Use letters, digits, `_`, `-` and `.`, and perhaps a `:tag`."
+        raise FtmagicError(f"`{name}` cannot name a model in Ollama.", cure)
+    host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/") or "127.0.0.1"
+    if "://" not in host:
+        host = "127.0.0.1" * host.startswith(":") + host
+        host = f"http://{host}" + ":11434" * (
+            ":" not in urlsplit(f"//{host}").netloc.rpartition("]")[2]
+        )
+    server = Server("Ollama", host)
+    try:
+        server.ask("/api/show", {"model": name})
+    except Refused as refusal:
+        if refusal.status == 404:
+            return server
+        cure = "Start it with `ollama serve`, or set `OLLAMA_HOST` to where it runs."
+        raise FtmagicError(refusal.findings[0].message, cure) from None
+    message = f"Ollama has a model `{name}`, and an export overwrites nothing."
+    raise FtmagicError(message, f"Give another name or tag, or run `ollama rm {name}` first.")
+
+
+@contextmanager
+def own_ollama(beside: Path) -> Iterator[tuple[Server, Path]]:
+    """One that leaves the user's models alone, and the folder of its files."""
+    with tempfile.TemporaryDirectory(dir=beside) as home:
+        own = {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_NO_CLOUD": "1"}
+        with started(
+            "Ollama",
+            lambda port: (["ollama", "serve"], own | {"OLLAMA_HOST": f"127.0.0.1:{port}"}),
+            "/api/version",
+        ) as server:
+            yield server, Path(home, "blobs")
+
+
+def settings_of(like: Predictor) -> dict[str, object]:
+    """Ollama would otherwise sample, and penalize a token for standing in the prompt."""
+    data, tokenizer = like.data, like.tokenizer
+    stops = [tokenizer.decode([token]) for token in data.template.stop_ids]
+    parameters = {"temperature": 0, "repeat_penalty": 1, "stop": stops}
+    if (longest := min(data.longest, data.max_length) + like.usual_new_tokens) > _USUAL_CONTEXT:
+        parameters["num_ctx"] = longest
+    if not data.conversations:
+        return {"template": "{{ .Prompt }}", "parameters": parameters}
+    template = for_ollama(ChatFormat(tokenizer, data.template, like.system))
+    return {"template": template, "system": like.system or "", "parameters": parameters}
+
+
+def create(
+    server: Server, name: str, files: Iterable[Path], quantization: str, settings: dict[str, object]
+) -> None:
+    """From a GGUF file, or from a model's files, which Ollama converts and may quantize."""
+    digests = {path: f"sha256:{digest_of(path)}" for path in files}
+    for path, digest in digests.items():
+        try:
+            server.ask(f"/api/blobs/{digest}", path)
+        except Refused as refusal:
+            if refusal.status:  # without one, it had the file and hung up, or the next call tells
+                raise
+    order = {"model": name, "files": {path.name: each for path, each in digests.items()}}
+    quantize = {} if quantization == "f16" else {"quantize": quantization.upper()}
+    try:
+        server.ask("/api/create", order | quantize | settings | {"stream": False})
+    except Refused as refusal:
+        raise FtmagicError(
+            refusal.findings[0].message,
+            "llama.cpp's converter knows more models and quantizations. Put its "
+            "`convert_hf_to_gguf.py` and `llama-quantize` on the `PATH`.",
+        ) from None
+
+
+class InOllama(Served):
+    name = "Ollama"
+
+    def __init__(self, like: Predictor, server: Server, model: str) -> None:
+        super().__init__(like)
+        self._server, self._model = server, model
+
+    def answer(self, question: Question, most: int) -> str:
+        return str(self._chat(question, options={"num_predict": most})["message"]["content"])
+
+    def reads_as(self, question: Question, trained: list[int]) -> bool:
+        """It tells no tokens, but their text and their number."""
+        tokenizer, short = self.like.tokenizer, {"num_predict": 1}
+        told = self._chat(question, options=short, _debug_render_only=True).get("_debug_info")
+        if told:  # which older versions do not
+            ids = tokenizer(told["rendered_template"], add_special_tokens=False)["input_ids"]
+            if trained not in (ids, [tokenizer.bos_token_id, *ids]):
+                return False
+        return bool(self._chat(question, options=short)["prompt_eval_count"] == len(trained))
+
+    def _chat(self, question: Question, **more: object) -> Any:
+        turns = [{"role": each["role"], "content": each["content"]} for each in turns_of(question)]
+        order = {"model": self._model, "messages": turns, "stream": False}
+        return self._server.ask("/api/chat", order | more)

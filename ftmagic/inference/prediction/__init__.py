@@ -1,0 +1,1 @@
+"""Answers for the rows of a table, in the form that the training answers had."""

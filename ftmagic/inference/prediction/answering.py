@@ -1,0 +1,138 @@
+"""Questions answered in a form. No row stops the others."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+
+from ftmagic.data.chat import MARK, ChatFormat
+from ftmagic.data.questions import END_OF_REASONING, Question
+from ftmagic.inference.decoding.choosers import Draft, Greedy
+from ftmagic.inference.decoding.constraints import AmongLabels, ByGrammar
+from ftmagic.inference.prediction.forms import Answer, Form
+from ftmagic.inference.predictor import Predictor
+from ftmagic.models.device import find_device
+from ftmagic.models.unpacking import unpacked
+from ftmagic.records.errors import DataError
+from ftmagic.records.examples import message
+from ftmagic.records.wording import counted
+
+Ids = tuple[int, ...]
+
+_TOKENS_TO_CLOSE = 1000
+
+
+@dataclass
+class Answering:
+    tuned: Predictor
+    form: Form
+    reasons: bool
+    """Whether the model reasons first. Only its answer is held to the form."""
+    max_new_tokens: int | None
+
+    @contextmanager
+    def at_speed(self) -> Iterator[None]:
+        with unpacked(self.tuned.model, find_device().free_bytes):
+            yield
+
+    def answer(self, questions: Sequence[Question | str]) -> list[Answer]:
+        """A text among them is why that row has no question."""
+        encoded = list(map(self._encoded, questions))
+        prompts = list(dict.fromkeys(each for each in encoded if isinstance(each, tuple)))
+        is_free = not (self.form.labels or self.form.grammar)
+        found = dict(
+            zip(prompts, (self._freely if is_free else self._in_form)(prompts), strict=True)
+        )
+        return [Answer(reason=each) if isinstance(each, str) else found[each] for each in encoded]
+
+    @property
+    def _most(self) -> int:
+        return self.max_new_tokens or self.tuned.usual_new_tokens
+
+    def _encoded(self, question: Question | str) -> Ids | str:
+        if isinstance(question, str):
+            return question
+        try:
+            return tuple(self.tuned.encode(question.prompt, question.tools))
+        except DataError as error:
+            return error.findings[0].message
+
+    def _drafts(self, prompts: list[Ids]) -> list[Draft]:
+        drafts = [self.tuned.draft(ids, self._most) for ids in prompts]
+        self.tuned.finish(drafts, Greedy(self.tuned.data.template.stop_ids))
+        return drafts
+
+    def _freely(self, prompts: list[Ids]) -> list[Answer]:
+        return [
+            Answer(self.tuned.decode(each.tokens), reason=None if each.is_whole else _cut(each))
+            for each in self._drafts(prompts)
+        ]
+
+    def _in_form(self, prompts: list[Ids]) -> list[Answer]:
+        starts: list[list[int] | None] = [self._opening] * len(prompts)
+        if self.reasons:
+            starts = list(map(self._reasoning_of, self._drafts(prompts)))
+        room = max(map(len, self._labels), default=self._most + _TOKENS_TO_CLOSE) + 1
+        drafts = [
+            None if start is None else self.tuned.draft([*ids, *start], room)
+            for ids, start in zip(prompts, starts, strict=True)
+        ]
+        self.tuned.finish([each for each in drafts if each and each.room > 0], self._chooser)
+        return list(map(self._read, drafts))
+
+    def _read(self, draft: Draft | None) -> Answer:
+        if not draft:
+            return Answer(reason=f"The model's reasoning did not end in {self._most:,} tokens.")
+        if not draft.is_whole:
+            return Answer(reason="The model has no room left for a whole answer.")
+        if self._labels:
+            return Answer(self._labels[tuple(draft.tokens)], draft.confidence)
+        reason = f"The answer was closed after {self._most:,} tokens." if draft.was_closed else None
+        return Answer(self.tuned.decode(draft.tokens), reason=reason)
+
+    @cached_property
+    def _chooser(self) -> Greedy:
+        if self._labels:
+            return AmongLabels(list(self._labels))
+        stops = self.tuned.data.template.stop_ids
+        return ByGrammar(self.tuned.tokenizer, stops, self.form.grammar, self._most)
+
+    @cached_property
+    def _labels(self) -> dict[Ids, str]:
+        """Each by its tokens as they were trained, with the stop token."""
+        stop = self.tuned.data.template.stop_ids[0]
+        written = {label: self._as_written(label) for label in self.form.labels}
+        return {(*ids[len(self._opening) :], stop): label for label, ids in written.items()}
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """What the template writes before any answer, such as an empty block of reasoning."""
+        ids, decode = self._as_written(MARK), self.tuned.tokenizer.decode
+        before = decode(ids).partition(MARK)[0].rstrip(" ")
+        return ids[: bisect_left(range(len(ids)), len(before), key=lambda n: len(decode(ids[:n])))]
+
+    def _as_written(self, answer: str) -> list[int]:
+        tokenizer, template = self.tuned.tokenizer, self.tuned.data.template
+        chat, asked = ChatFormat(tokenizer, template, None), message("user", "Hello")
+        texts = [
+            chat.render([asked], prompt=True),
+            chat.render([asked, message("assistant", answer)]),
+        ]
+        prompt, whole, alone = tokenizer([*texts, answer], add_special_tokens=False)["input_ids"]
+        ids = whole[len(prompt) :] if whole[: len(prompt)] == prompt else alone
+        return list(takewhile(lambda token: token not in template.stop_ids, ids))
+
+    def _reasoning_of(self, draft: Draft) -> list[int] | None:
+        """Its tokens up to the answer's first."""
+        ids, decode = draft.tokens, self.tuned.tokenizer.decode
+        ends = (END_OF_REASONING, self.tuned.data.template.answer_opening)
+        if not (end := next((each for each in ends if each and each in decode(ids)), None)):
+            return self._opening if draft.is_whole else None
+        after = bisect_left(range(len(ids)), True, key=lambda n: end in decode(ids[:n]))
+        return ids[:after] + list(takewhile(lambda token: decode([token]).isspace(), ids[after:]))
+
+
+def _cut(draft: Draft) -> str:
+    return f"The answer was cut after {counted(len(draft.tokens), 'token')}."

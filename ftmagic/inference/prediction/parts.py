@@ -1,0 +1,54 @@
+"""Answers that are kept beside a file until it is whole, so that a kill loses one chunk at most.
+
+Each is written once, as in a run's folder, and is named by what was asked of which weights.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+from ftmagic.data.questions import Question
+from ftmagic.inference.prediction.forms import Answer
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.files import copy_once, remove_folder, write_once
+
+Questions = Sequence[Question | str]
+
+
+class Parts:
+    def __init__(self, destination: Path, settings: object) -> None:
+        self._destination, self._settings = destination, settings
+        self._folder = destination.with_name(f"{destination.name}.ftmagic-parts")
+        self._copying = self._folder / "copying"
+        self.reused = 0
+        if destination.exists() and not self._copying.exists():
+            message = f"`{destination}` exists, and `predict` overwrites nothing."
+            raise FtmagicError(message, "Give a new file.", id="output-unwritable")
+
+    def answers(
+        self, questions: Questions, answer: Callable[[Questions], list[Answer]]
+    ) -> list[Answer]:
+        asked = ascii((self._settings, questions)).encode()
+        path = self._folder / f"{hashlib.sha256(asked).hexdigest()[:32]}.json"
+        with suppress(FileNotFoundError, ValueError):
+            kept = [Answer(*each) for each in json.loads(path.read_bytes())]
+            self.reused += len(kept)
+            return kept
+        path.unlink(missing_ok=True)  # which was cut short
+        self._folder.mkdir(parents=True, exist_ok=True)  # before the work that it would lose
+        answers = answer(questions)
+        write_once(path, json.dumps(list(map(astuple, answers))).encode())
+        return answers
+
+    def deliver(self, staged: Path) -> None:
+        """`staged` has the destination's name."""
+        if self._copying.exists():
+            self._destination.unlink(missing_ok=True)
+        elif not self._destination.exists():  # or the copy refuses, and that file stays its owner's
+            write_once(self._copying, b"")
+        copy_once(staged.parent, self._destination.parent, [staged.name])
+        self._copying.unlink()
+        remove_folder(self._folder)

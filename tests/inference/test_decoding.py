@@ -1,0 +1,148 @@
+"""The decoder against transformers' own loop, and each way of choosing tokens."""
+
+import json
+import math
+import random
+from collections import Counter
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from ftmagic.inference.decoding.choosers import Draft, Greedy, Sampling
+from ftmagic.inference.decoding.constraints import AmongLabels, ByGrammar
+from ftmagic.inference.decoding.decoder import BatchSize, Decoder
+from ftmagic.inference.prediction.schemas import grammar_of, schema_of, separators_of
+from tests.support.families import FAMILIES, make_family, published_class
+from tests.support.tiny import make_model, make_tokenizer
+
+STOPS = [0, *range(100, 130)]
+QUICK = ("llama", "gemma2", "lfm2")
+KINDS = [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES]
+
+
+def loaded(folder, kind="llama"):
+    model = published_class(kind).from_pretrained(folder).eval()
+    model.generation_config = GenerationConfig(eos_token_id=STOPS, pad_token_id=0)
+    return model
+
+
+def prompts(count, shared=8, longest=5):
+    rng = random.Random(0)
+    own = (rng.choices(range(2, 100), k=rng.randint(1, longest)) for _ in range(count))
+    return [[*range(20, 20 + shared), *each] for each in own]
+
+
+def finished(model, chooser, asked, room=8, rows=4, context=None):
+    drafts = [Draft(each, min(room, (context or 999) - len(each))) for each in asked]
+    Decoder(model, 0, context, BatchSize(rows), chooser).finish(drafts, lambda *_: None)
+    return drafts
+
+
+def alone(model, prompt, room=8):
+    ids = torch.tensor([prompt])
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room)[0].tolist()
+
+
+@torch.no_grad()
+def walked(model, prompt, labels):
+    """A whole pass for each token, with no cache and no padding."""
+    tokens, confidence = [], 1.0
+    while tokens not in labels:
+        allowed = sorted({each[len(tokens)] for each in labels if each[: len(tokens)] == tokens})
+        shares = model(torch.tensor([prompt + tokens])).logits[0, -1, allowed].softmax(0)
+        tokens.append(allowed[shares.argmax()])
+        confidence *= float(shares.max())
+    return tokens, pytest.approx(confidence, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_family_answers_in_a_batch_as_it_does_alone(kind, tmp_path):
+    """The windows of 12 tokens fill as the answers grow."""
+    model, asked = loaded(make_family(kind, tmp_path), kind), prompts(7)
+    drafts = finished(model, Greedy(STOPS), asked)
+    assert [each.ids for each in drafts] == [alone(model, each) for each in asked]
+    labels = [[5, 6, 7, 8, 0], [5, 6, 7, 9, 0], [10, 0], [10, 11, 12, 0], [13, 14, 0]]
+    drafts = finished(model, AmongLabels(labels), asked)
+    assert [(d.tokens, d.confidence) for d in drafts] == [walked(model, p, labels) for p in asked]
+
+
+def test_the_prefix_is_read_once_and_neither_finished_rows_nor_forced_tokens_take_a_pass(
+    tiny_model,
+):
+    model, shapes = loaded(tiny_model), []
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    finished(model, AmongLabels([[5, 6, 7, 8, 0], [9, 10, 11, 0]]), prompts(8, 40, 1))
+    assert shapes == [(1, 40), (4, 1), (4, 1)]
+    shapes.clear()
+    drafts = finished(model, Greedy(STOPS), prompts(8, 40), room=30, rows=8)
+    lengths = [len(each.tokens) for each in drafts]
+    assert len(set(lengths)) > 1
+    assert sum(rows for rows, _ in shapes[1:]) == sum(lengths)
+
+
+def test_a_prompt_near_the_last_position_cuts_no_other_short(tmp_path):
+    model = loaded(make_model(tmp_path, "gpt2", max_position_embeddings=32))
+    asked = [list(range(2, 32)), *prompts(3)]
+    drafts = finished(model, Greedy(STOPS), asked, context=32)
+    assert [each.ids for each in drafts] == [alone(model, p, min(8, 32 - len(p))) for p in asked]
+
+
+def test_a_batch_that_runs_out_of_memory_goes_on_in_halves(tiny_model):
+    model, asked, passes = loaded(tiny_model), prompts(8), Counter()
+    expected = [alone(model, each) for each in asked]
+
+    def run_out(_, inputs):
+        passes["all"] += 1
+        if len(inputs[0]) > 2 and passes["all"] > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.get_input_embeddings().register_forward_pre_hook(run_out)
+    assert [each.ids for each in finished(model, Greedy(STOPS), asked, rows=8)] == expected
+
+
+def test_samples_follow_the_tempered_shares_within_top_p_whatever_the_batch(tiny_model):
+    chooser, drafts = Sampling([], 2.0, 0.85, seed=0), [Draft([], 1) for _ in range(4000)]
+    for draft in drafts:
+        chooser.begin(draft)
+    logits = torch.tensor([2 * math.log(each) for each in (0.1, 0.5, 0.25, 0.15)])
+    chooser.extend(drafts, logits.expand(len(drafts), -1))
+    shares = {token: n / 4000 for token, n in Counter(d.tokens[0] for d in drafts).items()}
+    assert shares == pytest.approx({1: 0.5 / 0.9, 2: 0.25 / 0.9, 3: 0.15 / 0.9}, abs=0.02)
+
+    model = loaded(tiny_model)
+    one, many, other = (
+        [d.tokens for d in finished(model, Sampling(STOPS, 1, 1, seed), prompts(5), rows=rows)]
+        for seed, rows in ((1, 1), (1, 5), (2, 5))
+    )
+    assert one == many != other
+
+
+def value(rng, depth=0):
+    kind = rng.choice("isfbn" + "oa" * 3 * (depth < 2)) if depth else "o"
+    if kind == "o":
+        return {k: value(rng, depth + 1) for k in ("a", 'b "', "c") if rng.random() < 0.7}
+    if kind == "a":
+        return [value(rng, depth + 1) for _ in range(rng.randint(0, 2))]
+    return {"i": rng.randint(-9, 99), "s": "x\né", "f": 1.5, "b": True, "n": None}[kind]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_untrained_model_writes_json_that_fits_the_answers_schema(tiny_model, seed):
+    rng, tokenizer = random.Random(seed), make_tokenizer()
+    style = [{}, {"separators": (",", ":"), "ensure_ascii": False}, {"indent": 1}][seed % 3]
+    answers = [json.dumps(value(rng), **style) for _ in range(1 + seed)]
+    schema = schema_of(answers)
+    chooser = ByGrammar(tokenizer, [0], grammar_of(schema, separators_of(answers)), most=20)
+    for answer in answers:
+        jsonschema.validate(json.loads(answer), schema)
+        chooser.begin(draft := Draft([], 1))
+        assert draft.state.consume_tokens(tokenizer(answer)["input_ids"]), answer
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(json.loads(answers[0]) | {"other": 1}, schema)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    for draft in finished(model, chooser, prompts(6), room=200):
+        assert draft.is_whole
+        jsonschema.validate(json.loads(tokenizer.decode(draft.tokens)), schema)

@@ -1,0 +1,252 @@
+"""`predict`, from each kind of table to each kind of result."""
+
+import csv
+import json
+from pathlib import Path
+
+import pandas as pd
+import pydantic
+import pytest
+from openpyxl import load_workbook
+
+import ftmagic
+from ftmagic.data.writers import Survey, writer_for
+from ftmagic.inference.prediction.answering import Answering
+from ftmagic.inference.prediction.calibration import Calibration
+from ftmagic.runs.worker.flow import work
+from ftmagic.runs.worker.job import Job
+from ftmagic.ui.cli import main
+from tests.support.tiny import CHATML, COLOURS, make_model, make_tokenizer, things
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+SYSTEM = "tell me, please, what colour is the thing?"
+LEARNS = {"precision": "fp32", "learning_rate": 3e-3, "max_steps": 90, "metrics": "none"}
+LEARNS |= {"quantization": "none", "eval_data": "none"}
+
+
+def tickets(count, seed):
+    return pd.DataFrame(things(count, seed)).set_axis(["text", "team"], axis=1)
+
+
+@pytest.fixture(scope="module")
+def router(tiny_model, tmp_path_factory):
+    keys = {"columns": {"prompt": "text", "completion": "team"}, "system": SYSTEM, "eval_data": 20}
+    keys |= {"quantization": "4bit", "trainer": {"eval_steps": 90}}
+    keys |= {"output": str(tmp_path_factory.mktemp("runs")), "tracking": "none"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ftmagic.runs.start.start_worker", lambda attempt, *_: work(Job(attempt)))
+        return ftmagic.train(
+            ftmagic.Recipe(model=tiny_model, data=tickets(150, 0), **LEARNS | keys)
+        )
+
+
+def test_rows_keep_their_order_and_index_and_a_bad_one_stops_no_other(router, capsys):
+    table = tickets(12, 1).set_axis([*"zzyxwvutsrqp"]).assign(reason="theirs").astype(object)
+    table.iloc[[1, 2, 3, 4, 5], 0] = [" ", None, "sky " * 300, ["a list"], "half \ud83d"]
+    before = table.copy()
+    result = router.predict(table)
+    pd.testing.assert_frame_equal(table, before)
+    pd.testing.assert_frame_equal(result[before.columns], before)
+    assert [*result.columns[3:]] == ["prediction", "confidence", "prediction_reason"]
+    bad, good = result.iloc[1:6], result.iloc[[0, *range(6, 12)]]
+    assert bad[["prediction", "confidence"]].isna().all(axis=None)
+    for reason, words in zip(
+        bad.prediction_reason, ["empty", "empty", "reads 256", "a list", "half"], strict=True
+    ):
+        assert words in reason
+    assert (good.prediction.tolist(), good.prediction_reason.count()) == (good.team.tolist(), 0)
+    assert good.confidence.between(0.5, 1).all()
+    calibration = result.attrs["calibration"]
+    assert (calibration["rows"], calibration["accuracy"]) == (20, 1)
+    said = " ".join(capsys.readouterr().err.split())
+    assert "7 of 12 rows" in said
+    assert "on 20 evaluation rows, of which 100% were right" in said
+
+
+def test_unconstrained_it_answers_as_generate_and_leaves_the_model_as_it_was(router):
+    prompts = pd.Series(["snow?", "xyz", "?" * 40, *tickets(9, 2).text], range(5, 17))
+    logits = router._result.predictor().next_logits("snow?", None)
+    free = router.predict(prompts, constrain=False, max_new_tokens=6)
+    assert free.prediction.tolist() == router.generate(prompts, max_new_tokens=6)
+    assert ([*free.columns], [*free.index]) == (["prompt", "prediction", "reason"], [*range(5, 17)])
+    assert router._result.predictor().next_logits("snow?", None).equal(logits)
+    assert not any("forward" in vars(each) for each in router._result.predictor().model.modules())
+    assert "cut after 1 token" in router.predict(["sky?"], False, max_new_tokens=1).reason[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "spaces_lead"),
+    [
+        (None, True),
+        (
+            CHATML.replace(
+                "m.content", "'<think></think>\\n' * (m.role == 'assistant') + m.content"
+            ),
+            False,
+        ),
+    ],
+    ids=["a space before the answer", "an opening"],
+)
+def test_labels_have_the_tokens_that_were_trained(recipe, tmp_path, template, spaces_lead):
+    model = make_model(
+        tmp_path / "base", tokenizer=make_tokenizer(template, spaces_lead=spaces_lead)
+    )
+    run, unseen = ftmagic.train(recipe(model=model, data=things(80, 0), **LEARNS)), things(9, 1)
+    result = run.predict(unseen)
+    assert result.prediction.tolist() == result.completion.tolist()
+    assert result.confidence.min() > 0.8
+
+
+def test_a_model_that_reasons_does_so_before_its_label(recipe):
+    rows = [
+        each | {"completion": f"<think>{each['prompt'].split()[-1]}</think>\n{each['completion']}"}
+        for each in things(80, 0)
+    ]
+    run = ftmagic.train(recipe(data=rows, **LEARNS))
+    result = run.predict(things(9, 1))
+    assert result.prediction.tolist() == result.completion.tolist()
+    assert "reasoning did not end" in run.predict(["sky?"], max_new_tokens=3).reason[0]
+
+
+def test_json_comes_as_columns_in_the_answers_schema_or_in_ones_own(recipe):
+    table = tickets(40, 0).assign(more="?", n=7, ok=True)
+    columns = {"prompt": ["text", "more"], "completion": ["team", "n", "ok"]}
+    run = ftmagic.train(recipe(data=table, columns=columns, metrics="none", max_steps=2))
+    unseen = table[:4].drop(columns=["n", "ok"]).rename(columns=str.upper)
+    unseen.iloc[3] = ["", "red", None]
+    result = run.predict(unseen, max_new_tokens=25)
+    assert [*result.columns[3:]] == ["prediction", "prediction_team", "n", "ok", "reason"]
+    assert (str(result.n.dtype), str(result.ok.dtype)) == ("Int64", "boolean")
+    assert result.prediction.isna().tolist() == [False, False, False, True]
+    for row in result[:3].itertuples():
+        assert json.loads(row.prediction) == {"team": row.prediction_team, "n": row.n, "ok": row.ok}
+    assert "closed after 25 tokens" in " ".join(result.reason.dropna())
+
+    class Own(pydantic.BaseModel):
+        size: int = pydantic.Field(ge=1, le=5)
+        tags: list[bool]
+
+    own = run.predict(unseen[:3], schema=Own, max_new_tokens=15)
+    for row in own.itertuples():
+        assert Own.model_validate_json(row.prediction) == Own(
+            size=row.size, tags=json.loads(row.tags)
+        )
+    with pytest.raises(ftmagic.DataError, match="no column `more`"):
+        run.predict(table[["text"]])
+
+
+def test_mistakes_name_their_cure(router):
+    table = tickets(2, 1)
+    Path("taken.csv").write_text("theirs")
+    for data, options, words in [
+        (table.set_axis(["a", "b"], axis=1), {}, "no column `text` for the prompt.*`a` and `b`"),
+        (table, {"columns": {"prompt": "body"}}, "no column `body`"),
+        (table.set_axis(["text", "text"], axis=1), {}, "more than one column"),
+        (table, {"constrain": {"type": "object"}}, "goes in `schema`"),
+        (table, {"schema": {"type": "nothing"}}, "cannot be enforced"),
+        (table, {"to": "out.txt"}, "End its name in"),
+        (table, {"to": "taken.csv"}, "overwrites nothing"),
+        (table, {"to": "taken.csv/below.csv"}, "cannot be written"),
+    ]:
+        with pytest.raises(ftmagic.FtmagicError, match=words):
+            router.predict(data, **options)
+    assert Path("taken.csv").read_text() == "theirs"
+    renamed = router.predict(table.set_axis(["a", "b"], axis=1), columns={"prompt": "a"})
+    assert renamed.prediction.tolist() == table.team.tolist()
+    assert [*router.predict(table[:0]).columns][2:] == ["prediction", "confidence", "reason"]
+
+
+def test_a_file_goes_on_where_it_was_cut_off(router, monkeypatch, shell):
+    table, asked, answer = tickets(10, 3), [], Answering.answer
+    Path("in.csv").write_text("Tickets\n\n" + table.to_csv(index=False, sep=";") + ";\n\n")
+    monkeypatch.setattr("ftmagic.api.predicting.CHUNK_ROWS", 4)
+
+    def cut_off(self, questions):
+        asked.append(len(questions))
+        if len(asked) == 3:
+            raise KeyboardInterrupt
+        return answer(self, questions)
+
+    monkeypatch.setattr(Answering, "answer", cut_off)
+    words = ["predict", str(router.path), "in.csv", "--to", "out/new.csv"]
+    assert (main(words), Path("out/new.csv").exists()) == (130, False)
+    torn = next(Path("out").glob("*/*.json"))
+    torn.write_bytes(torn.read_bytes()[:-9])
+    assert main(words) == 0
+    assert asked[3:5] == [4, 2]
+    assert [path.name for path in Path("out").iterdir()] == ["new.csv"]
+    written = pd.read_csv("out/new.csv")
+    assert written.text.tolist() == table.text.tolist()
+    assert written.prediction.tolist() == table.team.tolist()
+    shell.user_ns |= {"router": router, "table": table}
+    path = shell.run_line_magic("finetune", "predict router $table --to new.parquet")
+    assert pd.read_parquet(path).confidence.tolist() == pytest.approx(written.confidence, abs=1e-5)
+
+
+def test_no_cell_becomes_a_formula_and_each_format_keeps_the_values():
+    texts = ["=1+1", "+cmd", "-x", "@a", "\t=b", " =c", "-5", "a\x07_x0041_", "é,\n漢", ""]
+    chunks = [[{"=name": text, "n": n} for n, text in enumerate(texts)], [{"n": 1.5, "more": [1]}]]
+    survey = Survey(chunks)
+    for ending in ("csv", "xlsx", "jsonl", "parquet"):
+        path = Path(f"out.{ending}")
+        writer_for(path)(path, survey.schema, chunks)
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        first = [row[0] for row in csv.reader(file)]
+    assert first == [*(f"'{text}" for text in ["=name", *texts[:6]]), *texts[6:], ""]
+    cells = [row[0] for row in load_workbook("out.xlsx").active.iter_rows()]
+    assert "f" not in {each.data_type for each in cells}
+    assert [each.value for each in cells[:8]] == ["=name", *texts[:7]]
+    assert [*map(json.loads, Path("out.jsonl").read_text().splitlines())] == [
+        *chunks[0],
+        *chunks[1],
+    ]
+    stored = pd.read_parquet("out.parquet")
+    assert (stored["=name"].tolist()[:-1], stored.n.tolist()) == (texts, [*range(10), 1.5])
+    with pytest.raises(ftmagic.FtmagicError, match="A sheet holds"):
+        writer_for(Path("out.xlsx"), 2**20)
+
+
+def test_the_calibration_error_is_the_gap_within_each_bin():
+    calibration = Calibration.of([0.95, 0.95, 0.55, 0.55], [True, False, True, True])
+    assert (calibration.confidence, calibration.accuracy) == (0.75, 0.75)
+    assert calibration.error == pytest.approx(0.45)
+
+
+def test_generate_samples_streams_and_offers_tools(router, shell, monkeypatch):
+    hot, pieces = {"temperature": 5, "max_new_tokens": 12}, []
+    answers = router.generate(["sky?"] * 3, seed=1, **hot)
+    assert len(set(answers)) == 3
+    assert answers == router.generate(["sky?"] * 3, seed=1, **hot)
+    assert router.generate("sky?", seed=1, stream=pieces.append, **hot) == answers[0]
+    assert ("".join(pieces), len(pieces) > 3) == (answers[0], True)
+    assert router.generate("1 2 snow?", top_p=1e-6, **hot) == COLOURS["snow"]
+    for options in ({"temperature": -1}, {"top_p": 0}, {"tools": [{}]}, {"stream": True}):
+        with pytest.raises(ftmagic.FtmagicError):
+            router.generate(["a", "b"], **options)
+
+    tokenizer = router._result.predictor().tokenizer
+    telling = "{{ raise_exception(tools[0].function.name) if tools }}" + CHATML
+    monkeypatch.setattr(tokenizer, "chat_template", telling)
+    shell.user_ns |= {"router": router, "tools": [{"name": "look_up"}]}
+    with pytest.raises(ftmagic.DataError, match="look_up"):
+        shell.run_line_magic("finetune", "chat router --tools $tools it's blue")
+    said = shell.run_line_magic("finetune", 'chat router --temperature 5 --seed 1 "sky?"').table
+    assert said.rows[1][1] == router.generate("sky?", temperature=5, seed=1)
+
+
+@pytest.mark.slow
+@pytest.mark.full_stack
+def test_sparks_executors_give_the_predictions_of_pandas(router, spark, monkeypatch):
+    table = tickets(30, 4).assign(key=pd.array([None, *range(2**60, 2**60 + 29)], "Int64"))
+    table.loc[3, "text"] = ""
+    expected = router.predict(table)
+    rows = [(text, None if pd.isna(key) else int(key)) for text, _, key in table.itertuples(False)]
+    frame = spark.createDataFrame(rows, "text string, key long")
+    assert frame.rdd.getNumPartitions() == 2
+    monkeypatch.setattr(router._result, "predictor", lambda: pytest.fail("the driver loaded it"))
+    actual = router.predict(frame).collect()
+    assert [(row.text, row.key) for row in actual] == rows
+    assert [row.prediction or "" for row in actual] == expected.prediction.fillna("").tolist()
+    confidences = [row.confidence or 0 for row in actual]
+    assert confidences == pytest.approx(expected.confidence.fillna(0).tolist(), abs=1e-4)

@@ -15,7 +15,7 @@ from ftmagic.api.export_places import (
 )
 from ftmagic.api.export_script import export_script
 from ftmagic.api.exported import Export, ModelExport
-from ftmagic.api.result import Result, release_held_model
+from ftmagic.api.result import Result
 from ftmagic.api.views.front_end import working
 from ftmagic.data.questions import evaluation_questions, questions_of_run, some_of
 from ftmagic.host.secrets import scrubbed
@@ -103,7 +103,7 @@ def _write(run: Result, format: str, destination: Path, name: str, quantization:
     subject = Subject(format, run.adapter(), recipe, watch, stages, *asked, name, quantization)
     is_a_file = format == "gguf" and destination.name == name
     with staged_for(destination.parent if is_a_file else destination, [name] * is_a_file) as staged:
-        return write_export(subject, staged, run.predictor, release_held_model)
+        return write_export(subject, staged, run.give_up_predictor)
 
 
 def _refuse_unfit_run(run: Result, format: str) -> None:

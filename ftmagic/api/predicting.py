@@ -25,21 +25,23 @@ from ftmagic.data.prompts import PromptColumns, Record, records_of
 from ftmagic.data.questions import evaluation_questions, has_reasoning, some_of
 from ftmagic.data.readers.objects import as_spark_frame
 from ftmagic.data.writers import Survey, writer_for
-from ftmagic.host.writing import writing
+from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
 from ftmagic.inference.prediction.calibration import Calibration
 from ftmagic.inference.prediction.forms import Answer, Form, Structured
 from ftmagic.inference.prediction.on_spark import SparkTask
 from ftmagic.inference.prediction.parts import Parts, Questions
-from ftmagic.inference.prediction.schemas import separators_of
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
+from ftmagic.records.wording import code
 from ftmagic.runs.base import recipe_on_its_base
 
 if TYPE_CHECKING:
     from ftmagic.inference.prediction.answering import Answering
+    from ftmagic.inference.predictor import Predictor
 
 CHUNK_ROWS = 1024
+ENGINES = ("auto", "transformers", "vllm")
 _CALIBRATION_ROWS = 200
 _WITH_NULLS = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 
@@ -53,7 +55,10 @@ def predict(
     columns: Mapping[str, object] | None,
     max_new_tokens: int | None,
     to: str | os.PathLike[str] | None,
+    engine: str,
 ) -> Any:
+    if engine not in ENGINES:
+        raise FtmagicError(f"`{engine}` is no engine.", f"Choose {code(ENGINES, 'or')}.")
     adapter, facts = run.adapter(), run.facts  # which says why, if nothing was trained
     assert facts.data
     form, is_chat = _form(run, constrain, schema), bool(facts.data.conversations)
@@ -72,11 +77,14 @@ def predict(
         if to is not None:
             message = "Spark's executors write a Spark DataFrame's predictions."
             raise FtmagicError(message, "Leave `to` out, and use the result's `write`.")
+        if engine == "vllm":
+            message = "Spark's executors predict without vLLM."
+            raise FtmagicError(message, "Leave `engine` out, or pass a pandas DataFrame.")
         about = adapter, watch.manifest.uid, recipe_on_its_base(watch), facts
         asker = prompt_columns.asker(frame.columns, label)
         return SparkTask(*about, asker, form, reasons, max_new_tokens).over(frame)
     with ExitStack() as stack:
-        job = _Job(run, form, reasons, max_new_tokens, stack)
+        job = _Job(run, form, reasons, max_new_tokens, engine, stack)
         if to is None:
             return _as_frame(job, data, asked, prompt_columns)
         return _to_file(job, Path(to).expanduser().absolute(), asked, prompt_columns)
@@ -99,7 +107,7 @@ def _form(run: Result, constrain: object, schema: Any) -> Form:
             message = f"`schema` is a {type(schema).__name__}."
             raise FtmagicError(message, "Give a JSON schema as a dict, or a pydantic model.")
         stated = schema.model_json_schema() if is_model else schema
-        return Structured(stated, separators_of(kind.references))
+        return Structured(stated, kind.references)
     # What DPO's better answers happen to look like is nothing that the model was taught to keep to.
     is_taught = method.is_supervised or recipe.answers != "auto" or constrain is True
     form = kind.form() if is_taught and is_chat and kind.training else Form()
@@ -117,7 +125,10 @@ class _Job:
     form: Form
     reasons: bool
     max_new_tokens: int | None
+    engine: str
     stack: ExitStack
+    total: int = 0
+    notes: list[tuple[str, str]] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
     done: int = 0
     troubles: Counter[tuple[bool, str]] = field(default_factory=Counter)
@@ -127,10 +138,34 @@ class _Job:
     def _answering(self) -> "Answering":
         from ftmagic.inference.prediction.answering import Answering
 
-        tuned = replace(self.run.predictor(), progress=lambda *told: self._within_chunk(*told))
+        tuned = self._in_vllm() or self.run.predictor()
+        tuned = replace(tuned, progress=lambda *told: self._within_chunk(*told))
         answering = Answering(tuned, self.form, self.reasons, self.max_new_tokens)
         self.stack.enter_context(answering.at_speed())
         return answering
+
+    def _in_vllm(self) -> "Predictor | None":
+        """Unless it was asked for by name, a vLLM that does not start costs only time."""
+        from ftmagic.inference.prediction.in_vllm import in_vllm, is_worth_it
+
+        if not (
+            is_worth_it(self.total - self.done) if self.engine == "auto" else self.engine == "vllm"
+        ):
+            return None
+        run = self.run
+        try:
+            with writing("The merged model", Path(tempfile.gettempdir()), IN_ANOTHER_TEMPORARY):
+                served = in_vllm(
+                    run.give_up_predictor, recipe_on_its_base(run.tracked.watch), run.facts
+                )
+                tuned = self.stack.enter_context(served)
+        except FtmagicError as error:
+            if self.engine == "vllm":
+                raise
+            self.notes.append(("Engine", f"transformers. {error.findings[0].message}"))
+            return None
+        self.notes.append(("Engine", "vLLM, on the merged model"))
+        return tuned
 
     def answer(
         self, questions: Iterable[Questions], total: int, parts: Parts | None = None
@@ -138,19 +173,22 @@ class _Job:
         def afresh(chunk: Questions) -> list[Answer]:
             return self._answering.answer(chunk)
 
+        self.total = total
         with working("Predicting", f"Loading the model for {total:,} rows…") as count:
             self._within_chunk = lambda done, _: count(self.done + done, total, "rows")
             for chunk in questions:
                 answers = parts.answers(chunk, afresh) if parts else afresh(chunk)
                 self.done += len(answers)
                 self.troubles.update((a.text is None, a.reason) for a in answers if a.reason)
+                count(self.done, total, "rows")
                 yield answers
         self._within_chunk = lambda done, total: None
 
     def close(self, *rows: tuple[str, str]) -> Calibration | None:
         calibration = self._calibration() if self.form.labels and self.done else None
         seconds = time.monotonic() - self.began
-        announce(predictions_note(self.done, seconds, self.form, self.troubles, calibration, rows))
+        more = [*self.notes, *rows]
+        announce(predictions_note(self.done, seconds, self.form, self.troubles, calibration, more))
         return calibration
 
     def _calibration(self) -> Calibration | None:

@@ -70,3 +70,9 @@ class Result:
             release_held_model()
             _loaded[adapter] = load_predictor(adapter, recipe, self.facts)
         return _loaded[adapter]
+
+    def give_up_predictor(self) -> "Predictor":
+        """For a merge, which takes its model apart."""
+        predictor = self.predictor()
+        release_held_model()
+        return predictor

@@ -176,13 +176,15 @@ class Run:
         columns: Mapping[str, object] | None = None,
         max_new_tokens: int | None = None,
         to: str | os.PathLike[str] | None = None,
+        engine: Literal["auto", "transformers", "vllm"] = "auto",
     ) -> Any:
         """The rows in their order, with `prediction`, and a `reason` where that is null.
 
         `data` is a source as in a recipe, or prompts. A Spark DataFrame gives one, and all else a
         pandas DataFrame. A label comes with its `confidence`, and JSON with a column for each field
         of the training answers, or of `schema`. With `to`, the rows are streamed to that file,
-        whose path is returned, and a call that was cut off goes on where it stopped.
+        whose path is returned, and a call that was cut off goes on where it stopped. `engine`
+        is vLLM for a large table, where that is installed and there is a GPU.
         """
         from ftmagic.api.predicting import predict  # which imports pandas
 
@@ -195,6 +197,7 @@ class Run:
             columns=columns,
             max_new_tokens=max_new_tokens,
             to=to,
+            engine=engine,
         )
 
     def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":

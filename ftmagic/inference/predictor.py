@@ -50,6 +50,8 @@ class Predictor:
     known: dict[tuple[int, ...], list[int]] | None = None
     """For prompts' tokens, what these weights go on with up to a stop token. It is added to."""
     progress: Callable[[int, int], None] = lambda done, total: None
+    elsewhere: Callable[[list[Draft], Greedy], None] | None = None
+    """It finishes the drafts, where another program holds the model."""
 
     @contextmanager
     def untuned(self) -> Iterator["Predictor"]:
@@ -121,6 +123,9 @@ class Predictor:
     def finish(
         self, drafts: list[Draft], chooser: Greedy, after_step: Callable[[], None] = lambda: None
     ) -> None:
+        if self.elsewhere:
+            self.elsewhere(drafts, chooser)
+            return
         about = self.model, self.tokenizer.pad_token_id, self.context, self.batch
         Decoder(*about, chooser, after_step).finish(drafts, self.progress)
 

@@ -11,6 +11,7 @@ from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
 from ftmagic.models.architecture import values_in
+from ftmagic.models.device import find_device
 from ftmagic.models.libraries import import_bitsandbytes
 
 
@@ -26,7 +27,7 @@ def merged_weight(module: Any) -> torch.Tensor:
 
 
 @contextmanager
-def unpacked(model: PreTrainedModel, free_bytes: int) -> Iterator[None]:
+def unpacked(model: PreTrainedModel) -> Iterator[None]:
     """Meanwhile each layer is one product, where its weights fit in half of the free memory.
 
     8-bit layers stay as they are, because they also round their inputs.
@@ -41,7 +42,7 @@ def unpacked(model: PreTrainedModel, free_bytes: int) -> Iterator[None]:
     ]
     needed = sum(values_in(_bare(each).weight) for each in modules) * dtype.itemsize
     with ExitStack() as stack:
-        for module in modules if 2 * needed < free_bytes else ():
+        for module in modules if 2 * needed < find_device().free_bytes else ():
             bias = _bare(module).bias
             parts = merged_weight(module).to(dtype), None if bias is None else bias.to(dtype)
             stack.enter_context(mock.patch.object(module, "forward", partial(_linear, *parts)))

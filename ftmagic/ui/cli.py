@@ -125,6 +125,7 @@ def _add_run_commands(commands: Any) -> None:
     )
     predict.add_argument("--schema", type=Path, metavar="FILE", help="a JSON schema for answers")
     predict.add_argument("--unconstrained", action="store_true", help="take answers as they come")
+    predict.add_argument("--engine", default="auto", help="auto, transformers or vllm")
     predict.add_argument("--max-new-tokens", type=int, metavar="N", help="of one answer")
     evaluate.add_argument("data", nargs="?", metavar="FILE", help="default: the evaluation rows")
     evaluate.add_argument("--json", action="store_true", help="print the scores as one object")
@@ -206,6 +207,7 @@ def _predict(arguments: argparse.Namespace) -> None:
         columns=dict(arguments.column) or None,
         max_new_tokens=arguments.max_new_tokens,
         to=arguments.to,
+        engine=arguments.engine,
     )
 
 

@@ -4,16 +4,19 @@ import json
 import math
 import random
 from collections import Counter
+from importlib.metadata import version
 
 import jsonschema
 import pytest
 import torch
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from ftmagic import FtmagicError
 from ftmagic.inference.decoding.choosers import Draft, Greedy, Sampling
 from ftmagic.inference.decoding.constraints import AmongLabels, ByGrammar
 from ftmagic.inference.decoding.decoder import BatchSize, Decoder
-from ftmagic.inference.prediction.schemas import grammar_of, schema_of, separators_of
+from ftmagic.inference.prediction.schemas import grammar_of, schema_of
 from tests.support.families import FAMILIES, make_family, published_class
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -135,7 +138,11 @@ def test_an_untrained_model_writes_json_that_fits_the_answers_schema(tiny_model,
     style = [{}, {"separators": (",", ":"), "ensure_ascii": False}, {"indent": 1}][seed % 3]
     answers = [json.dumps(value(rng), **style) for _ in range(1 + seed)]
     schema = schema_of(answers)
-    chooser = ByGrammar(tokenizer, [0], grammar_of(schema, separators_of(answers)), most=20)
+    if "\\u" in "".join(answers) and Version(version("llguidance")) < Version("1.9"):
+        with pytest.raises(FtmagicError, match="llguidance>=1"):
+            grammar_of(schema, answers)
+        return
+    chooser = ByGrammar(tokenizer, [0], grammar_of(schema, answers), most=20)
     for answer in answers:
         jsonschema.validate(json.loads(answer), schema)
         chooser.begin(draft := Draft([], 1))

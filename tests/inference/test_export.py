@@ -114,7 +114,7 @@ def test_what_cannot_be_exported_says_why_and_overwrites_nothing(recipe, monkeyp
     run = ftmagic.train(recipe())
     Path("theirs").mkdir()
     Path("theirs/config.json").write_text("theirs")
-    monkeypatch.setattr("ftmagic.inference.exports.writing.host_memory", lambda: (1000, 1000))
+    monkeypatch.setattr("ftmagic.inference.exports.weights.host_memory", lambda: (1000, 1000))
     for call, words in [
         (lambda: run.export("merge"), "Did you mean `merged`"),
         (lambda: run.export("adapter", "theirs"), "overwrites nothing"),

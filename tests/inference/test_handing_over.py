@@ -54,7 +54,7 @@ def test_an_exported_template_gives_a_bare_question_the_trained_prompt(template)
 def test_an_export_whose_template_lost_the_system_prompt_says_so(recipe, monkeypatch):
     run = ftmagic.train(recipe(system=SYSTEM))
     assert [run.export(each).same_tokens for each in ("adapter", "merged")] == [8, 8]
-    monkeypatch.setattr("ftmagic.inference.exports.writing.with_its_defaults", lambda _: CHATML)
+    monkeypatch.setattr("ftmagic.inference.exports.weights.with_its_defaults", lambda _: CHATML)
     assert repr(export := run.export("merged")).startswith("DIFFERS")
     assert export.same_tokens == 0
 

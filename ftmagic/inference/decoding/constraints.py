@@ -36,9 +36,12 @@ class AmongLabels(Greedy):
         for draft, row in zip(drafts, logits[:, self._tokens].float().cpu(), strict=True):
             tokens = list(draft.state)
             shares = row[[self._places[token] for token in tokens]].softmax(0)
-            draft.tokens.append(token := tokens[int(shares.argmax())])
-            draft.confidence *= float(shares.max())
-            self._follow(draft, draft.state[token])
+            self.take(draft, tokens[int(shares.argmax())], float(shares.max()))
+
+    def take(self, draft: Draft, token: int, share: float) -> None:
+        draft.tokens.append(token)
+        draft.confidence *= share
+        self._follow(draft, draft.state[token])
 
     def _follow(self, draft: Draft, node: Tree) -> None:
         while len(node) == 1:
@@ -59,7 +62,8 @@ class ByGrammar(Greedy):
         except ValueError as error:
             message = f"JSON cannot be enforced with this model's tokenizer: {error}"
             raise FtmagicError(message, "Pass `constrain=False`.") from None
-        self._start, self._most = llguidance.LLMatcher(vocabulary, grammar, log_level=0), most
+        self.grammar, self.most = grammar, most
+        self._start = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
         self._size = vocabulary.vocab_size  # a model may have rows past its tokenizer's
         self._closing = [vocabulary.tokenize_str(sign)[0] for sign in _CLOSING]
 
@@ -79,7 +83,7 @@ class ByGrammar(Greedy):
         # A mask costs more than a question, and a tuned model mostly keeps to its form unaided.
         chosen = logits[:, : self._size].argmax(-1).cpu()
         for row, draft in enumerate(drafts):
-            is_late = len(draft.tokens) >= self._most
+            is_late = len(draft.tokens) >= self.most
             draft.was_closed |= is_late
             wishes = [*(self._closing if is_late else ()), int(chosen[row])]
             token = next((each for each in wishes if draft.state.validate_tokens([each])), None)

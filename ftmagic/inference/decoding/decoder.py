@@ -105,7 +105,9 @@ class Decoder:
                     cache.batch_select_indices(self._tensor(going))
                 drafts, mask = [drafts[row] for row in going], mask[going]
 
-    def _forward(self, ids: torch.Tensor, mask: torch.Tensor, caches: Caches) -> tuple[torch.Tensor, Caches]:
+    def _forward(
+        self, ids: torch.Tensor, mask: torch.Tensor, caches: Caches
+    ) -> tuple[torch.Tensor, Caches]:
         output = self.model(
             input_ids=ids,
             attention_mask=mask,

@@ -1,4 +1,4 @@
-"""Other programs that an export needs: running one, and asking it over HTTP."""
+"""Other programs that convert or serve a model: running one, and asking it over HTTP."""
 
 import json
 import os

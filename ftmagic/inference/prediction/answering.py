@@ -1,8 +1,8 @@
 """Questions answered in a form. No row stops the others."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -13,7 +13,6 @@ from ftmagic.inference.decoding.choosers import Draft, Greedy
 from ftmagic.inference.decoding.constraints import AmongLabels, ByGrammar
 from ftmagic.inference.prediction.forms import Answer, Form
 from ftmagic.inference.predictor import Predictor
-from ftmagic.models.device import find_device
 from ftmagic.models.unpacking import unpacked
 from ftmagic.records.errors import DataError
 from ftmagic.records.examples import message
@@ -32,10 +31,8 @@ class Answering:
     """Whether the model reasons first. Only its answer is held to the form."""
     max_new_tokens: int | None
 
-    @contextmanager
-    def at_speed(self) -> Iterator[None]:
-        with unpacked(self.tuned.model, find_device().free_bytes):
-            yield
+    def at_speed(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.tuned.elsewhere else unpacked(self.tuned.model)
 
     def answer(self, questions: Sequence[Question | str]) -> list[Answer]:
         """A text among them is why that row has no question."""
@@ -86,7 +83,7 @@ class Answering:
         if not draft:
             return Answer(reason=f"The model's reasoning did not end in {self._most:,} tokens.")
         if not draft.is_whole:
-            return Answer(reason="The model has no room left for a whole answer.")
+            return Answer(reason="The model ran out of tokens before its answer was whole.")
         if self._labels:
             return Answer(self._labels[tuple(draft.tokens)], draft.confidence)
         reason = f"The answer was closed after {self._most:,} tokens." if draft.was_closed else None

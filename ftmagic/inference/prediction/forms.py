@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ftmagic.inference.prediction.schemas import Schema, Separators, grammar_of
+from ftmagic.inference.prediction.schemas import Schema, grammar_of
 
 _COLUMN_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 
@@ -70,8 +70,8 @@ class OneOf(Form):
 
 
 class Structured(Form):
-    def __init__(self, schema: Schema, separators: Separators) -> None:
-        self.schema, self.grammar = schema, grammar_of(schema, separators)
+    def __init__(self, schema: Schema, answers: Sequence[str]) -> None:
+        self.schema, self.grammar = schema, grammar_of(schema, answers)
 
     @property
     def words(self) -> str:

@@ -12,10 +12,10 @@ from ftmagic.inference.scoring.structure import parsed
 from ftmagic.records.errors import FtmagicError
 
 Schema = Mapping[str, Any]
-Separators = tuple[str, str] | None
 
 # With more keys than this, an object is a map, whose keys are data.
 _MOST_KEYS = 100
+_ESCAPES = "json_allow_general_unicode_escapes"
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
@@ -25,7 +25,7 @@ def schema_of(answers: Sequence[str]) -> Schema:
     return _of_values(found, 1) if found else {"type": ["object", "array"]}
 
 
-def separators_of(answers: Sequence[str]) -> Separators:
+def _separators_of(answers: Sequence[str]) -> tuple[str, str] | None:
     """Where all are written alike, so that the model need not be asked for any space."""
     pairs = [(text, value) for text in answers if (value := parsed(text)) is not None]
     for separators in ((", ", ": "), (",", ":")):
@@ -38,10 +38,12 @@ def separators_of(answers: Sequence[str]) -> Separators:
     return None
 
 
-def grammar_of(schema: Schema, separators: Separators) -> str:
-    """Some templates write a space before the answer, which its first token then holds."""
-    options: dict[str, object] = {"json_allow_general_unicode_escapes": True, "coerce_one_of": True}
-    if separators:
+def grammar_of(schema: Schema, answers: Sequence[str]) -> str:
+    """Spelt as the `answers` are. Some templates put a space before one, in its first token."""
+    options: dict[str, object] = {"coerce_one_of": True}
+    if any("\\u" in each for each in answers):
+        options[_ESCAPES] = True
+    if separators := _separators_of(answers):
         options |= {"item_separator": separators[0], "key_separator": separators[1]}
         options["whitespace_flexible"] = False
     else:
@@ -56,6 +58,11 @@ def grammar_of(schema: Schema, separators: Separators) -> str:
         )
         if not (problem := llguidance.LLMatcher.validate_grammar(grammar)):
             return grammar
+    if f"unknown field `{_ESCAPES}`" in problem:
+        raise FtmagicError(
+            "The training answers spell letters as `\\u00e9`, which this llguidance cannot enforce.",
+            'Run `%pip install "llguidance>=1.9"`, or pass `constrain=False`.',
+        )
     raise FtmagicError(
         f"The schema cannot be enforced: {problem.splitlines()[0][:300]}",
         "Give a JSON schema without that part, as a dict or as a pydantic model.",

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from ftmagic.data.questions import Question
 from ftmagic.inference.prediction.forms import Form, OneOf, Structured
-from ftmagic.inference.prediction.schemas import schema_of, separators_of
+from ftmagic.inference.prediction.schemas import schema_of
 from ftmagic.inference.scoring.baselines import classify, nearest_answers
 from ftmagic.inference.scoring.structure import parsed, structures_in
 from ftmagic.records.examples import message
@@ -114,7 +114,7 @@ class Json(Text):
         return answer if found is None else json.dumps(found, sort_keys=True, ensure_ascii=False)
 
     def form(self) -> Form:
-        return Structured(schema_of(self.references), separators_of(self.references))
+        return Structured(schema_of(self.references), self.references)
 
     def instruction(self) -> str:
         records = (parsed(each) for each in self.references)

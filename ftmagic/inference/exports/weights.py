@@ -1,0 +1,112 @@
+"""A trained model as a folder that plain transformers or PEFT loads."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ftmagic.data.chat import ChatFormat
+from ftmagic.host.internals import ignored_on_loading, without_progress_bars
+from ftmagic.host.survey import host_memory
+from ftmagic.inference.exports.merging import merged_copy
+from ftmagic.inference.exports.published import keep_published_files, keep_unloaded_weights
+from ftmagic.inference.exports.templates import with_its_defaults
+from ftmagic.inference.predictor import Predictor, return_freed_memory
+from ftmagic.models import hub
+from ftmagic.models.device import DTYPES
+from ftmagic.models.libraries import silenced
+from ftmagic.models.portable import edited
+from ftmagic.models.saving import greedy_config
+from ftmagic.preflight.checks.precision import OVERFLOWING_FAMILIES
+from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.errors import FtmagicError
+from ftmagic.records.facts import Facts
+from ftmagic.records.files import copy_once
+from ftmagic.records.history import HISTORY_FILE
+from ftmagic.records.model import Precision
+from ftmagic.records.wording import size
+
+# What a checkpoint holds beside its adapter.
+_TRAINER_STATE = ("*.pt", "*.pth", "trainer_state.json", "whole.json", HISTORY_FILE)
+_SHARD_BYTES = 2 * 10**9
+
+
+def write_weights(
+    tuned: Predictor,
+    recipe: Recipe,
+    facts: Facts,
+    folder: Path,
+    adapter: Path | None = None,
+    *,
+    is_whole: bool = False,
+) -> None:
+    """Merged, unless the `adapter` is given. `tuned` is left without its model.
+
+    With `is_whole`, published weights that transformers does not load are kept too.
+    """
+    assert facts.model
+    if tuned.data.conversations:
+        chat = ChatFormat(tuned.tokenizer, tuned.data.template, tuned.system)
+        tuned.tokenizer.chat_template = with_its_defaults(chat)
+    with quietly():
+        unloaded, commit = ignored_on_loading(tuned.model), facts.model.commit
+        if adapter:
+            _write_adapter(adapter, recipe.model, commit, folder)
+        else:
+            _write_merged(tuned, recipe, facts, folder)
+        tuned.tokenizer.save_pretrained(folder)
+        files = hub.describe_again(recipe.model, commit, recipe.hub_endpoint, False).folder
+        if is_whole and facts.model.loading > 1:
+            keep_unloaded_weights(files, folder, unloaded)
+        keep_published_files(files, folder, tuned.tokenizer, trusted=recipe.trust_remote_code)
+    tuned.model = None
+    return_freed_memory()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers warns of the temperature that an export sets for vLLM."""
+    with without_progress_bars(), silenced("transformers.generation.configuration_utils"):
+        yield
+
+
+def saved_precision(facts: Facts) -> Precision:
+    """fp16 keeps three more bits of each weight, where the model stays within its range."""
+    assert facts.plan
+    assert facts.model
+    overflows = facts.model.family.startswith(OVERFLOWING_FAMILIES)
+    return "bf16" if facts.plan.precision == "bf16" or overflows else "fp16"
+
+
+def refuse_without_memory(recipe: Recipe, facts: Facts) -> None:
+    assert facts.model
+    needed, free = 2 * facts.model.parameters, host_memory()[1]
+    if needed > free and not lora_of(recipe):
+        raise FtmagicError(
+            f"A fully tuned model is put into 16 bits in the host's memory: {size(needed)}, and "
+            f"{size(free)} is free.",
+            "Open the run on a larger machine with `ftmagic.open_run`.",
+            id="merge-does-not-fit",
+        )
+
+
+def _write_adapter(adapter: Path, base: str, commit: str | None, folder: Path) -> None:
+    copy_once(adapter, folder)
+    for path in (path for pattern in _TRAINER_STATE for path in folder.glob(pattern)):
+        path.unlink()
+    with edited(folder / "adapter_config.json") as config:
+        config["base_model_name_or_path"], config["revision"] = base, commit
+
+
+def _write_merged(tuned: Predictor, recipe: Recipe, facts: Facts, folder: Path) -> None:
+    assert facts.model
+    dtype, fits = DTYPES[saved_precision(facts)], 4 * facts.model.parameters < host_memory()[1]
+    with tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as spare:
+        if lora_of(recipe):
+            plain = merged_copy(tuned.model, dtype, None if fits else Path(spare))
+        else:
+            plain = tuned.model.to("cpu", dtype)
+        plain.config.get_text_config().use_cache = True
+        plain.generation_config = greedy_config(tuned.tokenizer, tuned.data.template)
+        plain.save_pretrained(folder, **({} if fits else {"max_shard_size": _SHARD_BYTES}))

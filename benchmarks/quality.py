@@ -17,6 +17,8 @@ from tables import print_table
 from tasks import task_named
 
 import ftmagic
+from ftmagic.data.questions import Question
+from ftmagic.inference.scoring.metrics import METRICS
 from ftmagic.runs.worker.scorer import Scorer
 
 FIRST_DEFAULTS = {
@@ -79,6 +81,11 @@ def extraction(output: str, banking77: Path, seeds: list[int]) -> None:
         run, seconds = timed(output, **keys, seed=seeds[0])
     print(f"The main metric took {sum(scoring) / seconds:.0%} of {seconds:.0f} s.")
     print(run.evaluate(unseen), end="\n\n")
+    answers = run.predict(unseen).prediction.fillna("").tolist()
+    questions = [Question(row["prompt"], row["completion"]) for row in unseen]
+    for name in ("json_valid", "field_accuracy"):
+        counts = METRICS[name].count(answers, questions).sum(0)
+        print(f"Through `predict`, {name} is {METRICS[name].score(counts):.1%}.")
 
 
 def sweep(output: str, banking77: Path, seeds: list[int]) -> None:

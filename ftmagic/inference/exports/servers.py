@@ -121,6 +121,6 @@ def _answers(server: Server, path: str) -> bool:
 def _failure(name: str, log: IO[bytes]) -> FtmagicError:
     log.seek(0)
     said = scrubbed(log.read().decode(errors="replace")).strip()
-    last = " ".join(said.splitlines()[-3:])[-500:]
+    last = " ".join(" ".join(said.splitlines()[-3:]).split())[-500:].rstrip(".")
     cure = "A newer version of it may know this model. `merged` needs no other program."
-    return Refused(f"{name} failed: {last}", cure, evidence=said[-3000:])
+    return Refused(f"{name} failed: {last}.", cure, evidence=said[-3000:])

@@ -26,10 +26,10 @@ def schema_of(answers: Sequence[str]) -> Schema:
 
 
 def _separators_of(answers: Sequence[str]) -> tuple[str, str] | None:
-    """Where all are written alike, so that the model need not be asked for any space."""
+    """Where all are alike or none is JSON, since a model that may write spaces can loop on them."""
     pairs = [(text, value) for text in answers if (value := parsed(text)) is not None]
     for separators in ((", ", ": "), (",", ":")):
-        if pairs and all(
+        if all(
             text
             in (json.dumps(value, separators=separators, ensure_ascii=it) for it in (False, True))
             for text, value in pairs
@@ -60,7 +60,8 @@ def grammar_of(schema: Schema, answers: Sequence[str]) -> str:
             return grammar
     if f"unknown field `{_ESCAPES}`" in problem:
         raise FtmagicError(
-            "The training answers spell letters as `\\u00e9`, which this llguidance cannot enforce.",
+            "The answers were trained with escapes like `\\u00e9`, which this "
+            "llguidance cannot enforce.",
             'Run `%pip install "llguidance>=1.9"`, or pass `constrain=False`.',
         )
     raise FtmagicError(

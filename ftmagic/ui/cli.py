@@ -142,7 +142,7 @@ def _add_source_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("source", metavar="FILE", help="a file, a folder, a glob or a Hub id")
     command.add_argument(
         "--column", action="append", default=[], type=_role_and_name, metavar="ROLE=NAME",
-        help="as `columns` in a recipe; give it once for each role",
+        help="as `columns` in a recipe; a role that is given again joins its columns",
     )  # fmt: skip
     for option in _SOURCE_OPTIONS:
         command.add_argument(f"--{option}", help="as in a recipe's `data`")
@@ -204,7 +204,7 @@ def _predict(arguments: argparse.Namespace) -> None:
         {name: getattr(arguments, name) for name in ("source", *_SOURCE_OPTIONS)},
         False if arguments.unconstrained else "auto",
         schema=schema,
-        columns=dict(arguments.column) or None,
+        columns=_columns(arguments),
         max_new_tokens=arguments.max_new_tokens,
         to=arguments.to,
         engine=arguments.engine,
@@ -213,6 +213,13 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 def _resume(arguments: argparse.Namespace) -> None:
     open_run(arguments.run).resume(arguments.model, background=arguments.background)
+
+
+def _columns(arguments: argparse.Namespace) -> dict[str, object] | None:
+    names: dict[str, list[str]] = {}
+    for role, name in dict.fromkeys(arguments.column):
+        names.setdefault(role, []).append(name)
+    return {role: each if each[1:] else each[0] for role, each in names.items()} or None
 
 
 def _role_and_name(text: str) -> tuple[str, str]:
@@ -267,7 +274,7 @@ def _as_json(result: Run | Report | FtmagicError, trains: bool) -> dict[str, obj
 def _print_rows(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("source", *_SOURCE_OPTIONS)}
     # A recipe validates the options, in the words that its own mistakes have.
-    recipe = Recipe(model="unused", data=options, columns=dict(arguments.column) or None)
+    recipe = Recipe(model="unused", data=options, columns=_columns(arguments))
     rows = SourceRows(recipe.data[0], recipe)
     try:
         for place, row in rows:

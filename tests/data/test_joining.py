@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from ftmagic import DataError
+from ftmagic.ui.cli import main
 from tests.support.rows import pairs, read
 
 COLUMNS = {"prompt": ["Subject", "body"], "completion": ["team", "days"]}
@@ -32,3 +33,10 @@ def test_a_column_that_is_not_there_is_named():
     Path("t.csv").write_text("subject,bodys,team,days\na,b,c,d\n")
     with pytest.raises(DataError, match=r"no column `body` for `prompt`.*Did you mean `bodys`"):
         read("t.csv", columns=COLUMNS)
+
+
+def test_in_the_shell_a_role_that_is_given_again_joins_its_columns(capfd):
+    Path("t.csv").write_text("subject,body,team\na,b,c\n")
+    roles = ["prompt=subject", "prompt=body", "completion=team"]
+    assert main(["data", "t.csv", *(f"--column={each}" for each in roles)]) == 0
+    assert r'"subject: a\nbody: b"' in capfd.readouterr().out

@@ -137,6 +137,8 @@ def served(options: argparse.Namespace) -> None:
         exports = [run.export("ollama"), run.export("gguf")]
     with tempfile.TemporaryDirectory() as folder:
         exports.append(run.export("mlflow-chat", folder))
+    if untried := [each for each in exports if not each.program]:
+        sys.exit(repr(untried[0]))
     rows = [
         [
             f"`{e.program}`",

@@ -4,8 +4,8 @@ import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -169,7 +169,7 @@ class _Job:
 
     def answer(
         self, questions: Iterable[Questions], total: int, parts: Parts | None = None
-    ) -> Iterator[list[Answer]]:
+    ) -> Generator[list[Answer], None, None]:
         def afresh(chunk: Questions) -> list[Answer]:
             return self._answering.answer(chunk)
 
@@ -200,7 +200,8 @@ class _Job:
             asked = some_of(
                 [each for each in every if each.reference is not None], _CALIBRATION_ROWS
             )
-            pairs = zip(self._answering.answer(asked) if asked else [], asked, strict=True)
+            with working("Predicting", "Checking the confidence on the evaluation rows…"):
+                pairs = zip(self._answering.answer(asked) if asked else [], asked, strict=True)
             rows = [(a.confidence, a.text == q.reference) for a, q in pairs if a.confidence]
             run.calibrations[key] = Calibration.of(*zip(*rows, strict=True)) if rows else None
         return run.calibrations[key]
@@ -228,7 +229,7 @@ def _to_file(job: _Job, path: Path, asked: Recipe, columns: PromptColumns) -> Pa
     form, manifest = job.form, job.run.tracked.watch.manifest
     settings = manifest.uid, job.run.adapter().name, form.labels, form.grammar, job.max_new_tokens
     parts, survey = Parts(path, settings), Survey(_chunks(records_of(asked, columns)))
-    write, added = writer_for(path, survey.rows), form.columns(list(survey.types))
+    write, added = writer_for(path, survey.rows, survey.longest), form.columns(list(survey.types))
     ask = columns.asker(list(survey.types), asked.data[0].label).ask
     held: list[Record] = []
 
@@ -237,11 +238,12 @@ def _to_file(job: _Job, path: Path, asked: Recipe, columns: PromptColumns) -> Pa
             yield list(map(ask, held))
 
     def rows() -> Iterator[Sequence[Record]]:
-        for answers in job.answer(questions(), survey.rows, parts):
+        for answers in answered:
             cells = form.table(answers, added).to_pylist()
             yield [{**own, **more} for own, more in zip(held, cells, strict=True)]
 
     with (
+        closing(job.answer(questions(), survey.rows, parts)) as answered,  # and its progress
         writing("The predictions", path, "Give a place that you may write to."),
         tempfile.TemporaryDirectory(prefix="ftmagic-predictions-") as local,
     ):

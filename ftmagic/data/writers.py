@@ -26,7 +26,7 @@ class Survey:
     """The columns of rows that are seen a chunk at a time. One of mixed types is text."""
 
     def __init__(self, chunks: Iterable[Records]) -> None:
-        self.rows, self.types = 0, dict[str, pa.DataType]()
+        self.rows, self.longest, self.types = 0, 0, dict[str, pa.DataType]()
         for chunk in chunks:
             self.rows += len(chunk)
             for name in dict.fromkeys(name for record in chunk for name in record):
@@ -37,6 +37,7 @@ class Survey:
         return pa.schema(self.types)
 
     def _add(self, name: str, cells: list[object]) -> None:
+        self.longest = max([self.longest, *(len(each) for each in cells if isinstance(each, str))])
         try:
             kinds = self.types.get(name, pa.null()), pa.array(cells, from_pandas=True).type
             schemas = [pa.schema({name: kind}) for kind in kinds]
@@ -46,14 +47,20 @@ class Survey:
         self.types[name] = pa.string() if "struct<>" in str(kind) else kind  # which Parquet lacks
 
 
-def writer_for(path: Path, rows: int = 0) -> Writer:
+def writer_for(path: Path, rows: int = 0, longest: int = 0) -> Writer:
     if not (writer := _WRITERS.get(path.suffix.lower())):
         cure = f"End its name in {code(_WRITERS, 'or')}."
         raise FtmagicError(f"`{path.name}` is no kind of file that ftmagic writes.", cure)
-    if writer is _write_workbook and rows > _SHEET_ROWS:
-        message = f"A sheet holds {_SHEET_ROWS:,} rows, and these are {rows:,}."
-        raise FtmagicError(message, "Write `.csv` or `.parquet`.")
+    if writer is _write_workbook:
+        _refuse_past(_SHEET_ROWS, rows, "rows")
+        _refuse_past(_SHEET_CELL, longest, "characters in a cell")
     return writer
+
+
+def _refuse_past(limit: int, count: int, things: str) -> None:
+    if count > limit:
+        message = f"A sheet holds {limit:,} {things}, and this table needs {count:,}."
+        raise FtmagicError(message, "Write `.csv` or `.parquet`.")
 
 
 def _write_delimited(path: Path, schema: pa.Schema, chunks: Iterable[Records]) -> None:
@@ -104,9 +111,7 @@ def _write_workbook(path: Path, schema: pa.Schema, chunks: Iterable[Records]) ->
             return value
         text = _text(value).encode(errors="replace").decode()
         text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
-        if len(text) > _SHEET_CELL:
-            message = f"A cell has {len(text):,} characters, and a sheet's holds {_SHEET_CELL:,}."
-            raise FtmagicError(message, "Write `.csv` or `.parquet`.")
+        _refuse_past(_SHEET_CELL, len(text), "characters in a cell")
         stored = WriteOnlyCell(sheet, text)
         stored.data_type = "s"
         return stored

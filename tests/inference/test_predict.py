@@ -146,12 +146,14 @@ def test_mistakes_name_their_cure(router):
         (table, {"constrain": {"type": "object"}}, "goes in `schema`"),
         (table, {"schema": {"type": "nothing"}}, "cannot be enforced"),
         (table, {"to": "out.txt"}, "End its name in"),
+        (table.assign(long="x" * 40_000), {"to": "out.xlsx"}, "32,767 characters"),
         (table, {"to": "taken.csv"}, "overwrites nothing"),
         (table, {"to": "taken.csv/below.csv"}, "cannot be written"),
     ]:
         with pytest.raises(ftmagic.FtmagicError, match=words):
             router.predict(data, **options)
     assert Path("taken.csv").read_text() == "theirs"
+    assert not Path("out.xlsx.ftmagic-parts").exists()
     renamed = router.predict(table.set_axis(["a", "b"], axis=1), columns={"prompt": "a"})
     assert renamed.prediction.tolist() == table.team.tolist()
     assert [*router.predict(table[:0]).columns][2:] == ["prediction", "confidence", "reason"]

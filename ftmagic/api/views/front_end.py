@@ -66,7 +66,10 @@ def working(word: str, sentence: str) -> Iterator[Callable[[int, int, str], None
         nonlocal told_at, first
         now = time.monotonic()
         since, before = first = first or (now, done)
-        if now - told_at < (_REDRAW_SECONDS if handle else _LINE_SECONDS) or not before < done < total:
+        if (
+            now - told_at < (_REDRAW_SECONDS if handle else _LINE_SECONDS)
+            or not before < done < total
+        ):
             return
         left, told_at = roughly((total - done) * (now - since) / (done - before)), now
         told = Note(

@@ -82,6 +82,11 @@ class ModelExport(Export, Outcome):
             yield "Score", f"`{self.metric}` is {ours} there and {theirs} as trained, on {rows}"
         if others := self.prompts - self.same_tokens:
             cause = "its template or its tokenizer differs"
+            if self.format in ("gguf", "ollama"):
+                cause += (
+                    ". Ollama's converter knows few tokenizers, so put llama.cpp's "
+                    "`convert_hf_to_gguf.py` on the `PATH` if it is not there"
+                )
             yield "Tokens", f"{counted(others, 'prompt')} had others than in training: {cause}"
         elif self.prompts:
             yield "Tokens", "a bare question gets the prompt that was trained"

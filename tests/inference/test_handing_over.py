@@ -60,7 +60,7 @@ def test_an_export_whose_template_lost_the_system_prompt_says_so(recipe, monkeyp
 
 
 def test_a_model_too_large_for_the_host_is_merged_through_the_disk(recipe, monkeypatch):
-    run, module = ftmagic.train(recipe()), "ftmagic.inference.exports.writing"
+    run, module = ftmagic.train(recipe()), "ftmagic.inference.exports.weights"
     whole, on_disk, spilled = (
         load_file(run.export("merged").path / "model.safetensors"),
         merging._on_disk,
@@ -68,7 +68,8 @@ def test_a_model_too_large_for_the_host_is_merged_through_the_disk(recipe, monke
     )
     monkeypatch.setattr(f"{module}.host_memory", lambda: (200_000, 200_000))
     monkeypatch.setattr(f"{module}._SHARD_BYTES", 100_000)
-    monkeypatch.setattr("ftmagic.models.device.host_memory", lambda: (200_000, 200_000))
+    for other in ("ftmagic.models.device", "ftmagic.inference.exports.writing"):
+        monkeypatch.setattr(f"{other}.host_memory", lambda: (200_000, 200_000))
     monkeypatch.setattr(merging, "_on_disk", lambda *each: spilled.append(1) or on_disk(*each))
     export = run.export("merged")
     shards = [load_file(path) for path in export.path.glob("*.safetensors")]

@@ -53,6 +53,7 @@ def test_under_nbclient(name, notebook):
     assert [words for words in EXPECTED[name] if words not in said] == []
 
 
+@pytest.mark.slow
 @pytest.mark.full_stack
 @pytest.mark.parametrize("name", NAMES)
 def test_under_nbval(notebook):

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 ON_TWO_CORES = --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-slow lint compat docs screenshots benchmarks gpu-report
+.PHONY: demo test test-slow lint compat compat-slow docs screenshots benchmarks gpu-report
 
 demo: .venv/.runtime
 	.venv/bin/ftmagic demo
@@ -23,7 +23,10 @@ lint: .venv/.dev
 
 compat: .venv-compat/.test
 	.venv-compat/bin/python -m compileall -q ftmagic tests/support
-	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) --kills 3 -m "not full_stack"
+	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) --kills 3 -m "not full_stack and not slow"
+
+compat-slow: .venv-compat/.test
+	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) -m "slow and not full_stack"
 
 docs: .venv/.dev
 	.venv/bin/python docs/generate.py

@@ -66,10 +66,10 @@ def test_a_model_too_large_for_the_host_is_merged_through_the_disk(recipe, monke
         merging._on_disk,
         [],
     )
-    monkeypatch.setattr(f"{module}.host_memory", lambda: (200_000, 200_000))
+    monkeypatch.setattr(f"{module}.host_memory", lambda: (400_000, 400_000))
     monkeypatch.setattr(f"{module}._SHARD_BYTES", 100_000)
     for other in ("ftmagic.models.device", "ftmagic.inference.exports.writing"):
-        monkeypatch.setattr(f"{other}.host_memory", lambda: (200_000, 200_000))
+        monkeypatch.setattr(f"{other}.host_memory", lambda: (400_000, 400_000))
     monkeypatch.setattr(merging, "_on_disk", lambda *each: spilled.append(1) or on_disk(*each))
     export = run.export("merged")
     shards = [load_file(path) for path in export.path.glob("*.safetensors")]
@@ -123,8 +123,10 @@ def test_an_export_is_kept_when_its_server_does_not_start(recipe, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.full_stack  # the old stack's MLflow refuses pandas 3's strings
 def test_mlflow_serves_openais_chat_format(recipe):
     export = ftmagic.train(recipe(**LEARNS)).export("mlflow-chat", Path("chat"))
+    assert export.program, repr(export)
     assert (export.program, export.same_answers, export.same_tokens) == (
         "mlflow models serve",
         8,

@@ -72,7 +72,7 @@ class Result:
         return _loaded[adapter]
 
     def give_up_predictor(self) -> "Predictor":
-        """For a merge, which takes its model apart."""
+        """For a caller that changes its model, as a merge does."""
         predictor = self.predictor()
         release_held_model()
         return predictor

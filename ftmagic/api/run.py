@@ -11,7 +11,7 @@ from ftmagic.api.exported import Export, ModelExport, ScriptExport
 from ftmagic.api.exporting import export
 from ftmagic.api.generating import Generating, generate, refuse_no_tokens
 from ftmagic.api.report import Report
-from ftmagic.api.result import Result, release_held_model
+from ftmagic.api.result import Result
 from ftmagic.api.resuming import resumed
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import announce, view_for_here
@@ -221,8 +221,7 @@ class Run:
 
     def load(self) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""
-        tuned = self._result.predictor()
-        release_held_model()
+        tuned = self._result.give_up_predictor()
         return tuned.model, tuned.tokenizer
 
     @overload

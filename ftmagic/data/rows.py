@@ -29,7 +29,7 @@ class SourceRows:
     """Iterate once for `(place, row)`; `summary()` then says what was read."""
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
-        self._source, self._recipe, self._seed = source, recipe, recipe.seed
+        self._source, self._recipe = source, recipe
         self._rows = method_of(recipe).rows
         asked = source.columns or recipe.columns
         self._joining = Joining(asked.by_role() if asked else {})
@@ -46,7 +46,9 @@ class SourceRows:
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         source = self._source
         rows = islice(self._all_rows(), source.limit)
-        for place, row in sampled(rows, source.sample, self._seed) if source.sample else rows:
+        for place, row in (
+            sampled(rows, source.sample, self._recipe.seed) if source.sample else rows
+        ):
             self._count += 1
             if source.weight and source.weight != 1:
                 row["weight"] = source.weight

@@ -30,11 +30,8 @@ _FILE_READERS: dict[str, tuple[Callable[[Path, Table], Records], *tuple[str, ...
 
 def open_tables(source: Source, used: UsedColumns, recipe: Recipe) -> Iterator[Table]:
     name, table = source.source, Table(source.label, source, used, seed=recipe.seed)
-    if not isinstance(name, str):
+    if not isinstance(name, str) or source_kind(name) == "table":
         _refuse_other_options(table, "split" if has_splits(name) else "")
-        table.records = read_object(name, table)
-    elif source_kind(name) == "table":
-        _refuse_other_options(table)
         table.records = read_object(name, table)
     elif source_kind(name) == "hub":
         _refuse_other_options(table, "config", "split")

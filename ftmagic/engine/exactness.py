@@ -10,10 +10,11 @@ from itertools import cycle, islice
 
 import torch
 
+from ftmagic.engine.fastpath.varlen import NoKernel
 from ftmagic.engine.rng import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import is_out_of_memory
-from ftmagic.records.costs import Comparison, Technique
+from ftmagic.records.costs import ON_PACKED_ROWS, Comparison, Technique
 from ftmagic.records.examples import NO_LOSS, Example
 from ftmagic.records.facts import Plan
 
@@ -51,6 +52,8 @@ def compare_with_stock(
                 gaps = _gaps(_outcome(trainer, techniques, rows, is_windowed), stock)
             except _WindowUnseen:
                 return 1, "rows are longer than a window that only this model's own mask knows"
+            except NoKernel:
+                return 1, "torch has no kernel for this model's heads on this device"
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -66,7 +69,7 @@ def compare_with_stock(
         kept: dict[Technique, float] = {}
         refused: dict[Technique, str] = {}
         for each in plan.techniques:
-            if each != "shared_prefix" or "packing" in kept:
+            if each not in ON_PACKED_ROWS or "packing" in kept:
                 difference, fault = judge([*kept, each])
                 if fault:
                     refused[each] = fault

@@ -25,12 +25,12 @@ def stock_pass(model: PreTrainedModel, inputs: Inputs) -> Outputs:
     return Outputs(outputs.log_probs[targets != NO_LOSS], outputs.aux_loss)
 
 
-def labelled_pass(model: Architecture, inputs: Inputs) -> Outputs:
+def labelled_pass(model: Architecture, inputs: Inputs, temperature: float) -> Outputs:
     inputs = dict(inputs)
     if (targets := inputs.pop("shift_labels", None)) is None:
         targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)
     outputs = model.body(**inputs, use_cache=False)
-    log_probs = -token_losses(model, outputs.last_hidden_state, targets)
+    log_probs = -token_losses(model, outputs.last_hidden_state, targets, temperature)
     if not inputs.get("output_router_logits"):
         return Outputs(log_probs, None)
     if not (routed := outputs.router_logits):

@@ -47,13 +47,18 @@ class MicroBatcher:
     packs: bool = False
     most_padding: int | None = None
 
-    def split(self, lengths: Sequence[int], prefix: int = 0) -> list[list[int]]:
-        """Positions in `lengths`. Longest first, each row joins the first group that has room."""
+    def split(self, step: StepShape) -> list[list[int]]:
+        """Positions in the step. Longest first, each row joins the first group that has room.
+
+        Rows that start alike come one after another, so that they tend to stay together.
+        """
         groups: list[list[int]] = []
         sizes: list[int] = []
-        for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
+        lengths, starts = step.lengths, [*map(step.start_of, range(len(step.lengths)))]
+        for position in sorted(range(len(lengths)), key=lambda n: (starts[n], -lengths[n])):
             for index, group in enumerate(groups):
-                more = lengths[position] - prefix if self.packs else lengths[group[0]]
+                shared = starts[position][1] * (starts[group[-1]] == starts[position])
+                more = lengths[position] - shared if self.packs else lengths[group[0]]
                 padding = lengths[group[0]] - lengths[position]
                 if self.most_padding is not None and padding > self.most_padding:
                     continue
@@ -66,19 +71,17 @@ class MicroBatcher:
                 sizes.append(lengths[position])
         return groups
 
-    def tokens(self, lengths: Sequence[int], prefix: int = 0) -> int:
+    def tokens(self, step: StepShape, group: Sequence[int]) -> int:
         """Those that are computed for one group."""
-        if self.packs:
-            return sum(lengths) - prefix * (len(lengths) - 1)
-        return len(lengths) * max(lengths)
+        lengths = [step.lengths[position] for position in group]
+        return sum(lengths) - step.saved_in(group) if self.packs else len(group) * max(lengths)
 
     def heaviest(self, updates: Sequence[StepShape]) -> tuple[int, list[int]]:
         """The index of the step, and the positions in it, of the largest micro-batch."""
         weighed = []
         for index, update in enumerate(updates):
-            for group in self.split(update.lengths, update.prefix):
-                lengths = [update.lengths[position] for position in group]
-                weighed.append((self.tokens(lengths, update.prefix), lengths[0], index, group))
+            for group in self.split(update):
+                weighed.append((self.tokens(update, group), update.lengths[group[0]], index, group))
         return max(weighed)[2:]
 
 

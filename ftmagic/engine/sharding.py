@@ -1,9 +1,18 @@
 """A strategy as the fields by which transformers hands it to accelerate."""
 
 from pydantic import JsonValue
+from torch.distributed.fsdp import fully_shard
+from transformers import PreTrainedModel
 
 from ftmagic.models import libraries
+from ftmagic.models.architecture import architecture_of
 from ftmagic.records.facts import Strategy
+
+
+def shard_layers(frozen: PreTrainedModel, strategy: Strategy) -> None:
+    """TRL shards a reference as one unit, which FSDP would gather whole for each pass."""
+    for layer in architecture_of(frozen).layers if strategy == "fsdp" else ():
+        fully_shard(layer)
 
 
 def sharding_fields(strategy: Strategy) -> dict[str, object]:

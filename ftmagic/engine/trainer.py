@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, Trainer
+from transformers import PreTrainedModel, PrinterCallback, Trainer
 
 from ftmagic.engine.batches import epoch_loader, padded, steps_in
 from ftmagic.engine.checkpointing import checkpoint_layers
@@ -26,7 +26,7 @@ from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.adapters import second_adapter_alike
 from ftmagic.models.architecture import architecture_of
-from ftmagic.models.saving import save_adapter
+from ftmagic.models.saving import greedy_config, save_adapter
 from ftmagic.models.token_rows import copy_rows_to_reference, hasten_token_rows
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
@@ -48,6 +48,8 @@ class Setup:
     system: str | None
     group: ProcessGroup
     scratch: Path
+    load_again: Callable[[], PreTrainedModel]
+    """The model as the run starts, for a reference of its own."""
     eval_sources: Sequence[int] = ()
     """For each evaluation row its source's number, where each source gets a loss of its own."""
 
@@ -69,6 +71,9 @@ class BaseTrainer(Trainer):
 
     `compute_loss` gives a micro-batch's sum over `num_items_in_batch`, and may add to `sums`.
     """
+
+    temperature = 1.0
+    """By which a method that samples divides the logits."""
 
     def micro_batch(self, rows: Sequence[Any], prefix: int) -> Inputs:
         raise NotImplementedError
@@ -127,6 +132,21 @@ class BaseTrainer(Trainer):
         self.techniques = techniques
         use_techniques(self.architecture.base, techniques, self._own_attention)
 
+    @contextmanager
+    def decoding(self, techniques: Collection[Technique] = ()) -> Iterator[None]:
+        """In eval mode, with the model's own attention, and none of its own sampling settings."""
+        base, before, was_training = self.architecture.base, self.techniques, self.model.training
+        own = base.generation_config
+        base.generation_config = greedy_config(self.processing_class, self.setup.data.template)
+        self.use([each for each in techniques if each != "packing"])
+        self.model.eval()
+        try:
+            yield
+        finally:
+            base.generation_config = own
+            self.use(before)
+            self.model.train(was_training)
+
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
         optimizer: torch.optim.Optimizer = super().create_optimizer(*args, **kwargs)
@@ -149,7 +169,7 @@ class BaseTrainer(Trainer):
 
     def laid_out(self, *families: Family) -> Inputs:
         if "packing" in self.techniques:
-            return pack(*families)
+            return pack(*families, is_varlen="varlen_attention" in self.techniques)
         rows = [row for each, _ in families for row in each]
         return padded(rows, self.processing_class.pad_token_id, self.args.pad_to_multiple_of)
 
@@ -163,8 +183,13 @@ class BaseTrainer(Trainer):
         inputs |= {"output_router_logits": True} if self.aux_loss_enabled else {}
         with self.accelerator.autocast():
             if "labelled_head" in self.techniques:
-                return labelled_pass(self.architecture, inputs)
-            return stock_pass(self.model, inputs)
+                return labelled_pass(self.architecture, inputs, self.temperature)
+            return stock_pass(self.called, inputs)
+
+    @property
+    def called(self) -> PreTrainedModel:
+        """The model, in DeepSpeed's engine if it has one."""
+        return self.model_wrapped if self.is_sharded else self.model
 
     def training_step(
         self, model: torch.nn.Module, inputs: StepBatch, num_items_in_batch: object = None
@@ -232,22 +257,27 @@ class BaseTrainer(Trainer):
     ) -> tuple[dict[str, float], int, int]:
         def attempt() -> tuple[dict[str, float], int, int]:
             self.sums = defaultdict(float)
-            parts = self.batcher.split(share.shape.lengths, share.shape.prefix)
-            counts: list[float] = [share.count] * len(parts)
-            if self.is_sharded:  # each pass gathers weights, so all ranks must make as many
-                idle = max(group.all_gather(len(parts))) - len(parts)
-                parts, counts = parts + [[]] * idle, counts + [math.inf] * idle
+            parts, sums = (
+                self.as_many_as_any_rank(self.batcher.split(share.shape), group),
+                self.sums,
+            )
             self.current_gradient_accumulation_steps, losses = len(parts), []
-            for index, (part, count) in enumerate(zip(parts, counts, strict=True), 1):
+            for index, part in enumerate(parts, 1):
                 rows = [share.rows[position] for position in part] or [self.train_dataset[0]]
+                count, self.sums = (share.count, sums) if part else (math.inf, defaultdict(float))
                 # DeepSpeed steps within the backward pass that this marks.
                 self.accelerator.sync_gradients = index == len(parts) or not self.is_sharded
                 losses.append(step(self.micro_batch(rows, share.shape.prefix), count))
-            # Sharding averages gradients, for which TRL has multiplied the loss.
+            # Sharding averages gradients, for which the loss has been multiplied.
             loss = float(sum(losses)) * share.count / (group.size if self.is_sharded else 1)
-            return self.sums | {"loss": loss}, share.count, share.tokens
+            return sums | {"loss": loss}, share.count, share.tokens
 
         return self.within_memory(attempt)
+
+    def as_many_as_any_rank(self, parts: list[list[T]], group: ProcessGroup) -> list[list[T]]:
+        """Filled up with empty ones, since each pass of a sharded model gathers from all ranks."""
+        most = max(group.all_gather(len(parts))) if self.is_sharded else 0
+        return parts + [[]] * (most - len(parts))
 
     def _totals(
         self, parts: list[tuple[dict[str, float], int, int]], group: ProcessGroup

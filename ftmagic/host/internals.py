@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -59,6 +60,15 @@ def softmax_backward(upstream: object, weights: Any) -> Any:
     )
 
 
+def onednn_linear(x: object, weight: object, bias: object) -> Any:
+    return sys.modules["torch"].ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def elementwise_kernel(source: str, outputs: int) -> Any:
+    """CUDA's own NVRTC compiles it at its first call, so the host needs no compiler."""
+    return import_module("torch.cuda.jiterator")._create_multi_output_jit_fn(source, outputs)
+
+
 def has_fused_rms_norm() -> bool:
     return hasattr(sys.modules["torch"].ops.aten, "_fused_rms_norm")
 
@@ -67,17 +77,22 @@ class FlashAttention:
     """For packed sequences. The public `varlen_attn` takes no gradient through its log-sum-exp."""
 
     @staticmethod
-    def forward(*arguments: object) -> tuple[Any, Any, Any]:
+    def forward(*arguments: object, window: int | None = None) -> tuple[Any, Any, Any]:
         *inputs, is_causal, scale = arguments
         run = sys.modules["torch"].ops.aten._flash_attention_forward
-        result, sums, *state = run(*inputs, 0.0, is_causal, False, scale=scale)
+        result, sums, *state = run(*inputs, 0.0, is_causal, False, scale=scale, **_sides(window))
         return result, sums, state[:2]
 
     @staticmethod
-    def backward(*arguments: Any) -> Any:
+    def backward(*arguments: Any, window: int | None = None) -> Any:
         *inputs, is_causal, state, scale = arguments
         run = sys.modules["torch"].ops.aten._flash_attention_backward
-        return run(*inputs, 0.0, is_causal, *state, scale=scale)
+        return run(*inputs, 0.0, is_causal, *state, scale=scale, **_sides(window))
+
+
+def _sides(window: int | None) -> dict[str, int]:
+    """A model's window counts the token itself, and the kernel's does not."""
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
 
 class EfficientAttention:
@@ -337,6 +352,16 @@ class OwnSampling:
 
     def complete(self, prompt_ids: list[list[int]], generate: Callable[[object], object]) -> Any:
         raise NotImplementedError
+
+    def completion_log_probs(self, model: object, compute: Callable[..., Any], *inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def _get_per_token_logps_and_entropies(
+        self, model: object, ids: object, mask: object, kept: int, *_: object, **options: object
+    ) -> Any:
+        options.pop("batch_size", None)
+        compute = super()._get_per_token_logps_and_entropies  # type: ignore[misc]
+        return self.completion_log_probs(model, partial(compute, **options), ids, mask, kept)
 
     def _prepare_inputs(self, inputs: object) -> Any:
         return sys.modules["transformers"].Trainer._prepare_inputs(self, inputs)

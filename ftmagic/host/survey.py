@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -78,18 +79,36 @@ def _cuda_bytes() -> int | None:
 def _gpus() -> tuple[list[str], int | None, str | None]:
     """The visible cards' names, the first one's memory, and the driver's version."""
     fields = "--query-gpu=index,uuid,driver_version,memory.total,name"
-    query = ["nvidia-smi", fields, "--format=csv,noheader,nounits"]
-    try:
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=5, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return [], None, None
-    cards = [line.split(", ", 4) for line in listed.splitlines() if line.count(", ") >= 4]
+    listed = _nvidia_smi(fields, "--format=csv,noheader,nounits")
+    cards = [line.split(", ", 4) for line in listed if line.count(", ") >= 4]
     visible = visible_gpus(os.environ)
+    instances = _mig_instances() if any(each.startswith("MIG-") for each in visible or ()) else []
     seen = [
         (name, mib)
         for entry in ([card[0] for card in cards] if visible is None else visible)
-        for index, uuid, _, mib, name in cards
+        for index, uuid, _, mib, name in cards + instances
         if entry == index or uuid.startswith(entry)
     ]
     memory = int(seen[0][1]) * 2**20 if seen and seen[0][1].isdigit() else None
     return [name for name, _ in seen], memory, cards[0][2] if cards else None
+
+
+def _mig_instances() -> list[list[str]]:
+    """As cards. No query lists them, and a profile's name tells its memory in GB."""
+    instances, card = [], ""
+    for line in _nvidia_smi("-L"):
+        if found := re.match(r"GPU \d+: (.+) \(UUID", line):
+            card = found[1]
+        elif found := re.search(r"(MIG \S*?(\d+)gb\S*) .*\(UUID: (\S+)\)", line):
+            mib = int(found[2]) * 10**9 // 2**20
+            instances.append(["", found[3], "", str(mib), f"{card} {found[1]}"])
+    return instances
+
+
+def _nvidia_smi(*arguments: str) -> list[str]:
+    command = ["nvidia-smi", *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return done.stdout.splitlines()

@@ -1,6 +1,7 @@
 """Environment variables that would turn one process into a distributed job, and some that only
 people believe in."""
 
+import sys
 from collections.abc import Mapping
 
 # accelerate's `PartialState` and torch's `env://` rendezvous read these.
@@ -79,6 +80,14 @@ def single_process(environ: Mapping[str, str]) -> dict[str, str]:
     cleaned, visible = without_launcher(environ), visible_gpus(environ)
     cleaned["CUDA_VISIBLE_DEVICES"] = "0" if visible is None else "".join(visible[:1])
     return cleaned
+
+
+def allocator_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Each packed micro-batch has another size, which would fragment segments of a fixed one."""
+    is_chosen = environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+    is_supported = sys.platform == "linux" and "WSL_DISTRO_NAME" not in environ
+    wanted = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    return wanted if is_supported and not is_chosen else {}
 
 
 def _has_peers(environ: Mapping[str, str]) -> bool:

@@ -15,8 +15,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import read_turns
-from ftmagic.inference.decoding.choosers import Draft, Greedy, Sampling
-from ftmagic.inference.decoding.decoder import BatchSize, Decoder, batch_size_for, device_for_inputs
+from ftmagic.engine.decoding.choosers import Draft, Greedy, Sampling
+from ftmagic.engine.decoding.decoder import BatchSize, Decoder, batch_size_for, device_for_inputs
 from ftmagic.models import hub
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import find_device

@@ -61,6 +61,7 @@ class Method:
     batch_size: int = 1
     has_lora: bool = True
     rewards: int = 0
+    is_sharded: bool = False
 
     @classmethod
     def trainer_class(cls) -> "type[BaseTrainer]":

@@ -3,27 +3,29 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from unittest import mock
 
 import torch
-from trl.trainer.utils import FusedCausalLMOutput
 
 from ftmagic.engine.batches import padded, steps_in
 from ftmagic.engine.checkpointing import checkpointing_hidden
+from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.schedule import shape_of, sides_of
-from ftmagic.engine.trainer import BaseTrainer, Setup, StepBatch
+from ftmagic.engine.sharding import shard_layers
+from ftmagic.engine.trainer import Setup, StepBatch
 from ftmagic.host import internals
+from ftmagic.methods.policy_trainer import PolicyTrainer
 from ftmagic.records.examples import NO_LOSS, Example
 
 
-class PreferenceTrainer(internals.PreparedRows, BaseTrainer):
+class PreferenceTrainer(internals.PreparedRows, PolicyTrainer):
     def __init__(self, setup: Setup, **arguments: object) -> None:
+        if setup.plan.reference == "model":  # TRL would load one by its name, whatever the start
+            arguments["ref_model"] = frozen = setup.load_again().requires_grad_(False)
+            shard_layers(frozen, setup.plan.strategy)
         super().__init__(setup, **arguments)
         self.precompute_ref_logps = True  # so TRL takes the reference's figures from the batch
         self._precomputed: dict[int, list[float]] = {}
-
-    def families(self, sequences: int) -> list[list[int]]:
-        """The sequences of a batch that may start alike, and so share a prefix."""
-        return [list(range(sequences))]
 
     def rows_to_precompute(self) -> Iterator[Sequence[Example]]:
         reached = {row for each in self.setup.schedule.updates(self.plan.updates) for row in each}
@@ -53,7 +55,7 @@ class PreferenceTrainer(internals.PreparedRows, BaseTrainer):
 
     def micro_batches(self, rows: Sequence[Example]) -> Iterator[list[Example]]:
         shape = shape_of(rows).as_computed(self.techniques)
-        parts = self.batcher.split(shape.lengths, shape.prefix)
+        parts = self.batcher.split(shape)
         return ([rows[position] for position in part] for part in parts)
 
     def reference_log_probs(self, rows: Sequence[Example]) -> torch.Tensor:
@@ -71,41 +73,18 @@ class PreferenceTrainer(internals.PreparedRows, BaseTrainer):
         inputs["completion_mask"] = (inputs.pop("labels") != NO_LOSS).long()
         return inputs
 
-    @property
-    def policy(self) -> Callable[..., FusedCausalLMOutput]:
-        """What TRL's loss calls for log-probabilities."""
-        is_fast = {"packing", "labelled_head"} & {*self.techniques}
-        return self._fast_log_probs if is_fast else self.model
+    def mean_loss(self, policy: Callable[..., object], inputs: Inputs) -> torch.Tensor:
+        """Of this rank's micro-batch. TRL would gather its figures over others of unequal size."""
+        own = torch.as_tensor
+        with mock.patch.multiple(self.accelerator, gather=own, gather_for_metrics=own):
+            mean: torch.Tensor = super().compute_loss(policy, inputs)
+        return mean * self.setup.group.size if self.is_sharded else mean
 
     def _reference(self, rows: Sequence[Example]) -> torch.Tensor:
         inputs = internals.on_its_device(self, self.batch_of(rows))
         with checkpointing_hidden(self.model):
-            sums = self.compute_ref_log_probs(self.policy, inputs)
+            sums = self.compute_ref_log_probs(self.ref_model or self.policy, inputs)
         return torch.stack([each for each in sums if each is not None])
-
-    def _fast_log_probs(
-        self,
-        input_ids: torch.Tensor,
-        attention_mask: torch.Tensor,
-        labels: torch.Tensor,
-        **_: object,
-    ) -> FusedCausalLMOutput:
-        """What TRL only logs, it is given as zeros."""
-        whole = zip(
-            input_ids.tolist(), labels.tolist(), attention_mask.sum(1).tolist(), strict=True
-        )
-        rows = [Example(input_ids=ids[:n], labels=targets[:n]) for ids, targets, n in whole]
-        groups, shares = self.families(len(rows)), "shared_prefix" in self.techniques
-        families = ([rows[index] for index in group] for group in groups)
-        inputs = self.laid_out(*((each, shape_of(each).prefix * shares) for each in families))
-        logs, balance = self.forward_pass(inputs)
-        is_trained, order = labels[:, 1:] != NO_LOSS, [*chain(*groups)]
-        by_row = dict(zip(order, logs.split(is_trained.sum(1)[order].tolist()), strict=True))
-        zeros = logs.new_zeros(is_trained.shape)
-        logs = zeros.masked_scatter(is_trained, torch.cat([by_row[n] for n in sorted(order)]))
-        return FusedCausalLMOutput(
-            log_probs=logs, entropy=zeros, mean_logits=zeros, is_top1=zeros > 0, aux_loss=balance
-        )
 
 
 def _key(row: Example) -> int:

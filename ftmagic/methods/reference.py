@@ -42,6 +42,7 @@ class PreferenceMethod(ReferenceMethod):
     judged_by, metric = "accuracy", "preference_accuracy"
     base_words = "it is its own reference, and so prefers neither way"
     defaults: ClassVar[Mapping[str, JsonValue]] = {"beta": 0.1, "precompute_ref_log_probs": False}
+    own_keys = ("strategy",)
     evaluates_in_trial = True
 
     @classmethod
@@ -51,12 +52,14 @@ class PreferenceMethod(ReferenceMethod):
 
     def config_fields(self) -> dict[str, JsonValue]:
         # Without adapters, TRL would otherwise load the model a second time.
-        return super().config_fields() | {"precompute_ref_log_probs": not self.has_lora}
+        precomputes = not (self.has_lora or self.is_sharded)
+        return super().config_fields() | {"precompute_ref_log_probs": precomputes}
 
     def reference(self, *, continues: bool) -> Reference | None:
         usual = super().reference(continues=continues)
         is_precomputed = self.option("precompute_ref_log_probs") or not self.has_lora
-        return "precomputed" if usual and is_precomputed else usual
+        # A model is sharded only as training begins, when a resumed one has moved on already.
+        return "precomputed" if usual and is_precomputed and not self.is_sharded else usual
 
 
 def starts_at_its_reference(plan: Plan, observed: Observed) -> bool:

@@ -26,6 +26,7 @@ from ftmagic.records.model import LOADING
 Linears = dict[str, torch.nn.Linear | Conv1D]
 
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
+_OF_SWIGLU = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _AN_EXPERTS = re.compile(r"\.experts\.")
 
 
@@ -239,6 +240,14 @@ def rms_norms(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, float]]
             shapes = [(name, each.dim()) for name, each in module.named_parameters()]
             if epsilon and shapes == [("weight", 1)]:
                 yield module, epsilon
+
+
+def swiglu_blocks(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Those with the parts of Llama's MLP, and no others."""
+    for module in model.modules():
+        parts = dict(module.named_children())
+        if parts.keys() == _OF_SWIGLU and type(parts["act_fn"]).__name__.startswith("SiLU"):
+            yield module
 
 
 def _asked(owner: object, method: str) -> Any:

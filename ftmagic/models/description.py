@@ -17,6 +17,7 @@ from ftmagic.models.architecture import (
     architecture_of,
     empty_architecture,
     rms_norms,
+    swiglu_blocks,
     values_in,
 )
 from ftmagic.models.hub import ModelFiles, has_weights, stored_as, weight_names
@@ -62,6 +63,7 @@ def summarize(model: PreTrainedModel, name: str, loading: int = LOADING) -> Mode
         misread_in_4bit=last_names(key for key in widths if cpu_misreads_4bit(widths[key])),
         largest_linear=max((values_in(module.weight) for module in linears.values()), default=0),
         has_rms_norms=internals.has_fused_rms_norm() and any(rms_norms(model)),
+        has_swiglu=any(swiglu_blocks(model)),
         **traits_of(parts),
         linear_names=last_names(linears),
     )

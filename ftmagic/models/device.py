@@ -71,6 +71,11 @@ def hold_to(limit: int, device: Device) -> None:
         torch.cuda.set_per_process_memory_fraction(limit / device.total_bytes, device.index)
 
 
+def forget_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def memory_in_use(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)

@@ -15,6 +15,9 @@ from transformers.utils import logging as transformers_logging
 
 from ftmagic.host import internals
 
+# oneDNN compiles a kernel for each shape, which a smaller weight does not repay.
+_LEAST_FOR_ONEDNN = 2**16
+
 
 @contextmanager
 def silenced(name: str) -> Iterator[None]:
@@ -36,12 +39,26 @@ def import_bitsandbytes() -> Any:
 
 
 def choose_cuda_attention(capability: int, precision: str) -> None:
-    """For a whole process, which must be ftmagic's own."""
+    """For the rest of a process, which must be ftmagic's own."""
     # cuDNN keeps a graph for each shape, and rows here have every length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Only FlashAttention takes grouped heads. Without it, torch would keep every score.
     if capability < 8 or precision == "fp32":
         sdpa_attention.use_gqa_in_sdpa = lambda *arguments: False
+
+
+@contextmanager
+def attention_chosen_for(model: transformers.PreTrainedModel) -> Iterator[None]:
+    """The same choice for a while, in a process that may be the user's."""
+    had_cudnn, grouping = torch.backends.cuda.cudnn_sdp_enabled(), sdpa_attention.use_gqa_in_sdpa
+    if model.device.type == "cuda":
+        precision = "fp32" if model.dtype == torch.float32 else "half"
+        choose_cuda_attention(torch.cuda.get_device_capability(model.device)[0], precision)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+        sdpa_attention.use_gqa_in_sdpa = grouping
 
 
 def avoid_broken_triton(device: str) -> None:
@@ -85,6 +102,20 @@ def cpu_has_bf16() -> bool:
         has_instructions = internals.cpu_has_avx512_bf16()
     # Without oneDNN, as on a Mac, torch does not use the instructions.
     return has_instructions and torch.backends.mkldnn.is_available()
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Outside autograd. In fp32 torch takes MKL, which has half of oneDNN's speed on AMD's CPUs."""
+    is_plain = type(x) is torch.Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32
+    if is_plain and weight.numel() >= _LEAST_FOR_ONEDNN and len(x) and _has_onednn():
+        return internals.onednn_linear(x, weight, bias)  # type: ignore[no-any-return]
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+@cache
+def _has_onednn() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and torch.backends.mkldnn.is_available()
 
 
 def will_repack(model: torch.nn.Module) -> bool:

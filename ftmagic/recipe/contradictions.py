@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ftmagic.methods import METHODS
-from ftmagic.recipe.derived import keys_that_evaluate, lora_of, method_of
+from ftmagic.recipe.derived import is_sharded, keys_that_evaluate, lora_of, method_of
 from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.wording import code, counted
@@ -21,11 +21,10 @@ def contradictions(recipe: RecipeKeys) -> list[Finding]:
 
 
 def _of_other_methods(recipe: RecipeKeys) -> Iterator[Finding]:
-    is_sharded = recipe.strategy != "ddp" and recipe.devices != 1
     keys = {
         "rewards": recipe.rewards,
         "train_on": recipe.train_on != "auto",
-        "strategy": is_sharded,
+        "strategy": is_sharded(recipe),
     }
     takers = {
         key: [name for name, each in METHODS.items() if key in each.own_keys]
@@ -53,12 +52,11 @@ def _of_the_weights(recipe: RecipeKeys) -> Iterator[Finding]:
 
 
 def _of_the_scores(recipe: RecipeKeys) -> Iterator[Finding]:
-    is_sharded = recipe.strategy != "ddp" and recipe.devices != 1
     for key in keys_that_evaluate(recipe):
         if recipe.eval_data == "none" or recipe.trainer.get("eval_strategy") in ("no", False):
             message = f"`{key}` goes by the evaluation set, which this recipe turns off."
             yield mistake(key, message, "Remove one of the two.")
-        elif is_sharded and key in ("keep", "metrics"):
+        elif is_sharded(recipe) and key in ("keep", "metrics"):
             message = f"`{key}` needs the whole model on a device, and `strategy` shards it."
             yield mistake(key, message, "Remove it, and call `evaluate()` afterwards.")
     if recipe.sweep and recipe.devices != 1:
@@ -83,7 +81,7 @@ def _of_the_devices(recipe: RecipeKeys) -> Iterator[Finding]:
             f"A step has {rows} over all devices, so some of {recipe.devices} would get none.",
             "Raise `batch_size`, or lower `devices`.",
         )
-    if recipe.strategy == "ddp" or recipe.devices == 1 or "strategy" not in method.own_keys:
+    if not is_sharded(recipe) or "strategy" not in method.own_keys:
         return
     sharded = f"`strategy: {recipe.strategy}`"
     if lora_of(recipe) and recipe.quantization != "none":

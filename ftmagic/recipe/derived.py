@@ -17,8 +17,12 @@ def lora_of(recipe: RecipeKeys) -> LoraSpec | None:
 
 
 def method_of(recipe: RecipeKeys) -> Method:
-    has_lora = not isinstance(recipe.lora, str)
-    return METHODS[recipe.method](recipe.trainer, recipe.batch_size, has_lora, len(recipe.rewards))
+    about = not isinstance(recipe.lora, str), len(recipe.rewards), is_sharded(recipe)
+    return METHODS[recipe.method](recipe.trainer, recipe.batch_size, *about)
+
+
+def is_sharded(recipe: RecipeKeys) -> bool:
+    return recipe.strategy != "ddp" and recipe.devices != 1
 
 
 def eval_sources(recipe: RecipeKeys) -> tuple[Source, ...]:

@@ -1,19 +1,33 @@
 """What memory and time are predicted from."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from ftmagic.records.base import Record
 
-Technique = Literal["fused_lora", "fused_norms", "labelled_head", "packing", "shared_prefix"]
+Technique = Literal[
+    "fused_lora",
+    "fused_norms",
+    "fused_swiglu",
+    "labelled_head",
+    "packing",
+    "varlen_attention",
+    "shared_prefix",
+]
 
 TECHNIQUES: dict[Technique, str] = {
     "fused_lora": "fused LoRA",
     "fused_norms": "fused RMSNorm",
+    "fused_swiglu": "fused SwiGLU",
     "labelled_head": "logits only at labels",
     "packing": "no padding",
+    "varlen_attention": "varlen attention",
     "shared_prefix": "a shared prefix once",
 }
+ON_PACKED_ROWS: tuple[Technique, ...] = ("varlen_attention", "shared_prefix")
+IN_THE_LAYERS: tuple[Technique, ...] = ("fused_lora", "fused_norms", "fused_swiglu")
+"""These change what a traced layer keeps."""
 
 
 BLOCK_TOKENS = 256
@@ -56,6 +70,16 @@ class StepShape(Record):
     """The tokens at the start that its rows could share."""
     pairs: list[tuple[int, int, int]] = []
     """Where rows are pairs: the tokens that the two share, and the whole length of each."""
+    groups: list[tuple[int, int]] = []
+    """Where rows answer several prompts: each row's prompt by number, and the tokens it shares."""
+
+    def start_of(self, position: int) -> tuple[int, int]:
+        """Rows with the same start compute its tokens once in a micro-batch."""
+        return self.groups[position] if self.groups else (0, self.prefix)
+
+    def saved_in(self, positions: Sequence[int]) -> int:
+        starts = Counter(map(self.start_of, positions))
+        return sum(tokens * (rows - 1) for (_, tokens), rows in starts.items())
 
     def as_computed(self, techniques: Collection[Technique]) -> "StepShape":
         shares = "shared_prefix" in techniques
@@ -63,9 +87,8 @@ class StepShape(Record):
             first + second - alike * shares if "packing" in techniques else 2 * max(first, second)
             for alike, first, second in self.pairs
         ]
-        return self.model_copy(
-            update={"lengths": lengths or self.lengths, "prefix": self.prefix * shares}
-        )
+        shared = {"prefix": self.prefix * shares, "groups": self.groups * shares}
+        return self.model_copy(update={"lengths": lengths or self.lengths} | shared)
 
 
 class Comparison(Record):
@@ -74,6 +97,15 @@ class Comparison(Record):
     difference: float | None = None
     """The largest, relative, in the loss or in a kind of tensor, with the techniques kept."""
     refused: dict[Technique, str] = {}
+
+
+class Timing(Record):
+    """The trial step's time under other choices of techniques."""
+
+    device: str
+    gain: float | None
+    """Stock TRL's time over that of the techniques kept. None where stock TRL does not fit."""
+    slower: dict[Technique, str] = {}
 
 
 def tile_tokens(device: str) -> int:

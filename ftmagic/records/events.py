@@ -20,7 +20,7 @@ Status = Literal["running", "finished", "stopped", "failed"]
 StageName = Literal[
     "reading", "starting", "inspecting", "tokenizing", "downloading", "loading", "trial",
     "training", "evaluating", "checkpointing", "saving", "examining", "collating", "trying",
-    "sampling", "scoring", "answering", "sweeping",
+    "sampling", "scoring", "answering", "sweeping", "timing",
 ]  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ftmagic.records.base import Record
-from ftmagic.records.costs import Comparison, Technique
+from ftmagic.records.costs import Comparison, Technique, Timing
 from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.findings import Occurrences
 from ftmagic.records.host import Host, Installation, Storage
@@ -67,6 +67,7 @@ class Plan(Record):
     offload: bool = False
     techniques: list[Technique] = []
     left_out: dict[Technique, str] = {}
+    timing: Timing | None = None
     learning_rate: float
     batch_size: int
     updates: int
@@ -78,6 +79,8 @@ class Plan(Record):
     """The most that a row is padded by, where rows of similar lengths go together."""
     sampled_at_once: int = 0
     """Completions, in GRPO."""
+    dequantizes_to_sample: bool = False
+    """Whether 4-bit weights are held in 16 bits too while it samples."""
     tokens_per_update: int = 0
     """As computed, on average."""
     memory: Memory

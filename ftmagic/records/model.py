@@ -93,6 +93,7 @@ class Model(Record):
     chunk: int = 1
     """Recurrent layers pad each row to a multiple of this."""
     has_rms_norms: bool = False
+    has_swiglu: bool = False
     caps_logits: bool = False
     layer_costs: list[LayerCost] = []
     """One for each kind of layer."""

@@ -15,11 +15,12 @@ def passed(state: RunState) -> bool:
 
 
 def expected_seconds(facts: Facts) -> float | None:
-    """Of the steps that are left, at the trial's pace for a token."""
+    """Of the steps that are left and their evaluations, at the trial's pace for a token."""
     plan, seen = facts.plan, facts.observed
     if not (plan and seen and plan.tokens_per_update and seen.step_seconds):
         return None
-    left = plan.updates - (facts.resume.step if facts.resume else 0)
+    left: float = plan.updates - (facts.resume.step if facts.resume else 0)
+    left *= 1 + (facts.scoring.steps_worth if facts.scoring else 0) / plan.updates
     pace, each = seen.step_seconds / max(seen.rows * seen.row_length, 1), plan.tokens_per_update
     if sampled := facts.sampled:
         per_completion = sampled.mean_tokens * pace + sampled.seconds_per_group / sampled.group_size

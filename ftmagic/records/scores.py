@@ -38,6 +38,8 @@ class Scoring(Record):
     """The evaluation rows that the model answers."""
     every: int = 0
     """They are answered at each evaluation of this many. With 0, only once training has ended."""
+    steps_worth: float = 0
+    """The optimizer steps that would take as long as all evaluating and answering."""
     keeps_best: bool = False
     reason: str = ""
 

@@ -176,6 +176,18 @@ def test_flash_attention_takes_the_calls_and_nothing_is_kept_for_each_row():
 
 
 @pytest.mark.gpu
+def test_flash_attentions_window_ends_where_the_models_does():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs Ampere or later")
+    layout = Layout([(0, [90, 3, 40])], is_varlen=True)
+    states = [torch.randn(1, 4, 133, 64, device="cuda").half() / 2 for _ in range(3)]
+    found, _ = attend(None, *states, None, row_layout=layout, scaling=0.3, sliding_window=4)
+    expected = by_the_formula(*(each.double() for each in states), None, layout, 4, None)
+    assert layout.calls
+    assert (found - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("width", [8, 64, 128, 256])
 @pytest.mark.parametrize(
     ("kernel", "dtype", "tolerance"),

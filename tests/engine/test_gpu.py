@@ -131,12 +131,19 @@ def test_when_the_allocator_runs_out_a_leaner_plan_learns_the_same(recipe, tmp_p
 
     rows = [{"prompt": f"{n}?", "completion": "red green " * 100} for n in range(64)]
     model = make_model(tmp_path / "wide", intermediate_size=4096)
-    asked, train = recipe(model=model, data=rows, batch_size=32, max_steps=3), flow._train
+    asked, train = recipe(model=model, data=rows, batch_size=32, max_steps=3), flow.train
     expected = ftmagic.train(asked).history.loss
-    monkeypatch.setattr(flow, "_train", with_less_room)
+    monkeypatch.setattr(flow, "train", with_less_room)
     run = ftmagic.train(asked, fresh=True)
     assert "after step 0" in finding(run.report, "memory-replanned").message
     assert (run.history.loss - expected).abs().max() < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("in_process")
+def test_a_long_run_is_timed_and_is_no_slower_than_stock(recipe):
+    report = ftmagic.check(recipe(precision="auto", max_steps=10**6))
+    assert report.to_dict()["plan"]["timing"]["gain"] >= 0.95
 
 
 @pytest.mark.gpu

@@ -9,6 +9,8 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import sdpa_attention
 
 import ftmagic
+from ftmagic.engine.decoding.choosers import Draft, Greedy
+from ftmagic.engine.decoding.decoder import BatchSize, Decoder
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.engine.trainer_copy import copied_trainer
 from ftmagic.host import internals
@@ -90,6 +92,31 @@ def test_heads_stay_grouped_only_for_flash_attention(
     module.num_key_value_groups = 2
     sdpa_attention.sdpa_attention_forward(module, torch.zeros(1, 4, 5, 8), keys, keys, None)
     assert seen == [2 if is_grouped else 4]
+
+
+def test_the_kernel_decodes_with_the_workers_attention_and_puts_its_own_back(
+    tiny_model, monkeypatch
+):
+    def choice():
+        return torch.backends.cuda.cudnn_sdp_enabled(), sdpa_attention.use_gqa_in_sdpa
+
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    model, before, seen = ftmagic.load_model(tiny_model, precision="fp32")[0], choice(), []
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"), raising=False)
+    monkeypatch.setattr("ftmagic.engine.decoding.decoder.device_for_inputs", lambda _: "cpu")
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (7, 5))
+    decoder = Decoder(model, 0, None, BatchSize(1), Greedy([0]), lambda: seen.append(choice()))
+    decoder.finish([Draft([1, 2], 1)], lambda *_: None)
+    assert [(has_cudnn, groups()) for has_cudnn, groups in seen] == [(False, False)]
+    assert choice() == before
+
+
+@pytest.mark.parametrize("bias", [None, torch.arange(256.0)])
+def test_onednn_multiplies_as_torch_does(bias):
+    x, weight = torch.randn(2, 5, 512), torch.randn(256, 512)
+    for matrix in (weight, weight.t().contiguous().t()):
+        expected = torch.nn.functional.linear(x, matrix, bias)
+        torch.testing.assert_close(libraries.linear(x, matrix, bias), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def test_accelerate_reads_the_deepspeed_config(stage):
 
 @pytest.mark.parametrize(
     ("keys", "words"),
-    [({}, "unquantized weights only"), ({"method": "dpo", "lora": "none"}, "`method: sft` alone")],
+    [({}, "unquantized weights only"), ({"method": "grpo", "lora": "none"}, "`method: kto` alone")],
 )
 def test_what_cannot_be_sharded_is_refused_at_once(recipe, keys, words):
     with pytest.raises(ftmagic.RecipeError, match=words):

@@ -13,9 +13,9 @@ from packaging.version import Version
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ftmagic import FtmagicError
-from ftmagic.inference.decoding.choosers import Draft, Greedy, Sampling
-from ftmagic.inference.decoding.constraints import AmongLabels, ByGrammar
-from ftmagic.inference.decoding.decoder import BatchSize, Decoder
+from ftmagic.engine.decoding.choosers import Draft, Greedy, Sampling
+from ftmagic.engine.decoding.decoder import BatchSize, Decoder
+from ftmagic.inference.prediction.constraints import AmongLabels, ByGrammar
 from ftmagic.inference.prediction.schemas import grammar_of, schema_of
 from tests.support.families import FAMILIES, make_family, published_class
 from tests.support.tiny import make_model, make_tokenizer

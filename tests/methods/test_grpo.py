@@ -1,9 +1,11 @@
 """GRPO in a real worker, on a tiny model."""
 
 import pytest
+import torch
 from trl import GRPOTrainer
 
 import ftmagic
+from ftmagic.methods.grpo.trainer import MethodTrainer
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD, colour_rows, share_of_vowels
 
@@ -93,6 +95,58 @@ def test_a_reward_gets_the_rows_columns_and_trls_shapes(rewarded, is_chat):
     ]
 
 
+def decoded_by_trl(trainer, prompt_ids):
+    """So that the fast path and stock TRL learn from the same completions."""
+    return GRPOTrainer._generate_single_turn(trainer, prompt_ids, None, {}, 1)[0]
+
+
+def mostly_tied(completions):
+    return [float(n == 1) for n in range(len(completions))]
+
+
+@pytest.mark.parametrize(
+    ("fields", "keys"),
+    [
+        ({"beta": 0.1, "temperature": 0.7}, {}),
+        ({"loss_type": "grpo"}, {"rewards": [mostly_tied]}),
+        ({"beta": 0.1, "per_device_train_batch_size": 3}, {"lora": "none"}),
+    ],
+)
+def test_the_fast_path_learns_what_stock_trl_does(rewarded, monkeypatch, fields, keys):
+    monkeypatch.setattr("ftmagic.methods.grpo.trainer.decode", decoded_by_trl)
+    keys = keys | {"max_steps": 3, "learning_rate": 1e-3, "system": "Name the colour of it."}
+    fast, stock = (
+        ftmagic.train(rewarded(fields, **keys, fast_path=path), fresh=True)
+        for path in ("auto", "off")
+    )
+    assert "shared_prefix" in fast.report.to_dict()["observed"]["techniques"]
+    columns = ["loss", "grad_norm", "reward"]
+    assert (fast.history[columns] - stock.history[columns]).abs().max().max() < 1e-4
+    assert stock.history.grad_norm.min() > 0
+
+
+def test_a_prompt_is_read_once_by_sampling_the_reference_and_the_step(rewarded, monkeypatch):
+    passes = []
+
+    def noting(self, ids, usual=torch.nn.Embedding.forward):
+        passes.append((*ids.shape, torch.is_grad_enabled()))
+        return usual(self, ids)
+
+    rows, fields = [{"prompt": "sky " * 40}, {"prompt": "grass " * 40}], {"beta": 0.1}
+    monkeypatch.setattr(torch.nn.Embedding, "forward", noting)
+    monkeypatch.setattr(MethodTrainer, "before_training", lambda *_: passes.clear())
+    run = ftmagic.train(rewarded(fields, data=rows, max_steps=1, batch_size=8))
+    prompts = run.report.to_dict()["data"]["tokens"]
+    long = [(rows * tokens, has_graph) for rows, tokens, has_graph in passes if tokens > 20]
+    assert [has_graph for _, has_graph in long] == [False, False, True]
+    assert all(tokens < 1.2 * prompts + 8 * 6 for tokens, _ in long)
+
+
+@pytest.mark.parametrize("field", [{"top_entropy_quantile": 0.5}, {"entropy_coef": 0.01}])
+def test_a_loss_that_needs_the_entropy_takes_trls_head(rewarded, field):
+    assert ftmagic.plan(rewarded(field)).to_dict()["plan"]["techniques"] == ["fused_lora"]
+
+
 def test_sampling_is_in_eval_mode_and_as_many_at_once_as_fit(rewarded, monkeypatch):
     seen = []
 
@@ -103,7 +157,10 @@ def test_sampling_is_in_eval_mode_and_as_many_at_once_as_fit(rewarded, monkeypat
     monkeypatch.setattr(GRPOTrainer, "_generate_single_turn", noting)
     report = ftmagic.check(
         rewarded(
-            batch_size=32, memory_limit="3MiB", ignore=["peak-over-limit", "plan-does-not-fit"]
+            {"top_k": 50},
+            batch_size=32,
+            memory_limit="3MiB",
+            ignore=["peak-over-limit", "plan-does-not-fit"],
         )
     )
     at_once = report.to_dict()["plan"]["sampled_at_once"]

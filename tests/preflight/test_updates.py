@@ -3,6 +3,7 @@ import random
 import numpy as np
 
 from ftmagic.engine.schedule import MicroBatcher, Schedule, heavy_updates, shape_of
+from ftmagic.records.costs import StepShape
 
 
 def cases(count=200):
@@ -31,13 +32,15 @@ def test_the_order_is_fixed_for_good():
 
 
 def test_a_split_holds_every_row_once_and_keeps_to_its_limits():
-    for lengths, _, batcher in cases():
-        prefix = int(lengths.min()) - 1
-        groups = batcher.split(lengths.tolist(), prefix)
+    for lengths, schedule, batcher in cases():
+        prefix, has_groups = int(lengths.min()) - 1, batcher.packs and schedule.seed % 2
+        starts = [(row % 3, prefix // (1 + row % 3)) for row in range(len(lengths) * has_groups)]
+        step = StepShape(lengths=lengths.tolist(), trained=[], prefix=prefix, groups=starts)
+        groups = batcher.split(step)
         assert sorted(row for group in groups for row in group) == list(range(len(lengths)))
         for group in groups:
             assert len(group) <= batcher.most_rows
-            assert len(group) == 1 or batcher.tokens(lengths[group], prefix) <= batcher.most_tokens
+            assert len(group) == 1 or batcher.tokens(step, group) <= batcher.most_tokens
 
 
 def test_the_sampled_steps_hold_the_heaviest_and_the_longest_row():

@@ -4,9 +4,11 @@ import os
 import signal
 import subprocess
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
@@ -121,14 +123,45 @@ def test_through_spark(recipe, alone, launcher):
     assert run.report.settings["distribution"].observed == "2 processes"
 
 
-@pytest.mark.full_stack
-@pytest.mark.parametrize("keys", [{"lora": "none"}, {"quantization": "none", "checkpointing": [1]}])
-@pytest.mark.slow
-def test_fsdp_gives_the_losses_of_one_process_and_resumes(recipe, alone, warm, monkeypatch, keys):
+@pytest.fixture
+def sharding_ranks(warm, monkeypatch):
     python = Path("python").absolute()
-    python.write_text(f'#!/bin/sh\nexec {warm.path} -m tests.support.fsdp_on_cpu "$@"\n')
+    python.write_text(f'#!/bin/sh\nexec {warm.path} -m tests.support.sharding_on_cpu "$@"\n')
     python.chmod(0o755)
     monkeypatch.setenv("PYTHON_EXEC", str(python))
+
+
+@pytest.mark.full_stack
+@pytest.mark.usefixtures("sharding_ranks")
+@pytest.mark.parametrize(
+    ("strategy", "method", "keys"),
+    [
+        ("fsdp", "dpo", {"lora": "none"}),
+        ("fsdp", "kto", {"quantization": "none"}),
+        ("zero2", "kto", {"quantization": "none"}),
+        ("zero3", "dpo", {"lora": "none"}),
+        ("zero3", "sft", {"quantization": "none"}),
+    ],
+)
+@pytest.mark.slow
+def test_a_sharded_method_gives_the_figures_of_one_process(recipe, alone, strategy, method, keys):
+    if strategy != "fsdp" and not find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    keys = KEYS | OF_METHOD[method] | keys | {"learning_rate": 3e-4, "max_steps": 3}
+    split = {"per_device_train_batch_size": 5}
+    run = ftmagic.train(recipe(**keys, devices=2, strategy=strategy, trainer=split))
+    assert_the_same(run, alone(recipe(**keys)))
+    figures = (
+        each.history.filter(regex="margin|grad") for each in (run, ftmagic.open_run("alone"))
+    )
+    assert np.allclose(*figures, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.full_stack
+@pytest.mark.usefixtures("sharding_ranks")
+@pytest.mark.parametrize("keys", [{"lora": "none"}, {"quantization": "none", "checkpointing": [1]}])
+@pytest.mark.slow
+def test_fsdp_gives_the_losses_of_one_process_and_resumes(recipe, alone, keys):
     keys = KEYS | keys | {"max_steps": 16, "learning_rate": 3e-4}
     sharded = recipe(**keys, devices=2, strategy="fsdp", trainer={"per_device_train_batch_size": 5})
     run = ftmagic.train(sharded, background=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -132,3 +133,16 @@ def test_a_worker_whose_parent_dies_saves_and_exits(long_run):
     wait_until(lambda: is_gone(worker))
     assert list(Path().glob("ftmagic-runs/run/*/attempts/001/checkpoints/*/whole.json"))
     assert ftmagic.open_run("run").status == "stopped"
+
+
+@pytest.mark.parametrize("own", [None, "max_split_size_mb:64"])
+def test_the_allocators_segments_expand_unless_the_user_has_chosen(recipe, monkeypatch, own):
+    def start(attempt, *_):
+        monkeypatch.setattr("sys.argv", ["worker", str(attempt.path)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        runpy.run_module("ftmagic.runs.worker", run_name="__main__")
+
+    monkeypatch.setattr("ftmagic.runs.start.start_worker", start)
+    os.environ.update({"PYTORCH_CUDA_ALLOC_CONF": own} if own else {})
+    assert ftmagic.plan(recipe()).ok
+    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == (own or "expandable_segments:True")

@@ -28,6 +28,7 @@ _STAGE_WORDS = {
     "downloading": "Downloading the weights",
     "loading": "Loading the model",
     "trial": "Running the trial step",
+    "timing": "Timing the fast path against stock TRL",
     "sampling": "Sampling groups, and calling the rewards",
     "scoring": "Computing the reference's log-probabilities",
     "examining": "Reading the trainer",

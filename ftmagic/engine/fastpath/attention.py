@@ -10,6 +10,7 @@ from ftmagic.engine.fastpath.packing import Block, Layout
 from ftmagic.engine.fastpath.tiles import Scoring, attend_in_tiles
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.engine.fastpath.varlen import attend_varlen, kernel_for
+from ftmagic.host.internals import FlashAttention
 from ftmagic.records.costs import BLOCK_TOKENS
 
 ATTENTION = "ftmagic_rows"
@@ -32,7 +33,7 @@ def attend(
 ) -> tuple[torch.Tensor, None]:
     """A model that does not hand `row_layout` down fails here, and so is never packed."""
     RAN.add("packing")
-    if any(prefix for prefix, _ in row_layout.families):
+    if shares := any(prefix for prefix, _ in row_layout.families):
         RAN.add("shared_prefix")
     # Rotary embeddings may have widened them, which autocast would undo once for each block.
     query, key = query.to(value.dtype), key.to(value.dtype)
@@ -42,11 +43,16 @@ def attend(
     # None of torch's kernels caps its scores, or has the sinks of `s_aux`.
     has_no_kernel = softcap or s_aux is not None
     is_slow = query.device.type == "cpu" and value.dtype == torch.bfloat16
-    if (has_no_kernel or is_slow) and not dropout:
+    if row_layout.is_varlen and not (has_no_kernel or dropout):
+        kernel = kernel_for(query, value)
+        # The call that attends to a prefix cannot tell each row's window.
+        if not window or (kernel is FlashAttention and not shares):
+            return attend_varlen(query, key, value, row_layout, scale, kernel, window), None
+    # Blocks would each keep a copy of the prefix, and a GPU's micro-batch has many of them.
+    would_copy = shares and query.device.type != "cpu"
+    if (has_no_kernel or is_slow or would_copy) and not dropout:
         scoring = Scoring(scale, window, softcap)
         return attend_in_tiles(query, key, value, row_layout, scoring, s_aux), None
-    if query.is_cuda and not (dropout or window) and (kernel := kernel_for(query, value)):
-        return attend_varlen(query, key, value, row_layout, scale, kernel), None
     return attend_by_kernel(query, key, value, row_layout, scale, dropout, window), None
 
 

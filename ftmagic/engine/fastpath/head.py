@@ -6,6 +6,7 @@ import torch
 
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.models.architecture import Architecture
+from ftmagic.models.libraries import linear
 from ftmagic.models.token_rows import frozen_and_trained
 from ftmagic.records.costs import head_slice_tokens
 from ftmagic.records.examples import NO_LOSS
@@ -20,14 +21,16 @@ class _Shaping(NamedTuple):
     cap: float | None
 
 
-def token_losses(model: Architecture, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def token_losses(
+    model: Architecture, hidden: torch.Tensor, targets: torch.Tensor, temperature: float = 1
+) -> torch.Tensor:
     """One for each label. The model's head is frozen, but for the rows of added tokens."""
     RAN.add("labelled_head")
     (head, trained), is_labelled = frozen_and_trained(model.head), targets != NO_LOSS
     cap = getattr(model.text_config, "final_logit_softcapping", None)
     labelled = hidden[is_labelled].to(head.weight.dtype)
     added = (trained.logits(labelled, head), trained.ids) if trained else (None, None)
-    shaping = _Shaping(model.logit_scale, cap)
+    shaping = _Shaping(model.logit_scale / temperature, cap and cap / temperature)
     loss: torch.Tensor = _CrossEntropy.apply(labelled, *added, targets[is_labelled], head, shaping)
     return loss
 
@@ -80,7 +83,7 @@ def _slice_losses(
 
     `added` has the ids and the logits of added tokens, and those logits give way to their gradient.
     """
-    logits = torch.nn.functional.linear(hidden, head.weight, head.bias).float()
+    logits = linear(hidden, head.weight, head.bias).float()
     if added:
         logits.index_copy_(1, added[0], added[1].float())
     if shaping.scale != 1:
@@ -105,5 +108,5 @@ def _slice_losses(
         if added:
             added[1].copy_(errors[:, added[0]])
             errors.index_fill_(1, added[0], 0)
-        torch.mm(errors.to(hidden.dtype), head.weight, out=gradient)
+        gradient.copy_(linear(errors.to(hidden.dtype), head.weight.t()))
     return (total.log() - chosen)[:, 0]

@@ -8,6 +8,8 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.models.libraries import linear
+from ftmagic.models.quantizing import dequantized
 
 _ADAPTER = "default"
 
@@ -35,16 +37,12 @@ def fused_forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
 
 def _frozen_product(base: Any, x: torch.Tensor) -> torch.Tensor:
     bias = None if base.bias is None else base.bias.to(x.dtype)
-    return torch.nn.functional.linear(x, _weight_of(base, x.dtype), bias)
+    return linear(x, _weight_of(base, x.dtype), bias)
 
 
 def _weight_of(base: Any, dtype: torch.dtype) -> torch.Tensor:
     """With a row for each output."""
-    weight: Any = base.weight
-    if state := getattr(weight, "quant_state", None):
-        from bitsandbytes.functional import dequantize_4bit
-
-        weight = dequantize_4bit(weight.data, state)
+    weight = dequantized(base) if hasattr(base.weight, "quant_state") else base.weight
     return torch.Tensor.to(weight.t() if isinstance(base, Conv1D) else weight, dtype)
 
 
@@ -66,6 +64,6 @@ class _Adapted(torch.autograd.Function):
         of_narrow = torch.mm(upstream, up.to(x.dtype)).mul_(ctx.scale)
         of_down, of_up, of_x = torch.mm(of_narrow.t(), x), torch.mm(upstream.t(), narrow), None
         if ctx.needs_input_grad[0]:
-            of_x = torch.mm(upstream, _weight_of(ctx.base, x.dtype))
+            of_x = linear(upstream, _weight_of(ctx.base, x.dtype).t())
             of_x.addmm_(of_narrow, down.to(x.dtype))
         return of_x, of_down.to(down.dtype), of_up.to(up.dtype), None, None

@@ -50,6 +50,8 @@ class Block:
 class Layout:
     families: list[tuple[int, list[int]]]
     """Each is a prefix, and the lengths of the rows that follow it."""
+    is_varlen: bool = False
+    """Whether attention takes all rows in one call."""
     block_tokens: int | None = None
     """In the place of the usual size, so that short rows too can fill several blocks."""
     calls: list[Any] = field(default_factory=list)
@@ -110,11 +112,11 @@ def _gathered(lengths: list[int], most: int) -> list[list[int]]:
     return blocks
 
 
-def pack(*families: Family) -> Inputs:
+def pack(*families: Family, is_varlen: bool = False) -> Inputs:
     ids: list[int] = []
     positions: list[int] = []
     targets: list[int] = []
-    layout = Layout([])
+    layout = Layout([], is_varlen)
     for rows, alike in families:
         prefix = alike if len(rows) > 1 else 0
         ids += rows[0]["input_ids"][:prefix]

@@ -14,6 +14,7 @@ import torch
 from torch.backends import cuda
 
 from ftmagic.engine.fastpath.packing import Layout
+from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.host import internals
 
 Kernel = type[internals.FlashAttention] | type[internals.EfficientAttention]
@@ -61,14 +62,19 @@ def calls_for(layout: Layout, device: torch.device) -> list[Call]:
     return [Call(own, own), Call(queries, keys, *indices)]
 
 
-def kernel_for(query: torch.Tensor, value: torch.Tensor) -> Kernel | None:
-    """FlashAttention where this device, dtype and head size have it. None where neither does."""
-    if query.shape[-1] % 8 or query.shape[-1] != value.shape[-1]:
-        return None
-    asked = cuda.SDPAParams(query, query, query, None, 0.0, True, False)
-    if cuda.can_use_flash_attention(asked):
-        return internals.FlashAttention
-    return internals.EfficientAttention if cuda.can_use_efficient_attention(asked) else None
+class NoKernel(Exception):
+    pass
+
+
+def kernel_for(query: torch.Tensor, value: torch.Tensor) -> Kernel:
+    """FlashAttention where this device, dtype and head size have it."""
+    if query.shape[-1] % 8 == 0 and query.shape[-1] == value.shape[-1]:
+        asked = cuda.SDPAParams(query, query, query, None, 0.0, True, False)
+        if cuda.can_use_flash_attention(asked):
+            return internals.FlashAttention
+        if cuda.can_use_efficient_attention(asked):
+            return internals.EfficientAttention
+    raise NoKernel
 
 
 def attend_varlen(
@@ -78,10 +84,14 @@ def attend_varlen(
     layout: Layout,
     scale: float,
     kernel: Kernel,
+    window: int | None = None,
 ) -> torch.Tensor:
+    """Only FlashAttention takes a window."""
+    RAN.add("varlen_attention")
     layout.calls = layout.calls or calls_for(layout, query.device)
+    options = {"window": window} if window else {}
     states = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    result: torch.Tensor = _Attention.apply(*states, layout.calls, scale, kernel)
+    result: torch.Tensor = _Attention.apply(*states, layout.calls, scale, kernel, options)
     return result.unsqueeze(0)
 
 
@@ -101,12 +111,14 @@ class _Attention(torch.autograd.Function):
         calls: list[Call],
         scale: float,
         kernel: Kernel,
+        options: dict[str, int],
     ) -> torch.Tensor:
+        ctx.options = options
         ctx.calls, ctx.scale, ctx.kernel, ctx.states = calls, scale, kernel, []
         for call in calls:
             rows = call.query_indices
             inputs = *_taken(rows, query), *_taken(call.key_indices, key, value)
-            part, sums, state = kernel.forward(*inputs, *call.arguments, scale)
+            part, sums, state = kernel.forward(*inputs, *call.arguments, scale, **options)
             # Each token's log of its softmax denominator. Some kernels pad every sequence's.
             is_padded = sums.dim() == 3
             ctx.states.append((state, sums.shape if is_padded else None))
@@ -138,9 +150,9 @@ class _Attention(torch.autograd.Function):
             else:
                 sums = sums.t().contiguous()
             inputs = above, asking, *_taken(seen, key, value), merged, sums
-            parts = ctx.kernel.backward(*inputs, *call.arguments, state, ctx.scale)
+            parts = ctx.kernel.backward(*inputs, *call.arguments, state, ctx.scale, **ctx.options)
             for whole, indices, part in zip(gradients, (rows, seen, seen), parts, strict=False):
                 assert indices is not None
                 whole.index_add_(0, indices, part)
             gradients = gradients or list(parts)
-        return *gradients, None, None, None
+        return *gradients, None, None, None, None

@@ -9,8 +9,8 @@ from itertools import takewhile
 
 from ftmagic.data.chat import MARK, ChatFormat
 from ftmagic.data.questions import END_OF_REASONING, Question
-from ftmagic.inference.decoding.choosers import Draft, Greedy
-from ftmagic.inference.decoding.constraints import AmongLabels, ByGrammar
+from ftmagic.engine.decoding.choosers import Draft, Greedy
+from ftmagic.inference.prediction.constraints import AmongLabels, ByGrammar
 from ftmagic.inference.prediction.forms import Answer, Form
 from ftmagic.inference.predictor import Predictor
 from ftmagic.models.unpacking import unpacked

@@ -15,10 +15,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ftmagic.inference.decoding.choosers import Draft, Greedy
-from ftmagic.inference.decoding.constraints import AmongLabels, ByGrammar
+from ftmagic.engine.decoding.choosers import Draft, Greedy
 from ftmagic.inference.exports.servers import Server, started
 from ftmagic.inference.exports.weights import refuse_without_memory, write_weights
+from ftmagic.inference.prediction.constraints import AmongLabels, ByGrammar
 from ftmagic.inference.predictor import Predictor
 from ftmagic.models.device import find_device
 from ftmagic.recipe.recipe import Recipe

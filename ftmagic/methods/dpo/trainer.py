@@ -15,8 +15,8 @@ _METRICS = {"margin": "rewards/margins", "accuracy": "rewards/accuracies"}
 
 
 class MethodTrainer(PreferenceTrainer, DPOTrainer):
-    def families(self, sequences: int) -> list[list[int]]:
-        return [[chosen, chosen + sequences // 2] for chosen in range(sequences // 2)]
+    def families(self, rows: Sequence[Example]) -> list[list[int]]:
+        return [[chosen, chosen + len(rows) // 2] for chosen in range(len(rows) // 2)]
 
     def micro_batch(self, rows: Sequence[Example], prefix: int) -> Inputs:
         chosen, rejected = self.reference_log_probs(rows)
@@ -26,7 +26,7 @@ class MethodTrainer(PreferenceTrainer, DPOTrainer):
         self, model: PreTrainedModel, inputs: Inputs, num_items_in_batch: float
     ) -> torch.Tensor:
         pairs = len(inputs["input_ids"]) // 2
-        mean: torch.Tensor = super().compute_loss(self.policy, inputs)
+        mean = self.mean_loss(self.policy, inputs)
         logged = internals.running_metrics(self)
         for name, trl_name in _METRICS.items():
             self.sums[name] += logged[trl_name][-1] * pairs

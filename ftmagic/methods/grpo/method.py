@@ -6,7 +6,7 @@ from pydantic import JsonValue
 
 from ftmagic.methods.reference import ReferenceMethod
 from ftmagic.methods.rows import Rows
-from ftmagic.records.costs import TECHNIQUES, StepShape, Technique
+from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
 from ftmagic.records.events import Figure, Setting
 from ftmagic.records.facts import Device, Facts, Sampled
@@ -16,6 +16,10 @@ from ftmagic.records.wording import counted, listing
 
 # Sampling holds a token's logits, their scaled copy, the odds and the noise, all in fp32.
 _LOGIT_BYTES = 16
+_BY_THE_HEAD: tuple[Technique, ...] = ("labelled_head", "packing")
+_OF_ALL_LOGITS = ("entropy_coef", "use_adaptive_entropy", "cast_lm_head_to_fp32")
+# With these, TRL takes each log-probability among the tokens that vLLM could have drawn.
+_NARROWING = ("top_p", "top_k", "min_p", "generation_kwargs")
 
 
 class Grpo(ReferenceMethod):
@@ -78,16 +82,22 @@ class Grpo(ReferenceMethod):
         return f"completions per optimizer step, {group} for each of {prompts}"
 
     def stock_only(self) -> dict[Technique, str]:
-        return dict.fromkeys(TECHNIQUES, "GRPO spends its time sampling")
+        narrows = self.option("use_vllm") and any(map(self.option, _NARROWING))
+        asked = [name for name in _OF_ALL_LOGITS if self.option(name)]
+        asked += ["top_entropy_quantile"] * (self.option("top_entropy_quantile") not in (None, 1))
+        asked += ["use_vllm"] * bool(narrows)
+        return {each: f"`{name}` is left to TRL" for name in asked for each in _BY_THE_HEAD}
 
     def accumulation_effects(self) -> list[str]:
-        return ["sampling draws other completions"]
+        return ["sampling may draw other completions"]
 
     def as_computed(self, step: StepShape, techniques: Collection[Technique]) -> StepShape:
         """At its worst, where every completion runs to the limit."""
         group, tokens = self.option("num_generations"), self.option("max_completion_length")
         lengths = [length + tokens for length in step.lengths for _ in range(group)]
-        return StepShape(lengths=lengths, trained=[tokens] * len(lengths))
+        groups = [(n // group, length - tokens - 1) for n, length in enumerate(lengths)]
+        shape = StepShape(lengths=lengths, trained=[tokens] * len(lengths), groups=groups)
+        return shape.as_computed(techniques)
 
     def extra_bytes(self, device: Device) -> dict[str, int]:
         if not self.option("use_vllm") or self.option("vllm_mode") != "colocate":

@@ -2,21 +2,26 @@
 
 import copy
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import compress
+from operator import add
 from statistics import fmean, pstdev
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, TrainingArguments
 from trl import GRPOTrainer
-from trl.trainer.utils import add_fused_lm_head
+from trl.trainer.utils import add_fused_lm_head, pad
 
 from ftmagic.engine.checkpointing import checkpointing_hidden
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.group import ProcessGroup
 from ftmagic.engine.rng import rng_state_kept
-from ftmagic.engine.trainer import BaseTrainer, Setup, Share, StepBatch
+from ftmagic.engine.trainer import Setup, Share, StepBatch
 from ftmagic.host import internals
+from ftmagic.methods.grpo.decoding import can_decode, decode
 from ftmagic.methods.grpo.rewards import receive_rewards
 from ftmagic.methods.grpo.sampling import (
     MOST_GROUPS,
@@ -25,15 +30,16 @@ from ftmagic.methods.grpo.sampling import (
     last_groups,
     sample_until_told_apart,
 )
+from ftmagic.methods.policy_trainer import PolicyTrainer
 from ftmagic.models.architecture import architecture_of
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import Example, with_system
+from ftmagic.records.examples import NO_LOSS, Example, with_system
 from ftmagic.records.facts import Sampled
 
 _OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
 
 
-class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
+class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
     def __init__(
         self, setup: Setup, *, model: PreTrainedModel, args: TrainingArguments, **arguments: object
     ) -> None:
@@ -45,7 +51,7 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
         rewards = receive_rewards(setup.scratch)
         super().__init__(setup, model=model, args=args, reward_funcs=rewards, **arguments)
         self.beta, self.ref_model = beta, frozen
-        args.per_device_train_batch_size = 1  # now only for the reference's pass
+
         self._groups: list[SampledGroup] = []
 
     def sample(self, rows: Sequence[Example]) -> tuple[Inputs, list[SampledGroup]]:
@@ -64,15 +70,51 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
         """In eval mode, as many at a time as the plan has room for."""
         if self.use_vllm:
             return generate(prompt_ids)
-        was_training = self.model.training
-        self.model.eval()
-        try:
+        with self.decoding(self.techniques):
+            if self.techniques and can_decode(self.args):
+                return decode(self, prompt_ids), None, None
             size = self.plan.sampled_at_once
             parts = (prompt_ids[start : start + size] for start in range(0, len(prompt_ids), size))
-            completions = [ids for each in parts for ids in generate(each)[0]]
-        finally:
-            self.model.train(was_training)
-        return completions, None, None
+            return [ids for each in parts for ids in generate(each)[0]], None, None
+
+    def families(self, rows: Sequence[Example]) -> list[list[int]]:
+        by_prompt = defaultdict(list)
+        for position, row in enumerate(rows):
+            by_prompt[tuple(row["input_ids"][: row["labels"].count(NO_LOSS)])].append(position)
+        return list(by_prompt.values())
+
+    def prefix_of(self, rows: Sequence[Example]) -> int:
+        return rows[0]["labels"].count(NO_LOSS) - 1
+
+    def completion_log_probs(
+        self, model: object, compute: Callable[..., Any], *inputs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """Without gradients it is a whole step's, such as the reference's, and so is split here."""
+        (ids, mask, kept), is_fast = inputs, self.is_fast and model is not self.ref_model
+        if torch.is_grad_enabled():
+            log_probs, entropy, balance = compute(self.policy if is_fast else model, *inputs)
+            # TRL only logs it, and the surprise at tokens that were drawn estimates it.
+            return log_probs, -log_probs.detach() if is_fast else entropy, balance
+        shape = self._shape_of(ids[:, :-kept], mask[:, :-kept], mask[:, -kept:], is_fast)
+        log_probs = torch.zeros(len(ids), kept, device=ids.device)
+        for part in replace(self.batcher, packs=self.batcher.packs and is_fast).split(shape):
+            scored = compute(self.policy if is_fast else model, ids[part], mask[part], kept)
+            log_probs[part] = scored[0]
+        return log_probs, None, None
+
+    def _shape_of(
+        self, prompts: torch.Tensor, asked: torch.Tensor, answered: torch.Tensor, is_fast: bool
+    ) -> StepShape:
+        """From TRL's padded batch. Its own pass pads every prompt to the longest."""
+        before, after = asked.sum(1).tolist(), answered.sum(1).tolist()
+        numbers: dict[tuple[int, ...], int] = {}
+        groups = [
+            (numbers.setdefault(tuple(ids), len(numbers)), length - 1)
+            for ids, length in zip(prompts.tolist(), before, strict=True)
+        ]
+        before = before if is_fast else [max(before)] * len(before)
+        shape = StepShape(lengths=[*map(add, before, after)], trained=after, groups=groups)
+        return shape.as_computed(self.techniques if is_fast else ())
 
     def before_trial(self, progress: Callable[[int, int], None]) -> Sampled:
         group, steps = self.setup.group, self.setup.schedule.updates(MOST_GROUPS)
@@ -91,13 +133,17 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
         """Completions of the greatest length, half of them above their group and half below."""
         prompts = [rows[position // self.num_generations]["input_ids"] for position in positions]
         longest, most = torch.tensor(max(prompts, key=len)), self.max_completion_length
+        ids, masks = (
+            pad(list(map(torch.tensor, each)), padding_side="left")
+            for each in (prompts, [[1] * len(each) for each in prompts])
+        )
         completion = longest.repeat(most)[: most + len(prompts)]
         zeros, ones = torch.zeros(most), torch.ones(most, dtype=torch.long)
-        made_up = {"prompt_ids": longest, "prompt_mask": torch.ones_like(longest)}
-        made_up |= {"completion_mask": ones, "ref_per_token_logps": zeros - 5}
+        made_up = {"completion_mask": ones, "ref_per_token_logps": zeros - 5}
         made_up |= {"sampling_per_token_logps": zeros + torch.nan}
         scored = [
             made_up
+            | {"prompt_ids": ids[n], "prompt_mask": masks[n]}
             | {"completion_ids": completion.roll(n)[:most], "advantages": torch.tensor((-1.0) ** n)}
             for n in range(len(prompts))
         ]
@@ -110,12 +156,20 @@ class MethodTrainer(internals.OwnSampling, BaseTrainer, GRPOTrainer):
             del batch["num_items_in_batch"]
             own = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
         asked, answered = (
-            [int(row[f"{k}_mask"].sum()) for row in own] for k in ("prompt", "completion")
+            int(sum(row[f"{k}_mask"].sum() for row in own)) for k in ("prompt", "completion")
         )
         is_by_token = self.loss_type in (*_OVER_ALL_TOKENS, "bnpo")
-        count = sum(group.all_gather(sum(answered) if is_by_token else len(own)))
-        shape = StepShape(lengths=[max(asked) + n for n in answered], trained=answered)
-        return Share(own, shape, max(count, 1), sum(asked) + sum(answered))
+        count = sum(group.all_gather(answered if is_by_token else len(own)))
+        shape = StepShape(lengths=[], trained=[])
+        if own and self.is_fast and not (self.beta or self.aux_loss_enabled):
+            # Without an advantage, as in a group that ties, a row has no loss and no gradient.
+            has_advantage = torch.stack([row["advantages"] for row in own]).bool().tolist()
+            own = [*compress(own, has_advantage)] or own[:1]
+        if own:
+            names = ("prompt_ids", "prompt_mask", "completion_mask")
+            prompts, before, after = (torch.stack([row[name] for row in own]) for name in names)
+            shape = self._shape_of(prompts, before, after, self.is_fast)
+        return Share(own, shape, max(count, 1), asked + answered)
 
     def micro_batch(self, rows: Sequence[Inputs], prefix: int) -> Inputs:
         batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}

@@ -42,7 +42,7 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
 
     def share(self, batch: StepBatch, group: ProcessGroup) -> Share:
         own = self._mismatched(batch["rows"])[group.rank :: group.size]
-        total = sum(group.all_gather(self.within_memory(partial(self._log_ratio, own))))
+        total = sum(group.all_gather(self.within_memory(partial(self._log_ratio, own, group))))
         self._kl = max(total / len(batch["rows"]), 0)
         return super().share(batch, group)
 
@@ -61,7 +61,7 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
             self.sums["accuracy"] += int((is_raised == inputs["label"]).sum())
             return outputs
 
-        mean: torch.Tensor = super().compute_loss(policy, inputs)
+        mean = self.mean_loss(policy, inputs)
         rows, good, logged = (
             len(inputs["label"]),
             int(inputs["label"].sum()),
@@ -83,13 +83,15 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
         return mismatched
 
     @torch.no_grad()
-    def _log_ratio(self, rows: Sequence[Example]) -> float:
+    def _log_ratio(self, rows: Sequence[Example], group: ProcessGroup) -> float:
         total = 0.0
-        for part in self.micro_batches(rows):
+        for own in self.as_many_as_any_rank([*self.micro_batches(rows)], group):
+            part = own or [self.train_dataset[0]]
             logs = self.log_probs(
                 self.laid_out((part, shape_of(part).as_computed(self.techniques).prefix))
             )
-            total += float(logs.double().sum() - self.reference_log_probs(part).double().sum())
+            ratio = logs.double().sum() - self.reference_log_probs(part).double().sum()
+            total += float(ratio) * bool(own)
         return total
 
 

@@ -73,12 +73,14 @@ def decide(
     # Each of a rank's prompts has its group of completions.
     at_once = -(-method.rows_per_step // processes) * (recipe.batch_size // method.rows_per_step)
     at_once *= method.samples
-    by_component = fit.by_component
+    by_component, dequantized = fit.by_component, 0
     if per_completion:
-        at_once = max(
-            min(at_once, int(room - sum(footprint.resident.values())) // per_completion), 1
-        )
-        at_its_fullest = replace(footprint, least_sampled=at_once * per_completion)
+        spare = int(room - sum(footprint.resident.values()))
+        at_once = max(min(at_once, spare // per_completion), 1)
+        if techniques and quantization == "4bit":
+            dequantized = model.linear_parameters * bytes_per_value(precision)
+            dequantized *= dequantized + at_once * per_completion <= spare
+        at_its_fullest = replace(footprint, least_sampled=at_once * per_completion + dequantized)
         by_component = at_its_fullest.by_component(fit.batch, fit.checkpointed, fit.offload)
     return Plan(
         method=recipe.method,
@@ -101,6 +103,7 @@ def decide(
         micro_batch_rows=fit.batcher.most_rows,
         micro_batch_padding=fit.batcher.most_padding,
         sampled_at_once=at_once,
+        dequantizes_to_sample=bool(dequantized),
         tokens_per_update=round(share * data.tokens / max(per_epoch, 1)),
         memory=Memory(
             by_component=by_component,

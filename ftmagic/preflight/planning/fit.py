@@ -14,7 +14,7 @@ from ftmagic.records.data import Data
 
 # Tokens in a micro-batch: above the first a device gains nothing, and below the second it is
 # idle enough that recomputing costs less. Only the CPU's are measured.
-_BUDGETS = {"cpu": (512, 128), "mps": (2048, 512), "cuda": (16_384, 1024)}
+_BUDGETS = {"cpu": (1024, 128), "mps": (2048, 512), "cuda": (16_384, 1024)}
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,9 @@ def computed_share(fit: Fit, updates: Sequence[StepShape]) -> float:
     """Tokens computed for each that the rows hold: above 1 with padding, below with a prefix."""
 
     def of(update: StepShape) -> float:
-        prefix, lengths = update.prefix, update.lengths
-        held = sum(first + second for _, first, second in update.pairs) or sum(lengths)
-        groups = ([lengths[i] for i in group] for group in fit.batcher.split(lengths, prefix))
-        return sum(fit.batcher.tokens(group, prefix) for group in groups) / max(held, 1)
+        held = sum(first + second for _, first, second in update.pairs) or sum(update.lengths)
+        groups = fit.batcher.split(update)
+        return sum(fit.batcher.tokens(update, group) for group in groups) / max(held, 1)
 
     return fmean(map(of, updates))
 
@@ -97,13 +96,12 @@ def _batchings(
     while True:
         batcher = MicroBatcher(max(budget, longest), rows, packs, padding)
         index, group = batcher.heaviest(updates)
-        update, prefix = updates[index], updates[index].prefix * (len(group) > 1)
-        lengths = [update.lengths[position] for position in group]
+        update, prefix = updates[index], updates[index].start_of(group[0])[1] * (len(group) > 1)
         labelled = sum(update.trained[position] for position in group)
-        sequences, reach = len(group), lengths[0]
+        sequences, reach = len(group), max(update.lengths[position] for position in group)
         if pairs := [update.pairs[position] for position in group if update.pairs]:
             sequences, reach = 2 * len(pairs), max(map(max, pairs))
-        batch = MicroBatch(batcher.tokens(lengths, prefix), sequences, reach, labelled, prefix)
+        batch = MicroBatch(batcher.tokens(update, group), sequences, reach, labelled, prefix)
         # No more than the heaviest that was found, so that no step of the run is heavier.
         yield batcher if is_asked else replace(batcher, most_tokens=batch.tokens), batch
         if is_asked or batch.tokens <= longest:

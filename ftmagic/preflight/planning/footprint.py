@@ -70,6 +70,7 @@ class Footprint:
         kinds = model.layer_kinds if model.layer_costs else [0] * model.layers
         states = batch.tokens * model.hidden_size
         has_masks = "packing" in self.techniques and self._is_windowed(batch)
+        has_masks &= not self._is_varlen(batch)
         below = in_a_layer = (
             has_masks * (model.attention == "sdpa") * batch.tokens * batch.longest * width
         )
@@ -99,7 +100,9 @@ class Footprint:
             linear = model.linear_parameters
             whole = model.parameters - linear + 2 * linear // model.layers
             sharded["weights"] += whole * bytes_per_value(self.precision)
-        return held | sharded | self.beside
+        if "weights" in sharded and "reference" in self.beside:
+            sharded["reference"] = self.beside["reference"] // self.processes
+        return held | self.beside | sharded
 
     def _layer(self, batch: MicroBatch, cost: LayerCost) -> tuple[int, int]:
         """What one keeps for its backward pass, and the most that it holds."""
@@ -123,11 +126,12 @@ class Footprint:
             model.attention == "sdpa",
         )
         is_slow = self.device == "cpu" and self.precision == "bf16" and not model.has_dropout
-        if packs and (is_slow or not is_sdpa):
+        is_varlen = self._is_varlen(batch)
+        spares_copies = batch.prefix > 0 and self.device != "cpu" and not is_varlen
+        if packs and (is_slow or spares_copies or not is_sdpa):
             tile = min(tile_tokens(self.device), batch.tokens)
             scores = model.heads * tile * max(reach, tile) * width
-            return 0, reach, scores * _COPIES_OF_SCORES * (not is_sdpa)
-        is_varlen = self.device == "cuda" and not (model.has_dropout or self._is_windowed(batch))
+            return 0, reach, scores * _COPIES_OF_SCORES * (spares_copies or not is_sdpa)
         repeats = (
             self.device != "cpu" and not is_varlen
             if packs
@@ -144,6 +148,12 @@ class Footprint:
         if self.device == "cuda" and is_sdpa:
             reach = 0  # with dropout a CPU keeps every score, and CUDA's kernels do not
         return extra * batch.tokens * width, reach, 0
+
+    def _is_varlen(self, batch: MicroBatch) -> bool:
+        """A window needs FlashAttention, which every card has that trains in bf16."""
+        takes_a_window = self.precision == "bf16" and not batch.prefix
+        is_possible = takes_a_window or not self._is_windowed(batch)
+        return "varlen_attention" in self.techniques and is_possible
 
     def _is_windowed(self, batch: MicroBatch) -> bool:
         return batch.longest > (self.model.window or batch.longest)

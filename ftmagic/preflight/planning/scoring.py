@@ -16,6 +16,8 @@ _SHARE_OF_TIME, _MOST_BATCHES, _MOST_ROWS = 0.1, 7, 200
 # A pass takes about as long for one token as for this many.
 _LEAST_PASS_ON_CPU, _LEAST_PASS = 128, 1024
 _SHORT_ANSWER = 32
+# Of a step's time. Frozen weights take no gradient, so the backward pass is hardly longer.
+_FORWARD_SHARE = 0.45
 
 
 def steps_between_evaluations(plan: Plan) -> int:
@@ -35,8 +37,12 @@ def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | No
         and data.eval_rows < FEWEST_ROWS,
     }
     reason = next((why for why, holds in why_not.items() if holds), "")
+    evaluations = _evaluations(recipe, plan)
     scoring = Scoring(
-        metric=method.judged_by, is_share=method.judged_by == "accuracy", keeps_best=not reason
+        metric=method.judged_by,
+        is_share=method.judged_by == "accuracy",
+        keeps_best=not reason,
+        steps_worth=(evaluations + 1) * _FORWARD_SHARE * data.eval_rows / plan.batch_size,
     )
     if answers and answers.metrics and not is_sharded:
         rows, every = _within_its_share(plan, data, answers)
@@ -44,11 +50,32 @@ def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | No
         every, main = 1 if is_asked else every, answers.metrics[0]
         is_share = main in METRIC_NAMES and main != "chrf"
         watched = {"metric": main, "is_share": is_share} if every else {}
-        scoring = scoring.model_copy(update={"rows": rows, "every": every} | watched)
+        # The base answers too, once.
+        times = 1 + (math.ceil(evaluations / every) if every and answers.kind != "label" else 1)
+        batches = times * math.ceil(rows / ANSWERED_AT_ONCE)
+        worth = scoring.steps_worth + _FORWARD_SHARE * batches * _batch_in_steps(plan, data, rows)
+        answered = {"rows": rows, "every": every, "steps_worth": worth}
+        scoring = scoring.model_copy(update=answered | watched)
     by = f"by the evaluation {scoring.metric}"
     if scoring.rows and not scoring.every:
         by += ", since answering would take over a tenth of the time"
     return scoring.model_copy(update={"reason": reason or by})
+
+
+def _evaluations(recipe: Recipe, plan: Plan) -> int:
+    asked = recipe.trainer.get("eval_steps")
+    if recipe.trainer.get("eval_strategy") == "epoch":
+        asked = plan.updates_per_epoch
+    steps = asked if isinstance(asked, int | float) else steps_between_evaluations(plan)
+    return math.ceil((1 if steps < 1 else plan.updates) / (steps or 1))
+
+
+def _batch_in_steps(plan: Plan, data: Data, rows: int) -> float:
+    """Answering one batch, as a multiple of a step's forward pass."""
+    least = _LEAST_PASS_ON_CPU if plan.device == "cpu" else _LEAST_PASS
+    step = max(data.tokens / plan.updates_per_epoch / plan.processes, least)
+    prompt = (data.tokens - data.trained_tokens) / data.rows
+    return (min(rows, ANSWERED_AT_ONCE) * prompt + data.longest_answer * least) / step
 
 
 def _within_its_share(plan: Plan, data: Data, answers: Answers) -> tuple[int, int]:
@@ -56,11 +83,7 @@ def _within_its_share(plan: Plan, data: Data, answers: Answers) -> tuple[int, in
     rows = min(data.eval_rows, _MOST_ROWS)
     if answers.kind == "label" and data.longest_answer <= _SHORT_ANSWER:
         return rows, 1  # the pass that gives the loss settles most of them
-    least = _LEAST_PASS_ON_CPU if plan.device == "cpu" else _LEAST_PASS
-    step = max(data.tokens / plan.updates_per_epoch / plan.processes, least)
-    allowed = _SHARE_OF_TIME * 3 * step * plan.updates
-    prompt = (data.tokens - data.trained_tokens) / data.rows
-    batch = min(rows, ANSWERED_AT_ONCE) * prompt + data.longest_answer * least
+    allowed, batch = _SHARE_OF_TIME * 3 * plan.updates, _batch_in_steps(plan, data, rows)
     batches = min(max(int(allowed / batch / _FEWEST_EVALUATIONS), 1), _MOST_BATCHES)
     rows = min(rows, batches * ANSWERED_AT_ONCE)
     # The last evaluation's answers are also the closing score's, so they are not counted.

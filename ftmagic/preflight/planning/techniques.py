@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from ftmagic.preflight.planning.precision import decide_quantization
-from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.derived import is_sharded, lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.costs import TECHNIQUES, Technique
+from ftmagic.records.costs import IN_THE_LAYERS, ON_PACKED_ROWS, TECHNIQUES, Technique
 from ftmagic.records.facts import Device
 from ftmagic.records.model import Model
 
@@ -22,8 +22,12 @@ def choose_techniques(
     recipe: Recipe, device: Device, model: Model, refused: Mapping[Technique, str]
 ) -> tuple[list[Technique], dict[Technique, str]]:
     """Those to use, and those left out with the reason. One that has no use here is in neither."""
-    fuses_norms = device.kind == "cuda" and model.has_rms_norms
-    useful = [each for each in TECHNIQUES if each != "fused_norms" or fuses_norms]
+    on_cuda = {
+        "fused_norms": model.has_rms_norms,
+        "fused_swiglu": model.has_swiglu,
+        "varlen_attention": model.attention == "sdpa" and not model.has_dropout,
+    }
+    useful = [t for t in TECHNIQUES if t not in on_cuda or (on_cuda[t] and device.kind == "cuda")]
     against = with_dependents({**_obstacles(recipe, model), **refused})
     if model.has_router and "labelled_head" in against:
         against.setdefault("shared_prefix", "TRL's loss for the router would count it once")
@@ -36,18 +40,16 @@ def _obstacles(recipe: Recipe, model: Model) -> dict[Technique, str]:
         return dict.fromkeys(TECHNIQUES, "as asked")
     if recipe.trainer.get("torch_compile"):
         return dict.fromkeys(TECHNIQUES, "`torch_compile` is set")
-    if recipe.strategy != "ddp" and recipe.devices != 1:
+    if is_sharded(recipe):
         return dict.fromkeys(TECHNIQUES, "the model is sharded")
     found: dict[Technique, str] = {}
     method, lora = method_of(recipe), lora_of(recipe)
     drops = method.has_dropout
     rate = drops and lora and lora.dropout
     if not lora:
-        found |= dict.fromkeys(
-            ("fused_lora", "fused_norms", "labelled_head"), "every weight is trained"
-        )
+        found |= dict.fromkeys((*IN_THE_LAYERS, "labelled_head"), "every weight is trained")
     if recipe.trainer.get("use_liger_kernel"):
-        found["fused_norms"] = "`use_liger_kernel` is left to TRL"
+        found |= dict.fromkeys(("fused_norms", "fused_swiglu"), "`use_liger_kernel` is left to TRL")
     if lora and lora.use_dora:
         found["fused_lora"] = "DoRA is left to PEFT"
     if lora and any(map(lora.trains, ("lm_head", *model.tables[-1:]))):
@@ -68,4 +70,6 @@ def _obstacles(recipe: Recipe, model: Model) -> dict[Technique, str]:
 
 
 def with_dependents(left_out: dict[Technique, str]) -> dict[Technique, str]:
-    return left_out | ({"shared_prefix": left_out["packing"]} if "packing" in left_out else {})
+    if "packing" not in left_out:
+        return left_out
+    return left_out | dict.fromkeys(ON_PACKED_ROWS, left_out["packing"])

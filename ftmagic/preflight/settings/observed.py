@@ -67,6 +67,7 @@ def _fast_path(facts: Facts, plan: Plan, seen: Observed) -> tuple[str | None, st
     details, word = [], None
     if (ran := seen.techniques) is not None:
         due = {each for each in plan.techniques if each != "shared_prefix" or seen.shareable_prefix}
+        due -= {"varlen_attention"} - {*ran}  # which rows past a window may have to do without
         count = counted(len(ran), "technique")
         word = _fast_path_word(plan) if set(ran) == due else count if ran else "off"
         if ran:
@@ -74,6 +75,9 @@ def _fast_path(facts: Facts, plan: Plan, seen: Observed) -> tuple[str | None, st
             details.append(f"{count} ran" if set(ran) == set(plan.techniques) else f"ran {listed}")
     if facts.comparison and (difference := facts.comparison.difference) is not None:
         details.append(f"gradients {agreement(difference, plan.precision)}")
+    if plan.timing and plan.techniques:
+        gain = plan.timing.gain
+        details.append(f"{gain:.1f} times its speed" if gain else "stock TRL does not fit")
     return word, "; ".join(details)
 
 

@@ -15,6 +15,7 @@ for name in launcher_variables(os.environ):
     del os.environ[name]
 
 job = Job(Attempt(Path(sys.argv[1])))
+job.set_allocator()
 signal.signal(signal.SIGTERM, lambda *_: setattr(job, "terminated", True))
 
 # Imports and the trainer both collect often, and would go through every imported object each time.

@@ -3,6 +3,7 @@
 import gc
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -71,7 +72,8 @@ class Builder:
         train, held_out = (
             stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
         )
-        about = rows.facts, recipe.system, self.group, job.scratch, self._eval_sources()
+        again = partial(starting_model, job, self.files, plan, rows.facts, None)
+        about = rows.facts, recipe.system, self.group, job.scratch, again, self._eval_sources()
         return method_of(recipe).trainer_class()(
             Setup(plan, self._schedule, *about),
             model=model,

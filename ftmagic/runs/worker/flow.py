@@ -20,6 +20,7 @@ from ftmagic.preflight.arguments import review_options
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.preflight.planning.decide import decide_precision
 from ftmagic.preflight.planning.precision import best_precision, decide_quantization
+from ftmagic.preflight.planning.resume import timing_on
 from ftmagic.preflight.planning.scoring import decide_scoring
 from ftmagic.preflight.planning.techniques import choose_techniques
 from ftmagic.recipe.derived import lora_of
@@ -120,7 +121,8 @@ def _make_ready(
         model, empty = describe_model(builder.files, lora_of(recipe), needs_weights=False)
         model = with_tokenizer_changes(model, changes)
     updates, data = builder.heavy_steps()
-    techniques, _ = choose_techniques(recipe, device, model, {})
+    timing = timing_on(device, job.state.trained.plan if job.state.trained else None)
+    techniques, _ = choose_techniques(recipe, device, model, timing.slower if timing else {})
     precision, quantization = (
         decide_precision(recipe, device)[0],
         decide_quantization(recipe, model),
@@ -130,7 +132,8 @@ def _make_ready(
     begun = job.state.trained.scoring if checkpoint and job.state.trained else None
     scoring = begun or decide_scoring(recipe, plan, data, scorer.answers)
     known = {"model": model, "data": data, "plan": plan, "answers": scorer.answers}
-    job.add_facts(**known, scoring=scoring, resume=resume, comparison=None, observed=None)
+    untried = dict.fromkeys(("comparison", "sampled", "observed"))
+    job.add_facts(**known, **untried, scoring=scoring, resume=resume)
     if job.state.goal == "plan":
         return None, None
 

@@ -1,11 +1,13 @@
 """What a worker was asked to do, whether it should go on, and the facts that it has so far."""
 
+import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
 
 from ftmagic.host.processes import is_orphaned
 from ftmagic.host.scratch import rank_scratch
+from ftmagic.host.variables import allocator_variables
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.events import Stage, StageName
@@ -36,6 +38,11 @@ class Job:
         self.events = EventLog(self.storage, self.state, is_written=not rank)
         self.terminated = False
         """Set by the signal that a host sends before it shuts down."""
+
+    def set_allocator(self) -> None:
+        """Before torch is imported. vLLM has a pool of its own, which refuses this setting."""
+        if not self.recipe.trainer.get("use_vllm"):
+            os.environ.update(allocator_variables(os.environ))
 
     @property
     def should_stop(self) -> bool:

@@ -69,6 +69,7 @@ def serve(attempt_path: str, code: bytes = b"") -> None:
 
 
 def _set_up(job: Job, code: bytes) -> None:
+    job.set_allocator()
     job.scratch.mkdir(mode=0o700, parents=True)
     if any(code_under(job.recipe, key) for key in CODE_KEYS):
         handed = code or code_in(Path(job.request.scratch)).read_bytes()

@@ -1,7 +1,6 @@
 """Where a later attempt takes a run up."""
 
-from ftmagic.preflight.planning.decide import decide
-from ftmagic.preflight.planning.resume import plan_again
+from ftmagic.preflight.planning.resume import decide_as_timed, plan_again
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.data import Data
@@ -27,8 +26,8 @@ def plan_attempt(
 ) -> tuple[Plan, Resume | None, Checkpoint | None]:
     before, (checkpoint, torn) = job.state.trained, newest_whole(job)
     if not (checkpoint and before and before.plan and before.data):
-        continues = job.manifest.start is not None
-        plan = decide(job.recipe, device, model, data, continues=continues)
+        continues, stored = job.manifest.start is not None, before.plan if before else None
+        plan = decide_as_timed(job.recipe, device, model, data, stored, continues)
         if checkpoint:
             lost = "the stored one was lost"
             return plan, Resume(step=checkpoint.step, torn=torn, replanned_because=lost), checkpoint

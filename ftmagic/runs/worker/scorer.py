@@ -9,18 +9,17 @@ from functools import partial
 import numpy as np
 
 from ftmagic.data.questions import evaluation_questions, some_of, training_questions
+from ftmagic.engine.decoding.decoder import BatchSize
 from ftmagic.engine.rng import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.handed_code import receive_code
-from ftmagic.inference.decoding.decoder import BatchSize
 from ftmagic.inference.predictor import Predictor, model_to_answer
 from ftmagic.inference.scoring.examining import Examination
 from ftmagic.inference.scoring.kinds import Text, kind_of_answers
 from ftmagic.inference.scoring.metrics import METRICS, Metric
 from ftmagic.inference.scoring.own_metrics import metric_of
 from ftmagic.inference.scoring.scorecard import summary_of
-from ftmagic.models.saving import greedy_config
 from ftmagic.recipe.derived import method_of
 from ftmagic.records.data import Data
 from ftmagic.records.errors import FtmagicError
@@ -144,17 +143,9 @@ class Scorer:
     @contextmanager
     def _answering(self) -> Iterator[Predictor]:
         trainer, tuned = self._trainer, self._tuned
-        base, techniques = trainer.architecture.base, trainer.techniques
-        own, tuned.known = base.generation_config, trainer.greedy_answers
-        base.generation_config = greedy_config(tuned.tokenizer, tuned.data.template)
-        trainer.use(())
-        trainer.model.eval()
-        try:
-            with rng_state_kept(trainer.args.device):
-                yield tuned
-        finally:
-            base.generation_config = own
-            trainer.use(techniques)
+        tuned.known = trainer.greedy_answers
+        with trainer.decoding(), rng_state_kept(trainer.args.device):
+            yield tuned
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

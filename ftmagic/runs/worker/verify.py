@@ -1,89 +1,164 @@
 """Trying a plan before training: the fast path against the stock one, and then the trial step."""
 
+import math
+from dataclasses import dataclass
+
 from ftmagic.engine.exactness import compare_with_stock
 from ftmagic.engine.group import SINGLE_PROCESS
 from ftmagic.engine.tracing import with_layer_costs
-from ftmagic.engine.trainer import BaseTrainer
+from ftmagic.engine.trainer import BaseTrainer, StepBatch
 from ftmagic.engine.trial import STEPS, run_trial
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.description import empty_with_adapters
+from ftmagic.models.device import forget_peak
 from ftmagic.models.hub import ModelFiles
 from ftmagic.preflight.planning.fit import step_shapes
 from ftmagic.recipe.derived import lora_of, method_of
-from ftmagic.records.facts import Observed
+from ftmagic.records.costs import IN_THE_LAYERS
+from ftmagic.records.facts import Plan
+from ftmagic.records.model import Model
 from ftmagic.records.trainer import NoTrial
 from ftmagic.records.wording import size
 from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.planner import Planner
+from ftmagic.runs.worker.timing import LeftOut, find_fastest
 
 
 def verify_plan(
     job: Job, planner: Planner, trainer: BaseTrainer, files: ModelFiles, steps: list[list[int]]
 ) -> None:
-    """`steps` are the rows of the heaviest optimizer steps. It goes on until a plan holds."""
+    """`steps` are the rows of the heaviest optimizer steps."""
     if trainer.is_sharded:
         reason = "The trial step was not run: what sharding does to a model cannot be undone."
         job.add_facts(no_trial=NoTrial(reason=reason))
         return
-    if method_of(job.recipe).samples:
-        job.begin("sampling")
-        trainer.replan = lambda: planner.leaner("Memory ran out in sampling")
-        job.add_facts(sampled=trainer.before_trial(job.events.progress("sampling")))
-        trainer.replan = lambda: None
-    job.begin("trial", STEPS)
-    while True:
-        try:
-            if not job.state.facts.comparison:
-                _compare(job, planner, trainer, files, steps[0])
-            trainer.follow(planner.plan)
-            observed = _observe(job, trainer, steps)
-        except Exception as error:
-            if not is_out_of_memory(error) or not planner.leaner("Memory ran out in the trial"):
-                raise
-        else:
-            over = f"The trial took {size(observed.peak_bytes)}, which is over the limit"
-            if observed.peak_bytes <= planner.plan.memory.limit_bytes or not planner.leaner(over):
-                job.add_facts(observed=observed)
-                break
-        trainer.follow(planner.plan)
-        trainer.release_memory()
-    if observed.loss_scale:
-        trainer.start_at_loss_scale(observed.loss_scale)
-    if len(peaks := trainer.setup.group.all_gather(observed.peak_bytes)) > 1:
+    trial, group = _Trial(job, planner, trainer, files, steps), trainer.setup.group
+    trial.until_a_plan_holds()
+    assert job.state.facts.observed
+    if scale := job.state.facts.observed.loss_scale:
+        trainer.start_at_loss_scale(scale)
+    if not (job.state.facts.resume and job.state.facts.resume.step):
+        trial.keep_the_fastest()
+    observed = job.state.facts.observed
+    if len(peaks := group.all_gather(observed.peak_bytes)) > 1:
         job.add_facts(observed=observed.model_copy(update={"ranks": len(peaks)}))
 
 
-def _compare(
-    job: Job, planner: Planner, trainer: BaseTrainer, files: ModelFiles, rows: list[int]
-) -> None:
-    plan, model, lora = planner.plan, job.state.facts.model, lora_of(job.recipe)
-    assert model
-    longest = max(trainer.train_dataset[rows]["input_ids"], key=len)
-    data = trainer.setup.data
-    is_windowed = bool(model.window and min(data.longest, data.max_length) > model.window)
-    comparison = compare_with_stock(trainer, plan, longest, is_windowed=is_windowed)
-    if lora and comparison.refused.keys() & {"fused_lora", "fused_norms"}:
-        kept = [each for each in plan.techniques if each not in comparison.refused]
-        empty = empty_with_adapters(files, lora)
-        model = with_layer_costs(model, empty, plan.precision, plan.quantization, kept)
-    plan = planner.decide(model, comparison) if comparison.refused else plan
-    job.add_facts(comparison=comparison, model=model, plan=plan)
+@dataclass
+class _Trial:
+    job: Job
+    planner: Planner
+    trainer: BaseTrainer
+    files: ModelFiles
+    steps: list[list[int]]
 
+    def until_a_plan_holds(self) -> None:
+        job, planner, trainer = self.job, self.planner, self.trainer
+        job.begin("trial", STEPS)
+        while True:
+            try:
+                if not job.state.facts.comparison:
+                    self._compare()
+                trainer.follow(planner.plan)
+                if method_of(job.recipe).samples and not job.state.facts.sampled:
+                    self._sample()
+                if self._holds():
+                    return
+            except Exception as error:
+                if not is_out_of_memory(error) or not planner.leaner("Memory ran out in the trial"):
+                    raise
+            trainer.follow(planner.plan)
+            trainer.release_memory()
 
-def _observe(job: Job, trainer: BaseTrainer, steps: list[list[int]]) -> Observed:
-    assert job.state.facts.data
-    shapes = step_shapes(job.recipe, job.state.facts.data, trainer.plan.techniques)
-    index, positions = trainer.batcher.heaviest(shapes)
-    rows, shape = [trainer.train_dataset[row] for row in steps[index]], shapes[index]
-    update = trainer.trial_batch(rows, positions, shape.prefix)
-    evaluates = method_of(job.recipe).evaluates_in_trial
-    observed = run_trial(
-        trainer,
-        update,
-        job.events.progress("trial"),
-        confirms_memory=True,
-        evaluate=(lambda it: it.score([update], SINGLE_PROCESS)["loss"]) if evaluates else None,
-    )
-    of_pairs = sum(shape.pairs[each][0] for each in positions) if shape.pairs else 0
-    shareable = of_pairs or shape.prefix * (len(positions) > 1)
-    return observed.model_copy(update={"shareable_prefix": shareable})
+    def keep_the_fastest(self) -> None:
+        """The first rank times for all, so that they compute alike."""
+        job, trainer, timing = self.job, self.trainer, None
+        if trainer.setup.group.rank == 0:
+            batch = self._heaviest()[0]
+            timing = find_fastest(job.state.facts, lambda these: self._seconds(batch, these))
+        if not (timing := trainer.setup.group.broadcast(timing)):
+            return
+        trainer.release_memory()
+        forget_peak(trainer.args.device)
+        if timing.slower:
+            model, plan = self._without(timing.slower)
+            job.add_facts(
+                model=model, plan=plan.model_copy(update={"timing": timing}), observed=None
+            )
+            self.until_a_plan_holds()
+        else:
+            job.add_facts(plan=self.planner.plan.model_copy(update={"timing": timing}))
+            trainer.follow(self.planner.plan)
+
+    def _seconds(self, batch: StepBatch, left_out: LeftOut) -> float:
+        """Under the plan that they would get, which may split the rows or checkpoint more."""
+        plan = self._without(left_out)[1]
+        if plan.memory.predicted_bytes > plan.memory.limit_bytes:
+            return math.inf
+        self.job.begin("timing")
+        self.trainer.follow(plan)
+        self.trainer.release_memory()
+        try:
+            return run_trial(self.trainer, batch).step_seconds
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return math.inf
+
+    def _without(self, left_out: LeftOut) -> tuple[Model, Plan]:
+        plan, model, lora = self.planner.plan, self.job.state.facts.model, lora_of(self.job.recipe)
+        assert model
+        if lora and left_out.keys() & IN_THE_LAYERS:
+            kept = [each for each in plan.techniques if each not in left_out]
+            empty = empty_with_adapters(self.files, lora)
+            model = with_layer_costs(model, empty, plan.precision, plan.quantization, kept)
+        return model, self.planner.decide(model, left_out) if left_out else plan
+
+    def _compare(self) -> None:
+        model, trainer = self.job.state.facts.model, self.trainer
+        assert model
+        longest = max(trainer.train_dataset[self.steps[0]]["input_ids"], key=len)
+        data = trainer.setup.data
+        is_windowed = bool(model.window and min(data.longest, data.max_length) > model.window)
+        comparison = compare_with_stock(
+            trainer, self.planner.plan, longest, is_windowed=is_windowed
+        )
+        model, plan = self._without(comparison.refused)
+        self.job.add_facts(comparison=comparison, model=model, plan=plan)
+
+    def _sample(self) -> None:
+        job, trainer = self.job, self.trainer
+        job.begin("sampling")
+        trainer.replan = lambda: self.planner.leaner("Memory ran out in sampling")
+        try:
+            job.add_facts(sampled=trainer.before_trial(job.events.progress("sampling")))
+        finally:
+            trainer.replan = lambda: None
+        job.begin("trial", STEPS)
+
+    def _heaviest(self) -> tuple[StepBatch, int]:
+        """The heaviest micro-batch, and the tokens that its rows could share."""
+        job, trainer = self.job, self.trainer
+        assert job.state.facts.data
+        shapes = step_shapes(job.recipe, job.state.facts.data, trainer.plan.techniques)
+        index, positions = trainer.batcher.heaviest(shapes)
+        rows, shape = [trainer.train_dataset[row] for row in self.steps[index]], shapes[index]
+        of_pairs = sum(shape.pairs[each][0] for each in positions) if shape.pairs else 0
+        shareable = of_pairs or shape.saved_in(positions) // max(len(positions) - 1, 1)
+        return trainer.trial_batch(rows, positions, shape.prefix), shareable
+
+    def _holds(self) -> bool:
+        job, planner, (batch, shareable) = self.job, self.planner, self._heaviest()
+        evaluates = method_of(job.recipe).evaluates_in_trial
+        observed = run_trial(
+            self.trainer,
+            batch,
+            job.events.progress("trial"),
+            confirms_memory=True,
+            evaluate=(lambda it: it.score([batch], SINGLE_PROCESS)["loss"]) if evaluates else None,
+        )
+        over = f"The trial took {size(observed.peak_bytes)}, which is over the limit"
+        if observed.peak_bytes > planner.plan.memory.limit_bytes and planner.leaner(over):
+            return False
+        job.add_facts(observed=observed.model_copy(update={"shareable_prefix": shareable}))
+        return True

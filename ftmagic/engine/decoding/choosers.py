@@ -63,7 +63,11 @@ class Sampling(Greedy):
 
     def choose(self, drafts: Sequence[Draft], logits: torch.Tensor) -> torch.Tensor:
         scaled = (logits.float() - logits.amax(-1, keepdim=True)) / self._temperature
-        shares, tokens = scaled.softmax(-1).sort(descending=True)
-        reached = (shares * (shares.cumsum(-1) - shares < self._top_p)).cumsum(-1)
-        draws = reached.new_tensor([[draft.state.random()] for draft in drafts])
-        return tokens.gather(-1, torch.searchsorted(reached, draws * reached[:, -1:]))[:, 0]
+        shares, tokens = scaled.softmax(-1), None
+        if self._top_p < 1:
+            shares, tokens = shares.sort(descending=True)
+            shares *= shares.cumsum(-1) - shares < self._top_p
+        reached = shares.cumsum(-1)
+        draws = reached.new_tensor([[1 - draft.state.random()] for draft in drafts])
+        places = torch.searchsorted(reached, draws * reached[:, -1:])
+        return (places if tokens is None else tokens.gather(-1, places))[:, 0]

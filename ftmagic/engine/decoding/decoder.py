@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import torch
 from transformers import Cache, LogitsProcessorList, PreTrainedModel
 
+from ftmagic.engine.decoding.choosers import Draft, Greedy
 from ftmagic.host.diagnosis.explain import is_out_of_memory
-from ftmagic.inference.decoding.choosers import Draft, Greedy
-from ftmagic.models.architecture import architecture_of
+from ftmagic.models.architecture import architecture_of, values_in
 from ftmagic.models.description import traits_of
+from ftmagic.models.libraries import attention_chosen_for
+from ftmagic.models.quantizing import dequantized_once, nf4_layers
 
 Caches = dict[str, Cache]
 """A model's cache under the name that it has there, which differs between versions."""
@@ -28,6 +31,8 @@ class BatchSize:
 
     rows: int
     tokens: int = 32_768
+    dequantizes: bool = False
+    """Whether there is room for the 4-bit weights in 16 bits too."""
 
 
 @dataclass
@@ -44,10 +49,24 @@ class Decoder:
         for draft in drafts:
             self.chooser.begin(draft)
         left = sorted((each for each in drafts if each.is_open), key=lambda each: -len(each.ids))
+        is_once = self.size.dequantizes and left
+        with attention_chosen_for(self.model):
+            try:
+                with dequantized_once(self.model) if is_once else nullcontext():
+                    return self._in_batches(left, len(drafts), progress)
+            except Exception as error:
+                if not is_once or not is_out_of_memory(error):
+                    raise
+            self.size.dequantizes = False
+            return self._in_batches([each for each in left if each.is_open], len(drafts), progress)
+
+    def _in_batches(
+        self, left: list[Draft], total: int, progress: Callable[[int, int], None]
+    ) -> None:
         prefix = self._shared_by(left)
         caches = self._pass(prefix) if prefix else {}
         while left:
-            progress(len(drafts) - len(left), len(drafts))
+            progress(total - len(left), total)
             fitting = self.size.tokens // (len(left[0].prompt) + left[0].room)
             batch = left[: min(self.size.rows, fitting) or 1]
             try:
@@ -87,23 +106,28 @@ class Decoder:
 
     def _on_one_cache(self, drafts: list[Draft], shared: int, of_the_prefix: Caches) -> None:
         """Each pass reads all that a row has gained, and a finished row leaves the batch."""
-        caches, read = copy.deepcopy(of_the_prefix), dict.fromkeys(drafts, shared)
-        mask = self._tensor([[1] * shared] * len(drafts))
+        # Drafts that begin alike are one row in the first pass.
+        firsts: dict[tuple[int, ...], int] = {}
+        rows = [firsts.setdefault(tuple(each.ids[shared:]), len(firsts)) for each in drafts]
+        caches, gained = copy.deepcopy(of_the_prefix), [*map(list, firsts)]
+        mask = self._tensor([[1] * shared] * len(gained))
         for cache in caches.values():
-            cache.batch_repeat_interleave(len(drafts))
+            cache.batch_repeat_interleave(len(gained))
         while True:
-            ids, own = self._padded([each.ids[read[each] :] for each in drafts])
+            ids, own = self._padded(gained)
             if (mask := torch.cat([mask, own], 1)).shape[1] > self._widest:
                 return
             logits, caches = self._forward(ids, mask, caches)
-            read = {each: len(each.ids) for each in drafts}
-            self._extend(drafts, logits)
-            if not (going := [row for row, each in enumerate(drafts) if each.is_open]):
+            read = {each: len(each.tokens) for each in drafts}
+            self._extend(drafts, logits if len(logits) == len(drafts) else logits[rows])
+            rows = [row for row, each in zip(rows, drafts, strict=True) if each.is_open]
+            if not (drafts := [each for each in drafts if each.is_open]):
                 return
-            if len(going) < len(drafts):
+            if rows != [*range(len(mask))]:
                 for cache in caches.values():
-                    cache.batch_select_indices(self._tensor(going))
-                drafts, mask = [drafts[row] for row in going], mask[going]
+                    cache.batch_select_indices(self._tensor(rows))
+                mask, rows = mask[rows], [*range(len(rows))]
+            gained = [each.tokens[read[each] :] for each in drafts]
 
     def _forward(
         self, ids: torch.Tensor, mask: torch.Tensor, caches: Caches
@@ -171,6 +195,9 @@ def batch_size_for(model: PreTrainedModel, free_bytes: int) -> BatchSize:
     parts = architecture_of(model)
     width, per_layer = parts.text_config.hidden_size, 2 * traits_of(parts)["key_width"]
     values = 2 * per_layer * len(parts.layers) + 24 * width
-    tokens = free_bytes // 2 // (values * parts.embeddings.weight.element_size())
+    value_bytes = parts.embeddings.weight.element_size()
+    tokens = free_bytes // 2 // (values * value_bytes)
+    dequantizes = sum(values_in(each.weight) for each in nf4_layers(model)) * value_bytes
     # A CPU gains nothing from more rows, and their cache no longer fits its own.
-    return BatchSize(64 if model.device.type == "cpu" else 256, min(tokens, 2**17))
+    rows = 64 if model.device.type == "cpu" else 256
+    return BatchSize(rows, min(tokens, 2**17), dequantizes < free_bytes // 4)

@@ -8,7 +8,7 @@ import llguidance.hf
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ftmagic.inference.decoding.choosers import Draft, Greedy
+from ftmagic.engine.decoding.choosers import Draft, Greedy
 from ftmagic.records.errors import FtmagicError
 
 Tree = dict[int, "Tree"]

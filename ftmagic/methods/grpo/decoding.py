@@ -1,0 +1,35 @@
+"""Completions as `run.generate` samples them: a prompt is read once, and a finished row leaves."""
+
+import sys
+
+import torch
+from trl import GRPOConfig, GRPOTrainer
+
+from ftmagic.engine.decoding.choosers import Draft, Sampling
+from ftmagic.engine.decoding.decoder import BatchSize, Decoder
+
+_LEFT_TO_TRL = (
+    "top_k",
+    "min_p",
+    "generation_kwargs",
+    "cache_implementation",
+    "use_transformers_continuous_batching",
+)
+
+
+def can_decode(args: GRPOConfig) -> bool:
+    return args.repetition_penalty == 1 and not any(getattr(args, name) for name in _LEFT_TO_TRL)
+
+
+def decode(trainer: GRPOTrainer, prompt_ids: list[list[int]]) -> list[list[int]]:
+    context = getattr(trainer.architecture.text_config, "max_position_embeddings", None)
+    most, plan = trainer.max_completion_length, trainer.plan
+    rooms = (min(most, context - len(ids)) if context else most for ids in prompt_ids)
+    drafts = [Draft(ids, max(room, 1)) for ids, room in zip(prompt_ids, rooms, strict=True)]
+    seed = int(torch.randint(sys.maxsize, ()))
+    chooser = Sampling(trainer.eos_token_ids, trainer.temperature, trainer.args.top_p, seed)
+    size = BatchSize(plan.sampled_at_once, sys.maxsize, plan.dequantizes_to_sample)
+    decoder = Decoder(trainer.model, trainer.processing_class.pad_token_id, context, size, chooser)
+    with trainer.accelerator.autocast():
+        decoder.finish(drafts, lambda done, total: None)
+    return [each.tokens for each in drafts]

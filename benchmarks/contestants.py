@@ -5,22 +5,28 @@ from its start: resident memory on a CPU, and tensors on a GPU.
 """
 
 import json
+import os
 import resource
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import psutil
 from workloads import (
+    COMPLETION_TOKENS,
+    GROUP,
     MAX_LENGTH,
     RANK,
     RATE,
     ROWS_PER_STEP,
     SEED,
-    conversations,
+    are_groups,
     recipe_keys,
+    short_words,
     tokenized,
 )
 
@@ -30,7 +36,8 @@ Result = dict[str, Any]
 def run_ftmagic(rows: Any, model: str, output: str, **keys: Any) -> Result:
     import ftmagic
 
-    run = ftmagic.train(ftmagic.Recipe(**recipe_keys(rows, model) | keys, output=output))
+    with _same_completions(rows, model):
+        run = ftmagic.train(ftmagic.Recipe(**recipe_keys(rows, model) | keys, output=output))
     psutil.wait_procs(list(filter(None, [run._tracked.watch.worker()])))  # so that its peak counts
     first, last = run.history.iloc[0], run.history.iloc[-1]
     facts = run.report.to_dict()
@@ -38,10 +45,22 @@ def run_ftmagic(rows: Any, model: str, output: str, **keys: Any) -> Result:
         "tokens": int(last.tokens - first.tokens),
         "seconds": last.seconds - first.seconds,
         "losses": run.history.loss.tolist(),
+        "grad_norms": run.history.grad_norm.tolist(),
         "predicted": facts["memory"]["predicted_bytes"],
         "fast_path": run.report.settings["fast_path"].observed,
         "bytes": int(last.memory_bytes) if facts["device"]["kind"] == "cuda" else _most_resident(),
     }
+
+
+def _same_completions(rows: Any, model: str) -> AbstractContextManager[None]:
+    if not are_groups(rows):
+        return nullcontext()
+    from dictation import dictating
+    from in_process import work_here
+    from transformers import AutoTokenizer
+
+    work_here()
+    return dictating(rows, AutoTokenizer.from_pretrained(model))
 
 
 def run_baseline(
@@ -55,7 +74,8 @@ def run_baseline(
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     examples = tokenized(rows, tokenizer, max_length)
     trainer = _trainer(library, model, tokenizer, Dataset.from_list(examples), output, **settings)
-    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(examples)
+    if not are_groups(rows):
+        trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(examples)
     ends: list[float] = []
 
     class Clock(transformers.TrainerCallback):
@@ -64,12 +84,15 @@ def run_baseline(
                 ends.append(time.monotonic())
 
     trainer.add_callback(Clock())
-    trainer.train()
-    on_gpu = torch.cuda.is_available()
+    with _same_completions(rows, model):
+        trainer.train()
+    on_gpu, steps = torch.cuda.is_available(), [e for e in trainer.state.log_history if "loss" in e]
+    sampled = are_groups(rows) and steps[-1]["num_tokens"] - steps[0]["num_tokens"]
     return {
-        "tokens": sum(map(_tokens, examples[ROWS_PER_STEP:])),
+        "tokens": sampled or sum(map(_tokens, examples[ROWS_PER_STEP:])),
         "seconds": ends[-1] - ends[0],
-        "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
+        "losses": [each["loss"] for each in steps],
+        "grad_norms": [each["grad_norm"] for each in steps],
         "bytes": torch.cuda.max_memory_allocated() if on_gpu else _most_resident(),
     }
 
@@ -99,20 +122,24 @@ def _trainer(
     from synthetic import nf4
 
     from ftmagic.models.device import DTYPES
+    from ftmagic.models.libraries import keep_4bit_layout
 
     on_gpu = torch.cuda.is_available()
     torch.manual_seed(SEED)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name,
-        quantization_config=nf4(DTYPES[precision]),
-        dtype=DTYPES[precision],
-        device_map=0 if on_gpu else "cpu",
-        attn_implementation=attention,
-    )
+    if library == "unsloth":
+        model, lora = _of_unsloth(name, DTYPES[precision], fields), None
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            quantization_config=nf4(DTYPES[precision]),
+            dtype=DTYPES[precision],
+            device_map=0 if on_gpu else "cpu",
+            attn_implementation=attention,
+        )
+        lora = peft.LoraConfig(
+            r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
     model.config.use_cache = False
-    lora = peft.LoraConfig(
-        r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
     fields |= {
         "output_dir": output,
         "per_device_train_batch_size": rows_at_once,
@@ -134,7 +161,15 @@ def _trainer(
         return trl.DPOTrainer(
             model, None, arguments, None, dataset, processing_class=tokenizer, peft_config=lora
         )
-    if library == "trl":
+    if "prompt" in dataset.column_names:
+        # Else, after the first sampling on an AVX512-BF16 CPU, no gradient would pass the base.
+        keep_4bit_layout(model)
+        fields |= {"num_generations": GROUP, "max_completion_length": COMPLETION_TOKENS}
+        arguments = trl.GRPOConfig(shuffle_dataset=False, **fields)
+        return trl.GRPOTrainer(
+            model, short_words, arguments, dataset, processing_class=tokenizer, peft_config=lora
+        )
+    if library != "trainer":
         arguments = trl.SFTConfig(max_length=None, **fields)
         return trl.SFTTrainer(
             model, arguments, train_dataset=dataset, processing_class=tokenizer, peft_config=lora
@@ -147,6 +182,30 @@ def _trainer(
     )
 
 
+def _of_unsloth(name: str, dtype: Any, fields: dict[str, Any]) -> Any:
+    from unsloth import FastLanguageModel
+
+    model, _ = FastLanguageModel.from_pretrained(name, 32_768, dtype=dtype, load_in_4bit=True)
+    checkpointing = fields.get("gradient_checkpointing", "unsloth")
+    return FastLanguageModel.get_peft_model(
+        model, RANK, lora_alpha=2 * RANK, use_gradient_checkpointing=checkpointing
+    )
+
+
+def measure_apart(spec: dict[str, Any], environ: dict[str, str]) -> Result | None:
+    """None where it fails, as by running out of memory."""
+    command = [sys.executable, __file__, json.dumps(spec)]
+    environ = os.environ | environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    done = subprocess.run(command, env=environ, capture_output=True, text=True)
+    if done.returncode:
+        print(spec, "failed:", done.stderr[-400:], file=sys.stderr)
+        return None
+    result = json.loads(done.stdout.splitlines()[-1])
+    result["rate"] = result["tokens"] / result["seconds"]
+    print(spec, result, file=sys.stderr)
+    return result
+
+
 def _most_resident() -> int:
     whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     unit = 1 if sys.platform == "darwin" else 1024
@@ -155,7 +214,9 @@ def _most_resident() -> int:
 
 if __name__ == "__main__":
     spec = json.loads(sys.argv[1])
-    chosen = conversations(spec.pop("workload"), Path(spec.pop("samples")), spec.pop("rows"))
+    if spec.get("library") == "unsloth":
+        import unsloth  # noqa: F401  # before the libraries that it patches
+    chosen = json.loads(Path(spec.pop("rows")).read_text(encoding="utf-8"))
     with tempfile.TemporaryDirectory() as folder:
         measure = run_baseline if "library" in spec else run_ftmagic
         print(json.dumps(measure(chosen, output=folder, **spec)))

@@ -6,22 +6,24 @@ It is offline, and writes one Markdown file. Without a GPU, `--shapes tiny` goes
 import argparse
 import contextlib
 import gc
+import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from contestants import Result, run_baseline, run_ftmagic
+from contestants import Result, measure_apart, run_baseline, run_ftmagic
 from flash import FLASH
 from in_process import work_here
 from synthetic import LONGEST, SHAPES, WORKLOADS, rows_of, save_model
 from tables import print_table
-from workloads import ROWS_PER_STEP, SAME_WORK
+from workloads import ROWS_PER_STEP, SAME_WORK, Conversation
 
 from ftmagic.models.device import DTYPES, find_device
 from ftmagic.preflight.planning.precision import best_precision
@@ -39,6 +41,7 @@ MIXES: list[tuple[str, dict[str, Any]]] = [
     ("shared", {"checkpointing": "on"}),
     ("short", {"precision": "fp32"}),
     ("pairs", {"checkpointing": "on"}),
+    ("groups", {"checkpointing": "on"}),
 ]
 
 
@@ -47,10 +50,23 @@ class Bench:
         self.shape, self.scratch, self.steps = shape, scratch, steps
         self.model = save_model(shape, scratch, DTYPES[PRECISION], in_nf4=True)
 
+    def rows(self, workload: str, count: int) -> list[Conversation]:
+        return rows_of(workload, count, shortened=20 if self.shape == "tiny" else 1)
+
+    def unsloth(self, workload: str, settings: dict[str, Any]) -> Result | None:
+        """In a process of its own, since it must be imported first. It picks its own attention."""
+        rows = self.scratch / "rows.json"
+        rows.write_text(json.dumps(self.rows(workload, self.steps * ROWS_PER_STEP)))
+        spec = {name: settings[name] for name in settings.keys() - {"attention", "padding_free"}}
+        spec |= {"library": "unsloth", "precision": PRECISION, "max_length": LONGEST}
+        gc.collect()
+        torch.cuda.empty_cache()
+        quiet = {"UNSLOTH_DISABLE_STATISTICS": "1"}
+        return measure_apart(spec | {"rows": str(rows), "model": self.model}, quiet)
+
     def measure(self, run: Any, workload: str, steps: int, **settings: Any) -> Result | None:
         """None where memory runs out."""
-        count = steps * settings.get("batch_size", ROWS_PER_STEP)
-        rows = rows_of(workload, count, shortened=20 if self.shape == "tiny" else 1)
+        rows = self.rows(workload, steps * settings.get("batch_size", ROWS_PER_STEP))
         gc.collect()
         if DEVICE.kind == "cuda":
             torch.cuda.empty_cache()
@@ -86,11 +102,19 @@ class Bench:
                 each: self.trl(each, **tuned[each]["settings"], use_liger_kernel=True)
                 for each in workloads
             }
+        if DEVICE.kind == "cuda" and find_spec("unsloth"):
+            baselines["Unsloth"] = {
+                each: each != "groups" and self.unsloth(each, tuned[each]["settings"])
+                for each in workloads
+            }
         table = []
         for workload, ours in own.items():
             assert ours, f"ftmagic ran out of memory on {workload} rows"
             row = [workload, f"{ours['rate']:,.0f}", _gib(ours["bytes"]), _error(ours)]
             for theirs in (each[workload] for each in baselines.values()):
+                if not theirs:
+                    row += ["not measured", "", ""]
+                    continue
                 assert abs(theirs["losses"][0] / ours["losses"][0] - 1) < SAME_WORK
                 rate, ratio = theirs["rate"], ours["rate"] / theirs["rate"]
                 row += [f"{rate:,.0f}", _gib(theirs["bytes"]), f"{ratio:.2f}"]
@@ -112,8 +136,9 @@ class Bench:
 
 
 def _without_padding(workload: str) -> dict[str, Any]:
-    """TRL's DPO has no such option."""
-    return {"padding_free": True, "attention": FLASH} if HAS_FLASH and workload != "pairs" else {}
+    """TRL's DPO and GRPO have no such option."""
+    is_possible = HAS_FLASH and workload not in ("pairs", "groups")
+    return {"padding_free": True, "attention": FLASH} if is_possible else {}
 
 
 def _gib(count: int) -> str:
@@ -125,8 +150,15 @@ def _error(result: Result) -> str:
     return f"{result['predicted'] / result['bytes'] - 1:+.1%}" if DEVICE.kind == "cuda" else ""
 
 
+def _files_with_gpu_tests() -> list[Path]:
+    """The others may need a browser's or Spark's packages to be collected."""
+    files = sorted((Path(__file__).parents[1] / "tests").rglob("test_*.py"))
+    return [each for each in files if "mark.gpu" in each.read_text(encoding="utf-8")]
+
+
 def run_tests() -> bool:
     command = [sys.executable, "-m", "pytest", "--gpu", "-m", "gpu", "-q", "--tb=short"]
+    command += [*map(str, _files_with_gpu_tests())]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     print(f"```text\n{done.stdout[-6000:]}```\n")
     return done.returncode == 0
@@ -155,7 +187,9 @@ def main() -> None:
         # Memory comes first, because Liger changes how a family of models computes from then on.
         for part in (each for each in ("memory", "speed") if each in options.parts):
             for shape in options.shapes:
+                started = time.monotonic()
                 getattr(Bench(shape, Path(scratch), options.steps), part)(options.workloads)
+                print(f"That took {(time.monotonic() - started) / 60:.1f} minutes.\n")
     print(options.to.read_text())
     sys.exit(not passed)
 

@@ -5,9 +5,7 @@ Every measurement is a process of its own. Contestants take turns, and medians a
 
 import argparse
 import json
-import os
-import subprocess
-import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -16,18 +14,20 @@ from statistics import median
 from typing import Any
 
 import torch
+from contestants import measure_apart
 from tables import print_table
-from workloads import MODEL, ROWS_PER_STEP, SAME_WORK, SAMPLES, skip_without
+from workloads import MODEL, ROWS_PER_STEP, SAME_WORK, SAMPLES, conversations, skip_without
 
 from ftmagic.models.device import DTYPES, find_device
+from ftmagic.models.libraries import linear
 from ftmagic.preflight.planning.precision import best_precision
 
 Spec = dict[str, Any]
 
 DEVICE = find_device()
-PRECISION = best_precision(DEVICE)[0]
+SUPERVISED = ("long", "short")
 # With one to warm up. Short steps are noisy, so more of them are timed.
-SWEPT_STEPS = {"long": 2, "short": 4, "pairs": 2}
+SWEPT_STEPS = {"long": 2, "short": 4, "pairs": 2, "groups": 2}
 KEEPING_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
@@ -39,27 +39,24 @@ class Bench:
         """A setting that fails, as by running out of memory, has no speed."""
         spec = dict(spec)
         allocator = KEEPING_FREED_MEMORY if spec.pop("keeps_freed_memory", False) else {}
-        spec |= {"workload": self.workload, "rows": rows, "model": self.options.model}
-        spec |= {"samples": str(self.options.samples)}
-        command = [sys.executable, Path(__file__).with_name("contestants.py"), json.dumps(spec)]
-        environ = os.environ | allocator | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-        done = subprocess.run(command, env=environ, capture_output=True, text=True)
-        if done.returncode:
-            print(spec, "failed:", done.stderr[-400:], file=sys.stderr)
-            return {"rate": 0, "bytes": 0, "losses": []}
-        result = json.loads(done.stdout.splitlines()[-1])
-        result["rate"] = result["tokens"] / result["seconds"]
-        print(spec, result, file=sys.stderr)
-        return result
+        with tempfile.NamedTemporaryFile("w") as file:
+            json.dump(conversations(self.workload, self.options.samples, rows), file)
+            file.flush()
+            result = measure_apart(
+                spec | {"rows": file.name, "model": self.options.model}, allocator
+            )
+        return result or {"rate": 0, "bytes": 0, "losses": [], "grad_norms": []}
 
     def tune(self, library: str, **fixed: Any) -> Spec:
         """One setting at a time, keeping whichever value is the fastest."""
-        best = {"library": library, "precision": PRECISION, "rows_at_once": 1} | fixed
+        best = {"library": library, "precision": self.options.precision, "rows_at_once": 1} | fixed
         best |= {"gradient_checkpointing": False}
+        if self.options.tuned is not None:
+            return best | self.options.tuned
         rows = SWEPT_STEPS[self.workload] * ROWS_PER_STEP
         rate = found = self.measure(best, rows)["rate"]
         tried = [f"start {rate:.0f}"]
-        for change in _changes(library, self.workload):
+        for change in _changes(library, self.workload, self.options.precision):
             ((name, value),) = change.items()
             if change == {"rows_at_once": 8} and found < 0.7 * rate:
                 continue  # 4 was far slower already
@@ -83,13 +80,15 @@ class Bench:
 
     def compare(self, matrix_rate: float) -> None:
         tuned = {"Tuned TRL": self.tune("trl")}
-        if self.workload != "pairs":
+        if self.workload in SUPERVISED:
             tuned["Tuned `Trainer`"] = self.tune("trainer")
         if DEVICE.kind == "cuda" and find_spec("liger_kernel"):
             tuned["Tuned TRL with Liger"] = self.tune("trl", use_liger_kernel=True)
         # Where bf16 is emulated, TRL's default takes hours.
-        usual = self.measure({"library": "trl", "precision": PRECISION}, self.options.rows)
-        results = {"TRL's defaults": usual} | self.race(tuned | {"ftmagic": {}}, self.options.rows)
+        alike, results = {"precision": self.options.precision}, {}
+        if self.options.tuned is None:
+            results["TRL's defaults"] = self.measure({"library": "trl"} | alike, self.options.rows)
+        results |= self.race(tuned | {"ftmagic": alike}, self.options.rows)
         fastest, work = max(results[name]["rate"] for name in tuned), _flops(self.options.model)
         print_table(
             [f"{self.workload.title()} rows", "Tokens/s", "Ratio", "Peak MiB", "Of matrix rate"],
@@ -104,22 +103,24 @@ class Bench:
                 for name, each in results.items()
             ],
         )
-        own = results.pop("ftmagic")["losses"]
+        own = results.pop("ftmagic")
         for name, each in results.items():
-            if gaps := [abs(a - b) for a, b in zip(each["losses"], own, strict=False)]:
-                print(f"{name}: losses within {max(gaps):.1g} of ftmagic's.\n")
-                assert gaps[0] < SAME_WORK * own[0]
+            if gaps := [abs(a - b) for a, b in zip(each["losses"], own["losses"], strict=False)]:
+                norms = zip(each["grad_norms"], own["grad_norms"], strict=True)
+                print(f"{name}: losses within {max(gaps):.1g} of ftmagic's, and gradient norms")
+                print(f"within {max(abs(a / b - 1) for a, b in norms):.1%}.\n")
+                assert gaps[0] < SAME_WORK * abs(own["losses"][0])
 
 
-def _changes(library: str, workload: str) -> Iterator[Spec]:
+def _changes(library: str, workload: str, precision: str) -> Iterator[Spec]:
     if DEVICE.kind == "cpu":
         yield {"keeps_freed_memory": True}
     yield from ({"rows_at_once": rows} for rows in (2, 4, 8))
-    if PRECISION == "bf16":
+    if precision == "bf16":
         yield {"autocast": False}
-    if PRECISION != "fp32":
+    if precision != "fp32":
         yield {"precision": "fp32"}
-    if library == "trl" and workload != "pairs":
+    if library == "trl" and workload in SUPERVISED:
         yield {"padding_free": True}
 
 
@@ -132,13 +133,13 @@ def _flops(name: str) -> int:
     return 4 * sum(m.weight.numel() for m in body.modules() if isinstance(m, torch.nn.Linear))
 
 
-def _matrix_rate() -> float:
+def _matrix_rate(precision: str) -> float:
     side = 8192 if DEVICE.kind == "cuda" else 2048
-    matrix = torch.randn(side, side, dtype=DTYPES[PRECISION], device=DEVICE.torch_name)
+    matrix = torch.randn(side, side, dtype=DTYPES[precision], device=DEVICE.torch_name)
 
     def once() -> float:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        linear(matrix, matrix)[0, 0].item()
         return 2 * side**3 / (time.perf_counter() - started)
 
     return max(once() for _ in range(20))
@@ -146,15 +147,17 @@ def _matrix_rate() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", default=["long", "short", "pairs"])
+    parser.add_argument("--workloads", nargs="+", choices=SWEPT_STEPS, default=[*SWEPT_STEPS])
+    parser.add_argument("--precision", choices=DTYPES, default=best_precision(DEVICE)[0])
+    parser.add_argument("--tuned", type=json.loads, help="what an earlier sweep kept, as JSON")
     parser.add_argument("--rows", type=int, default=64 + ROWS_PER_STEP)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--samples", type=Path, default=SAMPLES)
     options = parser.parse_args()
     skip_without(options.samples)
-    rate = _matrix_rate()
-    print(f"On {DEVICE.name}, {PRECISION} matrices multiply at {rate / 1e9:,.0f} GFLOP/s.\n")
+    rate = _matrix_rate(precision := options.precision)
+    print(f"On {DEVICE.name}, {precision} matrices multiply at {rate / 1e9:,.0f} GFLOP/s.\n")
     for workload in options.workloads:
         Bench(options, workload).compare(rate)
 

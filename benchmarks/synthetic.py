@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
-from workloads import SEED, Conversation
+from workloads import GROUP, SEED, Conversation
 
 _FIELDS = (
     "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads "
@@ -24,6 +24,7 @@ WORKLOADS = {
     "long": (0, (100, 700), (200, 1300)),
     "shared": (1500, (60, 160), (10, 70)),
     "pairs": (0, (600, 1000), (50, 250)),
+    "groups": (0, (300, 700), (20, 128)),
 }
 LONGEST = 2048
 
@@ -43,6 +44,12 @@ def rows_of(workload: str, count: int, shortened: int = 1) -> list[Conversation]
         return " ".join(f"w{rng.randrange(_WORDS)}" for _ in range(length))
 
     opening = [{"role": "system", "content": text(system, system)}] if system else []
+    if workload == "groups":
+        roles = [("user", question), *[("sampled", answer)] * GROUP]
+        return [
+            [{"role": role, "content": text(*size)} for role, size in roles]
+            for _ in range(count // GROUP)
+        ]
     sizes = {"user": question, "assistant": answer}
     sizes |= {"rejected": answer} if workload == "pairs" else {}
     return [

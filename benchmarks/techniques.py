@@ -21,9 +21,10 @@ from ftmagic.records.costs import TECHNIQUES
 from ftmagic.runs.worker import flow
 
 REPEATS = 5
+ON_CUDA = ("fused_norms", "fused_swiglu", "varlen_attention")
 WAYS = (
     {"nothing": ""}
-    | {words: each for each, words in TECHNIQUES.items() if each != "fused_norms"}
+    | {words: each for each, words in TECHNIQUES.items() if each not in ON_CUDA}
     | {"tiles": "tiles"}
 )
 

@@ -11,6 +11,7 @@ from typing import Any
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = Path(__file__).parents[2] / "shared" / "data"
 ROWS_PER_STEP, MAX_LENGTH, RANK, RATE, SEED = 8, 512, 16, 2e-4, 42
+GROUP, COMPLETION_TOKENS = 4, 128
 # The most by which a first loss may differ from ftmagic's, if both trained on the same.
 SAME_WORK = 0.02
 
@@ -31,8 +32,15 @@ def conversations(workload: str, samples: Path, count: int) -> list[Conversation
     """`long` is Alpaca's rows, and `short` is BANKING77's behind one system prompt.
 
     In `pairs` a dozen of its queries make a prompt, and a last turn holds the worse answer.
+    In `groups` each of Alpaca's prompts has its own answer and the next rows' as its completions.
     """
     alpaca, banking, system = ((samples / name).read_text(encoding="utf-8") for name in _FILES)
+    if workload == "groups":
+        long = conversations("long", samples, count // GROUP + GROUP)
+        return [
+            [long[n][0], *(each[1] | {"role": "sampled"} for each in long[n : n + GROUP])]
+            for n in range(count // GROUP)
+        ]
     if workload == "long":
         turns = [
             {"user": f"{row['instruction']}\n{row['input']}".strip(), "assistant": row["output"]}
@@ -65,7 +73,21 @@ def are_pairs(rows: list[Conversation]) -> bool:
     return rows[0][-1]["role"] == "rejected"
 
 
+def are_groups(rows: list[Conversation]) -> bool:
+    return rows[0][-1]["role"] == "sampled"
+
+
+def short_words(completion_ids: list[list[int]], **others: Any) -> list[float]:
+    """A reward on which no group ties, so that no row's gradient can be spared."""
+    return [-sum(ids) / len(ids) / 1000 for ids in completion_ids]
+
+
 def recipe_keys(rows: list[Conversation], model: str) -> dict[str, Any]:
+    if are_groups(rows):
+        keys = recipe_keys([each[:1] for each in rows], model)
+        fields = {"num_generations": GROUP, "max_completion_length": COMPLETION_TOKENS}
+        keys |= {"method": "grpo", "rewards": [short_words], "trainer": keys["trainer"] | fields}
+        return keys | {"ignore": ["completions-cut-off"]}
     data: list[dict[str, Any]] = [{"messages": each} for each in rows]
     if are_pairs(rows):
         roles = ("prompt", "chosen", "rejected")
@@ -86,7 +108,7 @@ def recipe_keys(rows: list[Conversation], model: str) -> dict[str, Any]:
     }
 
 
-def tokenized(rows: list[Conversation], tokenizer: Any, most: int) -> list[dict[str, list[int]]]:
+def tokenized(rows: list[Conversation], tokenizer: Any, most: int) -> list[dict[str, Any]]:
     """For the baselines: the same labels as ftmagic's, in the order in which it trains."""
     from ftmagic.engine.schedule import Schedule
 
@@ -107,5 +129,8 @@ def tokenized(rows: list[Conversation], tokenizer: Any, most: int) -> list[dict[
         prompt = ids_of([question], add_generation_prompt=True)
         return {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
 
+    if are_groups(rows):
+        steps = Schedule(len(rows), ROWS_PER_STEP // GROUP, SEED).epoch(0)
+        return [{"prompt": rows[row][:1]} for each in steps for row in each]
     order = (row for each in Schedule(len(rows), ROWS_PER_STEP, SEED).epoch(0) for row in each)
     return [(paired if are_pairs(rows) else labelled)(rows[row]) for row in order]

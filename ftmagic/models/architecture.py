@@ -18,6 +18,7 @@ from transformers import (
     PretrainedConfig,
     PreTrainedModel,
 )
+from transformers.modeling_utils import set_zero3_state
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.models.hub import ModelFiles
@@ -215,17 +216,17 @@ def empty_architecture(files: ModelFiles) -> Architecture:
     """Of the model with shapes and no weights."""
     config = AutoConfig.from_pretrained(files.folder, trust_remote_code=files.is_trusted)
     kind = kind_of(config, files.loading)
-    with init_empty_weights():
+    with init_empty_weights(), set_zero3_state():  # or ZeRO-3 would try to partition it
         model = kind.auto_class.from_config(config, trust_remote_code=files.is_trusted)
     model.tie_weights()
     return kind(model)
 
 
 def values_in(parameter: torch.Tensor) -> int:
-    """A 4-bit weight packs two into a byte."""
+    """A 4-bit weight packs two into a byte, and under ZeRO-3 a weight is empty between passes."""
     if state := getattr(parameter, "quant_state", None):
         return int(state.shape.numel())
-    return getattr(parameter, "unpacked_values", parameter.numel())
+    return getattr(parameter, "unpacked_values", getattr(parameter, "ds_numel", parameter.numel()))
 
 
 def is_fused_experts(module: torch.nn.Module, weight: torch.Tensor) -> bool:

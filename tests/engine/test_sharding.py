@@ -1,10 +1,14 @@
 """What can be known of FSDP and DeepSpeed without several GPUs, and what needs them."""
 
+import sys
+
 import pytest
 import torch
 
 import ftmagic
 from ftmagic.engine.sharding import sharding_fields
+from ftmagic.models.architecture import empty_architecture
+from ftmagic.models.hub import ModelFiles
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -28,6 +32,12 @@ def test_accelerate_reads_the_deepspeed_config(stage):
 def test_what_cannot_be_sharded_is_refused_at_once(recipe, keys, words):
     with pytest.raises(ftmagic.RecipeError, match=words):
         ftmagic.plan(recipe(devices=2, strategy="fsdp", **keys))
+
+
+def test_the_model_without_weights_is_not_handed_to_zero3(tiny_model, monkeypatch):
+    monkeypatch.setattr("transformers.modeling_utils.is_deepspeed_zero3_enabled", lambda: True)
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    assert len(empty_architecture(ModelFiles("tiny", tiny_model)).layers) == 4
 
 
 @pytest.mark.gpu

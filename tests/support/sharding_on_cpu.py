@@ -5,6 +5,8 @@ torch's FSDP2 and DeepSpeed run on them over gloo. accelerate only never chooses
 
 import runpy
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
@@ -24,7 +26,13 @@ def choosing(self, *args, usual=AcceleratorState.__init__, fsdp_plugin=None, **o
         self.deepspeed_plugins = plugin
 
 
-AcceleratorState.__init__ = choosing
+def joining(self, *args, usual=PartialState.__init__, **options):
+    usual(self, *args, **options)
+    if find_spec("deepspeed"):
+        import_module("deepspeed.comm").init_distributed("gloo", auto_mpi_discovery=False)
+
+
+AcceleratorState.__init__, PartialState.__init__ = choosing, joining
 CHECKS[:] = [each for each in CHECKS if each.id != "strategy-unusable"]
 sys.argv = sys.argv[sys.argv.index("ftmagic.runs.worker.rank") :]
 runpy.run_module(sys.argv[0], run_name="__main__")

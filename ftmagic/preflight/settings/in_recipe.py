@@ -114,10 +114,11 @@ def _where(facts: Facts) -> str:
 def _distribution(recipe: Recipe, facts: Facts) -> Setting:
     if recipe.devices != 1:
         by = "torchrun" if recipe.launcher == "local" else "Spark's TorchDistributor"
+        untested = "; sharding is tested on CPUs alone" * (recipe.strategy != "ddp")
         return Setting(
             asked=counted(recipe.devices, "device") if recipe.devices != "all" else "all",
             planned=facts.plan and counted(facts.plan.processes, "process", "processes"),
-            reason=f"{_STRATEGY_WORDS[recipe.strategy]}; started by {by}",
+            reason=f"{_STRATEGY_WORDS[recipe.strategy]}; started by {by}{untested}",
         )
     stray = len(facts.host.launcher_variables)
     hidden = f"{counted(stray, 'launcher variable')} hidden from the worker"

@@ -18,6 +18,7 @@ from contestants import measure_apart
 from tables import print_table
 from workloads import MODEL, ROWS_PER_STEP, SAME_WORK, SAMPLES, conversations, skip_without
 
+from ftmagic.host.variables import KEEPING_FREED_MEMORY
 from ftmagic.models.device import DTYPES, find_device
 from ftmagic.models.libraries import linear
 from ftmagic.preflight.planning.precision import best_precision
@@ -28,7 +29,6 @@ DEVICE = find_device()
 SUPERVISED = ("long", "short")
 # With one to warm up. Short steps are noisy, so more of them are timed.
 SWEPT_STEPS = {"long": 2, "short": 4, "pairs": 2, "groups": 2}
-KEEPING_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 class Bench:
@@ -88,7 +88,9 @@ class Bench:
         alike, results = {"precision": self.options.precision}, {}
         if self.options.tuned is None:
             results["TRL's defaults"] = self.measure({"library": "trl"} | alike, self.options.rows)
-        results |= self.race(tuned | {"ftmagic": alike}, self.options.rows)
+        # Its worker sets this itself, but to be dictated to it works in the measuring process.
+        own = alike | {"keeps_freed_memory": self.workload == "groups"}
+        results |= self.race(tuned | {"ftmagic": own}, self.options.rows)
         fastest, work = max(results[name]["rate"] for name in tuned), _flops(self.options.model)
         print_table(
             [f"{self.workload.title()} rows", "Tokens/s", "Ratio", "Peak MiB", "Of matrix rate"],

@@ -23,6 +23,9 @@ _LAUNCHER_MARKS = {
     "SLURM_STEP_NUM_TASKS": "srun",
 }
 
+KEEPING_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+"""Else glibc gives a step's tensors back to the system, and the next step faults them in again."""
+
 FOLKLORE = {
     "ACCELERATE_USE_DDP": "no library reads it",
     "ACCELERATE_DISABLE_RICH": "accelerate no longer reads it",

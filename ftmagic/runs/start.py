@@ -19,6 +19,7 @@ from ftmagic.data.snapshot import write_snapshot
 from ftmagic.host.processes import identify
 from ftmagic.host.scratch import code_in, make_scratch
 from ftmagic.host.subprocesses import child_environment
+from ftmagic.host.variables import KEEPING_FREED_MEMORY
 from ftmagic.host.writing import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writing
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.recipe.recipe import Recipe, lines_of, split_keys
@@ -184,6 +185,7 @@ def _launch(order: Submission, folder: RunFolder, number: int, state: RunState) 
         code_in(scratch).write_bytes(order.code.pickled)
     has_ranks = order.goal != "plan" and bool(order.recipe.devices != 1 or order.distributor)
     environ = child_environment(order.recipe.hub_endpoint, all_gpus=has_ranks)
+    environ = ({} if state.facts.host.gpus else KEEPING_FREED_MEMORY) | environ
     module = "ftmagic.runs.worker" + ".supervisor" * has_ranks
     worker = start_worker(attempt, scratch, environ, module)
     if order.distributor:

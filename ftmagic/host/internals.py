@@ -64,6 +64,10 @@ def onednn_linear(x: object, weight: object, bias: object) -> Any:
     return sys.modules["torch"].ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def onednn_weight(weight: object) -> Any:
+    return sys.modules["torch"].ops.mkldnn._reorder_linear_weight(weight, 16)
+
+
 def elementwise_kernel(source: str, outputs: int) -> Any:
     """CUDA's own NVRTC compiles it at its first call, so the host needs no compiler."""
     return import_module("torch.cuda.jiterator")._create_multi_output_jit_fn(source, outputs)

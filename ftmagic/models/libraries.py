@@ -107,9 +107,18 @@ def cpu_has_bf16() -> bool:
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Outside autograd. In fp32 torch takes MKL, which has half of oneDNN's speed on AMD's CPUs."""
     is_plain = type(x) is torch.Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32
-    if is_plain and weight.numel() >= _LEAST_FOR_ONEDNN and len(x) and _has_onednn():
+    is_worthwhile = is_plain and weight.numel() >= _LEAST_FOR_ONEDNN and len(x) and _has_onednn()
+    if is_worthwhile or weight.is_mkldnn:
         return internals.onednn_linear(x, weight, bias)  # type: ignore[no-any-return]
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def laid_out_for_products(weight: torch.Tensor) -> torch.Tensor:
+    """For `linear`. oneDNN would else reorder it at each call, which for few rows is half of it."""
+    is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bf16())
+    if weight.is_cpu and weight.numel() >= _LEAST_FOR_ONEDNN and _has_onednn() and is_native:
+        return internals.onednn_weight(weight)  # type: ignore[no-any-return]
+    return weight
 
 
 @cache

@@ -114,8 +114,8 @@ def test_the_kernel_decodes_with_the_workers_attention_and_puts_its_own_back(
 @pytest.mark.parametrize("bias", [None, torch.arange(256.0)])
 def test_onednn_multiplies_as_torch_does(bias):
     x, weight = torch.randn(2, 5, 512), torch.randn(256, 512)
-    for matrix in (weight, weight.t().contiguous().t()):
-        expected = torch.nn.functional.linear(x, matrix, bias)
+    expected = torch.nn.functional.linear(x, weight, bias)
+    for matrix in (weight, weight.t().contiguous().t(), libraries.laid_out_for_products(weight)):
         torch.testing.assert_close(libraries.linear(x, matrix, bias), expected, atol=1e-3, rtol=0)
 
 

@@ -1,5 +1,7 @@
 """GRPO in a real worker, on a tiny model."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from trl import GRPOTrainer
@@ -7,7 +9,7 @@ from trl import GRPOTrainer
 import ftmagic
 from ftmagic.methods.grpo.trainer import MethodTrainer
 from tests.support.reports import complaints, errors, finding
-from tests.support.tiny import OF_METHOD, colour_rows, share_of_vowels
+from tests.support.tiny import OF_METHOD, colour_rows, make_model, share_of_vowels
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -123,6 +125,22 @@ def test_the_fast_path_learns_what_stock_trl_does(rewarded, monkeypatch, fields,
     columns = ["loss", "grad_norm", "reward"]
     assert (fast.history[columns] - stock.history[columns]).abs().max().max() < 1e-4
     assert stock.history.grad_norm.min() > 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_dequantized_weights_give_the_same_completions(rewarded, tmp_path, monkeypatch, kind):
+    def with_biases(model):
+        for name, weight in model.named_parameters():
+            weight.add_(torch.randn_like(weight) * name.endswith("bias") / 10)
+
+    model = make_model(tmp_path / kind, kind, change=with_biases)
+    asked = rewarded(model=model, max_steps=3, learning_rate=5e-3)
+    run = ftmagic.train(asked)
+    assert run.report.to_dict()["plan"]["dequantizes_to_sample"]
+    monkeypatch.setattr(
+        "ftmagic.methods.grpo.decoding.readied_for_decoding", lambda *_: nullcontext()
+    )
+    assert ftmagic.train(asked, fresh=True).history.reward.equals(run.history.reward)
 
 
 def test_a_prompt_is_read_once_by_sampling_the_reference_and_the_step(rewarded, monkeypatch):

@@ -1,14 +1,17 @@
 """A frozen linear layer and its adapter as one step of autograd, which adds in place."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
+from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.engine.fastpath.usage import RAN
-from ftmagic.models.libraries import linear
+from ftmagic.models.libraries import laid_out_for_products, linear
 from ftmagic.models.quantizing import dequantized
 
 _ADAPTER = "default"
@@ -33,6 +36,31 @@ def fused_forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     result: torch.Tensor = _Adapted.apply(flat, down, up, layer.base_layer, layer.scaling[name])
     return result.view(*x.shape[:-1], -1)
+
+
+@contextmanager
+def readied_for_decoding(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Each layer is two products for a token. Merging would round a young adapter away."""
+    before = {layer: vars(layer)["forward"] for layer in fusable_layers(model)}
+    try:
+        for layer in before:
+            base, down = layer.base_layer, layer.lora_A[_ADAPTER].weight * layer.scaling[_ADAPTER]
+            stacked = laid_out_for_products(torch.cat([_weight_of(base, dtype), down.to(dtype)]))
+            bias = None if base.bias is None else pad(base.bias.to(dtype), (0, len(down)))
+            up = layer.lora_B[_ADAPTER].weight.to(dtype).t().contiguous()
+            layer.forward = partial(_two_products, stacked, bias, up)
+        yield
+    finally:
+        for layer, forward in before.items():
+            layer.forward = forward
+
+
+def _two_products(
+    stacked: torch.Tensor, bias: torch.Tensor | None, up: torch.Tensor, x: torch.Tensor
+) -> torch.Tensor:
+    both = linear(x.reshape(-1, x.shape[-1]).to(up.dtype), stacked, bias)
+    frozen, narrow = both.split_with_sizes(up.shape[::-1], 1)
+    return torch.addmm(frozen, narrow, up).view(*x.shape[:-1], -1)
 
 
 def _frozen_product(base: Any, x: torch.Tensor) -> torch.Tensor:

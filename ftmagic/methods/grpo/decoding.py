@@ -1,12 +1,15 @@
 """Completions as `run.generate` samples them: a prompt is read once, and a finished row leaves."""
 
 import sys
+from contextlib import nullcontext
 
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
 from ftmagic.engine.decoding.choosers import Draft, Sampling
 from ftmagic.engine.decoding.decoder import BatchSize, Decoder
+from ftmagic.engine.fastpath.lora import readied_for_decoding
+from ftmagic.models.device import DTYPES
 
 _LEFT_TO_TRL = (
     "top_k",
@@ -28,8 +31,10 @@ def decode(trainer: GRPOTrainer, prompt_ids: list[list[int]]) -> list[list[int]]
     drafts = [Draft(ids, max(room, 1)) for ids, room in zip(prompt_ids, rooms, strict=True)]
     seed = int(torch.randint(sys.maxsize, ()))
     chooser = Sampling(trainer.eos_token_ids, trainer.temperature, trainer.args.top_p, seed)
-    size = BatchSize(plan.sampled_at_once, sys.maxsize, plan.dequantizes_to_sample)
+    is_fused = plan.dequantizes_to_sample and "fused_lora" in trainer.techniques
+    size = BatchSize(plan.sampled_at_once, sys.maxsize, plan.dequantizes_to_sample and not is_fused)
+    readied = readied_for_decoding(trainer.model, DTYPES[plan.precision])
     decoder = Decoder(trainer.model, trainer.processing_class.pad_token_id, context, size, chooser)
-    with trainer.accelerator.autocast():
+    with torch.no_grad(), readied if is_fused else nullcontext(), trainer.accelerator.autocast():
         decoder.finish(drafts, lambda done, total: None)
     return [each.tokens for each in drafts]

@@ -25,7 +25,7 @@ def stock_pass(model: PreTrainedModel, inputs: Inputs) -> Outputs:
     return Outputs(outputs.log_probs[targets != NO_LOSS], outputs.aux_loss)
 
 
-def labelled_pass(model: Architecture, inputs: Inputs, temperature: float) -> Outputs:
+def labelled_pass(model: Architecture, inputs: Inputs, temperature: float = 1) -> Outputs:
     inputs = dict(inputs)
     if (targets := inputs.pop("shift_labels", None)) is None:
         targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=NO_LOSS)

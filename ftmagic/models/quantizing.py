@@ -4,8 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from transformers import BitsAndBytesConfig, Mxfp4Config, PreTrainedModel
 
 from ftmagic.models.architecture import Architecture, architecture_of, values_in
 from ftmagic.models.experts import packing_experts
-from ftmagic.models.libraries import keep_4bit_layout, linear
+from ftmagic.models.libraries import keep_4bit_layout
 from ftmagic.records.model import Quantization
 
 
@@ -54,8 +52,9 @@ def bitsandbytes_fields(
 
 def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
     keep_4bit_layout(model)
-    for layer in nf4_layers(model):  # one that is saved in NF4 brings its own dtype
-        layer.compute_dtype = layer.weight.quant_state.dtype = dtype
+    for module in model.modules():
+        if type(module).__name__ == "Linear4bit":  # one that is saved in NF4 brings its own dtype
+            module.compute_dtype = module.weight.quant_state.dtype = dtype
     for mixer in architecture_of(model).mamba_mixers:
         if not mixer.get_parameter("out_proj.weight").is_floating_point():
             mixer.register_forward_pre_hook(_without_the_fused_kernel)
@@ -64,37 +63,6 @@ def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
 def _without_the_fused_kernel(mixer: Any, inputs: object) -> None:
     """In training mode, Mamba hands `out_proj.weight` to a kernel that cannot read it packed."""
     mixer.training = False
-
-
-def nf4_layers(model: torch.nn.Module) -> list[Any]:
-    return [each for each in model.modules() if type(each).__name__ == "Linear4bit"]
-
-
-def dequantized(layer: Any) -> torch.Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    if (weight := vars(layer).get("dequantized")) is None:
-        weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
-    return torch.Tensor.to(weight, layer.compute_dtype)
-
-
-@contextmanager
-def dequantized_once(model: torch.nn.Module) -> Iterator[None]:
-    """Decoding would else unpack every 4-bit weight for each token."""
-    layers = [each for each in nf4_layers(model) if "forward" not in vars(each)]
-    try:
-        for layer in layers:
-            vars(layer).update(dequantized=dequantized(layer), forward=partial(_multiply, layer))
-        yield
-    finally:
-        for layer, name in product(layers, ("dequantized", "forward")):
-            vars(layer).pop(name, None)
-
-
-def _multiply(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    weight = layer.dequantized
-    bias = None if layer.bias is None else layer.bias.to(weight.dtype)
-    return linear(x.to(weight.dtype), weight, bias).to(x.dtype)
 
 
 def quantized_share(model: PreTrainedModel) -> tuple[float | None, dict[str, int]]:

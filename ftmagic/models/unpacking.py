@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ftmagic.models.architecture import values_in
 from ftmagic.models.device import find_device
-from ftmagic.models.libraries import import_bitsandbytes
+from ftmagic.models.libraries import import_bitsandbytes, linear
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def unpacked(model: PreTrainedModel) -> Iterator[None]:
 
 
 def _linear(weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
+    return linear(x.to(weight.dtype), weight, bias).to(x.dtype)
 
 
 def _bare(module: Any) -> Any:

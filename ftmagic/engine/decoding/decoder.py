@@ -4,7 +4,6 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,10 +13,9 @@ from transformers import Cache, LogitsProcessorList, PreTrainedModel
 
 from ftmagic.engine.decoding.choosers import Draft, Greedy
 from ftmagic.host.diagnosis.explain import is_out_of_memory
-from ftmagic.models.architecture import architecture_of, values_in
+from ftmagic.models.architecture import architecture_of
 from ftmagic.models.description import traits_of
 from ftmagic.models.libraries import attention_chosen_for
-from ftmagic.models.quantizing import dequantized_once, nf4_layers
 
 Caches = dict[str, Cache]
 """A model's cache under the name that it has there, which differs between versions."""
@@ -31,8 +29,6 @@ class BatchSize:
 
     rows: int
     tokens: int = 32_768
-    dequantizes: bool = False
-    """Whether there is room for the 4-bit weights in 16 bits too."""
 
 
 @dataclass
@@ -49,16 +45,8 @@ class Decoder:
         for draft in drafts:
             self.chooser.begin(draft)
         left = sorted((each for each in drafts if each.is_open), key=lambda each: -len(each.ids))
-        is_once = self.size.dequantizes and left
         with attention_chosen_for(self.model):
-            try:
-                with dequantized_once(self.model) if is_once else nullcontext():
-                    return self._in_batches(left, len(drafts), progress)
-            except Exception as error:
-                if not is_once or not is_out_of_memory(error):
-                    raise
-            self.size.dequantizes = False
-            return self._in_batches([each for each in left if each.is_open], len(drafts), progress)
+            self._in_batches(left, len(drafts), progress)
 
     def _in_batches(
         self, left: list[Draft], total: int, progress: Callable[[int, int], None]
@@ -197,7 +185,6 @@ def batch_size_for(model: PreTrainedModel, free_bytes: int) -> BatchSize:
     values = 2 * per_layer * len(parts.layers) + 24 * width
     value_bytes = parts.embeddings.weight.element_size()
     tokens = free_bytes // 2 // (values * value_bytes)
-    dequantizes = sum(values_in(each.weight) for each in nf4_layers(model)) * value_bytes
     # A CPU gains nothing from more rows, and their cache no longer fits its own.
     rows = 64 if model.device.type == "cpu" else 256
-    return BatchSize(rows, min(tokens, 2**17), dequantizes < free_bytes // 4)
+    return BatchSize(rows, min(tokens, 2**17))

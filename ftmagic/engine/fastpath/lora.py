@@ -12,7 +12,6 @@ from transformers.pytorch_utils import Conv1D
 
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.models.libraries import laid_out_for_products, linear
-from ftmagic.models.quantizing import dequantized
 
 _ADAPTER = "default"
 
@@ -70,7 +69,11 @@ def _frozen_product(base: Any, x: torch.Tensor) -> torch.Tensor:
 
 def _weight_of(base: Any, dtype: torch.dtype) -> torch.Tensor:
     """With a row for each output."""
-    weight = dequantized(base) if hasattr(base.weight, "quant_state") else base.weight
+    weight: Any = base.weight
+    if state := getattr(weight, "quant_state", None):
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight = dequantize_4bit(weight.data, state)
     return torch.Tensor.to(weight.t() if isinstance(base, Conv1D) else weight, dtype)
 
 

@@ -31,10 +31,9 @@ def decode(trainer: GRPOTrainer, prompt_ids: list[list[int]]) -> list[list[int]]
     drafts = [Draft(ids, max(room, 1)) for ids, room in zip(prompt_ids, rooms, strict=True)]
     seed = int(torch.randint(sys.maxsize, ()))
     chooser = Sampling(trainer.eos_token_ids, trainer.temperature, trainer.args.top_p, seed)
-    is_fused = plan.dequantizes_to_sample and "fused_lora" in trainer.techniques
-    size = BatchSize(plan.sampled_at_once, sys.maxsize, plan.dequantizes_to_sample and not is_fused)
+    size, has_room = BatchSize(plan.sampled_at_once, sys.maxsize), plan.dequantizes_to_sample
     readied = readied_for_decoding(trainer.model, DTYPES[plan.precision])
     decoder = Decoder(trainer.model, trainer.processing_class.pad_token_id, context, size, chooser)
-    with torch.no_grad(), readied if is_fused else nullcontext(), trainer.accelerator.autocast():
+    with torch.no_grad(), readied if has_room else nullcontext(), trainer.accelerator.autocast():
         decoder.finish(drafts, lambda done, total: None)
     return [each.tokens for each in drafts]

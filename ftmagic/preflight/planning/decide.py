@@ -77,7 +77,7 @@ def decide(
     if per_completion:
         spare = int(room - sum(footprint.resident.values()))
         at_once = max(min(at_once, spare // per_completion), 1)
-        if techniques and quantization == "4bit":
+        if "fused_lora" in techniques and quantization == "4bit":
             dequantized = model.linear_parameters * bytes_per_value(precision)
             dequantized *= dequantized + at_once * per_completion <= spare
         at_its_fullest = replace(footprint, least_sampled=at_once * per_completion + dequantized)

@@ -21,10 +21,10 @@ from ftmagic.records.costs import TECHNIQUES
 from ftmagic.runs.worker import flow
 
 REPEATS = 5
-ON_CUDA = ("fused_norms", "fused_swiglu", "varlen_attention")
+NOT_HERE = ("fused_norms", "fused_swiglu", "varlen_attention", "image_features")
 WAYS = (
     {"nothing": ""}
-    | {words: each for each, words in TECHNIQUES.items() if each not in ON_CUDA}
+    | {words: each for each, words in TECHNIQUES.items() if each not in NOT_HERE}
     | {"tiles": "tiles"}
 )
 

@@ -1,10 +1,12 @@
 """What a user gives `compare` or `evaluate` to ask, as questions."""
 
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL.Image import Image
 
 from ftmagic.api.result import Result
 from ftmagic.data.questions import Question, questions_in
@@ -12,6 +14,7 @@ from ftmagic.data.rows import SourceRows
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.paths import matching_paths
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.pictures import ENDINGS
 
 
 def questions_for(run: Result, data: object, limit: int | None = None) -> list[Question]:
@@ -24,6 +27,18 @@ def questions_for(run: Result, data: object, limit: int | None = None) -> list[Q
     recipe = Recipe(model="unused", data=data, columns=columns, **like_the_run)
     rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
     return questions_in(islice(rows, limit), method_of(recipe).rows)
+
+
+def as_images(data: Any) -> list[Any] | None:
+    """A column of images, as against one of prompts or a list of sources."""
+
+    def is_an_image(value: object) -> bool:
+        is_named = isinstance(value, str | Path) and str(value).lower().endswith(ENDINGS)
+        return is_named or isinstance(value, bytes | Image)
+
+    items = [data] if isinstance(data, bytes | Image) else data
+    is_listed = isinstance(items, list | tuple | pd.Series)
+    return list(items) if is_listed and any(map(is_an_image, items)) else None
 
 
 def as_prompts(data: Any) -> list[Any] | None:

@@ -28,6 +28,7 @@ from ftmagic.runs.stages import stage_recipes
 
 FORMATS = ("adapter", "merged", "mlflow", "mlflow-chat", "gguf", "ollama", "hub", "script")
 _OF_MLFLOW, _OF_GGUF = ("mlflow", "mlflow-chat"), ("gguf", "ollama")
+_WITH_IMAGES = ("adapter", "merged", "mlflow", "hub")
 _PROMPTS_TRIED, _ROWS_SCORED = 8, 100
 
 
@@ -43,6 +44,10 @@ def export(
     if is_named and name is None and isinstance(to, str):
         to, name = None, to
     _refuse_bad_arguments(format, name, quantization, private)
+    trained = run.tracked.state.trained
+    if trained and trained.data and trained.data.images and format not in _WITH_IMAGES:
+        message = f"This run reads images, which the `{format}` export does not."
+        raise FtmagicError(message, f"Export {code(_WITH_IMAGES, 'or')}.")
     if format == "script":
         return export_script(run, to)
     run.adapter()  # which says why, if there is none

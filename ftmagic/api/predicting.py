@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 from pydantic import BaseModel
 
-from ftmagic.api.asking import as_prompts
+from ftmagic.api.asking import as_images, as_prompts
 from ftmagic.api.evaluating import kind_of
 from ftmagic.api.result import Result
 from ftmagic.api.views.front_end import announce, working
@@ -61,8 +61,14 @@ def predict(
         raise FtmagicError(f"`{engine}` is no engine.", f"Choose {code(ENGINES, 'or')}.")
     adapter, facts = run.adapter(), run.facts  # which says why, if nothing was trained
     assert facts.data
+    if facts.data.images and engine == "vllm":
+        raise FtmagicError("Images are predicted without vLLM.", "Leave `engine` out.")
+    engine = "transformers" if facts.data.images else engine
     form, is_chat = _form(run, constrain, schema), bool(facts.data.conversations)
-    if (prompts := as_prompts(data)) is not None:
+    if facts.data.images and (images := as_images(data)) is not None:
+        index = data.index if isinstance(data, pd.Series) else None
+        data = pd.DataFrame({"image": images}, index)
+    elif (prompts := as_prompts(data)) is not None:
         index = data.index if isinstance(data, pd.Series) else None
         data = pd.DataFrame({"prompt": pd.Series(prompts, index, object)})
     asked = Recipe(model="unused", data=data, columns=columns, hub_endpoint=run.recipe.hub_endpoint)

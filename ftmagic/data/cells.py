@@ -8,6 +8,8 @@ from uuid import UUID
 
 from ftmagic.data.table import MAX_DEPTH, TOO_DEEP, BadRow
 
+_NOT_TEXT = "Convert that column. If it holds images, name it as `image` in `columns`."
+
 
 class TypedNumber(float):
     """A JSON number that remembers its spelling, so that `1.50` arrives as typed."""
@@ -63,6 +65,8 @@ def plain(value: object, depth: int = 1) -> Any:
         value = value.tolist()
     if is_blank(value):
         return None
+    if is_image_part(value) and depth > 2:  # within a turn, where it may hold bytes
+        return value
     if isinstance(value, dict):
         return {str(key): plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -72,8 +76,12 @@ def plain(value: object, depth: int = 1) -> Any:
     if isinstance(value, date | time | timedelta | Decimal | UUID):
         return str(value)
     if not isinstance(value, str | int | float):
-        raise BadRow(f"a cell holds {type(value).__name__}, not text.", "Convert that column.")
+        raise BadRow(f"a cell holds {type(value).__name__}, not text.", _NOT_TEXT)
     return value
+
+
+def is_image_part(value: object) -> bool:
+    return isinstance(value, dict) and value.get("type") in ("image", "image_url", "input_image")
 
 
 def _in_its_own_digits(narrow_floats: Any) -> Any:

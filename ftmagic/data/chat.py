@@ -6,10 +6,14 @@ from typing import TYPE_CHECKING
 
 from ftmagic.records.data import Template
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.examples import Message, Tool, ToolCall, message, with_system
+from ftmagic.records.examples import Message, Tool, ToolCall, message, pictures_in, with_system
+from ftmagic.records.pictures import PLACE
+from ftmagic.records.wording import counted
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from ftmagic.models.vision import Vision
 
 
 # Letters only, so that no template trims, escapes or splits them.
@@ -32,8 +36,14 @@ class TemplateRejects(Exception):
 
 class ChatFormat:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", template: Template, system: str | None
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        template: Template,
+        system: str | None,
+        vision: "Vision | None" = None,
     ) -> None:
+        """Without `vision`, an image stays the one token that the template writes."""
+        self.vision = vision
         self.tokenizer = tokenizer
         self.template = template
         self.system = system
@@ -49,10 +59,11 @@ class ChatFormat:
     def render(
         self, messages: Sequence[Message], tools: list[Tool] | None = None, prompt: bool = False
     ) -> str:
+        turns = [as_parts(each) if self.template.has_parts else dict(each) for each in messages]
         try:
-            return str(
+            text = str(
                 self.tokenizer.apply_chat_template(
-                    list(map(_in_every_spelling, messages)),
+                    list(map(_in_every_spelling, turns)),
                     tools=tools,
                     tokenize=False,
                     add_generation_prompt=prompt,
@@ -61,6 +72,14 @@ class ChatFormat:
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise TemplateRejects(str(error)) from None
+        if not self.vision:
+            return text
+        pictures, (text, *rest) = pictures_in(messages), text.split(self.vision.marker)
+        if len(rest) != len(pictures):
+            written = f"`{self.vision.marker}` stands {counted(len(rest), 'time')} in the row"
+            raise TemplateRejects(f"{written}, which has {counted(len(pictures), 'image')}.")
+        expansions = (self.vision.expansion(each).text for each in pictures)
+        return text + "".join(map(str.__add__, expansions, rest))
 
     def prompt(self, messages: Sequence[Message], tools: list[Tool] | None = None) -> str:
         return self.render(self.folded(with_system(messages, self.system)), tools, prompt=True)
@@ -73,7 +92,14 @@ class ChatFormat:
             return ""
 
 
-def _in_every_spelling(turn: Message) -> Mapping[str, object]:
+def as_parts(turn: Message) -> dict[str, object]:
+    texts = turn["content"].split(PLACE) if "images" in turn else [turn["content"]]
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
+    kept = [part for part in parts[1:] if part.get("text") != "" or len(texts) == 1]
+    return {name: value for name, value in turn.items() if name != "images"} | {"content": kept}
+
+
+def _in_every_spelling(turn: Mapping[str, object]) -> Mapping[str, object]:
     """Templates differ in the key under which they look for reasoning."""
     reasoning = turn.get("reasoning_content")
     return {**turn, "thinking": reasoning, "reasoning": reasoning} if reasoning else turn
@@ -107,6 +133,7 @@ def study_template(
     tokenizer: "PreTrainedTokenizerBase",
     options: Mapping[str, object],
     model_stop_ids: Sequence[int],
+    has_parts: bool = False,
 ) -> Template:
     """Find out how the template ends a turn and treats a system prompt, by rendering samples.
 
@@ -122,7 +149,7 @@ def study_template(
     if not own:
         bos = "{{ bos_token }}" if opening_ids(tokenizer) else ""
         tokenizer.chat_template = bos + _PLAIN_TEMPLATE
-    chat = ChatFormat(tokenizer, Template(options=dict(options)), None)
+    chat = ChatFormat(tokenizer, Template(options=dict(options), has_parts=has_parts), None)
     ids = {token: index for index, token in added_tokens(tokenizer).items()}
     controls, answer = any_of(ids), message("assistant", MARK)
     # A few templates end the last answer on another token than the earlier ones.
@@ -144,6 +171,7 @@ def study_template(
     return Template(
         own=own,
         options=dict(options),
+        has_parts=has_parts,
         folds_system=not _keeps_system(chat),
         answer_opening=_answer_opening(chat),
         stop_ids=list(dict.fromkeys(stop_ids)),

@@ -66,7 +66,7 @@ def _key(row: Row) -> tuple[int, int]:
         prompt = (
             asked
             if isinstance(asked, str)
-            else [t["content"] for t in asked if t["role"] != "system"]
+            else [t["content"] for t in asked if t["role"] != "system"] + question.pictures
         )
         answer = question.reference
         return digest_of(prompt), 0 if answer is None else digest_of([prompt, answer])

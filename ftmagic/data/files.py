@@ -20,7 +20,7 @@ _HELD_OUT_NAME = re.compile(
     r"(^|[\W_])(test|val|valid|validation|dev|eval)($|[\W_])", re.IGNORECASE
 )
 # Hidden files, and the lock beside a workbook that is open in Excel.
-_HIDDEN = (".", "~$")
+HIDDEN = (".", "~$")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -73,7 +73,7 @@ def _sorted_out(parts_by_path: dict[Path, tuple[str, ...]]) -> tuple[list[Path],
     files, unread = [], []
     for path, parts in parts_by_path.items():
         is_marked = any(part.startswith("_") and "=" not in part for part in parts)
-        if not path.is_file() or any(part.startswith(_HIDDEN) for part in parts):
+        if not path.is_file() or any(part.startswith(HIDDEN) for part in parts):
             continue
         if file_kind(path) and not is_marked:
             files.append(path)

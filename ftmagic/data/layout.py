@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, islice
+from pathlib import Path
 from statistics import mean
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.shapes import (
+    IMAGES,
     MESSAGES,
     PAIR,
     PREFERENCE,
@@ -23,6 +25,7 @@ from ftmagic.data.turns import looks_like_turns
 from ftmagic.methods.rows import ExtraColumn, Rows
 from ftmagic.records.errors import DataError
 from ftmagic.records.examples import Row
+from ftmagic.records.pictures import ENDINGS
 from ftmagic.records.wording import code, did_you_mean
 
 # Beside any other column, `text` may as well be the prompt of a labelled set.
@@ -41,8 +44,8 @@ class Layout:
     columns: Mapping[str, str]
     extras: tuple[ExtraColumn, ...] = ()
 
-    def convert(self, record: Mapping[str, object]) -> Row:
-        row = self.shape.convert(cells := Cells(record, self.columns))
+    def convert(self, record: Mapping[str, object], folder: Path) -> Row:
+        row = self.shape.convert(cells := Cells(record, self.columns, folder))
         if self.extras:
             row["extras"] = {each.role: read_extra(cells, each) for each in self.extras}
         if cells.unread_keys:
@@ -157,14 +160,17 @@ def _as_asked(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
         return None
     # A role that is left out may still be played by a column of its own name.
     for completed in (columns, _assign(names, PAIR.required, columns)):
-        for shape in (PREFERENCE, MESSAGES, PAIR, TEXT):
+        for shape in (PREFERENCE, MESSAGES, PAIR, TEXT, IMAGES):
             if shape.required.keys() <= completed.keys() <= {*shape.required, *shape.optional}:
-                around = {role: (role,) for role in ("system", "tools") if role in shape.optional}
+                own = {role: (role,) for role in ("system", "tools") if role in shape.optional}
+                around = {**own, "images": shape.optional.get("images", ())}
                 return Layout(shape, _assign(names, around, completed))
     rest = _recognised([name for name in names if name not in columns.values()])
-    if rest and columns.keys() <= {"system", "reasoning"} & rest.shape.optional.keys():
+    if rest and columns.keys() <= {"system", "reasoning", "image"} & rest.shape.optional.keys():
         return Layout(rest.shape, {**rest.columns, **columns})
-    return None
+    completed = _assign(names, IMAGES.required, columns)
+    is_of_images = "image" in columns and completed.keys() == IMAGES.required.keys()
+    return Layout(IMAGES, completed) if is_of_images else None
 
 
 def _of_prompts(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
@@ -198,6 +204,8 @@ def _guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[s
         return [dict(zip(("prompt", "chosen", "rejected"), [*names, "NAME", "NAME"], strict=False))]
     if turns := [name for name, value in record.items() if looks_like_turns(value)]:
         return [{"messages": turns[0]}]
+    if (image := next(filter(lambda name: _is_an_image(record[name]), names), None)) and names[1:]:
+        return [{"image": image, "completion": [name for name in names if name != image][-1]}]
     text = column_named(names, "text")
     # The first column that holds sentences, or else the longest. The last is kept for the answer.
     lengths = {name: mean(map(len, texts[name] or [""])) for name in names[:-1] or names}
@@ -208,6 +216,11 @@ def _guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[s
         return [{"text": names[0]}]
     pair = {"prompt": prompt, "completion": [name for name in names if name != prompt][-1]}
     return [pair, {"text": text}] if text else [pair]
+
+
+def _is_an_image(cell: object) -> bool:
+    is_a_file = isinstance(cell, bytes | bytearray) or (isinstance(cell, dict) and "bytes" in cell)
+    return is_a_file or hasattr(cell, "getpixel") or str(cell).lower().endswith(ENDINGS)
 
 
 def _without_ids(texts: Mapping[str, list[str]], needed: int) -> list[str]:

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from ftmagic.data.chat import MARK
 from ftmagic.records.examples import Message, Tool
+from ftmagic.records.pictures import PLACE
 
 _THINK_TAG = re.compile(r"</?think>")
 _WORD = re.compile(r"\w+")
@@ -47,6 +48,7 @@ def marked(messages: Sequence[Message]) -> list[Message]:
     marks = (f"{MARK}{number}Z" for number in count())
     turns = [turn.copy() for turn in messages]
     for turn in turns:
+        turn.pop("images", None)
         if turn["content"].strip():
             inline = f"<think>{next(marks)}</think>" * ("</think>" in turn["content"])
             turn["content"] = inline + next(marks)
@@ -64,7 +66,7 @@ def _said(turn: Message, is_trained: bool) -> Iterator[tuple[str, str]]:
     for call in turn.get("tool_calls", ()):
         for text in (call["function"]["name"], *_texts_in(call["function"]["arguments"])):
             yield "a tool call", text
-    *thoughts, answer = _THINK_TAG.split(turn["content"])
+    *thoughts, answer = _THINK_TAG.split(turn["content"].replace(PLACE, " "))
     yield f"a turn of the role {turn['role']}", answer
     # Templates drop the reasoning of an answer that is only context, as they do in use.
     if is_trained or turn["role"] != "assistant":

@@ -1,5 +1,6 @@
 """A look at a source's first records, before anyone has said which column plays which role."""
 
+import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,12 +9,15 @@ from itertools import islice
 from ftmagic.data.cells import is_blank
 from ftmagic.data.files import file_kind, list_files
 from ftmagic.data.layout import find_layout, guesses
+from ftmagic.data.readers.image_files import list_images
 from ftmagic.data.readers.spreadsheet import visible_sheets
 from ftmagic.data.sources import open_tables
+from ftmagic.data.table import Table
 from ftmagic.methods.rows import Rows
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
+from ftmagic.records.pictures import ENDINGS
 
 _RECORDS = 20
 
@@ -46,6 +50,8 @@ def peek(source: Source, asked: Mapping[str, str], rows: Rows) -> Peek:
 
 def sheets_of(name: str) -> list[str]:
     """Those of the first workbook that a path or a pattern stands for."""
+    if list_images(name)[0]:
+        return []
     workbook = next((path for path in list_files(name)[0] if file_kind(path) == "Excel"), None)
     return visible_sheets(workbook) if workbook else []
 
@@ -61,4 +67,10 @@ def _records(
             for _, record in table.records:
                 if not all(map(is_blank, record.values())):
                     cells = {**table.partition, **rows.as_record(record)}
-                    yield {str(name): value for name, value in cells.items()}
+                    yield {str(name): _from_anywhere(cell, table) for name, cell in cells.items()}
+
+
+def _from_anywhere(cell: object, table: Table) -> object:
+    """The records are read again apart from their file, where its images' paths start."""
+    is_named = isinstance(cell, str) and cell.lower().endswith(ENDINGS)
+    return str(path) if is_named and os.path.isfile(path := table.folder / str(cell)) else cell  # noqa: PTH113

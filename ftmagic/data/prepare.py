@@ -17,6 +17,7 @@ from pydantic import JsonValue
 from ftmagic.data.chat import ChatFormat, study_template, template_source
 from ftmagic.data.earlier import seen_before
 from ftmagic.data.evaluation_set import as_first_released, choose_evaluation_set
+from ftmagic.data.image_facts import study_images
 from ftmagic.data.mixing import times_in_an_epoch
 from ftmagic.data.preview import histogram
 from ftmagic.data.questions import some_of
@@ -32,12 +33,15 @@ from ftmagic.records.folder import RunFolder
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from ftmagic.models.vision import Vision
+
 
 _BATCH_ROWS = 500
 _HELD_OUT_NOTED = 1000
 _BATCH_CHARACTERS = 1_000_000
 _TOKENS = pa.list_(pa.int32())
 _ANSWERS = {"input_ids": _TOKENS, "labels": _TOKENS}
+_OF_IMAGES = {"pictures": pa.list_(pa.string()), "text_before": pa.int32()}
 _COLUMNS = {
     "answers": _ANSWERS,
     "pairs": _ANSWERS | {"rejected_ids": _TOKENS, "rejected_labels": _TOKENS},
@@ -67,18 +71,20 @@ def prepare(
     model_stop_ids: Sequence[int],
     path: Path,
     progress: Callable[[int], None],
+    vision: "Vision | None" = None,
 ) -> Prepared:
+    images = study_images(recipe, folder, vision) if vision else None
     options = _template_options(recipe, tokenizer, folder.rows("train"))
-    chat = ChatFormat(tokenizer, study_template(tokenizer, options, model_stop_ids), recipe.system)
+    template = study_template(tokenizer, options, model_stop_ids, folder.images.exists())
+    chat = ChatFormat(tokenizer, template, recipe.system, vision)
     limit = context if recipe.max_length == "auto" else recipe.max_length
     method = method_of(recipe)
     train_on = method.rows.train_on if recipe.train_on == "auto" else recipe.train_on
     labeller = Labeller(chat, train_on, limit, recipe.long_rows)
     statistics = RowStatistics(tokenizer, method.rows)
     extras = [(each.role, pa.float64()) for each in method.rows.extras]
-    schema = pa.schema(
-        _COLUMNS[method.rows.kind] | ({"extras": pa.struct(extras)} if extras else {})
-    )
+    more = ({"extras": pa.struct(extras)} if extras else {}) | (_OF_IMAGES if vision else {})
+    schema = pa.schema(_COLUMNS[method.rows.kind] | more)
     with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
         for batch in _batches(all_rows(folder)):
             examples = labeller.label(batch)
@@ -141,6 +147,7 @@ def prepare(
         faults=faults,
         histogram=histogram(full_lengths),
         previews=statistics.previews(),
+        images=images,
     )
     evaluated = np.flatnonzero(is_held_out[owners])
     numbers = np.array(statistics.row_numbers, np.intp)[owners[evaluated]]
@@ -149,6 +156,8 @@ def prepare(
 
 def _stored(row: Row, tokens: Tokenized) -> Example:
     stored: Example = {"input_ids": tokens.ids, "labels": tokens.labels}
+    stored["pictures"] = [str(name) for name, _ in tokens.pictures]
+    stored["text_before"] = tokens.pictures[0][1].start if tokens.pictures else len(tokens.ids)
     if worse := tokens.rejected:
         stored["rejected_ids"], stored["rejected_labels"] = worse.ids, worse.labels
     if "columns" in row:

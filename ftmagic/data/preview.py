@@ -1,5 +1,6 @@
 """What the panel shows of the rows: their lengths, and a few as the model sees them."""
 
+import re
 from collections.abc import Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _BINS = 24
 _PIECE_CHARACTERS = 360
 _PIECES = 48
+_REPEATS = re.compile(r"(<[^<>]+>|\[\w+\])\1{3,}")
 
 
 def histogram(lengths: NDArray[np.int32]) -> Histogram:
@@ -41,12 +43,22 @@ def preview(
     for (trained, special), positions in groupby(range(len(example.ids)), kind):
         ids = [example.ids[position] for position in positions]
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        pieces.append(Piece(text=_elided(text), trained=trained, special=special))
+        pieces.append(
+            Piece(
+                text=_elided(_REPEATS.sub(_counted, text) if special else text),
+                trained=trained,
+                special=special,
+            )
+        )
     if len(pieces) > _PIECES:
         gap = Piece(text="\n[… more turns …]\n", trained=False, special=False)
         pieces = [*pieces[: _PIECES // 2], gap, *pieces[-_PIECES // 2 :]]
     cut = example.cut_tokens
     return Preview(origin=origin, tokens=len(example.ids), cut_tokens=cut, pieces=pieces)
+
+
+def _counted(repeats: re.Match[str]) -> str:
+    return f"{repeats[1]}×{len(repeats[0]) // len(repeats[1])}"
 
 
 def _elided(text: str) -> str:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from pathlib import Path
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.joining import Joining
 from ftmagic.data.layout import Layout, clashing, column_named, columns_line
 from ftmagic.data.mixing import sampled
 from ftmagic.data.questions import Question
-from ftmagic.data.shapes import PROMPTS, Cells
+from ftmagic.data.shapes import PROMPTS, Cells, prompt_in
 from ftmagic.data.snapshot import encoded
 from ftmagic.data.sources import open_tables
 from ftmagic.data.table import BadRow, Table, reading
@@ -21,9 +22,16 @@ from ftmagic.records.wording import code
 Record = Mapping[str, object]
 Roles = Mapping[str, str | Sequence[str]]
 
-_MAIN_ROLES = ("messages", "prompt", "text")
-_ROLES = (*_MAIN_ROLES, "input", "history", "system", "tools")
+
+_MAIN_ROLES = ("messages", "prompt", "text", "image")
+_ROLES = (*_MAIN_ROLES, "images", "input", "history", "system", "tools")
 _EMPTY = "The prompt is empty."
+
+
+class _Placed(dict[str, object]):
+    """A record that knows where its images' paths start."""
+
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -43,13 +51,14 @@ class Asker:
     def _question(self, record: Record) -> Question | str:
         joining = Joining(self.roles)
         joined, columns = joining.record(record), joining.asked
-        cells = Cells({name: joined.get(name) for name in columns.values()}, columns)
+        own = {name: joined.get(name) for name in columns.values()}
+        cells = Cells(own, columns, getattr(record, "folder", Path()))
         main = "messages" if "messages" in columns else "prompt"
         if not self.is_chat:
             return Question(text) if (text := cells.text(main)).strip() else _EMPTY
-        if is_blank(cells.get(main)) and is_blank(cells.get("input")):
+        if all(is_blank(cells.get(role)) for role in (main, "input", "image")):
             return _EMPTY
-        row = PROMPTS[0].convert(cells)
+        row = prompt_in(cells)
         return Question(row["messages"], None, row.get("tools"))
 
 
@@ -76,13 +85,19 @@ class PromptColumns:
         is_joined = any(not isinstance(each.get("prompt", ""), str) for each in self.choices)
         others: list[Roles] = [{role: role} for role in ("messages", "prompt")]
         others += [{"prompt": names[0]}] if len(names) == 1 and not is_joined else []
+        if all("image" in each for each in self.choices):
+            others = [{"messages": "messages"}, {"image": "image", "prompt": "prompt"}]
+            others += [{"image": names[0]}] if len(names) == 1 else []
         for choice in [*self.choices, *others * (not self.are_named)]:
             found = {
                 "prompt" if role == "text" else role: columns
                 for role, wanted in choice.items()
                 if role in _ROLES and (columns := _found(names, wanted))
             }
-            if found.keys() & _MAIN_ROLES and not (self.are_named and len(found) < len(choice)):
+            is_short = self.are_named and len(found) < len(choice)
+            if found.keys() & _MAIN_ROLES and not (
+                is_short or choice.keys() & {"image"} - {*found}
+            ):
                 return Asker(found, self.is_chat)
         return None
 
@@ -126,8 +141,13 @@ def _of_table(table: Table) -> Iterator[Record]:
             if is_stored and len(record) != 1 and all(map(is_blank, record.values())):
                 continue
             if is_stored:  # which refuses a byte that is not in the file's encoding
-                encoded({"text": "".join(map(str, record.values()))}, table.place(number))
-            yield {**table.partition, **{str(name): cell for name, cell in record.items()}}
+                texts = (
+                    str(each) for each in record.values() if not isinstance(each, bytes | dict)
+                )
+                encoded({"text": "".join(texts)}, table.place(number))
+            placed = _Placed({**table.partition, **{str(n): cell for n, cell in record.items()}})
+            placed.folder = table.folder
+            yield placed
 
 
 def _found(names: Sequence[str], wanted: str | Sequence[str]) -> str | Sequence[str] | None:

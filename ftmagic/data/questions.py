@@ -9,9 +9,10 @@ from typing import TypeVar
 from ftmagic.data.snapshot import all_rows, refuse_missing_rows
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.methods.rows import Rows
-from ftmagic.records.examples import Function, Message, Row, Tool
+from ftmagic.records.examples import Function, Message, Row, Tool, pictures_in
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
+from ftmagic.records.pictures import PLACE, Picture
 
 END_OF_REASONING = "</think>"
 _MOST_TRAINING_ROWS = 20_000
@@ -32,13 +33,21 @@ class Question:
     def key(self) -> str:
         """The same for prompts that differ only in case and spacing."""
         turns = [] if isinstance(self.prompt, str) else self.prompt
-        return " ".join(
-            " ".join([turn["content"] for turn in turns] or [self.shown]).casefold().split()
-        )
+        texts = [turn["content"] for turn in turns] or [self.shown]
+        return " ".join(" ".join([*texts, *self.pictures]).casefold().split())
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [] if isinstance(self.prompt, str) else pictures_in(self.prompt)
 
     @property
     def shown(self) -> str:
-        return self.prompt if isinstance(self.prompt, str) else str(self.prompt[-1]["content"])
+        if isinstance(self.prompt, str):
+            return self.prompt
+        text = str(self.prompt[-1]["content"])
+        for picture in self.prompt[-1].get("images", ()):
+            text = text.replace(PLACE, f"[{picture}] ", 1).rstrip()
+        return text
 
 
 def questions_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[Question], bool]:

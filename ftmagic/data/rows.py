@@ -116,7 +116,7 @@ class SourceRows:
                     if len(layouts) < _LAYOUTS_KEPT:
                         layouts[tuple(record)] = layout
                         self._names |= dict.fromkeys([*record, *table.unread_columns])
-                row = layout.convert(record)
+                row = layout.convert(record, table.folder)
             except BadRow as fault:
                 raise table.refuse(number, fault.cause, fault.fix) from None
             if table.unit == DOCUMENT or (self._is_snapshot and record.get("document")):

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ftmagic.data.cells import Unreadable, as_structure, as_text, plain
+from ftmagic.data.pictures import IMAGE_TAG, with_pictures
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import (
     are_answer_turns,
@@ -24,6 +26,7 @@ class Cells:
 
     record: Mapping[str, object]
     columns: Mapping[str, str]
+    folder: Path = Path()
     unread_keys: list[str] = field(default_factory=list)
 
     def get(self, role: str) -> object:
@@ -60,8 +63,19 @@ def _conversation(cells: Cells, messages: list[Message]) -> Row:
     system = cells.text("system")
     if system.strip() and not (messages and messages[0]["role"] == "system"):
         messages = [message("system", system), *messages]
+    is_asked = "image" in cells.columns
+    cell = cells.get("image" if is_asked else "images") if is_asked or _has_room(messages) else None
+    messages = with_pictures(messages, cell, cells.folder, is_asked=is_asked)
+    if is_asked and not any(turn["content"] for turn in messages if turn["role"] == "user"):
+        raise BadRow(
+            f"`{cells.columns['image']}` is empty.", "Give it an image, or remove the row."
+        )
     tools = read_tools(cells.get("tools"), "tools") if "tools" in cells.columns else None
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+
+def _has_room(messages: list[Message]) -> bool:
+    return any("images" in turn or IMAGE_TAG in turn["content"] for turn in messages)
 
 
 def _history(cells: Cells) -> list[Message]:
@@ -81,7 +95,7 @@ def _prompt(cells: Cells) -> list[Message]:
     if "messages" in cells.columns:
         return read_turns(cells.get("messages"), cells.columns["messages"], cells.unread_keys)
     if "prompt" not in cells.columns:
-        return []
+        return [message("user", "")] if "image" in cells.columns else []
     turns = cells.turns("prompt", "user")
     for turn in turns:
         if turn["role"] == "assistant":
@@ -116,7 +130,7 @@ def _from_preference(cells: Cells) -> Row:
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
     row = _conversation(cells, _joined(_prompt(cells), chosen[:shared]))
-    return row | {"chosen": chosen[shared:], "rejected": rejected[shared:]}
+    return {**row, "chosen": chosen[shared:], "rejected": rejected[shared:]}
 
 
 def _joined(prompt: list[Message], shared: list[Message]) -> list[Message]:
@@ -146,18 +160,23 @@ def _repeats(turns: list[Message], others: list[Message]) -> bool:
     )
 
 
-def _from_prompt(cells: Cells) -> Row:
+def prompt_in(cells: Cells) -> Row:
     turns = _prompt(cells)
     while turns and turns[-1]["role"] == "assistant":
         turns.pop()
     if not turns:
         raise BadRow("the row has no prompt.", "Give it a turn of the user's, or remove it.")
+    return _conversation(cells, turns)
+
+
+def _from_prompt(cells: Cells) -> Row:
+    row = prompt_in(cells)
     columns = {
         name: None if isinstance(value, Unreadable) else plain(value)
         for name, value in cells.record.items()
     }
     is_text = "prompt" in cells.columns and not looks_like_turns(plain(cells.get("prompt")))
-    return _conversation(cells, turns) | {"columns": columns, "is_text": is_text}
+    return row | {"columns": columns, "is_text": is_text}
 
 
 def read_extra(cells: Cells, extra: ExtraColumn) -> float:
@@ -171,7 +190,9 @@ def _from_text(cells: Cells) -> Row:
     return {"text": cells.text("text")}
 
 
-_AROUND = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+_AROUND = {"system": ("system", "system_prompt"), "tools": ("tools", "functions"), "image": ()}
+# Unasked, such a column only fills the places that the turns leave for images.
+_OF_TURNS = {**_AROUND, "images": ("images", "image")}
 _BEFORE = {**_AROUND, "input": ("input", "context"), "history": ("history",)}
 # No name plays `reasoning` unasked: most templates cannot carry it, and would refuse the rows.
 _BESIDE_ANSWER = {**_BEFORE, "reasoning": ()}
@@ -184,11 +205,17 @@ PREFERENCE = Shape(
     {"messages": _CONVERSATIONS, "prompt": ("prompt", "instruction", "question"), **_BEFORE},
     _from_preference,
 )
-MESSAGES = Shape("messages", {"messages": ("messages",)}, _AROUND, _from_messages)
+MESSAGES = Shape("messages", {"messages": ("messages",)}, _OF_TURNS, _from_messages)
 PAIR = Shape(
     "prompt and completion",
     {"prompt": ("prompt", "input", "user"), "completion": (*_ANSWERS, "assistant")},
     _BESIDE_ANSWER,
+    _from_pair,
+)
+IMAGES = Shape(
+    "images and their answers",
+    {"image": ("image", "file_name"), "completion": (*_ANSWERS, "label", "caption", "text")},
+    {"system": _AROUND["system"], "reasoning": ()},
     _from_pair,
 )
 TEXT = Shape("plain text", {"text": ("text",)}, {}, _from_text)
@@ -206,7 +233,7 @@ PROMPTS = (
 SHAPES = (
     PREFERENCE,
     MESSAGES,
-    Shape("ShareGPT", {"messages": _CONVERSATIONS}, _AROUND, _from_messages),
+    Shape("ShareGPT", {"messages": _CONVERSATIONS}, _OF_TURNS, _from_messages),
     Shape(
         "Alpaca", {"prompt": ("instruction",), "completion": _ANSWERS}, _BESIDE_ANSWER, _from_pair
     ),
@@ -217,5 +244,6 @@ SHAPES = (
         _from_pair,
     ),
     PAIR,
+    IMAGES,
     TEXT,
 )

@@ -10,15 +10,16 @@ from pathlib import Path
 from ftmagic.data.layout import columns_line
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG
-from ftmagic.methods import method_for
+from ftmagic.methods import DEFAULT_METHOD, method_for
 from ftmagic.methods.method import Method
 from ftmagic.recipe.derived import eval_sources, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import SourceSummary
 from ftmagic.records.errors import DataError, FtmagicError
-from ftmagic.records.examples import Row
-from ftmagic.records.files import digest_of
+from ftmagic.records.examples import Row, pictures_in
+from ftmagic.records.files import digest_of, write_once
 from ftmagic.records.folder import RunFolder
+from ftmagic.records.pictures import Picture
 
 _PROGRESS_EVERY = 2000
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -49,6 +50,7 @@ def write_snapshot(
                 for place, row in rows:
                     if ("chosen" in row) != (method.rows.kind == "pairs"):
                         raise _of_another_method(place, method, rows.summary())
+                    _keep_pictures(row, place, method, folder)
                     keys = row.pop("unread_keys", None)
                     aside: Row = {"at": place, "unread_keys": keys} if keys else {"at": place}
                     line = encoded(row | aside, place)
@@ -59,6 +61,16 @@ def write_snapshot(
                         progress(written)
                 summaries.append(rows.summary(held_out))
     return summaries, digest.hexdigest()
+
+
+def _keep_pictures(row: Row, place: str, method: Method, folder: RunFolder) -> None:
+    turns = [*row.get("messages", ()), *row.get("chosen", ()), *row.get("rejected", ())]
+    for picture in pictures_in(turns):
+        if "image" not in method.rows.roles:
+            cause = f"{place} holds an image, and `method: {method.name}` does not take images."
+            raise OfAnotherMethod(cause, f"Set `method: {DEFAULT_METHOD.name}`, which does.")
+        if not (path := folder.images.parent / picture).exists():
+            write_once(path, picture.content)
 
 
 def digest_of_rows(folder: RunFolder) -> str:
@@ -79,7 +91,12 @@ def _without_its_place(line: bytes) -> bytes:
 def read_snapshot(path: Path) -> Iterator[Row]:
     try:
         with path.open("rb") as file:
-            yield from map(json.loads, file)
+            for line in file:
+                row = json.loads(line)
+                for turn in row.get("messages", ()) if b'"images":' in line else ():
+                    for index, name in enumerate(turn.get("images", ())):
+                        turn["images"][index] = Picture(name, path.parent / name)
+                yield row
     except (FileNotFoundError, ValueError):
         raise _damaged(path) from None
 

@@ -8,6 +8,7 @@ from ftmagic.data.readers.arrow import read_parquet
 from ftmagic.data.readers.delimited import read_delimited
 from ftmagic.data.readers.delta import is_delta, read_delta
 from ftmagic.data.readers.hub import read_hub
+from ftmagic.data.readers.image_files import list_images, read_images
 from ftmagic.data.readers.json_values import read_json
 from ftmagic.data.readers.objects import has_splits, read_object
 from ftmagic.data.readers.spreadsheet import read_spreadsheet
@@ -17,6 +18,7 @@ from ftmagic.recipe.paths import source_kind
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
+from ftmagic.records.pictures import ENDINGS
 
 # For each kind of file: its reader, and the options that it takes.
 _FILE_READERS: dict[str, tuple[Callable[[Path, Table], Records], *tuple[str, ...]]] = {
@@ -39,8 +41,13 @@ def open_tables(source: Source, used: UsedColumns, recipe: Recipe) -> Iterator[T
     elif is_delta(name):
         _refuse_other_options(table)
         table.records = read_delta(Path(name).expanduser(), table)
+    elif (found := list_images(name))[0]:
+        _refuse_other_options(table)
+        table.records, table.unread_files = read_images(found[0], table), [*map(str, found[1])]
     else:
         files, unread = list_files(name)
+        if any("metadata" in path.name for path in files):  # whose rows name the images beside it
+            unread = [path for path in unread if path.suffix.lower() not in ENDINGS]
         unread_names, is_folder = list(map(str, unread)), Path(name).expanduser().is_dir()
         for path in files:
             table = _open_file(path, source, used, is_folder)
@@ -59,7 +66,7 @@ def _open_file(path: Path, source: Source, used: UsedColumns, is_folder: bool) -
         return [name for name in used([*added, *names]) if name not in added]
 
     name = path.name if path == Path(source.source).expanduser() else str(path)
-    table = Table(name, source, own_columns, partition=partition)
+    table = Table(name, source, own_columns, partition=partition, folder=path.parent)
     reader, *options = _FILE_READERS[kind]
     _refuse_other_options(table, *options)
     by_default = is_folder or is_markdown(path)

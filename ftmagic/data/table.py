@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
@@ -12,6 +13,8 @@ MAX_ROW_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
 DOCUMENT = "document"
 """The unit of a file that is one row."""
+FILE = "file"
+"""The unit of a table whose rows are its `files`."""
 
 Records = Generator[tuple[int, Mapping[str, object]], None, None]
 UsedColumns = Callable[[Sequence[str]], list[str]]
@@ -42,6 +45,10 @@ class Table:
     partition: Mapping[str, str | None] = field(default_factory=dict)
     """Columns that the folders above the file name, as `label=spam` does."""
 
+    folder: Path = Path()
+    """Where the relative paths in its cells start."""
+    files: Sequence[Path] = ()
+
     def narrowed(self, names: Sequence[str]) -> list[str] | None:
         """The columns worth fetching from a columnar source; None where they make no shape."""
         used = self.used_columns(names)
@@ -50,6 +57,8 @@ class Table:
         return used or None
 
     def place(self, number: int) -> str:
+        if self.unit == FILE:
+            return str(self.files[number])
         return self.name if self.unit == DOCUMENT else f"{self.name}, {self.unit} {number}"
 
     def refuse(self, number: int, cause: str, fix: str) -> DataError:

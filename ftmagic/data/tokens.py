@@ -1,14 +1,15 @@
 """Rendered rows as token ids and labels."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 from ftmagic.data.chat import ChatFormat, opening_ids
 from ftmagic.data.spans import Rendered, Renderer
 from ftmagic.records.data import Fault
-from ftmagic.records.examples import NO_LOSS, Message, Row
+from ftmagic.records.examples import NO_LOSS, Message, Row, pictures_in
 
 
 @dataclass
@@ -24,6 +25,8 @@ class Tokenized:
     """In a pair, the same prompt with the worse answer."""
     more: "list[Tokenized]" = field(default_factory=list)
     """The row's other sequences, where one cannot hold it."""
+    pictures: list[tuple[str, range]] = field(default_factory=list)
+    """Each with the positions of its tokens."""
 
     @property
     def sequences(self) -> list["Tokenized"]:
@@ -42,7 +45,7 @@ class Labeller:
     def __init__(
         self, chat: ChatFormat, train_on: str, max_length: int | None, long_rows: str = "auto"
     ) -> None:
-        self._long_rows = long_rows
+        self._long_rows, self._vision = long_rows, chat.vision
         self._tokenizer = chat.tokenizer
         self._renderer = Renderer(chat, train_on)
         self._max_length = max_length
@@ -71,7 +74,7 @@ class Labeller:
         labelled = []
         for row, each in zip(rows, rendered, strict=True):
             splits = {"split": "text" in row, "auto": "document" in row}.get(self._long_rows)
-            label = self._pieces if splits else self._examples
+            label = self._pieces if splits else partial(self._examples, row=row)
             own = zip(each.sequences, islice(tokens, len(each.sequences)), strict=True)
             parts = [part for sequence, pair in own for part in label(sequence, *pair)]
             labelled.append(_as_one_row(parts, each.faults))
@@ -95,8 +98,26 @@ class Labeller:
             start = end
         return pieces
 
+    def _pictures(
+        self, row: Row, text: str, offsets: list[tuple[int, int]]
+    ) -> Iterator[tuple[str, range]]:
+        """A sequence that ends at an earlier answer has only the first of them."""
+        end = 0
+        for picture in pictures_in(row.get("messages", ())) if self._vision else ():
+            assert self._vision
+            written = self._vision.expansion(picture).text
+            if (start := text.find(written, end)) < 0:
+                return
+            end = start + len(written)
+            first = bisect_right(offsets, start, key=lambda offset: offset[1])
+            yield picture, range(first, bisect_left(offsets, end, key=lambda offset: offset[0]))
+
     def _examples(
-        self, rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]]
+        self,
+        rendered: Rendered,
+        ids: list[int],
+        offsets: list[tuple[int, int]],
+        row: Row | None = None,
     ) -> list[Tokenized]:
         faults: dict[Fault, str] = {}
         if not rendered.is_chat and ids and ids[:1] != self._opening:
@@ -117,6 +138,9 @@ class Labeller:
             longest_answer = max(longest_answer, last - first)
         labels[:1] = [NO_LOSS] * len(labels[:1])  # nothing predicts the first token
         example = Tokenized(ids, labels, len(ids), longest_answer, rendered.is_chat, faults)
+        example.pictures = list(self._pictures(row or {}, rendered.text, offsets))
+        for _, span in example.pictures:
+            labels[span.start : span.stop] = [NO_LOSS] * len(span)
         if self._max_length and len(ids) > self._max_length:
             self._cut(example, self._max_length)
         return [example]
@@ -141,6 +165,8 @@ class Labeller:
             offsets[index : index + 1] = [(begin, start)] * len(left) + [(start, end)] * len(right)
 
     def _cut(self, example: Tokenized, length: int) -> None:
+        length = min([length, *(span.start for _, span in example.pictures if span.stop > length)])
+        example.pictures = [each for each in example.pictures if each[1].stop <= length]
         example.cut_tokens = len(example.ids) - length
         next_label = example.labels[length]
         example.ids, example.labels = example.ids[:length], example.labels[:length]
@@ -178,7 +204,7 @@ def _as_one_row(parts: list[Tokenized], faults: dict[Fault, str]) -> Tokenized:
 def _with(pair: Row, answer: list[Message]) -> Row:
     """Earlier answers are part of the prompt, and the same on both sides."""
     prompt = [turn | {"weight": 0} for turn in pair["messages"]]
-    return pair | {"messages": prompt + answer}
+    return {**pair, "messages": prompt + answer}
 
 
 def _paired(row: Row, chosen: Tokenized, rejected: Tokenized) -> Tokenized:

@@ -4,9 +4,10 @@ import json
 import re
 from typing import Any
 
-from ftmagic.data.cells import as_structure, as_text, without_nulls
+from ftmagic.data.cells import as_structure, as_text, is_blank, is_image_part, without_nulls
 from ftmagic.data.table import BadRow
 from ftmagic.records.examples import Message, Tool, ToolCall, message
+from ftmagic.records.pictures import PLACE
 from ftmagic.records.wording import code, shortened
 
 ROLES = {
@@ -75,6 +76,7 @@ def _unread_keys(turn: dict[str, object]) -> list[str]:
         key
         for key, value in turn.items()
         if key not in _KEYS
+        and not (key == "images" and PLACE in str(turn.get("content")))
         and value not in (None, "", [], {})
         and not (key in _LOSS_KEYS and str(value).lower() in _OFF + _ON)
     ]
@@ -106,12 +108,20 @@ def _read_turn(turn: Any, number: int) -> Message:
         raise BadRow(f"turn {number} has no text.", "Put its text under `content`.")
     calls = [calls] if isinstance(calls, dict | str | int | float) else list(calls or [])
     reasoning = turn.get("reasoning_content") or turn.get("thinking") or turn.get("reasoning") or ""
+    # A turn that has been read before has its images beside its text.
+    was_read = isinstance(content, str) and 0 < content.count(PLACE) == len(
+        turn.get("images") or ()
+    )
+    images = turn["images"] if was_read else []
     if isinstance(content, list) and _are_parts(content):
-        content, thought, part_calls = _read_parts(content, number)
+        images = [_image_in(part) for part in content if is_image_part(part)]
+        content, thought, part_calls = _read_parts(content, number, PLACE * bool(images))
         reasoning, calls = reasoning or thought, calls + part_calls
     elif isinstance(content, list | dict):
         content = json.dumps(content, ensure_ascii=False)
     read = message(ROLES[word], as_text(content, "content"))
+    if images:
+        read["images"] = list(images)
     if calls:
         read["tool_calls"] = [_read_call(call, number) for call in calls]
     if reasoning:
@@ -129,13 +139,23 @@ def _are_parts(content: list[object]) -> bool:
     return all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _read_parts(parts: list[dict[str, object]], number: int) -> tuple[str, str, list[Any]]:
+def _image_in(part: dict[str, object]) -> object:
+    """None where it is in a column of the row."""
+    values = (part.get(key) for key in ("image", "image_url", "path", "url"))
+    return next((each for each in values if not is_blank(each)), None)
+
+
+def _read_parts(
+    parts: list[dict[str, object]], number: int, place: str
+) -> tuple[str, str, list[Any]]:
     text, reasoning, calls = "", "", []
     for part in parts:
         kind = part["type"]
         value = next((part[key] for key in ("text", "value") if part.get(key) is not None), None)
         if kind in _TEXT_PARTS:
-            text += as_text(value, "content")
+            text += as_text(value, "content").replace(place, "")
+        elif is_image_part(part):
+            text += place
         elif kind in ("reasoning", "thinking"):
             reasoning += as_text(value or part.get("thinking"), "content")
         elif kind == "tool_call":
@@ -143,7 +163,7 @@ def _read_parts(parts: list[dict[str, object]], number: int) -> tuple[str, str, 
         else:
             raise BadRow(
                 f"turn {number} has a part of type `{shortened(str(kind))}`.",
-                "ftmagic trains on text: remove the rows that hold images, audio or files.",
+                "Only text and images are trained on: remove the rows with audio, video or files.",
             )
     return text, reasoning, calls
 

@@ -25,6 +25,11 @@ def padded(rows: Sequence[Example], pad_id: int, multiple: int | None) -> dict[s
     }
 
 
+def pictures_of(rows: Sequence[Example]) -> dict[str, list[str]]:
+    names = [name for row in rows for name in row.get("pictures", ())]
+    return {"pictures": names} if names else {}
+
+
 def steps_in(dataset: Dataset, size: int) -> Iterator[dict[str, list[Example]]]:
     for columns in dataset.iter(size):
         rows = zip(*columns.values(), strict=True)

@@ -17,6 +17,7 @@ from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.records.costs import ON_PACKED_ROWS, Comparison, Technique
 from ftmagic.records.examples import NO_LOSS, Example
 from ftmagic.records.facts import Plan
+from ftmagic.records.pictures import Picture
 
 # How far apart two gradients may be, and how much they may differ in size. Rounding mostly turns
 # a gradient and hardly stretches it, so the second bound can be the tighter.
@@ -34,7 +35,12 @@ class _WindowUnseen(Exception):
 
 
 def compare_with_stock(
-    trainer: BaseTrainer, plan: Plan, ids: list[int], *, is_windowed: bool = False
+    trainer: BaseTrainer,
+    plan: Plan,
+    ids: list[int],
+    *,
+    is_windowed: bool = False,
+    picture: Picture | None = None,
 ) -> Comparison:
     """Where the whole differs, techniques are added one by one, and those that differ refused.
 
@@ -43,6 +49,10 @@ def compare_with_stock(
     if not plan.techniques:
         return Comparison()
     rows = _rows_from(ids)
+    if picture and (seeing := trainer.setup.seeing):
+        own = seeing.vision.expansion(picture).ids
+        rows = _rows_from([each for each in ids if each not in own])
+        rows[1:] = [_with_image(row, picture, own) for row in rows[1:]]
     most_apart, most_resized = _TOLERANCES[plan.precision]
     with rng_state_kept(trainer.args.device), _comparable(trainer.model):
         stock = _outcome(trainer, (), rows)
@@ -92,6 +102,15 @@ def _rows_from(ids: list[int]) -> list[Example]:
         }
         for length in _OWN
     ]
+
+
+def _with_image(row: Example, picture: Picture, own: list[int]) -> Example:
+    ids, labels = row["input_ids"], row["labels"]
+    return {
+        "input_ids": [*ids[: _PREFIX + 1], *own, *ids[_PREFIX + 1 :]],
+        "labels": [*labels[: _PREFIX + 1], *[NO_LOSS] * len(own), *labels[_PREFIX + 1 :]],
+        "pictures": [picture],
+    }
 
 
 def _outcome(

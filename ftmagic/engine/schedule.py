@@ -127,6 +127,7 @@ def shape_of_sequences(rows: Sequence[Example]) -> StepShape:
     trained = [len(row["labels"]) - row["labels"].count(NO_LOSS) for row in rows]
     columns = zip(*(row["input_ids"] for row in rows), strict=False)
     alike = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
+    alike = min([alike, *(row["text_before"] for row in rows if "text_before" in row)])
     # A position that predicts a label stays with its row, as each may have another to predict.
     labelled = (
         i for row in rows for i, label in enumerate(row["labels"][: alike + 1]) if label != NO_LOSS

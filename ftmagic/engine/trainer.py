@@ -15,13 +15,14 @@ from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PrinterCallback, Trainer
 
-from ftmagic.engine.batches import epoch_loader, padded, steps_in
+from ftmagic.engine.batches import epoch_loader, padded, pictures_of, steps_in
 from ftmagic.engine.checkpointing import checkpoint_layers
 from ftmagic.engine.fastpath.packing import Family, Inputs, pack
 from ftmagic.engine.fastpath.switch import use_techniques
 from ftmagic.engine.forward import Outputs, labelled_pass, stock_pass
 from ftmagic.engine.group import SINGLE_PROCESS, ProcessGroup
 from ftmagic.engine.schedule import MicroBatcher, Schedule, shape_of, share_of
+from ftmagic.engine.seeing import Seeing
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.adapters import second_adapter_alike
@@ -33,6 +34,7 @@ from ftmagic.records.data import Data
 from ftmagic.records.events import loss_of_source
 from ftmagic.records.examples import Example
 from ftmagic.records.facts import Completion, Plan, Sampled
+from ftmagic.records.pictures import Picture
 
 StepBatch = dict[str, Any]
 """Its `rows`. The trial's also has `prefix`, and is computed whole by each rank."""
@@ -50,6 +52,8 @@ class Setup:
     scratch: Path
     load_again: Callable[[], PreTrainedModel]
     """The model as the run starts, for a reference of its own."""
+    seeing: Seeing | None
+    picture_of: Callable[[str], Picture]
     eval_sources: Sequence[int] = ()
     """For each evaluation row its source's number, where each source gets a loss of its own."""
 
@@ -111,7 +115,7 @@ class BaseTrainer(Trainer):
         self.last_metrics: dict[str, float] = {}
         self.last_samples: list[Completion] = []
         self.last_rewards: list[float] = []
-        self.greedy_answers: dict[tuple[int, ...], list[int]] = {}
+        self.greedy_answers: dict[tuple[int | str, ...], list[int]] = {}
         """For prompts' tokens, the answers that the last evaluation has shown to be certain."""
         self.more_scores: Callable[[], dict[str, float]] = dict
         self.tokens_seen = 0
@@ -168,10 +172,24 @@ class BaseTrainer(Trainer):
         return Share(own, computed, self.count_of(whole), sum(shape.lengths))
 
     def laid_out(self, *families: Family) -> Inputs:
-        if "packing" in self.techniques:
-            return pack(*families, is_varlen="varlen_attention" in self.techniques)
         rows = [row for each, _ in families for row in each]
-        return padded(rows, self.processing_class.pad_token_id, self.args.pad_to_multiple_of)
+        if "packing" in self.techniques:
+            inputs = pack(*families, is_varlen="varlen_attention" in self.techniques)
+        else:
+            inputs = padded(rows, self.processing_class.pad_token_id, self.args.pad_to_multiple_of)
+        return inputs | pictures_of(rows)
+
+    @contextmanager
+    def with_images(self, inputs: Inputs) -> Iterator[Inputs]:
+        """In the place of their names."""
+        inputs, seeing = dict(inputs), self.setup.seeing
+        if not (names := inputs.pop("pictures", None)) or not seeing:
+            yield inputs
+            return
+        pictures = [n if isinstance(n, Picture) else self.setup.picture_of(n) for n in names]
+        once = "image_features" in self.techniques
+        with seeing.shown(self.model, inputs["input_ids"], pictures, once) as images:
+            yield inputs | images
 
     def log_probs(self, inputs: Inputs) -> torch.Tensor:
         """Of each labelled token of rows that are `laid_out`, by the fastest path that is exact."""
@@ -181,7 +199,7 @@ class BaseTrainer(Trainer):
         """With a mixture's balancing loss, where TRL would add it."""
         inputs = internals.on_its_device(self, inputs)
         inputs |= {"output_router_logits": True} if self.aux_loss_enabled else {}
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), self.with_images(inputs) as inputs:
             if "labelled_head" in self.techniques:
                 return labelled_pass(self.architecture, inputs, self.temperature)
             return stock_pass(self.called, inputs)

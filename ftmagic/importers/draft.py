@@ -35,6 +35,7 @@ class Draft:
     values: dict[str, Any] = field(default_factory=dict)
     notes: list[KeyNote] = field(default_factory=list)
     code: str = ""
+    has_images: bool = False
 
     @property
     def method(self) -> str:
@@ -95,7 +96,7 @@ def refuse_if_mistyped(name: str, value: object, choices: Iterable[object]) -> N
 def lacking(what: str) -> FtmagicError:
     return FtmagicError(
         f"This is a config for {what}, which ftmagic does not have.",
-        "Its methods are SFT, DPO and GRPO, with LoRA or on every weight. For others, put the "
+        "It has SFT on text and images, and DPO, KTO and GRPO on text. For others, put the "
         "training code under `%%finetune --python`.",
         id="import-refused",
     )

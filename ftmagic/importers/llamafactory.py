@@ -1,5 +1,6 @@
 """A LLaMA-Factory config."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -41,6 +42,15 @@ def translate(draft: Draft, entries: Mapping[str, Entry], file: Path) -> None:
         _weights(keys)
         training.translate_training(keys, "ray_num_workers")
         _checkpointing(keys)
+        _images(keys)
+
+
+def _images(keys: Keys) -> None:
+    if is_count(pixels := keys.get("image_max_pixels")):
+        keys.translate("image_max_pixels", "image_size", math.isqrt(pixels))
+    if keys.get("freeze_vision_tower") is False and keys.draft.get("lora") != "none":
+        keys.translate("freeze_vision_tower", "lora.vision", True)
+    keys.say("freeze_vision_tower", "auto", "The tower is frozen, unless `lora.vision` is set.")
 
 
 def _refuse_other_jobs(keys: Keys) -> None:

@@ -18,7 +18,7 @@ _INFO = "dataset_info.json"
 _ROLES = {
     "prompt": "prompt", "query": "input", "response": "completion", "history": "history",
     "messages": "messages", "system": "system", "tools": "tools", "chosen": "chosen",
-    "rejected": "rejected", "kto_tag": "label",
+    "rejected": "rejected", "kto_tag": "label", "images": "image",
 }  # fmt: skip
 _FIELDS_OF_TURNS = ("role", "content", "from", "value")
 
@@ -107,7 +107,7 @@ def _described(keys: Keys, folder: Path, *, is_text: bool) -> SourceValues:
 def _columns(keys: Keys, is_text: bool) -> dict[str, Any]:
     named = {name: each.value for name, each in entries_of(keys.get("columns"), "").items()}
     if others := [name for name in named if name not in _ROLES]:
-        keys.say("columns", "not supported", f"Only text is trained on, without {code(others)}.")
+        keys.say("columns", "not supported", f"Rows are trained on without {code(others)}.")
     keys.say("columns", "translated", "They are the source's `columns`.")
     if is_text:
         return {"text": named.get("prompt", "instruction")}

@@ -76,7 +76,7 @@ def translate_config(keys: Keys, devices_key: str = "") -> None:
         return
     keys.carry("chat_template_path", "chat_template")
     training.translate_packing(keys, "packing")
-    if not draft.get("columns") and keys.has("dataset_text_field"):
+    if not (draft.get("columns") or draft.has_images) and keys.has("dataset_text_field"):
         keys.translate("dataset_text_field", "columns", {"text": keys.get("dataset_text_field")})
     if keys.get("assistant_only_loss") or keys.get("completion_only_loss"):
         keys.translate("assistant_only_loss completion_only_loss", "train_on", "answers")

@@ -3,20 +3,23 @@
 import gc
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, PeftModelForCausalLM
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
+from ftmagic.data.pictures import with_pictures
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import read_turns
 from ftmagic.engine.decoding.choosers import Draft, Greedy, Sampling
 from ftmagic.engine.decoding.decoder import BatchSize, Decoder, batch_size_for, device_for_inputs
+from ftmagic.engine.seeing import Seeing
 from ftmagic.models import hub
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import find_device
@@ -25,16 +28,20 @@ from ftmagic.models.experts import unpack_by_layer
 from ftmagic.models.loading import load_base, load_trained_weights
 from ftmagic.models.saving import greedy_config
 from ftmagic.models.token_rows import avoid_table_copies
+from ftmagic.models.vision import Vision
 from ftmagic.preflight.planning.precision import best_precision, can_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
 from ftmagic.records.errors import DataError
-from ftmagic.records.examples import Tool, message
+from ftmagic.records.examples import Message, Tool, message, pictures_in
 from ftmagic.records.facts import Facts
 
 Prompt = str | Sequence[Mapping[str, object]]
+Encoded = tuple[Any, ...]
+"""A prompt's tokens, and after them its images."""
 
+_KEPT_FEATURES = 2**28
 _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
 
 
@@ -47,11 +54,14 @@ class Predictor:
     context: int | None
     load_base: Callable[[], PreTrainedModel]
     batch: BatchSize
-    known: dict[tuple[int, ...], list[int]] | None = None
+    known: dict[Encoded, list[int]] | None = None
     """For prompts' tokens, what these weights go on with up to a stop token. It is added to."""
     progress: Callable[[int, int], None] = lambda done, total: None
     elsewhere: Callable[[list[Draft], Greedy], None] | None = None
     """It finishes the drafts, where another program holds the model."""
+    seeing: Seeing | None = None
+    sees_once: bool = False
+    """Whether training has shown that an image's features can be kept."""
 
     @contextmanager
     def untuned(self) -> Iterator["Predictor"]:
@@ -84,9 +94,13 @@ class Predictor:
 
     @torch.no_grad()
     def next_logits(self, prompt: Prompt, tools: list[Tool] | None) -> torch.Tensor:
-        ids = torch.tensor([self.encode(prompt, tools)], device=device_for_inputs(self.model))
+        draft = self.draft(self.encode(prompt, tools), 1)
+        ids = torch.tensor([draft.ids], device=device_for_inputs(self.model))
         options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-        output = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        shown = self.seeing and self.seeing.shown(self.model, ids, draft.pictures, False)
+        with shown or nullcontext({}) as images:
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **images}
+            output = self.model.generate(**inputs, **options)
         logits: torch.Tensor = output.logits[0][0].float().cpu()
         return logits
 
@@ -117,8 +131,10 @@ class Predictor:
         known |= zip(asked, (each.tokens for each in drafts), strict=True)
         return [self.decode(known[ids]) for ids in encoded]
 
-    def draft(self, prompt: Sequence[int], most: int) -> Draft:
-        return Draft(prompt, min(most, self.context - len(prompt)) if self.context else most)
+    def draft(self, prompt: Sequence[Any], most: int) -> Draft:
+        ids = [each for each in prompt if not isinstance(each, str)]
+        room = min(most, self.context - len(ids)) if self.context else most
+        return Draft(ids, room, pictures=[each for each in prompt if isinstance(each, str)])
 
     def finish(
         self, drafts: list[Draft], chooser: Greedy, after_step: Callable[[], None] = lambda: None
@@ -127,7 +143,8 @@ class Predictor:
             self.elsewhere(drafts, chooser)
             return
         about = self.model, self.tokenizer.pad_token_id, self.context, self.batch
-        Decoder(*about, chooser, after_step).finish(drafts, self.progress)
+        decoder = Decoder(*about, chooser, after_step, self.seeing, self.sees_once)
+        decoder.finish(drafts, self.progress)
 
     def _streaming(self, draft: Draft, stream: Callable[[str], object]) -> Callable[[], None]:
         told, opening = "", self.data.template.answer_opening
@@ -145,15 +162,22 @@ class Predictor:
 
     def encode(
         self, prompt: Prompt, tools: list[Tool] | None, name: str = "The prompt"
-    ) -> list[int]:
+    ) -> list[Any]:
+        """Its tokens, and after them its images."""
+        turns: list[Message] = []
         if isinstance(prompt, str) and not self.data.conversations:
             text, opening = prompt, opening_ids(self.tokenizer)
         else:
-            chat = ChatFormat(self.tokenizer, self.data.template, self.system)
+            vision = self.seeing.vision if self.seeing else None
+            chat = ChatFormat(self.tokenizer, self.data.template, self.system, vision)
             try:
                 is_text = isinstance(prompt, str)
                 turns = [message("user", str(prompt))] if is_text else read_turns(prompt, "it")
-                text, opening = chat.prompt(turns, tools), []
+                if pictures_in(turns) and not vision:
+                    raise BadRow(
+                        "it holds an image, and this run was trained on none.", "Remove it."
+                    )
+                text, opening = chat.prompt(with_pictures(turns), tools), []
             except BadRow as fault:
                 raise DataError(f"{name}: {fault.cause}", fault.fix) from None
             except TemplateRejects as error:
@@ -166,7 +190,7 @@ class Predictor:
         if self.context and len(ids) >= self.context:
             cause = f"{name} has {len(ids):,} tokens, and the model reads {self.context:,}."
             raise DataError(cause, "Shorten it.")
-        return ids or [self.tokenizer.eos_token_id]
+        return [*ids, *pictures_in(turns)] or [self.tokenizer.eos_token_id]
 
     def decode(self, ids: list[int]) -> str:
         stops = self.data.template.stop_ids
@@ -195,7 +219,15 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
     else:
         model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
     size, context = batch_size_for(model, find_device().free_bytes), facts.model.context
-    return Predictor(model.eval(), tokenizer, recipe.system, facts.data, context, load, size)
+    tuned = Predictor(model.eval(), tokenizer, recipe.system, facts.data, context, load, size)
+    if facts.data.images and facts.plan:
+        files = hub.describe_again(
+            recipe.model, facts.model.commit, recipe.hub_endpoint, is_trusted
+        )
+        tuned.seeing = Seeing(Vision(files), _KEPT_FEATURES)
+        tuned.seeing.vision.limit_to(facts.data.images.size)
+        tuned.sees_once = "image_features" in facts.plan.techniques
+    return tuned
 
 
 def model_to_answer(

@@ -36,6 +36,11 @@ class Rows:
     def roles(self) -> set[str]:
         return {role for roles in self.forms.values() for role in roles}
 
+    @property
+    def own_roles(self) -> set[str]:
+        """Those that the other methods refuse."""
+        return {each.role for each in self.extras} | (self.roles & {"image"})
+
     def as_record(self, record: Mapping[str, object]) -> Mapping[str, object]:
         """A stored `Row` may be read again as a source, with its extras as columns once more."""
         stored = record.get("extras")

@@ -86,7 +86,7 @@ def _targets(parts: Architecture, lora: LoraSpec) -> tuple[str | list[str], list
     """The modules, and the weights of fused experts."""
     as_written = "all-linear" if lora.all_linear else list(lora.targets)
     linears, fused = parts.linears, _expert_weights(parts)
-    usual = parts.adaptable(experts=lora.experts)
+    usual = parts.adaptable(experts=lora.experts) | (parts.seeing if lora.vision else {})
     if isinstance(parts, FirstLoading) or (usual.keys() == linears.keys() and not fused):
         return as_written, []
     if lora.all_linear:

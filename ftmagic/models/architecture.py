@@ -126,6 +126,16 @@ class Architecture:
         }
 
     @property
+    def seeing(self) -> Linears:
+        """Those of the vision tower and its projector. A pooling head is never called."""
+        own = set(self.language.modules())
+        return {
+            name: module
+            for name, module in self.linears.items()
+            if module not in own and not re.search(r"audio|\.head\.", name)
+        }
+
+    @property
     def fused_experts(self) -> dict[str, torch.nn.Parameter]:
         """Weights that hold a matrix for each expert, and are not quantized yet."""
         return {

@@ -1,5 +1,6 @@
 """The facts about a model, read from an empty copy that has shapes and no weights."""
 
+import inspect
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -23,7 +24,8 @@ from ftmagic.models.architecture import (
 from ftmagic.models.hub import ModelFiles, has_weights, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
 from ftmagic.models.unreadable import reading_model
-from ftmagic.records.model import LOADING, LoraSpec, Model
+from ftmagic.models.vision import TOKEN_TYPES
+from ftmagic.records.model import LOADING, LoraSpec, Model, Tower
 from ftmagic.records.tokenizer import TokenizerChanges, vocabulary_for
 
 _NOT_RECURRENT = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
@@ -53,6 +55,7 @@ def summarize(model: PreTrainedModel, name: str, loading: int = LOADING) -> Mode
         linear_parameters=sum(values_in(module.weight) for module in linears.values()),
         expert_parameters=sum(map(torch.numel, experts.values())),
         idle_parameters=sum(map(values_in, parts.idle_parameters)),
+        tower=_tower_of(parts),
         adapter_parameters=sum(p.numel() for p in adapters.values() if p.requires_grad),
         layers=len(layers),
         hidden_size=getattr(text, "hidden_size", 0),
@@ -67,6 +70,26 @@ def summarize(model: PreTrainedModel, name: str, loading: int = LOADING) -> Mode
         **traits_of(parts),
         linear_names=last_names(linears),
     )
+
+
+def _tower_of(parts: Architecture) -> Tower | None:
+    config = getattr(getattr(parts.base, "config", None), "vision_config", None)
+    if not config or not (linears := parts.seeing):
+        return None
+    layers = getattr(config, "depth", None) or getattr(config, "num_hidden_layers", 1)
+    patch = getattr(config, "patch_size", 16) ** 2 * getattr(config, "temporal_patch_size", 1)
+
+    return Tower(
+        layers=layers,
+        layer_width=sum(each.out_features for each in linears.values()) // layers,
+        patch_values=3 * patch,
+        is_plain=sees_plainly(parts),
+    )
+
+
+def sees_plainly(parts: Architecture) -> bool:
+    takes = inspect.signature(parts.body.forward).parameters
+    return not (takes.keys() & TOKEN_TYPES or hasattr(parts.body, "get_rope_index"))
 
 
 def last_names(paths: Iterable[str]) -> list[str]:

@@ -33,7 +33,7 @@ def _of_other_methods(recipe: RecipeKeys) -> Iterator[Finding]:
     }
     for role in recipe.columns.by_role() if recipe.columns else ():
         takers[f"columns.{role}"] = [
-            name for name, each in METHODS.items() if role in (e.role for e in each.rows.extras)
+            name for name, each in METHODS.items() if role in each.rows.own_roles
         ]
     for key, names in takers.items():
         if names and recipe.method not in names:

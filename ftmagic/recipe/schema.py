@@ -87,6 +87,9 @@ class Lora(Section):
     experts: Annotated[
         bool, Key("experiment", _SWITCH, "Also adapt the routed experts of a mixture.")
     ] = False
+    vision: Annotated[
+        bool, Key("experiment", _SWITCH, "Also adapt the vision tower, where rows hold images.")
+    ] = False
     use_rslora: Annotated[
         bool, Key("experiment", _SWITCH, "Scale adapters by alpha over the square root of r.")
     ] = False
@@ -220,6 +223,16 @@ class RecipeKeys(Section):
             "What happens to a plain text past `max_length`. `auto` splits documents, and cuts "
             "the rest.",
             *("auto", "cut", "split"),
+        ),
+    ] = "auto"
+    image_size: Annotated[
+        Literal["auto"] | Annotated[Count, Field(ge=32, le=8192)],
+        spelling(),
+        Key(
+            "experiment",
+            "`auto` or a number of pixels from 32 to 8192",
+            "An image's longest side, or its square's area where the model counts pixels. `auto` "
+            "is 512 if all fit that, and else 1024.",
         ),
     ] = "auto"
     rewards: Annotated[

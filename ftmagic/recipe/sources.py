@@ -35,7 +35,7 @@ class Section(BaseModel):
 
 _ROLES = (
     *("prompt", "completion", "system", "text", "messages"),
-    *("chosen", "rejected", "input", "history", "tools", "reasoning"),
+    *("chosen", "rejected", "input", "history", "tools", "reasoning", "image"),
     *(extra.role for method in METHODS.values() for extra in method.rows.extras),
 )
 _FIELDS: dict[str, Any] = dict.fromkeys(_ROLES, (Column, None))

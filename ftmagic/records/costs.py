@@ -14,6 +14,7 @@ Technique = Literal[
     "packing",
     "varlen_attention",
     "shared_prefix",
+    "image_features",
 ]
 
 TECHNIQUES: dict[Technique, str] = {
@@ -24,6 +25,7 @@ TECHNIQUES: dict[Technique, str] = {
     "packing": "no padding",
     "varlen_attention": "varlen attention",
     "shared_prefix": "a shared prefix once",
+    "image_features": "each image's features once",
 }
 ON_PACKED_ROWS: tuple[Technique, ...] = ("varlen_attention", "shared_prefix")
 IN_THE_LAYERS: tuple[Technique, ...] = ("fused_lora", "fused_norms", "fused_swiglu")

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from ftmagic.records.base import Record
 from ftmagic.records.costs import StepShape
 from ftmagic.records.findings import Occurrences
+from ftmagic.records.pictures import Images
 from ftmagic.records.trainer import Targets
 
 RowKind = Literal["answers", "pairs", "prompts"]
@@ -71,6 +72,8 @@ class Template(Record):
     """False where the tokenizer had no chat template and was given a plain one."""
     options: dict[str, Any] = {}
     folds_system: bool = False
+    has_parts: bool = False
+    """Whether a turn's content is a list of parts, as the templates of models that see expect."""
     stop_ids: list[int] = []
     stop_token: str = ""
     answer_opening: str = ""
@@ -113,6 +116,7 @@ class Data(Record):
     """Over training and evaluation rows alike."""
     histogram: Histogram | None = None
     previews: list[Preview] = []
+    images: Images | None = None
     heavy_updates: list[StepShape] = []
     targets: Targets | None = None
     """For the user's own supervised trainer."""

@@ -1,7 +1,7 @@
 """A training example on its way from a reader to the model: as a row, and then as tokens."""
 
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from pydantic import JsonValue
 
@@ -29,6 +29,8 @@ class Message(TypedDict):
     content: str
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCall]]
+    images: NotRequired[list[Any]]
+    """A `Picture` for each `PLACE` in the text. Until they are read, whatever the row gave."""
     name: NotRequired[str]
     tool_call_id: NotRequired[str]
     weight: NotRequired[int]
@@ -71,10 +73,17 @@ class Example(TypedDict):
     row: NotRequired[str]
     """For a prompt that has no answer, its `Row` as JSON."""
     extras: NotRequired[dict[str, float]]
+    pictures: NotRequired[list[str]]
+    text_before: NotRequired[int]
+    """The tokens before its first image. Past them, rows with equal ids are not alike."""
 
 
 def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def pictures_in(messages: Sequence[Message]) -> list[Any]:
+    return [each for turn in messages for each in turn.get("images", ())]
 
 
 def with_system(messages: Sequence[Message], system: str | None) -> list[Message]:

@@ -149,6 +149,8 @@ class Observed(Record):
     first_drift: float | None = None
     """In DPO: the larger of the two answers' implicit rewards before any step. It is 0 where
     the model starts as its reference."""
+    losses_by_image: tuple[float, float] | None = None
+    """A row's with its own image, and with another."""
     evaluated_loss: float | None = None
     """Of an evaluation between the two steps."""
     loss: ObservedLoss | None = None

@@ -146,6 +146,11 @@ class RunFolder:
         return self.path / "data" / f"{part}.jsonl"
 
     @property
+    def images(self) -> Path:
+        """It exists where the rows hold any."""
+        return self.path / "data" / "images"
+
+    @property
     def chat_template(self) -> Path:
         """A copy of the file that the recipe names, if it names one."""
         return self.path / "chat_template.jinja"

@@ -27,6 +27,7 @@ class LoraSpec:
     use_rslora: bool = False
     use_dora: bool = False
     modules_to_save: tuple[str, ...] = ()
+    vision: bool = False
 
     @property
     def all_linear(self) -> bool:
@@ -35,6 +36,16 @@ class LoraSpec:
     def trains(self, path: str) -> bool:
         """Whether the module at this path is trained in full."""
         return any(f".{path}".endswith(f".{name}") for name in self.modules_to_save)
+
+
+class Tower(Record):
+    """The part that sees."""
+
+    layers: int
+    layer_width: int
+    patch_values: int
+    is_plain: bool
+    """Whether the language model treats an image's tokens as it does a text's."""
 
 
 class Model(Record):
@@ -57,6 +68,7 @@ class Model(Record):
     """Fused or not."""
     idle_parameters: int = 0
     """Those that text does not pass through, such as a vision tower's."""
+    tower: Tower | None = None
     adapter_parameters: int
     layers: int
     hidden_size: int

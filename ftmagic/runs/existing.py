@@ -1,5 +1,6 @@
 """The run that a recipe has already, with whatever a copy of it lost put back."""
 
+import filecmp
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -70,7 +71,8 @@ def restore(watch: Watch, staged: RunFolder) -> list[Finding]:
     for path in files_under(staged.path):
         kept = folder.path / path.relative_to(staged.path)
         is_rows = path.suffix == ".jsonl"
-        if holds_the_same_rows(kept, path) if is_rows else kept.exists():
+        is_whole = kept.exists() and (path.parent != staged.images or filecmp.cmp(kept, path))
+        if holds_the_same_rows(kept, path) if is_rows else is_whole:
             continue
         with suppress(OSError):  # a run that is only shown may be read-only
             kept.unlink(missing_ok=True)

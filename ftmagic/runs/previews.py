@@ -41,6 +41,9 @@ class Previewer:
         request["chat_template"] = str(template_on_disk(recipe) or recipe.chat_template)
         request["earlier"] = tokenizer_changes_of(parent).model_dump() if parent else {}
         request["data"] = [row for _, row in SourceRows(recipe.data[0], recipe)]
+        for turn in (turn for row in request["data"] for turn in row.get("messages", ())):
+            if "images" in turn:
+                turn["images"] = [each.inline for each in turn["images"]]
         with self._lock:
             environ, helper = child_environment(None), self._helper
             if not helper or helper.process.poll() is not None or helper.environ != environ:

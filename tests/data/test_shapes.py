@@ -123,7 +123,7 @@ def test_columns_say_what_the_names_do_not(record, columns, row):
         ({"log": ONE["messages"], "score": 1}, "columns: {messages: log}"),
         ({"messages": [{"role": "captain", "content": "a"}]}, "role `captain`"),
         ({"messages": [{"role": "user", "text": "q"}]}, "turn 1 has no text"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "`image_url`"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "`input_audio`"),
         ({"messages": "[{'role': 'user'}]"}, "not valid JSON"),
         ({"messages": [], "id": 1}, "no list of turns"),
         ({"conversations": sharegpt(("function_call", "{}"))}, "has no name"),

@@ -246,7 +246,7 @@ def test_a_step_keeps_to_its_budget_of_operations_and_syncs(recipe, tmp_path, mo
 
     def counts_of(layers, rows):
         def step(trainer, *arguments, usual=BaseTrainer.training_step):
-            trainer.use(TECHNIQUES)
+            trainer.use(TECHNIQUES.keys() - {"image_features"})
             counts.clear()
             with Counting(counts), Operations(counts):
                 return usual(trainer, *arguments)

@@ -108,30 +108,36 @@ FAMILIES = {
 }
 
 
+_UNLISTED = {"idefics3": Family("SmolVLM", {"model_type": "llama"}, _PATCHES)}
+
+
 def published_class(kind):
     import transformers
 
-    sees = kind in FAMILIES and FAMILIES[kind].tower
+    sees = (FAMILIES | _UNLISTED).get(kind, Family("")).tower
     return getattr(transformers, "AutoModelFor" + ("ImageTextToText" if sees else "CausalLM"))
 
 
-def make_family(kind, folder: Path, **changes):
-    """A kind that is not listed gets the usual shape."""
+def make_family(kind, folder: Path, whole=None, **changes):
+    """A kind that is not listed gets the usual shape. `whole` is for a wrapper's own config."""
     import torch
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"This transformers has no {kind}.")
-    family, tokenizer = FAMILIES.get(kind, Family("")), make_tokenizer()
+    family, tokenizer = (FAMILIES | _UNLISTED).get(kind, Family("")), make_tokenizer()
     ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": 383}
     language = _LANGUAGE | ids | family.language | changes
     if language["num_hidden_layers"] is None:
         del language["num_hidden_layers"]
     parts = {"text_config": language, "vision_config": family.tower} if family.tower else language
     torch.manual_seed(0)
-    model = published_class(kind).from_config(AutoConfig.for_model(kind, **parts))
+    model = published_class(kind).from_config(AutoConfig.for_model(kind, **parts, **whole or {}))
     with torch.no_grad():
         model.get_output_embeddings().weight.mul_(10)  # as in `make_model`
+        for name, weight in model.named_parameters():
+            if name.endswith("mm_input_projection_weight"):  # which Gemma starts at zero
+                weight.normal_(std=0.1)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if family.tower:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ftmagic.api.views.bars import Bar, shares
 from ftmagic.records.data import Data, Preview, SourceSummary
 from ftmagic.records.facts import Facts
+from ftmagic.records.pictures import Images
 from ftmagic.records.wording import code, counted, listing
 
 
@@ -23,6 +24,14 @@ class DataSection:
     notes: list[str]
     lengths: Lengths | None
     previews: list[Preview]
+    images: Images | None = None
+
+    @property
+    def image_caption(self) -> str:
+        assert self.images
+        fewest, most = self.images.fewest_tokens, self.images.most_tokens
+        each = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+        return f"{counted(self.images.count, 'image')} of {each} tokens each, which carry no loss."
 
 
 def data_section(facts: Facts) -> DataSection | None:
@@ -51,7 +60,7 @@ def data_section(facts: Facts) -> DataSection | None:
     if options := data.template.options:
         pairs = code(f"{name}: {value}" for name, value in options.items())
         notes.append(f"The template gets {pairs}, in training and in `generate`.")
-    return DataSection(headline, notes, _lengths(data), data.previews)
+    return DataSection(headline, notes, _lengths(data), data.previews, data.images)
 
 
 def describe_source(source: SourceSummary) -> str:

@@ -196,7 +196,15 @@ def _row(name: str, setting: Setting, is_busy: bool) -> SettingRow:
     if setting.observed is not None:
         is_same = setting.observed == setting.planned
         return SettingRow(label, setting, setting.observed, "same" if is_same else "differs")
-    if name in ("batch_size", "max_length", "learning_rate", "epochs", "answers", "keep"):
+    if name in (
+        "batch_size",
+        "max_length",
+        "image_size",
+        "learning_rate",
+        "epochs",
+        "answers",
+        "keep",
+    ):
         return SettingRow(label, setting, "", "unknown")  # a trial cannot show these
     return SettingRow(label, setting, "…" if is_busy else "not checked", "unknown")
 

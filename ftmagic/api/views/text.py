@@ -143,6 +143,8 @@ def _data(data: DataSection) -> list[str]:
             for index, bar in enumerate(lengths.bars)
         )
         lines += _labelled("Lengths", f"{''.join(glyphs)} {lengths.caption}")
+    if data.images:
+        lines += _labelled("Images", data.image_caption)
     if data.previews:
         is_marked = any(piece.trained for piece in data.previews[0].pieces)
         intro = f"As the model sees them{'; it learns what stands in ⟦ ⟧' * is_marked}."

@@ -50,6 +50,9 @@ def batch_records(
 def dataset_records(dataset: Any) -> Iterator[dict[str, object]]:
     features = dataset.features or {}
     labels = {name: each.names for name, each in features.items() if hasattr(each, "names")}
+    for name, each in features.items():
+        if type(each).__name__ == "Image":  # as its file, which is smaller and may be broken
+            dataset = dataset.cast_column(name, type(each)(decode=False))
     return as_meant(dataset.with_format(None), getattr(features, "arrow_schema", ()), labels)
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import datasets
 
 from ftmagic.data.cells import plain
+from ftmagic.data.pictures import read_picture
 from ftmagic.data.readers.arrow import dataset_records
 from ftmagic.data.table import BadRow
 from ftmagic.records.errors import DataError
+from ftmagic.records.pictures import Picture
 from ftmagic.records.wording import code
 
 
@@ -23,6 +26,19 @@ def replies(name: str, **options: Any) -> Iterator[object]:
             f"The Hub data set `{name}` cannot be read: {str(error)[:400].strip()}",
             "Check the name and `config`; for a private or gated one, set `HF_TOKEN`.",
         ) from None
+
+
+def _with_images_inline(value: object) -> object:
+    """As `data:` addresses in a map, so that one is never taken for a text."""
+    if isinstance(value, list):
+        return list(map(_with_images_inline, value))
+    if hasattr(value, "getpixel"):
+        return {"url": read_picture(value, Path()).inline}
+    if not isinstance(value, dict):
+        return value
+    if isinstance(content := value.get("bytes"), bytes):
+        return {"url": Picture("", content).inline}
+    return {key: _with_images_inline(each) for key, each in value.items()}
 
 
 def _records(
@@ -50,5 +66,5 @@ def _records(
         cells = {}
         for column, value in record.items():
             with suppress(BadRow):
-                cells[column] = plain(value)
+                cells[column] = plain(_with_images_inline(value))
         yield f"split {split}", cells, [column for column in record if column not in cells]

@@ -22,6 +22,7 @@ class Draft:
     confidence: float = 1.0
     state: Any = None
     """Its chooser's."""
+    pictures: Sequence[Any] = ()
 
     @property
     def ids(self) -> list[int]:

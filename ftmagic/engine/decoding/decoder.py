@@ -4,23 +4,27 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
 from transformers import Cache, LogitsProcessorList, PreTrainedModel
 
 from ftmagic.engine.decoding.choosers import Draft, Greedy
+from ftmagic.engine.seeing import Seeing
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.architecture import architecture_of
-from ftmagic.models.description import traits_of
+from ftmagic.models.description import sees_plainly, traits_of
 from ftmagic.models.libraries import attention_chosen_for
 
 Caches = dict[str, Cache]
 """A model's cache under the name that it has there, which differs between versions."""
 
 _SHORTEST_PREFIX = 8
+_IMAGES_AT_ONCE = 4
 
 
 @dataclass
@@ -39,6 +43,8 @@ class Decoder:
     size: BatchSize
     chooser: Greedy
     after_step: Callable[[], None] = lambda: None
+    seeing: Seeing | None = None
+    sees_once: bool = False
 
     @torch.no_grad()
     def finish(self, drafts: Sequence[Draft], progress: Callable[[int, int], None]) -> None:
@@ -56,6 +62,8 @@ class Decoder:
         while left:
             progress(total - len(left), total)
             fitting = self.size.tokens // (len(left[0].prompt) + left[0].room)
+            if left[0].pictures and not (self.sees_once and self._widest):
+                fitting = min(fitting, _IMAGES_AT_ONCE)
             batch = left[: min(self.size.rows, fitting) or 1]
             try:
                 self._on_one_cache(batch, len(prefix), caches)
@@ -75,6 +83,8 @@ class Decoder:
         parts = architecture_of(self.model)
         traits, takes = traits_of(parts), inspect.signature(parts.base.forward).parameters
         is_plain = traits["takes_other_attention"] and not traits["is_recurrent"]
+        if self.seeing and not sees_plainly(parts):
+            return 0
         if not is_plain or not takes.keys() >= {"position_ids", "logits_to_keep"}:
             return 0
         # Phi's rotary frequencies change at this length, and `generate` then starts its cache anew.
@@ -87,6 +97,10 @@ class Decoder:
         if len(drafts) < 2:
             return []
         shared: Any = os.path.commonprefix([each.ids[:-1] for each in drafts])  # noqa: RUF071
+        for picture in (each for draft in drafts for each in draft.pictures[:1]):
+            assert self.seeing
+            own = set(self.seeing.vision.expansion(picture).ids)
+            shared = list(takewhile(lambda token: token not in own, shared))  # noqa: B023
         return list(shared) if _SHORTEST_PREFIX <= len(shared) < self._widest else []
 
     def _pass(self, prefix: list[int]) -> Caches:
@@ -95,9 +109,11 @@ class Decoder:
     def _on_one_cache(self, drafts: list[Draft], shared: int, of_the_prefix: Caches) -> None:
         """Each pass reads all that a row has gained, and a finished row leaves the batch."""
         # Drafts that begin alike are one row in the first pass.
-        firsts: dict[tuple[int, ...], int] = {}
-        rows = [firsts.setdefault(tuple(each.ids[shared:]), len(firsts)) for each in drafts]
-        caches, gained = copy.deepcopy(of_the_prefix), [*map(list, firsts)]
+        firsts: dict[tuple[tuple[Any, ...], ...], int] = {}
+        starts = ((tuple(each.ids[shared:]), tuple(each.pictures)) for each in drafts)
+        rows = [firsts.setdefault(each, len(firsts)) for each in starts]
+        caches, gained = copy.deepcopy(of_the_prefix), [list(ids) for ids, _ in firsts]
+        pictures = [each for _, own in firsts for each in own]
         mask = self._tensor([[1] * shared] * len(gained))
         for cache in caches.values():
             cache.batch_repeat_interleave(len(gained))
@@ -105,7 +121,9 @@ class Decoder:
             ids, own = self._padded(gained)
             if (mask := torch.cat([mask, own], 1)).shape[1] > self._widest:
                 return
-            logits, caches = self._forward(ids, mask, caches)
+            with self._shown(ids, pictures, self.sees_once) as images:
+                logits, caches = self._forward(ids, mask, caches | images)
+            pictures = []
             read = {each: len(each.tokens) for each in drafts}
             self._extend(drafts, logits if len(logits) == len(drafts) else logits[rows])
             rows = [row for row, each in zip(rows, drafts, strict=True) if each.is_open]
@@ -116,6 +134,13 @@ class Decoder:
                     cache.batch_select_indices(self._tensor(rows))
                 mask, rows = mask[rows], [*range(len(rows))]
             gained = [each.tokens[read[each] :] for each in drafts]
+
+    def _shown(
+        self, ids: torch.Tensor, pictures: list[Any], once: bool
+    ) -> AbstractContextManager[dict[str, Any]]:
+        return (
+            self.seeing.shown(self.model, ids, pictures, once) if self.seeing else nullcontext({})
+        )
 
     def _forward(
         self, ids: torch.Tensor, mask: torch.Tensor, caches: Caches
@@ -155,9 +180,9 @@ class Decoder:
             return torch.zeros_like(logits).scatter(1, self._tensor(tokens), 1)
 
         steering = LogitsProcessorList([dictate])
-        self.model.generate(
-            input_ids=ids, attention_mask=mask, max_new_tokens=most, logits_processor=steering
-        )
+        options = {"attention_mask": mask, "max_new_tokens": most, "logits_processor": steering}
+        with self._shown(ids, [p for each in drafts for p in each.pictures], False) as images:
+            self.model.generate(input_ids=ids, **options, **images)
 
     def _extend(self, drafts: list[Draft], logits: torch.Tensor) -> None:
         self.chooser.extend(drafts, logits)

@@ -18,7 +18,8 @@ config:
     double_quantization disable_gradient_checkpointing use_unsloth_gc dataset eval_dataset
     dataset_dir max_samples val_size cutoff_len train_on_prompt mask_history packing neat_packing
     default_system enable_thinking pref_beta pref_loss pref_ftx dpo_label_smoothing ld_alpha
-    kto_chosen_weight kto_rejected_weight ray_num_workers export_dir
+    kto_chosen_weight kto_rejected_weight ray_num_workers export_dir image_max_pixels
+    freeze_vision_tower
   auto:
     The model's own chat template is used, and the panel shows rows in it: >
       template tool_format preserve_thinking
@@ -59,10 +60,10 @@ config:
       export_quantization_maxlen export_legacy_format export_hub_model_id vllm_maxlen vllm_gpu_util
       vllm_enforce_eager vllm_max_lora_rank vllm_config sglang_maxlen sglang_mem_fraction
       sglang_tp_size sglang_config sglang_lora_backend
-    Only text is trained on: >
-      image_max_pixels image_min_pixels image_do_pan_and_scan image_resolution crop_to_patches
+    "`image_size` and `lora.vision` say how images are read. No video or audio is trained on": >
+      image_min_pixels image_do_pan_and_scan image_resolution crop_to_patches
       video_max_pixels video_min_pixels video_fps video_maxlen video_resolution use_audio_in_video
-      audio_sampling_rate media_dir visual_inputs freeze_vision_tower freeze_multi_modal_projector
+      audio_sampling_rate media_dir visual_inputs freeze_multi_modal_projector
     It only tunes a feature that ftmagic lacks: >
       adapter_folder create_new_adapter init_special_tokens interleave_probs loraplus_lr_embedding
       pissa_iter pissa_convert freeze_trainable_layers freeze_trainable_modules freeze_extra_modules

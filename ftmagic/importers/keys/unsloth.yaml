@@ -22,13 +22,13 @@ get_peft_model:
     lora_alpha: 16
     target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
     use_gradient_checkpointing: unsloth
-  read: model use_gradient_checkpointing
+  read: model use_gradient_checkpointing finetune_vision_layers
   auto:
     The plan says what stays on the device: offload_layers checkpoint_skip_layers temporary_location
   no effect:
     "`seed` also fixes how the adapters start": random_state
     Unsloth no longer reads it here: max_seq_length
-    Only text is trained on: finetune_vision_layers finetune_audio_layers
+    No audio is trained on: finetune_audio_layers
   not supported:
     Frozen weights are in 4, 8 or 16 bits: qat_scheme
     Each of `targets` gets the same adapter, in every layer: >

@@ -11,7 +11,7 @@ from ftmagic.importers.source_keys import Entry, Keys, entries_of, reading
 
 _PASSING_IT_ON = ("to", "cuda", "half", "bfloat16", "float", "train", "eval", "merge_and_unload")
 _PREPARING = ("prepare_model_for_kbit_training", "prepare_model_for_int8_training")
-_OTHER_KINDS = ("Seq2Seq", "Classification", "Vision", "ImageText", "ConditionalGeneration")
+_OTHER_KINDS = ("Seq2Seq", "Classification", "Whisper", "T5", "Bart")
 _NAME = "pretrained_model_name_or_path"
 _ADAPTER_FIRST = "Merge that adapter into its base, and give the result as `model`."
 
@@ -97,9 +97,21 @@ def _adapters(trainer: Keys, adapting: Call | None, calls: Sequence[Call]) -> bo
         with reading(trainer.draft, entries, known(*groups)) as keys:
             weights.translate_adapters(keys, "r", "target_modules")
             keys.say("model", "translated", "It gets the adapters.")
+            _tower(keys, adapting)
             _recomputing(keys)
     trainer.say("peft_config", "translated", "Its parts are listed.")
     return True
+
+
+def _tower(keys: Keys, adapting: Call | None) -> None:
+    """Unsloth's class for vision adapts it, and every linear layer, unless it is told otherwise."""
+    name, sees = "finetune_vision_layers", keys.draft.has_images
+    if sees and adapting and is_unsloths(adapting) and keys.get(name) is not False:
+        keys.draft.note("translated", name, f"{keys.draft.set('lora.vision', True)}.")
+        keys.say(name, "translated", "The vision tower gets adapters.")
+    if sees and adapting and is_unsloths(adapting) and not keys.has("target_modules"):
+        keys.draft.set("lora.targets", "all-linear")
+    keys.say(name, "no effect", "The tower stays frozen." if sees else "No row holds an image.")
 
 
 def _bits(keys: Keys) -> None:

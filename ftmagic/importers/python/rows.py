@@ -61,6 +61,10 @@ def _what_is_learnt(
         keys.get("data_collator"), "DataCollatorForCompletionOnlyLM"
     )
     field = keys.get("dataset_text_field")
+    if draft.has_images:
+        why = "The rows' conversations are written by the model's processor."
+        keys.say("dataset_text_field formatting_func", "auto", why)
+        return
     if conversations:
         line = draft.set("columns", {"messages": conversations})
         why = f"{line}. ftmagic writes them in the model's own template."

@@ -9,6 +9,7 @@ from ftmagic.importers.files import unreadable
 from ftmagic.importers.known import known
 from ftmagic.importers.python.cells import read_cells
 from ftmagic.importers.python.expressions import TooLong
+from ftmagic.importers.python.media import takes_images
 from ftmagic.importers.python.model import translate_model
 from ftmagic.importers.python.needs import Needs
 from ftmagic.importers.python.rows import translate_rows
@@ -76,6 +77,9 @@ def _translate(draft: Draft, trainer: Call, calls: Sequence[Call]) -> None:
     draft.note("translated", trainer.name, f"{draft.set('method', method)}.")
     own = trainer.entries(*_POSITIONAL[method])
     config = own["args"].value if "args" in own else None
+    draft.has_images = takes_images(trainer, own.get("data_collator"), calls)
+    if draft.has_images and method != "sft":
+        raise lacking(f"{method.upper()} on images")
     groups = (*trl.groups_of(method), "transformers.Trainer")
     vocabulary = known(*groups, *["unsloth.config"] * (draft.tool == "Unsloth"))
     if is_call(config, "TrainingArguments"):
@@ -113,6 +117,6 @@ def _merged(draft: Draft, config: object, own: dict[str, Entry]) -> dict[str, En
 def _objects(keys: Keys) -> None:
     keys.say("args", "translated", "Its parts are listed.")
     keys.say("tokenizer processing_class", "auto", "The model's own tokenizer is used.")
-    if is_call(keys.get("data_collator"), *_PADDING):
+    if keys.draft.has_images or is_call(keys.get("data_collator"), *_PADDING):
         keys.say("data_collator", "auto", "ftmagic lays out the batches.")
     keys.say("data_collator", "not supported", f"ftmagic lays out the batches. {_AS_IT_IS}")

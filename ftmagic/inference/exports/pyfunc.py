@@ -10,17 +10,31 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from ftmagic.data.chat import opening_ids
 from ftmagic.data.questions import Question
 from ftmagic.host.environ import restored_environment
+from ftmagic.host.stale import installed_version
 from ftmagic.inference.exports.servers import Server, started
 from ftmagic.inference.exports.trying import Program, Served, as_openai_has_it, turns_of
 from ftmagic.inference.predictor import Predictor
+from ftmagic.records.examples import message
+from ftmagic.records.pictures import PLACE
 
-_BATCH_PROMPTS = 16
+_BATCH_PROMPTS, _BATCH_IMAGES = 16, 4
 _PINNED = ("torch", "transformers")
 # MLflow adds itself at its own version, and limits these. The host's may lie outside its limits.
 _UNPINNED = ("jinja2", "pandas", "psutil")
+
+
+def as_one_request(question: Question) -> Question:
+    """A text, after an image if there is one."""
+    if not question.pictures or isinstance(question.prompt, str):
+        return Question(question.shown, question.reference)
+    turn = message("user", PLACE + question.prompt[-1]["content"].replace(PLACE, ""))
+    turn["images"] = question.pictures[:1]
+    return Question([turn], question.reference)
 
 
 def serving_settings(tuned: Predictor, dtype: str, trust_remote_code: bool) -> dict[str, object]:
@@ -32,7 +46,8 @@ def serving_settings(tuned: Predictor, dtype: str, trust_remote_code: bool) -> d
         "stop_ids": template.stop_ids,
         "max_new_tokens": tuned.usual_new_tokens,
         "context": tuned.context,
-        "batch_size": _BATCH_PROMPTS,
+        "batch_size": _BATCH_IMAGES if tuned.seeing else _BATCH_PROMPTS,
+        "sees": bool(tuned.seeing),
         "dtype": dtype,
         "trust_remote_code": trust_remote_code,
     }
@@ -58,6 +73,9 @@ def save_pyfunc(merged: Path, settings: dict[str, object], folder: Path) -> None
     about: dict[str, object] = {
         "signature": ModelSignature(_as_this_mlflow_takes(text), text, length)
     }
+    if settings["sees"]:
+        columns = [ColSpec("binary", "image", False), ColSpec("string", "prompt", False)]
+        about = {"signature": ModelSignature(Schema(columns), text, length)}
     if settings["speaks_chat"]:
         # Not a `ChatModel`, which takes a request without a temperature for one of 1.
         signature = ModelSignature(llm.CHAT_MODEL_INPUT_SCHEMA, llm.CHAT_MODEL_OUTPUT_SCHEMA)
@@ -72,13 +90,17 @@ def save_pyfunc(merged: Path, settings: dict[str, object], folder: Path) -> None
         pip_requirements=[
             *(f"{name}=={version(name).partition('+')[0]}" for name in _PINNED),
             *_UNPINNED,
+            *(name for name in ("pillow", "torchvision") if settings["sees"] and _has(name)),
         ],
     )
 
 
+def _has(name: str) -> bool:
+    return installed_version(name) is not None
+
+
 def _as_this_mlflow_takes(text: object) -> Any:
     """MLflow from before pandas 3 refuses that version's text as a `string` column."""
-    import pandas as pd
     from mlflow.exceptions import MlflowException
     from mlflow.models import validate_schema
     from mlflow.types.schema import AnyType, ColSpec, Schema
@@ -124,12 +146,21 @@ class _Loaded(Program):
         self._model = model
 
     def answers(self, questions: list[Question], most: int) -> list[str]:
-        prompts = [each.prompt for each in questions]
+        prompts: Any = [each.prompt for each in questions]
+        if self.like.seeing:
+            prompts = pd.DataFrame(list(map(_as_a_row, questions)), dtype=object)
         return list(self._model.predict(prompts, params={"max_new_tokens": most}))
 
     def reads_as(self, question: Question, trained: list[int]) -> bool:
-        text = self._model.unwrap_python_model().text_of(question.prompt)
-        return bool(self.like.tokenizer(text, add_special_tokens=False)["input_ids"] == trained)
+        inner, row = self._model.unwrap_python_model(), _as_a_row(question)
+        ids = inner.encoded([inner.text_of(row["prompt"], row["image"])], [row["image"]])
+        return [*ids["input_ids"][0].tolist(), *question.pictures] == trained
+
+
+def _as_a_row(question: Question) -> dict[str, Any]:
+    if isinstance(question.prompt, str):
+        return {"image": None, "prompt": question.prompt}
+    return {"image": question.pictures[0].content, "prompt": question.prompt[0]["content"][1:]}
 
 
 class _Chatting(Served):

@@ -4,6 +4,7 @@ import json
 import re
 import time
 import uuid
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ class TunedModel(mlflow.pyfunc.PythonModel):
         stored = sum(each.stat().st_size for each in Path(folder).glob("*.safetensors"))
         device, dtype = self.placement(1.2 * stored)
         self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left", **trust)
+        if self.settings.get("sees"):
+            self.processor = transformers.AutoProcessor.from_pretrained(folder, **trust)
         auto_class = getattr(transformers, self.settings["auto_class"])
         self.model = auto_class.from_pretrained(folder, dtype=dtype, **trust).to(device)
 
@@ -43,10 +46,16 @@ class TunedModel(mlflow.pyfunc.PythonModel):
             requests = [model_input] if is_one else model_input.to_dict("records")
             replies = [self.reply(without_gaps(each)) for each in requests]
             return replies[0] if len(replies) == 1 else replies
-        prompts = [self.text_of(str(each)) for each in pd.DataFrame(model_input).iloc[:, 0]]
-        most, rows = (params or {}).get("max_new_tokens"), self.settings["batch_size"]
-        batches = (prompts[start : start + rows] for start in range(0, len(prompts), rows))
-        return [self.decoded(ids) for batch in batches for ids in self.generate(batch, most)[1]]
+        table = pd.DataFrame(model_input)
+        if self.settings.get("sees"):
+            records = list(map(without_gaps, table.to_dict("records")))
+        else:
+            records = [{"prompt": str(each)} for each in table.iloc[:, 0]]
+        most, rows, answers = (params or {}).get("max_new_tokens"), self.settings["batch_size"], []
+        for batch in (records[start : start + rows] for start in range(0, len(records), rows)):
+            texts = [self.text_of(each.get("prompt", ""), each.get("image")) for each in batch]
+            answers += self.generate(texts, most, [each.get("image") for each in batch])[1]
+        return list(map(self.decoded, answers))
 
     def reply(self, request: dict[str, Any]) -> dict[str, Any]:
         """To a request in OpenAI's chat format. Without a temperature, it is greedy."""
@@ -57,7 +66,7 @@ class TunedModel(mlflow.pyfunc.PythonModel):
             sampling = {"do_sample": True, "temperature": float(temperature)}
             sampling |= {"top_p": request.get("top_p", 1.0), "top_k": int(request.get("top_k", 0))}
         texts = [self.rendered(turns, request.get("tools"))] * int(request.get("n", 1))
-        asked, answers = self.generate(texts, request.get("max_tokens"), **sampling)
+        asked, answers = self.generate(texts, request.get("max_tokens"), (), **sampling)
         choices, stops = [], "|".join(map(re.escape, filter(None, request.get("stop", ()))))
         for index, ids in enumerate(answers):
             text, *rest = re.split(stops or "(?!)", self.decoded(ids), maxsplit=1)
@@ -75,7 +84,11 @@ class TunedModel(mlflow.pyfunc.PythonModel):
             "usage": usage | {"total_tokens": asked + written},
         }
 
-    def text_of(self, prompt: str) -> str:
+    def text_of(self, prompt: str, image: bytes | None = None) -> str:
+        if self.settings.get("sees"):
+            parts = [{"type": "image"}] * bool(image)
+            parts += [{"type": "text", "text": prompt}] * bool(prompt or not image)
+            return self.rendered([{"role": "user", "content": parts}])
         if self.settings["conversations"]:
             return self.rendered([{"role": "user", "content": prompt}])
         return str(self.settings["opening"] + prompt.removeprefix(self.settings["opening"]))
@@ -86,18 +99,25 @@ class TunedModel(mlflow.pyfunc.PythonModel):
         options = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
         return str(self.tokenizer.apply_chat_template(turns, **options))
 
+    def encoded(self, texts: list[str], images: Any) -> Any:
+        options = {"add_special_tokens": False, "padding": True, "return_tensors": "pt"}
+        if any(images):
+            seen = [[viewed(each)] if each else [] for each in images]
+            return self.processor(text=texts, images=seen, padding_side="left", **options)
+        inputs = self.tokenizer(texts, **options)
+        return {name: inputs[name] for name in ("input_ids", "attention_mask")}
+
     def generate(
-        self, texts: list[str], most: int | None, **sampling: object
+        self, texts: list[str], most: int | None, images: Any, **sampling: object
     ) -> tuple[int, list[list[int]]]:
         """The longest prompt's length, and each answer's tokens up to and with its stop token."""
-        inputs = self.tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt")
+        inputs = self.encoded(texts, images)
         width, context = inputs["input_ids"].shape[1], self.settings["context"]
         most = int(most or self.settings["max_new_tokens"])
         if context and width >= context:
             raise ValueError(f"A prompt has {width} tokens, and the model reads {context}.")
         output = self.model.generate(
-            input_ids=inputs["input_ids"].to(self.model.device),
-            attention_mask=inputs["attention_mask"].to(self.model.device),
+            **{name: each.to(self.model.device) for name, each in inputs.items()},
             max_new_tokens=min(most, context - width) if context else most,
             **sampling,
         )
@@ -114,12 +134,22 @@ class TunedModel(mlflow.pyfunc.PythonModel):
         return answer if self.settings["conversations"] else text
 
 
+def viewed(content: bytes) -> Any:
+    """Upright, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    formats = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+    image = ImageOps.exif_transpose(Image.open(BytesIO(content), formats=formats)).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
 def without_gaps(value: Any) -> Any:
     """MLflow hands lists over as arrays, and what a request leaves out as nulls."""
     if isinstance(value, dict):
         kept = ((k, v) for k, v in value.items() if not (pd.api.types.is_scalar(v) and pd.isna(v)))
         return {key: without_gaps(each) for key, each in kept}
-    return list(map(without_gaps, value)) if pd.api.types.is_list_like(value) else value
+    is_listed = pd.api.types.is_list_like(value) and not isinstance(value, bytearray)
+    return list(map(without_gaps, value)) if is_listed else value
 
 
 mlflow.models.set_model(TunedModel())

@@ -12,6 +12,7 @@ from ftmagic.records.tokenizer import ChatTemplate
 # Jinja and Go both read a string as JSON writes it.
 _quoted = partial(json.dumps, ensure_ascii=False)
 
+_PART = "[{'type': 'text', 'text': %s}]"
 _WITH_SYSTEM = (
     "{%- if messages and messages[0]['role'] != 'system'UNLESS %}"
     "{%- set messages = [{'role': 'system', 'content': SYSTEM}] + messages %}{%- endif %}"
@@ -35,8 +36,11 @@ def with_its_defaults(chat: ChatFormat) -> ChatTemplate:
     folds = chat.template.folds_system
     if chat.system:
         default = _WITH_SYSTEM.replace("UNLESS", _UNLESS_FOLDED * folds)
+        if chat.template.has_parts:
+            default = default.replace("'content': SYSTEM", f"'content': {_PART % 'SYSTEM'}")
         opening += default.replace("SYSTEM", _quoted(chat.system))
-    opening += _FOLDING * folds
+    between = _PART % r"'\n\n'" if chat.template.has_parts else r"'\n\n'"
+    opening += _FOLDING.replace(r"'\n\n'", between) * folds
     own: ChatTemplate = chat.tokenizer.chat_template
     return opening + own if isinstance(own, str) else {k: opening + v for k, v in own.items()}
 

@@ -38,8 +38,12 @@ class Program:
         if not like.data.conversations:
             return like.encode(question.prompt, None) == trained
         template = like.data.template.model_copy(update={"options": {}})
-        text = ChatFormat(like.tokenizer, template, None).prompt(turns_of(question), question.tools)
-        return bool(like.tokenizer(text, add_special_tokens=False)["input_ids"] == trained)
+        chat = ChatFormat(
+            like.tokenizer, template, None, like.seeing.vision if like.seeing else None
+        )
+        text = chat.prompt(turns_of(question), question.tools)
+        ids = like.tokenizer(text, add_special_tokens=False)["input_ids"]
+        return [*ids, *question.pictures] == trained
 
     def logits(self, questions: list[Question]) -> torch.Tensor | None:
         return torch.stack([self.like.next_logits(each.prompt, each.tools) for each in questions])

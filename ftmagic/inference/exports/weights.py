@@ -60,6 +60,11 @@ def write_weights(
         if is_whole and facts.model.loading > 1:
             keep_unloaded_weights(files, folder, unloaded)
         keep_published_files(files, folder, tuned.tokenizer, trusted=recipe.trust_remote_code)
+        if tuned.seeing:
+            tuned.seeing.vision.keep_limit_in(folder)
+            # A processor does not look for its template in the tokenizer's config.
+            (folder / "chat_template.json").unlink(missing_ok=True)
+            (folder / "chat_template.jinja").write_text(tuned.tokenizer.chat_template, "utf-8")
     tuned.model = None
     return_freed_memory()
 

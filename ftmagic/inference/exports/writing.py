@@ -12,6 +12,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from ftmagic.data.questions import Question
+from ftmagic.engine.seeing import Seeing
 from ftmagic.host.survey import host_memory
 from ftmagic.inference.exports import gguf, ollama, pyfunc
 from ftmagic.inference.exports.card import model_card
@@ -26,6 +27,8 @@ from ftmagic.inference.exports.weights import (
 from ftmagic.inference.predictor import Predictor, load_predictor, return_freed_memory
 from ftmagic.models.architecture import kind_of
 from ftmagic.models.device import find_device
+from ftmagic.models.hub import ModelFiles
+from ftmagic.models.vision import Vision
 from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.facts import Facts
@@ -58,8 +61,8 @@ def write_export(subject: Subject, folder: Path, take: Callable[[], Predictor]) 
     format, recipe = subject.format, subject.recipe
     refuse_without_memory(recipe, subject.facts)
     tuned, asked = take(), [subject.tried, subject.scored]
-    if format == "mlflow":  # which takes single strings
-        asked = [[Question(each.shown, each.reference) for each in part] for part in asked]
+    if format == "mlflow":  # which takes single turns
+        asked = [list(map(pyfunc.as_one_request, part)) for part in asked]
     trial = Trial(tuned, asked[0], asked[1], subject.metric)
     saved = folder if format in ("adapter", "merged", "hub") else folder.with_name("model")
     adapter, is_whole = (
@@ -106,7 +109,12 @@ def _merged(like: Predictor, subject: Subject, saved: Path, folder: Path) -> Ite
         folder, dtype=torch.float32 if widens else "auto", **place, **trust
     )
     tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
-    yield Program(dataclasses.replace(like, model=model, tokenizer=tokenizer))
+    own = dataclasses.replace(like, model=model, tokenizer=tokenizer, sees_once=False)
+    if like.seeing:
+        own.seeing = Seeing(
+            Vision(ModelFiles("the export", folder, is_trusted=any(trust.values())))
+        )
+    yield Program(own)
 
 
 def _mlflow(

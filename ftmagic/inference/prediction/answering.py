@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
+from typing import Any
 
 from ftmagic.data.chat import MARK, ChatFormat
 from ftmagic.data.questions import END_OF_REASONING, Question
@@ -18,7 +19,7 @@ from ftmagic.records.errors import DataError
 from ftmagic.records.examples import message
 from ftmagic.records.wording import counted
 
-Ids = tuple[int, ...]
+Ids = tuple[Any, ...]
 
 _TOKENS_TO_CLOSE = 1000
 

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from PIL import Image
+from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import pairwise_distances_argmin
@@ -11,6 +14,7 @@ from sklearn.pipeline import make_union
 from ftmagic.data.questions import Question
 
 _MOST_FEATURES, _LONGEST_TEXT = 50_000, 4000
+_THUMBNAIL = (24, 24)
 
 
 def classify(training: Sequence[Question], questions: Sequence[Question]) -> list[str]:
@@ -35,7 +39,21 @@ def _features(training: Sequence[Question], questions: Sequence[Question]) -> tu
         TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **alike),
     )
     known, asked = ([_text(each) for each in part] for part in (training, questions))
-    return vectors.fit_transform(known), vectors.transform(asked)
+    of_texts = vectors.fit_transform(known), vectors.transform(asked)
+    if not any(each.pictures for each in training):
+        return of_texts
+    pixels = [np.stack(list(map(_pixels, part))) for part in (training, questions)]
+    mean = pixels[0].mean(0)
+    scale = np.linalg.norm(pixels[0] - mean, axis=1).mean() or 1
+    both = zip(of_texts, pixels, strict=True)
+    known, asked = (sparse.hstack([texts, (own - mean) / scale], "csr") for texts, own in both)
+    return known, asked
+
+
+def _pixels(question: Question) -> Any:
+    """Of its first image."""
+    image = question.pictures[0].open() if question.pictures else Image.new("RGB", _THUMBNAIL)
+    return np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX), np.float32).ravel()
 
 
 def _text(question: Question) -> str:

@@ -71,7 +71,8 @@ class Examination:
         if kind.training:
             answers["baseline"] = kind.baseline(questions)
             rows = counted(len(kind.training), "training row")
-            remarks.append(("Baseline", f"{kind.baseline_title}, from {rows}"))
+            pixels = " and their images' pixels" * any(each.pictures for each in kind.training)
+            remarks.append(("Baseline", f"{kind.baseline_title}, from {rows}{pixels}"))
         seen = {each.key for each in kind.training}
         if repeats := sum(each.key in seen for each in questions):
             flatters = "which flatters the tuned model and the baseline"

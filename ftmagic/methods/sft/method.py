@@ -17,6 +17,7 @@ class Sft(Method):
             "a prompt and its answer": ("prompt", "completion"),
             "a conversation": ("messages",),
             "plain text": ("text",),
+            "an image and its answer": ("image", "completion"),
         },
     )
     lora_rate, narrow_rate = 2e-4, 2e-3

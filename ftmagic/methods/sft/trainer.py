@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 from trl import SFTTrainer
 
+from ftmagic.engine.batches import pictures_of
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.records.costs import StepShape
@@ -19,15 +20,20 @@ class MethodTrainer(BaseTrainer, SFTTrainer):
 
     def micro_batch(self, rows: Sequence[Example], prefix: int) -> Inputs:
         packs, self._rows = "packing" in self.techniques, rows
-        return self.laid_out((rows, prefix)) if packs else dict(self.data_collator(rows))
+        return (
+            self.laid_out((rows, prefix))
+            if packs
+            else {**self.data_collator(rows), **pictures_of(rows)}
+        )
 
     def compute_loss(
         self, model: PreTrainedModel, inputs: Inputs, num_items_in_batch: float
     ) -> torch.Tensor:
         if "labelled_head" not in self.techniques:
-            stock: torch.Tensor = super().compute_loss(
-                model, inputs, num_items_in_batch=num_items_in_batch
-            )
+            with self.accelerator.autocast(), self.with_images(inputs) as shown:
+                stock: torch.Tensor = super().compute_loss(
+                    model, shown, num_items_in_batch=num_items_in_batch
+                )
             return stock
         log_probs, balance = self.forward_pass(inputs)
         if not self.model.training:
@@ -51,4 +57,5 @@ class MethodTrainer(BaseTrainer, SFTTrainer):
                     continue
                 start, is_sure = start or position, next(are_sure) and (is_sure or not start)
                 if is_sure and label in stops:
-                    self.greedy_answers[tuple(ids[:start])] = ids[start : position + 1]
+                    prompt = (*ids[:start], *row.get("pictures", ()))
+                    self.greedy_answers[prompt] = ids[start : position + 1]

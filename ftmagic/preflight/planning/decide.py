@@ -47,7 +47,7 @@ def decide(
     """`refused` and `ceiling` are what trying has taught: inexact techniques, and less room."""
     precision, precision_reason = decide_precision(recipe, device)
     quantization = decide_quantization(recipe, model)
-    techniques, left_out = choose_techniques(recipe, device, model, refused or {})
+    techniques, left_out = choose_techniques(recipe, device, model, data, refused or {})
     smooths = bool(recipe.trainer.get("label_smoothing_factor"))
     processes = 1 if recipe.devices == "all" else recipe.devices
     method, lora = method_of(recipe), lora_of(recipe)
@@ -60,6 +60,8 @@ def decide(
         *(model, device.kind, precision, quantization, techniques, smooths, processes),
         strategy=recipe.strategy if processes > 1 else "ddp",
         beside=copy | method.extra_bytes(device),
+        images=data.images,
+        adapts_tower=bool(lora and lora.vision),
         least_sampled=per_completion,
         state_bytes=ADAMW_BYTES if state_bytes is None else state_bytes,
     )

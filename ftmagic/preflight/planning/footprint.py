@@ -12,6 +12,7 @@ from ftmagic.preflight.planning.memory import (
 from ftmagic.records.costs import BLOCK_TOKENS, LayerCost, Technique, head_slice_tokens, tile_tokens
 from ftmagic.records.facts import Strategy
 from ftmagic.records.model import Model, Precision, Quantization
+from ftmagic.records.pictures import Images
 
 _FP32 = 4
 # TRL's head works in tiles of this many tokens and entries. Without Triton, it copies them.
@@ -19,6 +20,8 @@ _TILE_TOKENS, _TILE_ENTRIES, _TILE_COPIES = 4096, 32_768, 7
 _SMOOTHED_COPIES = _COPIES_OF_SCORES = 4
 # Gemma 4 keeps each layer's own input, its norm's and its gradient, in fp32.
 _OF_A_LAYER_INPUT = 3 * _FP32
+# In outputs of a layer's linear maps: what a tower holds at once, and keeps for each layer.
+_IN_A_TOWER, _KEPT_IN_A_TOWER = 1.2, 1.7
 _ALL = ("weights", "adapters", "gradients", "optimizer")
 _SHARDED = {"ddp": (), "zero2": ("gradients", "optimizer"), "zero3": _ALL, "fsdp": _ALL}
 
@@ -49,6 +52,8 @@ class Footprint:
     """What sampling takes at its leanest. It and a step take turns."""
     state_bytes: float = ADAMW_BYTES
     """What the optimizer keeps for each trained weight."""
+    images: Images | None = None
+    adapts_tower: bool = False
 
     def by_component(
         self, batch: MicroBatch, checkpointed: Collection[int], offload: bool
@@ -58,7 +63,20 @@ class Footprint:
         step = (activations, logits) if activations + logits > in_a_layer else (in_a_layer, 0)
         if self.least_sampled > sum(step):
             return self.resident | {"activations": 0, "logits": 0, "sampling": self.least_sampled}
-        return self.resident | {"activations": step[0], "logits": step[1]}
+        seeing = self._tower(batch, bool(checkpointed), sum(step))
+        return self.resident | {"activations": step[0], "logits": step[1]} | seeing
+
+    def _tower(self, batch: MicroBatch, is_checkpointed: bool, step: int) -> dict[str, int]:
+        """By a rule. A frozen one has let go before the first layer, so only an excess counts."""
+        if not (images := self.images) or not (tower := self.model.tower):
+            return {}
+        count = 1 if "image_features" in self.techniques else batch.tokens / images.most_tokens
+        values, width = max(count, 1) * images.most_values, bytes_per_value(self.precision)
+        layer = values / tower.patch_values * tower.layer_width * width
+        if not self.adapts_tower:
+            return {"vision tower": max(round(values * _FP32 + _IN_A_TOWER * layer) - step, 0)}
+        layers = 2 + tower.layers / 9 if is_checkpointed else _KEPT_IN_A_TOWER * tower.layers
+        return {"vision tower": round(values * _FP32 + layers * layer)}
 
     def moments(
         self, batch: MicroBatch, checkpointed: Collection[int], offload: bool

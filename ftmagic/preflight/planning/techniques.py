@@ -6,6 +6,7 @@ from ftmagic.preflight.planning.precision import decide_quantization
 from ftmagic.recipe.derived import is_sharded, lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.costs import IN_THE_LAYERS, ON_PACKED_ROWS, TECHNIQUES, Technique
+from ftmagic.records.data import Data
 from ftmagic.records.facts import Device
 from ftmagic.records.model import Model
 
@@ -19,7 +20,7 @@ _OWN_LOSS = (
 
 
 def choose_techniques(
-    recipe: Recipe, device: Device, model: Model, refused: Mapping[Technique, str]
+    recipe: Recipe, device: Device, model: Model, data: Data, refused: Mapping[Technique, str]
 ) -> tuple[list[Technique], dict[Technique, str]]:
     """Those to use, and those left out with the reason. One that has no use here is in neither."""
     on_cuda = {
@@ -28,14 +29,16 @@ def choose_techniques(
         "varlen_attention": model.attention == "sdpa" and not model.has_dropout,
     }
     useful = [t for t in TECHNIQUES if t not in on_cuda or (on_cuda[t] and device.kind == "cuda")]
-    against = with_dependents({**_obstacles(recipe, model), **refused})
+    if not data.images:
+        useful.remove("image_features")
+    against = with_dependents({**_obstacles(recipe, model, data), **refused})
     if model.has_router and "labelled_head" in against:
         against.setdefault("shared_prefix", "TRL's loss for the router would count it once")
     left_out = {each: why for each, why in against.items() if each in useful}
     return [each for each in useful if each not in left_out], left_out
 
 
-def _obstacles(recipe: Recipe, model: Model) -> dict[Technique, str]:
+def _obstacles(recipe: Recipe, model: Model, data: Data) -> dict[Technique, str]:
     if recipe.fast_path == "off":
         return dict.fromkeys(TECHNIQUES, "as asked")
     if recipe.trainer.get("torch_compile"):
@@ -64,6 +67,10 @@ def _obstacles(recipe: Recipe, model: Model) -> dict[Technique, str]:
         found["packing"] = "this model has attention of its own"
     if model.is_recurrent:
         found["packing"] = "recurrent layers would carry one row into the next"
+    if data.images and model.tower and not model.tower.is_plain:
+        found["packing"] = "this model gives an image's tokens a mask or positions of their own"
+    if lora and lora.vision:
+        found["image_features"] = "the tower is trained"
     if field := next((name for name in _OWN_LOSS if recipe.trainer.get(name)), None):
         found |= dict.fromkeys(("labelled_head", "packing"), f"`{field}` is left to TRL")
     return with_dependents(found | method.stock_only())

@@ -47,6 +47,7 @@ def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
         "distribution": _distribution(recipe, facts),
         "batch_size": Setting(asked=str(recipe.batch_size), reason=reasons.get("batch_size", "")),
         "max_length": _max_length(recipe, facts),
+        **_image_size(recipe, facts),
         "learning_rate": _learning_rate(recipe, facts),
         "epochs": _epochs(recipe, facts),
     } | _of_the_scores(recipe, facts)
@@ -124,6 +125,15 @@ def _distribution(recipe: Recipe, facts: Facts) -> Setting:
     hidden = f"{counted(stray, 'launcher variable')} hidden from the worker"
     reason = hidden if stray else "one device needs no DDP"
     return Setting(asked="auto", planned=ONE_PROCESS, reason=reason)
+
+
+def _image_size(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
+    if not (facts.data and (images := facts.data.images)):
+        return {}
+    why = "as asked" if recipe.image_size != "auto" else "larger ones cost more tokens"
+    reason = why if images.size else "this model gives every image a size of its own choice"
+    planned = str(images.size or "the model's")
+    return {"image_size": Setting(asked=str(recipe.image_size), planned=planned, reason=reason)}
 
 
 def _max_length(recipe: Recipe, facts: Facts) -> Setting:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ftmagic.data.prepare import Prepared
 from ftmagic.engine.group import ProcessGroup
 from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
+from ftmagic.engine.seeing import Seeing
 from ftmagic.engine.trackers import log_to_the_run
 from ftmagic.engine.trainer import BaseTrainer, Setup
 from ftmagic.host.scratch import note_download
@@ -23,6 +24,7 @@ from ftmagic.preflight.planning.defaults import total_steps
 from ftmagic.recipe.derived import eval_sources, lora_of, method_of
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan
+from ftmagic.records.pictures import Picture
 from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.starting_model import starting_model
 
@@ -36,6 +38,7 @@ class Builder:
     tokenizer: PreTrainedTokenizerBase
     rows: Prepared
     group: ProcessGroup
+    seeing: Seeing | None
     _base: PreTrainedModel | None = None
 
     @property
@@ -73,9 +76,9 @@ class Builder:
             stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
         )
         again = partial(starting_model, job, self.files, plan, rows.facts, None)
-        about = rows.facts, recipe.system, self.group, job.scratch, again, self._eval_sources()
+        about = rows.facts, recipe.system, self.group, job.scratch, again, self.seeing
         return method_of(recipe).trainer_class()(
-            Setup(plan, self._schedule, *about),
+            Setup(plan, self._schedule, *about, self._picture, self._eval_sources()),
             model=model,
             args=config,
             processing_class=self.tokenizer,
@@ -92,6 +95,9 @@ class Builder:
         ):
             self._base = trainer.without_adapters()
         trainer.dismantle()
+
+    def _picture(self, name: str) -> Picture:
+        return Picture(name, self.job.storage.attempt.run.images.parent / name)
 
     def _eval_sources(self) -> list[int]:
         """Only supervised tuning scores a row alike whatever rows share its step."""

@@ -1,21 +1,23 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.data.tokenizer_changes import apply_changes, change_tokenizer
 from ftmagic.engine.group import SINGLE_PROCESS, PeerLost, ProcessGroup
+from ftmagic.engine.seeing import Seeing
 from ftmagic.engine.tracing import with_layer_costs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host import autologging
 from ftmagic.host.diagnosis.explain import explain_failure
+from ftmagic.host.survey import host_memory
 from ftmagic.models import hub
 from ftmagic.models.description import describe_model, with_tokenizer_changes
 from ftmagic.models.device import find_device, hold_to
 from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
+from ftmagic.models.vision import Vision
 from ftmagic.preflight.arguments import review_options
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.preflight.planning.decide import decide_precision
@@ -82,15 +84,19 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
         files = dataclasses.replace(files, loading=_earlier_loading(job))
     model, empty = describe_model(files, lora_of(recipe), needs_weights=not device.is_imagined)
     tokenizer = load_tokenizer(files, model.vocabulary)
+    vision = Vision(files) if job.storage.attempt.run.images.exists() else None
+    if vision:
+        tokenizer.chat_template = vision.processor.chat_template or tokenizer.chat_template
     if begun_on:
         apply_changes(tokenizer, changes := begun_on.tokenizer_changes)
     else:
         changes = change_tokenizer(tokenizer, recipe, job.storage.attempt.run)
     model = with_tokenizer_changes(model, changes)
-    rows = _tokenize(job, files, model, tokenizer, scratch)
+    rows = _tokenize(job, files, model, tokenizer, vision)
     if not rows.facts.rows:
         job.add_facts(model=model, data=rows.facts)  # which a check refuses
-    builder, scorer = Builder(job, files, tokenizer, rows, group), Scorer(job, rows.facts)
+    seeing = Seeing(vision, host_memory()[1] // 4 // group.on_this_machine) if vision else None
+    builder, scorer = Builder(job, files, tokenizer, rows, group, seeing), Scorer(job, rows.facts)
     is_undecided = recipe.sweep and not job.state.winner
     if sweep := Sweep(job, model, len(rows.train)) if is_undecided else None:
         job.recipe = sweep.largest()
@@ -122,7 +128,7 @@ def _make_ready(
         model = with_tokenizer_changes(model, changes)
     updates, data = builder.heavy_steps()
     timing = timing_on(device, job.state.trained.plan if job.state.trained else None)
-    techniques, _ = choose_techniques(recipe, device, model, timing.slower if timing else {})
+    techniques, _ = choose_techniques(recipe, device, model, data, timing.slower if timing else {})
     precision, quantization = (
         decide_precision(recipe, device)[0],
         decide_quantization(recipe, model),
@@ -179,7 +185,7 @@ def _tokenize(
     files: hub.ModelFiles,
     model: Model,
     tokenizer: "PreTrainedTokenizerBase",
-    scratch: Path,
+    vision: Vision | None,
 ) -> Prepared:
     total = sum(source.rows for source in job.state.facts.sources)
     job.begin("tokenizing", total)
@@ -190,6 +196,7 @@ def _tokenize(
         tokenizer,
         context=model.context,
         model_stop_ids=model_stop_ids(files),
-        path=scratch / "rows.arrow",
+        path=job.scratch / "rows.arrow",
+        vision=vision,
         progress=lambda done: report(done, total),
     )

@@ -64,6 +64,7 @@ class Scorer:
             *(trainer.model, tokenizer, job.recipe.system, facts.data, facts.model.context),
             partial(model_to_answer, job.recipe, facts, tokenizer),
             BatchSize(ANSWERED_AT_ONCE),
+            seeing=trainer.setup.seeing,
         )
         every = evaluation_questions(job.storage.attempt.run, facts, method_of(job.recipe).rows)
         asked = some_of(every, facts.scoring.rows)
@@ -144,6 +145,7 @@ class Scorer:
     def _answering(self) -> Iterator[Predictor]:
         trainer, tuned = self._trainer, self._tuned
         tuned.known = trainer.greedy_answers
+        tuned.sees_once = "image_features" in trainer.techniques
         with trainer.decoding(), rng_state_kept(trainer.args.device):
             yield tuned
 

@@ -2,7 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
+from PIL.ImageOps import invert, mirror
+
+from ftmagic.data.pictures import read_picture
 from ftmagic.engine.exactness import compare_with_stock
 from ftmagic.engine.group import SINGLE_PROCESS
 from ftmagic.engine.tracing import with_layer_costs
@@ -15,6 +19,7 @@ from ftmagic.models.hub import ModelFiles
 from ftmagic.preflight.planning.fit import step_shapes
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.records.costs import IN_THE_LAYERS
+from ftmagic.records.examples import NO_LOSS, Example
 from ftmagic.records.facts import Plan
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import NoTrial
@@ -120,11 +125,33 @@ class _Trial:
         longest = max(trainer.train_dataset[self.steps[0]]["input_ids"], key=len)
         data = trainer.setup.data
         is_windowed = bool(model.window and min(data.longest, data.max_length) > model.window)
+        picture = None
+        if row := self._row_with_an_image():
+            picture = trainer.setup.picture_of(row["pictures"][0])
+            longest = row["input_ids"][: row["text_before"]] + [
+                label for label in row["labels"] if label != NO_LOSS
+            ]
         comparison = compare_with_stock(
-            trainer, self.planner.plan, longest, is_windowed=is_windowed
+            trainer, self.planner.plan, longest, is_windowed=is_windowed, picture=picture
         )
         model, plan = self._without(comparison.refused)
         self.job.add_facts(comparison=comparison, model=model, plan=plan)
+
+    def _row_with_an_image(self) -> Example | None:
+        rows = self.trainer.train_dataset if self.trainer.setup.seeing else ()
+        return next((row for row in rows if row["pictures"]), None)
+
+    def _losses_by_image(self) -> tuple[float, float] | None:
+        """The other is its mirrored negative, which has its size and so its tokens."""
+        if not (row := self._row_with_an_image()):
+            return None
+        pictures = map(self.trainer.setup.picture_of, row["pictures"])
+        others = [read_picture(invert(mirror(each.open())), Path()) for each in pictures]
+        own, other = (
+            self.trainer.score([{"rows": [each]}], SINGLE_PROCESS)["loss"]
+            for each in (row, row | {"pictures": others})
+        )
+        return own, other
 
     def _sample(self) -> None:
         job, trainer = self.job, self.trainer
@@ -160,5 +187,6 @@ class _Trial:
         over = f"The trial took {size(observed.peak_bytes)}, which is over the limit"
         if observed.peak_bytes > planner.plan.memory.limit_bytes and planner.leaner(over):
             return False
-        job.add_facts(observed=observed.model_copy(update={"shareable_prefix": shareable}))
+        more = {"shareable_prefix": shareable, "losses_by_image": self._losses_by_image()}
+        job.add_facts(observed=observed.model_copy(update=more))
         return True

@@ -8,7 +8,11 @@ from ftmagic.data.peek import Peek
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 
 # By a shape's first role, the roles that it may also have. They have no pickers.
-_OPTIONAL = {"prompt": ("system", "input", "history", "tools"), "messages": ("system", "tools")}
+_OPTIONAL = {
+    "prompt": ("system", "input", "history", "tools", "image"),
+    "messages": ("system", "tools", "image"),
+    "image": ("system",),
+}
 
 
 class ColumnChoices:

@@ -25,6 +25,7 @@ _ABOUT_ROWS = (
     "train_on",
     "max_length",
     "long_rows",
+    "image_size",
 )
 _TABS = ("Learning", "Rows", "Running")
 

@@ -1,0 +1,51 @@
+"""The size limit of a run's images, what they cost under it, and a few to look at."""
+
+import base64
+from io import BytesIO
+from typing import TYPE_CHECKING
+
+from ftmagic.data.snapshot import all_rows
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.errors import DataError
+from ftmagic.records.examples import pictures_in
+from ftmagic.records.folder import RunFolder
+from ftmagic.records.pictures import Images, Picture, Thumbnail
+
+if TYPE_CHECKING:
+    from ftmagic.models.vision import Vision
+
+_SHOWN, _THUMBNAIL = 4, (160, 160)
+
+
+def study_images(recipe: Recipe, folder: RunFolder, vision: "Vision") -> Images:
+    """It sets the limit on `vision`."""
+    places: dict[Picture, str] = {}
+    for row in all_rows(folder):
+        for each in pictures_in(row.get("messages", ())):
+            places.setdefault(each, row["at"])
+    usual = vision.usual_size(max(max(each.size) for each in places))
+    size = vision.limit_to(usual if recipe.image_size == "auto" else recipe.image_size)
+    for each, at in places.items():
+        try:
+            vision.expansion(each)
+        except ValueError as error:
+            cause = f"{at}: the model's processor refuses this image: {error}"
+            raise DataError(cause, "Crop or pad it, or remove the row.") from None
+    costs = [vision.expansion(each) for each in places]
+    shown = list(places)[:: -(-len(places) // _SHOWN)]
+    return Images(
+        count=len(places),
+        size=size,
+        fewest_tokens=min(len(each.ids) for each in costs),
+        most_tokens=max(len(each.ids) for each in costs),
+        most_values=max(each.values for each in costs),
+        thumbnails=[_thumbnail(each, places[each], vision) for each in shown],
+    )
+
+
+def _thumbnail(picture: Picture, origin: str, vision: "Vision") -> Thumbnail:
+    image = picture.open()
+    image.thumbnail(_THUMBNAIL)
+    image.save(saved := BytesIO(), "JPEG", quality=70)
+    jpeg, tokens = base64.b64encode(saved.getvalue()).decode(), len(vision.expansion(picture).ids)
+    return Thumbnail(origin=origin, jpeg=jpeg, size=picture.size, tokens=tokens)

@@ -10,6 +10,7 @@ import nbformat
 import pytest
 
 from tests.support.kernels import execute, shown
+from tests.support.seeing import make_seeing
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 EXPECTED = {
@@ -20,6 +21,7 @@ EXPECTED = {
     "5_background_and_mlflow": ["In the background", "differ in 1 setting", "bold FINISHED"],
     "6_sft_then_dpo": ["first loss 0.693 = ln 2", "the start", "Margin"],
     "7_grpo": ["is_brief", "FINISHED", "Worst"],
+    "8_images": ["88 images", "FINISHED", "images' pixels"],
     "colab": ["Colab", "FINISHED", "drive/MyDrive/ftmagic-runs/router", "flushed"],
 }
 NAMES = [
@@ -37,6 +39,10 @@ class drive:
 @pytest.fixture
 def notebook(name, warm, hub, tiny_model, monkeypatch):
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
+    if "images" in name:
+        hub.add(
+            "HuggingFaceTB/SmolVLM-256M-Instruct", make_seeing("idefics3", Path("smol").absolute())
+        )
     warm.for_kernels()
     if name == "colab":
         monkeypatch.setenv("COLAB_RELEASE_TAG", "simulated")

@@ -20,6 +20,7 @@ LEVEL_WORDS = {
     "ok": "Passed",
     "not_checked": "Not checked",
 }
+_BEYOND_A_TRIAL = "batch_size max_length image_size learning_rate epochs answers keep".split()  # noqa: SIM905
 _STAGE_WORDS = {
     "reading": "Reading the data",
     "starting": "Starting a fresh worker",
@@ -196,16 +197,8 @@ def _row(name: str, setting: Setting, is_busy: bool) -> SettingRow:
     if setting.observed is not None:
         is_same = setting.observed == setting.planned
         return SettingRow(label, setting, setting.observed, "same" if is_same else "differs")
-    if name in (
-        "batch_size",
-        "max_length",
-        "image_size",
-        "learning_rate",
-        "epochs",
-        "answers",
-        "keep",
-    ):
-        return SettingRow(label, setting, "", "unknown")  # a trial cannot show these
+    if name in _BEYOND_A_TRIAL:
+        return SettingRow(label, setting, "", "unknown")
     return SettingRow(label, setting, "…" if is_busy else "not checked", "unknown")
 
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import cycle, islice
 
 import torch
@@ -48,31 +48,40 @@ def compare_with_stock(
     """
     if not plan.techniques:
         return Comparison()
-    rows = _rows_from(ids)
-    if picture and (seeing := trainer.setup.seeing):
-        own = seeing.vision.expansion(picture).ids
-        rows = _rows_from([each for each in ids if each not in own])
-        rows[1:] = [_with_image(row, picture, own) for row in rows[1:]]
+    own = (
+        trainer.setup.seeing.vision.expansion(picture).ids
+        if trainer.setup.seeing and picture
+        else []
+    )
     most_apart, most_resized = _TOLERANCES[plan.precision]
+
+    @cache
+    def rows_and_stock(direction: int) -> tuple[list[Example], Outcome]:
+        rows = _rows_from([each for each in ids[::direction] if each not in own])
+        rows[1:] = [_with_image(row, picture, own) if picture else row for row in rows[1:]]
+        return rows, _outcome(trainer, (), rows)
+
+    def judge(techniques: Collection[Technique], direction: int = 1) -> tuple[float, str]:
+        rows, stock = rows_and_stock(direction)
+        try:
+            gaps = _gaps(_outcome(trainer, techniques, rows, is_windowed), stock)
+        except _WindowUnseen:
+            return 1, "rows are longer than a window that only this model's own mask knows"
+        except NoKernel:
+            return 1, "torch has no kernel for this model's heads on this device"
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return 1, f"it fails on this architecture, with a {type(error).__name__}"
+        for kind, (apart, resized) in gaps.items():
+            if apart > most_apart or resized > most_resized:
+                # Some rows magnify the rounding of 16 bits tenfold. A fault shows on others too.
+                if direction == 1 and plan.precision != "fp32":
+                    return judge(techniques, -1)
+                return apart, f"its gradients differ here, by {apart:.2g} in `{kind}`"
+        return max(apart for apart, _ in gaps.values()), ""
+
     with rng_state_kept(trainer.args.device), _comparable(trainer.model):
-        stock = _outcome(trainer, (), rows)
-
-        def judge(techniques: Collection[Technique]) -> tuple[float, str]:
-            try:
-                gaps = _gaps(_outcome(trainer, techniques, rows, is_windowed), stock)
-            except _WindowUnseen:
-                return 1, "rows are longer than a window that only this model's own mask knows"
-            except NoKernel:
-                return 1, "torch has no kernel for this model's heads on this device"
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                return 1, f"it fails on this architecture, with a {type(error).__name__}"
-            for kind, (apart, resized) in gaps.items():
-                if apart > most_apart or resized > most_resized:
-                    return apart, f"its gradients differ here, by {apart:.2g} in `{kind}`"
-            return max(apart for apart, _ in gaps.values()), ""
-
         difference, fault = judge(plan.techniques)
         if not fault:
             return Comparison(difference=difference)

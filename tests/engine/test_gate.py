@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ftmagic
+from ftmagic.engine import exactness
 from ftmagic.engine.exactness import compare_with_stock
 from ftmagic.engine.fastpath import attention, lora, packing
 from ftmagic.records.costs import tile_tokens
@@ -68,6 +69,16 @@ def test_a_wrong_adapter_gradient_is_refused(gate, monkeypatch, kind, place, fac
     refused = compare_with_stock(*gate).refused
     assert list(refused) == ["fused_lora"]
     assert kind in refused["fused_lora"]
+
+
+def test_in_16_bits_rows_that_magnify_rounding_get_a_second_opinion(gate, monkeypatch):
+    def gaps(fast, stock, usual=exactness._gaps):
+        stocks.append(stock)
+        return {"any": (0.5, 0.4)} if stock is stocks[0] else usual(fast, stock)
+
+    stocks = []
+    monkeypatch.setattr(exactness, "_gaps", gaps)
+    assert bool(compare_with_stock(*gate).refused) == (gate[1].precision == "fp32")
 
 
 def without_gradient(states, positions):

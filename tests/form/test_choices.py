@@ -9,8 +9,10 @@ from ftmagic import DataError
 from ftmagic.data.peek import peek
 from ftmagic.methods.sft.method import Sft
 from ftmagic.recipe.sources import Source
+from ftmagic.recipe.writing import read_values
 from tests.support.forms import User
 from tests.support.rows import read
+from tests.support.seeing import painted
 from tests.support.tiny import colour_pairs, share_of_vowels
 
 pytestmark = pytest.mark.usefixtures("no_tokens")
@@ -132,3 +134,12 @@ def test_mending_a_hub_id_keeps_its_split(user):
     for name in ("owner/nam", "", "owner/name"):
         user.set("Hub id", name)
     assert "data: {source: owner/name, split: test}" in user.cell
+
+
+def test_a_column_of_images_is_guessed_and_gets_a_model_that_sees(variables):
+    variables["paints"] = pd.DataFrame(painted(3)).rename(columns={"image": "scan"})
+    user = User(variables)
+    user.set("Variable", "paints")
+    recipe = read_values(user.form.draft.body())
+    assert recipe["columns"] == {"image": "scan", "completion": "label"}
+    assert "SmolVLM" in recipe["model"]

@@ -13,7 +13,7 @@ from tests.support.kernels import write_recipe
 from tests.support.reports import finding
 from tests.support.tiny import colour_rows
 
-OLD, UNSLOTH = "llama2_qlora.py", "unsloth_grpo.py"
+OLD, UNSLOTH, VISION = "llama2_qlora.py", "unsloth_grpo.py", "unsloth_vision.py"
 
 
 @pytest.fixture(autouse=True)
@@ -164,3 +164,19 @@ def test_any_expression_in_any_argument_gives_notes_or_a_refusal(name):
         compile(imported.result.code, "code", "exec")
         accounted += 1
     assert accounted > 90
+
+
+def test_a_vision_script_imports_with_its_rows_and_its_tower():
+    imported = Import(VISION)
+    assert imported.values["lora"] == {"r": 8, "alpha": 8, "targets": "all-linear", "vision": True}
+    assert (imported.keys("not supported"), "columns" in imported.values) == ([], False)
+    assert "data: $chats" in imported.result.recipe
+    frozen = Import(VISION, source(VISION, **{"layers=True": "layers=False"}))
+    assert "vision" not in frozen.values["lora"]
+
+
+def test_audio_behind_a_collator_of_its_own_is_refused_by_name():
+    changes = {"UnslothVisionDataCollator(model, processor)": "collate", '"image"': '"audio"'}
+    text = "def collate(rows):\n    return rows\n" + source(VISION, **changes)
+    with pytest.raises(ftmagic.FtmagicError, match=r"audio \(`data_collator=collate`\)"):
+        Import(VISION, text)

@@ -14,6 +14,7 @@ from ftmagic.records.data import SourceSummary, Template
 from ftmagic.records.facts import Facts, Memory, Resume, Sampled
 from ftmagic.records.findings import Finding, Occurrences
 from ftmagic.records.host import Runtime
+from ftmagic.records.model import Tower
 from ftmagic.records.scores import Answers
 from ftmagic.records.tokenizer import TokenizerChanges, TrainedToken
 from ftmagic.records.trainer import (
@@ -75,6 +76,7 @@ def sampled(**changes):
     return Sampled(rewards=[], **usual | changes)
 
 
+TOWER = Tower(layers=1, layer_width=1, patch_values=1, is_plain=True)
 ON_A_CPU = {"kind": "cpu"}
 COLAB = {"runtime": Runtime(name="colab")}
 
@@ -82,6 +84,14 @@ COLAB = {"runtime": Runtime(name="colab")}
 CASES = [
     ("ignore-unknown", "warning", {"ignore": ["duplicate-row"]}, {}),
     ("files-not-read", "warning", {}, {"sources": [source(unread_files=some())]}),
+    (
+        "images-unused",
+        "warning",
+        {},
+        {"model": {"tower": TOWER}, "sources": [source(unused_columns=["image"])]},
+    ),
+    ("images-unusable", "error", {"lora": {"vision": True}}, {}),
+    ("image-ignored", "error", {}, {"observed": {"losses_by_image": (2.5, 2.5)}}),
     ("answers-conflict", "warning", {}, answers(conflicting=some())),
     ("labels-near-duplicate", "warning", {}, answers(near_duplicates=some())),
     ("labels-rare", "warning", {}, answers(rare=some())),

@@ -258,6 +258,7 @@ def _next_steps(state: RunState, folder: Path, variable: str | None) -> list[tup
         *([(f"{variable}.scores", "where it goes wrong")] if state.scored else []),
         (f'{variable}.evaluate("unseen.csv")', "scores on other rows, beside the base's"),
         (f"{variable}.compare()", "answers before and after, side by side"),
+        (f"{variable}.predict(table)", "its rows, each with a prediction"),
         (f'{variable}.generate(["your prompt"])', f"or %finetune chat {state.name}"),
         (f'{variable}.export("merged", "my-model")', "a model that needs no ftmagic"),
     ]

@@ -9,9 +9,9 @@ from ftmagic.methods import DEFAULT_METHOD, METHODS
 
 # By a shape's first role, the roles that it may also have. They have no pickers.
 _OPTIONAL = {
-    "prompt": ("system", "input", "history", "tools", "image"),
-    "messages": ("system", "tools", "image"),
-    "image": ("system",),
+    "prompt": ("system", "input", "history", "tools"),
+    "messages": ("system", "tools"),
+    "image": ("system", "prompt"),
 }
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import ipywidgets as widgets
+from PIL.Image import Image
 
 from ftmagic.api.views.html import snippet
 from ftmagic.api.views.table import Table
@@ -15,15 +16,15 @@ from ftmagic.recipe.sources import Source
 from ftmagic.recipe.writing import Variable
 from ftmagic.records.errors import RecipeError
 from ftmagic.records.findings import Finding, mistake
-from ftmagic.records.wording import counted, shortened
+from ftmagic.records.wording import counted, shortened, size
 from ftmagic.ui.form.background import BackgroundTask
 from ftmagic.ui.form.column_choices import ColumnChoices
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 from ftmagic.ui.form.fields import Row
 
-_LABELS = {"prompt": "Prompt", "completion": "Answer", "messages": "Messages", "text": "Text"}
-_LABELS |= {"chosen": "Better", "rejected": "Worse"}
+_LABELS = {"image": "Image", "prompt": "Prompt", "completion": "Answer", "messages": "Messages"}
+_LABELS |= {"text": "Text", "chosen": "Better", "rejected": "Worse"}
 _LABELS |= {extra.role: extra.title for each in METHODS.values() for extra in each.rows.extras}
 _ROWS_SHOWN, _COLUMNS_SHOWN, _LONGEST_CELL = 3, 5, 90
 
@@ -70,11 +71,16 @@ class ColumnPicker:
         usual, *others = shapes.values()
         self._shape.value = shape = next((each for each in others[::-1] if each[0] in roles), usual)
         for role, picker in self._pickers.items():
-            show_if(picker, role in shape)
+            show_if(picker, role in shape or (role in roles and "image" in shape))
             if picker.options != tuple(seen.names):
                 picker.options = tuple(seen.names)
             picker.value = roles.get(role) if roles.get(role) in seen.names else None
         self._sample.value = snippet("sample", _sample(seen, roles))
+
+    @property
+    def has_images(self) -> bool:
+        seen = self.look.answer
+        return "image" in (self._roles(seen) if seen else self._asked())
 
     def mistakes(self) -> list[Finding]:
         lacking = self._lacking(self.look.answer) if self.look.answer else []
@@ -138,16 +144,21 @@ class ColumnPicker:
         self._draft.set(self._draft.columns_path, self._stored or None)
 
 
+def _shown(cell: object) -> str:
+    if isinstance(cell, Image):
+        return f"an image of {cell.width} × {cell.height}"
+    content = cell.get("bytes") if isinstance(cell, dict) else cell
+    if isinstance(content, bytes | bytearray):
+        return f"a file of {size(len(content))}"
+    return shortened(" ".join(str(cell)[:1000].split()), _LONGEST_CELL)
+
+
 def _sample(seen: Peek, roles: dict[str, str]) -> Table:
     used = [name for name in seen.names if name in roles.values()]
     shown = set([*used, *(name for name in seen.names if name not in used)][:_COLUMNS_SHOWN])
     names = [name for name in seen.names if name in shown]
     rows = [
-        [
-            shortened(" ".join(str(record.get(name, ""))[:1000].split()), _LONGEST_CELL)
-            for name in names
-        ]
-        for record in seen.records[:_ROWS_SHOWN]
+        [_shown(record.get(name, "")) for name in names] for record in seen.records[:_ROWS_SHOWN]
     ]
     more = len(seen.names) - len(names)
     return Table(

@@ -96,7 +96,7 @@ class Form:
         show_if(
             self._fields["rewards"].box, self.draft.takes("rewards") or self.draft.body("rewards")
         )
-        self._model.refresh()
+        self._model.refresh(self._columns.has_images)
         for field in self._fields.values():
             field.refresh()
         self._preview.refresh(self._columns.look.answer)

@@ -20,11 +20,9 @@ _TRIED = {
 
 class ModelPicker:
     def __init__(self, draft: Draft, editor: Editor, host: Host) -> None:
-        suggested = suggest_models(host)
-        options = {
-            f"{each.model.partition('/')[2]} · {each.remark}": each.model for each in suggested
-        }
-        chosen = draft.text("model") or suggested[0].model
+        self._host, self._has_images = host, False
+        options = self._options()
+        chosen = draft.text("model") or next(iter(options.values()))
         if chosen in options.values():
             draft.set("model", None)
         else:
@@ -34,22 +32,35 @@ class ModelPicker:
             draft.override("model", model, model != _OTHER)
 
         choose(chosen)
-        options["Another Hub id, folder or run…"] = _OTHER
+        self._choose = choose
         self._list = widgets.Dropdown(
             description="Model", options=list(options.items()), value=chosen
         )
         self._text = widgets.Text(
             description="Id or folder", placeholder="owner/name, a folder, or $run"
         )
-        where = host.gpus[0] if host.gpus else "a machine without a CUDA GPU"
-        self._help = {
-            each.model: f"Suggested for {where}. {_TRIED[each.was_run]}" for each in suggested
-        }
+
         self.row = Row(widgets.VBox([self._list, self._text]))
         editor.on_choice(self._list, choose)
         editor.on_text(self._text, partial(draft.text, "model"), partial(draft.type_in, "model"))
 
-    def refresh(self) -> None:
+    def _options(self) -> dict[str, str]:
+        host, suggested = self._host, suggest_models(self._host, sees=self._has_images)
+        where = host.gpus[0] if host.gpus else "a machine without a CUDA GPU"
+        self._help = {
+            each.model: f"Suggested for {where}. {_TRIED[each.was_run]}" for each in suggested
+        }
+        named = {
+            f"{each.model.partition('/')[2]} · {each.remark}": each.model for each in suggested
+        }
+        return named | {"Another Hub id, folder or run…": _OTHER}
+
+    def refresh(self, has_images: bool) -> None:
         is_other = self._list.value == _OTHER
+        if has_images != self._has_images:
+            self._has_images = has_images
+            self._list.options = list((options := self._options()).items())
+            self._list.value = _OTHER if is_other else next(iter(options.values()))
+            self._choose(self._list.value)
         show_if(self._text, is_other)
         self.row.help = self._help.get(self._list.value, "Any causal language model.")

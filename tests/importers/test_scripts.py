@@ -168,7 +168,8 @@ def test_any_expression_in_any_argument_gives_notes_or_a_refusal(name):
 
 def test_a_vision_script_imports_with_its_rows_and_its_tower():
     imported = Import(VISION)
-    assert imported.values["lora"] == {"r": 8, "alpha": 8, "targets": "all-linear", "vision": True}
+    lora = {"r": "8", "alpha": "8", "targets": "all-linear", "vision": "true"}
+    assert imported.values["lora"] == lora
     assert (imported.keys("not supported"), "columns" in imported.values) == ([], False)
     assert "data: $chats" in imported.result.recipe
     frozen = Import(VISION, source(VISION, **{"layers=True": "layers=False"}))

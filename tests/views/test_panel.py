@@ -35,6 +35,18 @@ def test_a_difference_is_a_word_and_not_only_a_colour():
         assert "off (differs)" in form
 
 
+@pytest.mark.parametrize(
+    ("goal", "observed", "is_open"),
+    [("train", {}, False), ("check", {}, True), ("train", {"autocast": "bf16"}, True)],
+)
+def test_a_runs_settings_fold_away_unless_they_surprise(goal, observed, is_open):
+    state = state_of(healthy_facts(observed=observed), ended=FINISHED)
+    state.goal = goal
+    page = panel_bundle(state)["text/html"]
+    assert ("<details open><summary>Settings" in page) == is_open
+    assert "gradient checkpointing on" in page.partition("Settings and memory")[2].split("<")[0]
+
+
 def test_a_plan_does_not_claim_to_have_observed():
     facts = healthy_facts().model_copy(update={"observed": None, "comparison": None})
     for form in both_forms(panel_bundle(state_of(facts, ended=FINISHED))):

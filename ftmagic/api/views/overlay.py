@@ -18,7 +18,7 @@ from ftmagic.records.history import History
 from ftmagic.records.wording import counted, duration, shortened
 
 MOST_OVERLAID = STYLES
-_SERIES = {"Training": "steps", "Held-out": "held_out"}
+_SERIES = {"Training": "steps", "Evaluation": "held_out"}
 
 
 @dataclass(frozen=True, repr=False)

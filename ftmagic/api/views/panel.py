@@ -36,6 +36,7 @@ _STAGE_WORDS = {
     "collating": "Collating its rows",
     "trying": "Trying the libraries, the device and the Hub in a fresh process",
 }
+_IN_THE_DIGEST = ("Precision", "Gradient checkpointing", "Quantization", "Fast path", "Device")
 _SETTING_WORDS = {
     "checkpointing": "Gradient checkpointing",
     "lora": "Adapters",
@@ -89,6 +90,15 @@ class Panel:
     notable: list[Finding]
     passed: list[Finding]
     not_checked: list[Finding]
+    is_unfolded: bool
+    """Whether the settings are what was asked for, or hold a surprise."""
+
+    @property
+    def digest(self) -> str:
+        """What stands for the settings while they are folded away."""
+        rows = (row for row in self.settings if row.label in _IN_THE_DIGEST and row.match == "same")
+        seen = " · ".join(f"{row.label.lower()} {row.observed}" for row in rows)
+        return _joined("Settings and memory", seen and f"Observed: {seen}", by=". ")
 
 
 def build_panel(state: RunState) -> Panel:
@@ -98,12 +108,15 @@ def build_panel(state: RunState) -> Panel:
     def at(*levels: str) -> list[Finding]:
         return [finding for level in levels for finding in findings if finding.level == level]
 
+    settings = [_row(name, each, is_busy) for name, each in state.preflight.settings.items()]
+    is_a_run = facts.route == "recipe" and state.goal == "train" and not state.errors
     return Panel(
         verdict=_busy(state.stage) if is_busy else _verdict(state),
         subject=_subject(state),
         runtime_evidence=listing(facts.host.runtime.evidence),
         host=doctor_rows(facts) if facts.route == "host" else [],
-        settings=[_row(name, each, is_busy) for name, each in state.preflight.settings.items()],
+        settings=settings,
+        is_unfolded=not is_a_run or any(row.match == "differs" for row in settings),
         strip=_strip(facts),
         memory=_memory(facts),
         data=data_section(facts),

@@ -14,7 +14,7 @@ from ftmagic.records.history import History
 from ftmagic.records.scores import Summary
 from ftmagic.records.wording import counted, size
 
-_HEADINGS = ("Run", "Status", "Model", "Updates", "Loss", "Held-out", "Score", "Size", "Started")
+_HEADINGS = ("Run", "Status", "Model", "Steps", "Loss", "Evaluation", "Score", "Size", "Started")
 _MOST_SHOWN = 50
 
 

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from ftmagic.recipe.recipe import Recipe, all_mistakes
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,3 +21,11 @@ def test_generated_tables_are_those_of_the_code():
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_translated_lines_are_a_recipes():
+    rows = (ROOT / "docs" / "words.md").read_text(encoding="utf-8").splitlines()
+    lines = [line for row in rows for line in re.findall(r"`(\w+: [^`]+)`[^|]*\|$", row)]
+    assert len(lines) > 10
+    for line in lines:
+        assert not all_mistakes(Recipe.from_yaml(f"model: a/b\ndata: a/b\n{line}"))

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.kernels import execute, shown
 from tests.support.seeing import make_seeing
+from tests.support.tiny import make_model
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 EXPECTED = {
@@ -21,11 +22,16 @@ EXPECTED = {
     "5_background_and_mlflow": ["In the background", "differ in 1 setting", "bold FINISHED"],
     "6_sft_then_dpo": ["first loss 0.693 = ln 2", "the start", "Margin"],
     "7_grpo": ["is_brief", "FINISHED", "Worst"],
-    "8_images": ["88 images", "FINISHED", "images' pixels"],
+    "read_images": ["88 images", "FINISHED", "field_accuracy"],
+    "call_tools": ["right_arguments", "FINISHED"],
+    "extract_json": ["field_accuracy", "JSON that fits the schema"],
+    "table_to_endpoint": ["FINISHED", "models:/ticket_router/1"],
+    "teach_documents": ["3 files", "FINISHED", "Tell me about returns."],
     "colab": ["Colab", "FINISHED", "drive/MyDrive/ftmagic-runs/router", "flushed"],
 }
+WITH_MLFLOW = ("5_background_and_mlflow", "table_to_endpoint")
 NAMES = [
-    pytest.param(path.stem, marks=[pytest.mark.full_stack] * ("mlflow" in path.stem))
+    pytest.param(path.stem, marks=[pytest.mark.full_stack] * (path.stem in WITH_MLFLOW))
     for path in sorted(NOTEBOOKS.glob("*.ipynb"))
 ]
 COLAB = """\
@@ -38,6 +44,8 @@ class drive:
 
 @pytest.fixture
 def notebook(name, warm, hub, tiny_model, monkeypatch):
+    if name == "call_tools":  # the list of tools is longer than the usual tiny model reads
+        tiny_model = make_model(Path("longer").absolute(), max_position_embeddings=1024)
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
     if "images" in name:
         hub.add(

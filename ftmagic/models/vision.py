@@ -36,7 +36,9 @@ class Vision:
             self.processor = AutoProcessor.from_pretrained(
                 files.folder, trust_remote_code=files.is_trusted
             )
-            self.marker: str = self.processor.image_token
+            # Under transformers 4, Gemma 3's `image_token` is not the one that its template writes.
+            is_gemma3 = type(self.processor).__name__ == "Gemma3Processor"
+            self.marker: str = self.processor.boi_token if is_gemma3 else self.processor.image_token
             self._images = self.processor.image_processor
         except ImportError as error:
             raise FtmagicError(
@@ -95,7 +97,9 @@ class Vision:
             ids = found["input_ids"][0].tolist()
             for name in found.keys() & TOKEN_TYPES:
                 marked = zip(ids, found[name][0].tolist(), strict=True)
-                self._typed.setdefault(name, set()).update(token for token, kind in marked if kind)
+                # A tokenizer may add types that mark nothing, and that the model does not take.
+                if typed := {token for token, kind in marked if kind}:
+                    self._typed.setdefault(name, set()).update(typed)
             text = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             self._expansions[picture.size] = Expansion(text, ids, found["pixel_values"].numel())
         return self._expansions[picture.size]

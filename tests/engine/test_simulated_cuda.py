@@ -56,7 +56,7 @@ def test_what_is_kept_at_8b_is_what_was_planned(families, is_varlen, monkeypatch
     monkeypatch.setattr(attention, "kernel_for", lambda *_: internals.FlashAttention)
     monkeypatch.setattr(switch, "cuda_kernels", lambda: ALLOCATING)
     monkeypatch.setattr(
-        "torch.autocast", lambda _, *a, usual=torch.autocast, **k: usual("cpu", *a, **k)
+        "torch.autocast", lambda device_type, *a, usual=torch.autocast, **k: usual("cpu", *a, **k)
     )
     monkeypatch.setattr("torch.is_autocast_enabled", lambda *_: False)
     used = TECHNIQUES.keys() - {"fused_norms", "" if is_varlen else "varlen_attention"}

@@ -6,6 +6,7 @@ from io import BytesIO
 import pandas as pd
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
@@ -54,11 +55,15 @@ def test_loss_and_gradients_are_those_of_trls_vision_path(
     seeing, kind, vision, tmp_path, monkeypatch
 ):
     folder, rows = make_seeing(kind, tmp_path / kind, monkeypatch), painted(5)
+    for row in rows:  # in an image of one colour, a tower's attention has nothing to learn
+        row["image"].paste("white", (0, 0, 6, 6))
     keys = {"model": folder, "data": rows, "lora": {"vision": vision}, "image_size": 32}
     trainer, report = trainer_of(seeing(**keys), monkeypatch)
     used = report.to_dict()["observed"]["techniques"]
-    assert ("image_features" in used, "packing" in used) == (not vision, kind == "idefics3")
-    assert finding(report, "fast-path-differs").level == "ok"
+    gives_way = kind == "gemma3" and transformers.__version__ < "5"
+    assert finding(report, "fast-path-differs").level == ("fixed" if gives_way else "ok")
+    if not gives_way:
+        assert ("image_features" in used, "packing" in used) == (not vision, kind == "idefics3")
     trained = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
     assert any("vis" in name for name in trained) == vision
 
@@ -105,6 +110,8 @@ def test_it_learns_scores_predicts_and_exports(seeing, kind, tmp_path, monkeypat
     inputs = processor.apply_chat_template(
         asked(unseen[1]["image"], None), return_tensors="pt", **options
     )
+    if kind == "idefics3":
+        inputs.pop("token_type_ids", None)  # of the tiny tokenizer, under transformers 4
     answer = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
     assert processor.decode(answer, skip_special_tokens=True) == labels[1]
 

@@ -47,6 +47,8 @@ def make_seeing(kind, folder, monkeypatch=None):
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     tokenizer.add_tokens([*_TOKENS[kind].values(), *_OTHERS, *tiles], special_tokens=True)
     tokenizer._set_model_specific_special_tokens(_TOKENS[kind])
+    if transformers.__version__ < "5":
+        tokenizer.extra_special_tokens = _TOKENS[kind]  # or they are not saved
     tokenizer.pad_token = "<end_of_utterance>"
     ids = {"image_token_id": tokenizer.convert_tokens_to_ids(_TOKENS[kind]["image_token"])}
     template = {"tokenizer": tokenizer, "chat_template": tokenizer.chat_template}

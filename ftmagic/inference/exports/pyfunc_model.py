@@ -103,7 +103,9 @@ class TunedModel(mlflow.pyfunc.PythonModel):
         options = {"add_special_tokens": False, "padding": True, "return_tensors": "pt"}
         if any(images):
             seen = [[viewed(each)] if each else [] for each in images]
-            return self.processor(text=texts, images=seen, padding_side="left", **options)
+            inputs = self.processor(text=texts, images=seen, padding_side="left", **options)
+            # A tokenizer may add types that mark nothing, and that the model does not take.
+            return {k: v for k, v in inputs.items() if k != "token_type_ids" or v.any()}
         inputs = self.tokenizer(texts, **options)
         return {name: inputs[name] for name in ("input_ids", "attention_mask")}
 

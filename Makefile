@@ -1,5 +1,9 @@
 PYTHON ?= python3
 ON_TWO_CORES = --numprocesses 2 --dist worksteal
+# These depend least on the libraries' versions, and CI has no time to run them twice.
+ON_ANY_STACK = tests/importers tests/test_cli.py tests/test_doc_examples.py \
+	tests/notebook/test_examples.py tests/inference/test_scoring.py \
+	$(foreach each,damage rewards sweep travelling worker,tests/runs/test_$(each).py)
 
 .PHONY: demo test test-slow lint compat compat-slow docs screenshots benchmarks gpu-report
 
@@ -23,10 +27,12 @@ lint: .venv/.dev
 
 compat: .venv-compat/.test
 	.venv-compat/bin/python -m compileall -q ftmagic tests/support
-	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) --kills 3 -m "not full_stack and not slow"
+	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) --kills 3 -m "not full_stack and not slow" \
+		$(addprefix --ignore ,$(ON_ANY_STACK))
 
 compat-slow: .venv-compat/.test
 	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) -m "slow and not full_stack"
+	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) -m "not slow and not full_stack" $(ON_ANY_STACK)
 
 docs: .venv/.dev
 	.venv/bin/python docs/generate.py

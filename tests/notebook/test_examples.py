@@ -69,8 +69,10 @@ def test_under_nbclient(name, notebook):
 
 @pytest.mark.slow
 @pytest.mark.full_stack
-@pytest.mark.parametrize("name", NAMES)
-def test_under_nbval(notebook):
+@pytest.mark.parametrize("name", [*EXPECTED])
+def test_under_nbval(name, notebook):
+    if os.environ.get("CI") and name not in ("1_quickstart", "4_own_code"):
+        pytest.skip("CI has time to run it under nbclient alone")
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     options = ["-p", "nbval.plugin", "--nbval-lax", "--nbval-cell-timeout=240", notebook.name]
     result = subprocess.run([sys.executable, "-m", "pytest", *options], capture_output=True)

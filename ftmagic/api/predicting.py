@@ -65,11 +65,10 @@ def predict(
         raise FtmagicError("Images are predicted without vLLM.", "Leave `engine` out.")
     engine = "transformers" if facts.data.images else engine
     form, is_chat = _form(run, constrain, schema), bool(facts.data.conversations)
+    index = data.index if isinstance(data, pd.Series) else None
     if facts.data.images and (images := as_images(data)) is not None:
-        index = data.index if isinstance(data, pd.Series) else None
         data = pd.DataFrame({"image": images}, index)
     elif (prompts := as_prompts(data)) is not None:
-        index = data.index if isinstance(data, pd.Series) else None
         data = pd.DataFrame({"prompt": pd.Series(prompts, index, object)})
     asked = Recipe(model="unused", data=data, columns=columns, hub_endpoint=run.recipe.hub_endpoint)
     prompt_columns = PromptColumns.of_run(run.recipe, facts.sources, is_chat)

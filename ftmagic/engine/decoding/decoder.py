@@ -208,8 +208,6 @@ def batch_size_for(model: PreTrainedModel, free_bytes: int) -> BatchSize:
     parts = architecture_of(model)
     width, per_layer = parts.text_config.hidden_size, 2 * traits_of(parts)["key_width"]
     values = 2 * per_layer * len(parts.layers) + 24 * width
-    value_bytes = parts.embeddings.weight.element_size()
-    tokens = free_bytes // 2 // (values * value_bytes)
+    tokens = free_bytes // 2 // (values * parts.embeddings.weight.element_size())
     # A CPU gains nothing from more rows, and their cache no longer fits its own.
-    rows = 64 if model.device.type == "cpu" else 256
-    return BatchSize(rows, min(tokens, 2**17))
+    return BatchSize(64 if model.device.type == "cpu" else 256, min(tokens, 2**17))

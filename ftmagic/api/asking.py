@@ -1,7 +1,6 @@
 """What a user gives `compare` or `evaluate` to ask, as questions."""
 
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from ftmagic.data.questions import Question, questions_in
 from ftmagic.data.rows import SourceRows
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.paths import matching_paths
-from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.pictures import ENDINGS
+from ftmagic.recipe.recipe import without_a_model
+from ftmagic.records.pictures import is_an_image
 
 
 def questions_for(run: Result, data: object, limit: int | None = None) -> list[Question]:
@@ -24,18 +23,13 @@ def questions_for(run: Result, data: object, limit: int | None = None) -> list[Q
     trained = run.recipe
     columns = trained.data[0].columns or trained.columns
     like_the_run = {"method": trained.method, "hub_endpoint": trained.hub_endpoint}
-    recipe = Recipe(model="unused", data=data, columns=columns, **like_the_run)
+    recipe = without_a_model(data, columns=columns, **like_the_run)
     rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
     return questions_in(islice(rows, limit), method_of(recipe).rows)
 
 
 def as_images(data: Any) -> list[Any] | None:
     """A column of images, as against one of prompts or a list of sources."""
-
-    def is_an_image(value: object) -> bool:
-        is_named = isinstance(value, str | Path) and str(value).lower().endswith(ENDINGS)
-        return is_named or isinstance(value, bytes | Image)
-
     items = [data] if isinstance(data, bytes | Image) else data
     is_listed = isinstance(items, list | tuple | pd.Series)
     return list(items) if is_listed and any(map(is_an_image, items)) else None

@@ -2,15 +2,12 @@
 
 import os
 import tempfile
-import time
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -18,31 +15,24 @@ from pydantic import BaseModel
 
 from ftmagic.api.asking import as_images, as_prompts
 from ftmagic.api.evaluating import kind_of
+from ftmagic.api.prediction_job import PredictionJob
 from ftmagic.api.result import Result
-from ftmagic.api.views.front_end import announce, working
-from ftmagic.api.views.predictions import predictions_note
 from ftmagic.data.prompts import PromptColumns, Record, records_of
-from ftmagic.data.questions import evaluation_questions, has_reasoning, some_of
+from ftmagic.data.questions import has_reasoning
 from ftmagic.data.readers.objects import as_spark_frame
 from ftmagic.data.writers import Survey, writer_for
-from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
-from ftmagic.inference.prediction.calibration import Calibration
-from ftmagic.inference.prediction.forms import Answer, Form, Structured
+from ftmagic.host.writing import writing
+from ftmagic.inference.prediction.forms import Form, Structured
 from ftmagic.inference.prediction.on_spark import SparkTask
 from ftmagic.inference.prediction.parts import Parts, Questions
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.recipe import Recipe, without_a_model
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.wording import code
+from ftmagic.records.wording import code, counted
 from ftmagic.runs.base import recipe_on_its_base
-
-if TYPE_CHECKING:
-    from ftmagic.inference.prediction.answering import Answering
-    from ftmagic.inference.predictor import Predictor
 
 CHUNK_ROWS = 1024
 ENGINES = ("auto", "transformers", "vllm")
-_CALIBRATION_ROWS = 200
 _WITH_NULLS = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 
 
@@ -70,7 +60,7 @@ def predict(
         data = pd.DataFrame({"image": images}, index)
     elif (prompts := as_prompts(data)) is not None:
         data = pd.DataFrame({"prompt": pd.Series(prompts, index, object)})
-    asked = Recipe(model="unused", data=data, columns=columns, hub_endpoint=run.recipe.hub_endpoint)
+    asked = without_a_model(data, columns=columns, hub_endpoint=run.recipe.hub_endpoint)
     prompt_columns = PromptColumns.of_run(run.recipe, facts.sources, is_chat)
     if named := asked.data[0].columns or asked.columns:
         prompt_columns = PromptColumns([named.by_role()], is_chat, are_named=True)
@@ -89,7 +79,7 @@ def predict(
         asker = prompt_columns.asker(frame.columns, label)
         return SparkTask(*about, asker, form, reasons, max_new_tokens).over(frame)
     with ExitStack() as stack:
-        job = _Job(run, form, reasons, max_new_tokens, engine, stack)
+        job = PredictionJob(run, form, reasons, max_new_tokens, engine, stack)
         if to is None:
             return _as_frame(job, data, asked, prompt_columns)
         return _to_file(job, Path(to).expanduser().absolute(), asked, prompt_columns)
@@ -122,97 +112,9 @@ def _form(run: Result, constrain: object, schema: Any) -> Form:
     return form
 
 
-@dataclass
-class _Job:
-    """The model is loaded for the first row that needs it."""
-
-    run: Result
-    form: Form
-    reasons: bool
-    max_new_tokens: int | None
-    engine: str
-    stack: ExitStack
-    total: int = 0
-    notes: list[tuple[str, str]] = field(default_factory=list)
-    began: float = field(default_factory=time.monotonic)
-    done: int = 0
-    troubles: Counter[tuple[bool, str]] = field(default_factory=Counter)
-    _within_chunk: Callable[[int, int], None] = lambda done, total: None
-
-    @cached_property
-    def _answering(self) -> "Answering":
-        from ftmagic.inference.prediction.answering import Answering
-
-        tuned = self._in_vllm() or self.run.predictor()
-        tuned = replace(tuned, progress=lambda *told: self._within_chunk(*told))
-        answering = Answering(tuned, self.form, self.reasons, self.max_new_tokens)
-        self.stack.enter_context(answering.at_speed())
-        return answering
-
-    def _in_vllm(self) -> "Predictor | None":
-        """Unless it was asked for by name, a vLLM that does not start costs only time."""
-        from ftmagic.inference.prediction.in_vllm import in_vllm, is_worth_it
-
-        if not (
-            is_worth_it(self.total - self.done) if self.engine == "auto" else self.engine == "vllm"
-        ):
-            return None
-        run = self.run
-        try:
-            with writing("The merged model", Path(tempfile.gettempdir()), IN_ANOTHER_TEMPORARY):
-                served = in_vllm(
-                    run.give_up_predictor, recipe_on_its_base(run.tracked.watch), run.facts
-                )
-                tuned = self.stack.enter_context(served)
-        except FtmagicError as error:
-            if self.engine == "vllm":
-                raise
-            self.notes.append(("Engine", f"transformers. {error.findings[0].message}"))
-            return None
-        self.notes.append(("Engine", "vLLM, on the merged model"))
-        return tuned
-
-    def answer(
-        self, questions: Iterable[Questions], total: int, parts: Parts | None = None
-    ) -> Generator[list[Answer], None, None]:
-        def afresh(chunk: Questions) -> list[Answer]:
-            return self._answering.answer(chunk)
-
-        self.total = total
-        with working("Predicting", f"Loading the model for {total:,} rows…") as count:
-            self._within_chunk = lambda done, _: count(self.done + done, total, "rows")
-            for chunk in questions:
-                answers = parts.answers(chunk, afresh) if parts else afresh(chunk)
-                self.done += len(answers)
-                self.troubles.update((a.text is None, a.reason) for a in answers if a.reason)
-                count(self.done, total, "rows")
-                yield answers
-        self._within_chunk = lambda done, total: None
-
-    def close(self, *rows: tuple[str, str]) -> Calibration | None:
-        calibration = self._calibration() if self.form.labels and self.done else None
-        seconds = time.monotonic() - self.began
-        more = [*self.notes, *rows]
-        announce(predictions_note(self.done, seconds, self.form, self.troubles, calibration, more))
-        return calibration
-
-    def _calibration(self) -> Calibration | None:
-        run, key = self.run, (self.run.adapter(), self.max_new_tokens)
-        if key not in run.calibrations:
-            every = evaluation_questions(
-                run.tracked.watch.folder, run.facts, method_of(run.recipe).rows
-            )
-            asked = some_of(
-                [each for each in every if each.reference is not None], _CALIBRATION_ROWS
-            )
-            with working("Predicting", "Checking the confidence on the evaluation rows…"):
-                pairs = zip(self._answering.answer(asked) if asked else [], asked, strict=True)
-            rows = [(a.confidence, a.text == q.reference) for a, q in pairs if a.confidence]
-            run.calibrations[key] = Calibration.of(*zip(*rows, strict=True)) if rows else None
-        return run.calibrations[key]
-
-
-def _as_frame(job: _Job, data: object, asked: Recipe, columns: PromptColumns) -> pd.DataFrame:
+def _as_frame(
+    job: PredictionJob, data: object, asked: Recipe, columns: PromptColumns
+) -> pd.DataFrame:
     records = list(records_of(asked, columns))
     frame = data if isinstance(data, pd.DataFrame) else pd.DataFrame(records, dtype=object)
     names = list(dict.fromkeys(name for record in records for name in record))
@@ -228,7 +130,7 @@ def _as_frame(job: _Job, data: object, asked: Recipe, columns: PromptColumns) ->
     return result
 
 
-def _to_file(job: _Job, path: Path, asked: Recipe, columns: PromptColumns) -> Path:
+def _to_file(job: PredictionJob, path: Path, asked: Recipe, columns: PromptColumns) -> Path:
     """The rows are read twice: for their columns and any fault, and then to be answered."""
     writer_for(path)
     form, manifest = job.form, job.run.tracked.watch.manifest
@@ -254,7 +156,8 @@ def _to_file(job: _Job, path: Path, asked: Recipe, columns: PromptColumns) -> Pa
     ):
         write(staged := Path(local, path.name), pa.schema([*survey.schema, *added]), rows())
         parts.deliver(staged)
-    resumed = [("Resumed", f"{parts.reused:,} rows had been answered before")] * bool(parts.reused)
+    before = f"{counted(parts.reused, 'row')} had been answered before"
+    resumed = [("Resumed", before)] * bool(parts.reused)
     job.close(("Path", f"`{path}`"), *resumed)
     return path
 

@@ -25,7 +25,7 @@ from ftmagic.data.turns import looks_like_turns
 from ftmagic.methods.rows import ExtraColumn, Rows
 from ftmagic.records.errors import DataError
 from ftmagic.records.examples import Row
-from ftmagic.records.pictures import ENDINGS
+from ftmagic.records.pictures import is_an_image
 from ftmagic.records.wording import code, did_you_mean
 
 # Beside any other column, `text` may as well be the prompt of a labelled set.
@@ -204,7 +204,7 @@ def _guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[s
         return [dict(zip(("prompt", "chosen", "rejected"), [*names, "NAME", "NAME"], strict=False))]
     if turns := [name for name, value in record.items() if looks_like_turns(value)]:
         return [{"messages": turns[0]}]
-    if (image := next(filter(lambda name: _is_an_image(record[name]), names), None)) and names[1:]:
+    if (image := next(filter(lambda name: is_an_image(record[name]), names), None)) and names[1:]:
         return [{"image": image, "completion": [name for name in names if name != image][-1]}]
     text = column_named(names, "text")
     # The first column that holds sentences, or else the longest. The last is kept for the answer.
@@ -216,11 +216,6 @@ def _guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[s
         return [{"text": names[0]}]
     pair = {"prompt": prompt, "completion": [name for name in names if name != prompt][-1]}
     return [pair, {"text": text}] if text else [pair]
-
-
-def _is_an_image(cell: object) -> bool:
-    is_a_file = isinstance(cell, bytes | bytearray) or (isinstance(cell, dict) and "bytes" in cell)
-    return is_a_file or hasattr(cell, "getpixel") or str(cell).lower().endswith(ENDINGS)
 
 
 def _without_ids(texts: Mapping[str, list[str]], needed: int) -> list[str]:

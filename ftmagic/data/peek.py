@@ -14,10 +14,10 @@ from ftmagic.data.readers.spreadsheet import visible_sheets
 from ftmagic.data.sources import open_tables
 from ftmagic.data.table import Table
 from ftmagic.methods.rows import Rows
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.recipe import without_a_model
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
-from ftmagic.records.pictures import ENDINGS
+from ftmagic.records.pictures import names_an_image
 
 _RECORDS = 20
 
@@ -62,7 +62,7 @@ def _records(
     def all_if_a_shape(names: Sequence[str]) -> list[str]:
         return list(names) if find_layout(names, asked, rows) else []
 
-    for table in open_tables(source, all_if_a_shape, Recipe(model="unused", data=source)):
+    for table in open_tables(source, all_if_a_shape, without_a_model(source)):
         with closing(table.records):
             for _, record in table.records:
                 if not all(map(is_blank, record.values())):
@@ -72,5 +72,5 @@ def _records(
 
 def _from_anywhere(cell: object, table: Table) -> object:
     """The records are read again apart from their file, where its images' paths start."""
-    is_named = isinstance(cell, str) and cell.lower().endswith(ENDINGS)
-    return str(path) if is_named and os.path.isfile(path := table.folder / str(cell)) else cell  # noqa: PTH113
+    is_there = names_an_image(cell) and os.path.isfile(path := table.folder / str(cell))  # noqa: PTH113
+    return str(path) if is_there else cell

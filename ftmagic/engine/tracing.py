@@ -18,7 +18,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ftmagic.engine.fastpath.lora import fusable_layers, fused_forward
 from ftmagic.engine.fastpath.norms import fuse_norms
-from ftmagic.engine.fastpath.swiglu import Kernels, fuse_swiglu
+from ftmagic.engine.fastpath.swiglu import ALLOCATING, fuse_swiglu
 from ftmagic.host import internals
 from ftmagic.models.architecture import Architecture, architecture_of, is_fused_experts
 from ftmagic.models.device import DTYPES
@@ -76,8 +76,8 @@ def _cost(
 ) -> LayerCost:
     if "fused_norms" in techniques:  # a CPU has no such kernel, but layer norm keeps as much
         fuse_norms(layer, torch.nn.functional.layer_norm)
-    if "fused_swiglu" in techniques:  # these allocate what its kernels do
-        fuse_swiglu(layer, Kernels(torch.mul, lambda above, gate, up: (above * up, above * gate)))
+    if "fused_swiglu" in techniques:
+        fuse_swiglu(layer, ALLOCATING)
     with internals.fake_tensors():
         _give_values(layer, dtype, torch.empty)
         for each in fusable_layers(layer) if "fused_lora" in techniques else ():

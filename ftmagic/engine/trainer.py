@@ -32,7 +32,7 @@ from ftmagic.models.token_rows import copy_rows_to_reference, hasten_token_rows
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
 from ftmagic.records.events import loss_of_source
-from ftmagic.records.examples import Example
+from ftmagic.records.examples import Encoded, Example
 from ftmagic.records.facts import Completion, Plan, Sampled
 from ftmagic.records.pictures import Picture
 
@@ -115,8 +115,8 @@ class BaseTrainer(Trainer):
         self.last_metrics: dict[str, float] = {}
         self.last_samples: list[Completion] = []
         self.last_rewards: list[float] = []
-        self.greedy_answers: dict[tuple[int | str, ...], list[int]] = {}
-        """For prompts' tokens, the answers that the last evaluation has shown to be certain."""
+        self.greedy_answers: dict[Encoded, list[int]] = {}
+        """For each prompt, the answers that the last evaluation has shown to be certain."""
         self.more_scores: Callable[[], dict[str, float]] = dict
         self.tokens_seen = 0
         self.replan: Callable[[], Plan | None] = lambda: None

@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, PeftModelForCausalLM
@@ -34,12 +33,10 @@ from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
 from ftmagic.records.errors import DataError
-from ftmagic.records.examples import Message, Tool, message, pictures_in
+from ftmagic.records.examples import Encoded, Message, Tool, message, pictures_in
 from ftmagic.records.facts import Facts
 
 Prompt = str | Sequence[Mapping[str, object]]
-Encoded = tuple[Any, ...]
-"""A prompt's tokens, and after them its images."""
 
 _KEPT_FEATURES = 2**28
 _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
@@ -55,7 +52,7 @@ class Predictor:
     load_base: Callable[[], PreTrainedModel]
     batch: BatchSize
     known: dict[Encoded, list[int]] | None = None
-    """For prompts' tokens, what these weights go on with up to a stop token. It is added to."""
+    """For each prompt, what these weights go on with up to a stop token. It is added to."""
     progress: Callable[[int, int], None] = lambda done, total: None
     elsewhere: Callable[[list[Draft], Greedy], None] | None = None
     """It finishes the drafts, where another program holds the model."""
@@ -118,7 +115,7 @@ class Predictor:
         """
         most, stops = max_new_tokens or self.usual_new_tokens, self.data.template.stop_ids
         encoded = [
-            tuple(self.encode(prompt, tools[number] if tools else None, f"Prompt {number}"))
+            self.encode(prompt, tools[number] if tools else None, f"Prompt {number}")
             for number, prompt in enumerate(prompts)
         ]
         known = {} if self.known is None else self.known
@@ -131,10 +128,10 @@ class Predictor:
         known |= zip(asked, (each.tokens for each in drafts), strict=True)
         return [self.decode(known[ids]) for ids in encoded]
 
-    def draft(self, prompt: Sequence[Any], most: int) -> Draft:
-        ids = [each for each in prompt if not isinstance(each, str)]
+    def draft(self, prompt: Encoded, most: int, start: Sequence[int] = ()) -> Draft:
+        ids = [*prompt.ids, *start]
         room = min(most, self.context - len(ids)) if self.context else most
-        return Draft(ids, room, pictures=[each for each in prompt if isinstance(each, str)])
+        return Draft(ids, room, pictures=prompt.pictures)
 
     def finish(
         self, drafts: list[Draft], chooser: Greedy, after_step: Callable[[], None] = lambda: None
@@ -160,10 +157,7 @@ class Predictor:
 
         return tell
 
-    def encode(
-        self, prompt: Prompt, tools: list[Tool] | None, name: str = "The prompt"
-    ) -> list[Any]:
-        """Its tokens, and after them its images."""
+    def encode(self, prompt: Prompt, tools: list[Tool] | None, name: str = "The prompt") -> Encoded:
         turns: list[Message] = []
         if isinstance(prompt, str) and not self.data.conversations:
             text, opening = prompt, opening_ids(self.tokenizer)
@@ -190,7 +184,7 @@ class Predictor:
         if self.context and len(ids) >= self.context:
             cause = f"{name} has {len(ids):,} tokens, and the model reads {self.context:,}."
             raise DataError(cause, "Shorten it.")
-        return [*ids, *pictures_in(turns)] or [self.tokenizer.eos_token_id]
+        return Encoded.of(ids or [self.tokenizer.eos_token_id], pictures_in(turns))
 
     def decode(self, ids: list[int]) -> str:
         stops = self.data.template.stop_ids

@@ -11,7 +11,7 @@ from accelerate import init_empty_weights
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel
 
-from ftmagic.host import internals
+from ftmagic.host import internals, operators
 from ftmagic.models.adapters import named, with_adapters
 from ftmagic.models.architecture import (
     Architecture,
@@ -65,7 +65,7 @@ def summarize(model: PreTrainedModel, name: str, loading: int = LOADING) -> Mode
         supports_checkpointing=getattr(model, "supports_gradient_checkpointing", False),
         misread_in_4bit=last_names(key for key in widths if cpu_misreads_4bit(widths[key])),
         largest_linear=max((values_in(module.weight) for module in linears.values()), default=0),
-        has_rms_norms=internals.has_fused_rms_norm() and any(rms_norms(model)),
+        has_rms_norms=operators.has_fused_rms_norm() and any(rms_norms(model)),
         has_swiglu=any(swiglu_blocks(model)),
         **traits_of(parts),
         linear_names=last_names(linears),

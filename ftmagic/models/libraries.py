@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 from transformers.integrations import sdpa_attention
 from transformers.utils import logging as transformers_logging
 
-from ftmagic.host import internals
+from ftmagic.host import internals, operators
 
 # oneDNN compiles a kernel for each shape, which a smaller weight does not repay.
 _LEAST_FOR_ONEDNN = 2**16
@@ -109,7 +109,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     is_plain = type(x) is torch.Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32
     is_worthwhile = is_plain and weight.numel() >= _LEAST_FOR_ONEDNN and len(x) and _has_onednn()
     if is_worthwhile or weight.is_mkldnn:
-        return internals.onednn_linear(x, weight, bias)  # type: ignore[no-any-return]
+        return operators.onednn_linear(x, weight, bias)  # type: ignore[no-any-return]
     return torch.nn.functional.linear(x, weight, bias)
 
 
@@ -117,7 +117,7 @@ def laid_out_for_products(weight: torch.Tensor) -> torch.Tensor:
     """For `linear`. oneDNN would else reorder it at each call, which for few rows is half of it."""
     is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bf16())
     if weight.is_cpu and weight.numel() >= _LEAST_FOR_ONEDNN and _has_onednn() and is_native:
-        return internals.onednn_weight(weight)  # type: ignore[no-any-return]
+        return operators.onednn_weight(weight)  # type: ignore[no-any-return]
     return weight
 
 

@@ -75,6 +75,11 @@ class Recipe(RecipeKeys):
         return recipe
 
 
+def without_a_model(data: object, **keys: object) -> Recipe:
+    """For reading rows alone, with a recipe's checks and in its words."""
+    return Recipe(model="unused", data=data, **keys)
+
+
 def notes_of(recipe: Recipe) -> list[Finding]:
     """Warnings about the text that it was read from."""
     return list(recipe._notes)

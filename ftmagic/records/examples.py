@@ -1,11 +1,22 @@
 """A training example on its way from a reader to the model: as a row, and then as tokens."""
 
-from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 from pydantic import JsonValue
 
 NO_LOSS = -100
+
+
+class Encoded(NamedTuple):
+    """A prompt as the model gets it."""
+
+    ids: tuple[int, ...]
+    pictures: tuple[str, ...]
+
+    @classmethod
+    def of(cls, ids: Iterable[int], pictures: Iterable[str] = ()) -> Self:
+        return cls(tuple(ids), tuple(pictures))
 
 
 class Function(TypedDict):

@@ -18,6 +18,16 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
 
+def names_an_image(cell: object) -> bool:
+    return isinstance(cell, str | Path) and str(cell).lower().endswith(ENDINGS)
+
+
+def is_an_image(cell: object) -> bool:
+    """By its type or its name alone. A dict is one of `datasets`."""
+    is_stored = isinstance(cell, dict) and cell.keys() - {"path"} == {"bytes"}
+    return is_stored or isinstance(cell, bytes | bytearray | Image.Image) or names_an_image(cell)
+
+
 class Picture(str):
     """Its text is its path from a run's rows, `images/DIGEST-WIDTHxHEIGHT.png`."""
 

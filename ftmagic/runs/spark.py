@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ftmagic.data.readers.spark import active_session
+from ftmagic.data.readers.spark import active_session, how_to_start_a_session
 from ftmagic.host.secrets import scrubbed
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
@@ -31,7 +31,7 @@ def distributor_for(recipe: Recipe, host: Host) -> "TorchDistributor":
     if not (session := active_session()):
         raise FtmagicError(
             "`launcher: spark` needs a Spark session, and none is running.",
-            "Start one first, with `SparkSession.builder.getOrCreate()`, or remove `launcher`.",
+            f"{how_to_start_a_session()}, or remove `launcher`.",
             id="launcher-unusable",
         )
     try:

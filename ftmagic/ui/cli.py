@@ -28,7 +28,7 @@ from ftmagic.data.snapshot import encoded
 from ftmagic.importers.draft import Options
 from ftmagic.importers.importer import import_file
 from ftmagic.methods import METHODS
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.recipe import Recipe, without_a_model
 from ftmagic.records.errors import FtmagicError
 
 _FAILED, _INTERRUPTED = 1, 130
@@ -273,8 +273,7 @@ def _as_json(result: Run | Report | FtmagicError, trains: bool) -> dict[str, obj
 
 def _print_rows(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("source", *_SOURCE_OPTIONS)}
-    # A recipe validates the options, in the words that its own mistakes have.
-    recipe = Recipe(model="unused", data=options, columns=_columns(arguments))
+    recipe = without_a_model(options, columns=_columns(arguments))
     rows = SourceRows(recipe.data[0], recipe)
     try:
         for place, row in rows:

@@ -12,7 +12,7 @@ from ftmagic.engine.fastpath.attention import attend, attend_by_kernel
 from ftmagic.engine.fastpath.packing import Layout
 from ftmagic.engine.fastpath.tiles import Scoring, attend_in_tiles
 from ftmagic.engine.fastpath.varlen import attend_varlen
-from ftmagic.host.internals import EfficientAttention, FlashAttention
+from ftmagic.host.operators import EfficientAttention, FlashAttention
 
 
 def row_by_row(query, key, value, layout, scale):

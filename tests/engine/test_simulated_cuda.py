@@ -18,7 +18,7 @@ from ftmagic.engine.fastpath.packing import pack
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.engine.tracing import with_layer_costs
 from ftmagic.engine.trainer import BaseTrainer
-from ftmagic.host import internals
+from ftmagic.host import internals, operators
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.description import summarize
 from ftmagic.preflight.planning import techniques
@@ -29,8 +29,6 @@ from tests.support.reports import errors, finding
 from tests.support.tiny import OF_METHOD, make_model
 
 pytestmark = pytest.mark.usefixtures("in_process")
-
-ALLOCATING = swiglu.Kernels(torch.mul, lambda above, gate, up: (above * up, above * gate))
 
 
 def llama_8b():
@@ -53,8 +51,8 @@ def rows_behind(prefix, rows, length):
     ids=["8 rows", "32 rows", "pairs"],
 )
 def test_what_is_kept_at_8b_is_what_was_planned(families, is_varlen, monkeypatch):
-    monkeypatch.setattr(attention, "kernel_for", lambda *_: internals.FlashAttention)
-    monkeypatch.setattr(switch, "cuda_kernels", lambda: ALLOCATING)
+    monkeypatch.setattr(attention, "kernel_for", lambda *_: operators.FlashAttention)
+    monkeypatch.setattr(switch, "cuda_kernels", lambda: swiglu.ALLOCATING)
     monkeypatch.setattr(
         "torch.autocast", lambda device_type, *a, usual=torch.autocast, **k: usual("cpu", *a, **k)
     )
@@ -98,9 +96,9 @@ class EfficientBackward(internals.dispatch_mode_class()):
 @pytest.mark.parametrize(
     ("kernel", "dtype", "window"),
     [
-        (internals.FlashAttention, torch.bfloat16, None),
-        (internals.FlashAttention, torch.bfloat16, 16),
-        (internals.EfficientAttention, torch.float16, None),
+        (operators.FlashAttention, torch.bfloat16, None),
+        (operators.FlashAttention, torch.bfloat16, 16),
+        (operators.EfficientAttention, torch.float16, None),
     ],
 )
 def test_torchs_operators_take_the_calls_both_ways(kernel, dtype, window, monkeypatch):
@@ -260,7 +258,7 @@ def test_a_step_keeps_to_its_budget_of_operations_and_syncs(recipe, tmp_path, mo
 
     monkeypatch.setattr("ftmagic.runs.worker.flow.verify_plan", lambda *_: None)
     monkeypatch.setattr(attention, "kernel_for", lambda *_: OneCall)
-    monkeypatch.setattr(switch, "cuda_kernels", lambda: ALLOCATING)
+    monkeypatch.setattr(switch, "cuda_kernels", lambda: swiglu.ALLOCATING)
     few, deep, wide = counts_of(1, 4), counts_of(3, 4), counts_of(3, 16)
 
     assert deep == wide

@@ -163,7 +163,7 @@ def test_ollama_and_llama_server_answer_as_the_trained_model(recipe, tmp_path, m
         for asked in (turns, [message("system", "Other."), *turns]):
             order = {"model": "colours", "messages": asked, "_debug_render_only": True}
             told = server.ask("/api/chat", order | {"stream": False})["_debug_info"]
-            assert told["rendered_template"] == like.tokenizer.decode(like.encode(asked, None))
+            assert told["rendered_template"] == like.tokenizer.decode(like.encode(asked, None).ids)
         with pytest.raises(ftmagic.FtmagicError, match="ollama rm colours"):
             run.export("ollama", "colours")
     file = run.export("gguf", "colours.gguf")

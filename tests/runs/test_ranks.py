@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -176,6 +177,11 @@ def test_spark_needs_a_session(recipe, monkeypatch):
     monkeypatch.setattr("ftmagic.runs.spark.active_session", lambda: None)
     with pytest.raises(ftmagic.FtmagicError, match="needs a Spark session"):
         ftmagic.train(recipe(devices=2, launcher="spark"))
+    monkeypatch.setitem(sys.modules, "pyspark", None)
+    monkeypatch.setattr("ftmagic.data.readers.spark.active_session", lambda: None)
+    for keys in ({"devices": 2, "launcher": "spark"}, {"data": "table:main.default.tickets"}):
+        with pytest.raises(ftmagic.FtmagicError, match="pip install pyspark"):
+            ftmagic.train(recipe(**keys))
     assert not any(Path().iterdir())
 
 

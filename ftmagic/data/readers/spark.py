@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -29,11 +30,18 @@ def active_session() -> "SparkSession | None":
     return session
 
 
+def how_to_start_a_session() -> str:
+    first = (
+        "Start one first" if find_spec("pyspark") else "Run `%pip install pyspark` and start one"
+    )
+    return f"{first}, with `SparkSession.builder.getOrCreate()`"
+
+
 def spark_table(name: str) -> "DataFrame":
     if (session := active_session()) is None:
         raise DataError(
             f"The table `{name}` needs a Spark session, and none is running.",
-            "Start one first, with `SparkSession.builder.getOrCreate()`.",
+            f"{how_to_start_a_session()}.",
         )
     with _explained(f"the table `{name}`"):
         return session.table(name)  # which parses a name, and never runs it as SQL

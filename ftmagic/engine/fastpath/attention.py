@@ -10,7 +10,7 @@ from ftmagic.engine.fastpath.packing import Block, Layout
 from ftmagic.engine.fastpath.tiles import Scoring, attend_in_tiles
 from ftmagic.engine.fastpath.usage import RAN
 from ftmagic.engine.fastpath.varlen import attend_varlen, kernel_for
-from ftmagic.host.internals import FlashAttention
+from ftmagic.host.operators import FlashAttention
 from ftmagic.records.costs import BLOCK_TOKENS
 
 ATTENTION = "ftmagic_rows"

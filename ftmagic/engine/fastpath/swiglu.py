@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ftmagic.engine.fastpath.usage import RAN
-from ftmagic.host import internals
+from ftmagic.host import operators
 from ftmagic.models.architecture import swiglu_blocks
 
 # For 16-bit tensors `T` is float, so a value is rounded once.
@@ -26,9 +26,13 @@ class Kernels(NamedTuple):
     backward: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 
+ALLOCATING = Kernels(torch.mul, lambda above, gate, up: (above * up, above * gate))
+"""For tensors without values, they allocate what the real ones do."""
+
+
 @cache
 def cuda_kernels() -> Kernels:
-    return Kernels(*map(internals.elementwise_kernel, (FORWARD, BACKWARD), (1, 2)))
+    return Kernels(*map(operators.elementwise_kernel, (FORWARD, BACKWARD), (1, 2)))
 
 
 def fuse_swiglu(model: torch.nn.Module, kernels: Kernels | None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ftmagic.engine.fastpath.packing import Block, Layout
-from ftmagic.host import internals
+from ftmagic.host import operators
 from ftmagic.records.costs import tile_tokens
 
 
@@ -104,10 +104,10 @@ class _Tiled(torch.autograd.Function):
             weights, slope = _weights(queries, keys, sinks, block, ctx.layout, ctx.scoring)
             of_weights = torch.bmm(above, block.keys_in(value, 1).mT)
             if of_sinks is None:
-                of_scores = internals.softmax_backward(of_weights, weights)
+                of_scores = operators.softmax_backward(of_weights, weights)
             else:
                 of_weights = torch.nn.functional.pad(of_weights, (0, 1))
-                of_scores = internals.softmax_backward(of_weights, weights)
+                of_scores = operators.softmax_backward(of_weights, weights)
                 of_sinks += of_scores[..., -1].unflatten(1, (-1, query.shape[2])).float().sum(1)
                 of_scores, weights = of_scores[..., :-1], weights[..., :-1]
             of_scores = of_scores if slope is None else of_scores.mul_(slope)

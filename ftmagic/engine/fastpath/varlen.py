@@ -15,9 +15,9 @@ from torch.backends import cuda
 
 from ftmagic.engine.fastpath.packing import Layout
 from ftmagic.engine.fastpath.usage import RAN
-from ftmagic.host import internals
+from ftmagic.host import operators
 
-Kernel = type[internals.FlashAttention] | type[internals.EfficientAttention]
+Kernel = type[operators.FlashAttention] | type[operators.EfficientAttention]
 
 
 class Segments:
@@ -71,9 +71,9 @@ def kernel_for(query: torch.Tensor, value: torch.Tensor) -> Kernel:
     if query.shape[-1] % 8 == 0 and query.shape[-1] == value.shape[-1]:
         asked = cuda.SDPAParams(query, query, query, None, 0.0, True, False)
         if cuda.can_use_flash_attention(asked):
-            return internals.FlashAttention
+            return operators.FlashAttention
         if cuda.can_use_efficient_attention(asked):
-            return internals.EfficientAttention
+            return operators.EfficientAttention
     raise NoKernel
 
 

@@ -14,6 +14,7 @@ from ftmagic.inference.exports.trying import Program, Served, as_openai_has_it, 
 from ftmagic.inference.predictor import Predictor
 from ftmagic.models.portable import edited
 from ftmagic.records.errors import FtmagicError
+from ftmagic.records.examples import Encoded
 from ftmagic.records.wording import code
 
 _CONVERTER, _QUANTIZER, _SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
@@ -93,9 +94,9 @@ class _InLlamaServer(Served):
         order = {"prompt": self._text(question), "n_predict": most, "temperature": 0}
         return str(self._server.ask("/completion", order)["content"])
 
-    def reads_as(self, question: Question, trained: list[int]) -> bool:
+    def reads_as(self, question: Question, trained: Encoded) -> bool:
         order = {"content": self._text(question), "add_special": True}
-        return bool(self._server.ask("/tokenize", order)["tokens"] == trained)
+        return Encoded.of(self._server.ask("/tokenize", order)["tokens"]) == trained
 
     def _text(self, question: Question) -> str:
         if not self.like.data.conversations:

@@ -16,6 +16,7 @@ from ftmagic.inference.exports.templates import for_ollama
 from ftmagic.inference.exports.trying import Served, turns_of
 from ftmagic.inference.predictor import Predictor
 from ftmagic.records.errors import FtmagicError
+from ftmagic.records.examples import Encoded
 from ftmagic.records.files import digest_of
 
 _NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
@@ -104,15 +105,15 @@ class InOllama(Served):
     def answer(self, question: Question, most: int) -> str:
         return str(self._chat(question, options={"num_predict": most})["message"]["content"])
 
-    def reads_as(self, question: Question, trained: list[int]) -> bool:
+    def reads_as(self, question: Question, trained: Encoded) -> bool:
         """It tells no tokens, but their text and their number."""
         tokenizer, short = self.like.tokenizer, {"num_predict": 1}
         told = self._chat(question, options=short, _debug_render_only=True).get("_debug_info")
         if told:  # which older versions do not
             ids = tokenizer(told["rendered_template"], add_special_tokens=False)["input_ids"]
-            if trained not in (ids, [tokenizer.bos_token_id, *ids]):
+            if list(trained.ids) not in (ids, [tokenizer.bos_token_id, *ids]):
                 return False
-        return bool(self._chat(question, options=short)["prompt_eval_count"] == len(trained))
+        return bool(self._chat(question, options=short)["prompt_eval_count"] == len(trained.ids))
 
     def _chat(self, question: Question, **more: object) -> Any:
         turns = [{"role": each["role"], "content": each["content"]} for each in turns_of(question)]

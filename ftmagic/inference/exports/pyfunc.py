@@ -19,7 +19,7 @@ from ftmagic.host.stale import installed_version
 from ftmagic.inference.exports.servers import Server, started
 from ftmagic.inference.exports.trying import Program, Served, as_openai_has_it, turns_of
 from ftmagic.inference.predictor import Predictor
-from ftmagic.records.examples import message
+from ftmagic.records.examples import Encoded, message
 from ftmagic.records.pictures import PLACE
 
 _BATCH_PROMPTS, _BATCH_IMAGES = 16, 4
@@ -90,13 +90,9 @@ def save_pyfunc(merged: Path, settings: dict[str, object], folder: Path) -> None
         pip_requirements=[
             *(f"{name}=={version(name).partition('+')[0]}" for name in _PINNED),
             *_UNPINNED,
-            *(name for name in ("pillow", "torchvision") if settings["sees"] and _has(name)),
+            *filter(installed_version, ("pillow", "torchvision") if settings["sees"] else ()),
         ],
     )
-
-
-def _has(name: str) -> bool:
-    return installed_version(name) is not None
 
 
 def _as_this_mlflow_takes(text: object) -> Any:
@@ -151,10 +147,10 @@ class _Loaded(Program):
             prompts = pd.DataFrame(list(map(_as_a_row, questions)), dtype=object)
         return list(self._model.predict(prompts, params={"max_new_tokens": most}))
 
-    def reads_as(self, question: Question, trained: list[int]) -> bool:
+    def reads_as(self, question: Question, trained: Encoded) -> bool:
         inner, row = self._model.unwrap_python_model(), _as_a_row(question)
         ids = inner.encoded([inner.text_of(row["prompt"], row["image"])], [row["image"]])
-        return [*ids["input_ids"][0].tolist(), *question.pictures] == trained
+        return Encoded.of(ids["input_ids"][0].tolist(), question.pictures) == trained
 
 
 def _as_a_row(question: Question) -> dict[str, Any]:
@@ -173,9 +169,9 @@ class _Chatting(Served):
     def answer(self, question: Question, most: int) -> str:
         return str(self._chat(question, most)["choices"][0]["message"]["content"])
 
-    def reads_as(self, question: Question, trained: list[int]) -> bool:
+    def reads_as(self, question: Question, trained: Encoded) -> bool:
         """It tells only their number."""
-        is_as_long = self._chat(question, 1)["usage"]["prompt_tokens"] == len(trained)
+        is_as_long = self._chat(question, 1)["usage"]["prompt_tokens"] == len(trained.ids)
         return is_as_long and super().reads_as(question, trained)
 
     def _chat(self, question: Question, most: int) -> Any:

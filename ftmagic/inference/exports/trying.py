@@ -14,7 +14,7 @@ from ftmagic.inference.exports.servers import Refused
 from ftmagic.inference.predictor import Predictor
 from ftmagic.inference.scoring.examining import room_for
 from ftmagic.inference.scoring.metrics import METRICS
-from ftmagic.records.examples import Message, message
+from ftmagic.records.examples import Encoded, Message, message
 
 _NEW_TOKENS = 32
 _OF_OPENAI = ("role", "content", "name", "tool_call_id")
@@ -32,7 +32,7 @@ class Program:
         prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
         return self.like.generate(prompts, most, tools)
 
-    def reads_as(self, question: Question, trained: list[int]) -> bool:
+    def reads_as(self, question: Question, trained: Encoded) -> bool:
         """Whether its prompt has the tokens that training had."""
         like = self.like
         if not like.data.conversations:
@@ -43,7 +43,7 @@ class Program:
         )
         text = chat.prompt(turns_of(question), question.tools)
         ids = like.tokenizer(text, add_special_tokens=False)["input_ids"]
-        return [*ids, *question.pictures] == trained
+        return Encoded.of(ids, question.pictures) == trained
 
     def logits(self, questions: list[Question]) -> torch.Tensor | None:
         return torch.stack([self.like.next_logits(each.prompt, each.tools) for each in questions])

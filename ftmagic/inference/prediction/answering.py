@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
 
 from ftmagic.data.chat import MARK, ChatFormat
 from ftmagic.data.questions import END_OF_REASONING, Question
@@ -16,10 +15,8 @@ from ftmagic.inference.prediction.forms import Answer, Form
 from ftmagic.inference.predictor import Predictor
 from ftmagic.models.unpacking import unpacked
 from ftmagic.records.errors import DataError
-from ftmagic.records.examples import message
+from ftmagic.records.examples import Encoded, message
 from ftmagic.records.wording import counted
-
-Ids = tuple[Any, ...]
 
 _TOKENS_TO_CLOSE = 1000
 
@@ -38,7 +35,7 @@ class Answering:
     def answer(self, questions: Sequence[Question | str]) -> list[Answer]:
         """A text among them is why that row has no question."""
         encoded = list(map(self._encoded, questions))
-        prompts = list(dict.fromkeys(each for each in encoded if isinstance(each, tuple)))
+        prompts = list(dict.fromkeys(each for each in encoded if isinstance(each, Encoded)))
         is_free = not (self.form.labels or self.form.grammar)
         found = dict(
             zip(prompts, (self._freely if is_free else self._in_form)(prompts), strict=True)
@@ -49,33 +46,33 @@ class Answering:
     def _most(self) -> int:
         return self.max_new_tokens or self.tuned.usual_new_tokens
 
-    def _encoded(self, question: Question | str) -> Ids | str:
+    def _encoded(self, question: Question | str) -> Encoded | str:
         if isinstance(question, str):
             return question
         try:
-            return tuple(self.tuned.encode(question.prompt, question.tools))
+            return self.tuned.encode(question.prompt, question.tools)
         except DataError as error:
             return error.findings[0].message
 
-    def _drafts(self, prompts: list[Ids]) -> list[Draft]:
+    def _drafts(self, prompts: list[Encoded]) -> list[Draft]:
         drafts = [self.tuned.draft(ids, self._most) for ids in prompts]
         self.tuned.finish(drafts, Greedy(self.tuned.data.template.stop_ids))
         return drafts
 
-    def _freely(self, prompts: list[Ids]) -> list[Answer]:
+    def _freely(self, prompts: list[Encoded]) -> list[Answer]:
         return [
             Answer(self.tuned.decode(each.tokens), reason=None if each.is_whole else _cut(each))
             for each in self._drafts(prompts)
         ]
 
-    def _in_form(self, prompts: list[Ids]) -> list[Answer]:
+    def _in_form(self, prompts: list[Encoded]) -> list[Answer]:
         starts: list[list[int] | None] = [self._opening] * len(prompts)
         if self.reasons:
             starts = list(map(self._reasoning_of, self._drafts(prompts)))
         room = max(map(len, self._labels), default=self._most + _TOKENS_TO_CLOSE) + 1
         drafts = [
-            None if start is None else self.tuned.draft([*ids, *start], room)
-            for ids, start in zip(prompts, starts, strict=True)
+            None if start is None else self.tuned.draft(prompt, room, start)
+            for prompt, start in zip(prompts, starts, strict=True)
         ]
         self.tuned.finish([each for each in drafts if each and each.room > 0], self._chooser)
         return list(map(self._read, drafts))
@@ -98,7 +95,7 @@ class Answering:
         return ByGrammar(self.tuned.tokenizer, stops, self.form.grammar, self._most)
 
     @cached_property
-    def _labels(self) -> dict[Ids, str]:
+    def _labels(self) -> dict[tuple[int, ...], str]:
         """Each by its tokens as they were trained, with the stop token."""
         stop = self.tuned.data.template.stop_ids[0]
         written = {label: self._as_written(label) for label in self.form.labels}

@@ -11,7 +11,7 @@ from ftmagic.engine.batches import pictures_of
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, Encoded, Example
 
 
 class MethodTrainer(BaseTrainer, SFTTrainer):
@@ -57,5 +57,5 @@ class MethodTrainer(BaseTrainer, SFTTrainer):
                     continue
                 start, is_sure = start or position, next(are_sure) and (is_sure or not start)
                 if is_sure and label in stops:
-                    prompt = (*ids[:start], *row.get("pictures", ()))
+                    prompt = Encoded.of(ids[:start], row.get("pictures", ()))
                     self.greedy_answers[prompt] = ids[start : position + 1]

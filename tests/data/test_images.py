@@ -10,7 +10,7 @@ from pathlib import Path
 import datasets
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from ftmagic import DataError, Recipe
 from ftmagic.data.snapshot import all_rows, write_snapshot
@@ -109,6 +109,12 @@ def see_through(mode):
     return saved(image.convert(mode))
 
 
+def with_red_and_blue_swapped():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    return saved(FLAG, icc_profile=swapped)
+
+
 @pytest.mark.parametrize(
     ("content", "left", "right"),
     [
@@ -117,12 +123,17 @@ def see_through(mode):
         (saved(FLAG.convert("CMYK"), "JPEG"), RED, BLUE),
         (saved(Image.new("L", (32, 16), 100)), (100,) * 3, (100,) * 3),
         (saved(Image.new("I;16", (32, 16), 25_700)), (100,) * 3, (100,) * 3),
+        (with_red_and_blue_swapped(), BLUE, RED),
+        (saved(FLAG, icc_profile=b"no profile"), RED, BLUE),
     ],
     ids=lambda each: len(each),
 )
 def test_an_image_comes_out_as_a_viewer_shows_it(content, left, right):
+    from ftmagic.inference.exports.pyfunc_model import viewed
+
     picture = first_image([{"image": content, "label": "flag"}])
     image = picture.open()
+    assert viewed(content).tobytes() == image.tobytes(), "the MLflow model sees another image"
     assert (picture.size, image.size, image.mode) == ((32, 16), (32, 16), "RGB")
     assert image.getpixel((2, 8)) + image.getpixel((29, 8)) == pytest.approx(left + right, abs=8)
 

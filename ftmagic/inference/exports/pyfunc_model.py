@@ -4,6 +4,7 @@ import json
 import re
 import time
 import uuid
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -137,12 +138,19 @@ class TunedModel(mlflow.pyfunc.PythonModel):
 
 
 def viewed(content: bytes) -> Any:
-    """Upright, and on white where it is transparent."""
-    from PIL import Image, ImageOps
+    """As training saw it: upright, in 8 bits of sRGB, and on white where it is transparent."""
+    from PIL import Image, ImageCms, ImageOps
 
     formats = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-    image = ImageOps.exif_transpose(Image.open(BytesIO(content), formats=formats)).convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    image: Any = ImageOps.exif_transpose(Image.open(BytesIO(content), formats=formats))
+    if image.mode.startswith("I"):
+        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    if image.mode in ("RGB", "CMYK") and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, BytesIO(profile), srgb, outputMode="RGB")
+    paper = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
 
 
 def without_gaps(value: Any) -> Any:

@@ -159,6 +159,13 @@ def test_the_verdict(rows, shares, words):
     assert all(each in shown(references, **sides).to_dict()["summary"] for each in words)
 
 
+def test_a_text_that_is_its_reference_is_not_among_the_worst():
+    texts = [f"This is sentence number {number}." for number in range(12)]
+    assert "worst" not in repr(shown(texts, tuned=texts, base=texts))
+    worst = repr(shown(texts, tuned=["Wrong.", *texts[1:]], base=texts)).partition("worst")[2]
+    assert ("question 0" in worst, "question 1" in worst) == (True, False)
+
+
 @pytest.mark.parametrize("labels", [3, 40])
 def test_the_rows_own_text_stays_text(labels):
     references = [f"<b>{number % labels}" for number in range(80)]

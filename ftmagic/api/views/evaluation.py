@@ -76,7 +76,8 @@ def _fields(scores: Scores) -> Table | None:
 
 
 def _worst(scores: Scores) -> Table | None:
-    if not (poor := [row for row in scores.rows if not (row.right or math.isnan(row.score))]):
+    differing = (row for row in scores.rows if row.answers["tuned"] != row.reference)
+    if not (poor := [row for row in differing if not (row.right or math.isnan(row.score))]):
         return None
     shown = sorted(poor, key=lambda row: row.score)[:_WORST_ROWS]
     rows = [[row.input, row.reference or "", row.answers["tuned"]] for row in shown]

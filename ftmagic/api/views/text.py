@@ -116,6 +116,8 @@ def _labelled(label: str, *paragraphs: str) -> list[str]:
             source_line, _WIDTH - _LABEL, break_long_words=False, break_on_hyphens=False
         )
     ]
+    if len(label) >= _LABEL:  # it gets a line of its own
+        wrapped.insert(0, "")
     return [f"{'' if index else label:<{_LABEL}}{line}" for index, line in enumerate(wrapped)]
 
 

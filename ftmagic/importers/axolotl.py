@@ -8,7 +8,7 @@ from ftmagic.importers import training, weights
 from ftmagic.importers.draft import Draft, lacking, refuse_if_mistyped
 from ftmagic.importers.known import Known, known
 from ftmagic.importers.rows import SourceValues, hold_out, read_sources, set_sources
-from ftmagic.importers.source_keys import Entry, Keys, entries_of, reading
+from ftmagic.importers.source_keys import Entry, Keys, entries_of, is_count, reading
 from ftmagic.importers.trl import translate_named_rewards
 from ftmagic.records.wording import code
 
@@ -24,6 +24,10 @@ _ROLES = {
     "field_instruction": "prompt", "field_prompt": "prompt", "field_input": "input",
     "field_output": "completion", "field_chosen": "chosen", "field_rejected": "rejected",
     "field_completion": "completion", "field_label": "label",
+}  # fmt: skip
+_TRACKERS = {
+    "use_mlflow": "mlflow", "use_tensorboard": "tensorboard", "use_wandb": "wandb",
+    "wandb_project": "wandb",
 }  # fmt: skip
 _RECOGNISED = ("chat_template", "sharegpt", "alpaca", "chatml", "llama3", "user_defined", "pass")
 
@@ -41,8 +45,7 @@ def translate(draft: Draft, entries: Mapping[str, Entry], file: Path) -> None:
         _weights(keys)
         training.translate_training(keys, "world_size")
         training.translate_checkpointing(keys)
-        if keys.get("use_mlflow"):
-            keys.translate("use_mlflow", "tracking", "mlflow")
+        _trackers(keys)
         if draft.method == "dpo":
             _preferences(keys)
         for field in ("desirable_weight", "undesirable_weight") if draft.method == "kto" else ():
@@ -62,6 +65,13 @@ def _method(keys: Keys) -> None:
     if adapter not in (None, "lora", "qlora"):
         raise lacking(f"another kind of adapter (`adapter: {adapter}`)")
     keys.translate("rl", "method", _METHODS[rl or None])
+
+
+def _trackers(keys: Keys) -> None:
+    if asked := {name: tracker for name, tracker in _TRACKERS.items() if keys.get(name)}:
+        trackers = list(dict.fromkeys(asked.values()))
+        why = "wandb takes its project from `WANDB_PROJECT`." * ("wandb_project" in asked)
+        keys.translate(" ".join(asked), "tracking", trackers if trackers[1:] else trackers[0], why)
 
 
 def _weights(keys: Keys) -> None:
@@ -98,6 +108,9 @@ def _rows(keys: Keys) -> None:
         keys.carry("chat_template", "chat_template")
     keys.carry("chat_template_kwargs", "template_options")
     keys.carry("tokens", "special_tokens")
+    if is_count(keys.get("image_size")):
+        keys.carry("image_size", "image_size")
+    keys.say("image_size", "not supported", "`image_size` is one number: the longest side.")
     training.translate_packing(keys, "packing")
     if others := entries_of(keys.get("special_tokens"), "").keys() - {"pad_token"}:
         why = f"The model's own tokens are used, whatever {code(sorted(others))} says."

@@ -117,7 +117,7 @@ def _schedule(keys: Keys) -> None:
 def _kept_weights(keys: Keys) -> None:
     patience = keys.first("early_stopping_patience", "early_stopping_steps")
     keys.carry(patience, "patience")
-    if keys.get("load_best_model_at_end") or keys.get(patience):
+    if keys.get("load_best_model_at_end") or keys.draft.get("patience"):
         keys.say("load_best_model_at_end", "auto", "The run ends with the best by its main metric.")
     elif keys.draft.get("eval_data") != "none":
         keys.translate("load_best_model_at_end", "keep", "last")

@@ -289,3 +289,18 @@ def test_loras_variants_are_carried_over(name, keys):
     imported = Import(name, yaml.safe_dump(yaml.safe_load(source(name)) | asked))
     lora = ftmagic.Recipe(**imported.values).lora
     assert (lora.use_rslora, lora.use_dora, lora.modules_to_save) == (True, True, ("lm_head",))
+
+
+@pytest.mark.parametrize(
+    ("lines", "key", "value"),
+    [
+        ("wandb_project: support", "tracking", "wandb"),
+        ("use_mlflow: true\nuse_tensorboard: true", "tracking", ["mlflow", "tensorboard"]),
+        ("use_wandb: false", "tracking", None),
+        ("image_size: 384", "image_size", "384"),
+        ("image_size: [384, 512]", "image_size", None),
+    ],
+)
+def test_axolotls_trackers_and_image_size_are_carried(lines, key, value):
+    imported = Import("axolotl.yml", source("axolotl.yml", **{"wandb_project:": lines}))
+    assert imported.values.get(key) == value

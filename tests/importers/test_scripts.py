@@ -181,3 +181,23 @@ def test_audio_behind_a_collator_of_its_own_is_refused_by_name():
     text = "def collate(rows):\n    return rows\n" + source(VISION, **changes)
     with pytest.raises(ftmagic.FtmagicError, match=r"audio \(`data_collator=collate`\)"):
         Import(VISION, text)
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "patience", "fate"),
+    [
+        ("[EarlyStoppingCallback(early_stopping_patience=3)]", "3", "translated"),
+        ("[EarlyStoppingCallback()]", "1", "translated"),
+        ("[Logger(), EarlyStoppingCallback(2)]", "2", "not supported"),
+        ("[EarlyStoppingCallback(guess())]", "FILL_IN", "translated"),
+        ("make_callbacks()", None, "not supported"),
+        ("[]", None, "no effect"),
+    ],
+)
+def test_early_stopping_becomes_patience(callbacks, patience, fate):
+    imports = "from transformers import EarlyStoppingCallback\nfrom trl import SFTTrainer\n"
+    imports += "from datasets import load_dataset\nrows = load_dataset('a/b', split='test')\n"
+    call = f"SFTTrainer('a/b', eval_dataset=rows, callbacks={callbacks})"
+    imported = Import("a.py", imports + call)
+    assert (imported.values.get("patience"), imported.note("callbacks").fate) == (patience, fate)
+    assert ("patience" in imported.keys("to fill in")) == (patience == "FILL_IN")

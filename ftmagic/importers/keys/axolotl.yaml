@@ -16,7 +16,7 @@ config:
     lr_scheduler: cosine
     warmup_ratio: 0.03
   read: >
-    load_best_model_at_end early_stopping_patience
+    load_best_model_at_end early_stopping_patience image_size use_tensorboard use_wandb wandb_project
     base_model revision_of_model model_revision trust_remote_code rl reward_model
     process_reward_model diffusion_lm adapter load_in_4bit load_in_8bit lora_r lora_alpha
     lora_dropout lora_target_modules lora_target_linear datasets test_datasets pretraining_dataset
@@ -78,9 +78,9 @@ config:
     Every step is recorded: >
       logging_steps logging_nan_inf_filter include_tokens_per_second include_tkps profiler_steps
       profiler_steps_start sync_profiler_steps sync_profiler_start_step debug strict
-    Runs are tracked in MLflow, where its own variables say: >
+    "`tracking` chooses the tracker, which its own variables set up": >
       mlflow_tracking_uri mlflow_experiment_name mlflow_run_name hf_mlflow_log_artifacts
-      use_tensorboard use_wandb wandb_name wandb_run_id wandb_mode wandb_project wandb_entity
+      wandb_name wandb_run_id wandb_mode wandb_entity
       wandb_watch wandb_log_model use_comet comet_api_key comet_workspace comet_project_name
       comet_experiment_key comet_mode comet_online comet_experiment_config use_trackio
       trackio_project_name trackio_run_name trackio_space_id use_otel_metrics otel_metrics_host
@@ -113,8 +113,8 @@ config:
     It is for chatting or exporting, and not for training: >
       gradio_title gradio_share gradio_server_name gradio_server_port gradio_max_new_tokens
       gradio_temperature
-    Only text is trained on: >
-      processor_type processor_kwargs image_size image_resize_algorithm role_boundaries
+    "`image_size` and `lora.vision` say how images are read. No video or audio is trained on": >
+      processor_type processor_kwargs image_resize_algorithm role_boundaries
       freeze_mm_modules
     It only tunes a feature that ftmagic lacks: >
       orpo_alpha simpo_gamma cpo_alpha ebft num_labels

@@ -107,8 +107,8 @@ BitsAndBytesConfig:
       llm_int8_threshold=6.0 llm_int8_skip_modules llm_int8_has_fp16_weight
 
 Trainer:
-  read: model args train_dataset eval_dataset tokenizer processing_class data_collator
+  read: model args train_dataset eval_dataset tokenizer processing_class data_collator callbacks
   not supported:
-    A recipe takes no code but rewards. `%%finetune --python` runs the script as it is: >
-      callbacks compute_metrics compute_loss_func preprocess_logits_for_metrics optimizers
-      optimizer_cls_and_kwargs model_init
+    "`metrics` takes functions of the answers' texts": compute_metrics preprocess_logits_for_metrics
+    A recipe has no place for it. `%%finetune --python` runs the script as it is: >
+      compute_loss_func optimizers optimizer_cls_and_kwargs model_init

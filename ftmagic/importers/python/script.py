@@ -15,7 +15,7 @@ from ftmagic.importers.python.needs import Needs
 from ftmagic.importers.python.rows import translate_rows
 from ftmagic.importers.python.statements import Walk
 from ftmagic.importers.python.values import Call, Settings, is_call
-from ftmagic.importers.source_keys import STARRED, Entry, Keys, reading
+from ftmagic.importers.source_keys import STARRED, Entry, Keys, is_count, reading
 from ftmagic.records.errors import FtmagicError
 
 _METHODS = {
@@ -90,6 +90,7 @@ def _translate(draft: Draft, trainer: Call, calls: Sequence[Call]) -> None:
         translate_rows(keys, needs, calls)
         if method == "grpo":
             needs.rewards(keys)
+        _callbacks(keys)
         trl.translate_config(keys)
         _objects(keys)
     for name in sorted(_BESIDE_THE_KEYS.keys() & {each.name for each in calls}):
@@ -112,6 +113,25 @@ def _merged(draft: Draft, config: object, own: dict[str, Entry]) -> dict[str, En
     for name in sorted(entries.keys() & own.keys() - {STARRED}):
         draft.note("no effect", f"{config.name}.{name}", "The trainer's own takes its place.")
     return entries | own
+
+
+def _callbacks(keys: Keys) -> None:
+    given = keys.get("callbacks") or []
+    listed = given if isinstance(given, list) else [given]
+    stopping = [each for each in listed if is_call(each, "EarlyStoppingCallback")]
+    remarks = []
+    for each in stopping[:1]:
+        patience = each.value("early_stopping_patience") or 1
+        if is_count(patience):
+            remarks += [f"{keys.draft.set('patience', patience)}."]
+        else:
+            keys.draft.leave_open("patience", "Its value is known only when the script runs.")
+            remarks += ["It goes into `patience`."]
+    if len(stopping) < len(listed):
+        remarks += ["Name the script's own callbacks under `callbacks`, as `$variables`."]
+        keys.say("callbacks", "not supported", " ".join(remarks))
+    elif remarks:
+        keys.say("callbacks", "translated", remarks[0])
 
 
 def _objects(keys: Keys) -> None:

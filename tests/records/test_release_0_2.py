@@ -1,0 +1,44 @@
+"""Runs that release 0.2 stored. The files in `release_0_2` are never made anew, or edited."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ftmagic
+from tests.records import test_format_1
+
+STORED = Path(__file__).with_name("release_0_2")
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+@pytest.fixture(autouse=True)
+def copied(isolated, hub):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    base, commit = test_format_1.STORED / "base", test_format_1.EXPECTED["commit"]
+    hub.add("example/format-1", base, commit=commit)
+    hub.add("example/seeing", STORED / "seeing", commit="2" * 40)
+
+
+def test_a_finished_sweep_opens_whole_and_its_recipe_finds_it():
+    (folder,), then = Path("runs/swept").iterdir(), EXPECTED["swept"]
+    run = ftmagic.train(ftmagic.Recipe.from_yaml("swept.yaml"), "swept")
+    assert (run.path, len([*folder.glob("attempts/*")])) == (folder.absolute(), 1)
+    assert run.history.loss.tolist() == then["losses"]
+    assert (run.candidates.status.tolist(), run.recipe.learning_rate) == (["dropped", "won"], 0.1)
+    assert run.scores.to_dict() | {"summary": ""} == then["scores"] | {"summary": ""}
+    assert run.predict(["1 2 sky?"]).confidence[0] == pytest.approx(then["confidence"], abs=1e-3)
+
+
+@pytest.mark.full_stack  # an older transformers need not read what a newer one saved
+@pytest.mark.parametrize("name", ["best", "liked", "reader"])
+def test_a_stopped_run_is_found_and_resumed(name):
+    (folder,), then = Path("runs", name).iterdir(), EXPECTED[name]
+    run = ftmagic.train(ftmagic.Recipe.from_yaml(f"{name}.yaml"), name)
+    assert (run.path, run._state.began_after) == (folder.absolute(), 3)
+    assert run.history.learning_rate.tolist() == pytest.approx(then["rates"])
+    assert run.history.loss.tolist() == pytest.approx(then["losses"], abs=1e-3)
+    assert run._state.adapter_step == then["kept"]

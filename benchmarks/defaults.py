@@ -2,6 +2,7 @@
 
 Each run is scored on unseen rows, with its last weights. Scores are added to a file as they come,
 so the study goes on where it was stopped, and several processes can share it with `--tasks`.
+`make docs` turns that file into the table in docs/defaults.md.
 """
 
 import argparse
@@ -9,14 +10,11 @@ import contextlib
 import io
 import json
 import tempfile
-from collections import defaultdict
 from itertools import product
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from in_process import work_here
-from tables import print_table
 from tasks import Rows, task_named
 from transformers import AutoConfig
 
@@ -79,26 +77,6 @@ def score_alone(run: ftmagic.Run, task: str, unseen: Rows) -> float:
     return metric.score(counts.sum(0)) * (100 if metric.is_share else 1)
 
 
-def scores_in(path: Path) -> dict[tuple[str, str, str], dict[int, float]]:
-    scores: dict[tuple[str, str, str], dict[int, float]] = defaultdict(dict)
-    for *cell, seed, value in map(json.loads, path.read_text().splitlines()):
-        scores[tuple(cell)][seed] = value
-    return scores
-
-
-def print_means(path: Path) -> None:
-    scores = scores_in(path)
-    rows = [
-        [size, task]
-        + [
-            f"{fmean(seeds.values()):.1f} ({len(seeds)})" if seeds else ""
-            for seeds in (scores[size, task, variant] for variant in VARIANTS)
-        ]
-        for size, task in product(MODELS, TASKS)
-    ]
-    print_table(["Model", "Task", *VARIANTS], [row for row in rows if any(row[2:])])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("banking77", type=Path, help="a folder with train.csv, test.csv, ten_*.csv")
@@ -113,11 +91,11 @@ def main() -> None:
     flow.verify_plan = lambda *_: None
     options.to.touch()
     for seed, *cell in product(options.seeds, options.sizes, options.tasks, options.variants):
-        if seed not in scores_in(options.to)[tuple(cell)]:
+        scored = (json.loads(each)[:-1] for each in options.to.read_text().splitlines())
+        if [*cell, seed] not in scored:
             line = json.dumps([*cell, seed, score(*cell, seed, options.banking77)])
             with options.to.open("a") as file:
                 print(line, file=file)
-    print_means(options.to)
 
 
 if __name__ == "__main__":

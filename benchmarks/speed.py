@@ -52,7 +52,7 @@ class Bench:
         best = {"library": library, "precision": self.options.precision, "rows_at_once": 1} | fixed
         best |= {"gradient_checkpointing": False}
         if self.options.tuned is not None:
-            return best | self.options.tuned
+            return best | self.options.tuned.get(library, self.options.tuned)
         rows = SWEPT_STEPS[self.workload] * ROWS_PER_STEP
         rate = found = self.measure(best, rows)["rate"]
         tried = [f"start {rate:.0f}"]
@@ -151,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=SWEPT_STEPS, default=[*SWEPT_STEPS])
     parser.add_argument("--precision", choices=DTYPES, default=best_precision(DEVICE)[0])
-    parser.add_argument("--tuned", type=json.loads, help="what an earlier sweep kept, as JSON")
+    parser.add_argument("--tuned", type=json.loads, help="what a sweep kept, or that by library")
     parser.add_argument("--rows", type=int, default=64 + ROWS_PER_STEP)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--model", default=MODEL)

@@ -3,17 +3,26 @@
 With `--families`, it also tries each family of models, which takes a few minutes.
 """
 
+import argparse
+import inspect
+import json
 import re
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 
 import ftmagic
+from ftmagic.data.shapes import PROMPTS, SHAPES
 from ftmagic.preflight.checks import CHECKS
+from ftmagic.preflight.planning.cards import CARDS
 from ftmagic.recipe.mistakes import key_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.sources import Source
+from ftmagic.ui import cli
+from ftmagic.ui.notebook.magics import FinetuneMagics
 
 DOCS = Path(__file__).parent
 
@@ -58,6 +67,67 @@ def when(checks, route):
     return ""
 
 
+def magics():
+    helps = (FinetuneMagics.finetune_cell, FinetuneMagics.finetune_line)
+    return "\n\n".join(f"```text\n{inspect.getdoc(each)}\n```" for each in helps)
+
+
+def python():
+    rows = [("Name", "What it is")]
+    for name in sorted(ftmagic.__all__, key=lambda name: ("Error" in name, name[0].isupper())):
+        rows.append(described(name, thing := getattr(ftmagic, name)))
+        members = vars(thing).items() if inspect.isclass(thing) else ()
+        public = [n for n, _ in members if not n.startswith(("_", "model_"))]
+        rows += [described(f"{name}.{each}", getattr(thing, each)) for each in public]
+    return table(*rows)
+
+
+def described(name, thing):
+    if inspect.isroutine(thing):
+        signature = inspect.signature(thing)
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        name += str(inspect.Signature([each for each in bare if each.name != "self"]))
+    assert thing.__doc__, f"`{name}` needs a docstring"
+    return f"`{name}`", " ".join(thing.__doc__.split())
+
+
+def commands():
+    (every,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
+    rows = [("`ftmagic`", "Does")]
+    for each in every._choices_actions:
+        usage = every.choices[each.dest].format_usage().partition("[-h]")[2]
+        rows.append((f"`{' '.join([each.dest, *usage.split()])}`", each.help))
+    return table(*rows)
+
+
+def shapes():
+    def names(roles):
+        return "; ".join(
+            " or ".join(f"`{n}`" for n in each) for each in dict.fromkeys(roles.values()) if each
+        )
+
+    rows = [(s.name, names(s.required), names(s.optional)) for s in (*SHAPES, *PROMPTS)]
+    return table(("Shape", "Columns", "Also read"), *rows)
+
+
+def cards():
+    sizes = (f"{each.total_bytes / 2**30:.1f}" for each in CARDS.values())
+    return table(("`--gpu`", *(f"`{name}`" for name in CARDS)), ("GiB", *sizes))
+
+
+def study():
+    scores = defaultdict(lambda: defaultdict(list))
+    lines = (DOCS.parent / "benchmarks" / "defaults.jsonl").read_text().splitlines()
+    for size, task, variant, _, value in map(json.loads, lines):
+        scores[size, task][variant].append(value)
+    variants = sorted({v for row in scores.values() for v in row}, key=lambda v: (v != "Usual", v))
+    rows = [
+        (*row, *(f"{fmean(s):.1f} ({len(s)})" if (s := scores[row][v]) else "" for v in variants))
+        for row in sorted(scores)
+    ]
+    return table(("SmolLM2", "Task", *variants), *rows)
+
+
 def families():
     """From a trial step on each family's tiny copy. Its test holds the page to the same row."""
     sys.path.insert(0, str(DOCS.parent))
@@ -79,8 +149,9 @@ def regenerated(text, with_families=False):
         "recipe": keys(Recipe, with_kind=True),
         "lora": keys(Lora),
         "source": keys(Source),
-        "checks": checks(),
     }
+    makers = (checks, magics, python, commands, shapes, cards, study)
+    tables |= {each.__name__: each() for each in makers}
     if with_families and "generated: families" in text:
         tables["families"] = families()
     return re.sub(

@@ -9,11 +9,14 @@ from ftmagic.records.host import Host, RuntimeName
 
 
 class Environment:
+    """Displayed, it is what `%finetune env` shows."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
 
     @property
     def runtime(self) -> RuntimeName:
+        """`databricks`, `colab`, `kaggle` or `local`."""
         return self._host.runtime.name
 
     @property
@@ -22,6 +25,7 @@ class Environment:
         return list(self._host.runtime.evidence)
 
     def to_dict(self) -> dict[str, Any]:
+        """Those two, the GPUs, the versions and what the host has set."""
         host = self._host.model_dump(mode="json")
         runtime = host.pop("runtime")
         return {"runtime": runtime.pop("name"), **runtime, **host}

@@ -41,6 +41,8 @@ class Evaluation:
         return pd.DataFrame(columns).rename_axis("metric")
 
     def to_dict(self) -> dict[str, Any]:
+        """`answers`, `rows`, `metric`, `summary`, and under `tuned`, `base` and `baseline` each
+        metric's `value`, `low` and `high`."""
         summary = self._summary
         sides = {
             side: {

@@ -26,13 +26,16 @@ class Report:
 
     @property
     def settings(self) -> dict[str, Setting]:
+        """Each as `asked`, `planned` and `observed`, with its `reason`."""
         return dict(self._state.preflight.settings)
 
     @property
     def findings(self) -> list[Finding]:
+        """Each with its `id`, `level`, `message`, `evidence`, `fix` and the recipe's `line`."""
         return self._state.findings
 
     def to_dict(self) -> dict[str, Any]:
+        """What the command line prints with `--json`."""
         return report_dict(self._state)
 
     def __repr__(self) -> str:

@@ -38,17 +38,19 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """It reads its folder anew at each use, so it keeps up with a run in the background."""
+    """A run. It reads its folder anew at each use, so it keeps up with one in the background."""
 
     def __init__(self, tracked: Tracked) -> None:
         self._tracked, self._result = tracked, Result(tracked)
 
     @property
     def name(self) -> str:
+        """The one that its cell or `train` gave it."""
         return self._tracked.watch.manifest.name
 
     @property
     def status(self) -> Status:
+        """`running`, `finished`, `stopped` or `failed`."""
         return self._state.status
 
     @property
@@ -58,6 +60,7 @@ class Run:
 
     @property
     def report(self) -> Report:
+        """Its panel."""
         return Report(self._state)
 
     @property
@@ -73,7 +76,9 @@ class Run:
 
     @property
     def history(self) -> "pd.DataFrame":
-        """A row for each step. `eval_loss` is filled where the evaluation rows were scored."""
+        """A row for each optimizer step: `step`, `loss`, `seconds`, `epoch`, `learning_rate`,
+        `grad_norm`, `tokens`, `memory_bytes`, the method's own, and under fp16 `skipped` and
+        `loss_scale`. `eval_loss` and `eval_METRIC` are filled where it was evaluated."""
         import pandas as pd
 
         state = self._state
@@ -161,8 +166,9 @@ class Run:
         """Answers to a list of strings or conversations, behind the recipe's `system`.
 
         They are greedy unless `temperature` is above 0. `max_new_tokens` defaults to twice the
-        longest answer that was trained on, and 64 at least. With `stream`, one prompt's answer is
-        printed as it comes, or given to that function piece by piece.
+        longest answer that was trained on and 64 at least, or 256 after plain text. `tools` are
+        offered through the template. With `stream`, one prompt's answer is printed as it comes, or
+        given to that function piece by piece.
         """
         sampling = temperature, top_p, seed
         return generate(self._result, prompts, max_new_tokens, sampling, tools, stream)
@@ -201,9 +207,12 @@ class Run:
         )
 
     def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":
-        """The base's, the tuned and the reference answers side by side, with exact matches.
+        """`prompt`, `base`, `tuned` and `reference` side by side. `base` has no adapter at all.
 
-        `data` is a source as in a recipe, or a list of prompts. The default is the evaluation rows.
+        `data` is a source as in a recipe, or a list of prompts. The default is the evaluation rows,
+        or else training rows. A conversation is asked up to its last answer, and a plain text is
+        continued from its middle. Short answers also get `base_exact` and `tuned_exact`. `attrs`
+        holds `exact_match` and `held_out_loss`.
         """
         from ftmagic.api.comparing import compare  # which imports pandas
 
@@ -212,8 +221,9 @@ class Run:
     def evaluate(self, data: object = None, metrics: object = None) -> Evaluation:
         """Scores with their intervals, beside the base's and a cheap baseline's.
 
-        `data` is a source as in a recipe, and by default the evaluation rows. `metrics` lists names
-        and functions, the main one first. Left out, they follow from the kind of answers.
+        `data` is a source as in a recipe, and by default `eval_data`, or up to 1,000 of the rows
+        that were set aside. `metrics` lists names and functions, the main one first. Left out, they
+        follow from the kind of answers.
         """
         from ftmagic.api.evaluating import evaluate  # which imports scikit-learn
 

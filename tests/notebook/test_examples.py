@@ -1,6 +1,7 @@
 """The notebooks, with a tiny model in place of theirs. nbval alone would miss a `UsageError`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,7 @@ EXPECTED = {
     "teach_documents": ["3 files", "FINISHED", "Tell me about returns."],
     "colab": ["Colab", "FINISHED", "drive/MyDrive/ftmagic-runs/router", "flushed"],
 }
+GUIDES = re.findall(r"notebooks/(\w+)\.ipynb", (NOTEBOOKS.parent / "README.md").read_text("utf-8"))
 WITH_MLFLOW = ("5_background_and_mlflow", "table_to_endpoint")
 NAMES = [
     pytest.param(path.stem, marks=[pytest.mark.full_stack] * (path.stem in WITH_MLFLOW))
@@ -71,7 +73,7 @@ def test_under_nbclient(name, notebook):
 @pytest.mark.full_stack
 @pytest.mark.parametrize("name", [*EXPECTED])
 def test_under_nbval(name, notebook):
-    if os.environ.get("CI") and name not in ("1_quickstart", "4_own_code"):
+    if os.environ.get("CI") and name not in GUIDES:
         pytest.skip("CI has time to run it under nbclient alone")
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     options = ["-p", "nbval.plugin", "--nbval-lax", "--nbval-cell-timeout=240", notebook.name]

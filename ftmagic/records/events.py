@@ -82,6 +82,8 @@ class Evaluated(Record):
     metrics: dict[str, float] = {}
     rewards: list[float] = []
     """In GRPO, of each prompt."""
+    plateau: float | None = None
+    """In a sweep, the loss of guessing the label, where this one is about as high."""
 
 
 def loss_of_source(number: int) -> str:

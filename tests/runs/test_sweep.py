@@ -45,6 +45,15 @@ def test_a_short_run_takes_a_rate_that_is_raised_for_its_length(recipe):
     assert (dropped.steps, run.candidates.eval_loss[1]) == (3, pytest.approx(alone, abs=1e-4))
 
 
+@pytest.mark.usefixtures("in_process")
+def test_of_candidates_that_still_guess_the_label_the_usual_rate_wins(recipe):
+    rows = [{"prompt": f"{n}?", "completion": ("red", "blue")[n // 7 % 2]} for n in range(80)]
+    keys = {"data": rows, "eval_data": 16, "max_steps": 60, "metrics": "none"}
+    for own in (rates := [2e-3, 3e-3]):  # whichever of them has the lower loss
+        run = ftmagic.train(recipe(**keys, learning_rate=own, sweep={"learning_rate": rates}))
+        assert (run.recipe.learning_rate, repr(run).count(", guessing")) == (own, 2)
+
+
 def test_it_resumes_at_the_candidate_that_was_cut_off(recipe, forked):
     asked = recipe(**KEYS, sweep="auto")
     unbroken = ftmagic.train(asked, "unbroken")

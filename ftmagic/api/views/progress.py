@@ -207,7 +207,9 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, st
     if state.status == "finished" and state.ended:
         remarks += [("Warning", each.message) for each in state.ended.failures]
     if winner := state.winner:
-        remarks.append(("Winner", f"`{candidate_label(winner)}`"))
+        is_tied = any(each.plateau is not None for each in winner.rounds[-1:])
+        why = ". Of those that still guessed the label, its rate is the nearest to the usual"
+        remarks.append(("Winner", f"`{candidate_label(winner)}`{why * is_tied}"))
     if (
         (scoring := (state.trained or state.facts).scoring)
         and scoring.keeps_best

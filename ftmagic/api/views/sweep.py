@@ -4,7 +4,7 @@ from ftmagic.api.views.chart import Chart, Curve, build_chart
 from ftmagic.api.views.table import Table
 from ftmagic.methods import method_of_run
 from ftmagic.recipe.writing import write_value
-from ftmagic.records.events import Candidate, RunState, score_of
+from ftmagic.records.events import Candidate, Evaluated, RunState, score_of
 from ftmagic.records.wording import counted, duration
 
 STYLES = 6
@@ -29,8 +29,12 @@ def sweep_table(state: RunState) -> Table | None:
         return None
     metric, rounds = method_of_run(state).judged_by, max(len(each.rounds) for each in candidates)
 
+    def end(point: Evaluated) -> str:
+        guessing = ", guessing" * (point.plateau is not None)
+        return f"{score_of(point, metric):.3f} after {counted(point.step, 'step')}{guessing}"
+
     def row(each: Candidate) -> list[str]:
-        ends = [f"{score_of(p, metric):.3f} after {counted(p.step, 'step')}" for p in each.rounds]
+        ends = list(map(end, each.rounds))
         status = "waiting" if each.status == "training" and state.ended else each.status
         values = [write_value(value, key) for key, value in each.keys.items()]
         return [*values, *ends, *[""] * (rounds - len(ends)), duration(each.seconds), status]

@@ -6,6 +6,8 @@ winner is then trained exactly as it would be alone.
 
 import math
 import time
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import TrainerCallback
@@ -18,6 +20,7 @@ from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe, varied
 from ftmagic.recipe.sweep import combinations
 from ftmagic.records.events import Began, Candidate, Evaluated, merit
+from ftmagic.records.examples import NO_LOSS, Example
 from ftmagic.records.model import Model
 from ftmagic.runs.worker.building import Builder
 from ftmagic.runs.worker.job import Job
@@ -25,6 +28,15 @@ from ftmagic.runs.worker.job import Job
 _FACTORS = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
 _FIRST_SHARE, _FINAL_SHARE, _ONE_IN, _FEWEST_FINALISTS = 0.15, 0.35, 3, 2
 _POINTS = 15
+_PLATEAU = (0.9, 1.25)
+"""As shares of the loss of a guess."""
+
+
+def loss_of_a_guess(rows: Iterable[Example]) -> float:
+    """The least that a model can have without reading the prompts: the answers' entropy."""
+    counts = Counter(tuple(each for each in row["labels"] if each != NO_LOSS) for row in rows)
+    total, tokens = counts.total(), sum(len(answer) * n for answer, n in counts.items())
+    return sum(n * math.log(total / n) for n in counts.values()) / max(tokens, 1)
 
 
 class Sweep:
@@ -33,6 +45,7 @@ class Sweep:
         rate = learning_rate(job.recipe, model, total_steps(job.recipe, rows))
         rates: list[Any] = [float(f"{rate * factor:.3g}") for factor in _FACTORS]
         listed = combinations(sweep if isinstance(sweep, dict) else {"learning_rate": rates})
+        self._model, self._rows, self._rate = model, rows, rate
         self._candidates = [
             job.state.candidates.get(number) or Candidate(number=number, keys=keys)
             for number, keys in enumerate(listed, 1)
@@ -50,17 +63,27 @@ class Sweep:
             job.events.record(each)
         finalists = max(math.ceil(len(standing) / _ONE_IN), _FEWEST_FINALISTS)
         rounds = [(_FIRST_SHARE, finalists), (_FINAL_SHARE, 1)]
-        metric = method_of(self._asked).judged_by
         for index, (share, kept) in enumerate(each for each in rounds if each[1] < len(standing)):
             tried = [
                 each if len(each.rounds) > index else self._try(builder, each, share)
                 for each in standing
             ]
-            tried.sort(key=lambda each: merit(each.rounds[index], metric), reverse=True)
+            tried.sort(key=lambda each: self._merit(each, each.rounds[index]), reverse=True)
             standing = tried[:kept]
             for each in tried[kept:]:
                 self._record(each, status="dropped")
         return varied(self._asked, self._record(standing[0], status="won").keys)
+
+    def _merit(self, candidate: Candidate, point: Evaluated) -> tuple[float, ...]:
+        """On the plateau losses differ by chance, and a rate that is too high may never leave it.
+        So those there tie, and the one nearest the recipe's own rate leads."""
+        score = merit(point, method_of(self._asked).judged_by)
+        if (plateau := point.plateau) is None:
+            return score[0], 0, score[1]
+        recipe = varied(self._asked, candidate.keys)
+        rate = learning_rate(recipe, self._model, total_steps(recipe, self._rows))
+        doublings = round(math.log2(rate / self._rate), 1)
+        return -plateau, -abs(doublings), -doublings, score[1]
 
     def _try(self, builder: Builder, candidate: Candidate, share: float) -> Candidate:
         job, facts, began = self._job, self._job.state.facts, time.monotonic()
@@ -84,6 +107,10 @@ class Sweep:
         trainer.train()
         scores = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
         point = Evaluated(step=steps, loss=scores.pop("loss", None), metrics=scores, at=time.time())
+        if facts.answers and facts.answers.kind == "label" and point.loss:
+            guess = loss_of_a_guess(trainer.eval_dataset)
+            if _PLATEAU[0] * guess <= point.loss <= _PLATEAU[1] * guess:
+                point = point.model_copy(update={"plateau": guess})
         builder.take_back(trainer)
         return self._record(
             candidate,

@@ -145,6 +145,7 @@ def test_the_base_is_told_the_form_and_read_leniently():
         (200, (0.25, 0.25, 0.25), ["Tuning did not help"]),
         (200, (0.27, 0, 0.25), ["Tuning did not help", "always answering `a`"]),
         (20, (0.7, 0.6, 0.9), ["too few rows to tell"]),
+        (24, (0.33, 0.25, 1), ["too few rows to tell", "regression is better, at 100.0%"]),
         (8, (1, 0, 0), ["too few rows to tell"]),
     ],
 )

@@ -137,3 +137,11 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     assert number.bounding_box()["x"] < 960
     lines = "cell => (r => (r.selectNodeContents(cell), r.getClientRects().length))(new Range())"
     assert number.evaluate(lines) == 1
+
+    # In a narrow window, a long name stays inside its tile.
+    tile = "<div><span>evaluation field_accuracy</span></div>"
+    lab.page.locator("div.ftm").evaluate(
+        "(view, html) => view.innerHTML = html", f'<div class="ftm-figures">{tile * 12}</div>'
+    )
+    tiles = lab.page.locator(".ftm-figures div")
+    assert tiles.evaluate_all("all => all.map(it => it.scrollWidth - it.clientWidth)") == [0] * 12

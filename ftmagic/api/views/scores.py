@@ -41,6 +41,7 @@ def scores_verdict(summary: Summary) -> Verdict:
         return Verdict("ok" if wins else "warning", "Helped", sentence)
     if outcome == "unclear":
         rows = counted(summary.rows, "row")
+        figures += baseline * (stands == "worse")  # which these rows are enough to tell
         sentence = f"There are too few rows to tell whether tuning helped: on {rows}, {figures}."
         return Verdict("warning", "Unclear", sentence)
     return Verdict("error", "No gain", f"Tuning did not help: {figures}{baseline}.")

@@ -37,8 +37,11 @@ ROWS = {"135M": 96, "360M": 48}
 USUAL = {"factor": 1, "epochs": "auto", "warmup_steps": 0.1, "lr_scheduler_type": "linear"}
 VARIANTS: dict[str, dict[str, Any]] = {
     "Usual": {},
+    "A third": {"factor": 1 / 3},
     "Half the rate": {"factor": 1 / 2},
+    "Two thirds": {"factor": 2 / 3},
     "1.5 times": {"factor": 1.5},
+    "Twice": {"factor": 2},
     "3 times": {"factor": 3},
     "No warm-up": {"warmup_steps": 0},
     "Cosine": {"lr_scheduler_type": "cosine"},

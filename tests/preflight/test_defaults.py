@@ -37,6 +37,11 @@ def test_stronger_adapters_and_full_tuning_take_a_share_of_it(lora, share):
     assert rate(lora=lora) == pytest.approx(share * rate())
 
 
+@pytest.mark.parametrize(("method", "narrow"), [("dpo", 1.5e-3), ("kto", 1e-3)])
+def test_preferences_take_their_own_rate_and_a_small_one_on_a_wide_model(method, narrow):
+    assert (rate(method=method), rate(4096, method=method)) == (narrow, 5.3e-5)
+
+
 def test_it_is_never_called_too_low():
     asked = recipe(lora={"r": 256, "use_rslora": True}, max_steps=5000)
     assert "lora-learning-rate-too-low" not in notable(asked, healthy_facts(asked))

@@ -13,6 +13,7 @@ class Dpo(PreferenceMethod):
     name = "dpo"
     title = "DPO"
     learns_from = "better and worse answers"
+    narrow_rate, fall_with_width = 1.5e-3, 1.7
     rows = Rows(
         "pairs",
         {

@@ -141,7 +141,8 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     # In a narrow window, a long name stays inside its tile.
     tile = "<div><span>evaluation field_accuracy</span></div>"
     lab.page.locator("div.ftm").evaluate(
-        "(view, html) => view.innerHTML = html", f'<div class="ftm-figures">{tile * 12}</div>'
+        "(view, html) => view.insertAdjacentHTML('beforeend', html)",  # it holds the styles
+        f'<div class="ftm-figures">{tile * 12}</div>',
     )
     tiles = lab.page.locator(".ftm-figures div")
     assert tiles.evaluate_all("all => all.map(it => it.scrollWidth - it.clientWidth)") == [0] * 12

@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -145,19 +146,20 @@ def families():
 
 
 def regenerated(text, with_families=False):
-    tables = {
-        "recipe": keys(Recipe, with_kind=True),
-        "lora": keys(Lora),
-        "source": keys(Source),
+    makers = {
+        "recipe": partial(keys, Recipe, with_kind=True),
+        "lora": partial(keys, Lora),
+        "source": partial(keys, Source),
     }
-    makers = (checks, magics, python, commands, shapes, cards, study)
-    tables |= {each.__name__: each() for each in makers}
-    if with_families and "generated: families" in text:
-        tables["families"] = families()
+    makers |= {
+        each.__name__: each for each in (checks, magics, python, commands, shapes, cards, study)
+    }
+    if with_families:
+        makers["families"] = families
     return re.sub(
         r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)",
         lambda found: (
-            f"{found[1]}{tables[found[2]]}\n{found[3]}" if found[2] in tables else found[0]
+            f"{found[1]}{makers[found[2]]()}\n{found[3]}" if found[2] in makers else found[0]
         ),
         text,
         flags=re.DOTALL,

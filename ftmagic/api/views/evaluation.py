@@ -82,6 +82,6 @@ def _worst(scores: Scores) -> Table | None:
     shown = sorted(poor, key=lambda row: row.score)[:_WORST_ROWS]
     rows = [[row.input, row.reference or "", row.answers["tuned"]] for row in shown]
     more = len(poor) - len(shown)
-    footer = f"and {counted(more, 'more row')}, which are in its .rows table" if more else ""
+    footer = f"and {counted(more, 'more row')} in its .rows table" if more else ""
     title = "The worst rows" if poor[0].right is None else "Wrong answers"
     return Table(["Input", "Reference", "Tuned"], rows, footer, title=title)

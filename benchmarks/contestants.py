@@ -135,6 +135,7 @@ def _trainer(
             dtype=DTYPES[precision],
             device_map=0 if on_gpu else "cpu",
             attn_implementation=attention,
+            use_kernels=False,
         )
         lora = peft.LoraConfig(
             r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"

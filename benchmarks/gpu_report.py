@@ -1,6 +1,8 @@
-"""Run the GPU tests, time ftmagic beside tuned TRL, and compare predicted with allocated memory.
+"""On a GPU: a user's first run, the GPU tests, predicted beside allocated memory, and speed.
 
-It is offline, and writes one Markdown file. Without a GPU, `--shapes tiny` goes through it all.
+It is offline, and prints Markdown as it goes, which it also writes to a file. Each part has a
+process of its own, since a CUDA error breaks its process. Without a GPU, `--shapes tiny` goes
+through it all.
 """
 
 import argparse
@@ -12,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +26,8 @@ from contestants import Result, measure_apart, run_baseline, run_ftmagic
 from flash import FLASH
 from in_process import work_here
 from synthetic import LONGEST, SHAPES, WORKLOADS, rows_of, save_model
-from tables import print_table
+from tables import FAILED, attempted, print_row, start_table
+from users_path import walk
 from workloads import ROWS_PER_STEP, SAME_WORK, Conversation
 
 from ftmagic.models.device import DTYPES, find_device
@@ -31,6 +36,7 @@ from ftmagic.preflight.planning.precision import best_precision
 DEVICE = find_device()
 PRECISION = best_precision(DEVICE)[0]
 HAS_FLASH = bool(DEVICE.capability) and DEVICE.capability >= (8, 0)
+PARTS = ["path", "tests", "memory", "speed"]
 MIXES: list[tuple[str, dict[str, Any]]] = [
     ("long", {"checkpointing": "on"}),
     ("long", {"checkpointing": "offload"}),
@@ -74,12 +80,10 @@ class Bench:
             torch.cuda.set_per_process_memory_fraction(1.0)
         with (
             tempfile.TemporaryDirectory(dir=self.scratch) as output,
-            contextlib.redirect_stdout(sys.stderr),
             contextlib.suppress(torch.OutOfMemoryError),
         ):
             result = run(rows, self.model, output, max_length=LONGEST, **settings)
             result["rate"] = result["tokens"] / result["seconds"]
-            print("Measured", self.shape, workload, settings, result, flush=True)
             return result
         return None
 
@@ -93,46 +97,51 @@ class Bench:
                 return result | {"settings": way | settings}
         raise MemoryError(f"{self.shape} does not fit on {DEVICE.name}.")
 
+    def ours(self, workload: str, steps: int, **keys: Any) -> Result:
+        result = self.measure(run_ftmagic, workload, steps, **keys)
+        assert result, "ftmagic ran out of memory"
+        return result
+
     def speed(self, workloads: list[str]) -> None:
-        own = {each: self.measure(run_ftmagic, each, self.steps) for each in workloads}
-        tuned = {each: self.trl(each, **_without_padding(each)) for each in workloads}
-        baselines = {"Tuned TRL": tuned}
-        if DEVICE.kind == "cuda" and find_spec("liger_kernel"):  # last, as it patches for good
-            baselines["With Liger"] = {
-                each: self.trl(each, **tuned[each]["settings"], use_liger_kernel=True)
-                for each in workloads
-            }
-        if DEVICE.kind == "cuda" and find_spec("unsloth"):
-            baselines["Unsloth"] = {
-                each: each != "groups" and self.unsloth(each, tuned[each]["settings"])
-                for each in workloads
-            }
-        table = []
-        for workload, ours in own.items():
-            assert ours, f"ftmagic ran out of memory on {workload} rows"
-            row = [workload, f"{ours['rate']:,.0f}", _gib(ours["bytes"]), _error(ours)]
-            for theirs in (each[workload] for each in baselines.values()):
-                if not theirs:
-                    row += ["not measured", "", ""]
-                    continue
-                assert abs(theirs["losses"][0] / ours["losses"][0] - 1) < SAME_WORK
-                rate, ratio = theirs["rate"], ours["rate"] / theirs["rate"]
-                row += [f"{rate:,.0f}", _gib(theirs["bytes"]), f"{ratio:.2f}"]
-            table.append(row)
-        head = [self.shape, "ftmagic, tokens/s", "GiB", "Prediction"]
-        print_table(head + [each for name in baselines for each in (name, "GiB", "Ratio")], table)
+        own: dict[str, Result | None] = {}
+        tuned: dict[str, Result | None] = {}
+
+        def contest(workload: str, name: str, run: Any, **settings: Any) -> Result | None:
+            def measure() -> Result:
+                theirs, ours = run(workload, **settings), own.get(workload)
+                assert theirs, "it did not run"
+                gap = abs(theirs["losses"][0] / ours["losses"][0] - 1) if ours else 0
+                assert gap < SAME_WORK, "its first loss is not ftmagic's"
+                return theirs
+
+            if result := attempted(f"{workload}, {name}", measure):
+                ratio = (
+                    f"{ours['rate'] / result['rate']:.2f}" if (ours := own.get(workload)) else ""
+                )
+                rate = f"{result['rate']:,.0f}"
+                print_row([f"{workload}, {name}", rate, _gib(result["bytes"]), ratio])
+            return result
+
+        start_table([self.shape, "Tokens/s", "GiB", "ftmagic's speed over it"])
+        for each in workloads:
+            own[each] = contest(each, "ftmagic", self.ours, steps=self.steps)
+            tuned[each] = contest(each, "tuned TRL", self.trl, **_without_padding(each))
+        settings = {each: result["settings"] for each, result in tuned.items() if result}
+        for each in settings if DEVICE.kind == "cuda" and find_spec("unsloth") else ():
+            if each != "groups":
+                contest(each, "Unsloth", self.unsloth, settings=settings[each])
+        # Liger comes last, because it changes how a family of models computes from then on.
+        for each in settings if DEVICE.kind == "cuda" and find_spec("liger_kernel") else ():
+            contest(each, "with Liger", self.trl, **settings[each], use_liger_kernel=True)
 
     def memory(self, workloads: list[str]) -> None:
-        table = []
+        start_table([self.shape, "Predicted GiB", "Allocated GiB", "Error"])
         for workload, keys in (each for each in MIXES if each[0] in workloads):
             if keys.get("precision") == "fp16" and DEVICE.kind != "cuda":
                 continue
-            result = self.measure(run_ftmagic, workload, 2, **keys)
-            assert result, f"ftmagic ran out of memory with {keys}"
-            setting = ", ".join(f"`{key}: {value}`" for key, value in keys.items())
-            figures = _gib(result["predicted"]), _gib(result["bytes"]), _error(result)
-            table.append([workload, setting, *figures])
-        print_table([self.shape, "Setting", "Predicted GiB", "Allocated GiB", "Error"], table)
+            name = ", ".join([workload, *(f"`{key}: {value}`" for key, value in keys.items())])
+            if result := attempted(name, partial(self.ours, workload, 2, **keys)):
+                print_row([name, _gib(result["predicted"]), _gib(result["bytes"]), _error(result)])
 
 
 def _without_padding(workload: str) -> dict[str, Any]:
@@ -150,48 +159,66 @@ def _error(result: Result) -> str:
     return f"{result['predicted'] / result['bytes'] - 1:+.1%}" if DEVICE.kind == "cuda" else ""
 
 
-def _files_with_gpu_tests() -> list[Path]:
-    """The others may need a browser's or Spark's packages to be collected."""
+def tests_command() -> list[str]:
+    """Other files of tests may need a browser's or Spark's packages to be collected."""
     files = sorted((Path(__file__).parents[1] / "tests").rglob("test_*.py"))
-    return [each for each in files if "mark.gpu" in each.read_text(encoding="utf-8")]
+    marked = [str(each) for each in files if "mark.gpu" in each.read_text(encoding="utf-8")]
+    return [sys.executable, "-m", "pytest", "--gpu", "-m", "gpu", "-v", "--tb=short", *marked]
 
 
-def run_tests() -> bool:
-    command = [sys.executable, "-m", "pytest", "--gpu", "-m", "gpu", "-q", "--tb=short"]
-    command += [*map(str, _files_with_gpu_tests())]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    print(f"```text\n{done.stdout[-6000:]}```\n")
-    return done.returncode == 0
+def run_part(part: str, shape: str, options: argparse.Namespace) -> None:
+    if part == "path":
+        walk(shape, options.scratch)
+    else:
+        work_here()
+        getattr(Bench(shape, options.scratch, options.steps), part)(options.workloads)
+
+
+def report_lines(options: argparse.Namespace, scratch: str) -> Iterator[str]:
+    names = ("torch", "transformers", "trl", "peft", "bitsandbytes")
+    stack = ", ".join(f"{name} {version(name)}" for name in names)
+    yield f"# ftmagic on {DEVICE.name}\n\nIn {PRECISION}, with {stack}.\n"
+    for part in (each for each in PARTS if each in options.parts):
+        yield f"\n## {part.capitalize()}\n\n"
+        if part == "tests":
+            yield from _output_of(tests_command(), fence="```\n")
+            continue
+        for shape in options.shapes[-1:] if part == "path" else options.shapes:
+            own = ["--only", part, shape, "--scratch", scratch]
+            yield from _output_of([sys.executable, __file__, *sys.argv[1:], *own])
+
+
+def _output_of(command: list[str], fence: str = "") -> Iterator[str]:
+    started, environ = time.monotonic(), os.environ | {"PYTHONUNBUFFERED": "1"}
+    yield fence
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environ) as process:
+        yield from process.stdout or ()
+    yield fence
+    ending = f" It {FAILED}, with exit code {process.returncode}." if process.returncode else ""
+    yield f"\nThat took {(time.monotonic() - started) / 60:.1f} minutes.{ending}\n\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["tests", "speed", "memory"]
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES][:2])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    shapes = {"nargs": "+", "choices": SHAPES, "default": [*SHAPES][:2]}
+    parser.add_argument("--shapes", **shapes, help="`path` takes the last of them")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument("--steps", type=int, default=7, help="the first of them is not timed")
     parser.add_argument("--to", type=Path, default=Path("gpu-report.md"))
-    options = parser.parse_args()
+    parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
+    options, has_failed = parser.parse_args(), False
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-    work_here()
-    with (
-        options.to.open("w", buffering=1) as report,
-        contextlib.redirect_stdout(report),
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        names = ("torch", "transformers", "trl", "peft", "bitsandbytes")
-        stack = ", ".join(f"{name} {version(name)}" for name in names)
-        print(f"# ftmagic on {DEVICE.name}\n\nIn {PRECISION}, with {stack}.\n")
-        passed = "tests" not in options.parts or run_tests()
-        # Memory comes first, because Liger changes how a family of models computes from then on.
-        for part in (each for each in ("memory", "speed") if each in options.parts):
-            for shape in options.shapes:
-                started = time.monotonic()
-                getattr(Bench(shape, Path(scratch), options.steps), part)(options.workloads)
-                print(f"That took {(time.monotonic() - started) / 60:.1f} minutes.\n")
-    print(options.to.read_text())
-    sys.exit(not passed)
+    if options.only:
+        run_part(*options.only, options)
+        return
+    with options.to.open("w", buffering=1) as report, tempfile.TemporaryDirectory() as scratch:
+        for line in report_lines(options, scratch):
+            has_failed |= FAILED in line
+            for output in (sys.stdout, report):
+                print(line, end="", file=output, flush=True)
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,11 @@ def of_trl(count: int, output: str, rows_at_once: int = 2) -> tuple[float, str]:
         "lm_head",
     ]
     model = transformers.AutoModelForImageTextToText.from_pretrained(
-        MODEL, quantization_config=config, dtype=dtype, device_map=device.torch_name
+        MODEL,
+        quantization_config=config,
+        dtype=dtype,
+        device_map=device.torch_name,
+        use_kernels=False,
     )
     processor = transformers.AutoProcessor.from_pretrained(MODEL, size={"longest_edge": SIZE})
     rows = [

@@ -68,7 +68,7 @@ def timed(answer: Callable[[], list[str]]) -> tuple[float, list[str]]:
 def batched(run: ftmagic.Run, prompts: list[str]) -> tuple[float, list[str]]:
     """In the run's precision, 32 rows of like length at a time."""
     merged, dtype = run.export("merged").path, run._result.predictor().model.dtype
-    model = AutoModelForCausalLM.from_pretrained(merged, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(merged, dtype=dtype, use_kernels=False)
     tokenizer, answers = AutoTokenizer.from_pretrained(merged, padding_side="left"), {}
 
     def answer() -> list[str]:

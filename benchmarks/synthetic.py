@@ -78,6 +78,7 @@ def save_model(shape: str, folder: Path, dtype: torch.dtype, *, in_nf4: bool) ->
             quantization_config=nf4(dtype),
             dtype=dtype,
             device_map=device,
+            use_kernels=False,
         )
     model.save_pretrained(folder)
     _tokenizer(config.vocab_size).save_pretrained(folder)

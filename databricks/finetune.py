@@ -34,7 +34,7 @@ output = dbutils.widgets.get("output")
 # DBTITLE 1,The rows
 # A run is known by its rows in their order, which a table does not keep. Sorted, a retry resumes.
 table = spark.table(dbutils.widgets.get("table"))
-rows = table.orderBy(table[prompt_column], table[answer_column])
+rows = table.orderBy(*(f"`{name.replace('`', '``')}`" for name in (prompt_column, answer_column)))
 
 # COMMAND ----------
 
@@ -60,8 +60,7 @@ registered
 # COMMAND ----------
 
 # DBTITLE 1,Predict
-# Each task at a time loads the model, and this job has one GPU.
-predictions = router.predict(table.coalesce(1))
+predictions = router.predict(table)
 predictions.write.saveAsTable(dbutils.widgets.get("predictions"), mode="overwrite")
 
 # COMMAND ----------

@@ -42,6 +42,7 @@ os.environ.update(
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=7, help="moments at which a run is killed")
     parser.addoption("--gpu", action="store_true", help="show the tests a GPU, for `-m gpu`")
+    parser.addoption("--simulate", metavar="CARD", help="for `-m gpu` on a CPU, such as T4")
 
 
 def pytest_configure(config):
@@ -50,6 +51,10 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if card := config.getoption("simulate"):
+        from tests.support.simulated_gpu import simulate
+
+        simulate(card)
 
 
 def pytest_unconfigure():
@@ -58,11 +63,13 @@ def pytest_unconfigure():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if marker := item.get_closest_marker("gpu"):
         import torch
 
+        if marker.kwargs.get("real") and item.config.getoption("simulate"):
+            pytest.skip("needs a real GPU")
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device and `--gpu`")
+            pytest.skip("needs a CUDA device and `--gpu`, or `--simulate`")
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +80,12 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def workers_see_the_simulated_gpu(request):
+    if request.config.getoption("simulate"):
+        request.getfixturevalue("in_process")
 
 
 @pytest.fixture(autouse=True, scope="module")

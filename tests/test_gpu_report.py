@@ -1,28 +1,67 @@
 """Every part of the GPU report, at tiny shapes on a CPU."""
 
+import os
 import re
-import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+pytestmark = pytest.mark.slow
+
+REPORT = Path(__file__).parents[1] / "benchmarks/gpu_report.py"
+# What an offline CUDA host has no wheels of.
+ABSENT = (
+    "deltalake ipykernel jsonschema jupyter_client kernels mlflow nbclient nbformat playwright "
+    "polars pyspark"
+)
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("in_process")  # which puts back what the report patches
-def test_it_writes_a_row_for_each_measurement(monkeypatch):
-    from trl import DPOTrainer
+def report(options, before=""):
+    """`before` is run first in each of the report's processes."""
+    Path("site").mkdir()
+    hiding = f"import sys\nsys.modules.update(dict.fromkeys({ABSENT.split()}))\n"
+    Path("site/sitecustomize.py").write_text(hiding + before)
+    environ = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+    environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    command = [sys.executable, REPORT, "--shapes", "tiny", *options.split()]
+    return subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, text=True)
 
-    monkeypatch.setattr(DPOTrainer, "_prepare_dataset", DPOTrainer._prepare_dataset)
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    options = "--shapes tiny --workloads shared pairs groups --steps 2"
-    monkeypatch.setattr(sys, "argv", ["gpu_report.py", *options.split()])
-    with pytest.raises(SystemExit) as ended:
-        runpy.run_path(str(BENCHMARKS / "gpu_report.py"), run_name="__main__")
-    assert not ended.value.code
-    rows = [line.split(" | ") for line in Path("gpu-report.md").read_text().splitlines()]
-    each = ["| shared", "| pairs", "| groups"]
-    assert [row[0] for row in rows if row[0] in each] == ["| shared", *each, *each]
-    assert any(re.match(r"\d+ skipped", row[0]) for row in rows)
+
+def first_cells(lines):
+    return [
+        line.split(" | ")[0].removeprefix("| ") for line in lines if re.match(r"\| [a-z]", line)
+    ]
+
+
+def test_it_writes_a_row_for_each_measurement_with_only_an_offline_hosts_packages():
+    with report("--workloads shared pairs groups --steps 2") as process:
+        printed = process.stdout.read()
+    assert (process.returncode, printed) == (0, Path("gpu-report.md").read_text()), printed
+    cells = [each.partition(",")[0] for each in first_cells(printed.splitlines())]
+    assert cells == [
+        *("tiny", "train", "score", "predict", "export", "all"),
+        *("tiny", "shared", "shared", "pairs", "groups"),
+        *("tiny", "shared", "shared", "pairs", "pairs", "groups", "groups"),
+    ]
+    assert re.search(r"=+ \d+ skipped", printed)
+
+
+def test_it_goes_on_after_a_failure_and_prints_as_it_goes():
+    breaking = """
+import os
+if "path" in sys.orig_argv[-4:]:
+    os._exit(3)  # as a CUDA error may end a process
+if "memory" in sys.orig_argv[-4:]:
+    from ftmagic import Recipe
+    usual = Recipe.__init__
+    Recipe.__init__ = lambda it, **keys: 1 / 0 if keys["batch_size"] == 32 else usual(it, **keys)
+"""
+    with report("--parts path memory --workloads shared", breaking) as process:
+        assert any("exit code 3" in line for line in process.stdout)
+        assert process.poll() is None
+        rest = process.stdout.read()
+    failed, measured = (line for line in rest.splitlines() if line.startswith("| shared"))
+    assert ("ZeroDivisionError" in failed, "failed" in measured) == (True, False)
+    assert process.returncode == 1

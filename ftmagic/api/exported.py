@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
+from ftmagic.inference.exports.endpoints import endpoint_for
 from ftmagic.inference.exports.outcome import Outcome
 from ftmagic.records.files import bytes_under
 from ftmagic.records.wording import counted, listing, size
@@ -62,6 +63,8 @@ class ModelExport(Export, Outcome):
         rows = [("Run", f"`{self.run}`")]
         rows += [("Path", f"`{self.path}` ({size(total)})")] * (self.format != "ollama")
         rows += [("Hub", str(self.uri))] * (self.format == "hub")
+        if self.format.startswith("mlflow"):
+            rows.append(("Endpoint", endpoint_for(total)))
         rows += [*self._measures(), ("Load", f"`{self._loading()}`")]
         if not self.program:
             sentence = f"It is written. {self._why_untried}"

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -87,8 +86,9 @@ def _open_its_place(
         from ftmagic.inference.exports.gguf import refuse_without_a_converter
         from ftmagic.inference.exports.ollama import running_ollama
 
-        has_ollama = bool(running_ollama(name) if format == "ollama" else shutil.which("ollama"))
-        refuse_without_a_converter(quantization, has_ollama=has_ollama)
+        assert run.facts.model
+        server = running_ollama(name) if format == "ollama" else None
+        refuse_without_a_converter(run.facts.model.architecture, quantization, server)
     return name if format == "ollama" else None
 
 

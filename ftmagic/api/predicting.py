@@ -17,10 +17,13 @@ from ftmagic.api.asking import as_images, as_prompts
 from ftmagic.api.evaluating import kind_of
 from ftmagic.api.prediction_job import PredictionJob
 from ftmagic.api.result import Result
-from ftmagic.data.prompts import PromptColumns, Record, records_of
+from ftmagic.api.views.front_end import working
+from ftmagic.data.prompts import Asker, PromptColumns, Record, records_of
 from ftmagic.data.questions import has_reasoning
 from ftmagic.data.readers.objects import as_spark_frame
+from ftmagic.data.readers.spark import is_one_machine
 from ftmagic.data.writers import Survey, writer_for
+from ftmagic.host.survey import survey_host
 from ftmagic.host.writing import writing
 from ftmagic.inference.prediction.forms import Form, Structured
 from ftmagic.inference.prediction.on_spark import SparkTask
@@ -49,7 +52,8 @@ def predict(
 ) -> Any:
     if engine not in ENGINES:
         raise FtmagicError(f"`{engine}` is no engine.", f"Choose {code(ENGINES, 'or')}.")
-    adapter, facts = run.adapter(), run.facts  # which says why, if nothing was trained
+    run.adapter()  # which says why, if nothing was trained
+    facts = run.facts
     assert facts.data
     if facts.data.images and engine == "vllm":
         raise FtmagicError("Images are predicted without vLLM.", "Leave `engine` out.")
@@ -67,19 +71,14 @@ def predict(
     label, watch = asked.data[0].label, run.tracked.watch
     reasons = bool(form.labels or form.grammar) and has_reasoning(watch.folder, facts)
     first, *others = asked.data
-    if not (others or first.sample) and (frame := as_spark_frame(first.source)) is not None:
-        frame = frame.limit(first.limit) if first.limit else frame
-        if to is not None:
-            message = "Spark's executors write a Spark DataFrame's predictions."
-            raise FtmagicError(message, "Leave `to` out, and use the result's `write`.")
-        if engine == "vllm":
-            message = "Spark's executors predict without vLLM."
-            raise FtmagicError(message, "Leave `engine` out, or pass a pandas DataFrame.")
-        about = adapter, watch.manifest.uid, recipe_on_its_base(watch), facts
-        asker = prompt_columns.asker(frame.columns, label)
-        return SparkTask(*about, asker, form, reasons, max_new_tokens).over(frame)
     with ExitStack() as stack:
         job = PredictionJob(run, form, reasons, max_new_tokens, engine, stack)
+        if not (others or first.sample) and (frame := as_spark_frame(first.source)) is not None:
+            if to is not None:
+                message = "Spark writes a Spark DataFrame's predictions."
+                raise FtmagicError(message, "Leave `to` out, and use the result's `write`.")
+            asker = prompt_columns.asker(frame.columns, label)
+            return _on_spark(job, frame.limit(first.limit) if first.limit else frame, asker)
         if to is None:
             return _as_frame(job, data, asked, prompt_columns)
         return _to_file(job, Path(to).expanduser().absolute(), asked, prompt_columns)
@@ -110,6 +109,27 @@ def _form(run: Result, constrain: object, schema: Any) -> Form:
         message = "This run's answers are neither labels nor JSON, so nothing constrains them."
         raise FtmagicError(message, "Leave `constrain` out, or give a `schema`.")
     return form
+
+
+def _on_spark(job: PredictionJob, frame: Any, asker: Asker) -> Any:
+    run, watch, session = job.run, job.run.tracked.watch, frame.sparkSession
+    about = run.adapter(), watch.manifest.created, recipe_on_its_base(watch), run.facts
+    task = SparkTask(*about, asker, job.form, job.reasons, job.max_new_tokens)
+    if job.engine == "vllm":
+        obstacle: str | None = "vLLM runs on the driver"
+    elif frame.isStreaming and is_one_machine(session):
+        return task.on_executors(frame.coalesce(1))  # so that one worker loads the model
+    else:
+        with working("Predicting", "Asking Spark's executors whether they can load the model…"):
+            obstacle = task.obstacle(session, driver_has_a_gpu=bool(survey_host().gpus))
+    if not obstacle:
+        return task.on_executors(frame)
+    if frame.isStreaming:
+        message = f"Only the executors can predict for a stream, but {obstacle}."
+        raise FtmagicError(message, "Call `predict` on each batch, in `foreachBatch`.")
+    result = task.on_the_driver(frame, obstacle, job.answer)
+    job.close(("Spark", f"the driver answered each different prompt, because {obstacle}"))
+    return result
 
 
 def _as_frame(

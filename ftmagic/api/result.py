@@ -68,7 +68,8 @@ class Result:
 
             recipe = recipe_on_its_base(self.tracked.watch)
             release_held_model()
-            _loaded[adapter] = load_predictor(adapter, recipe, self.facts)
+            created = self.tracked.watch.manifest.created
+            _loaded[adapter] = load_predictor(adapter, recipe, self.facts, created)
         return _loaded[adapter]
 
     def give_up_predictor(self) -> "Predictor":

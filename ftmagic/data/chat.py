@@ -1,7 +1,9 @@
 """Conversations as the model's chat template writes them, in training and in use alike."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from ftmagic.records.data import Template
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 # Letters only, so that no template trims, escapes or splits them.
 MARK = "QZXMARKXZQ"
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 # For base models. It needs no new token, so the adapter fits the base as it is published.
 _PLAIN_TEMPLATE = (
@@ -127,6 +130,26 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 def template_source(tokenizer: "PreTrainedTokenizerBase") -> str:
     source = tokenizer.chat_template or ""
     return "".join(source.values()) if isinstance(source, dict) else str(source)
+
+
+def pin_date(
+    tokenizer: "PreTrainedTokenizerBase", day: datetime, options: Mapping[str, object]
+) -> None:
+    """Llama 3.2's template and others write today's date, which would change the prompt daily.
+
+    The date goes into the template's source, so that every export and server has it too.
+    """
+
+    def pinned(source: str) -> str:
+        source = _TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), source)
+        # llama.cpp hands Llama's templates a `date_string` of its own.
+        is_chosen = "date_string" in options
+        return source if is_chosen else source.replace("not date_string is defined", "true")
+
+    if isinstance(own := tokenizer.chat_template, dict):
+        tokenizer.chat_template = {name: pinned(each) for name, each in own.items()}
+    elif own:
+        tokenizer.chat_template = pinned(own)
 
 
 def study_template(

@@ -48,6 +48,11 @@ class Asker:
         except BadRow as fault:
             return fault.cause[:1].upper() + fault.cause[1:]
 
+    def columns_among(self, names: Sequence[str]) -> list[str]:
+        """Those that a question is made from."""
+        lists = ([each] if isinstance(each, str) else each for each in self.roles.values())
+        return list(dict.fromkeys(column_named(names, n) or n for each in lists for n in each))
+
     def _question(self, record: Record) -> Question | str:
         joining = Joining(self.roles)
         joined, columns = joining.record(record), joining.asked

@@ -17,10 +17,10 @@ from ftmagic.records.host import HubAccess, Installation
 _IMPORTS = {
     "torch": "torch",
     "torchvision": "torchvision",
-    "bitsandbytes": "bitsandbytes",
     "datasets": "datasets",
     "accelerate": "accelerate",
     "transformers": "transformers.trainer",
+    "bitsandbytes": "ftmagic.models.libraries",
     "peft": "peft",
     "trl": "trl.trainer.sft_trainer",
 }
@@ -81,7 +81,9 @@ def _import_errors() -> dict[str, str]:
     for name, module in _IMPORTS.items():
         try:
             if name != "torchvision" or find_spec(name):
-                import_module(module)
+                imported = import_module(module)
+            if name == "bitsandbytes":
+                imported.import_bitsandbytes()
         except Exception as error:
             return {name: _described(error.__cause__ or error)}
     return {}

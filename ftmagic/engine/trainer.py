@@ -63,7 +63,8 @@ class Share:
     """One rank's part of a step."""
 
     rows: Sequence[Any]
-    shape: StepShape
+    shape: Callable[[], StepShape]
+    """As the techniques then in use compute it."""
     count: int
     """What the whole step's loss is a mean over."""
     tokens: int
@@ -121,11 +122,18 @@ class BaseTrainer(Trainer):
         self.tokens_seen = 0
         self.replan: Callable[[], Plan | None] = lambda: None
         """Called when memory has run out, for a leaner plan."""
-        self.follow(setup.plan)
+        self.with_fallback: Callable[[Callable[[], Any]], Any] = lambda compute: compute()
+        """Runs a pass, and where a speed-up fails, runs it again without that one."""
+        # The techniques wait for `follow`, where a failure to set one up is caught.
+        self.techniques: Collection[Technique] = ()
+        self._arrange(setup.plan)
 
     def follow(self, plan: Plan) -> None:
-        self.plan = plan
+        self._arrange(plan)
         self.use(plan.techniques)
+
+    def _arrange(self, plan: Plan) -> None:
+        self.plan = plan
         checkpoint_layers(self.architecture.base, plan.checkpointed, offload=plan.offload)
         packs = "packing" in plan.techniques
         self.batcher = MicroBatcher(
@@ -168,8 +176,12 @@ class BaseTrainer(Trainer):
         own = [rows[position] for position in share_of(whole.lengths, group.rank, group.size)]
         shape = whole if group.size == 1 else shape_of(own)
         shape = shape.model_copy(update={"prefix": update.get("prefix", shape.prefix)})
-        computed = shape.as_computed(self.techniques)
-        return Share(own, computed, self.count_of(whole), sum(shape.lengths))
+        return Share(
+            own,
+            lambda: shape.as_computed(self.techniques),
+            self.count_of(whole),
+            sum(shape.lengths),
+        )
 
     def laid_out(self, *families: Family) -> Inputs:
         rows = [row for each, _ in families for row in each]
@@ -274,23 +286,20 @@ class BaseTrainer(Trainer):
         self, share: Share, group: ProcessGroup, step: Callable[[object, float], torch.Tensor]
     ) -> tuple[dict[str, float], int, int]:
         def attempt() -> tuple[dict[str, float], int, int]:
-            self.sums = defaultdict(float)
-            parts, sums = (
-                self.as_many_as_any_rank(self.batcher.split(share.shape), group),
-                self.sums,
-            )
+            self.sums = sums = defaultdict[str, float](float)
+            parts = self.as_many_as_any_rank(self.batcher.split(shape := share.shape()), group)
             self.current_gradient_accumulation_steps, losses = len(parts), []
             for index, part in enumerate(parts, 1):
                 rows = [share.rows[position] for position in part] or [self.train_dataset[0]]
                 count, self.sums = (share.count, sums) if part else (math.inf, defaultdict(float))
                 # DeepSpeed steps within the backward pass that this marks.
                 self.accelerator.sync_gradients = index == len(parts) or not self.is_sharded
-                losses.append(step(self.micro_batch(rows, share.shape.prefix), count))
+                losses.append(step(self.micro_batch(rows, shape.prefix), count))
             # Sharding averages gradients, for which the loss has been multiplied.
             loss = float(sum(losses)) * share.count / (group.size if self.is_sharded else 1)
             return sums | {"loss": loss}, share.count, share.tokens
 
-        return self.within_memory(attempt)
+        return self.retrying(attempt)
 
     def as_many_as_any_rank(self, parts: list[list[T]], group: ProcessGroup) -> list[list[T]]:
         """Filled up with empty ones, since each pass of a sharded model gathers from all ranks."""
@@ -307,11 +316,12 @@ class BaseTrainer(Trainer):
         means = {name: sum(sums.get(name, 0) for sums, _, _ in every) / count for name in names}
         return means, sum(tokens for _, _, tokens in every)
 
-    def within_memory(self, compute: Callable[[], T]) -> T:
-        """The weights have not changed yet, so a step that runs out can simply start again."""
+    def retrying(self, compute: Callable[[], T]) -> T:
+        """The weights have not changed yet, so a pass that fails or runs out can start again."""
         while True:
             try:
-                return compute()
+                result: T = self.with_fallback(compute)
+                return result
             except Exception as error:
                 if self.is_sharded or not is_out_of_memory(error) or not (plan := self.replan()):
                     raise

@@ -101,7 +101,7 @@ def unprepare(model: "PreTrainedModel") -> None:
         model.forward = vars(model).pop("_original_forward")
 
 
-# transformers and bitsandbytes
+# transformers, PEFT, bitsandbytes
 
 
 def attention_of(config: "PretrainedConfig") -> str | None:
@@ -224,13 +224,22 @@ def forget_colab_secret() -> None:
 # TRL
 
 
-def chunked_log_probs() -> Any:
-    """The module of TRL's output head."""
+def _trl_head() -> Any:
     return import_module("trl.kernels.chunked_logprob")
 
 
-def keep_trl_off_triton() -> None:
-    chunked_log_probs()._TRITON_AVAILABLE = False
+def trl_uses_triton(device: str) -> bool:
+    return bool(_trl_head()._use_triton(sys.modules["torch"].device(device)))
+
+
+def let_trl_use_triton(is_on: bool) -> None:
+    _trl_head()._TRITON_AVAILABLE = is_on
+
+
+def trl_log_probs(hidden: object, weight: Any, targets: object) -> Any:
+    return _trl_head().ChunkedLogProbFunction.apply(hidden, weight, None, targets, 1, len(weight))[
+        0
+    ]
 
 
 def running_metrics(trainer: "Trainer") -> Any:
@@ -262,7 +271,7 @@ def before_rewards(trainer: "Trainer", call: Callable[..., None]) -> Iterator[No
 
 
 def complete_once(trainer: "Trainer", prompt_ids: list[int]) -> Any:
-    return trainer._generate_single_turn([prompt_ids], None, {}, 1)[0]
+    return trainer._generate_single_turn([prompt_ids], None, 1)[0]
 
 
 def take_batches_as_scored(trainer: "Trainer") -> None:
@@ -300,8 +309,8 @@ class OwnSampling:
     def _prepare_inputs(self, inputs: object) -> Any:
         return sys.modules["transformers"].Trainer._prepare_inputs(self, inputs)
 
-    def _tokenize_prompts(self, prompts: object) -> tuple[Any, None, dict[str, Any]]:
-        return self.prompt_ids, None, {}
+    def _tokenize_prompts(self, prompts: object) -> tuple[list[list[int]], None]:
+        return self.prompt_ids, None
 
     def _generate_single_turn(self, prompt_ids: Any, *others: object, **options: object) -> Any:
         generate = super()._generate_single_turn  # type: ignore[misc]

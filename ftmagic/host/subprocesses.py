@@ -9,6 +9,8 @@ from ftmagic.host import internals
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.variables import single_process, without_launcher
 
+_OF_THE_HUB = ("HF_ENDPOINT", "HF_HUB_DISABLE_", "HF_HUB_OFFLINE")
+
 
 def child_environment(hub_endpoint: str | None, *, all_gpus: bool = False) -> dict[str, str]:
     """Launcher variables are hidden. Tokens, the Hub's address and `sys.path` are handed on."""
@@ -27,3 +29,11 @@ def child_environment(hub_endpoint: str | None, *, all_gpus: bool = False) -> di
         if token := get_token():
             environ["HF_TOKEN"] = token
     return environ
+
+
+def hub_variables() -> dict[str, str]:
+    """What tells another machine where models come from, and lets it fetch them."""
+    from huggingface_hub import get_token
+
+    environ = {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_HUB)}
+    return environ | ({"HF_TOKEN": token} if (token := get_token()) else {})

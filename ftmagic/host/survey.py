@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,10 @@ _LIBRARIES = (
 )  # fmt: skip
 # Listed only where they are installed, since each can break the ones above or is seldom needed.
 _NEIGHBOURS = ("torchao", "torchvision", "deepspeed", "vllm")
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
 
 
 def survey_host() -> Host:
@@ -61,12 +66,12 @@ def survey_host() -> Host:
 def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
     """Total and free bytes. A container's limit counts, which psutil does not see."""
     memory = psutil.virtual_memory()
-    try:
-        limit = int((cgroup / "memory.max").read_text())
-        counters = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no cgroup v2, or a limit of "max"
-        return memory.total, memory.available
-    return min(memory.total, limit), min(memory.available, limit - int(counters["anon"]))
+    for limit_file, stat_file, used in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # the other version of cgroups, or no limit
+            limit = int((cgroup / limit_file).read_text())
+            counters = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
+            return min(memory.total, limit), min(memory.available, limit - int(counters[used]))
+    return memory.total, memory.available
 
 
 def _cuda_bytes() -> int | None:

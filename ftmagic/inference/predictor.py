@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +13,11 @@ import torch
 from peft import PeftConfig, PeftModel, PeftModelForCausalLM
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids
+from ftmagic.data.chat import ChatFormat, TemplateRejects, opening_ids, pin_date
 from ftmagic.data.pictures import with_pictures
 from ftmagic.data.table import BadRow
 from ftmagic.data.turns import read_turns
-from ftmagic.engine.decoding.choosers import Draft, Greedy, Sampling
+from ftmagic.engine.decoding.choosers import Draft, Greedy, Sampling, refuse_broken
 from ftmagic.engine.decoding.decoder import BatchSize, Decoder, batch_size_for, device_for_inputs
 from ftmagic.engine.seeing import Seeing
 from ftmagic.models import hub
@@ -28,7 +29,8 @@ from ftmagic.models.loading import load_base, load_trained_weights
 from ftmagic.models.saving import greedy_config
 from ftmagic.models.token_rows import avoid_table_copies
 from ftmagic.models.vision import Vision
-from ftmagic.preflight.planning.precision import best_precision, can_run
+from ftmagic.preflight.planning.memory import resident_bytes
+from ftmagic.preflight.planning.precision import precision_to_predict
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
@@ -39,6 +41,7 @@ from ftmagic.records.facts import Facts
 Prompt = str | Sequence[Mapping[str, object]]
 
 _KEPT_FEATURES = 2**28
+_BYTES_BESIDE_WEIGHTS = 3 * 2**29  # a process, its CUDA context and a batch
 _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
 
 
@@ -123,6 +126,7 @@ class Predictor:
         drafts = [self.draft(ids, most) for ids in asked]
         after_step = self._streaming(drafts[0], stream) if stream else lambda: None
         self.finish(drafts, Sampling(stops, *sampling) if sampling else Greedy(stops), after_step)
+        refuse_broken(drafts, self.model)
         if sampling:
             return [self.decode(each.tokens) for each in drafts]
         known |= zip(asked, (each.tokens for each in drafts), strict=True)
@@ -198,12 +202,13 @@ class Predictor:
         return text.strip().removeprefix(self.data.template.answer_opening).strip()
 
 
-def load_predictor(adapter: Path, recipe: Recipe, facts: Facts) -> Predictor:
+def load_predictor(adapter: Path, recipe: Recipe, facts: Facts, created: datetime) -> Predictor:
     """The base exactly as it was trained on, where this device can run that, and the adapter."""
     assert facts.model
     assert facts.data
     is_trusted = recipe.trust_remote_code
     tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=is_trusted)
+    pin_date(tokenizer, created, facts.data.template.options)  # which release 0.2 did not
     load = partial(model_to_answer, recipe, facts, tokenizer)
     if lora_of(recipe):
         model = PeftModelForCausalLM(load(), PeftConfig.from_pretrained(str(adapter)))
@@ -232,7 +237,7 @@ def model_to_answer(
 ) -> PreTrainedModel:
     """The run's base, or after full fine-tuning what is `tuned`."""
     assert facts.model and facts.plan and facts.data  # noqa: PT018
-    device, precision = find_device(), facts.plan.precision
+    device = find_device()
     files = tuned or hub.describe_again(
         recipe.model, facts.model.commit, recipe.hub_endpoint, recipe.trust_remote_code
     )
@@ -240,12 +245,28 @@ def model_to_answer(
     model = load_base(
         replace(files, loading=facts.model.loading),
         device=device.torch_name,
-        precision=precision if can_run(precision, device) else best_precision(device)[0],
+        precision=precision_to_predict(facts.plan, facts.model, device),
         quantization=facts.plan.quantization,
     )
     start_embeddings(model, [] if tuned else facts.model.tokenizer_changes.tokens)
     model.generation_config = greedy_config(tokenizer, facts.data.template)
     return model
+
+
+def reach_base(recipe: Recipe, facts: Facts) -> None:
+    """Raises where this process could not load the run's base. No weights are downloaded."""
+    assert facts.model
+    files = hub.describe_again(recipe.model, facts.model.commit, recipe.hub_endpoint, False)
+    hub.weight_names(files)
+
+
+def room_for_copies(facts: Facts) -> tuple[int, int]:
+    """How many processes could each hold the model on this device, and the GPUs that they see."""
+    assert facts.model and facts.plan  # noqa: PT018
+    precision = precision_to_predict(facts.plan, facts.model, device := find_device())
+    held = resident_bytes(facts.model, precision, facts.plan.quantization, 0)
+    each = held["weights"] + held["adapters"] + _BYTES_BESIDE_WEIGHTS
+    return device.total_bytes // each, torch.cuda.device_count()
 
 
 def return_freed_memory() -> None:

@@ -45,7 +45,7 @@ class PreferenceTrainer(internals.PreparedRows, PolicyTrainer):
         for index, rows in enumerate(self.rows_to_precompute()):
             done += len(rows)
             if index % group.size == group.rank:
-                self.within_memory(partial(self.precompute, rows))
+                self.retrying(partial(self.precompute, rows))
                 progress(done, total)
         self._precomputed = dict(chain(*map(dict.items, group.all_gather(self._precomputed))))
 

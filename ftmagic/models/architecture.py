@@ -22,12 +22,14 @@ from transformers.modeling_utils import set_zero3_state
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.models.hub import ModelFiles
+from ftmagic.models.libraries import import_bitsandbytes, without_hub_kernels
 from ftmagic.records.model import LOADING
 
 Linears = dict[str, torch.nn.Linear | Conv1D]
 
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
 _OF_SWIGLU = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+_OF_MAMBA = ("A_log", "D", "out_proj")
 _AN_EXPERTS = re.compile(r"\.experts\.")
 
 
@@ -40,8 +42,8 @@ class Architecture:
     auto_class: Any = AutoModelForCausalLM
     quantizes_experts = True
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+    def __init__(self, model: PreTrainedModel, loading: int = LOADING) -> None:
+        self.model, self.loading = model, loading
         self.base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.text_config = _asked(getattr(model, "config", None), "get_text_config")
         self.embeddings = _asked(model, "get_input_embeddings")
@@ -147,8 +149,8 @@ class Architecture:
 
     @property
     def mamba_mixers(self) -> list[torch.nn.Module]:
-        mixers = (each for each in self.model.modules() if hasattr(each, "out_proj"))
-        return [each for each in mixers if re.search("[MZ]amba.*Mixer", type(each).__name__)]
+        """The modules with a state-space model's parameters, whatever a family calls them."""
+        return [each for each in self.model.modules() if all(hasattr(each, n) for n in _OF_MAMBA)]
 
     @property
     def tables(self) -> list[str]:
@@ -174,7 +176,10 @@ class Architecture:
         return hasattr(block, "experts") or hasattr(block, "input_linear")
 
     def _of_mamba(self, *names: str) -> set[torch.nn.Module]:
-        layers = (getattr(mixer, name, None) for mixer in self.mamba_mixers for name in names)
+        mixers = self.mamba_mixers
+        if self.loading == 2:  # such a run has adapters on the mixers that go by other names
+            mixers = [each for each in mixers if re.search("[MZ]amba.*Mixer", type(each).__name__)]
+        layers = (getattr(mixer, name, None) for mixer in mixers for name in names)
         return {module for layer in layers if layer for module in layer.modules()}
 
 
@@ -219,17 +224,19 @@ def kind_of(config: PretrainedConfig | None, loading: int = LOADING) -> type[Arc
 
 
 def architecture_of(model: PreTrainedModel, loading: int = LOADING) -> Architecture:
-    return kind_of(getattr(model, "config", None), loading)(model)
+    return kind_of(getattr(model, "config", None), loading)(model, loading)
 
 
 def empty_architecture(files: ModelFiles) -> Architecture:
     """Of the model with shapes and no weights."""
     config = AutoConfig.from_pretrained(files.folder, trust_remote_code=files.is_trusted)
     kind = kind_of(config, files.loading)
-    with init_empty_weights(), set_zero3_state():  # or ZeRO-3 would try to partition it
+    import_bitsandbytes()  # before PEFT or TRL does
+    # Without its state set, ZeRO-3 would try to partition the model.
+    with init_empty_weights(), set_zero3_state(), without_hub_kernels(files.is_trusted):
         model = kind.auto_class.from_config(config, trust_remote_code=files.is_trusted)
     model.tie_weights()
-    return kind(model)
+    return kind(model, files.loading)
 
 
 def values_in(parameter: torch.Tensor) -> int:

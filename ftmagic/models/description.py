@@ -97,7 +97,7 @@ def last_names(paths: Iterable[str]) -> list[str]:
 
 
 def traits_of(parts: Architecture) -> dict[str, Any]:
-    """What the fast path and the memory plan must know of the layers, as far as a config tells."""
+    """What the fast path and the memory plan must know of the layers."""
     text = parts.text_config
     fields = text.to_dict() if hasattr(text, "to_dict") else {}
     heads = getattr(text, "num_attention_heads", None)
@@ -129,7 +129,10 @@ def traits_of(parts: Architecture) -> dict[str, Any]:
         "has_dropout": any(isinstance(rate, float) and rate > 0 for rate in rates),
         "has_router": "output_router_logits" in fields,
         "is_recurrent": bool(kinds - _NOT_RECURRENT)
-        or any(re.match("mamba|ssm|conv_kernel|state_size", name) for name in fields),
+        or any(re.match("mamba|ssm|conv_kernel|state_size", name) for name in fields)
+        or any(
+            isinstance(part, torch.nn.Conv1d) for each in parts.layers for part in each.modules()
+        ),
         "chunk": fields.get("chunk_size") or fields.get("mamba_chunk_size") or delta_chunk or 1,
         "caps_logits": bool(fields.get("final_logit_softcapping")),
     }

@@ -1,16 +1,20 @@
 """Where library versions differ."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy
 import torch
 import transformers
 from transformers import TrainingArguments
-from transformers.integrations import sdpa_attention
+from transformers.integrations import hub_kernels, sdpa_attention
 from transformers.utils import logging as transformers_logging
 
 from ftmagic.host import internals, operators
@@ -29,13 +33,58 @@ def silenced(name: str) -> Iterator[None]:
         logger.disabled = was_disabled
 
 
+@cache
 def import_bitsandbytes() -> Any:
     # On AVX512-BF16 CPUs the import asks the Hub for an inference kernel, and warns when it is
-    # refused. `keep_4bit_layout` means that the kernel is never called.
-    with silenced("bitsandbytes.backends.cpu.ops"):
+    # refused. `keep_4bit_layout` means that the kernel would never be called.
+    with without_hub_kernels(), silenced("bitsandbytes.backends.cpu.ops"):
         import bitsandbytes
     internals.quieten_8bit_layers()
     return bitsandbytes
+
+
+class HubKernelRefused(FileNotFoundError):
+    """transformers does without a kernel that is not found, where it can."""
+
+
+@contextmanager
+def without_hub_kernels(is_trusted: bool = False) -> Iterator[None]:
+    """A model may fetch a kernel itself, as RWKV does, or name one as its attention.
+
+    A kernel is downloaded code, so that takes `trust_remote_code`.
+    """
+
+    def refuse(repository: str, *arguments: object, **options: object) -> None:
+        raise HubKernelRefused(f"The kernel `{repository}` needs `trust_remote_code`.")
+
+    with ExitStack() as stack:
+        if not is_trusted and find_spec("kernels"):
+            stack.enter_context(mock.patch("kernels.get_kernel", refuse))
+            stack.enter_context(mock.patch.object(hub_kernels, "get_kernel", refuse, create=True))
+        yield
+
+
+def from_pretrained(auto_class: Any, folder: Path, is_trusted: bool, **options: object) -> Any:
+    """How ftmagic loads any model. On a GPU, transformers 5 would swap layers for the Hub's."""
+    with without_hub_kernels(is_trusted):
+        loaded = auto_class.from_pretrained(
+            folder, trust_remote_code=is_trusted, use_kernels=False, **options
+        )
+    if chooses_experts_by_device(model := loaded[0] if isinstance(loaded, tuple) else loaded):
+        chosen = model.get_experts_implementation()
+        model.set_experts_implementation(
+            {part: "grouped_mm" if each == "auto" else each for part, each in chosen.items()}
+        )
+    return loaded
+
+
+def chooses_experts_by_device(model: transformers.PreTrainedModel) -> bool:
+    """Whether a mixture is on transformers' `auto`, which on a CPU is always `grouped_mm`.
+
+    On CUDA it reads the card's memory clock, which older releases of torch do not tell. And it may
+    copy an expert for each token, for which no memory is planned.
+    """
+    return "auto" in getattr(model, "get_experts_implementation", dict)().values()
 
 
 def choose_cuda_attention(capability: int, precision: str) -> None:
@@ -59,16 +108,6 @@ def attention_chosen_for(model: transformers.PreTrainedModel) -> Iterator[None]:
     finally:
         torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
         sdpa_attention.use_gqa_in_sdpa = grouping
-
-
-def avoid_broken_triton(device: str) -> None:
-    """TRL's head takes Triton wherever that is installed, also without the C compiler it needs."""
-    states, targets = torch.ones(16, 16, device=device), torch.zeros(16, device=device).long()
-    try:
-        head = internals.chunked_log_probs().ChunkedLogProbFunction
-        head.apply(states, states, None, targets, 1.0, 16)
-    except Exception:
-        internals.keep_trl_off_triton()
 
 
 def keep_4bit_layout(model: torch.nn.Module) -> None:
@@ -148,6 +187,11 @@ def with_warmup_as_read(fields: dict[str, Any]) -> dict[str, Any]:
     if not is_a_share or not str(transformers.__version__).startswith("4."):
         return fields
     return {name.replace("warmup_steps", "warmup_ratio"): each for name, each in fields.items()}
+
+
+def forget_mixed_precision() -> None:
+    """Version 4 leaves it in a variable, from which the next arguments without one take theirs."""
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
 
 
 def fsdp_switch() -> bool | str:

@@ -36,19 +36,19 @@ def load_base(
 
     Without a `device` it stays in the host's memory, for whatever shards it.
     """
-    libraries.import_bitsandbytes()
     empty = empty_architecture(files)
     try:
         with (
             libraries.loading_progress(progress),
             quantizing(empty, stored_as(files), quantization, DTYPES[precision]) as options,
         ):
-            model, loaded = empty.auto_class.from_pretrained(
+            model, loaded = libraries.from_pretrained(
+                empty.auto_class,
                 files.folder,
+                files.is_trusted,
                 dtype=DTYPES[precision],
                 # Never "auto", which spills to the CPU or the disk when memory is short.
                 device_map=device and {"": device},
-                trust_remote_code=files.is_trusted,
                 output_loading_info=True,
                 **options,
             )

@@ -42,10 +42,13 @@ def unpacked(model: PreTrainedModel) -> Iterator[None]:
     ]
     needed = sum(values_in(_bare(each).weight) for each in modules) * dtype.itemsize
     with ExitStack() as stack:
-        for module in modules if 2 * needed < find_device().free_bytes else ():
-            bias = _bare(module).bias
-            parts = merged_weight(module).to(dtype), None if bias is None else bias.to(dtype)
-            stack.enter_context(mock.patch.object(module, "forward", partial(_linear, *parts)))
+        try:
+            for module in modules if 2 * needed < find_device().free_bytes else ():
+                bias = _bare(module).bias
+                parts = merged_weight(module).to(dtype), None if bias is None else bias.to(dtype)
+                stack.enter_context(mock.patch.object(module, "forward", partial(_linear, *parts)))
+        except torch.OutOfMemoryError:  # another process has taken the room meanwhile
+            stack.close()
         yield
 
 

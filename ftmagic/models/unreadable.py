@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ftmagic.host.versions import install_line
 from ftmagic.records.errors import FtmagicError
 
 
@@ -20,7 +21,7 @@ def reading_model(name: str) -> Iterator[None]:
             fix = "Choose one that writes text left to right, such as a Llama, Qwen or Gemma."
         elif "does not recognize this architecture" in str(error):
             message = f"`{name}` has an architecture that this transformers does not know."
-            fix = "It needs a newer transformers: `%pip install --upgrade transformers`."
+            fix = f"It needs a newer transformers: `{install_line('transformers')}`."
             raise FtmagicError(message, fix, id="version-mismatch", evidence=reason[:400]) from None
         else:
             message = f"transformers cannot read the config or the tokenizer of `{name}`."

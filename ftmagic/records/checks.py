@@ -16,7 +16,10 @@ from ftmagic.records.findings import Finding, Level, Occurrences
 _EVERYWHERE = {"route", "ignore", "host", "device", "storage"}
 _OF_A_RUN = {*_EVERYWHERE, "method", "model", "data", "plan", "embeddings", "sampled", "observed"}
 _FACTS_BY_ROUTE: dict[Route, set[str]] = {
-    "recipe": {*_OF_A_RUN, "recipe", "sources", "options", "resume", "comparison", "answers"},
+    "recipe": {
+        *(*_OF_A_RUN, "recipe", "sources", "options", "resume"),
+        *("comparison", "failed_speedups", "answers"),
+    },
     "trainer": {*_OF_A_RUN, "trainer", "no_trial"},
     "host": {*_EVERYWHERE, "installation"},
 }

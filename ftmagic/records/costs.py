@@ -27,6 +27,8 @@ TECHNIQUES: dict[Technique, str] = {
     "shared_prefix": "a shared prefix once",
     "image_features": "each image's features once",
 }
+TRITON_HEAD = "triton_head"
+SPEEDUPS: dict[str, str] = dict([*TECHNIQUES.items(), (TRITON_HEAD, "TRL's Triton head")])
 ON_PACKED_ROWS: tuple[Technique, ...] = ("varlen_attention", "shared_prefix")
 IN_THE_LAYERS: tuple[Technique, ...] = ("fused_lora", "fused_norms", "fused_swiglu")
 """These change what a traced layer keeps."""
@@ -106,7 +108,7 @@ class Timing(Record):
 
     device: str
     gain: float | None
-    """Stock TRL's time over that of the techniques kept. None where stock TRL does not fit."""
+    """Stock TRL's time over that of the techniques kept. None where stock TRL does not run."""
     slower: dict[Technique, str] = {}
 
 

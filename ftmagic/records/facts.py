@@ -1,5 +1,6 @@
 """What is known about a run. Decisions and checks read nothing else."""
 
+import math
 from typing import Literal
 
 from ftmagic.records.base import Record
@@ -156,6 +157,10 @@ class Observed(Record):
     loss: ObservedLoss | None = None
     """For the user's own supervised trainer."""
 
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.losses)) and not self.not_finite
+
 
 class Completion(Record):
     prompt: str
@@ -228,6 +233,8 @@ class Facts(Record):
     resume: Resume | None = None
     embeddings: Embeddings | None = None
     comparison: Comparison | None = None
+    failed_speedups: dict[str, str] = {}
+    """Each with its error."""
     sampled: Sampled | None = None
     observed: Observed | None = None
     no_trial: NoTrial | None = None

@@ -9,8 +9,10 @@ from ftmagic.records.tokenizer import TokenizerChanges
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Quantization = Literal["4bit", "8bit", "none"]
-LOADING = 2
+LOADING = 3
 """Raised whenever a release quantizes or adapts other parts of a model. A run keeps its own."""
+# Their activations pass fp16's largest number on ordinary text.
+_OVERFLOWING_FAMILIES = ("gemma3", "gemma4", "glm4_moe", "gpt_oss", "qwen3_5", "qwen3_moe")
 _STORED_IN: dict[str | None, Quantization] = {
     **dict.fromkeys(("bitsandbytes nf4", "bitsandbytes fp4", "mxfp4"), "4bit"),
     "bitsandbytes int8": "8bit",
@@ -116,6 +118,11 @@ class Model(Record):
     """The names of the embeddings, and of the head unless it is tied to them."""
     tokenizer_changes: TokenizerChanges = TokenizerChanges()
     """`vocabulary` and the counts of parameters include its tokens."""
+    overflowed_in_trial: bool = False
+
+    @property
+    def overflows_fp16(self) -> bool:
+        return self.overflowed_in_trial or self.family.startswith(_OVERFLOWING_FAMILIES)
 
     @property
     def trained_parameters(self) -> int:

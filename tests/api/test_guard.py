@@ -265,7 +265,7 @@ def test_load_model_gives_what_a_trainer_needs_whatever_rank_is_set(tiny_model, 
         ftmagic.load_model(tiny_model, lora={"targets": ["qproj"]})
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 def test_on_a_gpu_a_stray_rank_and_16_bit_adapters_are_cured(tiny_model, stray):
     stray()
     model, tokenizer = ftmagic.load_model(tiny_model, precision="fp16")

@@ -126,7 +126,7 @@ def with_red_and_blue_swapped():
         (with_red_and_blue_swapped(), BLUE, RED),
         (saved(FLAG, icc_profile=b"no profile"), RED, BLUE),
     ],
-    ids=lambda each: len(each),
+    ids=lambda each: "",  # a colour profile holds the time, so workers would differ on its bytes
 )
 def test_an_image_comes_out_as_a_viewer_shows_it(content, left, right):
     from ftmagic.inference.exports.pyfunc_model import viewed

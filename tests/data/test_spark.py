@@ -67,3 +67,5 @@ def test_a_large_table_is_sampled_or_streamed(spark, monkeypatch):
     rows, summary = read(frame, sample=10)
     assert (len(rows), summary.sampled_from, max(collected)) == (10, 60, 13)
     assert pairs(frame.repartition(3), sample=10) == pairs(frame, sample=10) != whole[:10]
+    odd = frame.toDF("ticket.text", "the `team`")
+    assert pairs(odd, columns={"prompt": "ticket.text", "completion": "the `team`"}) == whole

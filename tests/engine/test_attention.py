@@ -2,17 +2,18 @@
 
 import random
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 
 import pytest
 import torch
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from ftmagic.engine.fastpath.attention import attend, attend_by_kernel
 from ftmagic.engine.fastpath.packing import Layout
 from ftmagic.engine.fastpath.tiles import Scoring, attend_in_tiles
 from ftmagic.engine.fastpath.varlen import attend_varlen
 from ftmagic.host.operators import EfficientAttention, FlashAttention
+from tests.support.plain_attention import PlainKernel
 
 
 def row_by_row(query, key, value, layout, scale):
@@ -109,46 +110,6 @@ def test_any_layout_gives_what_rows_give_alone(attend, device):
     for layout, states in cases(device):
         found, expected = (with_gradients(each, states, layout) for each in (attend, row_by_row))
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
-
-
-class PlainKernel:
-    """What CUDA's kernels compute, a sequence at a time, with either layout of the log-sum-exp."""
-
-    def __init__(self, pads):
-        self.pads = pads
-
-    def scores(self, query, key, starts, key_starts, is_causal, scale):
-        for own, seen in zip(
-            *(pairwise(each.tolist()) for each in (starts, key_starts)), strict=True
-        ):
-            keys = key[slice(*seen)].repeat_interleave(query.shape[1] // key.shape[1], 1)
-            scores = torch.einsum("qhd,khd->hqk", query[slice(*own)], keys) * scale
-            is_later = torch.ones(scores.shape[1:], dtype=torch.bool).triu(1) & is_causal
-            yield slice(*own), slice(*seen), scores.masked_fill(is_later, -torch.inf)
-
-    def forward(self, query, key, value, starts, key_starts, longest, _, is_causal, scale):
-        value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
-        parts = list(self.scores(query, key, starts, key_starts, is_causal, scale))
-        result = torch.cat(
-            [torch.einsum("hqk,khd->qhd", s.softmax(2), value[k]) for _, k, s in parts]
-        )
-        sums = [scores.logsumexp(2) for *_, scores in parts]
-        padded = torch.stack([pad(each, (0, longest - each.shape[1])) for each in sums])
-        return result, padded if self.pads else torch.cat(sums, 1), None
-
-    @torch.enable_grad()
-    def backward(self, above, query, key, value, result, sums, starts, key_starts, *others):
-        inputs = query, key, value = [
-            each.detach().requires_grad_() for each in (query, key, value)
-        ]
-        value, total = value.repeat_interleave(query.shape[1] // key.shape[1], 1), 0
-        parts = self.scores(query, key, starts, key_starts, others[2], others[-1])
-        for index, (own, seen, scores) in enumerate(parts):
-            known = sums[index, :, : scores.shape[1]] if self.pads else sums[:, own]
-            gains = torch.einsum("qhd,khd->hqk", above[own], value[seen])
-            gains = gains - (above[own] * result[own]).sum(2).T[..., None]
-            total += ((scores - known[..., None]).exp() * gains).sum()
-        return torch.autograd.grad(total, inputs)
 
 
 @pytest.mark.parametrize("pads", [False, True])

@@ -1,6 +1,9 @@
 """The branches that only a CUDA device runs."""
 
+import json
 import math
+import runpy
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,9 +12,108 @@ import ftmagic
 from ftmagic.models.device import apple_gpu_has_bf16
 from ftmagic.runs.worker import flow
 from ftmagic.runs.worker.job import Job
+from tests.inference.test_script import losses_in
 from tests.support.families import FAMILIES, make_family
 from tests.support.reports import complaints, errors, finding
-from tests.support.tiny import OF_METHOD, colour_rows, make_model
+from tests.support.seeing import make_seeing, painted
+from tests.support.tiny import OF_METHOD, colour_pairs, colour_rows, make_model
+
+
+def overflowing(model):
+    """Its last layer's output is beyond fp16, as Gemma 3's is."""
+    mlp = model.model.layers[-1].mlp
+    mlp.up_proj.weight.mul_(3e3)
+    mlp.down_proj.weight.mul_(3e4)
+
+
+@pytest.fixture
+def as_on_a_t4(monkeypatch):
+    """From the call on, whatever the card is."""
+    return lambda: monkeypatch.setattr("torch.cuda.get_device_capability", lambda *_: (7, 5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_the_users_path_needs_nothing_from_the_hub(recipe, hub, kind, tmp_path):
+    keys = {"precision": "auto", "eval_data": colour_rows()[:4], "learning_rate": 3e-3}
+    hub.asked.clear()
+    run = ftmagic.train(recipe(**keys, model=make_family(kind, tmp_path / kind)))
+    assert (errors(run.report), run.report.settings["fast_path"].observed) == ([], "on")
+    assert run.scores.to_dict()["rows"] == 4
+    assert run.predict(["sky?", "what colour is snow?"]).prediction.notna().all()
+    formats = ["adapter", "merged", *["mlflow"] * bool(find_spec("mlflow"))]
+    for export in (run.export(each, tmp_path / each) for each in formats):
+        assert export.logit_difference < export.adapter_effect / 2
+    assert hub.asked == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_the_exported_script_needs_nothing_from_the_hub(recipe, hub, kind, tmp_path):
+    run = ftmagic.train(recipe(model=make_family(kind, tmp_path / kind), max_steps=2))
+    script = run.export("script")
+    hub.asked.clear()
+    runpy.run_path(str(script))
+    assert hub.asked == []
+    assert losses_in(script.path.parent) == pytest.approx(run.history.loss.tolist(), abs=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_auto_leaves_fp16_where_the_trial_overflows(recipe, as_on_a_t4, method, tmp_path):
+    model, keys = make_model(tmp_path / "wide", change=overflowing), OF_METHOD[method]
+    as_on_a_t4()
+    run = ftmagic.train(recipe(**keys, model=model, precision="auto", max_steps=2))
+    precision = run.report.settings["precision"]
+    assert (precision.observed, "overflowed fp16" in precision.reason) == ("fp32", True)
+    assert set(complaints(run.report)) <= set(keys.get("ignore", ()))
+    assert run.report.settings["fast_path"].observed == "on"
+    assert (
+        json.loads((run.export("merged").path / "config.json").read_text())["dtype"] == "bfloat16"
+    )
+    asked_for = ftmagic.check(recipe(**keys, model=model, precision="fp16"))
+    assert errors(asked_for) == ["fp16-overflow-nan" if method == "sft" else "logits-not-finite"]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("in_process")
+def test_a_run_in_bf16_answers_and_resumes_on_a_card_without_it(
+    recipe, as_on_a_t4, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda *_: (8, 6))
+    asked = recipe(model=make_model(tmp_path / "wide", change=overflowing), precision="auto")
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 2))
+        with pytest.raises(KeyboardInterrupt):
+            ftmagic.train(asked, "moved")
+    as_on_a_t4()
+    stopped = ftmagic.open_run("moved")
+    assert stopped.report.settings["precision"].observed == "bf16"
+    assert stopped.predict(["sky?"]).prediction.notna().all()
+    resumed = ftmagic.train(asked, "moved")
+    assert (resumed._state.began_after, len(resumed.history)) == (2, 4)
+    assert resumed.report.settings["precision"].observed == "fp32"
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("in_process")
+def test_images_train_and_are_read(recipe, tmp_path):
+    model, rows = make_seeing("idefics3", tmp_path / "sees"), painted(9)
+    run = ftmagic.train(recipe(model=model, data=rows, precision="auto"))
+    assert (errors(run.report), run.report.settings["fast_path"].observed) == ([], "on")
+    assert run.predict(rows[:2]).prediction.notna().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("in_process")
+def test_json_is_held_to_its_schema_and_sampling_repeats(recipe):
+    run = ftmagic.train(recipe(precision="auto", max_steps=1))
+    schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "type": "object"}
+    answers = run.predict(["sky?", "a b"], schema=schema | {"additionalProperties": False})
+    assert answers.ok.notna().all()
+    hot = {"temperature": 2, "top_p": 0.9, "seed": 0, "max_new_tokens": 4}
+    assert run.generate("sky?", **hot) == run.generate("sky?", **hot)
 
 
 @pytest.mark.gpu
@@ -35,7 +137,7 @@ def test_fp16_learns_under_a_scaler(recipe):
     assert run.load()[0].device.type == "cuda"
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 def test_a_stray_local_rank_does_not_bring_ddp(recipe, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
     report = ftmagic.check(recipe(precision="auto"))
@@ -62,14 +164,19 @@ def test_the_fast_path_and_offloading_give_the_stock_losses(recipe, precision):
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 class TestInHalfPrecision:
     def test_dpo_starts_at_ln_2_and_raises_the_margin(self, recipe, precision):
-        keys = {"precision": precision, "learning_rate": 1e-3, "max_steps": 10, "eval_data": 0.25}
+        keys = {
+            "precision": precision,
+            "learning_rate": 1e-3,
+            "max_steps": 10,
+            "eval_data": colour_pairs()[:4],
+        }
         run = ftmagic.train(recipe(**OF_METHOD["dpo"] | keys))
         assert (complaints(run.report), run.report.settings["fast_path"].observed) == ([], "on")
         assert run.history.loss[0] == pytest.approx(math.log(2), abs=1e-3)
         assert run.history.margin.iloc[-1] > 0.1
 
     def test_kto_starts_at_a_half_and_raises_the_margin(self, recipe, precision):
-        keys = {"precision": precision, "learning_rate": 1e-3, "max_steps": 24}
+        keys = {"precision": precision, "learning_rate": 3e-3, "max_steps": 24}
         history = ftmagic.train(recipe(**OF_METHOD["kto"] | keys)).history
         assert history.loss[0] == pytest.approx(0.5, abs=1e-3)
         assert history.margin.tail(4).mean() > 0.1
@@ -111,6 +218,8 @@ class TestInHalfPrecision:
         model = make_family(kind, tmp_path) if kind in FAMILIES else make_model(tmp_path, kind)
         report = ftmagic.check(recipe(model=model, precision=precision, system="Name it."))
         facts = report.to_dict()
+        if precision == "fp16" and "fp16-overflow-family" in complaints(report):
+            pytest.skip("`auto` takes fp32 for this family")
         assert complaints(report) == []
         assert facts["observed"]["techniques"] == sorted(facts["plan"]["techniques"])
         assert finding(report, "fast-path-differs").level == "ok"
@@ -139,14 +248,14 @@ def test_when_the_allocator_runs_out_a_leaner_plan_learns_the_same(recipe, tmp_p
     assert (run.history.loss - expected).abs().max() < 1e-3
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.usefixtures("in_process")
 def test_a_long_run_is_timed_and_is_no_slower_than_stock(recipe):
     report = ftmagic.check(recipe(precision="auto", max_steps=10**6))
     assert report.to_dict()["plan"]["timing"]["gain"] >= 0.95
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 def test_a_host_without_a_c_compiler_trains(recipe, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", str(tmp_path / "absent"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))

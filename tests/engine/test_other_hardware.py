@@ -1,6 +1,10 @@
 """Branches for hardware that may not be here, each with that hardware's one trait simulated."""
 
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +17,12 @@ from ftmagic.engine.decoding.choosers import Draft, Greedy
 from ftmagic.engine.decoding.decoder import BatchSize, Decoder
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.engine.trainer_copy import copied_trainer
-from ftmagic.host import internals
+from ftmagic.host.survey import host_memory
+from ftmagic.inference.exports.endpoints import endpoint_for
 from ftmagic.models import libraries
+from ftmagic.models.portable import edited
 from ftmagic.runs.worker.job import Job
-from tests.support.reports import errors
+from tests.support.reports import errors, finding
 from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -47,13 +53,6 @@ def test_widths_that_this_cpu_misreads_in_4_bits_are_refused(recipe, tmp_path):
     is_misread = bool((unpacked - weight).norm() > 0.15 * weight.norm())
     assert errors(ftmagic.plan(recipe(model=folder))) == ["4bit-misread"] * is_misread
     assert ftmagic.plan(recipe(model=folder, quantization="none")).ok
-
-
-def test_a_triton_that_cannot_compile_is_done_without(recipe, monkeypatch):
-    head = internals.chunked_log_probs()
-    monkeypatch.setattr(head, "_TRITON_AVAILABLE", True)
-    monkeypatch.setattr(head, "_use_triton", lambda device: head._TRITON_AVAILABLE)
-    assert ftmagic.check(recipe()).settings["fast_path"].observed == "on"
 
 
 def test_a_run_with_a_scaler_resumes_without_one(recipe, monkeypatch):
@@ -137,3 +136,63 @@ def test_an_mlflow_model_goes_where_it_fits_beside_a_t4(gibibytes, dtype, expect
     model = TunedModel()
     model.settings = {"dtype": dtype}
     assert model.placement(gibibytes * 2**30) == expected
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "4000000000", "memory.stat": "anon 500000000\nfile 3000000000"},
+        {"memory/memory.limit_in_bytes": "4000000000", "memory/memory.stat": "total_rss 500000000"},
+    ],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_an_mlflow_model_is_widened_only_within_its_containers_limit(files, tmp_path, monkeypatch):
+    from ftmagic.inference.exports import pyfunc_model
+
+    (tmp_path / "memory").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(
+        "psutil.virtual_memory", lambda: SimpleNamespace(total=2**38, available=2**37)
+    )
+    monkeypatch.setattr(pyfunc_model, "free_memory", partial(pyfunc_model.free_memory, tmp_path))
+    model = pyfunc_model.TunedModel()
+    assert [model.placement(each)[1] for each in (1e9, 2e9)] == [torch.float32, "auto"]
+    assert host_memory(tmp_path) == (4e9, pyfunc_model.free_memory()) == (4e9, 3.5e9)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "words"),
+    [(135e6, "`CPU`"), (1.7e9, "`GPU_SMALL`"), (8e9, "`GPU_MEDIUM`"), (32e9, "72.5 GiB")],
+)
+def test_which_endpoint_a_model_needs(parameters, words):
+    assert words in endpoint_for(2 * parameters)
+
+
+def test_importing_bitsandbytes_fetches_no_kernel(hub):
+    """It would on a CPU with AVX512-BF16."""
+    pytest.importorskip("kernels")
+    script = """
+import sys, kernels
+from importlib.abc import MetaPathFinder
+from ftmagic.models.libraries import import_bitsandbytes
+class AsOnThatCpu(MetaPathFinder):
+    def find_spec(self, name, *others):
+        if name == "bitsandbytes.backends.cpu.ops":
+            sys.modules["bitsandbytes.functional"].has_avx512bf16 = lambda: True
+sys.meta_path.insert(0, AsOnThatCpu())
+assert import_bitsandbytes().backends.cpu.ops.gemm_4bit_forward_kernel is None
+"""
+    hub.asked.clear()
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert hub.asked == []
+
+
+def test_a_config_that_names_a_kernel_needs_trust(recipe, hub, tmp_path):
+    pytest.importorskip("kernels")
+    with edited(make_model(tmp_path / "base") / "config.json") as config:
+        config["attn_implementation"] = "kernels-community/flash-attn2"
+    hub.asked.clear()
+    report = ftmagic.check(recipe(model=tmp_path / "base"))
+    assert "trust_remote_code: true" in finding(report, "model-unusable").fix
+    assert hub.asked == []

@@ -24,7 +24,7 @@ from ftmagic.models.description import summarize
 from ftmagic.preflight.planning import techniques
 from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
 from ftmagic.records.costs import TECHNIQUES
-from tests.engine.test_attention import PlainKernel
+from tests.support.plain_attention import PlainKernel
 from tests.support.reports import errors, finding
 from tests.support.tiny import OF_METHOD, make_model
 

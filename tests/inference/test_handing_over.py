@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,15 +11,16 @@ import mlflow
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
 from ftmagic.data.chat import ChatFormat, study_template
 from ftmagic.inference.exports import merging, ollama
 from ftmagic.inference.exports.templates import for_ollama, with_its_defaults
 from ftmagic.records.examples import message
+from ftmagic.runs.worker.job import Job
 from tests.support.mock_hub import MAY_WRITE
-from tests.support.tiny import CHATML, colour_rows, make_tokenizer
+from tests.support.tiny import CHATML, colour_rows, make_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -122,6 +124,17 @@ def test_an_export_is_kept_when_its_server_does_not_start(recipe, monkeypatch):
     assert (export.path / "MLmodel").exists()
 
 
+def task_of_mlflows_own_chat_model():
+    from mlflow.types.llm import ChatChoice, ChatCompletionResponse, ChatMessage
+
+    class Own(mlflow.pyfunc.ChatModel):
+        def predict(self, context, messages, params):
+            return ChatCompletionResponse([ChatChoice(ChatMessage("assistant", "Hello"))])
+
+    mlflow.pyfunc.save_model("own", python_model=Own(), pip_requirements=[])
+    return mlflow.models.Model.load("own").metadata["task"]
+
+
 @pytest.mark.slow
 @pytest.mark.full_stack  # the old stack's MLflow refuses pandas 3's strings
 def test_mlflow_serves_openais_chat_format(recipe):
@@ -134,7 +147,7 @@ def test_mlflow_serves_openais_chat_format(recipe):
     )
     assert (export.metric, export.score, export.trained_score) == ("accuracy", 1, 1)
     model = mlflow.pyfunc.load_model("chat")
-    assert model.metadata.metadata["task"] == "llm/v1/chat"
+    assert model.metadata.metadata["task"] == task_of_mlflows_own_chat_model()
 
     def choices(**request):
         reply = model.predict({"model": "any", "messages": [message("user", "sky?")], **request})
@@ -170,3 +183,55 @@ def test_ollama_and_llama_server_answer_as_the_trained_model(recipe, tmp_path, m
     assert (file.path.read_bytes()[:4], file.same_tokens, file.score) == (b"GGUF", 8, 1)
     assert file.program == ("llama-server" if shutil.which("llama-server") else "Ollama")
     assert not Path("README.md").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.full_stack
+@needs("ollama")
+def test_what_ollama_cannot_take_is_refused_before_the_merge(recipe, tmp_path, monkeypatch):
+    twice = make_tokenizer(
+        CHATML.replace("+ m.content", "+ m.content + m.content * (m.role == 'user')")
+    )
+    models = make_model(tmp_path / "qwen", "qwen3"), make_model(tmp_path / "odd", tokenizer=twice)
+    qwen, odd = (ftmagic.train(recipe(model=each, max_steps=1)) for each in models)
+    monkeypatch.setattr("ftmagic.inference.exports.writing.write_weights", lambda *_, **__: 1 / 0)
+    with ollama.own_ollama(tmp_path) as (server, _):
+        monkeypatch.setenv("OLLAMA_HOST", server.url)
+        for format in ("ollama", "gguf"):
+            with pytest.raises(ftmagic.FtmagicError, match=r"Qwen3ForCausalLM.*convert_hf_to_gguf"):
+                qwen.export(format)
+        with pytest.raises(ftmagic.FtmagicError, match="Ollama's language"):
+            odd.export("ollama")
+        assert server.ask("/api/tags")["models"] == []
+
+
+# The three ways in which Llama 3.2, SmolLM3 and gpt-oss ask for the date.
+DATED = [
+    "{% if not date_string is defined %}{% set date_string = strftime_now('%d %b %Y') %}{% endif %}"
+    "{{ date_string }}",
+    '{% set today = strftime_now("%d %B %Y") %}{{ today }}',
+    '{{ "Date: " + strftime_now( "%Y-%m-%d" ) }}',
+]
+
+
+def test_a_template_that_writes_todays_date_keeps_the_runs(recipe, tmp_path, monkeypatch):
+    def prompt_of(folder, **options):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        return tokenizer.apply_chat_template([message("user", "sky?")], tokenize=False, **options)
+
+    base = make_model(tmp_path / "dated", tokenizer=make_tokenizer("".join(DATED) + CHATML))
+    asked = recipe(model=base, learning_rate=1e-3)
+    whole = ftmagic.train(asked, "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 2))
+        with pytest.raises(KeyboardInterrupt):
+            ftmagic.train(asked, "stopped")
+    trained, later = prompt_of(whole.adapter), SimpleNamespace(now=lambda: datetime(2031, 5, 9))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", later)
+    assert "2031" in prompt_of(base)
+    resumed = ftmagic.train(asked, "stopped")
+    assert resumed.history.loss.tolist() == whole.history.loss.tolist()
+    merged = resumed.export("merged").path
+    assert prompt_of(merged) == prompt_of(merged, date_string="as llama.cpp passes it") == trained
+    own = ftmagic.train(recipe(model=base, template_options={"date_string": "Monday"}), "own")
+    assert prompt_of(own.export("merged").path).startswith("Monday")

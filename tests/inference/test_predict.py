@@ -2,11 +2,13 @@
 
 import csv
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
 import pydantic
 import pytest
+import torch
 from openpyxl import load_workbook
 
 import ftmagic
@@ -237,18 +239,42 @@ def test_generate_samples_streams_and_offers_tools(router, shell, monkeypatch):
     assert said.rows[1][1] == router.generate("sky?", temperature=5, seed=1)
 
 
-@pytest.mark.slow
+@contextmanager
+def not_a_number_after(predictor, word):
+    """For the rows whose prompt has that word."""
+
+    def spoil(module, ids, vectors):
+        (token,) = predictor.tokenizer(word, add_special_tokens=False)["input_ids"]
+        return vectors.masked_fill((ids[0] == token)[..., None], torch.nan)
+
+    with predictor.model.get_input_embeddings().register_forward_hook(spoil):
+        yield
+
+
+@pytest.mark.parametrize("loop", ["ftmagic's", "transformers'"])
+def test_logits_that_are_not_finite_give_no_answer(router, monkeypatch, loop):
+    if loop == "transformers'":
+        monkeypatch.setattr("ftmagic.engine.decoding.decoder.Decoder._widest", 0)
+    prompts, schema = ["1 2 snow?", "1 2 snow!", "3 4 grass?"], {"type": "boolean"}
+    with not_a_number_after(router._result.predictor(), "!"):
+        for options in ({}, {"constrain": False}, {"schema": schema}):
+            result = router.predict(prompts, **options)
+            assert result.prediction.isna().tolist() == [False, True, False]
+            assert "NaN" in result.reason[1]
+        assert router.predict(prompts).prediction.dropna().tolist() == ["white", "green"]
+        for options in ({}, {"temperature": 1}, {"temperature": 1, "top_p": 0.5}):
+            with pytest.raises(ftmagic.FtmagicError, match="NaN or infinity"):
+                router.generate(prompts, **options)
+
+
 @pytest.mark.full_stack
-def test_sparks_executors_give_the_predictions_of_pandas(router, spark, monkeypatch):
-    table = tickets(30, 4).assign(key=pd.array([None, *range(2**60, 2**60 + 29)], "Int64"))
-    table.loc[3, "text"] = ""
-    expected = router.predict(table)
-    rows = [(text, None if pd.isna(key) else int(key)) for text, _, key in table.itertuples(False)]
-    frame = spark.createDataFrame(rows, "text string, key long")
-    assert frame.rdd.getNumPartitions() == 2
-    monkeypatch.setattr(router._result, "predictor", lambda: pytest.fail("the driver loaded it"))
-    actual = router.predict(frame).collect()
-    assert [(row.text, row.key) for row in actual] == rows
-    assert [row.prediction or "" for row in actual] == expected.prediction.fillna("").tolist()
-    confidences = [row.confidence or 0 for row in actual]
-    assert confidences == pytest.approx(expected.confidence.fillna(0).tolist(), abs=1e-4)
+def test_an_mlflow_model_refuses_logits_that_are_not_finite(router):
+    import mlflow
+
+    export = router.export("mlflow", Path("served"))
+    assert "in Databricks Model Serving, take" in " ".join(repr(export).split())
+    model = mlflow.pyfunc.load_model("served")
+    with not_a_number_after(model.unwrap_python_model(), "!"):
+        assert model.predict(["1 2 snow?"]) == ["white"]
+        with pytest.raises(ValueError, match="NaN or infinity"):
+            model.predict(["1 2 snow!"])

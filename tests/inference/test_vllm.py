@@ -21,18 +21,24 @@ def test_a_large_table_on_a_gpu_goes_to_vllm_and_is_answered_if_that_fails(
 ):
     run, rows = ftmagic.train(recipe(data=things(40, 0), metrics="none")), things(4, 1)
     program, module = Path("vllm").absolute(), "ftmagic.inference.prediction.in_vllm"
-    program.write_text('#!/bin/sh\nls "$2" >> served\necho no such architecture\nexit 1\n')
+    program.write_text(
+        '#!/bin/sh\n(ls "$2"; echo "$@") >> served\necho no such architecture\nexit 1\n'
+    )
     program.chmod(0o755)
     monkeypatch.setattr(f"{module}._program", lambda: program)
     monkeypatch.setattr(f"{module}._ROWS_WORTH_ITS_START", 4)
     expected = run.predict(rows)
-    gpu = SimpleNamespace(kind="cuda", free_bytes=1, total_bytes=2)
+    gpu = SimpleNamespace(kind="cuda", free_bytes=1, total_bytes=2, capability=(7, 5))
     monkeypatch.setattr(f"{module}.find_device", lambda: gpu)
     run.predict(rows[:3])
     run.predict(rows, engine="transformers")
     assert not Path("served").exists()
     pd.testing.assert_frame_equal(run.predict(rows), expected)
     assert "model.safetensors" in Path("served").read_text()
+    assert "--dtype" not in Path("served").read_text()
+    monkeypatch.setattr(f"{module}.saved_precision", lambda facts: "bf16")
+    run.predict(rows)
+    assert "--dtype=float32" in Path("served").read_text()
     assert "vLLM failed: no such architecture" in " ".join(capsys.readouterr().err.split())
     for engine, words in [("vllm", "no such architecture"), ("tgi", "Choose `auto`")]:
         with pytest.raises(ftmagic.FtmagicError, match=words):

@@ -190,3 +190,10 @@ def test_full_tuning_keeps_a_frozen_copy_as_its_reference(rewarded):
     run = ftmagic.train(rewarded({"beta": 0.1}, lora="none", max_steps=2))
     assert run.report.settings["reference"].planned == "a second model"
     assert run.report.to_dict()["memory"]["by_component"]["reference"] > 0
+
+
+@pytest.mark.parametrize("fast_path", ["auto", "off"])
+def test_nothing_is_sampled_from_logits_that_are_not_finite(recipe, tmp_path, fast_path):
+    model = make_model(tmp_path / "broken", change=lambda it: it.model.norm.weight.fill_(torch.nan))
+    report = ftmagic.check(recipe(**OF_METHOD["grpo"], model=model, fast_path=fast_path))
+    assert errors(report) == ["logits-not-finite"]

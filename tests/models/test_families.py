@@ -201,3 +201,37 @@ def test_recurrent_layers_get_rows_of_similar_lengths(recipe, published):
         for way in ("auto", "off")
     )
     assert fast["tokens_per_update"] < 0.7 * stock["tokens_per_update"]
+
+
+_MAMBA = {"mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+HYBRIDS = {
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64, "mamba_n_heads": 4},
+    "granitemoehybrid": _MAMBA
+    | {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8}
+    | {"num_local_experts": 0, "shared_intermediate_size": 128},
+}
+
+
+@pytest.mark.parametrize("kind", HYBRIDS)
+@pytest.mark.usefixtures("in_process")
+def test_mamba_is_told_by_its_parameters_and_not_by_its_name(recipe, kind, tmp_path):
+    run = ftmagic.train(recipe(model=make_family(kind, tmp_path / kind, **HYBRIDS[kind])))
+    adapted = " ".join(tensors_in(run.adapter))
+    assert (complaints(run.report), "in_proj" in adapted, "out_proj" in adapted) == (
+        [],
+        True,
+        False,
+    )
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_run_of_0_2_keeps_its_adapters_on_granites_mamba(recipe, tmp_path, monkeypatch):
+    kind = "granitemoehybrid"
+    asked = recipe(model=make_family(kind, tmp_path / kind, **HYBRIDS[kind]))
+    with monkeypatch.context() as patch:
+        patch.setattr(hub, "ModelFiles", partial(hub.ModelFiles, loading=2))
+        patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 2))
+        with pytest.raises(KeyboardInterrupt):
+            ftmagic.train(asked)
+    resumed = ftmagic.train(asked)
+    assert (resumed._state.began_after, "out_proj" in str(tensors_in(resumed.adapter))) == (2, True)

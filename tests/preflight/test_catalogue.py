@@ -2,13 +2,10 @@
 
 import math
 import re
-import tomllib
-from pathlib import Path
 
 import pytest
 
 from ftmagic.preflight.checks import CHECKS, run_checks
-from ftmagic.preflight.checks.installation import SUPPORTED
 from ftmagic.records.base import Record
 from ftmagic.records.data import SourceSummary, Template
 from ftmagic.records.facts import Facts, Memory, Resume, Sampled
@@ -133,6 +130,7 @@ CASES = [
     ("peak-over-limit", "error", {}, {"observed": {"peak_bytes": 20 * GIB}}),
     ("memory-replanned", "fixed", {}, {"plan": {"setbacks": ["Memory ran out in the trial"]}}),
     ("fast-path-differs", "fixed", {}, {"comparison": {"refused": {"packing": "it differs"}}}),
+    ("speedup-failed", "fixed", {}, {"failed_speedups": {"triton_head": "OSError: no cc"}}),
     ("offload-needs-cuda", "fixed", {"checkpointing": "offload"}, {"device": {"kind": "mps"}}),
     ("checkpointing-impossible", "error", {"checkpointing": [0, 500]}, {}),
     ("device-map-conflict", "error", {}, {"observed": {"devices": ["cpu", "cuda:0"]}}),
@@ -406,14 +404,6 @@ def test_what_is_healthy_draws_nothing(facts):
 def test_which_builds_run_on_which_cards(capability, kernels, runs):
     facts = host_facts(device={"capability": capability, "kernels": kernels})
     assert ("gpu-arch-unsupported" not in notable(None, facts)) is runs
-
-
-def test_the_supported_versions_are_those_that_are_required():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    patches = {"transformers": ".6"}  # the check goes by minor versions
-    for name, (first, end) in SUPPORTED.items():
-        lowest = f"{name}>={first[0]}.{first[1]}{patches.get(name, '')}"
-        assert lowest + (f",<{end[0]}" if end else "") in project["dependencies"]
 
 
 def test_what_was_not_checked_is_not_passed():

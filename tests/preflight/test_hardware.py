@@ -3,6 +3,7 @@ import random
 import pytest
 
 from ftmagic.preflight.planning.decide import decide
+from ftmagic.preflight.planning.precision import precision_to_predict
 from tests.support.recorded import (
     A10G,
     DATA,
@@ -54,6 +55,27 @@ def test_an_impossible_precision_is_refused_with_the_cure(device, asked, id, cur
     found = notable(recipe(precision=asked), healthy_facts(on=device))[id]
     assert found.level == "error"
     assert cure in found.fix
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", "gemma4_text", "glm4_moe", "gpt_oss", "qwen3_5_text", "qwen3_moe"]
+)
+def test_auto_keeps_a_family_that_overflows_out_of_fp16(family):
+    model = LLAMA_7B.model_copy(update={"family": family})
+    assert [decide(recipe(), on, model, DATA).precision for on in (T4, A10G)] == ["fp32", "bf16"]
+    facts = healthy_facts(model={"family": family})
+    assert "precision: fp32" in notable(recipe(precision="bf16"), facts)["bf16-on-old-gpu"].fix
+    facts = healthy_facts(on=A10G, model={"family": family}, plan={"quantization": "8bit"})
+    assert "8-bit layers" in notable(recipe(), facts)["fp16-overflow-family"].message
+
+
+@pytest.mark.parametrize(
+    ("quantization", "device", "expected"),
+    [("4bit", T4, "fp32"), ("none", T4, "bf16"), ("4bit", H100, "bf16"), ("4bit", OLD_CPU, "fp32")],
+)
+def test_a_run_in_bf16_never_answers_in_fp16(quantization, device, expected):
+    plan = decide(recipe(quantization=quantization), A10G, LLAMA_7B, DATA)
+    assert precision_to_predict(plan, LLAMA_7B, device) == expected
 
 
 def test_a_pair_of_t4s_trains_on_one():

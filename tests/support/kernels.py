@@ -5,12 +5,12 @@ import socket
 import time
 from pathlib import Path
 
-import nbclient
-import nbformat
-
 
 def execute(notebook, allow_errors=False):
     """Run a notebook, or a list of cells, in a kernel of this interpreter."""
+    import nbclient  # here, since the GPU's tests use this module on hosts that have no Jupyter
+    import nbformat
+
     if isinstance(notebook, list):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, notebook)))
     client = nbclient.NotebookClient(

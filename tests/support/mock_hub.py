@@ -41,6 +41,7 @@ class Repository:
 class MockHub:
     repositories: dict[str, Repository] = field(default_factory=dict)
     downloads: list[str] = field(default_factory=list)
+    asked: list[str] = field(default_factory=list)
 
     def __post_init__(self):
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -63,6 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        self.server.hub.asked.append(path)
         api, file = _API.fullmatch(path), _FILE.fullmatch(path)
         match = api or file
         token = (self.headers["Authorization"] or "").removeprefix("Bearer ")

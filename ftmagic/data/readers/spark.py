@@ -1,5 +1,6 @@
 """Spark DataFrames and tables, collected as Arrow. Serverless compute has no RDDs."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -43,13 +44,13 @@ def spark_table(name: str) -> "DataFrame":
             f"The table `{name}` needs a Spark session, and none is running.",
             f"{how_to_start_a_session()}.",
         )
-    with _explained(f"the table `{name}`"):
+    with explained(f"the table `{name}`"):
         return session.table(name)  # which parses a name, and never runs it as SQL
 
 
 def read_spark(frame: "DataFrame", table: Table) -> Records:
     table.unit = "row"
-    with _explained(table.name):
+    with explained(table.name):
         if columns := table.narrowed(frame.columns):
             frame = frame.select(*("`" + name.replace("`", "``") + "`" for name in columns))
         # Where the columns make no shape, a few rows are enough for the error that says so.
@@ -58,7 +59,7 @@ def read_spark(frame: "DataFrame", table: Table) -> Records:
         if columns and table.options.sample:
             table.sampled_from = frame.count()
             frame = _sample_of(frame, table.options.sample, table.seed)
-        yield from enumerate(batch_records(_batches(frame)))
+        yield from enumerate(batch_records(batches_of(frame)))
 
 
 def _sample_of(frame: "DataFrame", count: int, seed: int) -> "DataFrame":
@@ -71,7 +72,18 @@ def _sample_of(frame: "DataFrame", count: int, seed: int) -> "DataFrame":
     return keyed.orderBy(_DRAW).limit(count).drop(_DRAW)
 
 
-def _batches(frame: "DataFrame") -> Iterator[pa.RecordBatch]:
+def is_one_machine(session: "SparkSession") -> bool:
+    with suppress(Exception):  # a Connect session may refuse to tell its settings
+        return bool(re.fullmatch(r"local(\[.*)?", session.conf.get("spark.master", "")))
+    return False
+
+
+def by_position(frame: "DataFrame") -> "DataFrame":
+    """With plain names. `mapInArrow` would take a dot or a backtick in a name for syntax."""
+    return frame.toDF(*(f"column{number}" for number in range(len(frame.columns))))
+
+
+def batches_of(frame: "DataFrame") -> Iterator[pa.RecordBatch]:
     """Of a large table, the driver holds one partition at a time."""
     if not hasattr(type(frame), "toArrow"):
         yield from _through_pandas(frame).to_batches(BATCH_ROWS)
@@ -85,9 +97,10 @@ def _batches(frame: "DataFrame") -> Iterator[pa.RecordBatch]:
 
     def packed(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
-            yield pa.record_batch({"batch": [batch.cast(schema).serialize().to_pybytes()]})
+            named = batch.rename_columns(schema.names).cast(schema)
+            yield pa.record_batch({"batch": [named.serialize().to_pybytes()]})
 
-    for (content,) in frame.mapInArrow(packed, "batch binary").toLocalIterator():
+    for (content,) in by_position(frame).mapInArrow(packed, "batch binary").toLocalIterator():
         yield pa.ipc.read_record_batch(pa.py_buffer(content), schema)
 
 
@@ -98,7 +111,7 @@ def _through_pandas(frame: "DataFrame") -> pa.Table:
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def explained(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Py4J's, gRPC's and Spark's own errors share no base

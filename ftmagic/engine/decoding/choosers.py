@@ -1,11 +1,13 @@
 """How an answer's next tokens are chosen from the logits."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from ftmagic.records.errors import FtmagicError
 
 
 @dataclass(eq=False)
@@ -19,6 +21,8 @@ class Draft:
     is_whole: bool = False
     was_closed: bool = False
     """Whether it ran too long, and its chooser brought it to an end."""
+    is_broken: bool = False
+    """Whether the model gave it logits that are not finite, from which nothing can be chosen."""
     confidence: float = 1.0
     state: Any = None
     """Its chooser's."""
@@ -30,7 +34,28 @@ class Draft:
 
     @property
     def is_open(self) -> bool:
-        return not self.is_whole and len(self.tokens) < self.room
+        return not (self.is_whole or self.is_broken) and len(self.tokens) < self.room
+
+
+NOT_FINITE = "The model's logits hold NaN or infinity."
+
+
+class LogitsNotFinite(FtmagicError):
+    def __init__(self, dtype: torch.dtype) -> None:
+        fix = "Training may have diverged: train again with a lower `learning_rate`."
+        if dtype == torch.float16:
+            fix = "The model has probably overflowed fp16: train with `precision: fp32`."
+        super().__init__(NOT_FINITE, fix, id="logits-not-finite")
+
+
+def are_finite(logits: torch.Tensor) -> torch.Tensor:
+    """For each row. A model may rule some tokens out with minus infinity, but not all."""
+    return logits.amax(-1).isfinite()
+
+
+def refuse_broken(drafts: Iterable[Draft], model: Any) -> None:
+    if any(each.is_broken for each in drafts):
+        raise LogitsNotFinite(model.dtype)
 
 
 class Greedy:

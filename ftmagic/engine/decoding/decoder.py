@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import Cache, LogitsProcessorList, PreTrainedModel
 
-from ftmagic.engine.decoding.choosers import Draft, Greedy
+from ftmagic.engine.decoding.choosers import Draft, Greedy, are_finite
 from ftmagic.engine.seeing import Seeing
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.architecture import architecture_of
@@ -185,7 +185,11 @@ class Decoder:
             self.model.generate(input_ids=ids, **options, **images)
 
     def _extend(self, drafts: list[Draft], logits: torch.Tensor) -> None:
-        self.chooser.extend(drafts, logits)
+        for draft, is_finite in zip(drafts, are_finite(logits).tolist(), strict=True):
+            draft.is_broken = not is_finite
+        if sound := [row for row, each in enumerate(drafts) if not each.is_broken]:
+            kept = logits if len(sound) == len(drafts) else logits[sound]
+            self.chooser.extend([drafts[row] for row in sound], kept)
         self.after_step()
 
     def _padded(self, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:

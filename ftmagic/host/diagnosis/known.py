@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ftmagic.host.versions import install_line
+
 _GUARD = "Put `%%finetune --python` on top of the cell that calls `train()`, and run it again."
 _RESTART = "Restart the kernel; on Databricks, with `dbutils.library.restartPython()`."
 
@@ -296,7 +298,7 @@ KNOWN = [
         "version-mismatch",
         r"Transformers does not recognize this architecture",
         "The model is newer than the installed transformers.",
-        f"Run `%pip install --upgrade transformers`. {_RESTART}",
+        f"Run `{install_line('transformers')}`. {_RESTART}",
     ),
     Known(
         "old-torchao",
@@ -314,6 +316,6 @@ KNOWN = [
         "notebook-install-broken",
         r"quantization requires (the latest version of )?bitsandbytes",
         "bitsandbytes is missing, or was installed after transformers had looked for it.",
-        f"Run `%pip install bitsandbytes`. {_RESTART}",
+        f"Run `{install_line('bitsandbytes')}`. {_RESTART}",
     ),
 ]

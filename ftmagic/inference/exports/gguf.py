@@ -3,8 +3,9 @@
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from ftmagic.data.questions import Question
@@ -29,7 +30,9 @@ def has_llama_cpp(quantization: str) -> bool:
     return bool(shutil.which(_CONVERTER) and can_quantize)
 
 
-def refuse_without_a_converter(quantization: str, *, has_ollama: bool) -> None:
+def refuse_without_a_converter(architecture: str, quantization: str, users: Server | None) -> None:
+    """`users` is the Ollama that the model goes to. A GGUF file is made in one of our own."""
+    has_ollama = users or shutil.which("ollama")
     if quantization not in _QUANTIZATIONS:
         cure = f"Choose {code(_QUANTIZATIONS, 'or')}."
         raise FtmagicError(f"`{quantization}` is no quantization of a GGUF export.", cure)
@@ -39,6 +42,11 @@ def refuse_without_a_converter(quantization: str, *, has_ollama: bool) -> None:
             f"Put llama.cpp's `{_CONVERTER}` and `{_QUANTIZER}` on the `PATH`. Or install Ollama, "
             f"which writes {code(_BY_OLLAMA)}.",
         )
+    if has_llama_cpp(quantization):
+        return
+    own = ollama.own_ollama(Path(tempfile.gettempdir()))
+    with nullcontext((users, None)) if users else own as (server, _):
+        ollama.refuse_unknown_architecture(server, architecture)
 
 
 def files_to_convert(merged: Path, like: Predictor) -> list[Path]:

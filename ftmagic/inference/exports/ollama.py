@@ -1,5 +1,7 @@
 """A model in Ollama, made through its HTTP API, where no text of the user's needs quoting."""
 
+import copy
+import json
 import os
 import re
 import tempfile
@@ -12,7 +14,7 @@ from urllib.parse import urlsplit
 from ftmagic.data.chat import ChatFormat
 from ftmagic.data.questions import Question
 from ftmagic.inference.exports.servers import Refused, Server, started
-from ftmagic.inference.exports.templates import for_ollama
+from ftmagic.inference.exports.templates import for_ollama, with_its_defaults
 from ftmagic.inference.exports.trying import Served, turns_of
 from ftmagic.inference.predictor import Predictor
 from ftmagic.records.errors import FtmagicError
@@ -21,6 +23,11 @@ from ftmagic.records.files import digest_of
 
 _NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _USUAL_CONTEXT = 4096
+_NO_TENSORS = (2).to_bytes(8, "little") + b"{}"
+_USE_LLAMA_CPP = (
+    "llama.cpp's converter knows more models and quantizations. Put its `convert_hf_to_gguf.py` "
+    "and `llama-quantize` on the `PATH`."
+)
 
 
 def running_ollama(name: str) -> Server:
@@ -59,6 +66,27 @@ def own_ollama(beside: Path) -> Iterator[tuple[Server, Path]]:
             yield server, Path(home, "blobs")
 
 
+def refuse_unknown_architecture(server: Server, architecture: str) -> None:
+    """Ollama's converter is asked with a config alone. It judges that before it misses the rest."""
+    with tempfile.TemporaryDirectory() as local:
+        config, weights = Path(local, "config.json"), Path(local, "model.safetensors")
+        config.write_text(json.dumps({"architectures": [architecture]}), encoding="utf-8")
+        weights.write_bytes(_NO_TENSORS)
+        try:
+            create(server, "ftmagic-probe", [config, weights], "f16", {})
+        except FtmagicError as error:
+            if "unsupported architecture" in str(error):
+                message = f"The converter of this Ollama does not know `{architecture}`."
+                raise FtmagicError(message, _USE_LLAMA_CPP) from None
+
+
+def refuse_unfit_template(like: Predictor) -> None:
+    if like.data.conversations:
+        chat = ChatFormat(copy.copy(like.tokenizer), like.data.template, like.system)
+        chat.tokenizer.chat_template = with_its_defaults(chat)
+        for_ollama(chat)
+
+
 def settings_of(like: Predictor) -> dict[str, object]:
     """Ollama would otherwise sample, and penalize a token for standing in the prompt."""
     data, tokenizer = like.data, like.tokenizer
@@ -88,11 +116,7 @@ def create(
     try:
         server.ask("/api/create", order | quantize | settings | {"stream": False})
     except Refused as refusal:
-        raise FtmagicError(
-            refusal.findings[0].message,
-            "llama.cpp's converter knows more models and quantizations. Put its "
-            "`convert_hf_to_gguf.py` and `llama-quantize` on the `PATH`.",
-        ) from None
+        raise FtmagicError(refusal.findings[0].message, _USE_LLAMA_CPP) from None
 
 
 class InOllama(Served):

@@ -79,7 +79,8 @@ def save_pyfunc(merged: Path, settings: dict[str, object], folder: Path) -> None
     if settings["speaks_chat"]:
         # Not a `ChatModel`, which takes a request without a temperature for one of 1.
         signature = ModelSignature(llm.CHAT_MODEL_INPUT_SCHEMA, llm.CHAT_MODEL_OUTPUT_SCHEMA)
-        about = {"signature": signature, "metadata": {"task": "llm/v1/chat"}}
+        # The task that a `ChatModel` has. `llm/v1/chat` is that of MLflow's transformers flavour.
+        about = {"signature": signature, "metadata": {"task": "agent/v1/chat"}}
     mlflow.pyfunc.save_model(
         str(folder),
         python_model=str(Path(__file__).with_name("pyfunc_model.py")),

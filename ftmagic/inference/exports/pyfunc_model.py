@@ -29,11 +29,15 @@ class TunedModel(mlflow.pyfunc.PythonModel):
         if self.settings.get("sees"):
             self.processor = transformers.AutoProcessor.from_pretrained(folder, **trust)
         auto_class = getattr(transformers, self.settings["auto_class"])
-        self.model = auto_class.from_pretrained(folder, dtype=dtype, **trust).to(device)
+        # On a GPU, transformers would download kernels from the Hub, and run them.
+        options = {"use_kernels": False} | self.settings["loading"] | trust
+        # Widened only on its device, since a GPU's host may have less memory than the GPU.
+        model = auto_class.from_pretrained(folder, dtype="auto", **options).to(device)
+        self.model = model if dtype == "auto" else model.to(dtype)
 
     def placement(self, needed: float) -> tuple[str, Any]:
         """A CPU is slow in 16 bits, and a GPU before Ampere in bf16. fp32 takes twice the room."""
-        device, free, is_native = "cpu", psutil.virtual_memory().available, False
+        device, free, is_native = "cpu", free_memory(), False
         if torch.cuda.is_available() and needed < (on_the_gpu := torch.cuda.mem_get_info()[0]):
             is_native = (
                 self.settings["dtype"] == "fp16" or torch.cuda.get_device_capability()[0] >= 8
@@ -122,6 +126,7 @@ class TunedModel(mlflow.pyfunc.PythonModel):
         output = self.model.generate(
             **{name: each.to(self.model.device) for name, each in inputs.items()},
             max_new_tokens=min(most, context - width) if context else most,
+            logits_processor=transformers.LogitsProcessorList([refuse_unless_finite]),
             **sampling,
         )
         answers = []
@@ -135,6 +140,26 @@ class TunedModel(mlflow.pyfunc.PythonModel):
         text = str(self.tokenizer.decode(own, clean_up_tokenization_spaces=False))
         answer = text.strip().removeprefix(self.settings["answer_opening"]).strip()
         return answer if self.settings["conversations"] else text
+
+
+def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """psutil sees the whole host, of which an endpoint's container may have a small part."""
+    free = int(psutil.virtual_memory().available)
+    for limit, stat, used in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        with suppress(OSError, ValueError, KeyError):  # the other version of cgroups, or no limit
+            counters = dict(line.split() for line in (cgroup / stat).read_text().splitlines())
+            free = min(free, int((cgroup / limit).read_text()) - int(counters[used]))
+    return free
+
+
+def refuse_unless_finite(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """Greedy decoding would answer with token 0, and sampling on CUDA would break the process."""
+    if not logits.amax(-1).isfinite().all():
+        raise ValueError("The model's logits hold NaN or infinity.")
+    return logits
 
 
 def viewed(content: bytes) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from datasets import Dataset
 from jinja2 import Environment, StrictUndefined
 
+from ftmagic.data.chat import pin_date
 from ftmagic.data.prepare import prepare
 from ftmagic.data.tokenizer_changes import apply_changes
 from ftmagic.models import hub, libraries
@@ -42,6 +43,7 @@ def write_inputs(
     )
     tokenizer = load_tokenizer(stored, model.vocabulary)
     apply_changes(tokenizer, model.tokenizer_changes)
+    pin_date(tokenizer, run.manifest().created, recipe.template_options)
     rows = prepare(
         *(recipe, run, tokenizer),
         context=model.context,
@@ -100,6 +102,7 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> st
         stored=dtype,
         quantizes=bitsandbytes_fields(empty, plan.quantization, dtype) if quantizes else {},
         experts=list(empty.fused_experts) if packs_experts(recipe, facts) else [],
+        groups_experts=libraries.chooses_experts_by_device(empty.model),
         model=model,
         token_ids=token_ids,
         starts={token.id: token.starts_from for token in tokens if token.id in started},

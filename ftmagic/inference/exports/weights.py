@@ -17,7 +17,6 @@ from ftmagic.models.device import DTYPES
 from ftmagic.models.libraries import silenced
 from ftmagic.models.portable import edited
 from ftmagic.models.saving import greedy_config
-from ftmagic.preflight.checks.precision import OVERFLOWING_FAMILIES
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
@@ -80,8 +79,7 @@ def saved_precision(facts: Facts) -> Precision:
     """fp16 keeps three more bits of each weight, where the model stays within its range."""
     assert facts.plan
     assert facts.model
-    overflows = facts.model.family.startswith(OVERFLOWING_FAMILIES)
-    return "bf16" if facts.plan.precision == "bf16" or overflows else "fp16"
+    return "bf16" if facts.plan.precision == "bf16" or facts.model.overflows_fp16 else "fp16"
 
 
 def refuse_without_memory(recipe: Recipe, facts: Facts) -> None:

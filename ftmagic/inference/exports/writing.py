@@ -25,9 +25,10 @@ from ftmagic.inference.exports.weights import (
     write_weights,
 )
 from ftmagic.inference.predictor import Predictor, load_predictor, return_freed_memory
-from ftmagic.models.architecture import kind_of
+from ftmagic.models.architecture import empty_architecture, kind_of
 from ftmagic.models.device import find_device
 from ftmagic.models.hub import ModelFiles
+from ftmagic.models.libraries import chooses_experts_by_device, from_pretrained
 from ftmagic.models.vision import Vision
 from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.recipe import Recipe
@@ -63,6 +64,8 @@ def write_export(subject: Subject, folder: Path, take: Callable[[], Predictor]) 
     tuned, asked = take(), [subject.tried, subject.scored]
     if format == "mlflow":  # which takes single turns
         asked = [list(map(pyfunc.as_one_request, part)) for part in asked]
+    if format == "ollama":
+        ollama.refuse_unfit_template(tuned)
     trial = Trial(tuned, asked[0], asked[1], subject.metric)
     saved = folder if format in ("adapter", "merged", "hub") else folder.with_name("model")
     adapter, is_whole = (
@@ -80,7 +83,9 @@ def write_export(subject: Subject, folder: Path, take: Callable[[], Predictor]) 
 
 @contextmanager
 def _adapter(like: Predictor, subject: Subject, saved: Path, folder: Path) -> Iterator[Program]:
-    yield Program(load_predictor(folder, subject.recipe, subject.facts))
+    yield Program(
+        load_predictor(folder, subject.recipe, subject.facts, subject.run.manifest.created)
+    )
 
 
 @contextmanager
@@ -103,17 +108,14 @@ def _merged(like: Predictor, subject: Subject, saved: Path, folder: Path) -> Ite
             "max_memory": room,
             "offload_folder": folder.with_name("spare"),
         }
-    trust = {"trust_remote_code": subject.recipe.trust_remote_code}
-    kind = kind_of(AutoConfig.from_pretrained(folder, **trust))
-    model = kind.auto_class.from_pretrained(
-        folder, dtype=torch.float32 if widens else "auto", **place, **trust
-    )
-    tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
+    is_trusted = subject.recipe.trust_remote_code
+    kind = kind_of(AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted))
+    dtype = torch.float32 if widens else "auto"
+    model = from_pretrained(kind.auto_class, folder, is_trusted, dtype=dtype, **place)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
     own = dataclasses.replace(like, model=model, tokenizer=tokenizer, sees_once=False)
     if like.seeing:
-        own.seeing = Seeing(
-            Vision(ModelFiles("the export", folder, is_trusted=any(trust.values())))
-        )
+        own.seeing = Seeing(Vision(ModelFiles("the export", folder, is_trusted=is_trusted)))
     yield Program(own)
 
 
@@ -124,6 +126,9 @@ def _mlflow(
     is_trusted, is_chat = subject.recipe.trust_remote_code, subject.format == "mlflow-chat"
     settings = pyfunc.serving_settings(like, saved_precision(subject.facts), is_trusted)
     settings |= {"auto_class": subject.facts.model.auto_class, "name": subject.run.state.name}
+    empty = empty_architecture(ModelFiles("the export", saved, is_trusted=is_trusted))
+    groups = chooses_experts_by_device(empty.model)
+    settings["loading"] = {"experts_implementation": "grouped_mm"} if groups else {}
     pyfunc.save_pyfunc(saved, settings | {"speaks_chat": is_chat}, folder)
     shutil.rmtree(saved)
     return (pyfunc.served if is_chat else pyfunc.loaded)(like, folder)

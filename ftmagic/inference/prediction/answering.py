@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from ftmagic.data.chat import MARK, ChatFormat
 from ftmagic.data.questions import END_OF_REASONING, Question
-from ftmagic.engine.decoding.choosers import Draft, Greedy
+from ftmagic.engine.decoding.choosers import NOT_FINITE, Draft, Greedy
 from ftmagic.inference.prediction.constraints import AmongLabels, ByGrammar
 from ftmagic.inference.prediction.forms import Answer, Form
 from ftmagic.inference.predictor import Predictor
@@ -61,25 +61,32 @@ class Answering:
 
     def _freely(self, prompts: list[Encoded]) -> list[Answer]:
         return [
-            Answer(self.tuned.decode(each.tokens), reason=None if each.is_whole else _cut(each))
+            Answer(reason=NOT_FINITE)
+            if each.is_broken
+            else Answer(
+                self.tuned.decode(each.tokens), reason=None if each.is_whole else _cut(each)
+            )
             for each in self._drafts(prompts)
         ]
 
     def _in_form(self, prompts: list[Encoded]) -> list[Answer]:
-        starts: list[list[int] | None] = [self._opening] * len(prompts)
+        room = max(map(len, self._labels), default=self._most + _TOKENS_TO_CLOSE) + 1
+        starts: list[list[int] | str] = [self._opening] * len(prompts)
         if self.reasons:
             starts = list(map(self._reasoning_of, self._drafts(prompts)))
-        room = max(map(len, self._labels), default=self._most + _TOKENS_TO_CLOSE) + 1
         drafts = [
-            None if start is None else self.tuned.draft(prompt, room, start)
+            start if isinstance(start, str) else self.tuned.draft(prompt, room, start)
             for prompt, start in zip(prompts, starts, strict=True)
         ]
-        self.tuned.finish([each for each in drafts if each and each.room > 0], self._chooser)
-        return list(map(self._read, drafts))
+        due = [each for each in drafts if isinstance(each, Draft) and each.room > 0]
+        self.tuned.finish(due, self._chooser)
+        return [
+            Answer(reason=each) if isinstance(each, str) else self._read(each) for each in drafts
+        ]
 
-    def _read(self, draft: Draft | None) -> Answer:
-        if not draft:
-            return Answer(reason=f"The model's reasoning did not end in {self._most:,} tokens.")
+    def _read(self, draft: Draft) -> Answer:
+        if draft.is_broken:
+            return Answer(reason=NOT_FINITE)
         if not draft.is_whole:
             return Answer(reason="The model ran out of tokens before its answer was whole.")
         if self._labels:
@@ -119,12 +126,15 @@ class Answering:
         ids = whole[len(prompt) :] if whole[: len(prompt)] == prompt else alone
         return list(takewhile(lambda token: token not in template.stop_ids, ids))
 
-    def _reasoning_of(self, draft: Draft) -> list[int] | None:
-        """Its tokens up to the answer's first."""
+    def _reasoning_of(self, draft: Draft) -> list[int] | str:
+        """The draft's tokens up to the answer's first, or why there is no answer."""
+        if draft.is_broken:
+            return NOT_FINITE
         ids, decode = draft.tokens, self.tuned.tokenizer.decode
         ends = (END_OF_REASONING, self.tuned.data.template.answer_opening)
         if not (end := next((each for each in ends if each and each in decode(ids)), None)):
-            return self._opening if draft.is_whole else None
+            unfinished = f"The model's reasoning did not end in {self._most:,} tokens."
+            return self._opening if draft.is_whole else unfinished
         after = bisect_left(range(len(ids)), True, key=lambda n: end in decode(ids[:n]))
         return ids[:after] + list(takewhile(lambda token: decode([token]).isspace(), ids[after:]))
 

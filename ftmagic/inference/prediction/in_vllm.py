@@ -17,10 +17,11 @@ from typing import Any
 
 from ftmagic.engine.decoding.choosers import Draft, Greedy
 from ftmagic.inference.exports.servers import Server, started
-from ftmagic.inference.exports.weights import refuse_without_memory, write_weights
+from ftmagic.inference.exports.weights import refuse_without_memory, saved_precision, write_weights
 from ftmagic.inference.prediction.constraints import AmongLabels, ByGrammar
 from ftmagic.inference.predictor import Predictor
 from ftmagic.models.device import find_device
+from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Facts
@@ -54,6 +55,8 @@ def in_vllm(take: Callable[[], Predictor], recipe: Recipe, facts: Facts) -> Iter
         options = _OPTIONS | {
             "--gpu-memory-utilization": f"{0.9 * device.free_bytes / device.total_bytes:.3f}"
         }
+        if device.kind == "cuda" and not can_run(saved_precision(facts), device):
+            options["--dtype"] = "float32"  # it would take fp16 in the place of bf16
         words = [program, "serve", merged, *(f"{key}={value}" for key, value in options.items())]
         words += ["--trust-remote-code"] * recipe.trust_remote_code
         with started("vLLM", lambda port: ([*words, "--port", port], _VARIABLES), "/health") as it:

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
-from ftmagic.engine.decoding.choosers import Draft, Sampling
+from ftmagic.engine.decoding.choosers import Draft, Sampling, refuse_broken
 from ftmagic.engine.decoding.decoder import BatchSize, Decoder
 from ftmagic.engine.fastpath.lora import readied_for_decoding
 from ftmagic.models.device import DTYPES
@@ -36,4 +36,5 @@ def decode(trainer: GRPOTrainer, prompt_ids: list[list[int]]) -> list[list[int]]
     decoder = Decoder(trainer.model, trainer.processing_class.pad_token_id, context, size, chooser)
     with torch.no_grad(), readied if has_room else nullcontext(), trainer.accelerator.autocast():
         decoder.finish(drafts, lambda done, total: None)
+    refuse_broken(drafts, trainer.model)
     return [each.tokens for each in drafts]

@@ -16,6 +16,7 @@ from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from ftmagic.engine.checkpointing import checkpointing_hidden
+from ftmagic.engine.decoding.choosers import LogitsNotFinite, are_finite
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.group import ProcessGroup
 from ftmagic.engine.rng import rng_state_kept
@@ -63,7 +64,7 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
             record["messages"] = with_system(record["messages"], self.setup.system)
         inputs = [{"prompt": each["messages"][-1]["content"], "record": each} for each in records]
         with checkpointing_hidden(self.model):
-            scored = self.within_memory(lambda: internals.sample_and_score(self, inputs))
+            scored = self.retrying(lambda: internals.sample_and_score(self, inputs))
         return scored, last_groups(self, scored, size)
 
     def complete(self, prompt_ids: list[list[int]], generate: Callable[[Any], Any]) -> Any:
@@ -75,7 +76,9 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
                 return decode(self, prompt_ids), None, None
             size = self.plan.sampled_at_once
             parts = (prompt_ids[start : start + size] for start in range(0, len(prompt_ids), size))
-            return [ids for each in parts for ids in generate(each)[0]], None, None
+            # On CUDA, sampling from NaN is a device assert.
+            with self.architecture.head.register_forward_hook(_refuse_unless_finite):
+                return [ids for each in parts for ids in generate(each)[0]], None, None
 
     def families(self, rows: Sequence[Example]) -> list[list[int]]:
         by_prompt = defaultdict(list)
@@ -160,15 +163,18 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
         )
         is_by_token = self.loss_type in (*_OVER_ALL_TOKENS, "bnpo")
         count = sum(group.all_gather(answered if is_by_token else len(own)))
-        shape = StepShape(lengths=[], trained=[])
         if own and self.is_fast and not (self.beta or self.aux_loss_enabled):
             # Without an advantage, as in a group that ties, a row has no loss and no gradient.
             has_advantage = torch.stack([row["advantages"] for row in own]).bool().tolist()
             own = [*compress(own, has_advantage)] or own[:1]
-        if own:
+
+        def shape() -> StepShape:
+            if not own:
+                return StepShape(lengths=[], trained=[])
             names = ("prompt_ids", "prompt_mask", "completion_mask")
             prompts, before, after = (torch.stack([row[name] for row in own]) for name in names)
-            shape = self._shape_of(prompts, before, after, self.is_fast)
+            return self._shape_of(prompts, before, after, self.is_fast)
+
         return Share(own, shape, max(count, 1), asked + answered)
 
     def micro_batch(self, rows: Sequence[Inputs], prefix: int) -> Inputs:
@@ -219,6 +225,11 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
         groups = [each for part in group.all_gather(own) for each in part]
         self.last_rewards = [fmean(each.totals) for each in groups]
         return _figures(groups)
+
+
+def _refuse_unless_finite(head: object, inputs: object, logits: torch.Tensor) -> None:
+    if not are_finite(logits[:, -1]).all():
+        raise LogitsNotFinite(logits.dtype)
 
 
 def _figures(groups: Sequence[SampledGroup]) -> dict[str, float]:

@@ -42,7 +42,7 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
 
     def share(self, batch: StepBatch, group: ProcessGroup) -> Share:
         own = self._mismatched(batch["rows"])[group.rank :: group.size]
-        total = sum(group.all_gather(self.within_memory(partial(self._log_ratio, own, group))))
+        total = sum(group.all_gather(self.retrying(partial(self._log_ratio, own, group))))
         self._kl = max(total / len(batch["rows"]), 0)
         return super().share(batch, group)
 

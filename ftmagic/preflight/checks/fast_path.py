@@ -2,7 +2,7 @@
 
 from ftmagic.preflight.settings.observed import agreement
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.costs import TECHNIQUES, Comparison
+from ftmagic.records.costs import SPEEDUPS, TECHNIQUES, Comparison
 from ftmagic.records.facts import Plan
 
 
@@ -16,3 +16,11 @@ def gradients_are_the_stock_ones(comparison: Comparison, plan: Plan) -> Findings
     if comparison.difference is not None:
         closeness = agreement(comparison.difference, plan.precision)
         yield found("ok", f"Loss and gradients are {closeness}.")
+
+
+@check("speedup-failed")
+def failed_speedups_are_told(failed_speedups: dict[str, str]) -> Findings:
+    """Whether a speed-up failed, and the run went on without it."""
+    for name, error in failed_speedups.items():
+        message = f"A speed-up failed ({SPEEDUPS[name]}), so the run goes on without it."
+        yield found("fixed", message, evidence=error)

@@ -4,20 +4,11 @@ import re
 from urllib.parse import urlsplit
 
 from ftmagic.host.stale import RESTART
+from ftmagic.host.versions import SUPPORTED, install_line
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.host import Host, Installation
 from ftmagic.records.wording import code, listing
 
-# From the first, up to but not including the second. pyproject.toml has the same minor versions.
-SUPPORTED = {
-    "accelerate": ((1, 13), None),
-    "bitsandbytes": ((0, 50), None),
-    "datasets": ((4, 8), None),
-    "peft": ((0, 22), None),
-    "torch": ((2, 6), None),
-    "transformers": ((4, 57), (6,)),
-    "trl": ((1, 20), (2,)),
-}
 # The first driver on which each major version of CUDA runs, from NVIDIA's release notes.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 # NF4 itself is off by about a tenth.
@@ -31,16 +22,16 @@ def _release(version: str) -> tuple[int, ...]:
 @check("version-mismatch")
 def versions_are_supported(host: Host) -> Findings:
     """Whether the installed libraries are within the versions that ftmagic is written for."""
-    outside = [
-        f"{name} {version}"
+    outside = {
+        name: version
         for name, (first, end) in SUPPORTED.items()
         if (version := host.versions.get(name))
-        and (_release(version) < first or (end and _release(version) >= end))
-    ]
+        and (_release(version) < _release(first) or (end and _release(version) >= _release(end)))
+    }
     if outside:
-        message = f"ftmagic is not written for {listing(outside)}, so its findings may be wrong."
-        fix = f"Run `%pip install ftmagic` again, and see what it changes. {RESTART}"
-        yield found("warning", message, fix)
+        named = listing(f"{name} {version}" for name, version in outside.items())
+        message = f"ftmagic is not written for {named}, so its findings may be wrong."
+        yield found("warning", message, f"Run `{install_line(*outside)}`. {RESTART}")
     else:
         yield found("ok", "The libraries are in versions that go together.")
 
@@ -54,7 +45,9 @@ def loaded_is_installed(host: Host, installation: Installation | None = None) ->
         message = f"This kernel still runs {listing(pairs)}, mixed with newer files from disk."
         yield found("warning", message, RESTART)
     for name, error in broken.items():
-        fix = f"Install it again, with `%pip install --force-reinstall --no-deps {name}`."
+        version = (host.versions.get(name) or "").partition("+")[0]
+        same = f"{name}=={version}" if version else name
+        fix = f"Install it again, with `%pip install --force-reinstall --no-deps {same}`."
         if "torchvision" in name + error:
             fix = "torch no longer matches torchvision: `%pip uninstall -y torchvision`."
         yield found("error", f"`import {name}` fails.", f"{fix} {RESTART}", evidence=error)
@@ -97,7 +90,7 @@ def driver_suits_torch(host: Host, installation: Installation) -> Findings:
 @check("4bit-product-wrong")
 def product_is_right(installation: Installation) -> Findings:
     """Whether a real 4-bit product, forward and backward, runs and gives the right result."""
-    fix = f"Run `%pip install --upgrade bitsandbytes`, and leave torch as it is. {RESTART}"
+    fix = f"Run `{install_line('bitsandbytes')}`, and leave torch as it is. {RESTART}"
     if failure := installation.product_failure:
         yield found("error", "A 4-bit product fails here.", fix, evidence=failure)
     elif (error := installation.product_error) is None:

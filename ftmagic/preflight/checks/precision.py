@@ -12,8 +12,6 @@ from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
 from ftmagic.records.wording import counted, listing, size
 
-# Gemma 3's activations pass fp16's largest number on ordinary text.
-OVERFLOWING_FAMILIES = ("gemma3",)
 _LEAST_QUANTIZED = 0.9
 _NOTABLE_BYTES = 256 * 2**20
 _TO_FP32 = (
@@ -22,28 +20,28 @@ _TO_FP32 = (
 )
 
 
-def _use_instead(device: Device) -> str:
-    return f"Set `precision: {best_precision(device)[0]}`, or leave it on `auto`."
+def _use_instead(device: Device, model: Model | None = None) -> str:
+    return f"Set `precision: {best_precision(device, model)[0]}`, or leave it on `auto`."
 
 
 @check("bf16-on-old-gpu")
-def bf16_is_native(recipe: Recipe, device: Device) -> Findings:
+def bf16_is_native(recipe: Recipe, device: Device, model: Model | None = None) -> Findings:
     """Whether bf16, if asked for, runs natively on the device."""
     if recipe.precision == "bf16" and not can_run("bf16", device):
         yield found(
             "error",
             f"{device.name} has no native bf16, and emulating it is many times slower.",
-            _use_instead(device),
+            _use_instead(device, model),
             evidence=best_precision(device)[1],
             key="precision",
         )
 
 
 @check("bf16-on-old-gpu", "trainer")
-def bf16_is_not_emulated(plan: Plan, device: Device) -> Findings:
+def bf16_is_not_emulated(plan: Plan, device: Device, model: Model | None = None) -> Findings:
     """Whether bf16, if asked for, runs natively on the device."""
     if plan.precision == "bf16" and not can_run("bf16", device):
-        best = best_precision(device)[0]
+        best = best_precision(device, model)[0]
         flags = "`bf16=False, fp16=True`" if best == "fp16" else "`bf16=False`"
         yield found(
             "warning",
@@ -155,7 +153,7 @@ def adapters_are_fp32(observed: Observed) -> Findings:
 @check("fp16-overflow-nan")
 def numbers_are_finite(observed: Observed) -> Findings:
     """Whether the loss and every gradient are finite."""
-    if all(map(math.isfinite, observed.losses)) and not observed.not_finite:
+    if observed.is_finite:
         yield found("ok", "The loss and every gradient are finite.")
         return
     overflows = "fp16" in (observed.autocast, *observed.compute_dtypes)
@@ -196,10 +194,21 @@ def scaler_settles_in_time(plan: Plan, observed: Observed) -> Findings:
 @check("fp16-overflow-family")
 def family_survives_fp16(model: Model, plan: Plan) -> Findings:
     """Whether the model is of a family that is known to overflow fp16."""
-    if plan.precision == "fp16" and model.family.startswith(OVERFLOWING_FAMILIES):
+    if not model.overflows_fp16:
+        return
+    known = f"{model.architecture} is known to overflow fp16, also on rows that a trial passes."
+    if plan.quantization == "8bit" and plan.device.startswith("cuda"):
         yield found(
             "warning",
-            f"{model.architecture} is known to overflow fp16, also on rows that a trial passes.",
+            f"{known} On CUDA, 8-bit layers compute in fp16 under any precision.",
+            "Set `quantization: 4bit` or `none`.",
+            in_code="Load the model in 4 bits, or unquantized.",
+            key="quantization",
+        )
+    if plan.precision == "fp16":
+        yield found(
+            "warning",
+            known,
             "Set `precision: fp32`, or use a GPU with bf16.",
             in_code="Compute in fp32, or use a GPU with bf16.",
             key="precision",

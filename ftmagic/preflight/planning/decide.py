@@ -26,8 +26,10 @@ USABLE_SHARE = 0.9
 """The rest is for what no shape tells: fragments, and kernels' workspaces."""
 
 
-def decide_precision(recipe: Recipe, device: Device) -> tuple[Precision, str]:
-    return best_precision(device) if recipe.precision == "auto" else (recipe.precision, "as asked")
+def decide_precision(recipe: Recipe, device: Device, model: Model | None) -> tuple[Precision, str]:
+    if recipe.precision == "auto":
+        return best_precision(device, model)
+    return recipe.precision, "as asked"
 
 
 def memory_limit(recipe: Recipe, device: Device) -> int:
@@ -45,7 +47,7 @@ def decide(
     continues: bool = False,
 ) -> Plan:
     """`refused` and `ceiling` are what trying has taught: inexact techniques, and less room."""
-    precision, precision_reason = decide_precision(recipe, device)
+    precision, precision_reason = decide_precision(recipe, device, model)
     quantization = decide_quantization(recipe, model)
     techniques, left_out = choose_techniques(recipe, device, model, data, refused or {})
     smooths = bool(recipe.trainer.get("label_smoothing_factor"))

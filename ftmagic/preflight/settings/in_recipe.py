@@ -19,7 +19,9 @@ _STRATEGY_WORDS = {
 
 def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
     reasons = facts.plan.reasons if facts.plan else {}
-    precision, why = decide_precision(recipe, facts.device) if facts.device else (None, "")
+    precision, why = (
+        decide_precision(recipe, facts.device, facts.model) if facts.device else (None, "")
+    )
     layers, offload = checkpointing_of(recipe)
     offloading = "; their inputs go to host memory" * bool(facts.plan and facts.plan.offload)
     quantized = "QLoRA keeps the frozen linear layers in NF4, a quarter of 16 bits"

@@ -1,8 +1,10 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
 import dataclasses
+from functools import partial
 from typing import TYPE_CHECKING
 
+from ftmagic.data.chat import pin_date
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.data.tokenizer_changes import apply_changes, change_tokenizer
 from ftmagic.engine.group import SINGLE_PROCESS, PeerLost, ProcessGroup
@@ -15,7 +17,7 @@ from ftmagic.host.survey import host_memory
 from ftmagic.models import hub
 from ftmagic.models.description import describe_model, with_tokenizer_changes
 from ftmagic.models.device import find_device, hold_to
-from ftmagic.models.libraries import avoid_broken_triton, choose_cuda_attention
+from ftmagic.models.libraries import choose_cuda_attention, forget_mixed_precision
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.models.vision import Vision
 from ftmagic.preflight.arguments import review_options
@@ -34,6 +36,7 @@ from ftmagic.records.model import Model
 from ftmagic.records.wording import listing
 from ftmagic.runs.worker.building import Builder
 from ftmagic.runs.worker.ending import close
+from ftmagic.runs.worker.fallback import try_triton_head
 from ftmagic.runs.worker.job import Job, Refused, StopRequested
 from ftmagic.runs.worker.planner import Planner
 from ftmagic.runs.worker.resuming import plan_attempt
@@ -89,8 +92,10 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
         tokenizer.chat_template = vision.processor.chat_template or tokenizer.chat_template
     if begun_on:
         apply_changes(tokenizer, changes := begun_on.tokenizer_changes)
+        model = model.model_copy(update={"overflowed_in_trial": begun_on.overflowed_in_trial})
     else:
         changes = change_tokenizer(tokenizer, recipe, job.storage.attempt.run)
+    pin_date(tokenizer, job.manifest.created, recipe.template_options)
     model = with_tokenizer_changes(model, changes)
     rows = _tokenize(job, files, model, tokenizer, vision)
     if not rows.facts.rows:
@@ -105,7 +110,7 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
         return Ended(status="finished")
     if sweep:
         builder.take_back(trainer)
-        job.recipe = sweep.winner(builder)
+        job.recipe, model = sweep.winner(builder), job.state.facts.model or model
         trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=True)
         assert trainer
     return train(job, trainer, checkpoint, scorer)
@@ -122,15 +127,17 @@ def _make_ready(
 ) -> tuple[BaseTrainer | None, Checkpoint | None]:
     """Plan, load and verify the job's recipe. There is no trainer where a plan is all it wants."""
     job, recipe = builder.job, builder.job.recipe
-    if recipe.sweep:  # whose candidate may have other adapters than were described
-        changes = model.tokenizer_changes
+    # A sweep's candidate may have other adapters than were described, and `empty` serves once.
+    if recipe.sweep or model.overflowed_in_trial:
+        changes, overflowed = model.tokenizer_changes, model.overflowed_in_trial
         model, empty = describe_model(builder.files, lora_of(recipe), needs_weights=False)
         model = with_tokenizer_changes(model, changes)
+        model = model.model_copy(update={"overflowed_in_trial": overflowed})
     updates, data = builder.heavy_steps()
     timing = timing_on(device, job.state.trained.plan if job.state.trained else None)
     techniques, _ = choose_techniques(recipe, device, model, data, timing.slower if timing else {})
     precision, quantization = (
-        decide_precision(recipe, device)[0],
+        decide_precision(recipe, device, model)[0],
         decide_quantization(recipe, model),
     )
     model = with_layer_costs(model, empty, precision, quantization, techniques)
@@ -146,10 +153,17 @@ def _make_ready(
     hold_to(plan.memory.limit_bytes, device)
     if device.capability:
         choose_cuda_attention(device.capability[0], plan.precision)
-    avoid_broken_triton(plan.device)
+    try_triton_head(job, plan)
     trainer = builder.trainer(plan, is_tracked=is_final and job.state.goal == "train")
     scorer.prepare(trainer)
-    verify_plan(job, planner := Planner(job), trainer, builder.files, updates)
+    if not verify_plan(job, planner := Planner(job, builder.files), trainer, updates):
+        scorer.let_go()
+        trainer.dismantle()
+        forget_mixed_precision()
+        model = model.model_copy(update={"overflowed_in_trial": True})
+        return _make_ready(builder, scorer, device, model, empty, is_final=is_final)
+    if not trainer.is_sharded:  # whose ranks all wait for each pass, so none can repeat one
+        trainer.with_fallback = partial(planner.with_fallback, trainer)
     trainer.replan = lambda: planner.leaner(
         f"Memory ran out after step {trainer.state.global_step:,}"
     )

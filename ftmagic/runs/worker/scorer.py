@@ -75,6 +75,11 @@ class Scorer:
             for metric in self._metrics.values() if tried else ():
                 metric.count([each.reference or "An answer." for each in tried], tried)
 
+    def let_go(self) -> None:
+        """Of a model that is given up before training, and of what went wrong with it."""
+        vars(self).pop("_tuned", None)
+        self.failures = []
+
     def is_due(self, step: int, every: int = 1) -> bool:
         args = self._trainer.args
         steps = args.eval_steps or 1

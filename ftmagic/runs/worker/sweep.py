@@ -8,6 +8,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from transformers import TrainerCallback
@@ -21,8 +22,10 @@ from ftmagic.recipe.recipe import Recipe, varied
 from ftmagic.recipe.sweep import combinations
 from ftmagic.records.events import Began, Candidate, Evaluated, merit
 from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.facts import Plan
 from ftmagic.records.model import Model
 from ftmagic.runs.worker.building import Builder
+from ftmagic.runs.worker.fallback import LeftOut, failed_techniques, with_fallback
 from ftmagic.runs.worker.job import Job
 
 _FACTORS = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
@@ -87,26 +90,37 @@ class Sweep:
 
     def _try(self, builder: Builder, candidate: Candidate, share: float) -> Candidate:
         job, facts, began = self._job, self._job.state.facts, time.monotonic()
-        assert facts.device and facts.model  # noqa: PT018
         candidate = self._record(candidate, status="training")
         job.recipe = varied(self._asked, candidate.keys)
-        refused = facts.comparison.refused if facts.comparison else {}
-        whole = decide(
-            *(job.recipe, facts.device, facts.model, builder.heavy_steps()[1], refused),
-            continues=job.manifest.start is not None,
-        )
-        steps = math.ceil(share * whole.updates)
-        # A shorter run does best at a higher rate. Unraised, too high a candidate would win.
-        short = {"updates": steps, "learning_rate": whole.learning_rate / share**FALL_WITH_STEPS}
-        trainer = builder.trainer(whole.model_copy(update=short), is_tracked=False)
+        data = builder.heavy_steps()[1]
+
+        def short_plan(left_out: LeftOut) -> Plan:
+            assert facts.device and facts.model  # noqa: PT018
+            refused = facts.comparison.refused if facts.comparison else {}
+            refused = {**refused, **failed_techniques(job), **left_out}
+            continues = job.manifest.start is not None
+            whole = decide(
+                job.recipe, facts.device, facts.model, data, refused, continues=continues
+            )
+            # A shorter run does best at a higher rate. Unraised, too high a candidate would win.
+            rate = whole.learning_rate / share**FALL_WITH_STEPS
+            short = {"updates": math.ceil(share * whole.updates), "learning_rate": rate}
+            return whole.model_copy(update=short)
+
+        trainer = builder.trainer(plan := short_plan({}), is_tracked=False)
+        trainer.follow(plan)
+        if not trainer.is_sharded:
+            trainer.with_fallback = partial(with_fallback, job, trainer, short_plan)
         args = trainer.args
-        args.warmup_steps, args.warmup_ratio = int(share * whole.warmup_updates), 0
+        args.warmup_steps, args.warmup_ratio = int(share * plan.warmup_updates), 0
         args.eval_strategy, args.eval_on_start = "no", False
         trainer.before_training(job.stoppable("sweeping"))
         trainer.add_callback(watcher := _Watcher(trainer, job))
         trainer.train()
         scores = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
-        point = Evaluated(step=steps, loss=scores.pop("loss", None), metrics=scores, at=time.time())
+        point = Evaluated(
+            step=plan.updates, loss=scores.pop("loss", None), metrics=scores, at=time.time()
+        )
         if facts.answers and facts.answers.kind == "label" and point.loss:
             guess = loss_of_a_guess(trainer.eval_dataset)
             if _PLATEAU[0] * guess <= point.loss <= _PLATEAU[1] * guess:

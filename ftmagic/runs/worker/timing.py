@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from ftmagic.records.costs import Technique, Timing
 from ftmagic.records.facts import Facts
 from ftmagic.records.report import expected_seconds
+from ftmagic.runs.worker.fallback import LeftOut
 
 _SHORTEST_RUN_SECONDS, _SHARE_OF_THE_RUN = 60, 0.1
 # A candidate's trial is taken to last this many of the fast path's.
@@ -22,11 +23,9 @@ _CONTESTED: tuple[Technique, ...] = (
     "fused_norms",
 )
 
-LeftOut = Mapping[Technique, str]
-
 
 def find_fastest(facts: Facts, seconds_without: Callable[[LeftOut], float]) -> Timing | None:
-    """None where the run is too short to repay it. What does not fit takes infinite seconds."""
+    """None where the run is too short to repay it. What fails takes infinite seconds."""
     plan, seen, device, run = facts.plan, facts.observed, facts.device, expected_seconds(facts)
     assert plan and seen and device  # noqa: PT018
     if not plan.techniques or plan.timing or not run or run < _SHORTEST_RUN_SECONDS:

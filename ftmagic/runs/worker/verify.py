@@ -7,38 +7,42 @@ from pathlib import Path
 from PIL.ImageOps import invert, mirror
 
 from ftmagic.data.pictures import read_picture
+from ftmagic.engine.decoding.choosers import LogitsNotFinite
 from ftmagic.engine.exactness import compare_with_stock
 from ftmagic.engine.group import SINGLE_PROCESS
-from ftmagic.engine.tracing import with_layer_costs
 from ftmagic.engine.trainer import BaseTrainer, StepBatch
 from ftmagic.engine.trial import STEPS, run_trial
 from ftmagic.host.diagnosis.explain import is_out_of_memory
-from ftmagic.models.description import empty_with_adapters
 from ftmagic.models.device import forget_peak
-from ftmagic.models.hub import ModelFiles
 from ftmagic.preflight.planning.fit import step_shapes
-from ftmagic.recipe.derived import lora_of, method_of
-from ftmagic.records.costs import IN_THE_LAYERS
+from ftmagic.recipe.derived import method_of
 from ftmagic.records.examples import NO_LOSS, Example
-from ftmagic.records.facts import Plan
-from ftmagic.records.model import Model
+from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import NoTrial
 from ftmagic.records.wording import size
+from ftmagic.runs.worker.fallback import LeftOut
 from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.planner import Planner
-from ftmagic.runs.worker.timing import LeftOut, find_fastest
+from ftmagic.runs.worker.timing import find_fastest
 
 
-def verify_plan(
-    job: Job, planner: Planner, trainer: BaseTrainer, files: ModelFiles, steps: list[list[int]]
-) -> None:
-    """`steps` are the rows of the heaviest optimizer steps."""
+def verify_plan(job: Job, planner: Planner, trainer: BaseTrainer, steps: list[list[int]]) -> bool:
+    """`steps` are the rows of the heaviest optimizer steps.
+
+    False where `auto` has taken fp16 and the model overflows it, so that it must be loaded again.
+    """
     if trainer.is_sharded:
         reason = "The trial step was not run: what sharding does to a model cannot be undone."
         job.add_facts(no_trial=NoTrial(reason=reason))
-        return
-    trial, group = _Trial(job, planner, trainer, files, steps), trainer.setup.group
-    trial.until_a_plan_holds()
+        return True
+    trial, group = _Trial(job, planner, trainer, steps), trainer.setup.group
+    overflows = False
+    try:
+        trial.until_a_plan_holds(may_widen=_may_widen(job))
+    except _Overflow:
+        overflows = True
+    if any(group.all_gather(overflows)):
+        return False
     assert job.state.facts.observed
     if scale := job.state.facts.observed.loss_scale:
         trainer.start_at_loss_scale(scale)
@@ -47,6 +51,19 @@ def verify_plan(
     observed = job.state.facts.observed
     if len(peaks := group.all_gather(observed.peak_bytes)) > 1:
         job.add_facts(observed=observed.model_copy(update={"ranks": len(peaks)}))
+    return True
+
+
+class _Overflow(Exception):
+    pass
+
+
+def _may_widen(job: Job) -> bool:
+    """Whether fp16 is only a guess: the recipe did not ask for it, and no step has used it."""
+    plan, resume = job.state.facts.plan, job.state.facts.resume
+    assert plan
+    has_begun_in_it = resume and resume.precision == "fp16"
+    return job.recipe.precision == "auto" and plan.precision == "fp16" and not has_begun_in_it
 
 
 @dataclass
@@ -54,24 +71,33 @@ class _Trial:
     job: Job
     planner: Planner
     trainer: BaseTrainer
-    files: ModelFiles
     steps: list[list[int]]
 
-    def until_a_plan_holds(self) -> None:
+    def until_a_plan_holds(self, *, may_widen: bool = False) -> None:
         job, planner, trainer = self.job, self.planner, self.trainer
         job.begin("trial", STEPS)
         while True:
             try:
                 if not job.state.facts.comparison:
-                    self._compare()
+                    planner.with_fallback(trainer, self._compare)
                 trainer.follow(planner.plan)
                 if method_of(job.recipe).samples and not job.state.facts.sampled:
-                    self._sample()
-                if self._holds():
-                    return
+                    planner.with_fallback(trainer, self._sample)
+                observed = planner.with_fallback(trainer, self._observe)
             except Exception as error:
+                if may_widen and isinstance(error, LogitsNotFinite):
+                    raise _Overflow from None
                 if not is_out_of_memory(error) or not planner.leaner("Memory ran out in the trial"):
                     raise
+            else:
+                if may_widen and not observed.is_finite:
+                    raise _Overflow
+                over = f"The trial took {size(observed.peak_bytes)}, which is over the limit"
+                if observed.peak_bytes <= planner.plan.memory.limit_bytes or not planner.leaner(
+                    over
+                ):
+                    job.add_facts(observed=observed)
+                    return
             trainer.follow(planner.plan)
             trainer.release_memory()
 
@@ -86,7 +112,7 @@ class _Trial:
         trainer.release_memory()
         forget_peak(trainer.args.device)
         if timing.slower:
-            model, plan = self._without(timing.slower)
+            model, plan = self.planner.without(timing.slower)
             job.add_facts(
                 model=model, plan=plan.model_copy(update={"timing": timing}), observed=None
             )
@@ -97,27 +123,16 @@ class _Trial:
 
     def _seconds(self, batch: StepBatch, left_out: LeftOut) -> float:
         """Under the plan that they would get, which may split the rows or checkpoint more."""
-        plan = self._without(left_out)[1]
+        plan = self.planner.without(left_out)[1]
         if plan.memory.predicted_bytes > plan.memory.limit_bytes:
             return math.inf
         self.job.begin("timing")
-        self.trainer.follow(plan)
-        self.trainer.release_memory()
         try:
+            self.trainer.follow(plan)
+            self.trainer.release_memory()
             return run_trial(self.trainer, batch).step_seconds
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
+        except Exception:  # the plan that has passed the trial stays
             return math.inf
-
-    def _without(self, left_out: LeftOut) -> tuple[Model, Plan]:
-        plan, model, lora = self.planner.plan, self.job.state.facts.model, lora_of(self.job.recipe)
-        assert model
-        if lora and left_out.keys() & IN_THE_LAYERS:
-            kept = [each for each in plan.techniques if each not in left_out]
-            empty = empty_with_adapters(self.files, lora)
-            model = with_layer_costs(model, empty, plan.precision, plan.quantization, kept)
-        return model, self.planner.decide(model, left_out) if left_out else plan
 
     def _compare(self) -> None:
         model, trainer = self.job.state.facts.model, self.trainer
@@ -132,9 +147,9 @@ class _Trial:
                 label for label in row["labels"] if label != NO_LOSS
             ]
         comparison = compare_with_stock(
-            trainer, self.planner.plan, longest, is_windowed=is_windowed, picture=picture
+            trainer, trainer.plan, longest, is_windowed=is_windowed, picture=picture
         )
-        model, plan = self._without(comparison.refused)
+        model, plan = self.planner.without(comparison.refused)
         self.job.add_facts(comparison=comparison, model=model, plan=plan)
 
     def _row_with_an_image(self) -> Example | None:
@@ -174,8 +189,8 @@ class _Trial:
         shareable = of_pairs or shape.saved_in(positions) // max(len(positions) - 1, 1)
         return trainer.trial_batch(rows, positions, shape.prefix), shareable
 
-    def _holds(self) -> bool:
-        job, planner, (batch, shareable) = self.job, self.planner, self._heaviest()
+    def _observe(self) -> Observed:
+        job, (batch, shareable) = self.job, self._heaviest()
         evaluates = method_of(job.recipe).evaluates_in_trial
         observed = run_trial(
             self.trainer,
@@ -184,9 +199,5 @@ class _Trial:
             confirms_memory=True,
             evaluate=(lambda it: it.score([batch], SINGLE_PROCESS)["loss"]) if evaluates else None,
         )
-        over = f"The trial took {size(observed.peak_bytes)}, which is over the limit"
-        if observed.peak_bytes > planner.plan.memory.limit_bytes and planner.leaner(over):
-            return False
         more = {"shareable_prefix": shareable, "losses_by_image": self._losses_by_image()}
-        job.add_facts(observed=observed.model_copy(update=more))
-        return True
+        return observed.model_copy(update=more)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 MOST_ON_THE_DRIVER = 5_000_000
 """Different prompts. Their answers are broadcast, and Spark broadcasts at most 8 GB."""
-_PROBE_TASKS = 64
+_PROBE_ROWS = 4096
 _CHANGED = "The table changed after `predict` had read it."
 
 # Spark keeps a Python worker from one task to the next, and this with it.
@@ -64,11 +64,12 @@ class SparkTask:
             )
 
             def probe(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+                list(batches)  # or Spark ends the worker, and the next imports torch again
                 found = self._obstacle_here(gpus, cpus, driver_has_a_gpu)
                 yield pa.record_batch({"obstacle": [found or ""]})
 
-            tasks = session.range(_PROBE_TASKS, numPartitions=_PROBE_TASKS)
-            found = tasks.mapInArrow(probe, "obstacle string").collect()
+            # A range has a partition for each of the cluster's slots.
+            found = session.range(_PROBE_ROWS).mapInArrow(probe, "obstacle string").collect()
         except Exception as error:  # Py4J's, gRPC's and Spark's own errors share no base
             last = scrubbed(str(error), self.environ).strip().splitlines()
             cause = next((line for line in last[::-1] if "Error: " in line), "".join(last[:1]))

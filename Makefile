@@ -4,8 +4,9 @@ ON_TWO_CORES = --numprocesses 2 --dist worksteal
 ON_ANY_STACK = tests/importers tests/test_cli.py tests/test_doc_examples.py \
 	tests/notebook/test_examples.py tests/inference/test_scoring.py \
 	$(foreach each,damage rewards sweep travelling worker,tests/runs/test_$(each).py)
+WITH_GPU_TESTS = $(shell grep -rl --include 'test_*.py' mark.gpu tests)
 
-.PHONY: demo test test-slow lint compat compat-slow docs screenshots benchmarks gpu-report
+.PHONY: wheel demo test test-slow test-cuda test-wheel test-hosts lint compat compat-slow docs screenshots benchmarks gpu-report
 
 demo: .venv/.runtime
 	.venv/bin/ftmagic demo
@@ -18,6 +19,26 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	.venv/bin/python -m pytest $(ON_TWO_CORES) -m slow
 
+# `fp16]` would repeat a T4's `auto`, and only a real card has kernels that differ by precision.
+test-cuda: test-cuda-T4 test-cuda-A10G
+
+test-cuda-%: .venv/.dev
+	.venv/bin/python -m pytest -m gpu -k "not fp16]" --simulate $* $(WITH_GPU_TESTS)
+
+wheel: .venv/.runtime
+	rm -rf dist
+	.venv/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
+# Only torch is pinned, to the development stack's, since a host brings its own.
+test-wheel: wheel
+	$(PYTHON) -m venv --clear .venv-wheel
+	.venv-wheel/bin/python -m pip install --quiet $$(grep ^torch== constraints/dev.txt) \
+		"$$(ls dist/*.whl)[mlflow]" pytest
+	.venv-wheel/bin/python -P -m pytest -o pythonpath= tests/install/test_wheel.py
+
+test-hosts: wheel .venv/.dev
+	.venv/bin/python -m pytest tests/install/test_hosts.py
+
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -29,6 +50,8 @@ compat: .venv-compat/.test
 	.venv-compat/bin/python -m compileall -q ftmagic tests/support
 	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) --kills 3 -m "not full_stack and not slow" \
 		$(addprefix --ignore ,$(ON_ANY_STACK))
+	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) --simulate T4 tests/engine/test_gpu.py \
+		-k "users_path or overflows"
 
 compat-slow: .venv-compat/.test
 	.venv-compat/bin/python -m pytest $(ON_TWO_CORES) -m "slow and not full_stack"

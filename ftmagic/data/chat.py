@@ -73,6 +73,8 @@ class ChatFormat:
                     **self.template.options,
                 )
             )
+        except ImportError:  # the installation's fault, and not the row's
+            raise
         except Exception as error:  # a template is a program, and may fail in any way
             raise TemplateRejects(str(error)) from None
         if not self.vision:

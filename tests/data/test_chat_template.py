@@ -170,3 +170,13 @@ def test_gpt_oss_answers_without_the_name_of_its_channel_and_past_its_reasoning(
     )
     assert first == "blue"
     assert second.endswith("cold<|end|><|start|>assistant<|channel|>final<|message|>white")
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_broken_installation_is_not_blamed_on_the_rows(recipe, monkeypatch):
+    def too_old(*_, **__):
+        raise ImportError("apply_chat_template requires jinja2>=3.1.6 to be installed.")
+
+    monkeypatch.setattr("transformers.PreTrainedTokenizerBase.apply_chat_template", too_old)
+    with pytest.raises(ftmagic.RunError, match=r"requires jinja2>=3\.1\.6"):
+        ftmagic.train(recipe())

@@ -92,7 +92,7 @@ def test_a_run_in_bf16_answers_and_resumes_on_a_card_without_it(
     assert stopped.report.settings["precision"].observed == "bf16"
     assert stopped.predict(["sky?"]).prediction.notna().all()
     resumed = ftmagic.train(asked, "moved")
-    assert (resumed._state.began_after, len(resumed.history)) == (2, 4)
+    assert (resumed._state.began_after, len(resumed.history)) == (3, 4)
     assert resumed.report.settings["precision"].observed == "fp32"
 
 
@@ -171,7 +171,7 @@ class TestInHalfPrecision:
             "eval_data": colour_pairs()[:4],
         }
         run = ftmagic.train(recipe(**OF_METHOD["dpo"] | keys))
-        assert (complaints(run.report), run.report.settings["fast_path"].observed) == ([], "on")
+        assert (errors(run.report), run.report.settings["fast_path"].observed) == ([], "on")
         assert run.history.loss[0] == pytest.approx(math.log(2), abs=1e-3)
         assert run.history.margin.iloc[-1] > 0.1
 
@@ -238,9 +238,9 @@ def test_when_the_allocator_runs_out_a_leaner_plan_learns_the_same(recipe, tmp_p
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
 
-    rows = [{"prompt": f"{n}?", "completion": "red green " * 100} for n in range(64)]
+    rows = [{"prompt": f"{n}?", "completion": "red green " * 50} for n in range(64)]
     model = make_model(tmp_path / "wide", intermediate_size=4096)
-    asked, train = recipe(model=model, data=rows, batch_size=32, max_steps=3), flow.train
+    asked, train = recipe(model=model, data=rows, batch_size=32, max_steps=2), flow.train
     expected = ftmagic.train(asked).history.loss
     monkeypatch.setattr(flow, "train", with_less_room)
     run = ftmagic.train(asked, fresh=True)

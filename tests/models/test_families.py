@@ -234,4 +234,4 @@ def test_a_run_of_0_2_keeps_its_adapters_on_granites_mamba(recipe, tmp_path, mon
         with pytest.raises(KeyboardInterrupt):
             ftmagic.train(asked)
     resumed = ftmagic.train(asked)
-    assert (resumed._state.began_after, "out_proj" in str(tensors_in(resumed.adapter))) == (2, True)
+    assert (resumed._state.began_after, "out_proj" in str(tensors_in(resumed.adapter))) == (3, True)

@@ -220,7 +220,7 @@ def _answer_for_the_card(card, memory):
         "get_device_name": card.name,
         "get_device_capability": card.capability,
         "get_device_properties": properties,
-        "get_arch_list": [f"sm_{major}{minor}"],
+        "get_arch_list": ["sm_70", "sm_75", "sm_80", "sm_86", "sm_90"],
         **dict.fromkeys(("set_device", "empty_cache", "synchronize", "_lazy_init")),
         **dict.fromkeys(("manual_seed", "manual_seed_all")),
     }

@@ -350,7 +350,7 @@ class RecipeKeys(Section):
         spelling(bf16=("bfloat16",), fp16=("float16",), fp32=("float32",)),
         _choice(
             "experiment",
-            "`auto` is bf16 where it is native, else fp16 on a CUDA GPU, else fp32.",
+            "`auto` is bf16 where it is native, else fp16 on CUDA unless it overflows, else fp32.",
             *("auto", "bf16", "fp16", "fp32"),
         ),
     ] = "auto"

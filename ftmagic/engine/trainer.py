@@ -28,7 +28,7 @@ from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.adapters import second_adapter_alike
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.saving import greedy_config, save_adapter
-from ftmagic.models.token_rows import copy_rows_to_reference, hasten_token_rows
+from ftmagic.models.token_rows import hasten_token_rows
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
 from ftmagic.records.events import loss_of_source
@@ -111,7 +111,6 @@ class BaseTrainer(Trainer):
         self.setup, self.is_sharded = setup, setup.plan.strategy != "ddp"
         if setup.plan.reference == "base" and "ref" in getattr(self.model, "peft_config", ()):
             self.model.delete_adapter("ref")  # TRL's copy of an adapter that is still zero
-        copy_rows_to_reference(self.model)
         self.sums: dict[str, float] = defaultdict(float)
         self.last_metrics: dict[str, float] = {}
         self.last_samples: list[Completion] = []

@@ -53,13 +53,6 @@ def show_the_heads_bias(model: torch.nn.Module) -> None:
         vars(wrapper)["bias"] = getattr(wrapper.original_module, "bias", None)
 
 
-def copy_rows_to_reference(model: torch.nn.Module) -> None:
-    """TRL copies the starting adapter by a pattern that misses these, and leaves them trainable."""
-    for wrapper in _wrappers(model):
-        if "ref" in (rows := wrapper.token_adapter.trainable_tokens_delta):
-            rows["ref"].requires_grad_(False).data = rows["default"].detach().clone()
-
-
 def hasten_token_rows(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
     """Adapters start at zero and these rows far from their goal, so they get a rate of their own.
 

@@ -16,7 +16,10 @@ def test_it_is_the_wheel_that_is_tested():
 
 @pytest.mark.parametrize("method", OF_METHOD)
 def test_each_method_trains_predicts_and_exports(recipe, method):
-    run = ftmagic.train(recipe(**OF_METHOD[method], learning_rate=1e-3))
+    keys = OF_METHOD[method] | {"learning_rate": 1e-3}
+    if "rewards" in keys:  # by value, as a notebook's goes: the worker cannot import the tests
+        keys["rewards"] = [lambda completions, **_: [len(set(str(each))) for each in completions]]
+    run = ftmagic.train(recipe(**keys))
     assert (run.status, errors(run.report), len(run.history)) == ("finished", [], 4)
     assert run.report.settings["fast_path"].observed == "on"
     assert run.predict(["sky?", "snow?"], max_new_tokens=4).prediction.notna().all()

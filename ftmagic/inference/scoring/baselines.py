@@ -22,7 +22,9 @@ def classify(training: Sequence[Question], questions: Sequence[Question]) -> lis
     if len(set(labels)) == 1:
         return labels[:1] * len(questions)
     known, asked = _features(training, questions)
-    return list(map(str, LogisticRegression(C=20, max_iter=1000).fit(known, labels).predict(asked)))
+    # These weights are `C=20`, a name that scikit-learn 1.10 deprecates.
+    fitted = LogisticRegression(max_iter=1000).fit(known, labels, sample_weight=[20] * len(labels))
+    return list(map(str, fitted.predict(asked)))
 
 
 def nearest_answers(training: Sequence[Question], questions: Sequence[Question]) -> list[str]:

@@ -237,9 +237,8 @@ def let_trl_use_triton(is_on: bool) -> None:
 
 
 def trl_log_probs(hidden: object, weight: Any, targets: object) -> Any:
-    return _trl_head().ChunkedLogProbFunction.apply(hidden, weight, None, targets, 1, len(weight))[
-        0
-    ]
+    head = _trl_head().ChunkedLogProbFunction
+    return head.apply(hidden, weight, None, targets, 1, len(weight))[0]
 
 
 def running_metrics(trainer: "Trainer") -> Any:

@@ -91,7 +91,7 @@ def main() -> None:
     options = parser.parse_args()
     work_here()
     # The trial steps change no weight, and would take a sixth of the time.
-    flow.verify_plan = lambda *_: None
+    flow.verify_plan = lambda job, planner, trainer, *_: trainer.follow(trainer.plan)
     options.to.touch()
     for seed, *cell in product(options.seeds, options.sizes, options.tasks, options.variants):
         scored = (json.loads(each)[:-1] for each in options.to.read_text().splitlines())

@@ -77,7 +77,8 @@ def test_a_token_without_an_embedding_never_reaches_the_model(tiny_model):
 
 def test_text_that_already_has_its_bos(tmp_path):
     folder = make_model(tmp_path / "bos", tokenizer=make_tokenizer(bos="<s>"))
-    rows = [{"text": "<s>" + row["text"]} for row in texts()]
+    tokenizer = AutoTokenizer.from_pretrained(folder)  # TRL's own tokenizing would add no second
+    rows = [{"input_ids": tokenizer(f"<s>{row['text']}<|im_end|>").input_ids} for row in texts()]
     assert complaints(ftmagic.check(sft_trainer(folder, rows=rows))) == ["double-bos"]
 
 

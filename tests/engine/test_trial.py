@@ -110,7 +110,7 @@ def test_losses_are_identical_with_and_without_it(recipe, monkeypatch):
         # The fault: with nothing put back, the same trial does change the run.
         patch.setattr(torch.random, "fork_rng", lambda *args, **kwargs: nullcontext())
         assert ftmagic.train(asked, fresh=True).history.loss.tolist() != tried.history.loss.tolist()
-    monkeypatch.setattr(flow, "verify_plan", lambda *args: None)
+    monkeypatch.setattr(flow, "verify_plan", lambda job, planner, it, *_: it.follow(it.plan))
     monkeypatch.setattr("ftmagic.preflight.panel.run_checks", lambda *args: [])
     untried = ftmagic.train(asked, fresh=True)
     costs = ["seconds", "memory_bytes"]

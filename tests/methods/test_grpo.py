@@ -99,7 +99,7 @@ def test_a_reward_gets_the_rows_columns_and_trls_shapes(rewarded, is_chat):
 
 def decoded_by_trl(trainer, prompt_ids):
     """So that the fast path and stock TRL learn from the same completions."""
-    return GRPOTrainer._generate_single_turn(trainer, prompt_ids, None, {}, 1)[0]
+    return GRPOTrainer._generate_single_turn(trainer, prompt_ids, None, 1)[0]
 
 
 def mostly_tied(completions):

@@ -125,7 +125,7 @@ def test_each_images_features_are_computed_once_and_a_resumed_run_is_the_same(se
 
     with monkeypatch.context() as patch:
         patch.setattr(Vision, "pixels", noting)
-        patch.setattr(flow, "verify_plan", lambda *_: None)
+        patch.setattr(flow, "verify_plan", lambda job, planner, it, *_: it.follow(it.plan))
         whole = ftmagic.train(recipe, "whole")
     assert len(opened) == len(set(opened)) == 9
     with monkeypatch.context() as patch:

@@ -1,6 +1,7 @@
 """The worker's flow: facts, plan, load, trial, train, save. Each step's facts are checked first."""
 
 import dataclasses
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -44,7 +45,7 @@ from ftmagic.runs.worker.scorer import Scorer
 from ftmagic.runs.worker.storage import Superseded
 from ftmagic.runs.worker.sweep import Sweep
 from ftmagic.runs.worker.training import train
-from ftmagic.runs.worker.verify import verify_plan
+from ftmagic.runs.worker.verify import Fp16Overflow, verify_plan
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -156,18 +157,19 @@ def _make_ready(
     try_triton_head(job, plan)
     trainer = builder.trainer(plan, is_tracked=is_final and job.state.goal == "train")
     scorer.prepare(trainer)
-    if not verify_plan(job, planner := Planner(job, builder.files), trainer, updates):
-        scorer.let_go()
-        trainer.dismantle()
-        forget_mixed_precision()
-        model = model.model_copy(update={"overflowed_in_trial": True})
-        return _make_ready(builder, scorer, device, model, empty, is_final=is_final)
-    if not trainer.is_sharded:  # whose ranks all wait for each pass, so none can repeat one
-        trainer.with_fallback = partial(planner.with_fallback, trainer)
-    trainer.replan = lambda: planner.leaner(
-        f"Memory ran out after step {trainer.state.global_step:,}"
-    )
-    return trainer, checkpoint
+    with suppress(Fp16Overflow):  # whose traceback would keep the failed pass's tensors
+        verify_plan(job, planner := Planner(job, builder.files), trainer, updates)
+        if not trainer.is_sharded:  # whose ranks all wait for each pass, so none can repeat one
+            trainer.with_fallback = partial(planner.with_fallback, trainer)
+        trainer.replan = lambda: planner.leaner(
+            f"Memory ran out after step {trainer.state.global_step:,}"
+        )
+        return trainer, checkpoint
+    scorer.let_go()
+    trainer.dismantle()
+    forget_mixed_precision()
+    model = model.model_copy(update={"overflowed_in_trial": True})
+    return _make_ready(builder, scorer, device, model, empty, is_final=is_final)
 
 
 def _earlier_loading(job: Job) -> int:

@@ -26,23 +26,24 @@ from ftmagic.runs.worker.planner import Planner
 from ftmagic.runs.worker.timing import find_fastest
 
 
-def verify_plan(job: Job, planner: Planner, trainer: BaseTrainer, steps: list[list[int]]) -> bool:
-    """`steps` are the rows of the heaviest optimizer steps.
+class Fp16Overflow(Exception):
+    """`auto` has taken fp16 and the model overflows it, so it must be loaded again."""
 
-    False where `auto` has taken fp16 and the model overflows it, so that it must be loaded again.
-    """
+
+def verify_plan(job: Job, planner: Planner, trainer: BaseTrainer, steps: list[list[int]]) -> None:
+    """`steps` are the rows of the heaviest optimizer steps."""
     if trainer.is_sharded:
         reason = "The trial step was not run: what sharding does to a model cannot be undone."
         job.add_facts(no_trial=NoTrial(reason=reason))
-        return True
+        return
     trial, group = _Trial(job, planner, trainer, steps), trainer.setup.group
     overflows = False
     try:
         trial.until_a_plan_holds(may_widen=_may_widen(job))
-    except _Overflow:
+    except Fp16Overflow:
         overflows = True
     if any(group.all_gather(overflows)):
-        return False
+        raise Fp16Overflow
     assert job.state.facts.observed
     if scale := job.state.facts.observed.loss_scale:
         trainer.start_at_loss_scale(scale)
@@ -51,11 +52,6 @@ def verify_plan(job: Job, planner: Planner, trainer: BaseTrainer, steps: list[li
     observed = job.state.facts.observed
     if len(peaks := group.all_gather(observed.peak_bytes)) > 1:
         job.add_facts(observed=observed.model_copy(update={"ranks": len(peaks)}))
-    return True
-
-
-class _Overflow(Exception):
-    pass
 
 
 def _may_widen(job: Job) -> bool:
@@ -86,12 +82,12 @@ class _Trial:
                 observed = planner.with_fallback(trainer, self._observe)
             except Exception as error:
                 if may_widen and isinstance(error, LogitsNotFinite):
-                    raise _Overflow from None
+                    raise Fp16Overflow from None
                 if not is_out_of_memory(error) or not planner.leaner("Memory ran out in the trial"):
                     raise
             else:
                 if may_widen and not observed.is_finite:
-                    raise _Overflow
+                    raise Fp16Overflow
                 over = f"The trial took {size(observed.peak_bytes)}, which is over the limit"
                 if observed.peak_bytes <= planner.plan.memory.limit_bytes or not planner.leaner(
                     over

@@ -16,13 +16,19 @@ ABSENT = (
     "deltalake ipykernel jsonschema jupyter_client kernels mlflow nbclient nbformat playwright "
     "polars pyspark"
 )
+HIDING = f"""
+import sys
+from importlib.machinery import PathFinder
+def find(finder, name, *rest, usual=PathFinder.find_spec):
+    return None if name in {ABSENT.split()} else usual(name, *rest)
+PathFinder.find_spec = classmethod(find)
+"""
 
 
 def report(options, before=""):
     """`before` is run first in each of the report's processes."""
     Path("site").mkdir()
-    hiding = f"import sys\nsys.modules.update(dict.fromkeys({ABSENT.split()}))\n"
-    Path("site/sitecustomize.py").write_text(hiding + before)
+    Path("site/sitecustomize.py").write_text(HIDING + before)
     environ = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
     environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     command = [sys.executable, REPORT, "--shapes", "tiny", *options.split()]
@@ -51,9 +57,9 @@ def test_it_writes_a_row_for_each_measurement_with_only_an_offline_hosts_package
 def test_it_goes_on_after_a_failure_and_prints_as_it_goes():
     breaking = """
 import os
-if "path" in sys.orig_argv[-4:]:
+if "--only path" in " ".join(sys.orig_argv):
     os._exit(3)  # as a CUDA error may end a process
-if "memory" in sys.orig_argv[-4:]:
+if "--only memory" in " ".join(sys.orig_argv):
     from ftmagic import Recipe
     usual = Recipe.__init__
     Recipe.__init__ = lambda it, **keys: 1 / 0 if keys["batch_size"] == 32 else usual(it, **keys)

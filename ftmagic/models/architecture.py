@@ -22,7 +22,7 @@ from transformers.modeling_utils import set_zero3_state
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.models.hub import ModelFiles
-from ftmagic.models.libraries import import_bitsandbytes, without_hub_kernels
+from ftmagic.models.libraries import import_bitsandbytes, without_hub_kernels, without_initializing
 from ftmagic.records.model import LOADING
 
 Linears = dict[str, torch.nn.Linear | Conv1D]
@@ -233,7 +233,12 @@ def empty_architecture(files: ModelFiles) -> Architecture:
     kind = kind_of(config, files.loading)
     import_bitsandbytes()  # before PEFT or TRL does
     # Without its state set, ZeRO-3 would try to partition the model.
-    with init_empty_weights(), set_zero3_state(), without_hub_kernels(files.is_trusted):
+    with (
+        init_empty_weights(),
+        without_initializing(),
+        set_zero3_state(),
+        without_hub_kernels(files.is_trusted),
+    ):
         model = kind.auto_class.from_config(config, trust_remote_code=files.is_trusted)
     model.tie_weights()
     return kind(model, files.loading)

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy
 import torch
 import transformers
-from transformers import TrainingArguments
+from transformers import TrainingArguments, modeling_utils
 from transformers.integrations import hub_kernels, sdpa_attention
 from transformers.utils import logging as transformers_logging
 
@@ -31,6 +31,11 @@ def silenced(name: str) -> Iterator[None]:
         yield
     finally:
         logger.disabled = was_disabled
+
+
+def without_initializing() -> AbstractContextManager[object]:
+    """Under transformers 4, some families put real tensors into weights that have no storage."""
+    return getattr(modeling_utils, "no_init_weights", ExitStack)()
 
 
 @cache

@@ -58,9 +58,9 @@ def assert_merged_is_the_trained_model(run, kind, published):
     merged = published_class(kind).from_pretrained(folder, dtype=torch.float32)
     untuned = logits_of(published_class(kind).from_pretrained(published))
     # It is saved in 16 bits, and at a near tie that may choose another expert.
-    assert (logits_of(merged) - expected).abs().median() < 0.03 * (
-        untuned - expected
-    ).abs().median()
+    share = 0.05 if torch.bfloat16 in {each.dtype for each in tensors_in(folder).values()} else 0.03
+    error, effect = ((each - expected).abs().median() for each in (logits_of(merged), untuned))
+    assert error < share * effect
 
 
 def assert_plain_peft_gives_the_trained_model(run, kind, published):

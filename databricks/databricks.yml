@@ -26,7 +26,7 @@ resources:
       name: ftmagic-finetune
       max_concurrent_runs: 1
       parameters:
-        - {name: table, default: "${var.catalog}.${var.schema}.ftmagic_tickets"}
+        - {name: table, default: ""}
         - {name: prompt_column, default: text}
         - {name: answer_column, default: team}
         - {name: model, default: Qwen/Qwen3-1.7B}
@@ -47,11 +47,7 @@ resources:
             custom_tags:
               ResourceClass: SingleNode
       tasks:
-        - task_key: example_table
-          job_cluster_key: gpu
-          notebook_task: {notebook_path: ./example_table.py}
         - task_key: finetune
-          depends_on: [{task_key: example_table}]
           job_cluster_key: gpu
           notebook_task: {notebook_path: ./finetune.py}
           libraries: [{whl: ./dist/*.whl}]

@@ -2,6 +2,7 @@
 # MAGIC %md
 # MAGIC # An example table
 # MAGIC Writes 120 model-written support tickets, unless the table exists already.
+# MAGIC The job never runs this notebook: run it yourself to have a table to try the job on.
 
 # COMMAND ----------
 

@@ -11,7 +11,7 @@
 
 # DBTITLE 1,Job parameters
 defaults = {
-    "table": "main.default.ftmagic_tickets",
+    "table": "",
     "prompt_column": "text",
     "answer_column": "team",
     "model": "Qwen/Qwen3-1.7B",
@@ -31,9 +31,25 @@ output = dbutils.widgets.get("output")
 
 # COMMAND ----------
 
+# DBTITLE 1,The tables
+source, target = dbutils.widgets.get("table"), dbutils.widgets.get("predictions")
+if not source or not spark.catalog.tableExists(source):
+    raise ValueError(
+        f"The parameter `table` is `{source}`, which is no table. Name one that exists."
+    )
+table = spark.table(source)
+if spark.catalog.tableExists(target):
+    columns = set(spark.table(target).columns)
+    if "prediction" not in columns or not columns > set(table.columns):
+        raise ValueError(
+            f"`{target}` holds something other than predictions for `{source}`, so it is not "
+            "overwritten. Give the parameter `predictions` a new name, or drop that table."
+        )
+
+# COMMAND ----------
+
 # DBTITLE 1,The rows
 # A run is known by its rows in their order, which a table does not keep. Sorted, a retry resumes.
-table = spark.table(dbutils.widgets.get("table"))
 rows = table.orderBy(*(f"`{name.replace('`', '``')}`" for name in (prompt_column, answer_column)))
 
 # COMMAND ----------
@@ -54,6 +70,7 @@ router.scores
 # COMMAND ----------
 
 # DBTITLE 1,Register
+# A model that does not answer as it was trained raises here, and is not registered.
 registered = router.export("mlflow", name=dbutils.widgets.get("registered_name"))
 registered
 
@@ -61,7 +78,7 @@ registered
 
 # DBTITLE 1,Predict
 predictions = router.predict(table)
-predictions.write.saveAsTable(dbutils.widgets.get("predictions"), mode="overwrite")
+predictions.write.saveAsTable(target, mode="overwrite")
 
 # COMMAND ----------
 

@@ -1,6 +1,9 @@
 """What a user gives `compare` or `evaluate` to ask, as questions."""
 
+import os
+import re
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,17 +11,24 @@ import pandas as pd
 from PIL.Image import Image
 
 from ftmagic.api.result import Result
+from ftmagic.data.cells import is_blank
+from ftmagic.data.files import file_kind
 from ftmagic.data.questions import Question, questions_in
 from ftmagic.data.rows import SourceRows
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.paths import matching_paths
+from ftmagic.recipe.paths import TABLE_PREFIX, matching_paths
 from ftmagic.recipe.recipe import without_a_model
+from ftmagic.records.errors import DataError
 from ftmagic.records.pictures import is_an_image
+
+_WORDS_IN_A_NAME = 3
 
 
 def questions_for(run: Result, data: object, limit: int | None = None) -> list[Question]:
     """A source is read with the run's columns."""
     if (prompts := as_prompts(data)) is not None:
+        for number in (n for n, each in enumerate(prompts) if not isinstance(each, str | list)):
+            raise DataError(f"Prompt {number} is {prompts[number]!r}, and no text.", "Remove it.")
         return [Question(prompt) for prompt in prompts[:limit]]
     trained = run.recipe
     columns = trained.data[0].columns or trained.columns
@@ -38,8 +48,21 @@ def as_images(data: Any) -> list[Any] | None:
 def as_prompts(data: Any) -> list[Any] | None:
     """What `generate` would take, as against a source of rows."""
     if isinstance(data, str):
-        return [data] if " " in data and not matching_paths(data) else None
-    is_column = isinstance(data, pd.Series | np.ndarray)
-    items = data.tolist() if is_column else data
-    is_listed = isinstance(items, list | tuple) and all(isinstance(i, str | list) for i in items)
-    return list(items) if is_column or is_listed else None
+        is_a_source = " " not in data or matching_paths(data) or _names_a_source(data)
+        return None if is_a_source else [data]
+    if isinstance(data, pd.Series | np.ndarray | pd.Index):
+        return list(data.tolist())
+    if not isinstance(data, list | tuple):
+        return None
+    given = [each for each in data if isinstance(each, str) or not is_blank(each)]
+    if given and all(isinstance(each, str) and _names_a_source(each) for each in given):
+        return None
+    return list(data) if all(isinstance(each, str | list) for each in given) else None
+
+
+def _names_a_source(text: str) -> bool:
+    """Also one that is misspelt, so that its name is not taken for a prompt."""
+    if "/" in text and matching_paths(text):
+        return True
+    is_a_name = len(text.split()) <= _WORDS_IN_A_NAME or os.path.isfile(text)  # noqa: PTH113
+    return is_a_name and bool(file_kind(Path(text)) or re.fullmatch(rf"{TABLE_PREFIX}\S+", text))

@@ -1,8 +1,8 @@
-"""Where an export goes on disk. It is made in the temporary folder, and overwrites nothing."""
+"""Where an export goes on disk. It is made in the temporary folder, and then delivered."""
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,30 +10,51 @@ from ftmagic.api.result import Result
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.writing import IN_ANOTHER_TEMPORARY, writing
+from ftmagic.records.checkpoints import checkpoints_of
+from ftmagic.records.delivery import Delivery
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.files import copy_once, remove_folder
 from ftmagic.records.folder import weights_in
+from ftmagic.records.model_files import REPLACED_FILES
 from ftmagic.records.wording import numbered, size
+from ftmagic.runs.base import recipe_on_its_base
 
 ELSEWHERE = "Give a folder that has space and that you may write to."
+_FILE_ENDINGS = {"gguf": ".gguf", "script": ".py"}
 
 
-def destination_of(run: Result, format: str, to: str | os.PathLike[str] | None) -> Path:
+def destination_of(
+    run: Result, format: str, to: str | os.PathLike[str] | None, overwrite: bool = False
+) -> Delivery:
     if to is None:
-        paths = (run.tracked.watch.folder.path / "exports" / name for name in numbered(format))
-        return next(path for path in paths if not path.exists())
-    refuse_taken(path := Path(to).expanduser().absolute())
-    return path
-
-
-def refuse_taken(path: Path, *, is_a_file: bool = False) -> None:
-    if path.exists() and (is_a_file or not path.is_dir() or any(path.iterdir())):
-        message = f"`{path}` exists, and an export overwrites nothing."
-        raise FtmagicError(
-            message,
-            "Give a new file." if is_a_file else "Give a new or empty folder.",
-            id="output-unwritable",
+        exports = run.tracked.watch.folder.path / "exports"
+        places = (Delivery(exports / name) for name in numbered(format))
+        return next(place for place in places if not place.is_taken())
+    path = Path(to).expanduser().absolute()
+    is_a_file = path.suffix.lower() == _FILE_ENDINGS.get(format)
+    place = Delivery(path.parent, path.name) if is_a_file else Delivery(path)
+    if not place.is_taken():
+        return place
+    new = "Give a new file" if is_a_file else "Give a new or empty folder"
+    if path.is_dir() == is_a_file:
+        message, cure = (
+            f"`{path}` exists, and is no {'file' if is_a_file else 'folder'}.",
+            f"{new}.",
         )
+    elif not overwrite:
+        message = f"`{path}` exists, and an export overwrites nothing unasked."
+        cure = f"{new}, or pass `overwrite=True`."
+    elif path.resolve() in _needed_by(run):
+        message, cure = f"`{path}` holds what this run itself needs.", f"{new}."
+    else:
+        return place
+    raise FtmagicError(message, cure, id="output-unwritable")
+
+
+def _needed_by(run: Result) -> set[Path]:
+    folder, base = run.tracked.watch.folder, recipe_on_its_base(run.tracked.watch).model
+    checkpoints = (each.path for each in checkpoints_of(folder))
+    paths = folder.path, folder.adapter, folder.starting_adapter, *checkpoints, Path(base)
+    return {path.resolve() for path in paths}
 
 
 def refuse_unfit_place(run: Result, format: str, destination: Path) -> None:
@@ -62,24 +83,20 @@ def refuse_unfit_place(run: Result, format: str, destination: Path) -> None:
 
 
 @contextmanager
-def staged_for(destination: Path, only: Sequence[str] = ()) -> Iterator[Path]:
+def staging_folder() -> Iterator[Path]:
+    """On local disk. It does not exist yet."""
     temporary = Path(tempfile.gettempdir())
     with (
         writing("The export", temporary, IN_ANOTHER_TEMPORARY),
         tempfile.TemporaryDirectory(prefix="ftmagic-export-") as local,
     ):
-        yield (staged := Path(local, "export"))
-        with writing("The export", destination, ELSEWHERE):
-            _copy(staged, destination, only)
+        yield Path(local, "export")
 
 
-def _copy(staged: Path, destination: Path, only: Sequence[str]) -> None:
-    try:
-        copy_once(staged, destination, only)
-    except OSError as error:
-        if not isinstance(error, FileExistsError):  # then the files are someone else's
-            for name in only:
-                (destination / name).unlink(missing_ok=True)
-            if not only:
-                remove_folder(destination)
-        raise
+def deliver(staged: Path, destination: Delivery, overwrite: bool) -> None:
+    with writing("The export", destination.path, ELSEWHERE):
+        destination.deliver(staged, _is_of_an_earlier_model if overwrite else None)
+
+
+def _is_of_an_earlier_model(path: Path) -> bool:
+    return any(map(path.match, REPLACED_FILES))

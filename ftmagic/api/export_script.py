@@ -1,19 +1,16 @@
 """`run.export("script")`."""
 
 import os
-from pathlib import Path
 
 from ftmagic.api.export_places import (
-    ELSEWHERE,
+    deliver,
     destination_of,
-    refuse_taken,
-    staged_for,
+    staging_folder,
 )
 from ftmagic.api.exported import ScriptExport
 from ftmagic.api.result import Result
 from ftmagic.api.views.front_end import working
 from ftmagic.data.snapshot import refuse_missing_rows
-from ftmagic.host.writing import writing
 from ftmagic.preflight.planning.reproducibility import accumulation_effects
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
@@ -24,7 +21,7 @@ from ftmagic.runs.base import recipe_on_its_base
 
 
 @working("Exporting", "Tokenizing the rows…")
-def export_script(run: Result, to: str | os.PathLike[str] | None) -> ScriptExport:
+def export_script(run: Result, to: str | os.PathLike[str] | None, overwrite: bool) -> ScriptExport:
     recipe, state, watch = run.recipe, run.tracked.state, run.tracked.watch
     if not method_of(recipe).is_supervised:
         message = f"A script repeats a supervised run, and this one is {recipe.method.upper()}."
@@ -34,20 +31,21 @@ def export_script(run: Result, to: str | os.PathLike[str] | None) -> ScriptExpor
         raise FtmagicError(message, "Its `report` says how far it has come.")
     recipe = recipe_on_its_base(watch)
     refuse_missing_rows(watch.folder, state.trained.sources)
-    if to and (script := Path(to).expanduser().absolute()).suffix == ".py":
-        refuse_taken(script)
-        inputs = destination_of(run, "script", script.with_name(f"{script.stem}_files"))
-    else:
-        inputs = destination_of(run, "script", to)
-        script = inputs / "train.py"
+    inputs = place = destination_of(run, "script", to, overwrite)
+    if place.name:
+        beside = place.folder / f"{place.path.stem}_files"
+        inputs = destination_of(run, "inputs", beside, overwrite)
+    script = place.path if place.name else place.folder / "train.py"
 
     from ftmagic.inference.exports.script import script_text, write_inputs
 
-    text = script_text(watch.folder, recipe, state.trained, inputs.name * (inputs != script.parent))
-    with staged_for(inputs) as staged:
+    text = script_text(watch.folder, recipe, state.trained, inputs.path.name if place.name else "")
+    with staging_folder() as staged:
         write_inputs(watch.folder, recipe, state.trained, [s.loss for s in state.steps], staged)
-    with writing("The script", script, ELSEWHERE):
-        write_once(script, text.encode())
+        if place.name:
+            deliver(staged, inputs, overwrite)
+        write_once(staged / script.name, text.encode())
+        deliver(staged, place, overwrite)
     return ScriptExport(watch.folder.label, "script", script, _differences(recipe, state.trained))
 
 

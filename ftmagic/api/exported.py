@@ -9,6 +9,7 @@ from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.inference.exports.endpoints import endpoint_for
 from ftmagic.inference.exports.outcome import Outcome
+from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import bytes_under
 from ftmagic.records.wording import counted, listing, size
 
@@ -61,16 +62,20 @@ class ModelExport(Export, Outcome):
     def _note(self) -> Note:
         total = self.path.stat().st_size if self.path.is_file() else bytes_under(self.path)
         rows = [("Run", f"`{self.run}`")]
-        rows += [("Path", f"`{self.path}` ({size(total)})")] * (self.format != "ollama")
-        rows += [("Hub", str(self.uri))] * (self.format == "hub")
+        if self.format != "ollama":
+            rows.append(("Path", f"`{self.path}` ({size(total)})"))
+        if self.format == "hub" and self.uri:
+            rows.append(("Hub", self.uri))
         if self.format.startswith("mlflow"):
             rows.append(("Endpoint", endpoint_for(total)))
-        rows += [*self._measures(), ("Load", f"`{self._loading()}`")]
+        rows += self._measures()
+        if self.uri or self.format not in ("hub", "ollama"):
+            rows.append(("Load", f"`{self._loading()}`"))
         if not self.program:
             sentence = f"It is written. {self._why_untried}"
             return Note(Verdict("warning", "Not tried", sentence), rows=rows)
         tried = f"{self.same_answers} of {self.prompts} prompts get the trained model's answer"
-        if self._is_faithful:
+        if self.ok:
             return Note(Verdict("ok", "Exported", f"In {self.program}, {tried}."), rows=rows)
         sentence = f"In {self.program}, {tried}. Test it before use."
         return Note(Verdict("warning", "Differs", sentence), rows=rows)
@@ -114,3 +119,17 @@ class ModelExport(Export, Outcome):
             "gguf": "llama-server -m PATH --temp 0",
             "ollama": f"ollama run {self.uri}",
         }[self.format]
+
+
+class NotPublished(FtmagicError):
+    """An export did not pass its trial, and went nowhere. `result` is what the trial found."""
+
+    def __init__(self, result: ModelExport) -> None:
+        place = {"hub": "pushed", "ollama": "left in Ollama"}.get(result.format, "logged in MLflow")
+        found = "differs from the trained model" if result.program else "could not be tried"
+        super().__init__(
+            f"The export {found}, so it was not {place}.",
+            f"To publish it all the same, pass `force=True`.\n{result!r}",
+            id="export-unproven",
+        )
+        self.result = result

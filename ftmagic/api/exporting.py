@@ -2,24 +2,28 @@
 
 import os
 import re
-from dataclasses import asdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from ftmagic.api.export_places import (
+    deliver,
     destination_of,
-    refuse_taken,
     refuse_unfit_place,
-    staged_for,
+    staging_folder,
 )
 from ftmagic.api.export_script import export_script
-from ftmagic.api.exported import Export, ModelExport
+from ftmagic.api.exported import Export, ModelExport, NotPublished
 from ftmagic.api.result import Result
 from ftmagic.api.views.front_end import working
 from ftmagic.data.questions import evaluation_questions, questions_of_run, some_of
 from ftmagic.host.secrets import scrubbed
 from ftmagic.inference.exports.outcome import Outcome
 from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.sharing import without_places
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.wording import code, did_you_mean
 from ftmagic.runs.base import recipe_on_its_base
@@ -37,7 +41,10 @@ def export(
     to: str | os.PathLike[str] | None,
     name: str | None,
     quantization: str | None,
+    *,
     private: bool,
+    overwrite: bool,
+    force: bool,
 ) -> Export:
     is_named = format in ("ollama", "hub") or (format in _OF_MLFLOW and _is_a_name(str(to)))
     if is_named and name is None and isinstance(to, str):
@@ -48,52 +55,68 @@ def export(
         message = f"This run reads images, which the `{format}` export does not."
         raise FtmagicError(message, f"Export {code(_WITH_IMAGES, 'or')}.")
     if format == "script":
-        return export_script(run, to)
+        return export_script(run, to, overwrite)
     run.adapter()  # which says why, if there is none
     _refuse_unfit_run(run, format)
-    quantization, file = (quantization or "q8_0").lower(), None
-    if format == "gguf" and to and str(to).lower().endswith(".gguf"):
-        refuse_taken(file := Path(to).expanduser().absolute(), is_a_file=True)
-    destination = file.parent if file else destination_of(run, format, to)
-    refuse_unfit_place(run, format, destination)
-    own_name = run.tracked.state.name
+    quantization, own_name = (quantization or "q8_0").lower(), run.tracked.state.name
+    place = destination_of(run, format, to, overwrite)
+    refuse_unfit_place(run, format, place.folder)
     if format == "gguf":
-        name = file.name if file else f"{own_name}-{quantization}.gguf"
-    uri = _open_its_place(run, format, name or own_name, quantization, private)
-    outcome = _write(run, format, file or destination, name or own_name, quantization)
-    if format in _OF_MLFLOW and (name is not None or to is None):
-        uri = _log_and_register(run, destination, name)
-    if format == "hub":
-        from ftmagic.inference.exports.pushing import push
+        name = place.name or f"{own_name}-{quantization}.gguf"
+    is_logged = format in _OF_MLFLOW and (name is not None or to is None)
+    with ExitStack() as stack:
+        # Whatever another program or service may refuse, it does so before the merge.
+        tried_as = name or own_name
+        publish: Callable[[Path], str] | None = None
+        if format == "hub":
+            from ftmagic.inference.exports.pushing import open_repository
 
-        with working("Pushing", f"Uploading to `{name}`…"):
-            push(destination, str(name), run.recipe.hub_endpoint)
-    assert run.facts.model
-    path = destination / str(name) if format == "gguf" else destination
-    label, auto_class = run.tracked.watch.folder.label, run.facts.model.auto_class
-    return ModelExport(label, format, path, uri, auto_class, **asdict(outcome))
-
-
-def _open_its_place(
-    run: Result, format: str, name: str, quantization: str, private: bool
-) -> str | None:
-    """Whatever another program or service may refuse, it does so before the merge."""
-    if format == "hub":
-        from ftmagic.inference.exports.pushing import open_repository
-
-        return open_repository(name, run.recipe.hub_endpoint, private=private)
-    if format in _OF_GGUF:
-        from ftmagic.inference.exports.gguf import refuse_without_a_converter
-        from ftmagic.inference.exports.ollama import running_ollama
-
+            repository = open_repository(tried_as, private=private, overwrite=overwrite)
+            publish = repository.push
+        elif format in _OF_GGUF:
+            tried_as, publish = _open_converter(
+                run, format, tried_as, quantization, overwrite, stack
+            )
+        elif is_logged:
+            publish = partial(_log_and_register, run, name)
+        staged = stack.enter_context(staging_folder())
+        outcome = _write(run, format, staged, tried_as, quantization)
+        deliver(staged, place, overwrite)
         assert run.facts.model
-        server = running_ollama(name) if format == "ollama" else None
-        refuse_without_a_converter(run.facts.model.architecture, quantization, server)
-    return name if format == "ollama" else None
+        path = place.folder / str(name) if format == "gguf" else place.folder
+        label, auto_class = run.tracked.watch.folder.label, run.facts.model.auto_class
+        export = ModelExport(label, format, path, None, auto_class, **asdict(outcome))
+        if not publish:
+            return export
+        if not (export.ok or force):
+            raise NotPublished(export)
+        # From the staged copy, since the delivered one may lie beside files of the user's.
+        with working("Publishing", f"Handing the model over as `{name or own_name}`…"):
+            try:
+                return replace(export, uri=publish(staged))
+            except FtmagicError as error:
+                (cause,) = error.findings
+                whole = f"The model is whole in `{path}`. {cause.message}"
+                raise FtmagicError(whole, cause.fix, id=cause.id) from None
+
+
+def _open_converter(
+    run: Result, format: str, name: str, quantization: str, overwrite: bool, stack: ExitStack
+) -> tuple[str, Callable[[Path], str] | None]:
+    """The name under which the model is tried, and for Ollama what then gives it its own."""
+    from ftmagic.inference.exports import gguf, ollama
+
+    assert run.facts.model
+    server = ollama.running_ollama(name, overwrite) if format == "ollama" else None
+    gguf.refuse_without_a_converter(run.facts.model.architecture, quantization, server)
+    if not server:
+        return name, None
+    on_trial = stack.enter_context(ollama.trial_name(server))
+    return on_trial, lambda _: ollama.copy_model(server, on_trial, name)
 
 
 @working("Exporting", "Writing the model, then trying it…")
-def _write(run: Result, format: str, destination: Path, name: str, quantization: str) -> Outcome:
+def _write(run: Result, format: str, staged: Path, name: str, quantization: str) -> Outcome:
     from ftmagic.api.evaluating import usual_metrics
     from ftmagic.inference.exports.writing import Subject, write_export
 
@@ -104,11 +127,9 @@ def _write(run: Result, format: str, destination: Path, name: str, quantization:
         every = evaluation_questions(watch.folder, facts, method.rows)
         scored = some_of([each for each in every if each.reference is not None], _ROWS_SCORED)
     asked = tried, scored, usual_metrics(run)[0] if scored else None
-    stages = stage_recipes(watch)
-    subject = Subject(format, run.adapter(), recipe, watch, stages, *asked, name, quantization)
-    is_a_file = format == "gguf" and destination.name == name
-    with staged_for(destination.parent if is_a_file else destination, [name] * is_a_file) as staged:
-        return write_export(subject, staged, run.give_up_predictor)
+    about = run.adapter(), recipe, facts, watch, stage_recipes(watch, without_places)
+    subject = Subject(format, *about, *asked, name, quantization)
+    return write_export(subject, staged, run.give_up_predictor)
 
 
 def _refuse_unfit_run(run: Result, format: str) -> None:
@@ -146,7 +167,7 @@ def _refuse_bad_arguments(
         raise FtmagicError("MLflow is not installed.", "Run `%pip install mlflow`.")
 
 
-def _log_and_register(run: Result, folder: Path, name: str | None) -> str:
+def _log_and_register(run: Result, name: str | None, folder: Path) -> str:
     from ftmagic.inference.exports.registry import log_and_register
 
     tracker = run.tracked.track(even_if_off=True)
@@ -159,7 +180,7 @@ def _log_and_register(run: Result, folder: Path, name: str | None) -> str:
         except Exception as error:
             problem = scrubbed(str(error))[:400]
     raise FtmagicError(
-        f"The model is whole in `{folder}`, but MLflow did not take it: {problem}",
+        f"MLflow did not take it: {problem}",
         "Check the tracking URI. In Unity Catalog a name is `catalog.schema.model`, and needs the "
         "right to create models in that schema.",
         id="mlflow-unreachable",

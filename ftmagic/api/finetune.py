@@ -10,7 +10,7 @@ from ftmagic.api.doctor import check_host, check_trainer, is_trainer
 from ftmagic.api.notes import explained_by_notes, first_notes
 from ftmagic.api.report import Report, failure_report
 from ftmagic.api.result import release_held_model
-from ftmagic.api.run import Interrupted, Run, RunError, variable_for
+from ftmagic.api.run import Interrupted, Run, RunError
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import view_for_here
 from ftmagic.api.views.live import LiveView
@@ -50,7 +50,7 @@ def check(subject: object = None, *, ignore: Iterable[str] = ()) -> Report:
     ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     if isinstance(subject, Recipe):
         return _report(subject.model_copy(update={"ignore": (*subject.ignore, *ignore)}), "check")
-    view = view_for_here(None, keeps_panel=False)
+    view = view_for_here(keeps_panel=False)
     if subject is None:
         return check_host(view, ignore)
     if is_trainer(subject):
@@ -69,7 +69,7 @@ def train(
     Where the recipe has a run of that name already, that one is shown, joined or resumed, unless
     `fresh` is set. With `background`, this returns at once, and the run outlives this process.
     """
-    view = view_for_here(variable_for(name), keeps_panel=True)
+    view = view_for_here(keeps_panel=True)
     run = carry_out(recipe, "train", name, view, background=background, fresh=fresh)
     assert isinstance(run, Run)
     return run
@@ -77,7 +77,7 @@ def train(
 
 def _report(recipe: Recipe, goal: Goal, gpu: str | None = None) -> Report:
     try:
-        report = carry_out(recipe, goal, "run", view_for_here(None, keeps_panel=False), gpu=gpu)
+        report = carry_out(recipe, goal, "run", view_for_here(keeps_panel=False), gpu=gpu)
     except RunError as error:
         report = error.result
     except OfAnotherMethod:  # which raises as any other mistake in a recipe does
@@ -97,8 +97,14 @@ def carry_out(
     background: bool = False,
     fresh: bool = False,
     gpu: str | None = None,
+    variables: dict[str, object] | None = None,
 ) -> Run | Report:
-    """What the functions, the magic and the CLI share. Its errors carry the `result`."""
+    """What the functions, the magic and the CLI share. Its errors carry the `result`.
+
+    In `variables`, `name` is bound to the result, also to one that failed, so that later cells
+    cannot go on with an earlier run.
+    """
+    variables = {} if variables is None else variables
     _refuse_bad_arguments(recipe, name)
     if gpu is not None:
         card_named(gpu)  # which refuses an unknown one before any row is read
@@ -127,16 +133,18 @@ def carry_out(
         if goal == "train":
             remember_output(output)
         tracked = Tracked(watch, recipe.tracking if goal == "train" else "none")
-        if background and not watch.state.ended:
-            tracked.leave(view)
-            return Run(tracked)
+        if goal == "train":  # before the run is shown, since its next steps name the variable
+            variables[name] = run = Run(tracked)
+            if background and not watch.state.ended:
+                tracked.leave(view)
+                return run
         was_running = watch.state.was_found and not watch.state.ended
         interrupted = tracked.follow(view, interrupt_stops=True)
         if was_running and watch.went_silent and not interrupted:
             tracked = Tracked(resume_run(order, watch, waiting), recipe.tracking)
             interrupted = tracked.follow(view, interrupt_stops=True)
     state = tracked.watch.state
-    result = Run(tracked) if goal == "train" else Report(state)
+    variables[name] = result = Run(tracked) if goal == "train" else Report(state)
     if interrupted or state.status == "stopped":
         raise Interrupted(result)
     if state.errors:

@@ -1,6 +1,6 @@
 """`run.generate()`: its arguments, before any model is loaded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from numbers import Real
 from typing import Any, TypedDict
@@ -40,7 +40,7 @@ def generate(
         raise FtmagicError("`top_p` must be above 0, and at most 1.", "At 1, any token can come.")
     if stream and len(listed) != 1:
         raise FtmagicError("`stream` follows one answer.", "Give it one prompt or conversation.")
-    offered = [_tools(tools)] * len(listed) if tools else []
+    offered = [] if tools is None else [_tools(tools) if tools else []] * len(listed)
     tell = partial(print, end="", flush=True) if stream is True else stream or None
     sampled = sampling if temperature else None
     answers = run.predictor().generate(listed, max_new_tokens, offered, sampled, tell)
@@ -69,4 +69,8 @@ def _prompt_list(prompts: Any) -> list[Any]:
             "`generate` takes a list, with a string or a whole conversation for each prompt.",
             "For one conversation write `generate([messages])`; for a table, give one column.",
         )
+    for number, prompt in enumerate(listed):
+        if not isinstance(prompt, Iterable):
+            fix = "Remove it. `predict` takes empty rows, and gives each its reason."
+            raise FtmagicError(f"Prompt {number} is {prompt!r}, and no text.", fix)
     return listed

@@ -145,7 +145,7 @@ class _Shield:
         is_first_rank = not distributed_state.real_launcher() or trainer.args.process_index == 0
         report = check_trainer(
             trainer,
-            view_for_here(None, keeps_panel=True) if is_first_rank else SilentView(None, False),
+            view_for_here(keeps_panel=True) if is_first_rank else SilentView(False),
             ignore={id for each in self.guards for id in each._ignore},
             cures=cures,
             resumes=resumes,

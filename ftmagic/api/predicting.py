@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from itertools import islice
@@ -18,18 +18,28 @@ from ftmagic.api.evaluating import kind_of
 from ftmagic.api.prediction_job import PredictionJob
 from ftmagic.api.result import Result
 from ftmagic.api.views.front_end import working
-from ftmagic.data.prompts import Asker, PromptColumns, Record, records_of
+from ftmagic.data.originals import (
+    Columns,
+    InputRow,
+    InputRows,
+    as_columns,
+    as_frame,
+    columns_of,
+    frame_of,
+)
+from ftmagic.data.prompts import Asker, PromptColumns
 from ftmagic.data.questions import has_reasoning
 from ftmagic.data.readers.objects import as_spark_frame
 from ftmagic.data.readers.spark import is_one_machine
-from ftmagic.data.writers import Survey, writer_for
+from ftmagic.data.survey import Survey
+from ftmagic.data.writers import writer_for
 from ftmagic.host.survey import survey_host
 from ftmagic.host.writing import writing
 from ftmagic.inference.prediction.forms import Form, Structured
 from ftmagic.inference.prediction.on_spark import SparkTask
 from ftmagic.inference.prediction.parts import Parts, Questions
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.recipe import Recipe, without_a_model
+from ftmagic.recipe.recipe import without_a_model
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.wording import code, counted
 from ftmagic.runs.base import recipe_on_its_base
@@ -79,9 +89,10 @@ def predict(
                 raise FtmagicError(message, "Leave `to` out, and use the result's `write`.")
             asker = prompt_columns.asker(frame.columns, label)
             return _on_spark(job, frame.limit(first.limit) if first.limit else frame, asker)
+        source = InputRows(asked, prompt_columns.used)
         if to is None:
-            return _as_frame(job, data, asked, prompt_columns)
-        return _to_file(job, Path(to).expanduser().absolute(), asked, prompt_columns)
+            return _as_frame(job, source, prompt_columns)
+        return _to_file(job, Path(to).expanduser().absolute(), source, prompt_columns)
 
 
 def _form(run: Result, constrain: object, schema: Any) -> Form:
@@ -132,17 +143,15 @@ def _on_spark(job: PredictionJob, frame: Any, asker: Asker) -> Any:
     return result
 
 
-def _as_frame(
-    job: PredictionJob, data: object, asked: Recipe, columns: PromptColumns
-) -> pd.DataFrame:
-    records = list(records_of(asked, columns))
-    frame = data if isinstance(data, pd.DataFrame) else pd.DataFrame(records, dtype=object)
-    names = list(dict.fromkeys(name for record in records for name in record))
-    ask = columns.asker(names, asked.data[0].label).ask if records else str
-    chunks = ([*map(ask, chunk)] for chunk in _chunks(records))
-    answers = [each for chunk in job.answer(chunks, len(records)) for each in chunk]
-    added = job.form.table(answers, job.form.columns([*map(str, frame.columns)]))
-    result = frame.copy() if frame is data else frame.infer_objects()
+def _as_frame(job: PredictionJob, source: InputRows, columns: PromptColumns) -> pd.DataFrame:
+    rows = list(source)
+    result = as_frame(rows) if rows else frame_of(source.without_rows())
+    names = dict.fromkeys(name for row in rows for name in row.record) or map(str, result.columns)
+    asker = columns.asker(list(names), source.label)
+    questions = (_questions(chunk, asker) for chunk in _chunks(rows))
+    answers = [each for chunk in job.answer(questions, len(rows)) for each in chunk]
+    taken = [*map(str, result.columns), *map(str, result.index.names)]
+    added = job.form.table(answers, job.form.columns(taken))
     for name, column in added.to_pandas(types_mapper=_WITH_NULLS.get).items():
         result[name] = column.array
     if calibration := job.close():
@@ -150,31 +159,42 @@ def _as_frame(
     return result
 
 
-def _to_file(job: PredictionJob, path: Path, asked: Recipe, columns: PromptColumns) -> Path:
-    """The rows are read twice: for their columns and any fault, and then to be answered."""
+def _to_file(job: PredictionJob, path: Path, source: InputRows, columns: PromptColumns) -> Path:
+    """The rows are read for their columns and any fault, and only then to be answered."""
     writer_for(path)
     form, manifest = job.form, job.run.tracked.watch.manifest
     settings = manifest.uid, job.run.adapter().name, form.labels, form.grammar, job.max_new_tokens
-    parts, survey = Parts(path, settings), Survey(_chunks(records_of(asked, columns)))
-    write, added = writer_for(path, survey.rows, survey.longest), form.columns(list(survey.types))
-    ask = columns.asker(list(survey.types), asked.data[0].label).ask
-    held: list[Record] = []
+    parts, names = Parts(path, settings), dict[str, None]()
+    held: list[InputRow] = []
+
+    def originals() -> Iterator[Columns]:
+        for chunk in _chunks(source):
+            names.update((name, None) for row in chunk for name in row.record)
+            yield from as_columns(chunk)
+        if not names:
+            yield columns_of(source.without_rows())
 
     def questions() -> Iterator[Questions]:
-        for held[:] in _chunks(records_of(asked, columns)):
-            yield list(map(ask, held))
+        for held[:] in _chunks(source):
+            yield _questions(held, asker)
 
-    def rows() -> Iterator[Sequence[Record]]:
+    def with_answers() -> Iterator[Columns]:
         for answers in answered:
-            cells = form.table(answers, added).to_pylist()
-            yield [{**own, **more} for own, more in zip(held, cells, strict=True)]
+            left = form.table(answers, added)
+            for piece in as_columns(held):
+                yield piece.with_columns(left[: len(piece)])
+                left = left[len(piece) :]
 
+    survey = Survey(originals)
+    asker = columns.asker(list(names or survey.types), source.label)
+    write = writer_for(path, survey)
+    survey.add_columns(added := form.columns(list(survey.types)))
     with (
         closing(job.answer(questions(), survey.rows, parts)) as answered,  # and its progress
         writing("The predictions", path, "Give a place that you may write to."),
         tempfile.TemporaryDirectory(prefix="ftmagic-predictions-") as local,
     ):
-        write(staged := Path(local, path.name), pa.schema([*survey.schema, *added]), rows())
+        write(staged := Path(local, path.name), survey, with_answers())
         parts.deliver(staged)
     before = f"{counted(parts.reused, 'row')} had been answered before"
     resumed = [("Resumed", before)] * bool(parts.reused)
@@ -182,6 +202,10 @@ def _to_file(job: PredictionJob, path: Path, asked: Recipe, columns: PromptColum
     return path
 
 
-def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
-    left = iter(records)
+def _questions(rows: Iterable[InputRow], asker: Asker) -> Questions:
+    return [asker.ask(row.record, row.table.folder) for row in rows]
+
+
+def _chunks(rows: Iterable[InputRow]) -> Iterator[list[InputRow]]:
+    left = iter(rows)
     return iter(lambda: list(islice(left, CHUNK_ROWS)), [])

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ftmagic.api.tracked import Tracked
+from ftmagic.data.snapshot import with_shared
 from ftmagic.inference.prediction.calibration import Calibration
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.records.checkpoints import Checkpoint
+from ftmagic.records.data import Data
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import weights_in
@@ -29,6 +31,7 @@ class Result:
     def __init__(self, tracked: Tracked) -> None:
         self.tracked = tracked
         self._verified: object = None
+        self._data: tuple[Data | None, Data | None] = None, None
         self.calibrations: dict[object, Calibration | None] = {}
 
     @property
@@ -36,7 +39,13 @@ class Result:
         facts = self.tracked.state.trained
         if not (facts and facts.plan):
             raise self.tracked.watch.folder.damaged("the record of how it was trained is lost")
-        return facts
+        if facts.data is not self._data[0]:  # since an earlier release's rows are read for it
+            folder = self.tracked.watch.folder
+            self._data = (
+                facts.data,
+                facts.data and with_shared(facts.data, folder, self.recipe.system),
+            )
+        return facts.model_copy(update={"data": self._data[1]})
 
     @property
     def recipe(self) -> Recipe:

@@ -15,7 +15,8 @@ from ftmagic.records.facts import Facts
 from ftmagic.records.wording import code
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.devices import with_its_devices
-from ftmagic.runs.identity import is_run_of
+from ftmagic.runs.earlier_releases import changed_values
+from ftmagic.runs.identity import Contents, is_run_of
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.spark import distributor_for
 from ftmagic.runs.start import Submission, resume_run
@@ -58,9 +59,9 @@ def _its_code(watch: Watch, recipe: Recipe) -> PackedCode:
         )
     packed, folder = pack_code(recipe), watch.folder
     if labels:
-        digest = digest_of_rows(folder) + packed.digest + digest_of_template(recipe, folder)
-        is_same = is_run_of(watch.manifest, recipe, digest, watch.manifest.start)
-        if not is_same or folder.reward_values() not in ({}, packed.values):
+        contents = Contents(digest_of_rows(folder), packed, digest_of_template(recipe, folder))
+        is_same = is_run_of(folder, recipe, contents, watch.manifest.start)
+        if not is_same or changed_values(folder, packed):
             message = f"The code of {code(labels, 'or')} has changed since this run began."
             raise FtmagicError(message, "Put it back, or train a new run from the recipe.")
     return packed

@@ -16,7 +16,9 @@ from ftmagic.api.resuming import resumed
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import announce, view_for_here
 from ftmagic.api.views.html import progress_html
-from ftmagic.api.views.progress import Progress, build_progress
+from ftmagic.api.views.note import Note
+from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.progress import build_progress
 from ftmagic.api.views.runs import several_runs
 from ftmagic.api.views.text import progress_text
 from ftmagic.recipe.recipe import Recipe
@@ -49,9 +51,9 @@ class Run:
         return self._tracked.watch.manifest.name
 
     @property
-    def status(self) -> Status:
-        """`running`, `finished`, `stopped` or `failed`."""
-        return self._state.status
+    def status(self) -> Status | Literal["deleted"]:
+        """`running`, `finished`, `stopped` or `failed`; and `deleted` once its folder is gone."""
+        return "deleted" if self._is_deleted else self._state.status
 
     @property
     def path(self) -> Path:
@@ -96,6 +98,7 @@ class Run:
     @property
     def scores(self) -> Evaluation | None:
         """Those that the run ended with. None where it has no evaluation set, or has not ended."""
+        self._tracked.refuse_deleted()
         stored = self._tracked.watch.folder.scores()
         return Evaluation(stored) if stored else None
 
@@ -122,7 +125,7 @@ class Run:
         """Finish the present step, save a checkpoint and stop. An interrupt ends it at once."""
         if self.status == "running":
             ask_to_stop(self._tracked.watch)
-            view = view_for_here(variable_for(self.name), keeps_panel=False)
+            view = view_for_here(keeps_panel=False)
             self._tracked.follow(view, interrupt_stops=True)
         return self
 
@@ -133,6 +136,7 @@ class Run:
 
         `model` is the folder to which its base has moved.
         """
+        self._tracked.refuse_deleted()
         if model is not None:
             point_at_base(self._tracked.watch, os.fspath(model))
         self._tracked.watch.refresh()
@@ -143,7 +147,8 @@ class Run:
         return self
 
     def delete(self) -> None:
-        """Remove the run's folder, with any export in it. Its MLflow record stays."""
+        """Remove the run's own files. Its exports, any other file and its MLflow record stay."""
+        self._tracked.refuse_deleted()
         announce(delete(self._tracked.watch))
 
     @overload
@@ -163,12 +168,12 @@ class Run:
         tools: object = None,
         stream: bool | Callable[[str], object] = False,
     ) -> str | list[str]:
-        """Answers to a list of strings or conversations, behind the recipe's `system`.
+        """Answers to a list of strings or conversations, behind the run's system prompt.
 
         They are greedy unless `temperature` is above 0. `max_new_tokens` defaults to twice the
         longest answer that was trained on and 64 at least, or 256 after plain text. `tools` are
-        offered through the template. With `stream`, one prompt's answer is printed as it comes, or
-        given to that function piece by piece.
+        offered through the template, by default those that every training row had. With `stream`,
+        one prompt's answer is printed as it comes, or given to that function piece by piece.
         """
         sampling = temperature, top_p, seed
         return generate(self._result, prompts, max_new_tokens, sampling, tools, stream)
@@ -236,7 +241,11 @@ class Run:
 
     @overload
     def export(  # type: ignore[overload-overlap]
-        self, format: Literal["script"], to: str | os.PathLike[str] | None = None
+        self,
+        format: Literal["script"],
+        to: str | os.PathLike[str] | None = None,
+        *,
+        overwrite: bool = False,
     ) -> ScriptExport: ...
 
     @overload
@@ -248,6 +257,8 @@ class Run:
         name: str | None = None,
         quantization: str | None = None,
         private: bool = True,
+        overwrite: bool = False,
+        force: bool = False,
     ) -> ModelExport: ...
 
     def export(
@@ -258,31 +269,45 @@ class Run:
         name: str | None = None,
         quantization: str | None = None,
         private: bool = True,
+        overwrite: bool = False,
+        force: bool = False,
     ) -> Export:
         """Write the model as `adapter`, `merged`, `gguf`, `mlflow` or `mlflow-chat`, or put it into
         `ollama` or on the `hub`, and try the result. `script` repeats the run in plain TRL.
 
         `to` is a new or empty folder, by default in the run's. The `name` in MLflow's registry, in
         Ollama or on the Hub may stand in its place. A GGUF's `quantization` is `q8_0` by default.
+        `overwrite` replaces a model that is there. An export that fails its trial raises, and is
+        not pushed, registered or left in Ollama, unless `force` is set.
         """
-        return export(self._result, format, to, name, quantization, private)
+        permissions = {"private": private, "overwrite": overwrite, "force": force}
+        return export(self._result, format, to, name, quantization, **permissions)
 
     @property
     def _state(self) -> RunState:
         return self._tracked.state
 
-    def _progress(self) -> Progress:
-        return build_progress(self._state, self.path, variable_for(self.name))
+    @property
+    def _is_deleted(self) -> bool:
+        return self._tracked.watch.is_deleted
+
+    def _deleted_note(self) -> Note:
+        return Note(Verdict("quiet", "Deleted", f"This run is no longer in `{self.path}`."))
 
     def __fspath__(self) -> str:
         """This is what lets a recipe take `model: $run`."""
+        self._tracked.refuse_deleted()
         return str(self.path)
 
     def __repr__(self) -> str:
-        return progress_text(self._progress())
+        if self._is_deleted:
+            return repr(self._deleted_note())
+        return progress_text(build_progress(self._state, self.path))
 
     def _repr_html_(self) -> str:
-        return progress_html(self._progress())
+        if self._is_deleted:
+            return self._deleted_note()._repr_html_()
+        return progress_html(build_progress(self._state, self.path))
 
 
 def open_run(
@@ -310,7 +335,8 @@ def run_of(watch: Watch) -> Run:
 def follow_run(
     run: Run, *, keeps_panel: bool, background: bool = False, interrupt_stops: bool = False
 ) -> None:
-    view = view_for_here(variable_for(run.name), keeps_panel)
+    run._tracked.refuse_deleted()
+    view = view_for_here(keeps_panel)
     if background and run.status == "running":
         run._tracked.leave(view)
     elif run._tracked.follow(view, interrupt_stops=interrupt_stops):

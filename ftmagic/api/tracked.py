@@ -30,8 +30,17 @@ class Tracked:
 
     @property
     def state(self) -> RunState:
+        self.refuse_deleted()
         self.watch.refresh()
         return self._with_tracking(self.watch.state)
+
+    def refuse_deleted(self) -> None:
+        if self.watch.is_deleted:
+            raise FtmagicError(
+                f"This run is no longer in `{self.watch.folder.path}`: it was deleted or moved.",
+                "Run its cell to train it again, or give `ftmagic.open_run` its new place.",
+                id="run-unreadable",
+            )
 
     def track(self, *, even_if_off: bool = False) -> Tracker | None:
         if even_if_off or wants_tracking(self._tracking):

@@ -27,7 +27,7 @@ _VARIABLES_NAMED = 12
 
 def explain(shell: "InteractiveShell", pasted: str) -> Note:
     """Of a pasted message, of the run or error that a variable holds, or else of the last error."""
-    subject = shell.user_ns.get(pasted, pasted) if pasted else last_error()
+    subject = shell.user_ns.get(pasted.removeprefix("$"), pasted) if pasted else last_error()
     if isinstance(subject, Run | Report):
         report = subject.report if isinstance(subject, Run) else subject
         return _explanation([each for each in report.findings if each.level == "error"])

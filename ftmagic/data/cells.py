@@ -3,7 +3,7 @@
 import json
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 from uuid import UUID
 
 from ftmagic.data.table import MAX_DEPTH, TOO_DEEP, BadRow
@@ -18,13 +18,25 @@ class TypedNumber(float):
         self.spelling = spelling
 
 
-class Unreadable(str):
+class Shown(str):
+    """A workbook's cell as its sheet shows it, with the value and the format that it has there."""
+
+    value: object
+    number_format: str
+
+    def __new__(cls, text: str, value: object, number_format: str = "General") -> Self:
+        cell = super().__new__(cls, text)
+        cell.value, cell.number_format = value, number_format
+        return cell
+
+
+class Unreadable(Shown):
     """A cell that is an error only if its column is used. It is text, so that it fits a grid."""
 
     fix: str
 
-    def __new__(cls, what: str, fix: str) -> "Unreadable":
-        cell = super().__new__(cls, what)
+    def __new__(cls, what: str, fix: str, value: object = None) -> Self:
+        cell = super().__new__(cls, what, value)
         cell.fix = fix
         return cell
 
@@ -39,7 +51,7 @@ def is_blank(value: object) -> bool:
 
 def as_text(value: object, column: str) -> str:
     if isinstance(value, str):
-        return value
+        return str(value) if isinstance(value, Shown) else value
     if isinstance(value, TypedNumber):
         return value.spelling
     value = plain(value)
@@ -56,7 +68,7 @@ def as_text(value: object, column: str) -> str:
 def plain(value: object, depth: int = 1) -> Any:
     """The value in JSON's types, from whatever pandas, numpy or Arrow made of it."""
     if isinstance(value, str):
-        return value
+        return str(value) if isinstance(value, Shown) else value
     if depth > MAX_DEPTH:
         raise BadRow(*TOO_DEEP)
     if getattr(getattr(value, "dtype", None), "char", None) in ("e", "f"):

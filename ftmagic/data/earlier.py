@@ -15,7 +15,6 @@ from ftmagic.data.statistics import digest_of, prompt_and_answer, row_digest
 from ftmagic.recipe.recipe import Recipe, has_first_defaults
 from ftmagic.records.data import Data
 from ftmagic.records.examples import Row
-from ftmagic.records.findings import Occurrences, occurrences
 from ftmagic.records.folder import RunFolder
 
 Keys = NDArray[np.uint64]
@@ -27,11 +26,10 @@ NO_KEYS: Keys = np.zeros((0, 2), np.uint64)
 def training_keys(folder: RunFolder, recipe: Recipe, data: Data) -> Keys | None:
     """None where the run's record does not tell which rows were held out."""
     keys = _keys(read_snapshot(folder.rows("train")))
-    if isinstance(recipe.eval_data, tuple):
-        return keys
-    if len(data.held_out_numbers) == data.eval_rows:
-        return np.delete(keys, data.held_out_numbers, axis=0)
-    if data.rows_dropped:
+    if isinstance(recipe.eval_data, tuple) or len(data.held_out_numbers) == data.eval_rows:
+        unused = [*data.held_out_numbers, *data.left_out_numbers]
+        return np.delete(keys, [number for number in unused if number < len(keys)], axis=0)
+    if data.rows_dropped or ("seen_before" in data.left_out_for and folder.earlier_rows.exists()):
         return None
     if has_first_defaults(recipe):
         digests = np.fromiter(map(row_digest, all_rows(folder)), np.uint64)
@@ -44,16 +42,14 @@ def earlier_keys(folder: RunFolder) -> Keys:
     return np.fromfile(folder.earlier_rows, np.uint64).reshape(-1, 2)
 
 
-def seen_before(folder: RunFolder, held_out_numbers: set[int]) -> Occurrences:
-    earlier = earlier_keys(folder)
-    rows = [row for number, row in enumerate(all_rows(folder)) if number in held_out_numbers]
-    prompts, answered = _keys(rows).T
-    is_seen = np.where(
+def seen_before(folder: RunFolder) -> NDArray[np.bool_]:
+    """For each row of the snapshot, whether an earlier stage trained on it."""
+    earlier, (prompts, answered) = earlier_keys(folder), _keys(all_rows(folder)).T
+    return np.where(
         answered == 0,
         np.isin(prompts, earlier[:, 0]),
         np.isin(answered, earlier[:, 1]) | np.isin(prompts, earlier[earlier[:, 1] == 0, 0]),
     )
-    return occurrences([row["at"] for row, seen in zip(rows, is_seen, strict=True) if seen])
 
 
 def _keys(rows: Iterable[Row]) -> Keys:

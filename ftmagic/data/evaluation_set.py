@@ -12,10 +12,10 @@ _FIRST_SHARE = 0.05
 
 
 def choose_evaluation_set(
-    prompts: Digests, answers: Digests, asked: str | float, seed: int
+    prompts: Digests, answers: Digests, asked: str | float, seed: int, is_spent: Mask | None = None
 ) -> tuple[Mask, str]:
     """A mask over the rows, and the reason. Rows with one prompt stay together, and answers that
-    repeat keep their proportions."""
+    repeat keep their proportions. A row that `is_spent` has been trained on already."""
     distinct, firsts, sizes = np.unique(prompts, return_index=True, return_counts=True)
     total = len(distinct)
     usual = min(max(_AUTO_SHARE * total, _AUTO_FEWEST), _LARGEST_SHARE * total, AUTO_MOST)
@@ -26,6 +26,10 @@ def choose_evaluation_set(
     _, strata, members = np.unique(answers[firsts], return_inverse=True, return_counts=True)
     draw = np.random.RandomState(seed)
     order = np.lexsort((draw.permutation(total), draw.permutation(len(members))[strata]))
+    if is_spent is not None:
+        order = order[~np.isin(distinct, prompts[is_spent])[order]]
+        if len(order) < count:
+            count, reason = len(order), "the prompts that no earlier stage trained on"
     # A label's only prompt is needed in training, and a very common prompt would swamp the rest.
     is_needed = (members[strata] == 1) & (2 * len(members) <= total)
     free = order[(~is_needed & (sizes <= max(count, np.median(sizes) if total else 0)))[order]]

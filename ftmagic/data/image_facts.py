@@ -1,6 +1,7 @@
 """The size limit of a run's images, what they cost under it, and a few to look at."""
 
 import base64
+import re
 from io import BytesIO
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from ftmagic.data.snapshot import all_rows
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.errors import DataError
 from ftmagic.records.examples import pictures_in
+from ftmagic.records.findings import Occurrences, occurrences
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.pictures import Images, Picture, Thumbnail
 
@@ -15,6 +17,12 @@ if TYPE_CHECKING:
     from ftmagic.models.vision import Vision
 
 _SHOWN, _THUMBNAIL = 4, (160, 160)
+_NUMBER = r"\d{1,6}(?:\.\d+)?"
+# As `[10, 20, 30, 40]` or `(10,20),(30,40)`, and as `"xmin": 10`.
+_BOX = re.compile(rf"[\[(]\s*{_NUMBER}(?:[\])]?\s*,\s*[\[(]?{_NUMBER}){{3}}\s*[\])]")
+_NAMED_COORDINATE = re.compile(
+    rf"\b(?:[xy]_?(?:\d|min|max)?|left|top)\"?\s*[:=]\s*\"?({_NUMBER})", re.IGNORECASE
+)
 
 
 def study_images(recipe: Recipe, folder: RunFolder, vision: "Vision") -> Images:
@@ -41,6 +49,26 @@ def study_images(recipe: Recipe, folder: RunFolder, vision: "Vision") -> Images:
         most_values=max(each.values for each in costs),
         thumbnails=[_thumbnail(each, places[each], vision) for each in shown],
     )
+
+
+def boxes_on_shrunk_images(folder: RunFolder, vision: "Vision") -> Occurrences:
+    """The rows whose answer gives places in the pixels of an image that the model gets smaller.
+
+    Numbers that are fractions, or that lie outside any image, are of another scale.
+    """
+    places = []
+    for row in all_rows(folder):
+        turns = row.get("messages", ())
+        answers = " ".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+        found = [*_BOX.findall(answers), *_NAMED_COORDINATE.findall(answers)]
+        numbers = [float(each) for text in found for each in re.findall(_NUMBER, text)]
+        if not (pictures := pictures_in(turns)) or len(numbers) < 2 or max(numbers) <= 1:
+            continue
+        if max(numbers) > max(max(each.size) for each in pictures):
+            return Occurrences()
+        if any(map(vision.shrinks, pictures)):
+            places.append(row["at"])
+    return occurrences(places)
 
 
 def _thumbnail(picture: Picture, origin: str, vision: "Vision") -> Thumbnail:

@@ -1,14 +1,11 @@
 """Which column plays which role: recognised from the names, or as `columns:` says."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import dropwhile, islice
+from itertools import islice
 from pathlib import Path
-from statistics import mean
 
-from ftmagic.data.cells import is_blank
 from ftmagic.data.shapes import (
     IMAGES,
     MESSAGES,
@@ -21,21 +18,14 @@ from ftmagic.data.shapes import (
     Shape,
     read_extra,
 )
-from ftmagic.data.turns import looks_like_turns
 from ftmagic.methods.rows import ExtraColumn, Rows
-from ftmagic.records.errors import DataError
 from ftmagic.records.examples import Row
-from ftmagic.records.pictures import is_an_image
-from ftmagic.records.wording import code, did_you_mean
 
 # Beside any other column, `text` may as well be the prompt of a labelled set.
 _BOOKKEEPING = re.compile(
     r"(.*_)?id|idx|index|url|source|meta(data)?|title|date|timestamp|lang(uage)?|unnamed:.*|__.*"
 )
-_ID = re.compile(r"[a-z]{0,8}[#_-]?\d+(\.0)?|(?=.*\d)[\da-f-]{16,}", re.IGNORECASE)
-_DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})([ T][\d:.+Z-]+)?")
 _GAPS = re.compile(r"[\s_-]+")
-_SHORT_SENTENCE = 20
 
 
 @dataclass(frozen=True)
@@ -53,11 +43,8 @@ class Layout:
         return row
 
 
-class UnclearColumns(DataError):
-    def __init__(self, message: str, guesses: Sequence[Mapping[str, str]]) -> None:
-        lines = " or ".join(f"`{columns_line(guess)}`" for guess in guesses)
-        super().__init__(message, f"Add a line to the recipe, such as {lines}.", id="columns")
-        self.guess = guesses[0]
+def is_bookkeeping(name: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(folded(name)))
 
 
 def folded(name: str) -> str:
@@ -68,7 +55,7 @@ def find_layout(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> L
     names = _of_interest(names, asked, rows)
     spellings = {e.role: (asked[e.role],) if e.role in asked else e.names for e in rows.extras}
     claimed = [column_named(names, name) for role, name in asked.items() if role not in spellings]
-    extras = _assign([name for name in names if name not in claimed], spellings, {})
+    extras = assign([name for name in names if name not in claimed], spellings, {})
     names = [name for name in names if name not in extras.values()]
     asked = {role: name for role, name in asked.items() if role not in spellings}
     if rows.kind == "prompts":
@@ -91,29 +78,6 @@ def clashing(names: Sequence[str], layout: Layout, asked: Mapping[str, str]) -> 
     return []
 
 
-def unclear(
-    source: str,
-    where: str,
-    record: Mapping[str, object],
-    asked: Mapping[str, str],
-    rows: Rows,
-) -> DataError:
-    """Why these columns make no shape, with a `columns:` line to paste."""
-    names = list(record)
-    columns = f"{where.capitalize()} has the {'column' if len(names) == 1 else 'columns'} "
-    columns += f"{code(names, most=30)}."
-    for role, name in asked.items():
-        if not column_named(names, name):
-            fix = f"{columns} {did_you_mean(name, names)}".rstrip()
-            return DataError(f"{source} has no column `{name}` for `{role}`.", fix, id="columns")
-    if asked:
-        fix = f"Name {', or '.join(map(code, rows.forms.values()))}."
-        return DataError(f"{code(asked)} alone cannot make a row of {source}.", fix, id="columns")
-    return UnclearColumns(
-        f"It is not clear what to learn from {source}. {columns}", guesses([record], rows)
-    )
-
-
 def column_named(names: Sequence[str], wanted: str) -> str | None:
     if wanted in names:
         return wanted
@@ -127,11 +91,11 @@ def _of_interest(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> 
     wanted |= {
         folded(name) for name in (*asked.values(), *(n for e in rows.extras for n in e.names))
     }
-    others = (n for n in names if folded(n) not in wanted and not _BOOKKEEPING.fullmatch(folded(n)))
+    others = (n for n in names if folded(n) not in wanted and not is_bookkeeping(n))
     return [name for name in names if folded(name) in wanted] + list(islice(others, 1))
 
 
-def _assign(
+def assign(
     names: Sequence[str], roles: Mapping[str, tuple[str, ...]], taken: Mapping[str, str]
 ) -> dict[str, str]:
     columns = dict(taken)
@@ -145,12 +109,12 @@ def _assign(
 
 def _recognised(names: Sequence[str]) -> Layout | None:
     for shape in SHAPES:
-        columns = _assign(names, shape.required, {})
+        columns = assign(names, shape.required, {})
         if columns.keys() != shape.required.keys():
             continue
         others = (name for name in names if name not in columns.values())
-        if shape is not TEXT or all(_BOOKKEEPING.fullmatch(folded(name)) for name in others):
-            return Layout(shape, _assign(names, shape.optional, columns))
+        if shape is not TEXT or all(map(is_bookkeeping, others)):
+            return Layout(shape, assign(names, shape.optional, columns))
     return None
 
 
@@ -159,16 +123,16 @@ def _as_asked(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None:
     if len(columns) < len(asked):
         return None
     # A role that is left out may still be played by a column of its own name.
-    for completed in (columns, _assign(names, PAIR.required, columns)):
+    for completed in (columns, assign(names, PAIR.required, columns)):
         for shape in (PREFERENCE, MESSAGES, PAIR, TEXT, IMAGES):
             if shape.required.keys() <= completed.keys() <= {*shape.required, *shape.optional}:
                 own = {role: (role,) for role in ("system", "tools") if role in shape.optional}
                 around = {**own, "images": shape.optional.get("images", ())}
-                return Layout(shape, _assign(names, around, completed))
+                return Layout(shape, assign(names, around, completed))
     rest = _recognised([name for name in names if name not in columns.values()])
     if rest and columns.keys() <= {"system", "reasoning", "image"} & rest.shape.optional.keys():
         return Layout(rest.shape, {**rest.columns, **columns})
-    completed = _assign(names, IMAGES.required, columns)
+    completed = assign(names, IMAGES.required, columns)
     is_of_images = "image" in columns and completed.keys() == IMAGES.required.keys()
     return Layout(IMAGES, completed) if is_of_images else None
 
@@ -179,63 +143,6 @@ def _of_prompts(names: Sequence[str], asked: Mapping[str, str]) -> Layout | None
         return None
     for shape in sorted(PROMPTS, key=lambda shape: named.keys().isdisjoint(shape.required)):
         kept = {r: n for r, n in named.items() if r in {*shape.required, *shape.optional}}
-        if (columns := _assign(names, shape.required, kept)).keys() >= shape.required.keys():
-            return Layout(shape, _assign(names, shape.optional, columns))
+        if (columns := assign(names, shape.required, kept)).keys() >= shape.required.keys():
+            return Layout(shape, assign(names, shape.optional, columns))
     return None
-
-
-def guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[str, str]]:
-    """Where no name tells, a method's extra columns are taken to be the last."""
-    names = list(records[0])
-    extras = _assign(names, {each.role: each.names for each in rows.extras}, {})
-    for role in (each.role for each in rows.extras if each.role not in extras):
-        free = [name for name in names if name not in extras.values()]
-        extras[role] = free[-1] if len(free) > 2 else "NAME"
-    others = [name for name in names if name not in extras.values()] or names
-    found = _guesses([{name: each.get(name) for name in others} for each in records], rows)
-    return [each | extras for each in found if each.keys() <= rows.roles] or [found[0] | extras]
-
-
-def _guesses(records: Sequence[Mapping[str, object]], rows: Rows) -> list[dict[str, str]]:
-    record = records[0]
-    texts = {n: [str(r[n]) for r in records if not is_blank(r.get(n))] for n in record}
-    names = _without_ids(texts, needed=max(map(len, rows.forms.values())) - len(rows.extras))
-    if rows.kind == "pairs":
-        return [dict(zip(("prompt", "chosen", "rejected"), [*names, "NAME", "NAME"], strict=False))]
-    if turns := [name for name, value in record.items() if looks_like_turns(value)]:
-        return [{"messages": turns[0]}]
-    if (image := next(filter(lambda name: is_an_image(record[name]), names), None)) and names[1:]:
-        return [{"image": image, "completion": [name for name in names if name != image][-1]}]
-    text = column_named(names, "text")
-    # The first column that holds sentences, or else the longest. The last is kept for the answer.
-    lengths = {name: mean(map(len, texts[name] or [""])) for name in names[:-1] or names}
-    prompt = text or max(lengths, key=lambda name: min(lengths[name], _SHORT_SENTENCE))
-    if rows.kind == "prompts":
-        return [{"prompt": prompt}]
-    if len(names) == 1:
-        return [{"text": names[0]}]
-    pair = {"prompt": prompt, "completion": [name for name in names if name != prompt][-1]}
-    return [pair, {"text": text}] if text else [pair]
-
-
-def _without_ids(texts: Mapping[str, list[str]], needed: int) -> list[str]:
-    """Numbers that follow the text may be its answers, so they stay where nothing else is."""
-
-    def is_id(name: str) -> bool:
-        values = texts[name]
-        is_unique = len(set(values)) == len(values) and all(map(_ID.fullmatch, values))
-        return is_unique or all(map(_DATE.fullmatch, values))
-
-    named = [name for name in texts if not _BOOKKEEPING.fullmatch(folded(name))] or list(texts)
-    names = list(dropwhile(is_id, named)) or named
-    # One value cannot tell an id from a label.
-    kept = [name for name in names if len(texts[name]) == 1 or not is_id(name)]
-    return kept if len(kept) >= needed else names
-
-
-def columns_line(columns: Mapping[str, str]) -> str:
-    def quoted(name: str) -> str:
-        is_plain = re.fullmatch(r"\w[\w .-]*\w|\w", name) and name != "null"
-        return name if is_plain else json.dumps(name, ensure_ascii=False)
-
-    return "columns: {" + ", ".join(f"{r}: {quoted(name)}" for r, name in columns.items()) + "}"

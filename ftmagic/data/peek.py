@@ -8,7 +8,8 @@ from itertools import islice
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.files import file_kind, list_files
-from ftmagic.data.layout import find_layout, guesses
+from ftmagic.data.guessing import RECORDS_SEEN, guesses
+from ftmagic.data.layout import find_layout
 from ftmagic.data.readers.image_files import list_images
 from ftmagic.data.readers.spreadsheet import visible_sheets
 from ftmagic.data.sources import open_tables
@@ -18,8 +19,6 @@ from ftmagic.recipe.recipe import without_a_model
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
 from ftmagic.records.pictures import names_an_image
-
-_RECORDS = 20
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Peek:
 
 def peek(source: Source, asked: Mapping[str, str], rows: Rows) -> Peek:
     """`asked` only helps to find the header, under a title or on one of several sheets."""
-    limited = source.model_copy(update={"limit": min(source.limit or _RECORDS, _RECORDS)})
+    limited = source.model_copy(update={"limit": min(source.limit or RECORDS_SEEN, RECORDS_SEEN)})
     try:
         with closing(_records(limited, asked, rows)) as all_records:
             records = list(islice(all_records, limited.limit))
@@ -59,10 +58,12 @@ def sheets_of(name: str) -> list[str]:
 def _records(
     source: Source, asked: Mapping[str, str], rows: Rows
 ) -> Generator[dict[str, object], None, None]:
-    def all_if_a_shape(names: Sequence[str]) -> list[str]:
-        return list(names) if find_layout(names, asked, rows) else []
+    def used(names: Sequence[str]) -> list[str]:
+        layout = find_layout(names, asked, rows)
+        return list(layout.columns.values()) if layout else []
 
-    for table in open_tables(source, all_if_a_shape, without_a_model(source)):
+    for table in open_tables(source, used, without_a_model(source)):
+        table.keeps_all = True
         with closing(table.records):
             for _, record in table.records:
                 if not all(map(is_blank, record.values())):

@@ -16,9 +16,9 @@ from ftmagic.data.cells import is_blank
 from ftmagic.data.table import BadRow
 from ftmagic.records.examples import Message
 from ftmagic.records.pictures import FORMATS, PLACE, Picture, as_viewed
-from ftmagic.records.wording import counted, listing, shortened
+from ftmagic.records.wording import counted, listing, shortened, size
 
-MOST_PIXELS = 80_000_000
+MOST_PIXELS, MOST_BYTES = 80_000_000, 2**28
 IMAGE_TAG = "<image>"
 _ON_THEIR_SIDE = (5, 6, 7, 8)
 
@@ -59,7 +59,7 @@ def read_picture(value: Any, folder: Path) -> Picture:
     what = f"`{shortened(str(source), 200)}`" if isinstance(source, Path) else "the image"
     try:
         with warnings.catch_warnings(action="ignore"):
-            content = source if isinstance(source, bytes) else source.read_bytes()
+            content = source if isinstance(source, bytes) else _read(source, what)
             image = Image.open(BytesIO(content), formats=FORMATS)
             (width, height), kind = image.size, str(image.format).lower()
             _refuse_too_many(width * height)
@@ -73,9 +73,17 @@ def read_picture(value: Any, folder: Path) -> Picture:
     except (OSError, ValueError, SyntaxError):
         fix = f"Save it again as {listing(FORMATS, 'or', most=len(FORMATS))}, or remove the row."
         raise BadRow(f"{what} is damaged, or is no image that ftmagic reads.", fix) from None
-    size = f"{height}x{width}" if is_turned and kind != "tiff" else f"{width}x{height}"
+    sides = f"{height}x{width}" if is_turned and kind != "tiff" else f"{width}x{height}"
     ending = {"mpo": "jpeg"}.get(kind, kind)
-    return Picture(f"images/{hashlib.sha256(content).hexdigest()[:32]}-{size}.{ending}", source)
+    return Picture(f"images/{hashlib.sha256(content).hexdigest()[:32]}-{sides}.{ending}", source)
+
+
+def _read(path: Path, what: str) -> bytes:
+    if path.stat().st_size > MOST_BYTES:
+        cause = f"{what} is larger than the limit of {size(MOST_BYTES)} for an image."
+        raise BadRow(cause, "Scale it down, or remove the row.")
+    Image.open(path, formats=FORMATS).close()  # which refuses any other file by its first bytes
+    return path.read_bytes()
 
 
 def _source_of(value: Any, folder: Path) -> Path | bytes:

@@ -15,17 +15,16 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from ftmagic.data.chat import ChatFormat, study_template, template_source
-from ftmagic.data.earlier import seen_before
-from ftmagic.data.evaluation_set import as_first_released, choose_evaluation_set
-from ftmagic.data.image_facts import study_images
+from ftmagic.data.image_facts import boxes_on_shrunk_images, study_images
 from ftmagic.data.mixing import times_in_an_epoch
 from ftmagic.data.preview import histogram
 from ftmagic.data.questions import some_of
-from ftmagic.data.snapshot import all_rows
+from ftmagic.data.snapshot import all_rows, shared_by_all
+from ftmagic.data.splitting import split_rows
 from ftmagic.data.statistics import Indices, RowStatistics
 from ftmagic.data.tokens import Labeller, Tokenized
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.recipe import Recipe, has_first_defaults
+from ftmagic.recipe.recipe import Recipe, faults_left_out, is_lenient
 from ftmagic.records.data import LABELLING, Data
 from ftmagic.records.examples import Example, Row
 from ftmagic.records.folder import RunFolder
@@ -76,12 +75,19 @@ def prepare(
     images = study_images(recipe, folder, vision) if vision else None
     options = _template_options(recipe, tokenizer, folder.rows("train"))
     template = study_template(tokenizer, options, model_stop_ids, folder.images.exists())
-    chat = ChatFormat(tokenizer, template, recipe.system, vision)
+    system, tools = shared_by_all(folder, recipe.system)
+    chat = ChatFormat(
+        tokenizer,
+        template,
+        recipe.system if is_lenient(recipe) else recipe.system or system,
+        vision,
+    )
+    left_out = faults_left_out(recipe)
     limit = context if recipe.max_length == "auto" else recipe.max_length
     method = method_of(recipe)
     train_on = method.rows.train_on if recipe.train_on == "auto" else recipe.train_on
-    labeller = Labeller(chat, train_on, limit, recipe.long_rows)
-    statistics = RowStatistics(tokenizer, method.rows)
+    labeller = Labeller(chat, train_on, limit, recipe.long_rows, "no_stop" not in left_out)
+    statistics = RowStatistics(tokenizer, method.rows, left_out)
     extras = [(each.role, pa.float64()) for each in method.rows.extras]
     more = ({"extras": pa.struct(extras)} if extras else {}) | (_OF_IMAGES if vision else {})
     schema = pa.schema(_COLUMNS[method.rows.kind] | more)
@@ -93,24 +99,23 @@ def prepare(
             stored = [_stored(row, sequence) for row, each in kept for sequence in each.sequences]
             writer.write_batch(pa.RecordBatch.from_pylist(stored, schema))
             progress(len(statistics.full_lengths))
-    digests = np.frombuffer(statistics.digests, np.uint64)
-    if isinstance(asked := recipe.eval_data, tuple):
-        is_held_out, reason = np.frombuffer(statistics.from_eval, np.bool_), "from `eval_data`"
-    elif has_first_defaults(recipe):
-        is_held_out, reason = as_first_released(digests, asked, recipe.seed)
-    else:
-        prompts, answers = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2).T
-        is_held_out, reason = choose_evaluation_set(prompts, answers, asked, recipe.seed)
-    held_out, owners = np.flatnonzero(is_held_out), np.frombuffer(statistics.owners, np.int32)
-    statistics.count_repeats(all_rows(folder), np.flatnonzero(~is_held_out), held_out)
-    times = times_in_an_epoch(np.frombuffer(statistics.weights) * ~is_held_out, recipe.seed)
+    split, owners = (
+        split_rows(recipe, folder, statistics),
+        np.frombuffer(statistics.owners, np.int32),
+    )
+    held_out, row_numbers = (
+        np.flatnonzero(split.evaluates),
+        np.array(statistics.row_numbers, np.intp),
+    )
+    used = row_numbers[split.trains | split.evaluates]
+    dropped = np.setdiff1d(np.arange(len(statistics.full_lengths)), used)
+    times = times_in_an_epoch(np.frombuffer(statistics.weights) * split.trains, recipe.seed)
     train, sizes = np.repeat(np.arange(len(owners)), times[owners]), np.bincount(owners)
+    digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)[split.trains]
     faults = statistics.faults()
+    if vision and (boxes := boxes_on_shrunk_images(folder, vision)):
+        faults["pixel_boxes"] = boxes
     earlier = folder.earlier_runs() if folder.earlier_rows.exists() else []
-    if earlier and (
-        seen := seen_before(folder, {statistics.row_numbers[index] for index in held_out})
-    ):
-        faults["seen_before"] = seen
     are_known = bool(earlier) and all(each.rows_are_known for each in earlier)
     lengths = np.frombuffer(statistics.lengths, np.int32)
     full_lengths = np.frombuffer(statistics.full_lengths, np.int32)
@@ -121,7 +126,7 @@ def prepare(
         kind=method.rows.kind,
         conversations=statistics.conversations,
         eval_rows=len(held_out),
-        eval_reason=reason,
+        eval_reason=split.reason,
         held_out_numbers=some_of([statistics.row_numbers[n] for n in held_out], _HELD_OUT_NOTED),
         earlier_rows_unknown=folder.starting_adapter.exists() and not are_known,
         tokens=int(lengths[train].sum(dtype=np.int64)),
@@ -137,7 +142,13 @@ def prepare(
             i: text for i, text in statistics.controls.items() if i in statistics.token_ids
         },
         template=chat.template,
-        rows_dropped=len(statistics.full_lengths) - len(digests),
+        system=system,
+        tools=tools,
+        distinct_prompts=len(np.unique(digests[:, 0])),
+        distinct_answers=len(np.unique(digests[:, 1])),
+        rows_dropped=len(dropped),
+        left_out_for=sorted(left_out),
+        left_out_numbers=[] if is_lenient(recipe) else dropped.tolist(),
         rows_split=int((sizes > 1).sum()),
         split_into=int(sizes[sizes > 1].sum()),
         labelling=LABELLING,
@@ -149,9 +160,8 @@ def prepare(
         previews=statistics.previews(),
         images=images,
     )
-    evaluated = np.flatnonzero(is_held_out[owners])
-    numbers = np.array(statistics.row_numbers, np.intp)[owners[evaluated]]
-    return Prepared(path, lengths, train, evaluated, numbers, facts)
+    evaluated = np.flatnonzero(split.evaluates[owners])
+    return Prepared(path, lengths, train, evaluated, row_numbers[owners[evaluated]], facts)
 
 
 def _stored(row: Row, tokens: Tokenized) -> Example:

@@ -1,23 +1,20 @@
 """The rows of a table to predict for, as prompts made the way that training made them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
 
 from ftmagic.data.cells import is_blank
 from ftmagic.data.joining import Joining
-from ftmagic.data.layout import Layout, clashing, column_named, columns_line
-from ftmagic.data.mixing import sampled
+from ftmagic.data.layout import Layout, clashing, column_named, folded, is_bookkeeping
 from ftmagic.data.questions import Question
 from ftmagic.data.shapes import PROMPTS, Cells, prompt_in
-from ftmagic.data.snapshot import encoded
-from ftmagic.data.sources import open_tables
-from ftmagic.data.table import BadRow, Table, reading
+from ftmagic.data.table import BadRow
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import SourceSummary
 from ftmagic.records.errors import DataError
-from ftmagic.records.wording import code
+from ftmagic.records.wording import code, columns_line
 
 Record = Mapping[str, object]
 Roles = Mapping[str, str | Sequence[str]]
@@ -25,13 +22,8 @@ Roles = Mapping[str, str | Sequence[str]]
 
 _MAIN_ROLES = ("messages", "prompt", "text", "image")
 _ROLES = (*_MAIN_ROLES, "images", "input", "history", "system", "tools")
+_LONGEST_HEADING = 3
 _EMPTY = "The prompt is empty."
-
-
-class _Placed(dict[str, object]):
-    """A record that knows where its images' paths start."""
-
-    folder: Path
 
 
 @dataclass(frozen=True)
@@ -41,23 +33,23 @@ class Asker:
     roles: Roles
     is_chat: bool
 
-    def ask(self, record: Record) -> Question | str:
-        """The row's question, or why it has none."""
+    def ask(self, record: Record, folder: Path = Path()) -> Question | str:
+        """The row's question, or why it has none. Its images' paths start from `folder`."""
         try:
-            return self._question(record)
+            return self._question(record, folder)
         except BadRow as fault:
             return fault.cause[:1].upper() + fault.cause[1:]
 
     def columns_among(self, names: Sequence[str]) -> list[str]:
         """Those that a question is made from."""
-        lists = ([each] if isinstance(each, str) else each for each in self.roles.values())
-        return list(dict.fromkeys(column_named(names, n) or n for each in lists for n in each))
+        wanted = _flat(self.roles.values())
+        return list(dict.fromkeys(column_named(names, name) or name for name in wanted))
 
-    def _question(self, record: Record) -> Question | str:
+    def _question(self, record: Record, folder: Path) -> Question | str:
         joining = Joining(self.roles)
         joined, columns = joining.record(record), joining.asked
         own = {name: joined.get(name) for name in columns.values()}
-        cells = Cells(own, columns, getattr(record, "folder", Path()))
+        cells = Cells(own, columns, folder)
         main = "messages" if "messages" in columns else "prompt"
         if not self.is_chat:
             return Question(text) if (text := cells.text(main)).strip() else _EMPTY
@@ -75,24 +67,39 @@ class PromptColumns:
     is_chat: bool
     are_named: bool = False
     """Whether the user has named them for this table, so that no other may stand in."""
+    others: Collection[str] = ()
+    """The training tables' columns that were no part of the prompt."""
 
     @classmethod
     def of_run(
         cls, recipe: Recipe, sources: Sequence[SourceSummary], is_chat: bool
     ) -> "PromptColumns":
-        choices = []
+        choices, others = [], []
         for source, summary in zip(recipe.data, sources, strict=False):
             named = source.columns or recipe.columns
             choices.append({**summary.columns, **(named.by_role() if named else {})})
-        return cls(choices, is_chat)
+            answers = (each for role, each in choices[-1].items() if role not in _ROLES)
+            others += [*summary.unused_columns, *_flat(answers)]
+        return cls(choices, is_chat, others=[*map(folded, others)])
 
-    def fitting(self, names: Sequence[str]) -> Asker | None:
+    def used(self, names: Sequence[str]) -> list[str]:
+        """Those that make the prompt by their names. A header is known by these."""
+        asker = self._fitting(names, takes_a_lone_column=False)
+        return asker.columns_among(names) if asker else []
+
+    def _may_be_the_prompt(self, names: Sequence[str]) -> bool:
+        """A table's only column is, unless its name says otherwise or is itself a prompt."""
+        if len(names) != 1 or is_bookkeeping(name := names[0]) or folded(name) in self.others:
+            return False
+        return len(name.split()) <= _LONGEST_HEADING and not re.search(r"[.?!,;|\t]", name)
+
+    def _fitting(self, names: Sequence[str], *, takes_a_lone_column: bool) -> Asker | None:
         is_joined = any(not isinstance(each.get("prompt", ""), str) for each in self.choices)
         others: list[Roles] = [{role: role} for role in ("messages", "prompt")]
-        others += [{"prompt": names[0]}] if len(names) == 1 and not is_joined else []
+        others += [{"prompt": names[0]}] if takes_a_lone_column and not is_joined else []
         if all("image" in each for each in self.choices):
             others = [{"messages": "messages"}, {"image": "image", "prompt": "prompt"}]
-            others += [{"image": names[0]}] if len(names) == 1 else []
+            others += [{"image": names[0]}] if takes_a_lone_column else []
         for choice in [*self.choices, *others * (not self.are_named)]:
             found = {
                 "prompt" if role == "text" else role: columns
@@ -107,16 +114,16 @@ class PromptColumns:
         return None
 
     def asker(self, names: Sequence[str], source: str) -> Asker:
-        if not (asker := self.fitting(names)):
+        if not (asker := self._fitting(names, takes_a_lone_column=self._may_be_the_prompt(names))):
             first = self.choices[0]
             wanted = [first[role] for role in first if self.are_named or role in _MAIN_ROLES]
-            flat = [n for each in wanted for n in ([each] if isinstance(each, str) else each)]
+            flat = _flat(wanted)
             missing = [name for name in flat or ["prompt"] if not column_named(names, name)]
             raise DataError(
                 f"{source} has no column {code(missing or flat)} for the prompt. It has "
                 f"{code(names, most=30) or 'no columns'}.",
-                'Rename its column, or name it: `columns={"prompt": NAME}`, and in the shell '
-                "`--column prompt=NAME`.",
+                'Give the column that heading, or name it: `columns={"prompt": NAME}`, and in the '
+                "shell `--column prompt=NAME`.",
                 id="columns",
             )
         plain = {role: name for role, name in asker.roles.items() if isinstance(name, str)}
@@ -126,33 +133,8 @@ class PromptColumns:
         return asker
 
 
-def records_of(recipe: Recipe, columns: PromptColumns) -> Iterator[Record]:
-    """Those of the recipe's `data`, with all that they hold."""
-
-    def used(names: Sequence[str]) -> list[str]:
-        return list(names) if columns.fitting(names) else []
-
-    for source in recipe.data:
-        tables = open_tables(source, used, recipe)
-        records = islice(chain.from_iterable(map(_of_table, tables)), source.limit)
-        yield from sampled(records, source.sample, recipe.seed) if source.sample else records
-
-
-def _of_table(table: Table) -> Iterator[Record]:
-    """A file's blank lines are no rows. A table in memory keeps all of its own."""
-    is_stored = isinstance(table.options.source, str)
-    with reading(table):
-        for number, record in table.records:
-            if is_stored and len(record) != 1 and all(map(is_blank, record.values())):
-                continue
-            if is_stored:  # which refuses a byte that is not in the file's encoding
-                texts = (
-                    str(each) for each in record.values() if not isinstance(each, bytes | dict)
-                )
-                encoded({"text": "".join(texts)}, table.place(number))
-            placed = _Placed({**table.partition, **{str(n): cell for n, cell in record.items()}})
-            placed.folder = table.folder
-            yield placed
+def _flat(columns: Iterable[str | Sequence[str]]) -> list[str]:
+    return [name for each in columns for name in ([each] if isinstance(each, str) else each)]
 
 
 def _found(names: Sequence[str], wanted: str | Sequence[str]) -> str | Sequence[str] | None:

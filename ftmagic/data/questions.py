@@ -9,6 +9,7 @@ from typing import TypeVar
 from ftmagic.data.snapshot import all_rows, refuse_missing_rows
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.methods.rows import Rows
+from ftmagic.records.data import Data
 from ftmagic.records.examples import Function, Message, Row, Tool, pictures_in
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
@@ -56,10 +57,12 @@ def questions_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[
     assert data
     refuse_missing_rows(folder, facts.sources)
     count = min(data.rows, sum(source.rows for source in facts.sources) or data.rows)
-    spread = range(0, count, max(count // limit, 1))
-    wanted = set((data.held_out_numbers or spread)[:limit])
-    rows = islice(enumerate(all_rows(folder)), max(wanted) + 1)
-    chosen = (row for number, row in rows if number in wanted)
+    if wanted := set(data.held_out_numbers[:limit]):
+        rows = islice(enumerate(all_rows(folder)), max(wanted) + 1)
+        chosen = [row for number, row in rows if number in wanted]
+    else:
+        spread = islice(_used_rows(folder, data), 0, count, max(count // limit, 1))
+        chosen = [row for _, row in islice(spread, limit)]
     assert facts.plan
     return questions_in(chosen, METHODS[facts.plan.method].rows), bool(data.held_out_numbers)
 
@@ -108,8 +111,13 @@ def _of_the_run(folder: RunFolder, facts: Facts, *, held_out: bool) -> Iterator[
     assert facts.data
     refuse_missing_rows(folder, facts.sources)
     noted = set(facts.data.held_out_numbers)
-    rows = enumerate(all_rows(folder))
+    rows = _used_rows(folder, facts.data)
     return (row for number, row in rows if ("eval" in row or number in noted) == held_out)
+
+
+def _used_rows(folder: RunFolder, data: Data) -> Iterator[tuple[int, Row]]:
+    left_out = set(data.left_out_numbers)
+    return (each for each in enumerate(all_rows(folder)) if each[0] not in left_out)
 
 
 def questions_in(rows: Iterable[Row], of_method: Rows = DEFAULT_METHOD.rows) -> list[Question]:

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from ftmagic.data.cells import is_blank
+from ftmagic.data.guessing import RECORDS_SEEN, unclear
 from ftmagic.data.joining import Joining
-from ftmagic.data.layout import Layout, clashing, find_layout, unclear
+from ftmagic.data.layout import Layout, clashing, find_layout
 from ftmagic.data.mixing import sampled
 from ftmagic.data.sources import open_tables
 from ftmagic.data.table import DOCUMENT, BadRow, Table, reading
@@ -82,14 +84,13 @@ class SourceRows:
     def _used_columns(self, names: Sequence[str]) -> list[str]:
         if not (layout := find_layout(self._joining.names(names), self._asked, self._rows)):
             return []
-        if self._rows.kind == "prompts":
-            return list(names)  # the rewards may ask for any
         used = [*layout.columns.values(), *self._joining.sources(names)]
         return [name for name in dict.fromkeys(used) if name in names]
 
     def _all_rows(self) -> Iterator[tuple[str, Row]]:
         for table in open_tables(self._source, self._used_columns, self._recipe):
             self._tables.append(table)
+            table.keeps_all = self._rows.kind == "prompts"  # the rewards may ask for any column
             with reading(table):
                 yield from self._table_rows(table)
 
@@ -107,7 +108,7 @@ class SourceRows:
                 if self._joining.lists:
                     if not first and (missing := self._joining.missing(list(map(str, record)))):
                         where = f"{table.unit} {number}"
-                        raise unclear(table.name, where, record, missing, self._rows)
+                        raise unclear(table.name, where, [record], missing, self._rows)
                     record = self._joining.record(record)
                 if (layout := layouts.get(tuple(record))) is None:
                     record = {str(name): value for name, value in record.items()}
@@ -140,7 +141,11 @@ class SourceRows:
                 raise BadRow(f"the row has no {code(lacking)}.", fix)
             return replace(first, columns={r: n for r, n in first.columns.items() if n in names})
         if layout is None:
-            raise unclear(table.name, f"{table.unit} {number}", record, self._asked, self._rows)
+            seen = [record]
+            with suppress(DataError):  # a later row's fault can wait
+                for _, later in islice(table.records, RECORDS_SEEN - 1):
+                    seen.append({**table.partition, **self._rows.as_record(later)})
+            raise unclear(table.name, f"{table.unit} {number}", seen, self._asked, self._rows)
         if twins := clashing(names, layout, self._asked):
             raise DataError(
                 f"{table.name} has more than one column named `{twins[0]}`.",

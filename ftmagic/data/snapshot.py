@@ -7,19 +7,19 @@ from contextlib import suppress
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from ftmagic.data.layout import columns_line
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG
 from ftmagic.methods import DEFAULT_METHOD, method_for
 from ftmagic.methods.method import Method
 from ftmagic.recipe.derived import eval_sources, method_of
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.data import SourceSummary
+from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.errors import DataError, FtmagicError
-from ftmagic.records.examples import Row, pictures_in
+from ftmagic.records.examples import Row, Tool, pictures_in
 from ftmagic.records.files import digest_of, write_once
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.pictures import Picture
+from ftmagic.records.wording import columns_line
 
 _PROGRESS_EVERY = 2000
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -131,6 +131,35 @@ def _damaged(path: Path) -> FtmagicError:
 def all_rows(folder: RunFolder) -> Iterator[Row]:
     held_out = read_snapshot(folder.rows("eval")) if folder.rows("eval").exists() else ()
     return chain(read_snapshot(folder.rows("train")), (row | {"eval": True} for row in held_out))
+
+
+def shared_by_all(folder: RunFolder, system: str | None) -> tuple[str | None, list[Tool] | None]:
+    """The system prompt and the tools that every training conversation has, if they all agree.
+
+    `system` is the recipe's, which also stands where their system prompts differ.
+    """
+    systems: set[str | None] = set()
+    tools: set[str] = set()
+    for row in read_snapshot(folder.rows("train")):
+        if turns := row.get("messages"):
+            if len(systems) < 2:
+                systems.add(turns[0]["content"] if turns[0]["role"] == "system" else system)
+            if len(tools) < 2:
+                tools.add(json.dumps(row.get("tools")))
+    return (
+        systems.pop() if len(systems) == 1 else system,
+        json.loads(tools.pop()) if len(tools) == 1 else None,
+    )
+
+
+def with_shared(data: Data, folder: RunFolder, system: str | None) -> Data:
+    """With what all rows share, which 0.1 and 0.2 did not record. `system` is the recipe's."""
+    if data.distinct_prompts:
+        return data
+    tools = None
+    with suppress(FtmagicError):  # its rows are gone
+        system, tools = shared_by_all(folder, system)
+    return data.model_copy(update={"system": system, "tools": tools})
 
 
 def encoded(row: Row, place: str) -> bytes:

@@ -70,6 +70,8 @@ class Renderer:
             return RenderedRow([Rendered()], {"rejected": str(error)})
         if len(messages) < len(turns):
             rendered.faults["system_folded"] = ""
+        if self._chat.system and turns[0]["content"] != self._chat.system:
+            rendered.faults["own_system"] = ""
         unread = row.get("unread_keys", [])
         for turn in turns:
             if turn["role"] == "user" and not turn["content"].strip():

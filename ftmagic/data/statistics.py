@@ -33,8 +33,10 @@ _FIRST_PREVIEWS = 2
 
 
 class RowStatistics:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", rows: Rows) -> None:
-        self._tokenizer, self._rows = tokenizer, rows
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", rows: Rows, left_out: set[Fault]
+    ) -> None:
+        self._tokenizer, self._rows, self._left_out = tokenizer, rows, left_out
         self.controls = added_tokens(tokenizer)
         self.token_ids: set[int] = set()
         self.conversations = 0
@@ -63,6 +65,13 @@ class RowStatistics:
         is_silent = "columns" not in row and not all(side.trained for side in example.sides)
         if is_silent and not example.faults.keys() & _UNUSABLE:
             example.faults["no_answer"] = ""
+        if not example.is_chat and self._left_out:  # running text may end anywhere
+            example.faults.pop("no_stop", None)
+        if not self._rows.has_good_answer(row):  # an answer to avoid may be empty or run on
+            example.faults.pop("empty_answer", None)
+            example.faults.pop("no_stop", None)
+        if is_left_out := bool(example.faults.keys() & (_UNUSABLE | self._left_out)):
+            example.faults.pop("cut", None)
         for fault, detail in example.faults.items():
             self._counts[fault] += 1
             if len(self._examples[fault]) < EXAMPLES_KEPT:
@@ -71,7 +80,7 @@ class RowStatistics:
                 )
         self.full_lengths.append(example.full_length)
         self.conversations += example.is_chat
-        if example.faults.keys() & _UNUSABLE:
+        if is_left_out:
             return False
         self.row_numbers.append(len(self.full_lengths) - 1)
         for sequence in example.sequences:
@@ -93,22 +102,22 @@ class RowStatistics:
             self._longest = example, origin
         return True
 
-    def count_repeats(self, rows: Iterable[Row], train: Indices, held_out: Indices) -> None:
-        """Find repeated rows by their digests, then read `rows` again for the first few places."""
+    def repeats(self, among: Indices) -> Indices:
+        """Those of these rows that equal an earlier one of them."""
         digests = np.frombuffer(self.digests, np.uint64)
-        order = train[np.argsort(digests[train], kind="stable")]
-        ordered = digests[order]
-        repeats: dict[Fault, Indices] = {
-            "duplicate": np.sort(order[1:][ordered[1:] == ordered[:-1]]),
-            "leaked": held_out[np.isin(digests[held_out], ordered)] if len(held_out) else held_out,
-        }
-        wanted: dict[int, Fault] = {}
-        for fault, indices in repeats.items():
+        order = among[np.argsort(digests[among], kind="stable")]
+        return np.sort(order[1:][digests[order[1:]] == digests[order[:-1]]])
+
+    def note(self, found: dict[Fault, Indices], rows: Iterable[Row]) -> None:
+        """Count faults that only show among rows, and read `rows` again for the first places."""
+        wanted: dict[int, list[Fault]] = defaultdict(list)
+        for fault, indices in found.items():
             self._counts[fault] = len(indices)
-            wanted |= {self.row_numbers[index]: fault for index in indices[:EXAMPLES_KEPT]}
+            for index in indices[:EXAMPLES_KEPT]:
+                wanted[self.row_numbers[index]].append(fault)
         for number, row in zip(range(max(wanted, default=-1) + 1), rows, strict=False):
-            if number in wanted:
-                self._examples[wanted[number]].append(row["at"])
+            for fault in wanted.get(number, ()):
+                self._examples[fault].append(row["at"])
 
     def faults(self) -> dict[Fault, Occurrences]:
         return {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ftmagic.recipe.sources import Source
 from ftmagic.records.errors import DataError
@@ -49,9 +50,19 @@ class Table:
     """Where the relative paths in its cells start."""
     files: Sequence[Path] = ()
 
+    keeps_all: bool = False
+    """Whether columns that play no role are wanted too."""
+    headings: dict[str, str] = field(default_factory=dict)
+    """Of a grid: each column's name in the records, with its heading as it was typed."""
+    stored: Callable[[int, int], Any] | None = None
+    """Of a typed source: its rows between two numbers, as a DataFrame or an Arrow table.
+
+    It reaches the record that was read last, and may not reach earlier ones.
+    """
+
     def narrowed(self, names: Sequence[str]) -> list[str] | None:
         """The columns worth fetching from a columnar source; None where they make no shape."""
-        used = self.used_columns(names)
+        used = list(names) if self.keeps_all else self.used_columns(names)
         unread = set(names).difference(used or names)
         self.unread_columns = [name for name in names if name in unread]
         return used or None

@@ -43,8 +43,15 @@ class Tokenized:
 
 class Labeller:
     def __init__(
-        self, chat: ChatFormat, train_on: str, max_length: int | None, long_rows: str = "auto"
+        self,
+        chat: ChatFormat,
+        train_on: str,
+        max_length: int | None,
+        long_rows: str = "auto",
+        cuts_answers: bool = True,
     ) -> None:
+        """Without `cuts_answers`, a conversation is cut after its last answer that is whole."""
+        self._cuts_answers = cuts_answers
         self._long_rows, self._vision = long_rows, chat.vision
         self._tokenizer = chat.tokenizer
         self._renderer = Renderer(chat, train_on)
@@ -77,7 +84,7 @@ class Labeller:
             label = self._pieces if splits else partial(self._examples, row=row)
             own = zip(each.sequences, islice(tokens, len(each.sequences)), strict=True)
             parts = [part for sequence, pair in own for part in label(sequence, *pair)]
-            labelled.append(_as_one_row(parts, each.faults))
+            labelled.append(_as_one_row(parts, each.faults, self._cuts_answers))
         return labelled
 
     def _pieces(
@@ -127,7 +134,7 @@ class Labeller:
         for start, _ in rendered.spans:
             self._part_at(start, rendered.text, ids, offsets)
         labels = list(ids) if rendered.whole else [NO_LOSS] * len(ids)
-        longest_answer = 0
+        answers = []
         for start, end in rendered.spans:
             first = bisect_right(offsets, start, key=lambda offset: offset[1])
             last = bisect_left(offsets, end, key=lambda offset: offset[0])
@@ -135,14 +142,15 @@ class Labeller:
             while first and offsets[first - 1][0] == start:
                 first -= 1
             labels[first:last] = ids[first:last]
-            longest_answer = max(longest_answer, last - first)
+            answers.append(range(first, last))
         labels[:1] = [NO_LOSS] * len(labels[:1])  # nothing predicts the first token
+        longest_answer = max(map(len, answers), default=0)
         example = Tokenized(ids, labels, len(ids), longest_answer, rendered.is_chat, faults)
         example.pictures = list(self._pictures(row or {}, rendered.text, offsets))
         for _, span in example.pictures:
             labels[span.start : span.stop] = [NO_LOSS] * len(span)
         if self._max_length and len(ids) > self._max_length:
-            self._cut(example, self._max_length)
+            self._cut(example, self._max_length, answers)
         return [example]
 
     def _part_at(
@@ -164,8 +172,10 @@ class Labeller:
             ids[index : index + 1] = [token.id for token in left + right]
             offsets[index : index + 1] = [(begin, start)] * len(left) + [(start, end)] * len(right)
 
-    def _cut(self, example: Tokenized, length: int) -> None:
+    def _cut(self, example: Tokenized, length: int, answers: list[range]) -> None:
         length = min([length, *(span.start for _, span in example.pictures if span.stop > length)])
+        if not self._cuts_answers and any(each.start < length < each.stop for each in answers):
+            length = max((each.stop for each in answers if each.stop <= length), default=length)
         example.pictures = [each for each in example.pictures if each[1].stop <= length]
         example.cut_tokens = len(example.ids) - length
         next_label = example.labels[length]
@@ -189,8 +199,9 @@ def _best_break(text: str, offsets: list[tuple[int, int]], candidates: range) ->
     return candidates[0]
 
 
-def _as_one_row(parts: list[Tokenized], faults: dict[Fault, str]) -> Tokenized:
-    kept = [part for part in parts if "cut_away" not in part.faults]
+def _as_one_row(parts: list[Tokenized], faults: dict[Fault, str], cuts_answers: bool) -> Tokenized:
+    lost = {"cut_away"} if cuts_answers else {"cut_away", "no_stop"}
+    kept = [part for part in parts if not part.faults.keys() & lost]
     row, *row.more = kept or parts[:1]
     if not faults.keys() & {"no_answer", "turn_lost"}:
         faults |= {fault: detail for part in row.sequences for fault, detail in part.faults.items()}
@@ -208,7 +219,9 @@ def _with(pair: Row, answer: list[Message]) -> Row:
 
 
 def _paired(row: Row, chosen: Tokenized, rejected: Tokenized) -> Tokenized:
-    chosen.rejected, chosen.faults = rejected, rejected.faults | chosen.faults
+    # An answer that is empty or runs on is a fair one to reject.
+    shared = {f: why for f, why in rejected.faults.items() if f not in ("empty_answer", "no_stop")}
+    chosen.rejected, chosen.faults = rejected, shared | chosen.faults
     if chosen.more or rejected.more:
         chosen.faults = {"turn_lost": "the earlier of a side's answers, as the model writes it"}
     elif chosen.ids == rejected.ids and chosen.trained:

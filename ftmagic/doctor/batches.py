@@ -18,6 +18,8 @@ from ftmagic.records.examples import NO_LOSS
 
 # Each is collated alone and in a batch, at a millisecond or so.
 _MOST_ROWS, _MOST_STREAMED_ROWS = 2000, 200
+# The columns by which a row says what is trained, each with the value for a token that is not.
+_MARKS = {"labels": NO_LOSS, "completion_mask": 0, "assistant_masks": 0}
 
 
 class NoBatches(Exception):
@@ -46,6 +48,8 @@ class Sample:
     """A batch of the longest rows."""
     uneven: Inputs
     """A small batch that has padding if any has."""
+    marked: dict[int, int | None]
+    """How many tokens each row itself marks for training, where it leaves some out."""
 
     @property
     def has_labels(self) -> bool:
@@ -78,8 +82,10 @@ def sample_rows(trainer_copy: Trainer, progress: Callable[[int, int], None]) -> 
     random.Random(0).shuffle(indices)  # as a sampler does, so that padding is as in a run
     rows: dict[int, Row] = {}
     batched: list[Row] = []
+    marked: dict[int, int | None] = {}
     for start in range(0, len(indices), batch_size):
         group = {index: fetch(index) for index in indices[start : start + batch_size]}
+        marked |= {index: _marked(trainer_copy, index, item) for index, item in group.items()}
         alone = {index: _first_row(collated([item])) for index, item in group.items()}
         are_pairs = any(row.is_like_its_rejected is not None for row in alone.values())
         batched += alone.values() if are_pairs else rows_of(collated([*group.values()]))
@@ -92,7 +98,7 @@ def sample_rows(trainer_copy: Trainer, progress: Callable[[int, int], None]) -> 
     usable = [index for index in by_length if _has_loss(rows[index])] or by_length
     few = [usable[0], usable[-1]] if batch_size > 1 else [usable[len(usable) // 2]]
     heaviest, uneven = (collated([*map(fetch, each)]) for each in (by_length[-batch_size:], few))
-    return Sample(rows, batched, total, heaviest, uneven)
+    return Sample(rows, batched, total, heaviest, uneven, marked)
 
 
 def rows_of(batch: Inputs) -> list[Row]:
@@ -105,6 +111,22 @@ def rows_of(batch: Inputs) -> list[Row]:
     first = [NO_LOSS] * ("shift_labels" in batch)
     parts = zip(ids.tolist(), _mask_of(batch), labels.tolist(), strict=True)
     return [Row(tokens, mask, first + targets) for tokens, mask, targets in parts]
+
+
+def _marked(trainer: Trainer, index: int, item: Any) -> int | None:
+    stored = trainer.train_dataset
+    if isinstance(stored, datasets.Dataset) and stored.format["type"] != "custom":
+        item = stored[index]  # with the columns that the trainer takes away
+    if not isinstance(item, Mapping) or "input_ids" not in item:
+        return None
+    is_declined = getattr(trainer.args, "completion_only_loss", None) is False
+    for name in (name for name in _MARKS if name in item):
+        marks = np.asarray(item[name].cpu() if torch.is_tensor(item[name]) else item[name])
+        if marks.shape == (len(item["input_ids"]),) and not (is_declined and "completion" in name):
+            count = int((marks != _MARKS[name]).sum())
+            if count < len(marks):
+                return count
+    return None
 
 
 def _has_tensors(batch: object) -> bool:

@@ -57,6 +57,9 @@ def describe_rows(
             columns = _raw_columns(trainer.train_dataset, index)
             conversations += bool(turns_of(columns))
             faults |= column_faults(columns, row.ids, tokenizer, is_whole=len(row.ids) != limit)
+        marked, trained = None if are_pairs else sample.marked[index], len(_trained(row))
+        if marked is not None and trained > marked + 1:  # a collator may add a stop token
+            faults["labels_replaced"] = f"{marked:,} marked, {trained:,} trained"
         for fault, detail in faults.items():
             places[fault].append(f"row {index}" + (f" ({detail})" if detail else ""))
     dropped = _rows_dropped(trainer)

@@ -17,3 +17,9 @@ def scrubbed(text: str, environ: Mapping[str, str] = os.environ) -> str:
         if _SECRET_NAME.search(name) and len(value.strip()) >= _SHORTEST_SECRET:
             text = text.replace(value.strip(), "***")
     return _SECRET_TEXT.sub("***", text)
+
+
+def is_another_hub(endpoint: str | None) -> bool:
+    """Whether `endpoint` is not the Hub that the user has set for this process, with its token."""
+    own = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    return endpoint is not None and endpoint.rstrip("/") != own.rstrip("/")

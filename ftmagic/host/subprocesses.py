@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ftmagic.host import internals
 from ftmagic.host.runtime import detect_runtime, read_signals
+from ftmagic.host.secrets import is_another_hub
 from ftmagic.host.variables import single_process, without_launcher
 
 _OF_THE_HUB = ("HF_ENDPOINT", "HF_HUB_DISABLE_", "HF_HUB_OFFLINE")
@@ -18,8 +19,8 @@ def child_environment(hub_endpoint: str | None, *, all_gpus: bool = False) -> di
     # What `%pip` and `sys.path.append` have added exists only in this process.
     environ["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     environ |= {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    if hub_endpoint:
-        environ["HF_ENDPOINT"] = hub_endpoint
+    if hub_endpoint and is_another_hub(hub_endpoint):
+        environ |= {"HF_ENDPOINT": hub_endpoint, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
     if "HF_TOKEN" not in environ and detect_runtime(read_signals()).name == "colab":
         # Colab hands its secrets to the kernel alone.
         from huggingface_hub import get_token

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 from peft import PeftConfig, PeftModel, PeftModelForCausalLM
@@ -49,7 +50,6 @@ _FEWEST_NEW_TOKENS, _TEXT_NEW_TOKENS = 64, 256
 class Predictor:
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
-    system: str | None
     data: Data
     context: int | None
     load_base: Callable[[], PreTrainedModel]
@@ -167,7 +167,7 @@ class Predictor:
             text, opening = prompt, opening_ids(self.tokenizer)
         else:
             vision = self.seeing.vision if self.seeing else None
-            chat = ChatFormat(self.tokenizer, self.data.template, self.system, vision)
+            chat = ChatFormat(self.tokenizer, self.data.template, self.data.system, vision)
             try:
                 is_text = isinstance(prompt, str)
                 turns = [message("user", str(prompt))] if is_text else read_turns(prompt, "it")
@@ -175,7 +175,8 @@ class Predictor:
                     raise BadRow(
                         "it holds an image, and this run was trained on none.", "Remove it."
                     )
-                text, opening = chat.prompt(with_pictures(turns), tools), []
+                offered = cast("list[Tool] | None", self.data.tools) if tools is None else tools
+                text, opening = chat.prompt(with_pictures(turns), offered or None), []
             except BadRow as fault:
                 raise DataError(f"{name}: {fault.cause}", fault.fix) from None
             except TemplateRejects as error:
@@ -218,7 +219,7 @@ def load_predictor(adapter: Path, recipe: Recipe, facts: Facts, created: datetim
     else:
         model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
     size, context = batch_size_for(model, find_device().free_bytes), facts.model.context
-    tuned = Predictor(model.eval(), tokenizer, recipe.system, facts.data, context, load, size)
+    tuned = Predictor(model.eval(), tokenizer, facts.data, context, load, size)
     if facts.data.images and facts.plan:
         files = hub.describe_again(
             recipe.model, facts.model.commit, recipe.hub_endpoint, is_trusted

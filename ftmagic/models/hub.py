@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -14,7 +15,7 @@ from ftmagic.host import internals
 from ftmagic.host.diagnosis.access import explain_access
 from ftmagic.host.diagnosis.explain import error_text
 from ftmagic.host.downloads import remove_stranded
-from ftmagic.host.secrets import scrubbed
+from ftmagic.host.secrets import is_another_hub, scrubbed
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.model import LOADING
 from ftmagic.records.model_files import model_folder
@@ -66,6 +67,7 @@ def fetch_small_files(
             name,
             revision=revision,
             endpoint=endpoint,
+            token=_token_for(endpoint),
             allow_patterns=_SMALL_FILES,
             ignore_patterns=["*/*"],
         )
@@ -110,6 +112,7 @@ def fetch_weights(
                     name,
                     revision=files.commit,
                     endpoint=files.endpoint,
+                    token=_token_for(files.endpoint),
                 )
                 for name in missing
             ]
@@ -157,7 +160,8 @@ def _unusable(files: ModelFiles, message: str, fix: str) -> FtmagicError:
     names = [path.name for path in files.folder.glob("*")]
     if files.commit:
         with _explained(files.name, files.commit, files.endpoint):
-            names = hub.HfApi(files.endpoint).list_repo_files(files.name, revision=files.commit)
+            api = hub.HfApi(files.endpoint, _token_for(files.endpoint))
+            names = api.list_repo_files(files.name, revision=files.commit)
     if any(name.lower().endswith(".gguf") for name in names):
         return _is_gguf(files.name)
     return FtmagicError(message, fix, id="model-unusable")
@@ -173,7 +177,13 @@ def _is_gguf(name: str) -> FtmagicError:
 
 def _size(files: ModelFiles, name: str) -> int:
     url = hub.hf_hub_url(files.name, name, revision=files.commit, endpoint=files.endpoint)
-    return int(hub.get_hf_file_metadata(url, endpoint=files.endpoint).size or 0)
+    token = _token_for(files.endpoint)
+    return int(hub.get_hf_file_metadata(url, token, endpoint=files.endpoint).size or 0)
+
+
+def _token_for(endpoint: str | None) -> Literal[False] | None:
+    """None stands for the user's own token, which a recipe's mirror does not get."""
+    return False if is_another_hub(endpoint) else None
 
 
 def _bytes_under(repository: Path) -> int:
@@ -201,6 +211,14 @@ def _explained(name: str, revision: str | None, endpoint: str | None) -> Iterato
     except FtmagicError:
         raise
     except errors.GatedRepoError as error:
+        if endpoint and (
+            _token_for(endpoint) is False or hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
+        ):
+            raise FtmagicError(
+                f"`{name}` needs a token, and `hub_endpoint` is never sent yours.",
+                "If you trust that mirror with it, name it in the variable `HF_ENDPOINT` instead.",
+                id="gated-model",
+            ) from None
         raise _refused(name, error) or error from None
     except errors.RevisionNotFoundError:
         fix = "Give a branch, tag or commit that it has, or remove `revision`."
@@ -208,7 +226,8 @@ def _explained(name: str, revision: str | None, endpoint: str | None) -> Iterato
         raise FtmagicError(message, fix, id="model-unavailable") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         message = f"`{name}` is neither a folder here nor a model on {address}."
-        fix = "Check the spelling, `owner/name`. If it is private, set `HF_TOKEN`."
+        fix = "Check the spelling, `owner/name`. If it is private, set `HF_TOKEN`"
+        fix += ", and name the mirror in `HF_ENDPOINT`." if endpoint else "."
         raise FtmagicError(message, fix, id="model-unavailable") from None
     except Exception as error:  # the client's HTTP library, and so its errors, differ by version
         raise _refused(name, error) or FtmagicError(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from PIL import Image
 from transformers import AutoProcessor
@@ -79,6 +79,16 @@ class Vision:
             self._settings |= {"min_pixels": limits.get("shortest_edge"), "max_pixels": most}
         self._expansions.clear()
         return size
+
+    def shrinks(self, picture: Picture) -> bool:
+        """Whether the model gets fewer pixels of the image than it has."""
+        (width, height), size = (
+            picture.size,
+            cast("dict[str, int]", self._settings.get("size", self._own)),
+        )
+        if self._is_by_area:
+            return width * height > size["longest_edge"]
+        return max(width, height) > max(size.values(), default=_LARGEST_AUTO)
 
     def keep_limit_in(self, folder: Path) -> None:
         """A processor's files are there already, in the older layout or the newer."""

@@ -19,12 +19,13 @@ from ftmagic.recipe.paths import missing_paths
 from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.recipe.sweep import combinations
-from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
+from ftmagic.recipe.trainer_keys import EVALUATION_FIELDS, EXECUTION_FIELDS, INERT_FIELDS
+from ftmagic.records.data import HARMFUL_FAULTS, Fault
 from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.findings import Finding
 from ftmagic.records.folder import with_keys
 
-_DEFAULTS = 2
+_DEFAULTS = 3
 """Stored with a run, and raised whenever `auto` comes to mean something else."""
 FIRST_EPOCHS = 3
 
@@ -97,7 +98,8 @@ def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
         is_experiment = key_of(Recipe.model_fields[name]).kind == "experiment"
         (experiment if is_experiment else execution)[name] = value
     fields = experiment["trainer"]
-    names = (name for name in (*EXECUTION_FIELDS, *INERT_FIELDS) if name in fields)
+    aside = (*EXECUTION_FIELDS, *INERT_FIELDS, *(EVALUATION_FIELDS if is_lenient(recipe) else ()))
+    names = (name for name in aside if name in fields)
     execution["trainer"] = {name: fields.pop(name) for name in names}
     return experiment, execution
 
@@ -119,6 +121,17 @@ def with_defaults(recipe: Recipe, defaults: int) -> Recipe:
 
 def has_first_defaults(recipe: Recipe) -> bool:
     return recipe._defaults == 1
+
+
+def is_lenient(recipe: Recipe) -> bool:
+    """Whether its run began under 0.1 or 0.2, which only warned of what is now put right."""
+    return recipe._defaults < 3
+
+
+def faults_left_out(recipe: Recipe) -> set[Fault]:
+    """Those for which a row is not used, unless `ignore` lists the finding."""
+    ignored = HARMFUL_FAULTS.values() if is_lenient(recipe) else recipe.ignore
+    return {fault for fault, id in HARMFUL_FAULTS.items() if id not in ignored}
 
 
 def varied(recipe: Recipe, keys: Mapping[str, object]) -> Recipe:

@@ -435,7 +435,8 @@ class RecipeKeys(Section):
         ),
     ] = "auto"
     hub_endpoint: Annotated[
-        Address | None, Key("execution", "an address", "A mirror of the Hugging Face Hub.")
+        Address | None,
+        Key("execution", "an address", "A mirror to download from. It gets no token."),
     ] = None
     trust_remote_code: Annotated[
         bool, Key("execution", "`true` or `false`", "Run the Python code that comes with a model.")

@@ -2,13 +2,12 @@
 
 MICRO_BATCH_FIELD = "per_device_train_batch_size"
 
+# These decide which weights are kept. Release 0.2 stored them with the execution keys.
+EVALUATION_FIELDS = ("eval_delay", "eval_on_start", "eval_steps", "eval_strategy")
+
 # These change only how a run is carried out, so they do not identify it.
 EXECUTION_FIELDS = (
     MICRO_BATCH_FIELD,
-    "eval_delay",
-    "eval_on_start",
-    "eval_steps",
-    "eval_strategy",
     "pad_to_multiple_of",
     "report_to",
     "run_name",

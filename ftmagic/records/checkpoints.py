@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import copy_once, digest_of, files_under, remove_folder, write_once
 from ftmagic.records.folder import Attempt, RunFolder
+from ftmagic.records.model_files import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES
 from ftmagic.records.wording import code
 
 # The one before the newest is for a mount that loses what it had not yet uploaded.
@@ -31,9 +32,7 @@ class Checkpoint:
 
     def damaged_files(self, *, thoroughly: bool = True) -> list[str] | None:
         """Those that are not as they were saved. None where there is no list to tell by."""
-        try:
-            listed = _SIZES_AND_DIGESTS.validate_json((self.path / _LIST).read_bytes())
-        except (OSError, ValidationError):
+        if (listed := self._listed()) is None:
             return None
         return [
             name
@@ -51,8 +50,25 @@ class Checkpoint:
                 id="adapter-damaged",
             )
 
+    def files(self) -> list[Path]:
+        """Those that were saved. Where their list is lost, those that a model is made of."""
+        listed = self._listed()
+        patterns = (*WEIGHT_FILES, *CONFIG_FILES, *TOKENIZER_FILES, _CARD)
+
+        def is_saved(path: Path) -> bool:
+            name = path.relative_to(self.path).as_posix()
+            return name in listed if listed else any(map(path.match, patterns))
+
+        return [*filter(is_saved, files_under(self.path)), self.path / _LIST]
+
     def remove(self) -> None:
         remove_folder(self.path)
+
+    def _listed(self) -> dict[str, tuple[int, str]] | None:
+        try:
+            return _SIZES_AND_DIGESTS.validate_json((self.path / _LIST).read_bytes())
+        except (OSError, ValidationError):
+            return None
 
 
 def _is_intact(path: Path, size: int, digest: str, thoroughly: bool) -> bool:

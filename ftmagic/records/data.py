@@ -13,8 +13,19 @@ Fault = Literal[
     "cut", "no_stop", "cut_away", "no_answer", "empty_answer", "empty_prompt", "rejected",
     "turn_lost", "prompt_differs", "system_folded", "double_bos", "special_in_text", "duplicate",
     "leaked", "stop_masked", "unknown_role", "string_arguments", "null_keys", "missing_cell",
-    "pair_equal", "pair_equal_cut", "seen_before", "system_unused", "unread_key",
+    "pair_equal", "pair_equal_cut", "seen_before", "system_unused", "unread_key", "own_system",
+    "labels_replaced", "pixel_boxes",
 ]  # fmt: skip
+HARMFUL_FAULTS: dict[Fault, str] = {
+    "no_stop": "stop-token-not-trained",
+    "empty_answer": "empty-answers",
+    "empty_prompt": "empty-prompts",
+    "special_in_text": "special-tokens-in-text",
+    "double_bos": "double-bos",
+    "leaked": "eval-rows-in-training",
+    "seen_before": "eval-rows-in-training",
+}
+"""A row with one of these would teach or score wrongly. Each has the id of its finding."""
 
 LABELLING = 2
 """Raised whenever a release labels some rows differently, so that no run mixes the two ways."""
@@ -105,7 +116,16 @@ class Data(Record):
     special_tokens: dict[int, str] = {}
     """Those that the rows use."""
     template: Template = Template()
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    """What every training row has, or else the recipe's `system`. A bare prompt gets these."""
+    distinct_prompts: int = 0
+    distinct_answers: int = 0
     rows_dropped: int = 0
+    left_out_for: list[Fault] = []
+    """The harmful faults for which a row is left out."""
+    left_out_numbers: list[int] = []
+    """Of the rows that are neither trained nor evaluated on, counted as `held_out_numbers`."""
     rows_split: int = 0
     split_into: int = 0
     """How many sequences those became. `rows` counts each, and each repeat by `weight`."""

@@ -20,14 +20,19 @@ def write_once(path: Path, content: bytes, *, durably: bool = False) -> None:
             _reach_the_disk(file)
 
 
+def copy_file(source: str | Path, target: str | Path) -> None:
+    """Into a new file, and contents only: mounts refuse links, modes and times."""
+    with Path(source).open("rb") as reader, Path(target).open("xb") as writer:
+        shutil.copyfileobj(reader, writer)
+        _reach_the_disk(writer)
+
+
 def copy_once(source: Path, destination: Path, only: Collection[str] = ()) -> None:
-    """Copy a folder's files, contents only: mounts refuse links, modes and times."""
+    """Copy a folder's files, or `only` those of these names."""
     for path in (each for each in files_under(source) if each.name in only or not only):
         target = destination / path.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("rb") as reader, target.open("xb") as writer:
-            shutil.copyfileobj(reader, writer)
-            _reach_the_disk(writer)
+        copy_file(path, target)
 
 
 def copy_over(source: Path, destination: Path) -> None:
@@ -37,13 +42,30 @@ def copy_over(source: Path, destination: Path) -> None:
     copy_once(source, destination)
 
 
-def remove_folder(folder: Path) -> None:
+def remove_file(path: Path) -> None:
     """Google Drive keeps what is deleted in its Trash, where it still counts against the quota."""
+    if is_on_drive(path) and not path.is_symlink():
+        with suppress(OSError):
+            os.truncate(path, 0)
+    path.unlink(missing_ok=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """A link is removed, and what it leads to stays."""
+    if folder.is_symlink():
+        folder.unlink()
+        return
     for path in files_under(folder) if is_on_drive(folder) else ():
         with suppress(OSError):
-            if not path.is_symlink():
-                os.truncate(path, 0)
+            remove_file(path)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_empty_folders(folder: Path) -> None:
+    """Those at or below `folder` that hold no file."""
+    for place, _, _ in () if folder.is_symlink() else os.walk(folder, topdown=False):
+        with suppress(OSError):
+            Path(place).rmdir()
 
 
 def is_on_drive(path: Path) -> bool:

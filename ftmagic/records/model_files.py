@@ -9,6 +9,11 @@ TOKENIZER_FILES = (
     "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
     "*processor_config.json",
 )  # fmt: skip
+# Of an earlier model in the same place, transformers would read these in the new one's stead.
+REPLACED_FILES = (
+    "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json",
+    "adapter_config.json", "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
 CODE_FILES = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
 
 

@@ -68,7 +68,8 @@ def _memory(state: RunState) -> dict[str, object]:
 def _data(state: RunState) -> Mapping[str, object]:
     sources = {"sources": [_plain(source) for source in state.facts.sources]}
     if data := state.facts.data:
-        return _plain(data) | {"rows_truncated": data.having("cut").count} | sources
+        shown = {key: each for key, each in _plain(data).items() if key != "left_out_numbers"}
+        return shown | {"rows_truncated": data.having("cut").count} | sources
     keys = ("rows", "rows_dropped", "rows_truncated", "tokens", "trained_tokens")
     return dict.fromkeys(keys) | sources
 

@@ -1,7 +1,9 @@
 """Numbers, lists and suggestions as messages spell them."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 
 
@@ -63,3 +65,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_folded = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0.65)
     return f"Did you mean `{by_folded[nearest[0]]}`?" if nearest else ""
+
+
+def columns_line(columns: Mapping[str, str]) -> str:
+    def quoted(name: str) -> str:
+        is_plain = re.fullmatch(r"\w[\w .-]*\w|\w", name) and name != "null"
+        return name if is_plain else json.dumps(name, ensure_ascii=False)
+
+    return "columns: {" + ", ".join(f"{r}: {quoted(name)}" for r, name in columns.items()) + "}"

@@ -1,11 +1,14 @@
 """`model: $run`: a new run that starts from another's adapter."""
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ftmagic.data.earlier import Keys
+from ftmagic.data.snapshot import read_snapshot, with_shared
 from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, lines_of
+from ftmagic.recipe.recipe import Recipe, join_keys, lines_of
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.errors import recipe_error
@@ -14,15 +17,13 @@ from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.folder import EarlierRun, RunFolder, Start, weights_in
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.base import recipe_on_its_base
-from ftmagic.runs.identity import is_run_of
-from ftmagic.runs.stages import stages_before, stages_through
+from ftmagic.runs.stages import PROMPT_KEYS, stages_before, stages_through
 from ftmagic.runs.watch import Watch
 
 # The adapter fits only the base that it was trained on, and keeps its shape.
 _FIXED = ("revision", "lora", "quantization")
 _INHERITED = (*_FIXED, "hub_endpoint", "trust_remote_code")
-# These shape the prompt, and a stage that leaves them out is seldom meant to.
-_NOT_INHERITED = {"system": "null", "template_options": "{}"}
+TAKEN_OVER = "continued-without-key"
 _TO_CHANGE_IT = "Remove it. Or export that run as `merged`, and name that folder as the `model`."
 
 
@@ -36,21 +37,6 @@ class StartingPoint:
     def write_stages(self, folder: RunFolder) -> None:
         folder.write_earlier_runs(self.stages)
         write_once(folder.earlier_rows, self.rows.tobytes())
-
-    def dropped_keys(self, recipe: Recipe) -> list[Finding]:
-        before = self.stages[-1]
-        return [
-            Finding(
-                id="continued-without-key",
-                level="warning",
-                message=f"`{before.run}` was trained with a `{key}`, and this run has none, so "
-                "the model now gets other prompts than it learnt on.",
-                fix=f"To keep it, add the line below. To drop it, write `{key}: {nothing}`.",
-                evidence=f"{key}: {write_value(before.recipe[key], key)}",
-            )
-            for key, nothing in _NOT_INHERITED.items()
-            if key in before.recipe and key not in recipe.model_fields_set
-        ]
 
 
 def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
@@ -72,11 +58,44 @@ def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
     return recipe.model_copy(update=keys), watch
 
 
-def starting_point(parent: Watch, recipe: Recipe, name: str, rows_digest: str) -> StartingPoint:
+def with_its_prompt(
+    recipe: Recipe, parent: Watch, staged: RunFolder
+) -> tuple[Recipe, list[Finding]]:
+    """With the `system` and `template_options` of the run that it continues, unless it has its own.
+
+    A system prompt that none of the rows in `staged` would get is not taken over.
+    """
+    before, trained = join_keys(parent.experiment, parent.request.execution), parent.state.trained
+    data = trained and trained.data and with_shared(trained.data, parent.folder, before.system)
+    keys = {"system": data.system if data else before.system}
+    conversations = (
+        row["messages"] for row in read_snapshot(staged.rows("train")) if "messages" in row
+    )
+    if not any(turns and turns[0]["role"] != "system" for turns in conversations):
+        keys["system"] = None
+    both = keys | {"template_options": before.template_options}
+    taken = {key: each for key, each in both.items() if each and key not in recipe.model_fields_set}
+    notes = [
+        Finding(
+            id=TAKEN_OVER,
+            level="fixed",
+            message=f"`{key}` is taken over from `{parent.folder.label}`, which learnt with it.",
+            fix=f"To train without it, write `{key}: {json.dumps(PROMPT_KEYS[key])}`.",
+            evidence=f"{key}: {write_value(each, key)}",
+        )
+        for key, each in taken.items()
+    ]
+    return recipe.model_copy(update=taken), notes
+
+
+def starting_point(
+    parent: Watch, recipe: Recipe, name: str, is_run: Callable[[RunFolder, Start], bool]
+) -> StartingPoint:
+    """`is_run` tells whether a folder holds this recipe's run from that start."""
     made, state = parent.manifest, parent.state
     # A cell with `model: $run` binds `run` anew, so on a rerun it names its own result.
     start = made.start if made.name == name else None
-    if start and is_run_of(made, recipe, rows_digest, start):
+    if start and is_run(parent.folder, start):
         return StartingPoint(parent.folder.starting_adapter, start, *stages_before(parent))
     saved = state.ended and state.ended.adapter
     if not saved or not (weights := weights_in(parent.folder.path / saved)):

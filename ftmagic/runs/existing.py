@@ -13,6 +13,8 @@ from ftmagic.records.files import copy_once, files_under
 from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.folder import Manifest, RunFolder, weights_in
 from ftmagic.records.wording import code
+from ftmagic.runs.earlier_releases import began_under_another_python, changed_values
+from ftmagic.runs.user_code import SOURCE, PackedCode
 from ftmagic.runs.watch import Watch
 
 ID_CHARACTERS = 10
@@ -21,11 +23,11 @@ ID_CHARACTERS = 10
 def find_existing(
     runs: Path,
     wanted: Manifest,
-    staged: RunFolder,
-    is_wanted: Callable[[Manifest], bool],
+    packed: PackedCode,
+    is_wanted: Callable[[RunFolder], bool],
     notes: list[Finding],
 ) -> Watch | None:
-    """`wanted` and `staged` are what a new run would get. Work that is passed over is noted."""
+    """`wanted` is what a new run would get. Work that is passed over is noted."""
     alike, with_other_rows = [], []
     for folder in map(RunFolder, runs.glob("*")):
         has_work = bool(folder.attempt_numbers()) or folder.adapter.exists()
@@ -35,12 +37,13 @@ def find_existing(
                 notes.append(fixed("run-restored", "Wrote the run's lost `run.json` again."))
             folder.manifest()  # which says why, if it cannot be read
         with suppress(FtmagicError):
-            if has_work and is_wanted(manifest := folder.manifest()):
+            manifest = folder.manifest()
+            if has_work and is_wanted(folder):
                 alike.append((manifest.created, folder))
             elif has_work and not folder.adapter.exists() and _differs_in_rows(manifest, wanted):
                 with_other_rows.append((manifest.created, folder.label))
     folders = [folder for _, folder in sorted(alike, key=lambda each: each[0], reverse=True)]
-    changed = {each: _changed_values(each, staged) for each in folders}
+    changed = {each: changed_values(each, packed) for each in folders}
     if not (newest := next((each for each in folders if not changed[each]), None)):
         notes += [_other_values(each, changed[each]) for each in folders[:1]]
         notes += [_other_rows(max(with_other_rows)[1])] if with_other_rows and not folders else []
@@ -66,8 +69,13 @@ def restore(watch: Watch, staged: RunFolder) -> list[Finding]:
     if watch.was_incomplete:
         message = "Some of the run's records were missing, and were read from its last save."
         notes.append(fixed("run-restored", message))
+    is_by_bytecode = SOURCE in staged.reward_values().keys() - folder.reward_values()
     if staged.reward_values() and not folder.reward_values():
         notes.append(_unknown_values(folder))
+    elif is_by_bytecode and began_under_another_python(folder):
+        notes.append(_unknown_code(folder))
+        with suppress(OSError):  # so that the present code is recorded below
+            (folder.path / "reward-values.json").unlink()
     for path in files_under(staged.path):
         kept = folder.path / path.relative_to(staged.path)
         is_rows = path.suffix == ".jsonl"
@@ -98,11 +106,6 @@ def _other_rows(label: str) -> Finding:
     )
 
 
-def _changed_values(folder: RunFolder, staged: RunFolder) -> list[str]:
-    before, now = folder.reward_values(), staged.reward_values()
-    return sorted({name for name, _ in before.items() ^ now.items()}) if before else []
-
-
 def _other_values(folder: RunFolder, names: list[str]) -> Finding:
     return Finding(
         id="reward-values-changed",
@@ -121,4 +124,14 @@ def _unknown_values(folder: RunFolder) -> Finding:
         message=f"`{folder.label}` has no record of the lists, dicts and objects that its rewards "
         "read. It is taken to have had the present ones.",
         fix="If you have changed one since, start anew with `--fresh`.",
+    )
+
+
+def _unknown_code(folder: RunFolder) -> Finding:
+    return Finding(
+        id="reward-values-changed",
+        level="warning",
+        message=f"`{folder.label}` knew its functions by the bytecode of another Python. It is "
+        "taken to have had the present ones, whose names and values are the same.",
+        fix="If you have edited one since, start anew with `--fresh`.",
     )

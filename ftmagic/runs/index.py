@@ -28,6 +28,12 @@ def known_outputs() -> list[Path]:
     return list(dict.fromkeys([default_output(detect_runtime(read_signals()).name), *noted]))
 
 
+def address_of(folder: Path) -> str:
+    """The shortest text by which `find_runs` finds the run in `folder` and no other."""
+    label = RunFolder(folder).label
+    return label if _runs_at(_places(label)) == [folder] else str(folder)
+
+
 def runs_under(outputs: list[Path], pattern: str, unreadable: list[Finding]) -> list[Watch]:
     """The most recently started first. Why a run cannot be read is added to `unreadable`."""
     watches = []
@@ -43,23 +49,42 @@ def runs_under(outputs: list[Path], pattern: str, unreadable: list[Finding]) -> 
 def find_runs(name_or_path: str | os.PathLike[str], unreadable: list[Finding]) -> list[Watch]:
     """A run's folder, the folder of all runs of a name, a name, or `NAME/ID`."""
     asked = os.fspath(name_or_path)
-    outputs = known_outputs()
-    places = [Path(asked).expanduser().absolute(), *(output / asked for output in outputs)]
-    places += [place.parent / place.name.lower() for place in places if "/" in asked]  # an id
-    places = [place for place in places if os.path.isdir(place)]  # noqa: PTH112  # of any length
-    if exact := next((place for place in places if RunFolder(place).exists), None):
-        return [Watch(RunFolder(exact))]
-    if watches := runs_under(list(dict.fromkeys(places)), "*", unreadable):
-        return watches
+    if not asked.strip():  # as from a shell variable that is not set
+        raise FtmagicError("The run's name is empty.", "Give its name, `NAME/ID` or its folder.")
+    places = _places(asked)
+    exact = _runs_at(places)
+    watches = [Watch(RunFolder(place)) for place in exact]
+    watches += runs_under([place for place in places if place not in exact], "*", unreadable)
+    if watches:
+        return sorted(watches, key=lambda each: -each.request.at)
     for each in unreadable:
         raise FtmagicError(each.message, each.fix, id=each.id, evidence=each.evidence)
-    names = sorted({path.parent.parent.name for o in outputs for path in o.glob("*/*/run.json")})
+    stored = (path for output in known_outputs() for path in output.glob("*/*/run.json"))
+    names = sorted({path.parent.parent.name for path in stored})
     listed = f"The runs here are {code(names)}. " if names else ""
     raise FtmagicError(
         f"No run is named `{shortened(asked, 200)}`.",
         did_you_mean(asked, names) or f"{listed}For one from elsewhere, give `OUTPUT/NAME`.",
         id="run-unreadable",
     )
+
+
+def _places(asked: str) -> list[Path]:
+    """The folders that `asked` can mean, each once. Only a plain name is looked up in outputs."""
+    places = [Path(asked).expanduser().absolute()]
+    if not {"", ".", ".."} & set(asked.removesuffix("/").split("/")):
+        places = [*(output / asked for output in known_outputs()), *places]
+    if "/" in asked:  # an id, in any case
+        places += [place.parent / place.name.lower() for place in places]
+    unique: list[Path] = []
+    for place in filter(os.path.isdir, places):  # which takes a name of any length
+        if not any(map(place.samefile, unique)):
+            unique.append(place)
+    return unique
+
+
+def _runs_at(places: list[Path]) -> list[Path]:
+    return [place for place in places if RunFolder(place).exists]
 
 
 def _notes() -> Path:

@@ -21,6 +21,7 @@ from ftmagic.records.folder import RunFolder
 from ftmagic.records.history import History
 from ftmagic.records.report import report_dict
 from ftmagic.records.wording import shortened
+from ftmagic.runs.redacting import without_rows
 from ftmagic.runs.stages import stage_recipes
 
 if TYPE_CHECKING:
@@ -176,7 +177,7 @@ class MlflowRecord:
     def _log_outcome(self, history: History, render: Callable[[RunState], str]) -> None:
         from mlflow.entities import RunTag
 
-        state, client = history.state, self._client
+        state, client = without_rows(history.state), self._client
         *earlier, (_, recipe) = stage_recipes(history)
         texts = {
             **{f"stage-{n}-{name}.yaml": text for n, (name, text) in enumerate(earlier, 1)},

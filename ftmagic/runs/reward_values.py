@@ -10,7 +10,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -20,27 +20,31 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from ftmagic.runs.source_code import codes_in, syntax_of
+
 _PLAIN = str | bytes | bytearray | int | float | complex | range | None
 _CLASS_FIELDS = ("__annotations__", "__pydantic_fields__")
 
 
-def values_read_by(reward: object) -> dict[str, str]:
-    """By the name under which the reward reads each."""
-    digests = _Digests()
+def values_read_by(reward: object, *, by_bytecode: bool = False) -> dict[str, str]:
+    """By the name under which the reward reads each. Release 0.2 went `by_bytecode`."""
+    digests = _Digests(_parts_of if by_bytecode else _parts_in_any_python)
     try:
-        return {name: digests.of(part) for name, part in _parts_of(reward).items()}
+        return {name: digests.of(part) for name, part in digests.parts_of(reward).items()}
     except RecursionError:
         return {"values": hashlib.sha256(cloudpickle.dumps(reward)).hexdigest()}
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for each in code.co_consts:
-        yield from codes_in(each) if isinstance(each, CodeType) else ()
+def is_written_by_the_user(function: FunctionType) -> bool:
+    """Not by a library, and not by Python, as the methods of a dataclass are."""
+    file = getattr(inspect.unwrap(function), "__code__", function.__code__).co_filename
+    is_generated = file == "<string>" and function.__name__.startswith("__")
+    return _is_the_users(function) and not (is_generated or _is_installed(file))
 
 
 class _Digests:
-    def __init__(self) -> None:
+    def __init__(self, parts_of: Callable[[object], dict[str, object]]) -> None:
+        self.parts_of = parts_of
         # Each value is kept beside its digest, or a later one could be given its id.
         self._known: dict[int, tuple[object, str]] = {}
 
@@ -67,7 +71,20 @@ class _Digests:
         if _is_the_users(type(value)) or not isinstance(
             value, Mapping | Set | Sequence | np.ndarray
         ):
-            yield from sorted(name + self.of(part) for name, part in _parts_of(value).items())
+            yield from sorted(name + self.of(part) for name, part in self.parts_of(value).items())
+
+
+def _parts_in_any_python(value: object) -> dict[str, object]:
+    parts = _parts_of(value)
+    if isinstance(value, type):
+        return {
+            name: part
+            for name, part in parts.items()
+            if not isinstance(part, FunctionType) or is_written_by_the_user(part)
+        }
+    if isinstance(value, FunctionType) and "its code" in parts:
+        return parts | {"its code": syntax_of(value) or value.__code__}
+    return parts
 
 
 def _parts_of(value: object) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """The earlier stages of a continued run: their recipes, and the rows that they trained on."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,9 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import EarlierRun, RunFolder
 from ftmagic.records.history import History
 from ftmagic.records.tokenizer import TokenizerChanges
+
+PROMPT_KEYS: dict[str, object] = {"system": None, "template_options": {}}
+"""The keys that shape each prompt, with the value that switches each off."""
 
 
 def stages_before(run: History) -> tuple[list[EarlierRun], Keys]:
@@ -50,11 +54,17 @@ def tokenizer_changes_of(run: History) -> TokenizerChanges:
     return model.tokenizer_changes if model else TokenizerChanges()
 
 
-def stage_recipes(run: History) -> list[tuple[str, str]]:
+def stage_recipes(
+    run: History, edit: Callable[[dict[str, Any]], dict[str, Any]] = dict
+) -> list[tuple[str, str]]:
     """For each stage up to this run, its variable and the YAML that continues the one before."""
     recipes: list[tuple[str, str]] = []
+    before: dict[str, Any] = {}
     for stage in (*stages_before(run)[0], EarlierRun(run=run.folder.label, recipe=_stated(run))):
-        keys = dict(stage.recipe)
+        keys = edit(stage.recipe)
+        # A cell that left these out would take them over from the stage before.
+        keys |= {key: unset for key, unset in PROMPT_KEYS.items() if key in before.keys() - keys}
+        before = stage.recipe
         if recipes:
             keys["model"] = f"${recipes[-1][0]}"
             keys.pop("revision", None)

@@ -23,6 +23,7 @@ from ftmagic.host.variables import KEEPING_FREED_MEMORY
 from ftmagic.host.writing import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writing
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.recipe.recipe import Recipe, lines_of, split_keys
+from ftmagic.records.errors import recipe_error
 from ftmagic.records.events import Goal, RunState, Stage
 from ftmagic.records.files import copy_once, remove_folder
 from ftmagic.records.folder import (
@@ -36,10 +37,11 @@ from ftmagic.records.folder import (
 from ftmagic.records.model_files import model_folder
 from ftmagic.records.wording import numbered
 from ftmagic.runs.base import model_digest, note_base
-from ftmagic.runs.continuing import StartingPoint, starting_point
+from ftmagic.runs.continuing import TAKEN_OVER, StartingPoint, starting_point, with_its_prompt
+from ftmagic.runs.earlier_releases import as_begun_in, began_leniently
 from ftmagic.runs.existing import ID_CHARACTERS, find_existing, restore
 from ftmagic.runs.follow import Show, ask_to_stop, follow
-from ftmagic.runs.identity import experiment_of, fingerprint, is_run_of
+from ftmagic.runs.identity import Contents, experiment_of, fingerprint, is_run_of
 from ftmagic.runs.launch import start_worker
 from ftmagic.runs.spark import distribute
 from ftmagic.runs.template_file import copy_template
@@ -69,26 +71,37 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
         tempfile.TemporaryDirectory() as local,
     ):
         staged = RunFolder(Path(local))
-        of_the_template = copy_template(recipe, staged)
-        digest = _read_rows(recipe, staged, state, show) + order.code.digest + of_the_template
+        template = copy_template(recipe, staged)
+        contents = Contents(_read_rows(recipe, staged, state, show), order.code, template)
         if order.code.values:
             staged.write_reward_values(order.code.values)
-        point = starting_point(order.parent, recipe, state.name, digest) if order.parent else None
+        if order.parent:
+            recipe, taken_over = with_its_prompt(recipe, order.parent, staged)
+            state.notes += taken_over
+
+        def is_run(folder: RunFolder, start: Start | None) -> bool:
+            # A stage that 0.2 began took over no part of the prompt.
+            is_old = began_leniently(folder.manifest())
+            return is_run_of(folder, order.recipe if is_old else recipe, contents, start)
+
+        point = starting_point(order.parent, recipe, state.name, is_run) if order.parent else None
         if point:
             point.write_stages(staged)
-            state.notes += point.dropped_keys(recipe)
-        manifest = _manifest(recipe, state, digest, point.start if point else None)
-        is_wanted = partial(is_run_of, recipe=recipe, rows_digest=digest, start=manifest.start)
+        manifest = _manifest(recipe, state, contents, point.start if point else None)
+        is_wanted = partial(is_run, start=manifest.start)
         with writing("A run", order.output, IN_ANOTHER_OUTPUT), _alone(order):
             runs, existing = order.output / state.name, None
             if not order.fresh:
-                existing = find_existing(runs, manifest, staged, is_wanted, state.notes)
+                existing = find_existing(runs, manifest, order.code, is_wanted, state.notes)
             if existing is None:
+                _refuse_lost_text(state)
                 return _launch(order, _create(runs, manifest, staged, point), 1, state)
             if existing.is_winding_down:  # as just after a kernel's restart
                 ask_to_stop(existing)
                 if follow(existing, lambda _: show(state), interrupt_stops=False):
                     raise KeyboardInterrupt
+            if began_leniently(existing.manifest):
+                state.notes = [each for each in state.notes if each.id != TAKEN_OVER]
             note_base(existing, recipe.model)
             state.notes += restore(existing, staged)
             if existing.state.status in ("running", "finished"):
@@ -107,6 +120,12 @@ def resume_run(order: Submission, watch: Watch, state: RunState) -> Watch:
         return _launch(order, watch.folder, watch.next_number, state)
 
 
+def _refuse_lost_text(state: RunState) -> None:
+    """Only for a new run, since the cell of one that was trained so must still find it."""
+    if lost := [each for each in state.notes if each.id == "recipe-text-lost"]:
+        raise recipe_error([each.model_copy(update={"level": "error"}) for each in lost])
+
+
 def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -> str:
     def reading(rows: int) -> None:
         state.apply(Stage(name="reading", done=rows))
@@ -119,11 +138,11 @@ def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -
     return digest
 
 
-def _manifest(recipe: Recipe, state: RunState, rows_digest: str, start: Start | None) -> Manifest:
+def _manifest(recipe: Recipe, state: RunState, contents: Contents, start: Start | None) -> Manifest:
     return Manifest(
         name=state.name,
         uid=uuid.uuid4().hex,
-        fingerprint=fingerprint(recipe, rows_digest, start),
+        fingerprint=fingerprint(recipe, contents, start),
         created=datetime.now(UTC),
         ftmagic_version=state.facts.host.versions["ftmagic"] or "unknown",
         experiment=experiment_of(recipe),
@@ -162,7 +181,7 @@ def _launch(order: Submission, folder: RunFolder, number: int, state: RunState) 
     scratch = make_scratch()
     request = Request(
         goal=order.goal,
-        execution=split_keys(order.recipe)[1],
+        execution=split_keys(as_begun_in(folder.manifest(), order.recipe))[1],
         lines=lines_of(order.recipe),
         preflight=state.preflight,
         at=time.time(),

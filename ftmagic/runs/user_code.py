@@ -22,9 +22,12 @@ from ftmagic.recipe.rewards import CODE_KEYS, Reward
 from ftmagic.records.errors import RecipeError, recipe_error
 from ftmagic.records.findings import mistake
 from ftmagic.records.wording import numbered, shortened
-from ftmagic.runs.reward_values import codes_in, values_read_by
+from ftmagic.runs.reward_values import is_written_by_the_user, values_read_by
+from ftmagic.runs.source_code import codes_in, syntax_of
 
 _MOST_PARTS = 500
+SOURCE = "their source"
+"""Among the values, for all the code together. Release 0.2 did not store it."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,13 @@ class PackedCode:
     """Of their code and the plain values that they name. It is a part of the run's fingerprint."""
     values: dict[str, str] = field(default_factory=dict)
     """A digest of each thing that they read. A run is the same only where these are too."""
+    by_bytecode: "PackedCode | None" = None
+    """The same as releases 0.1 and 0.2 took it, which differs by the version of Python."""
 
 
 def pack_code(recipe: Recipe) -> PackedCode:
     packed: dict[str, dict[str, bytes]] = {key: {} for key in CODE_KEYS}
-    digest, values = hashlib.sha256(), dict[str, str]()
+    functions: list[tuple[str, str, object]] = []
     for key, named in ((k, each) for k in CODE_KEYS for each in code_under(recipe, k)):
         try:
             function = named.function or _find(named, key)
@@ -46,12 +51,26 @@ def pack_code(recipe: Recipe) -> PackedCode:
             packed[key][name] = _pickled(named.name, function, key)
         except RecipeError as error:
             raise recipe_error(locate(error.findings, lines_of(recipe))) from None
-        digest.update(repr([_identity(part) for _, part in _parts(function)]).encode())
-        if key != "callbacks":  # which mostly write to what they name
-            values |= {f"{name}: {part}": each for part, each in values_read_by(function).items()}
-    if not any(packed.values()):
+        functions.append((key, name, function))
+    if not functions:
         return PackedCode()
-    return PackedCode(pickle.dumps(packed), digest.hexdigest(), values)
+    digest, values = _identify(functions, by_bytecode=False)
+    earlier = PackedCode(b"", *_identify(functions, by_bytecode=True))
+    return PackedCode(pickle.dumps(packed), digest, values and values | {SOURCE: digest}, earlier)
+
+
+def _identify(
+    functions: list[tuple[str, str, object]], *, by_bytecode: bool
+) -> tuple[str, dict[str, str]]:
+    digest, values = hashlib.sha256(), dict[str, str]()
+    for key, name, function in functions:
+        parts = _parts(function)
+        identities = [_by_bytecode(part) for _, part in parts] if by_bytecode else _by_source(parts)
+        digest.update(repr(identities).encode())
+        if key != "callbacks":  # which mostly write to what they name
+            read = values_read_by(function, by_bytecode=by_bytecode)
+            values |= {f"{name}: {part}": each for part, each in read.items()}
+    return digest.hexdigest(), values
 
 
 def _refusal(key: str, message: str, fix: str) -> RecipeError:
@@ -147,13 +166,31 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, str | bytes | int | float | None)
 
 
-def _identity(part: object) -> object:
-    """Stored runs are found by this, so it must not change."""
+def _by_source(parts: list[tuple[tuple[str, ...], object]]) -> list[object]:
+    """Stored runs are found by this, so it must not change. Python's version orders the parts."""
+    identities, passed_over = set[str](), set[tuple[str, ...]]()
+    for path, part in parts:
+        if any(path[:end] in passed_over for end in range(len(path))):
+            continue
+        if not inspect.isfunction(part):
+            if (plain := _by_bytecode(part)) is not None:
+                identities.add(ascii((path[-1:], plain)))
+        elif is_written_by_the_user(part):
+            identities.add(ascii((path[-1:], syntax_of(part) or _by_bytecode(part))))
+        elif path and path[-1].startswith("__"):  # a method that Python has made
+            passed_over.add(path)
+        else:
+            identities.add(ascii((path[-1:], part.__qualname__)))
+    return [*sorted(identities)]
+
+
+def _by_bytecode(part: object) -> object:
+    """Stored runs are found by this too."""
     if not inspect.isfunction(part):
         if isinstance(part, frozenset):  # as `in {"a", "b"}` compiles to, in this process's order
             return sorted(repr(each) for each in part if _is_plain(each))
         return part if _is_plain(part) else part.pattern if isinstance(part, re.Pattern) else None
     return [
-        (code.co_code, code.co_names, [*map(_identity, code.co_consts)])
+        (code.co_code, code.co_names, [*map(_by_bytecode, code.co_consts)])
         for code in codes_in(part.__code__)
     ]

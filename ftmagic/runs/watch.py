@@ -45,6 +45,11 @@ class Watch(History):
         return self.request.machine == platform.node()
 
     @property
+    def is_deleted(self) -> bool:
+        """Whether the folder is gone, or holds a later run of the same recipe."""
+        return not self.folder.exists or self.folder.manifest().uid != self.manifest.uid
+
+    @property
     def went_silent(self) -> bool:
         return self._presumed and not self.is_here and self.state.status == "failed"
 

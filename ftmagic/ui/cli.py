@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ftmagic.api.environment import environment
+from ftmagic.api.exported import ModelExport
 from ftmagic.api.exporting import FORMATS
 from ftmagic.api.finetune import carry_out, check
 from ftmagic.api.listing import delete_run, show_runs, stop_runs
@@ -22,7 +23,7 @@ from ftmagic.api.views.data import describe_source
 from ftmagic.api.views.imported import verdict_of, with_its_notes
 from ftmagic.api.views.lines import LineView
 from ftmagic.api.views.text import printable, verdict_text
-from ftmagic.data.layout import UnclearColumns
+from ftmagic.data.guessing import UnclearColumns
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.snapshot import encoded
 from ftmagic.importers.draft import Options
@@ -112,7 +113,7 @@ def _add_run_commands(commands: Any) -> None:
     predict.set_defaults(action=_predict)
     resume = commands.add_parser("resume", help="go on with a run from its folder alone")
     resume.set_defaults(action=_resume)
-    delete = commands.add_parser("delete", help="remove a run's folder")
+    delete = commands.add_parser("delete", help="remove a run's files, but no export")
     delete.set_defaults(action=lambda asked: delete_run([asked.run]))
     for command in (attach, stop, export, evaluate, predict, resume, delete):
         command.add_argument("run", help="a run's name or folder")
@@ -135,6 +136,8 @@ def _add_run_commands(commands: Any) -> None:
     )
     export.add_argument("--quantization", metavar="TYPE", help="of a GGUF (default: q8_0)")
     export.add_argument("--public", action="store_true", help="let anyone see it on the Hub")
+    export.add_argument("--overwrite", action="store_true", help="replace a model that is there")
+    export.add_argument("--force", action="store_true", help="accept one that fails its trial")
     export.add_argument("--name", help="register an MLflow model under this name")
 
 
@@ -185,7 +188,13 @@ def _stop(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     run = open_run(arguments.run, model=arguments.model)
     options = {"quantization": arguments.quantization, "private": not arguments.public}
-    print(repr(run.export(arguments.format, arguments.to, name=arguments.name, **options)))
+    options |= {"overwrite": arguments.overwrite, "force": arguments.force}
+    print(
+        repr(export := run.export(arguments.format, arguments.to, name=arguments.name, **options))
+    )
+    if isinstance(export, ModelExport) and export.program and not (export.ok or arguments.force):
+        message = "The export is written, and differs from the trained model."
+        raise FtmagicError(message, "To accept that, add `--force`.", id="export-unproven")
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -230,7 +239,7 @@ def _role_and_name(text: str) -> tuple[str, str]:
 
 
 def _carry_out(arguments: argparse.Namespace) -> None:
-    view = LineView(None, True, sys.stderr if arguments.json else sys.stdout, sys.stderr)
+    view = LineView(True, sys.stderr if arguments.json else sys.stdout, sys.stderr)
     result: Run | Report | FtmagicError | None = None
     try:
         recipe = Recipe.from_yaml(arguments.recipe)

@@ -11,7 +11,7 @@ from ftmagic.records.examples import NO_LOSS
 from tests.support.labels import label
 from tests.support.reports import finding
 from tests.support.rows import chat, read
-from tests.support.tiny import colour_rows, make_tokenizer
+from tests.support.tiny import MAY_LEAK, colour_rows, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -90,8 +90,10 @@ def test_sources_mix_by_weight_and_each_has_its_evaluation_loss(recipe):
     report = ftmagic.plan(recipe(data=mixed, eval_data="none"))
     assert report.to_dict()["data"]["rows"] == 8 + 24
     assert finding(report, "duplicate-rows").level == "ok"
-    both = ftmagic.train(recipe(data=mixed, eval_data=[{"source": colours}, {"source": sums}]))
-    alone = ftmagic.train(recipe(data=mixed, eval_data=sums), "alone")
+    both = ftmagic.train(
+        recipe(data=mixed, eval_data=[{"source": colours}, {"source": sums}], **MAY_LEAK)
+    )
+    alone = ftmagic.train(recipe(data=mixed, eval_data=sums, **MAY_LEAK), "alone")
     last = both.history.iloc[-1]
     assert last["eval_loss_source_4"] == pytest.approx(alone.history.iloc[-1]["eval_loss"])
     low, high = sorted(last[["eval_loss_source_3", "eval_loss_source_4"]])

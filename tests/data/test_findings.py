@@ -44,14 +44,13 @@ def test_every_row_is_accounted_for_and_each_fault_has_its_line(recipe):
         ("duplicate-rows", "rows.jsonl, line 4"),
         ("empty-answers", "rows.jsonl, line 5"),
         ("empty-prompts", "rows.jsonl, line 5"),
-        ("eval-rows-in-training", "list, row 0"),
+        ("eval-rows-in-training", "rows.jsonl, line 2"),
         ("special-tokens-in-text", "rows.jsonl, line 9 (<|im_end|>)"),
         ("stop-token-not-trained", "rows.jsonl, line 8"),
         ("truncation-removes-answer", "rows.jsonl, line 7"),
-        ("truncation-removes-answer", "rows.jsonl, line 8"),
     ]
     data = report.to_dict()["data"]
-    assert (data["rows"], data["rows_dropped"], data["rows_truncated"]) == (7, 2, 1)
+    assert (data["rows"], data["rows_dropped"], data["rows_truncated"]) == (3, 6, 0)
     assert sum(data["histogram"]["counts"]) == 10
     assert "|" in next(line for line in repr(report).splitlines() if line.startswith("Lengths"))
 
@@ -61,7 +60,7 @@ def test_max_length_follows_the_data_up_to_the_models_limit(recipe):
     assert (data["max_length"], data["rows_truncated"]) == (data["longest"], 0)
     long_rows = [*colour_rows(), {"prompt": "q", "completion": "z" * 300}]
     data = ftmagic.plan(recipe(data=long_rows)).to_dict()["data"]
-    assert (data["max_length"], data["rows_truncated"]) == (256, 1)
+    assert (data["max_length"], data["rows_dropped"]) == (256, 1)
     assert "max-length-beyond-model" in errors(ftmagic.plan(recipe(data=long_rows, max_length=300)))
 
 

@@ -146,3 +146,22 @@ def test_of_many_rows_a_spread_and_the_longest_are_examined_and_it_says_so(tiny_
     report = ftmagic.check(trainer)
     assert report.to_dict()["observed"]["row_length"] >= len(trainer.train_dataset[5]["input_ids"])
     assert "(4 rows were examined.)" in finding(report, "double-bos").message
+
+
+@pytest.mark.parametrize("column", ["labels", "completion_mask"])
+def test_a_collator_that_throws_the_rows_own_labels_away(tiny_model, column):
+    tokenizer, rows = AutoTokenizer.from_pretrained(tiny_model, pad_token="<|im_start|>"), []
+    for row in texts():
+        ids = tokenizer(row["text"])["input_ids"][-5:]
+        marks = {"labels": [-100] * 4 + ids[-1:], "completion_mask": [0] * 4 + [1]}
+        rows.append({"input_ids": ids, column: marks[column]})
+    parts = {
+        "train_dataset": Dataset.from_list([row for row in rows if len(row["input_ids"]) == 5])
+    }
+    if column == "labels":
+        assert "labels-replaced" not in complaints(
+            ftmagic.check(plain_trainer(tiny_model, parts=parts))
+        )
+    parts["data_collator"] = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    found = finding(ftmagic.check(plain_trainer(tiny_model, parts=parts)), "labels-replaced")
+    assert (found.level, "(1 marked, 4 trained)" in found.evidence) == ("error", True)

@@ -18,7 +18,7 @@ from tests.support.reports import finding
 from tests.support.runs import failing
 from tests.support.seeing import make_seeing, painted
 from tests.support.simulated_gpu import SWIGLU
-from tests.support.tiny import OF_METHOD, colour_rows
+from tests.support.tiny import MAY_LEAK, OF_METHOD, colour_rows
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -153,7 +153,7 @@ def test_in_every_method(recipe, monkeypatch, stock_losses, method):
 
 def test_in_a_sweep(recipe, monkeypatch):
     spoil(monkeypatch, "fused_lora", "forward", once_past(monkeypatch, flow, "verify_plan"))
-    sweep = {"sweep": {"learning_rate": [1e-3, 1e-4]}, "eval_data": colour_rows()}
+    sweep = {"sweep": {"learning_rate": [1e-3, 1e-4]}, "eval_data": colour_rows()} | MAY_LEAK
     run = ftmagic.train(recipe(**sweep, metrics="none"))
     assert "fused LoRA" in finding(run.report, "speedup-failed").message
 

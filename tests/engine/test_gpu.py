@@ -16,7 +16,7 @@ from tests.inference.test_script import losses_in
 from tests.support.families import FAMILIES, make_family
 from tests.support.reports import complaints, errors, finding
 from tests.support.seeing import make_seeing, painted
-from tests.support.tiny import OF_METHOD, colour_pairs, colour_rows, make_model
+from tests.support.tiny import MAY_LEAK, OF_METHOD, colour_pairs, colour_rows, make_model
 
 
 def overflowing(model):
@@ -35,7 +35,7 @@ def as_on_a_t4(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_the_users_path_needs_nothing_from_the_hub(recipe, hub, kind, tmp_path):
-    keys = {"precision": "auto", "eval_data": colour_rows()[:4], "learning_rate": 3e-3}
+    keys = {"precision": "auto", "eval_data": colour_rows()[:4], "learning_rate": 3e-3} | MAY_LEAK
     hub.asked.clear()
     run = ftmagic.train(recipe(**keys, model=make_family(kind, tmp_path / kind)))
     assert (errors(run.report), run.report.settings["fast_path"].observed) == ([], "on")

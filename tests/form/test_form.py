@@ -1,6 +1,7 @@
 import ast
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -330,3 +331,18 @@ def test_it_offers_kto_with_a_picker_for_the_label_and_previews_its_tokens(varia
         wait_until(lambda: "label" not in user.cell)
     finally:
         PREVIEWER.close()
+
+
+def test_each_form_has_a_name_of_its_own(shell, variables, no_tokens, monkeypatch):
+    request = {}
+    monkeypatch.setattr(shell, "kernel", SimpleNamespace(get_parent=lambda: request), False)
+    monkeypatch.setattr("ftmagic.ui.form.form.Form.display", lambda form: form.draft.name)
+    shell.push(variables)
+
+    def opened_in(cell):
+        request["metadata"] = {"cellId": cell}
+        return shell.run_line_magic("finetune", "")
+
+    assert [*map(opened_in, "abab")] == ["run", "run_2", "run", "run_2"]
+    shell.push({"run_3": object.__new__(ftmagic.Run)})
+    assert opened_in("c") == "run_4"

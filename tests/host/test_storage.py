@@ -70,7 +70,7 @@ def test_drives_trash_gets_only_empty_files(recipe, monkeypatch):
     unlink, trash = os.unlink, []
 
     def to_the_trash(path, *, dir_fd=None):
-        if "MyDrive" in os.readlink(f"/proc/self/fd/{dir_fd}") if dir_fd else False:  # noqa: PTH115
+        if "MyDrive" in (os.readlink(f"/proc/self/fd/{dir_fd}") if dir_fd else str(path)):  # noqa: PTH115
             trash.append(os.stat(path, dir_fd=dir_fd).st_size)
         unlink(path, dir_fd=dir_fd)
 
@@ -83,7 +83,10 @@ def test_drives_trash_gets_only_empty_files(recipe, monkeypatch):
 @pytest.mark.usefixtures("in_process")
 def test_on_kaggle_a_run_leaves_few_files(recipe, monkeypatch):
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
-    run = ftmagic.train(recipe(output="working", max_steps=30, save_every=1))
+    keys = {"output": "working", "max_steps": 30, "save_every": 1}
+    with pytest.raises(ftmagic.RunError, match="goes when the machine does"):  # as in any job
+        ftmagic.train(recipe(**keys), "lost")
+    run = ftmagic.train(recipe(**keys, ignore=["ephemeral-output"]))
     assert len(files_under(run.path / "attempts")) < 10
     assert len(ftmagic.open_run(run.path).history) == 30
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
 from ftmagic.api.exported import ModelExport
-from tests.support.tiny import colour_rows, make_model
+from tests.support.tiny import MAY_LEAK, colour_rows, make_model
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -117,13 +117,13 @@ def test_what_cannot_be_exported_says_why_and_overwrites_nothing(recipe, monkeyp
     monkeypatch.setattr("ftmagic.inference.exports.weights.host_memory", lambda: (1000, 1000))
     for call, words in [
         (lambda: run.export("merge"), "Did you mean `merged`"),
-        (lambda: run.export("adapter", "theirs"), "overwrites nothing"),
+        (lambda: run.export("adapter", "theirs"), "exists, and"),
         (lambda: run.export("adapter", "theirs/config.json/below"), "cannot be written"),
         (lambda: run.export("merged", name="router"), "has a name"),
         (lambda: run.export("merged", quantization="q8_0"), "are quantized"),
         (lambda: run.export("hub", "router"), "OWNER/NAME"),
         (lambda: run.export("gguf", quantization="q1"), "Choose `f16`"),
-        (lambda: run.export("gguf", "theirs/config.json"), "overwrites nothing"),
+        (lambda: run.export("gguf", "theirs/config.json"), "exists, and"),
         (lambda: run.export("ollama", "two words"), "cannot name a model"),
         (lambda: ftmagic.train(recipe(lora="none")).export("merged"), "larger machine"),
     ]:
@@ -134,7 +134,7 @@ def test_what_cannot_be_exported_says_why_and_overwrites_nothing(recipe, monkeyp
 
 def test_compare_and_chat(recipe, shell):
     held_out = [*colour_rows()[:3], {"prompt": "<script>{{ x }}", "completion": "never"}]
-    run = ftmagic.train(recipe(**LEARNS, eval_data=held_out))
+    run = ftmagic.train(recipe(**LEARNS, eval_data=held_out, **MAY_LEAK))
     table = run.compare()
     assert table.reference.tolist() == [row["completion"] for row in held_out]
     assert table.attrs["exact_match"] == {"base": 0, "tuned": 0.75}

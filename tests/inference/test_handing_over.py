@@ -20,13 +20,13 @@ from ftmagic.inference.exports.templates import for_ollama, with_its_defaults
 from ftmagic.records.examples import message
 from ftmagic.runs.worker.job import Job
 from tests.support.mock_hub import MAY_WRITE
-from tests.support.tiny import CHATML, colour_rows, make_model, make_tokenizer
+from tests.support.tiny import CHATML, MAY_LEAK, colour_rows, make_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
 SYSTEM = 'Be "brief" {{ .x }} {% endif %} \\ é\nSYSTEM'
 LEARNS = {"max_steps": 150, "learning_rate": 3e-3, "system": SYSTEM, "eval_data": colour_rows()}
-LEARNS |= {"trainer": {"eval_steps": 150}, "quantization": "none"}
+LEARNS |= {"trainer": {"eval_steps": 150}, "quantization": "none"} | MAY_LEAK
 
 
 def needs(program):
@@ -56,7 +56,7 @@ def test_an_exported_template_gives_a_bare_question_the_trained_prompt(template)
 def test_an_export_whose_template_lost_the_system_prompt_says_so(recipe, monkeypatch):
     run = ftmagic.train(recipe(system=SYSTEM))
     assert [run.export(each).same_tokens for each in ("adapter", "merged")] == [8, 8]
-    monkeypatch.setattr("ftmagic.inference.exports.weights.with_its_defaults", lambda _: CHATML)
+    monkeypatch.setattr("ftmagic.inference.exports.weights.with_its_defaults", lambda *_: CHATML)
     assert repr(export := run.export("merged")).startswith("DIFFERS")
     assert export.same_tokens == 0
 
@@ -83,7 +83,7 @@ def test_a_model_too_large_for_the_host_is_merged_through_the_disk(recipe, monke
 
 
 def test_a_push_is_private_and_has_the_scores(recipe, hub, monkeypatch):
-    run = ftmagic.train(recipe(eval_data=colour_rows()))
+    run = ftmagic.train(recipe(eval_data=4))
     with pytest.raises(ftmagic.FtmagicError, match="HF_TOKEN"):
         run.export("hub", "us/colours")
     assert not (run.path / "exports").exists()
@@ -97,7 +97,7 @@ def test_a_push_is_private_and_has_the_scores(recipe, hub, monkeypatch):
     hub.add("us/public", Path("public"))
     with pytest.raises(ftmagic.FtmagicError, match="exists and is public"):
         run.export("hub", "us/public")
-    run.export("hub", "us/public", private=False)
+    run.export("hub", "us/public", private=False, overwrite=True)
     assert [path.name for path in Path("public").glob("*.safetensors")] == ["model.safetensors"]
     assert not any(MAY_WRITE.encode() in path.read_bytes() for path in run.path.rglob("*.*"))
 
@@ -177,7 +177,7 @@ def test_ollama_and_llama_server_answer_as_the_trained_model(recipe, tmp_path, m
             order = {"model": "colours", "messages": asked, "_debug_render_only": True}
             told = server.ask("/api/chat", order | {"stream": False})["_debug_info"]
             assert told["rendered_template"] == like.tokenizer.decode(like.encode(asked, None).ids)
-        with pytest.raises(ftmagic.FtmagicError, match="ollama rm colours"):
+        with pytest.raises(ftmagic.FtmagicError, match="overwrite=True"):
             run.export("ollama", "colours")
     file = run.export("gguf", "colours.gguf")
     assert (file.path.read_bytes()[:4], file.same_tokens, file.score) == (b"GGUF", 8, 1)

@@ -1,18 +1,17 @@
 """`predict`, from each kind of table to each kind of result."""
 
-import csv
 import json
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pydantic
 import pytest
 import torch
-from openpyxl import load_workbook
 
 import ftmagic
-from ftmagic.data.writers import Survey, writer_for
+from ftmagic.data.writers import writer_for
 from ftmagic.inference.prediction.answering import Answering
 from ftmagic.inference.prediction.calibration import Calibration
 from ftmagic.runs.worker.flow import work
@@ -184,31 +183,13 @@ def test_a_file_goes_on_where_it_was_cut_off(router, monkeypatch, shell):
     assert written.text.tolist() == table.text.tolist()
     assert written.prediction.tolist() == table.team.tolist()
     shell.user_ns |= {"router": router, "table": table}
-    path = shell.run_line_magic("finetune", "predict router $table --to new.parquet")
+    path = shell.run_line_magic("finetune", "predict $router $table --to new.parquet")
     assert pd.read_parquet(path).confidence.tolist() == pytest.approx(written.confidence, abs=1e-5)
 
 
-def test_no_cell_becomes_a_formula_and_each_format_keeps_the_values():
-    texts = ["=1+1", "+cmd", "-x", "@a", "\t=b", " =c", "-5", "a\x07_x0041_", "é,\n漢", ""]
-    chunks = [[{"=name": text, "n": n} for n, text in enumerate(texts)], [{"n": 1.5, "more": [1]}]]
-    survey = Survey(chunks)
-    for ending in ("csv", "xlsx", "jsonl", "parquet"):
-        path = Path(f"out.{ending}")
-        writer_for(path)(path, survey.schema, chunks)
-    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
-        first = [row[0] for row in csv.reader(file)]
-    assert first == [*(f"'{text}" for text in ["=name", *texts[:6]]), *texts[6:], ""]
-    cells = [row[0] for row in load_workbook("out.xlsx").active.iter_rows()]
-    assert "f" not in {each.data_type for each in cells}
-    assert [each.value for each in cells[:8]] == ["=name", *texts[:7]]
-    assert [*map(json.loads, Path("out.jsonl").read_text().splitlines())] == [
-        *chunks[0],
-        *chunks[1],
-    ]
-    stored = pd.read_parquet("out.parquet")
-    assert (stored["=name"].tolist()[:-1], stored.n.tolist()) == (texts, [*range(10), 1.5])
+def test_a_sheet_has_a_limit_of_rows():
     with pytest.raises(ftmagic.FtmagicError, match="A sheet holds"):
-        writer_for(Path("out.xlsx"), 2**20)
+        writer_for(Path("out.xlsx"), SimpleNamespace(rows=2**20))
 
 
 def test_the_calibration_error_is_the_gap_within_each_bin():
@@ -234,8 +215,8 @@ def test_generate_samples_streams_and_offers_tools(router, shell, monkeypatch):
     monkeypatch.setattr(tokenizer, "chat_template", telling)
     shell.user_ns |= {"router": router, "tools": [{"name": "look_up"}]}
     with pytest.raises(ftmagic.DataError, match="look_up"):
-        shell.run_line_magic("finetune", "chat router --tools $tools it's blue")
-    said = shell.run_line_magic("finetune", 'chat router --temperature 5 --seed 1 "sky?"').table
+        shell.run_line_magic("finetune", "chat $router --tools $tools it's blue")
+    said = shell.run_line_magic("finetune", 'chat $router --temperature 5 --seed 1 "sky?"').table
     assert said.rows[1][1] == router.generate("sky?", temperature=5, seed=1)
 
 

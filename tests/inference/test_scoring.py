@@ -19,7 +19,7 @@ from ftmagic.inference.scoring.scorecard import scores_of
 from ftmagic.records.examples import message
 from ftmagic.ui.cli import main
 from tests.support.reports import both_forms, finding
-from tests.support.tiny import OF_METHOD, colour_rows, things
+from tests.support.tiny import MAY_LEAK, OF_METHOD, colour_rows, things
 
 
 def asked(references, prompts=None):
@@ -227,6 +227,7 @@ class TestARun:
     )
     def test_other_methods_end_with_their_own_score(self, recipe, method, metric):
         keys = {"data": colour_rows(), "learning_rate": 3e-3} | OF_METHOD[method]
+        keys["ignore"] = [*keys.get("ignore", ()), *MAY_LEAK["ignore"]]
         steps = 2 if method == "grpo" else 20
         run = ftmagic.train(recipe(**keys, eval_data=keys["data"], max_steps=steps))
         result, kept = run.scores.to_dict(), run._state.kept_step

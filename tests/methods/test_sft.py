@@ -11,7 +11,7 @@ from ftmagic.engine.schedule import Schedule
 from ftmagic.methods.sft.trainer import MethodTrainer
 from ftmagic.models import libraries
 from tests.support.reports import finding
-from tests.support.tiny import colour_rows
+from tests.support.tiny import MAY_LEAK, colour_rows
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -84,7 +84,7 @@ def test_adapters_stay_fp32_where_trl_would_narrow_them(recipe, monkeypatch):
 
 def test_evaluation_does_not_change_training(recipe, monkeypatch):
     keys = {"learning_rate": 1e-2, "lora": {"dropout": 0.2}}
-    evaluated = recipe(eval_data=colour_rows()[:2], **keys)
+    evaluated = recipe(eval_data=colour_rows()[:2], **keys, **MAY_LEAK)
     expected = losses(recipe(eval_data="none", **keys))
     assert losses(evaluated) == expected
     if libraries.import_bitsandbytes().functional.has_avx512bf16():

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -70,6 +71,31 @@ def test_the_job_has_only_fields_that_the_jobs_api_knows():
     assert all(f'"{name}": "{value}"' in source for name, value in job_parameters().items())
 
 
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({}, "is no table"),
+        ({"table": "tikcets"}, "is no table"),
+        ({"table": "tickets", "predictions": "tickets"}, "not overwritten"),
+        ({"table": "tickets", "predictions": "customers"}, "not overwritten"),
+        ({"table": "tickets", "predictions": "of_other_rows"}, "not overwritten"),
+    ],
+)
+def test_the_job_makes_no_table_to_train_on_and_overwrites_only_its_own(given, words):
+    tables = {"tickets": ["text"], "customers": ["name"], "of_other_rows": ["note", "prediction"]}
+    host = {
+        "dbutils": SimpleNamespace(widgets=SimpleNamespace(get=(job_parameters() | given).get)),
+        "spark": SimpleNamespace(
+            catalog=SimpleNamespace(tableExists=tables.__contains__),
+            table=lambda name: SimpleNamespace(columns=tables[name]),
+        ),
+    }
+    (task,) = JOB["tasks"]
+    cells = cells_of(FOLDER / task["notebook_task"]["notebook_path"])
+    with pytest.raises(ValueError, match=words):
+        exec(next(cell for cell in cells if "spark.table" in cell), host)
+
+
 @pytest.mark.full_stack
 @pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java")
 @pytest.mark.slow
@@ -92,7 +118,7 @@ def test_the_job_goes_from_a_table_to_a_volume_and_a_registered_model(
         "epochs": "0.2",
         "output": str(volume / "runs"),
     }
-    paths = [FOLDER / task["notebook_task"]["notebook_path"] for task in JOB["tasks"]]
+    paths = [FOLDER / name for name in ("example_table.py", "finetune.py")]
     cells = [cell for path in paths for cell in cells_of(path)]
     ran = execute([HOST.format(volume=str(volume), parameters=parameters), *cells, AFTER]).cells
     training = next(cell for cell in ran if cell.source.startswith("%%finetune"))

@@ -1,17 +1,9 @@
 """What people type by mistake gets its cure."""
 
-import random
-from pathlib import Path
-
 import pandas as pd
 import pytest
 
-import ftmagic
-from ftmagic import Recipe, RecipeError
-from ftmagic.recipe.recipe import notes_of
-from ftmagic.recipe.writing import write_values
 from ftmagic.ui.notebook.misplaced_magic import mend
-from tests.support.reports import errors, finding
 from tests.support.tiny import colour_rows
 
 BODY = "model: $model\ndata: $table\nmax_steps: 1\nprecision: fp32\n"
@@ -68,62 +60,13 @@ def test_other_cells_are_left_alone(shell):
 
 
 def test_a_comment_may_stand_above_and_a_chat_needs_no_name(typed):
-    typed(f"#@title Tune\n%%finetune router\n{BODY}system: Answer for ticket #1 only").raise_error()
+    typed(f"#@title Tune\n%%finetune router\n{BODY}").raise_error()
     assert typed('%finetune chat "hello there"').result.table.rows[0] == ("You", "hello there")
-    lost = finding(typed("router.report").result, "recipe-text-lost")
-    assert (lost.line, lost.level) == (7, "warning")
+    cell = f"#@title Tune\n%%finetune router\n{BODY}system: Answer for ticket #1 only"
+    (lost,) = typed(cell).error_in_exec.findings
+    assert (lost.id, lost.line, lost.level) == ("recipe-text-lost", 7, "error")
 
 
-@pytest.mark.parametrize(
-    ("line", "pasted"),
-    [
-        ("system: Answer for ticket #1 only", 'system: "Answer for ticket #1 only"'),
-        ("system: Use # for headings", 'system: "Use # for headings"'),
-        ("system: #1 rule", 'system: "#1 rule"'),
-        ("system: !important be brief", 'system: "!important be brief"'),
-        ('system: &co say "no" #2', 'system: "&co say \\"no\\" #2"'),
-        ("output: runs #2", 'output: "runs #2"'),
-        ("eval_data:\n- prompt: Order #7?\n  completion: a", 'prompt: "Order #7?"'),
-        ("eval_data: [{prompt: Hi, you, there, completion: a}]", 'prompt: "Hi, you, there"'),
-        ("system: Be brief.  # for now", None),
-        ("system: 'Ticket #1' #2", None),
-        ("system: Use C# and F#!", None),
-        ("system: &a text\nrevision: *a", None),
-        ("system: |\n  # Rules\n  Ticket #1", None),
-        ("epochs: 2 #more\noutput: runs # here", None),
-    ],
-)
-def test_text_that_yaml_leaves_out_is_named_with_the_line_to_paste(line, pasted):
-    notes = notes_of(Recipe.from_yaml(HEAD + line))
-    assert [each.fix.partition("`")[2][:-1] for each in notes] == [pasted] * bool(pasted)
-
-
-def test_a_system_prompt_arrives_whole_or_is_named_with_a_line_that_does():
-    chance = random.Random(0)
-    for _ in range(400):
-        signs = [*"ab  #!&,'\\", " #", "é"]
-        text = " ".join("".join(chance.choices(signs, k=chance.randint(1, 9))).split())
-        try:
-            recipe = Recipe.from_yaml(f"{HEAD}system: {text}\n")
-        except RecipeError:
-            continue
-        if notes := notes_of(recipe):
-            recipe = Recipe.from_yaml(HEAD + notes[0].fix.partition("`")[2][:-1])
-        assert (recipe.system or "") == text or text.startswith(("'", "!!")), text
-        assert notes_of(Recipe.from_yaml(HEAD + write_values({"system": text or None}))) == []
-
-
-@pytest.mark.usefixtures("in_process")
-def test_unclear_columns_are_a_finding_and_errors_come_first_in_text(recipe):
-    for goal in (ftmagic.plan, ftmagic.check):
-        report = goal(recipe(data=[{"a": "x", "b": "y"}]))
-        assert (report.ok, errors(report)) == (False, ["columns"])
-    lines = repr(ftmagic.plan(recipe(checkpointing=[9]))).splitlines()
-    assert "no layer 9" in lines[3]
-
-
-def test_a_token_in_a_comment_is_not_stored(typed):
-    typed(f"%%finetune\n{BODY}system: Be brief #hf_{'a' * 34}").raise_error()
-    stored = "".join(path.read_text() for path in Path("ftmagic-runs").rglob("*.json"))
-    assert "recipe-text-lost" in stored
-    assert "hf_aaa" not in stored
+def test_a_token_in_a_comment_is_not_repeated(typed):
+    said = str(typed(f"%%finetune\n{BODY}system: Be brief #hf_{'a' * 34}").error_in_exec)
+    assert ("for a comment" in said, "hf_aaa" in said) == (True, False)

@@ -46,6 +46,10 @@ def faults(**counts):
     return {"data": {"faults": {name: some(count) for name, count in counts.items()}}}
 
 
+def left_out(**counts):
+    return {"data": faults(**counts)["data"] | {"left_out_for": [*counts]}}
+
+
 def answers(**faults):
     return {"answers": Answers(kind="label", reason="", metrics=[], **faults)}
 
@@ -83,19 +87,22 @@ CASES = [
     ("files-not-read", "warning", {}, {"sources": [source(unread_files=some())]}),
     (
         "images-unused",
-        "warning",
+        "error",
         {},
         {"model": {"tower": TOWER}, "sources": [source(unused_columns=["image"])]},
     ),
     ("images-unusable", "error", {"lora": {"vision": True}}, {}),
     ("image-ignored", "error", {}, {"observed": {"losses_by_image": (2.5, 2.5)}}),
     ("answers-conflict", "warning", {}, answers(conflicting=some())),
-    ("labels-near-duplicate", "warning", {}, answers(near_duplicates=some())),
+    ("pixel-boxes", "error", {}, faults(pixel_boxes=2)),
+    ("columns-swapped", "error", {}, {"data": {"distinct_prompts": 3, "distinct_answers": 900}}),
+    ("labels-near-duplicate", "error", {}, answers(near_duplicates=some())),
     ("labels-rare", "warning", {}, answers(rare=some())),
     ("evaluation-set-needed", "error", {"patience": 2}, {"data": {"eval_rows": 0}}),
     ("stray-quotes", "warning", {}, {"sources": [source(stray_quotes=some())]}),
     ("turn-keys-not-read", "warning", {}, faults(unread_key=2)),
-    ("system-prompt-unused", "warning", {}, faults(system_unused=2)),
+    ("system-prompt-unused", "warning", {"system": "Be brief."}, faults(system_unused=2)),
+    ("system-prompt-unused", "error", {"system": "Be brief."}, faults(own_system=1000)),
     ("resume-relabelled", "error", {}, {"resume": Resume(step=4, is_relabelled=True)}),
     ("dpo-pairs-equal", "warning", {"method": "dpo"}, faults(pair_equal=2)),
     ("dpo-pairs-equal", "error", {"method": "dpo"}, faults(pair_equal_cut=900)),
@@ -164,10 +171,10 @@ CASES = [
     ("truncation-removes-answer", "warning", {}, faults(cut=2)),
     ("truncation-removes-answer", "error", {}, faults(cut_away=3000)),
     ("stop-token-not-trained", "warning", {}, faults(no_stop=2)),
-    ("stop-token-not-trained", "error", {}, faults(no_stop=1000)),
+    ("stop-token-not-trained", "error", {}, left_out(no_stop=1001)),
     ("assistant-mask-empty", "warning", {}, faults(no_answer=2)),
     ("empty-answers", "warning", {}, faults(empty_answer=2)),
-    ("empty-answers", "error", {}, faults(empty_answer=900)),
+    ("empty-answers", "error", {}, left_out(empty_answer=1001)),
     ("empty-prompts", "warning", {}, faults(empty_prompt=2)),
     ("duplicate-rows", "warning", {}, faults(duplicate=2)),
     ("eval-rows-in-training", "warning", {}, faults(leaked=2)),
@@ -175,7 +182,7 @@ CASES = [
     ("template-rejects-roles", "error", {}, faults(rejected=2)),
     ("template-rejects-roles", "fixed", {}, faults(system_folded=2)),
     ("template-drops-turns", "error", {}, faults(turn_lost=2)),
-    ("prompt-prefix-mismatch", "warning", {}, faults(prompt_differs=2)),
+    ("prompt-prefix-mismatch", "error", {}, faults(prompt_differs=2)),
     ("double-bos", "warning", {}, faults(double_bos=2)),
     ("special-tokens-in-text", "warning", {}, faults(special_in_text=2)),
     ("vocab-resize-mismatch", "error", {}, {"data": {"largest_token_id": 32_000}}),
@@ -299,6 +306,7 @@ TRAINER_CASES = [
     ("padding-trained", "error", targets(trained_padding=90)),
     ("padding-trained", "warning", targets(trained_padding=9)),
     ("loss-scaled-wrongly", "warning", {"observed": {"loss": ADDED_UP}}),
+    ("labels-replaced", "error", faults(labels_replaced=2)),
     ("pad-is-eos", "error", faults(stop_masked=1000)),
     ("sharegpt-roles-unmapped", "error", faults(unknown_role=2)),
     ("tool-arguments-as-string", "warning", faults(string_arguments=2)),

@@ -58,7 +58,7 @@ def test_a_stopped_run_is_not_ready_and_has_no_score_from_before_training():
     state.apply(Ended(status="stopped"))
     assert held_out_score(state) == ""
     assert all(form.startswith("stopped") for form in both_forms(panel_bundle(state)))
-    for form in both_forms(progress_bundle(state, Path(), "run")):
+    for form in both_forms(progress_bundle(state, Path())):
         assert "4.900 before training" in form
     state.apply(Evaluated(step=5, loss=2))
     assert held_out_score(state) == "2.000 at step 5"

@@ -1,8 +1,11 @@
 """Reward functions on their way to the worker, and when they are called there."""
 
+import hashlib
+import linecache
 import os
 import pickle
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -21,8 +24,10 @@ HEAD = "method: grpo\nmodel: m\ndata: owner/rows\n"
 
 
 def packed(code, rewards="$score"):
-    variables = {"__name__": "__main__"}
-    exec(code, variables)
+    """As from a cell, whose source IPython keeps in `linecache`."""
+    variables, name = {"__name__": "__main__"}, f"<cell {hash(code)}>"
+    linecache.cache[name] = len(code), None, code.splitlines(True), name
+    exec(compile(code, name, "exec"), variables)
     return pack_code(Recipe.from_yaml(f"{HEAD}rewards: {rewards}", variables))
 
 
@@ -46,6 +51,42 @@ def test_an_edit_of_its_code_or_its_constants_makes_another_run():
     edits = (("N, seen = 1", "N, seen = 2"), ("x / 2", "x / 3"), ("half(N)", "-half(N)"))
     assert len({identity(code.replace(*edit)) for edit in edits} | {identity(code)}) == 4
     assert identity(f"\n# moved\n{code}\nunread = [1]") == identity(code)
+
+
+IN_ANY_PYTHON = """
+import dataclasses, re
+from json import loads
+@dataclasses.dataclass
+class Judge:
+    most: int = 3
+    def worth(self, text): return [f"{each:>{self.most}}!" for each in text if each in {"a", "b"}]
+judge, (short, long) = Judge(), (lambda text: len(text) < 9, lambda text: len(text) > 9)
+def score(completions):
+    "Its docstring."
+    return [len(judge.worth(c)) + short(c) + bool(re.match("a", loads(c))) for c in completions]
+"""
+
+
+def test_its_identity_is_the_same_in_every_python():
+    """The digests are those of Python 3.11, 3.12 and 3.13, and stored runs are found by them."""
+    digest, values = identity(IN_ANY_PYTHON)
+    assert (digest[:16], hashlib.sha256(values.encode()).hexdigest()[:16]) == (
+        "846f5fde656c21ac",
+        "e0bb86d8e13a8caf",
+    )
+    assert identity(IN_ANY_PYTHON.replace("Its docstring", "Another")) == (digest, values)
+    assert identity(IN_ANY_PYTHON.replace("> 9", "> 8")) == (digest, values)
+    assert identity(IN_ANY_PYTHON.replace("< 9", "<= 9"))[0] != digest
+
+
+def test_a_script_that_was_edited_since_it_ran_is_known_by_what_ran():
+    def digest(ran, edited):
+        Path("mine.py").write_text(f"def score(completions): return [{ran}]")
+        score = runpy.run_path("mine.py", run_name="__main__")["score"]
+        Path("mine.py").write_text(f"def score(completions): return [{edited}]")
+        return pack_code(Recipe(model="a/b", data="a/b", method="grpo", rewards=[score])).digest
+
+    assert digest(1, 20) != digest(20, 20)
 
 
 IMPORTS = "import collections, dataclasses, decimal, functools, re, types, numpy, pandas, torch\n"

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,7 +14,9 @@ from ftmagic.runs.mlflow_record import Unreachable, ping
 from tests.support import forks
 from tests.support.kernels import launcher_variables, wait_until
 from tests.support.reports import complaints, finding
-from tests.support.tiny import colour_rows, things
+from tests.support.runs import failing
+from tests.support.seeing import make_seeing, painted
+from tests.support.tiny import OF_METHOD, colour_rows, things
 
 KEYS = {"max_steps": 8, "save_every": 3, "eval_data": 0.25}
 TOKEN = "a-secret-of-this-test"
@@ -200,3 +203,29 @@ def test_scores_are_logged_and_a_sweeps_candidates_are_child_runs(recipe, store)
     assert child.data.tags["mlflow.parentRunId"] == runs["run"].info.run_id
     assert (child.data.params, child.info.status) == ({"learning_rate": "0.01"}, "FINISHED")
     assert child.data.metrics["eval_loss"] == run.candidates.eval_loss[1]
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("method", ["sft", "grpo", "images"])
+def test_no_row_prompt_or_answer_reaches_the_record(recipe, store, tmp_path, method):
+    rows = [{"prompt": f"zebra {n}?", "completion": f"okapi {n % 2}"} for n in (*range(12), 0)]
+    rows += [{"prompt": "zebra 0?", "completion": "okapi rare"}]
+    keys = {
+        "data": [row | {"system": "wildebeest"} for row in rows],
+        "eval_data": 2,
+        "max_steps": 1,
+    }
+    if method == "images":
+        keys |= {"model": make_seeing("idefics3", tmp_path / "smol"), "data": painted(9)}
+    run = ftmagic.train(recipe(**keys | OF_METHOD.get(method, {})))
+    assert ("jpeg" if method == "images" else "zebra") in str(run.report.to_dict())
+    if method == "grpo":
+
+        def quoting(prompts):
+            raise ValueError(prompts[0])
+
+        failing(recipe(**keys | OF_METHOD["grpo"] | {"rewards": [quoting]}))
+    kept = [path for path in Path("kept").rglob("*.*") if "adapter" not in path.parts]
+    assert len([path for path in kept if path.stem == "report"]) == 2 + 2 * (method == "grpo")
+    for path in kept:
+        assert not re.search("zebra|okapi|wildebeest|jpeg", path.read_text()), path

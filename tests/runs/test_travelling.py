@@ -9,7 +9,7 @@ import ftmagic
 from ftmagic.runs.worker.job import Job
 from ftmagic.ui.cli import main
 from tests.support.runs import outcome, paused
-from tests.support.tiny import colour_rows
+from tests.support.tiny import MAY_LEAK, colour_rows
 
 
 def stopped(asked, name="run"):
@@ -55,7 +55,7 @@ def test_code_must_be_what_the_run_began_with(recipe):
 
 
 def test_one_run_is_deleted_at_a_time_and_never_while_it_runs(recipe, forked, shell, capsys):
-    first = ftmagic.train(recipe(eval_data=colour_rows()))
+    first = ftmagic.train(recipe(eval_data=colour_rows(), **MAY_LEAK))
     second = paused(forked, recipe(), step=2)
     with pytest.raises(ftmagic.FtmagicError, match="is running"):
         second.delete()
@@ -70,7 +70,7 @@ def test_one_run_is_deleted_at_a_time_and_never_while_it_runs(recipe, forked, sh
     assert (first.path.exists(), second.path.exists()) == (False, True)
     with pytest.raises(ftmagic.FtmagicError, match="no longer in"):
         first.delete()
-    with pytest.raises(ftmagic.FtmagicError, match="has been removed"):
+    with pytest.raises(ftmagic.FtmagicError, match="deleted or moved"):
         first.generate("sky?")
     shell.run_line_magic("finetune", "delete run")
     assert list(Path("ftmagic-runs").glob("*/")) == []

@@ -42,6 +42,7 @@ class MockHub:
     repositories: dict[str, Repository] = field(default_factory=dict)
     downloads: list[str] = field(default_factory=list)
     asked: list[str] = field(default_factory=list)
+    tokens: set[str | None] = field(default_factory=set)
 
     def __post_init__(self):
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -61,6 +62,11 @@ class MockHub:
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
+
+    def parse_request(self):
+        is_valid = super().parse_request()
+        self.server.hub.tokens.add(self.headers["Authorization"])
+        return is_valid
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)

@@ -8,6 +8,8 @@ CHATML = (
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 COLOURS = {"sky": "blue", "grass": "green", "blood": "red", "snow": "white"}
+# For a test that evaluates on the rows that it trains on.
+MAY_LEAK = {"ignore": ["eval-rows-in-training"]}
 _ASKING = ["{}?", "colour of {}?", "what colour is the {}?", "tell me, please, what colour is {}?"]
 
 

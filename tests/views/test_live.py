@@ -74,7 +74,7 @@ def simulate(view, clock, updates, seconds):
 
 @pytest.mark.parametrize("in_background", [False, True])
 def test_100_000_steps_send_small_messages_and_two_a_second(clock, sent, in_background):
-    view = NotebookView("run", keeps_panel=True)
+    view = NotebookView(keeps_panel=True)
     if in_background:
         view = view.hand_over(state_of(healthy_facts()))
         sent.clear()  # those that made the widgets
@@ -87,7 +87,7 @@ def test_100_000_steps_send_small_messages_and_two_a_second(clock, sent, in_back
 
 def test_a_days_lines_fit_in_a_cell_on_databricks(clock):
     log = io.StringIO()
-    simulate(LineView("run", True, log, log), clock, 5000, seconds=24 * 3600)
+    simulate(LineView(True, log, log), clock, 5000, seconds=24 * 3600)
     assert "loss" in log.getvalue().splitlines()[-40]
     assert len(log.getvalue()) < 50_000
 
@@ -98,7 +98,7 @@ def test_progress_says_everything_in_words_and_then_what_to_do_next():
         state.apply(step(number, 3 / number, 30 + 2 * number))
     for event in (Evaluated(step=70, loss=0.5), Pulse(at=100), Saved(step=60), Pulse(at=130)):
         state.apply(event)
-    for form in both_forms(progress_bundle(state, Path("kept"), "router", "interrupt")):
+    for form in both_forms(progress_bundle(state, Path("kept"), "interrupt")):
         for words in (
             "step 75 of 375 · about 10 min 0 s left",
             "loss 0.040 from 3.000",
@@ -110,8 +110,8 @@ def test_progress_says_everything_in_words_and_then_what_to_do_next():
         ):
             assert words in form
     state.apply(FINISHED)
-    for form in both_forms(progress_bundle(state, Path("kept"), "router")):
-        assert "router.generate(" in form
+    for form in both_forms(progress_bundle(state, Path("kept"))):
+        assert "ftmagic export kept merged" in form
 
 
 def test_any_losses_stay_inside_the_chart_and_a_spike_is_not_averaged_away():
@@ -146,7 +146,7 @@ def test_who_is_watching(monkeypatch, takes_input, environ, is_watched):
     monkeypatch.setattr(front_end, "current_shell", lambda: SimpleNamespace(kernel=kernel))
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
-    assert isinstance(front_end.view_for_here("run", True), NotebookView) == is_watched
+    assert isinstance(front_end.view_for_here(True), NotebookView) == is_watched
 
 
 @pytest.mark.parametrize("page", ["the same", "reloaded"])
@@ -158,7 +158,7 @@ def test_after_a_reload_a_background_runs_ending_is_shown_under_the_next_cell(
         shell, "kernel", SimpleNamespace(get_parent=lambda: {"header": header}), False
     )
     monkeypatch.setattr("IPython.display.display", lambda bundle, **_: shown.append(bundle))
-    view = NotebookView("run", keeps_panel=True).hand_over(state_of(healthy_facts()))
+    view = NotebookView(keeps_panel=True).hand_over(state_of(healthy_facts()))
     assert shown[-1]["text/plain"].startswith("SNAPSHOT  In the background, as of")
     simulate(view, clock, 10, seconds=1)
     header["session"], shown[:] = page, []

@@ -6,7 +6,7 @@ from ftmagic.api.views.bars import Bar, shares
 from ftmagic.records.data import Data, Preview, SourceSummary
 from ftmagic.records.facts import Facts
 from ftmagic.records.pictures import Images
-from ftmagic.records.wording import code, counted, listing
+from ftmagic.records.wording import code, counted, listing, shortened
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,10 @@ def data_section(facts: Facts) -> DataSection | None:
         )
     if data.examined:
         notes.append(f"Tokens, lengths and faults are those of {counted(data.examined, 'row')}.")
+    if data.system and data.conversations:
+        notes.append(f"In use, a prompt gets the system prompt `{shortened(data.system)}`.")
+    if data.tools:
+        notes.append(f"In use, a prompt is offered the rows' {counted(len(data.tools), 'tool')}.")
     if options := data.template.options:
         pairs = code(f"{name}: {value}" for name, value in options.items())
         notes.append(f"The template gets {pairs}, in training and in `generate`.")

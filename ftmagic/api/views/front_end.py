@@ -36,14 +36,14 @@ def is_watched() -> bool:
     return bool(request.get("allow_stdin", True))
 
 
-def view_for_here(variable: str | None, keeps_panel: bool) -> LiveView:
+def view_for_here(keeps_panel: bool) -> LiveView:
     if not has_front_end():
-        return LineView(variable if current_shell() else None, keeps_panel, sys.stdout, sys.stderr)
+        return LineView(keeps_panel, sys.stdout, sys.stderr)
     from ftmagic.api.views.outputs import JobView, NotebookView
 
     if is_watched():
-        return NotebookView(variable, keeps_panel)
-    return JobView(variable, keeps_panel, sys.stdout, sys.stdout)
+        return NotebookView(keeps_panel)
+    return JobView(keeps_panel, sys.stdout, sys.stdout)
 
 
 def announce(note: Note) -> None:

@@ -14,10 +14,8 @@ _SHORTEST_GAP, _GAP_SHARE, _LONGEST_GAP = 10, 0.05, 1800
 
 
 class LineView(LiveView):
-    def __init__(
-        self, variable: str | None, keeps_panel: bool, results: TextIO, lines: TextIO
-    ) -> None:
-        super().__init__(variable, keeps_panel)
+    def __init__(self, keeps_panel: bool, results: TextIO, lines: TextIO) -> None:
+        super().__init__(keeps_panel)
         self._results, self._lines = results, lines
         self._began, self._last_line = time.monotonic(), ""
         self._panel_is_out = not keeps_panel
@@ -27,7 +25,7 @@ class LineView(LiveView):
         self.gap_seconds = min(max(gap, _SHORTEST_GAP), _LONGEST_GAP)
         if state.training_began:
             self._put_panel_once(state)
-            line = progress_line(build_progress(state, self.folder, self.variable, "interrupt"))
+            line = progress_line(build_progress(state, self.folder, "interrupt"))
         else:
             line = verdict_text(build_panel(state).verdict)
         if line != self._last_line:
@@ -41,7 +39,7 @@ class LineView(LiveView):
             self.leave(state)
 
     def leave(self, state: RunState) -> None:
-        summary = progress_text(build_progress(state, self.folder, self.variable))
+        summary = progress_text(build_progress(state, self.folder))
         print(f"\n{summary}", file=self._results, flush=True)
 
     def put_panel(self, state: RunState) -> None:

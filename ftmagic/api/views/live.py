@@ -24,10 +24,8 @@ def panel_bundle(state: RunState) -> Bundle:
     return {"text/plain": panel_text(panel), "text/html": panel_html(panel)}
 
 
-def progress_bundle(
-    state: RunState, folder: Path, variable: str | None, control: Control = "none"
-) -> Bundle:
-    progress = build_progress(state, folder, variable, control)
+def progress_bundle(state: RunState, folder: Path, control: Control = "none") -> Bundle:
+    progress = build_progress(state, folder, control)
     return {"text/plain": progress_text(progress), "text/html": progress_html(progress)}
 
 
@@ -38,8 +36,8 @@ class LiveView:
     gives_way = True
     """Whether, in the background, it ends once a newer view shows the same run."""
 
-    def __init__(self, variable: str | None, keeps_panel: bool) -> None:
-        self.variable, self.keeps_panel = variable, keeps_panel
+    def __init__(self, keeps_panel: bool) -> None:
+        self.keeps_panel = keeps_panel
         self.folder = Path()
         self._drawn_at = 0.0
         self._drawn_stage: object = ""

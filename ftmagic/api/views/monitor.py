@@ -33,8 +33,8 @@ class Monitor(LiveView):
     `keep` is given a static copy of what is shown, now and then and at the end.
     """
 
-    def __init__(self, variable: str | None, keep: Callable[[Bundle], None]) -> None:
-        super().__init__(variable, keeps_panel=True)
+    def __init__(self, keep: Callable[[Bundle], None]) -> None:
+        super().__init__(keeps_panel=True)
         self.progress, self.panel = widgets.HTML(), widgets.HTML()
         self._keep, self._kept_at, self._kept_a_chart = keep, time.monotonic(), False
         self._messenger, self._stop = Messenger(), threading.Event()
@@ -52,7 +52,7 @@ class Monitor(LiveView):
         is_last = bool(state.ended)
         self.put(self.panel, panel_bundle(state), surely=is_last)
         if state.training_began:
-            progress = progress_bundle(state, self.folder, self.variable, "button")
+            progress = progress_bundle(state, self.folder, "button")
             self.put(self.progress, progress, surely=is_last)
         has_a_first_chart = len(state.steps) > 1 and not self._kept_a_chart
         if is_last or has_a_first_chart or time.monotonic() - self._kept_at > _COPY_SECONDS:
@@ -65,7 +65,7 @@ class Monitor(LiveView):
             self.put(self.panel, NOTHING)
 
     def leave(self, state: RunState) -> None:
-        self.put(self.progress, progress_bundle(state, self.folder, self.variable))
+        self.put(self.progress, progress_bundle(state, self.folder))
         self._keep_copy(state)
 
     def _keep_copy(self, state: RunState) -> None:
@@ -76,7 +76,7 @@ class Monitor(LiveView):
         has_panel = state.ended or state.training_began
         has_progress = state.training_began or (state.goal == "train" and not state.ended)
         return joined(
-            progress_bundle(state, self.folder, self.variable) if has_progress else NOTHING,
+            progress_bundle(state, self.folder) if has_progress else NOTHING,
             panel_bundle(state) if has_panel else NOTHING,
         )
 
@@ -86,8 +86,8 @@ class Monitor(LiveView):
 
 
 class _CellMonitor(Monitor):
-    def __init__(self, variable: str | None) -> None:
-        super().__init__(variable, lambda copy: self.stage.keep(copy))
+    def __init__(self) -> None:
+        super().__init__(lambda copy: self.stage.keep(copy))
         self._button = StopButton(self.stop).widget
         self.stage = Stage(self._button, self.progress, self.panel)
         self._late = LateOutput()
@@ -98,7 +98,7 @@ class _CellMonitor(Monitor):
         if state.ended:
             label = f"`{state.name}/{self.folder.name}`, which ran in the background, has ended."
             heading = Note(Verdict("quiet", "Meanwhile", label)).bundle
-            self._late.offer(joined(heading, progress_bundle(state, self.folder, self.variable)))
+            self._late.offer(joined(heading, progress_bundle(state, self.folder)))
 
     def leave(self, state: RunState) -> None:
         super().leave(state)
@@ -108,8 +108,8 @@ class _CellMonitor(Monitor):
         self._messenger.send("button", False, partial(show_if, self._button), surely=True)
 
 
-def open_monitor(state: RunState, folder: Path, variable: str | None) -> Monitor:
-    monitor = _CellMonitor(variable)
+def open_monitor(state: RunState, folder: Path) -> Monitor:
+    monitor = _CellMonitor()
     monitor.folder = folder
     monitor.stage.display(monitor.copy_of(state))
     return monitor

@@ -19,15 +19,15 @@ from ftmagic.records.events import RunState
 class NotebookView(LiveView):
     """Redrawn in place, for as long as the cell runs."""
 
-    def __init__(self, variable: str | None, keeps_panel: bool) -> None:
-        super().__init__(variable, keeps_panel)
+    def __init__(self, keeps_panel: bool) -> None:
+        super().__init__(keeps_panel)
         self._handles: dict[str, Any] = {}
         self._messenger = Messenger()
 
     def draw(self, state: RunState) -> None:
         self._put("panel", panel_bundle(state), surely=bool(state.ended))
         if state.training_began and "panel" in self._handles:
-            progress = progress_bundle(state, self.folder, self.variable, "interrupt")
+            progress = progress_bundle(state, self.folder, "interrupt")
             self._put("progress", progress, surely=bool(state.ended))
 
     def close(self, state: RunState) -> None:
@@ -39,13 +39,13 @@ class NotebookView(LiveView):
     def leave(self, state: RunState) -> None:
         if "panel" in self._handles:
             self._put("panel", panel_bundle(state) if state.training_began else NOTHING)
-        self._put("progress", progress_bundle(state, self.folder, self.variable))
+        self._put("progress", progress_bundle(state, self.folder))
 
     def hand_over(self, state: RunState) -> LiveView:
         from ftmagic.api.views.monitor import open_monitor
 
         self._clear()
-        return open_monitor(state, self.folder, self.variable)
+        return open_monitor(state, self.folder)
 
     def _clear(self) -> None:
         for slot in self._handles:
@@ -68,4 +68,4 @@ class JobView(LineView):
         ipython.display(panel_bundle(state), raw=True)
 
     def leave(self, state: RunState) -> None:
-        ipython.display(progress_bundle(state, self.folder, self.variable), raw=True)
+        ipython.display(progress_bundle(state, self.folder), raw=True)

@@ -9,6 +9,7 @@ from typing import Literal
 
 from ftmagic.api.views.bars import Bar, shares
 from ftmagic.api.views.chart import Chart, build_chart, evaluation_curve, means, training_curve
+from ftmagic.api.views.next_steps import next_steps
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.scores import figure, scores_table, scores_verdict
 from ftmagic.api.views.sweep import candidate_label, sweep_chart, sweep_table
@@ -42,10 +43,7 @@ class Progress:
     tables: list[Table]
 
 
-def build_progress(
-    state: RunState, folder: Path, variable: str | None, control: Control = "none"
-) -> Progress:
-    """`variable` is the run's name in a notebook; a shell has none."""
+def build_progress(state: RunState, folder: Path, control: Control = "none") -> Progress:
     adapter, plan = state.ended and state.ended.adapter, (state.trained or state.facts).plan
     total, is_live = plan.updates if plan else 0, control != "none" and not state.ended
     verdict = _verdict(state, total, control)
@@ -68,7 +66,7 @@ def build_progress(
         sketch="".join(Bar(share).glyph for share in sketched),
         remarks=_remarks(state, folder, is_live),
         adapter=str(folder / adapter) if adapter else None,
-        next_steps=[] if is_live else _next_steps(state, folder, variable),
+        next_steps=[] if is_live else next_steps(state, folder),
     )
 
 
@@ -240,27 +238,3 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, st
     if tracking := state.tracking:
         remarks.append(("MLflow", f"{tracking.message} {tracking.evidence}".strip()))
     return remarks
-
-
-def _next_steps(state: RunState, folder: Path, variable: str | None) -> list[tuple[str, str]]:
-    command = "%finetune" if variable else "ftmagic"
-    name = f"{state.name}/{folder.name}"  # a name alone means all of its runs
-    if not state.ended:
-        waiting = [(f"{variable}.wait()", "in a job: wait, and raise if it fails")]
-        return [
-            (f"{command} attach {name}", "see how it stands now, or how it ended"),
-            (f"{command} stop {name}", "save a checkpoint and stop"),
-            *(waiting if variable else ()),
-        ]
-    if not state.ended.adapter:
-        return []
-    if variable is None:
-        return [(f"ftmagic export {name} merged FOLDER", "a model that needs no ftmagic")]
-    return [
-        *([(f"{variable}.scores", "where it goes wrong")] if state.scored else []),
-        (f'{variable}.evaluate("unseen.csv")', "scores on other rows, beside the base's"),
-        (f"{variable}.compare()", "answers before and after, side by side"),
-        (f"{variable}.predict(table)", "its rows, each with a prediction"),
-        (f'{variable}.generate(["your prompt"])', f"or %finetune chat {state.name}"),
-        (f'{variable}.export("merged", "my-model")', "a model that needs no ftmagic"),
-    ]

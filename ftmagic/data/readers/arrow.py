@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +33,32 @@ def read_parquet(path: Path, table: Table) -> Records:
             is_unique = len(set(schema.names)) == len(schema.names)
             columns = table.narrowed(schema.names) if is_unique else None
             batches = file.iter_batches(BATCH_ROWS, columns=columns)
-            yield from enumerate(batch_records(batches, _label_names(schema.metadata or {})))
+            table.stored = lambda start, stop: schema.empty_table()
+            yield from batch_records(batches, table, _label_names(schema.metadata or {}))
     except pa.ArrowException as error:
         cause = f"{table.name} is not a Parquet file that can be read ({error})."
         raise DataError(cause, "Write or copy it again.") from None
 
 
 def batch_records(
-    batches: Iterable[pa.RecordBatch], labels: LabelNames = _NO_LABELS
-) -> Iterator[dict[str, object]]:
+    batches: Iterable[pa.RecordBatch], table: Table, labels: LabelNames = _NO_LABELS
+) -> Records:
+    first = 0
     for batch in batches:
-        if len(set(batch.schema.names)) < batch.num_columns:
-            batch = pa.record_batch(batch.columns, unique_names(batch.schema.names))
-        yield from as_meant(batch.to_pylist(maps_as_pydicts="lossy"), batch.schema, labels)
+        table.stored = partial(_rows_of, batch, first)
+        yield from enumerate(records_in(batch, labels), first)
+        first += len(batch)
+
+
+def records_in(batch: pa.RecordBatch, labels: LabelNames = _NO_LABELS) -> Iterator[dict[str, Any]]:
+    if len(set(batch.schema.names)) < batch.num_columns:
+        batch = pa.record_batch(batch.columns, unique_names(batch.schema.names))
+    return as_meant(batch.to_pylist(maps_as_pydicts="lossy"), batch.schema, labels)
+
+
+def _rows_of(batch: pa.RecordBatch, first: int, start: int, stop: int) -> pa.Table:
+    """`first` is the number of the batch's first row."""
+    return pa.Table.from_batches([batch.slice(start - first, stop - start)])
 
 
 def dataset_records(dataset: Any) -> Iterator[dict[str, object]]:

@@ -32,7 +32,7 @@ def read_delta(path: Path, table: Table) -> Records:
         batches = pa.RecordBatchReader.from_stream(
             query.execute(f"SELECT {', '.join(quoted)} FROM rows")
         )
-        yield from enumerate(batch_records(batches))
+        yield from batch_records(batches, table)
     except (deltalake.exceptions.DeltaError, pa.ArrowException) as error:
         cause = f"The Delta table `{path}` cannot be read: {str(error).splitlines()[0][:300]}"
         raise DataError(cause, "Copy its whole folder again, or read it with Spark.") from None

@@ -85,15 +85,20 @@ def _kinds(value: object) -> set[str]:
 
 def _records(value: Any, table: Table) -> Iterable[Any]:
     kinds = _kinds(value)
+    if has_splits(value):
+        return _records(_chosen_split(value, table), table)
     if "pandas.DataFrame" in kinds:
+        table.stored = lambda start, stop: value.iloc[start:stop]
         return _pandas_records(value)
     if kinds & {"polars.DataFrame", "polars.LazyFrame"}:
         frame = value.lazy().collect()
+        table.stored = lambda start, stop: frame[start:stop].to_arrow()
         return as_meant(frame.iter_rows(named=True), frame.head(0).to_arrow().schema)
     if "pyarrow.Table" in kinds:
-        return batch_records(value.to_batches(BATCH_ROWS))
-    if has_splits(value):
-        return dataset_records(_chosen_split(value, table))
+        table.stored = lambda start, stop: value[start:stop]
+        return (record for _, record in batch_records(value.to_batches(BATCH_ROWS), table))
+    if "datasets.Dataset" in kinds:
+        table.stored = lambda start, stop: value.with_format("arrow")[start:stop]
     if kinds & {"datasets.Dataset", "datasets.IterableDataset"}:
         return dataset_records(value)
     if isinstance(value, list | tuple):

@@ -59,7 +59,7 @@ def read_spark(frame: "DataFrame", table: Table) -> Records:
         if columns and table.options.sample:
             table.sampled_from = frame.count()
             frame = _sample_of(frame, table.options.sample, table.seed)
-        yield from enumerate(batch_records(batches_of(frame)))
+        yield from batch_records(batches_of(frame), table)
 
 
 def _sample_of(frame: "DataFrame", count: int, seed: int) -> "DataFrame":

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ftmagic.data.cells import Unreadable, as_text
+from ftmagic.data.cells import Shown, Unreadable, as_text
 from ftmagic.data.readers.grid import HEADER_SEARCH_ROWS, filled, find_header, under_header
 from ftmagic.data.readers.workbook import SAVE_AGAIN, open_workbook
 from ftmagic.data.table import Records, Table
@@ -15,6 +15,7 @@ from ftmagic.records.errors import DataError
 from ftmagic.records.wording import code, did_you_mean
 
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%)?")
+_EMPTY = Shown("", None)
 
 
 def read_spreadsheet(path: Path, table: Table) -> Records:
@@ -28,7 +29,7 @@ def read_spreadsheet(path: Path, table: Table) -> Records:
         index = find_header(top, table.used_columns)[1]
         # A sheet stores no empty cells, and what stands beside the table is no part of it.
         width = len(top[index])
-        padded = (cells and [*cells, *[""] * width][:width] for cells in chain(top, rows))
+        padded = (cells and [*cells, *[_EMPTY] * width][:width] for cells in chain(top, rows))
         yield from under_header(enumerate(padded, 1), index, table, "")
 
 
@@ -47,7 +48,7 @@ def _unmerged(rows: Iterable[list[str]], ranges: list[str]) -> Iterator[list[str
     for number, cells in enumerate(rows, 1):
         spread = {column: each for column, each in spread.items() if each[1] >= number}
         for column, (value, _) in spread.items() if spread and filled(cells) else ():
-            cells.extend([""] * (column - len(cells)))
+            cells.extend([_EMPTY] * (column - len(cells)))
             cells[column - 1] = value
         while waiting and waiting[-1][1] <= number:
             column, _, _, last = waiting.pop()
@@ -92,14 +93,17 @@ def _shown(cell: Any, source: Any) -> str:
     if value is None and source.data_type == "f" and cell.data_type not in ("s", "str"):
         return Unreadable("a formula that was never calculated", SAVE_AGAIN)
     if cell.data_type == "e":
-        return Unreadable(f"the error {value}", "Mend the formula, or format the cell as text.")
+        fix = "Mend the formula, or format the cell as text."
+        return Unreadable(f"the error {value}", fix, value)
+    if value is None:
+        return _EMPTY
     if isinstance(value, str):
-        return str(unescape(value)).replace("\r\n", "\n")
+        text = str(unescape(value))
+        return Shown(text.replace("\r\n", "\n"), text) if "\r\n" in text else text
     if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        return _formatted(value, cell.number_format)
-    return as_text(value, "")
+        return Shown(str(value).upper(), value)
+    is_a_number, form = isinstance(value, int | float), cell.number_format
+    return Shown(_formatted(value, form) if is_a_number else as_text(value, ""), value, form)
 
 
 def _formatted(number: float, number_format: str) -> str:

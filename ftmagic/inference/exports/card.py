@@ -1,4 +1,4 @@
-"""The model card of an export."""
+"""The model card of an export. It may be published, so it names no path, source or row."""
 
 import json
 
@@ -7,6 +7,7 @@ import yaml
 from ftmagic.methods import METHODS, evaluation_change, method_of_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.facts import Facts
 from ftmagic.records.history import History
 from ftmagic.records.scores import Summary
 from ftmagic.records.wording import code, counted
@@ -28,9 +29,11 @@ _LOADING = {
 }
 
 
-def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str, str]]) -> str:
-    state, manifest, facts = run.state, run.manifest, run.state.trained
-    assert facts and facts.model and facts.plan and facts.data  # noqa: PT018
+def model_card(
+    format: str, recipe: Recipe, facts: Facts, run: History, stages: list[tuple[str, str]]
+) -> str:
+    state, manifest = run.state, run.manifest
+    assert facts.model and facts.plan and facts.data  # noqa: PT018
     format = "merged" if format == "hub" else format
     header = {"library_name": {"adapter": "peft", "gguf": "gguf"}.get(format, "transformers")}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
@@ -44,11 +47,12 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
     done, losses = state.adapter_step, evaluation_change(state)
     score = method_of_run(state).score
     versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
-    commit = f" at `{facts.model.commit}`" if facts.model.commit else ""
+    commit = facts.model.commit
+    base = f"`{recipe.model}` at `{commit}`" if commit else f"A local `{facts.model.architecture}`"
     lines = [
         f"---\n{yaml.safe_dump(header | {'pipeline_tag': 'text-generation'})}---",
         f"# {state.name}",
-        f"`{recipe.model}`{commit}, tuned {how}, by "
+        f"{base}, tuned {how}, by "
         f"{METHODS[recipe.method].title} on {counted(facts.data.rows, 'row')} for {done:,} of "
         f"{counted(facts.plan.updates, 'step')}. The base's licence applies.",
         f"It continues the run `{manifest.start.run}`." if manifest.start else "",
@@ -63,11 +67,14 @@ def model_card(format: str, recipe: Recipe, run: History, stages: list[tuple[str
         if format == "adapter" and (tokens := facts.model.tokenizer_changes.tokens)
         else "",
         "The tokenizer has the chat template, and `generation_config.json` the stop tokens.",
-        f"It learnt behind this system prompt, the template's default:\n\n{_block(recipe.system)}"
-        if recipe.system
+        f"It learnt behind this system prompt, the template's default:\n\n{_block(system)}"
+        if (system := facts.data.system)
+        else "",
+        "The template offers the tools that it learnt with, unless it is given others."
+        if facts.data.tools
         else "",
         "The template has no system turn, so it opens the first user turn with that text."
-        if recipe.system and facts.data.template.folds_system
+        if system and facts.data.template.folds_system
         else "",
         f"The template has these options by default:\n\n{_block(json.dumps(options))}"
         if (options := facts.data.template.options)

@@ -5,8 +5,9 @@ import json
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,8 +31,8 @@ _USE_LLAMA_CPP = (
 )
 
 
-def running_ollama(name: str) -> Server:
-    """The user's, in which `name` is free."""
+def running_ollama(name: str, overwrite: bool = False) -> Server:
+    """The user's server, in which `name` is free unless it is to be overwritten."""
     if not _NAME.fullmatch(name):
         cure = "Use letters, digits, `_`, `-` and `.`, and perhaps a `:tag`."
         raise FtmagicError(f"`{name}` cannot name a model in Ollama.", cure)
@@ -49,8 +50,26 @@ def running_ollama(name: str) -> Server:
             return server
         cure = "Start it with `ollama serve`, or set `OLLAMA_HOST` to where it runs."
         raise FtmagicError(refusal.findings[0].message, cure) from None
-    message = f"Ollama has a model `{name}`, and an export overwrites nothing."
-    raise FtmagicError(message, f"Give another name or tag, or run `ollama rm {name}` first.")
+    if overwrite:
+        return server
+    message = f"Ollama has a model `{name}`, and an export overwrites nothing unasked."
+    raise FtmagicError(message, "Give another name or tag, or pass `overwrite=True`.")
+
+
+@contextmanager
+def trial_name(server: Server) -> Iterator[str]:
+    """A name for a model that is only being tried, and is then removed."""
+    name = f"ftmagic-trial-{uuid.uuid4().hex[:12]}"
+    try:
+        yield name
+    finally:
+        with suppress(Refused):  # it was never made
+            server.ask("/api/delete", {"model": name}, "DELETE")
+
+
+def copy_model(server: Server, source: str, name: str) -> str:
+    server.ask("/api/copy", {"source": source, "destination": name})
+    return name
 
 
 @contextmanager
@@ -82,8 +101,8 @@ def refuse_unknown_architecture(server: Server, architecture: str) -> None:
 
 def refuse_unfit_template(like: Predictor) -> None:
     if like.data.conversations:
-        chat = ChatFormat(copy.copy(like.tokenizer), like.data.template, like.system)
-        chat.tokenizer.chat_template = with_its_defaults(chat)
+        chat = ChatFormat(copy.copy(like.tokenizer), like.data.template, like.data.system)
+        chat.tokenizer.chat_template = with_its_defaults(chat, like.data.tools)
         for_ollama(chat)
 
 
@@ -96,8 +115,8 @@ def settings_of(like: Predictor) -> dict[str, object]:
         parameters["num_ctx"] = longest
     if not data.conversations:
         return {"template": "{{ .Prompt }}", "parameters": parameters}
-    template = for_ollama(ChatFormat(tokenizer, data.template, like.system))
-    return {"template": template, "system": like.system or "", "parameters": parameters}
+    template = for_ollama(ChatFormat(tokenizer, data.template, like.data.system))
+    return {"template": template, "system": like.data.system or "", "parameters": parameters}
 
 
 def create(

@@ -25,18 +25,18 @@ class Outcome:
     trained_score: float | None = None
 
     @property
-    def _is_faithful(self) -> bool:
+    def ok(self) -> bool:
+        """Whether the export was tried, and answers as the trained model does."""
         is_far = self.logit_difference > self.adapter_effect / 2
-        is_worse = False
+        is_worse, fewest_alike = False, self.prompts // 2 + 1
         if self.metric and self.score is not None and self.trained_score is not None:
             # One row that tips is rounding, however few there are.
             allowed = max(_ALLOWED_LOSS, 1 / self.rows) * (1 if self._is_share else 100)
             is_worse = round(self.trained_score - self.score - allowed, 9) > 0
-        return (
-            bool(self.same_answers)
-            and self.same_tokens == self.prompts
-            and not (is_far or is_worse)
-        )
+            if self.trained_score > 2 * allowed:  # a lower score has no room to show a loss
+                fewest_alike = 1
+        is_alike = self.same_answers >= fewest_alike and self.same_tokens == self.prompts
+        return is_alike and not (is_far or is_worse)
 
     @property
     def _is_share(self) -> bool:

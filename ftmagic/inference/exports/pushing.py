@@ -2,37 +2,54 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import HfApi
 
 from ftmagic.host.secrets import scrubbed
 from ftmagic.records.errors import FtmagicError
+from ftmagic.records.model_files import REPLACED_FILES
+from ftmagic.records.wording import code
 
-# An earlier push may have cut the weights otherwise, and transformers would read what it left.
-_REPLACED = ["*.safetensors", "*.safetensors.index.json", "chat_template.*"]
+
+@dataclass(frozen=True)
+class Repository:
+    """On the Hub that this process uses. A run's `hub_endpoint` is only for downloads."""
+
+    name: str
+    url: str
+    commit: str | None
+    """Its head when it was judged. A push fails if someone has written there since."""
+
+    def push(self, folder: Path) -> str:
+        with _explained("The Hub did not take it"):
+            HfApi().upload_folder(
+                repo_id=self.name,
+                folder_path=folder,
+                commit_message="Add the tuned model",
+                parent_commit=self.commit,
+                delete_patterns=list(REPLACED_FILES),
+            )
+        return self.url
 
 
-def open_repository(name: str, endpoint: str | None, *, private: bool) -> str:
-    """Returns its address. It is made before the merge, which a refusal would waste."""
-    api = HfApi(endpoint)
+def open_repository(name: str, *, private: bool, overwrite: bool) -> Repository:
+    """An empty one is made before the merge, which a refusal would waste."""
+    api = HfApi()
     with _explained(f"The Hub did not make `{name}`"):
         made = api.create_repo(name, private=private, exist_ok=True)
-        is_private = api.model_info(made.repo_id).private
-    if private and not is_private:
+        found = api.model_info(made.repo_id)
+    if private and not found.private:
         message = f"`{name}` exists and is public, so nothing was pushed."
         raise FtmagicError(message, "Give a new name, or pass `private=False`.")
-    return str(made)
-
-
-def push(folder: Path, name: str, endpoint: str | None) -> None:
-    with _explained(f"The model is whole in `{folder}`, but the Hub did not take it"):
-        HfApi(endpoint).upload_folder(
-            repo_id=name,
-            folder_path=folder,
-            commit_message="Add the tuned model",
-            delete_patterns=_REPLACED,
+    files = [each.rfilename for each in found.siblings or () if each.rfilename != ".gitattributes"]
+    if files and not overwrite:
+        raise FtmagicError(
+            f"`{name}` holds {code(files, most=4)}, so nothing was pushed.",
+            "Give a new name. To replace its model and its card, pass `overwrite=True`.",
         )
+    return Repository(name, str(made), found.sha)
 
 
 @contextmanager

@@ -34,8 +34,10 @@ class Server:
     name: str
     url: str
 
-    def ask(self, path: str, body: Mapping[str, object] | Path | None = None) -> Any:
-        request = urllib.request.Request(self.url + path)
+    def ask(
+        self, path: str, body: Mapping[str, object] | Path | None = None, method: str | None = None
+    ) -> Any:
+        request = urllib.request.Request(self.url + path, method=method)
         if isinstance(body, Path):
             request.data = body.open("rb")
             request.add_header("Content-Length", str(body.stat().st_size))

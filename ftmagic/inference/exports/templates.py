@@ -26,13 +26,16 @@ _FOLDING = (
 )
 
 
-def with_its_defaults(chat: ChatFormat) -> ChatTemplate:
-    """The run's system prompt and template options, wherever a caller gives none."""
+def with_its_defaults(chat: ChatFormat, tools: object = None) -> ChatTemplate:
+    """The run's system prompt, tools and template options, wherever a caller gives none."""
     opening = "".join(
         f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
         for name, value in chat.template.options.items()
         if name.isidentifier()
     )
+    if tools:
+        opening += "{%- if tools is not defined or tools is none %}"
+        opening += f"{{%- set tools = {_literal(tools)} %}}{{%- endif %}}"
     folds = chat.template.folds_system
     if chat.system:
         default = _WITH_SYSTEM.replace("UNLESS", _UNLESS_FOLDED * folds)

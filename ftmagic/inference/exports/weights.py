@@ -46,8 +46,8 @@ def write_weights(
     """
     assert facts.model
     if tuned.data.conversations:
-        chat = ChatFormat(tuned.tokenizer, tuned.data.template, tuned.system)
-        tuned.tokenizer.chat_template = with_its_defaults(chat)
+        chat = ChatFormat(tuned.tokenizer, tuned.data.template, tuned.data.system)
+        tuned.tokenizer.chat_template = with_its_defaults(chat, tuned.data.tools)
     with quietly():
         unloaded, commit = ignored_on_loading(tuned.model), facts.model.commit
         if adapter:

@@ -41,6 +41,7 @@ class Subject:
     format: str
     adapter: Path
     recipe: Recipe
+    facts: Facts
     run: History
     stages: list[tuple[str, str]]
     """The name and the recipe of each run that led to this one, and its own."""
@@ -50,11 +51,6 @@ class Subject:
     name: str
     """Of a GGUF file, or of a model in Ollama."""
     quantization: str
-
-    @property
-    def facts(self) -> Facts:
-        assert self.run.state.trained
-        return self.run.state.trained
 
 
 def write_export(subject: Subject, folder: Path, take: Callable[[], Predictor]) -> Outcome:
@@ -76,7 +72,7 @@ def write_export(subject: Subject, folder: Path, take: Callable[[], Predictor]) 
     with quietly():
         outcome = trial.of(_FINISH_AND_OPEN[format](tuned, subject, saved, folder))
     return_freed_memory()
-    card = model_card(format, subject.recipe, subject.run, subject.stages)
+    card = model_card(format, subject.recipe, subject.facts, subject.run, subject.stages)
     (folder / "README.md").write_text(card, encoding="utf-8")
     return outcome
 

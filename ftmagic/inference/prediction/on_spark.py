@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from ftmagic.data.prompts import Asker
-from ftmagic.data.readers.arrow import batch_records
+from ftmagic.data.readers.arrow import records_in
 from ftmagic.data.readers.spark import batches_of, by_position, explained, is_one_machine
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
@@ -169,7 +169,7 @@ class SparkTask:
         return joined.select(*plain.columns, *values, why).toDF(*names, *added.names)
 
     def _questions(self, batch: pa.RecordBatch) -> Questions:
-        return list(map(self.asker.ask, batch_records([batch])))
+        return list(map(self.asker.ask, records_in(batch)))
 
     def _predictor(self) -> "Predictor":
         from ftmagic.inference.predictor import load_predictor

@@ -12,19 +12,19 @@ from pathlib import Path
 
 from ftmagic.data.questions import Question
 from ftmagic.inference.prediction.forms import Answer
+from ftmagic.records.delivery import Delivery
 from ftmagic.records.errors import FtmagicError
-from ftmagic.records.files import copy_once, remove_folder, write_once
+from ftmagic.records.files import remove_folder, write_once
 
 Questions = Sequence[Question | str]
 
 
 class Parts:
     def __init__(self, destination: Path, settings: object) -> None:
-        self._destination, self._settings = destination, settings
+        self._delivery, self._settings = Delivery(destination.parent, destination.name), settings
         self._folder = destination.with_name(f"{destination.name}.ftmagic-parts")
-        self._copying = self._folder / "copying"
         self.reused = 0
-        if destination.exists() and not self._copying.exists():
+        if self._delivery.is_taken():
             message = f"`{destination}` exists, and `predict` overwrites nothing."
             raise FtmagicError(message, "Give a new file.", id="output-unwritable")
 
@@ -45,10 +45,5 @@ class Parts:
 
     def deliver(self, staged: Path) -> None:
         """`staged` has the destination's name."""
-        if self._copying.exists():
-            self._destination.unlink(missing_ok=True)
-        elif not self._destination.exists():  # or the copy refuses, and that file stays its owner's
-            write_once(self._copying, b"")
-        copy_once(staged.parent, self._destination.parent, [staged.name])
-        self._copying.unlink()
+        self._delivery.deliver(staged.parent)
         remove_folder(self._folder)

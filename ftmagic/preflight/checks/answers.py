@@ -27,10 +27,10 @@ def labels_differ(answers: Answers | None = None) -> Findings:
     """Whether labels differ only in case, spacing or punctuation."""
     if answers and (labels := answers.near_duplicates):
         yield found(
-            "warning",
+            "error",
             f"The training data spells {counted(labels.count, 'label')} in more than one way, and "
             "each spelling is learnt as a label of its own.",
-            "Spell each alike.",
+            "Spell each alike. If they do differ, add `ignore: [labels-near-duplicate]`.",
             evidence=labels,
             key="data",
         )

@@ -24,6 +24,20 @@ def stop_token_keeps_its_label(data: Data) -> Findings:
         yield found("ok", "No stop token is masked as padding.")
 
 
+@check("labels-replaced", "trainer")
+def rows_keep_their_labels(data: Data) -> Findings:
+    """Whether the collator throws away the labels or the mask that the rows bring."""
+    if replaced := data.having("labels_replaced"):
+        yield found(
+            "error",
+            f"In {counted(replaced.count, 'row')} tokens are trained that the row itself masks: "
+            "the collator makes labels of its own. The model would learn the prompts too.",
+            "Keep the marks in a column `labels`, and pad them with `DataCollatorForSeq2Seq`. With "
+            "TRL's `SFTTrainer`, leave `data_collator` out.",
+            evidence=replaced,
+        )
+
+
 @check("sharegpt-roles-unmapped", "trainer")
 def roles_are_known(data: Data) -> Findings:
     """Whether every turn has a role that chat templates know."""

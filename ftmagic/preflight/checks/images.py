@@ -6,6 +6,7 @@ from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.facts import Observed
 from ftmagic.records.model import Model
+from ftmagic.records.wording import counted
 
 _NAMES = ("image", "images", "img", "photo", "picture", "scan")
 
@@ -16,9 +17,10 @@ def images_are_read(recipe: Recipe, model: Model, sources: list[SourceSummary]) 
     for source in (each for each in sources if model.tower and "image" not in each.columns):
         if name := next((each for each in source.unused_columns if each.lower() in _NAMES), None):
             yield found(
-                "warning",
+                "error",
                 f"The model can see, and the column `{name}` of `{source.name}` is not used.",
-                f"If it holds images, add `image: {name}` to `columns`.",
+                f"If it holds images, add `image: {name}` to `columns`. Else add "
+                "`ignore: [images-unused]`.",
                 key="columns",
             )
 
@@ -32,6 +34,21 @@ def images_can_be_trained_on(recipe: Recipe, data: Data) -> Findings:
     if data.images and is_sharded(recipe):
         message = f"`strategy: {recipe.strategy}` does not take images."
         yield found("error", message, "Remove it: `devices` alone does.", key="strategy")
+
+
+@check("pixel-boxes", "recipe")
+def boxes_fit_their_images(data: Data) -> Findings:
+    """Whether answers give boxes in the pixels of an image that the model gets smaller."""
+    if boxes := data.having("pixel_boxes"):
+        yield found(
+            "error",
+            f"In {counted(boxes.count, 'row')} the answer seems to give a box in pixels, and the "
+            "image is shrunk for the model, so those numbers are no longer places in it.",
+            "Give each box in thousandths of the image's width and height, or raise `image_size`. "
+            "If the boxes are relative already, add `ignore: [pixel-boxes]`.",
+            evidence=boxes,
+            key="image_size",
+        )
 
 
 @check("image-ignored", "recipe")

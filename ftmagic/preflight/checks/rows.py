@@ -1,11 +1,14 @@
 """Faults in the rows themselves."""
 
+from ftmagic.preflight.left_out import harmful_rows
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.data import Data
+from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.facts import Route
 from ftmagic.records.model import Model
-from ftmagic.records.wording import counted
+from ftmagic.records.wording import columns_line, counted
+
+_MOST_LABELS, _ANSWERS_A_PROMPT = 500, 10
 
 
 def _longer_limit(data: Data, model: Model) -> str:
@@ -56,7 +59,7 @@ def answers_survive_the_cut(data: Data, model: Model) -> Findings:
     if cut:
         message = f"The end of {counted(cut.count, 'row')} is lost to {limit}."
         yield found("warning", message, fix, in_code=in_code, evidence=cut, key="max_length")
-    if not cut and not gone:
+    if not (cut or gone or data.having("no_stop")):
         yield found("ok", f"No row is cut; the longest has {data.longest:,} tokens.")
 
 
@@ -72,12 +75,15 @@ def answers_end_on_a_stop_token(data: Data, model: Model, route: Route) -> Findi
         if not data.having("stop_masked"):
             yield found("ok", "Every trained answer ends on a stop token.")
         return
+    if route == "recipe":
+        which = "whose answer is cut before its stop token, which teaches the model to run on"
+        yield harmful_rows(data, "no_stop", which, _longer_limit(data, model), "max_length")
+        return
     yield found(
-        "error" if route == "recipe" and open_ended.count >= data.rows_seen else "warning",
+        "warning",
         f"In {counted(open_ended.count, 'row')} an answer has no stop token, which teaches the "
         "model to run on.",
-        _longer_limit(data, model),
-        in_code="Raise `max_length`, so that rows keep their end."
+        "Raise `max_length`, so that rows keep their end."
         if data.having("cut")
         else f"End each row on `{data.template.stop_token}`, and give it a label. If the template "
         "ends turns on another token, add that one to `generation_config.eos_token_id`.",
@@ -121,24 +127,36 @@ def answers_have_text(data: Data) -> Findings:
     """Whether any answer is empty."""
     if data.kind == "prompts":
         return
-    if not (empty := data.having("empty_answer")):
+    if data.having("empty_answer"):
+        which = "with an empty answer, which teaches the model to say nothing"
+        yield harmful_rows(data, "empty_answer", which, "Fill the answers in.")
+    else:
         yield found("ok", "No answer is empty.")
-        return
-    yield found(
-        "error" if empty.count > data.rows_seen / 2 else "warning",
-        f"The answer is empty in {counted(empty.count, 'row')}, which teaches the model to say "
-        "nothing.",
-        "Fill them in or remove them. If silence is meant, add `ignore: [empty-answers]`.",
-        evidence=empty,
-    )
 
 
 @check("empty-prompts", "recipe")
 def prompts_have_text(data: Data) -> Findings:
     """Whether any user turn is empty."""
-    if empty := data.having("empty_prompt"):
-        message = f"The prompt is empty in {counted(empty.count, 'row')}."
-        yield found("warning", message, "Fill them in or remove them.", evidence=empty)
+    if data.having("empty_prompt"):
+        yield harmful_rows(data, "empty_prompt", "with an empty prompt", "Fill the prompts in.")
+
+
+@check("columns-swapped", "recipe")
+def prompts_tell_rows_apart(data: Data, sources: list[SourceSummary]) -> Findings:
+    """Whether a few prompts have very many answers, as when labels are taken for the prompts."""
+    prompts, answers = data.distinct_prompts, data.distinct_answers
+    if 0 < prompts <= _MOST_LABELS and answers >= _ANSWERS_A_PROMPT * prompts:
+        columns = sources[0].columns if sources else {}
+        swapped = {"prompt": columns.get("completion", ""), "completion": columns.get("prompt", "")}
+        line = f" with `{columns_line(swapped)}`" if all(swapped.values()) else ""
+        yield found(
+            "error",
+            f"The rows have only {counted(prompts, 'different prompt')} for {answers:,} different "
+            "answers, so the prompt's column seems to hold the labels.",
+            f"Swap the two{line}. If the model is to write many answers to one prompt, add "
+            "`ignore: [columns-swapped]`.",
+            key="columns",
+        )
 
 
 @check("duplicate-rows", "recipe")
@@ -159,24 +177,20 @@ def rows_differ(data: Data) -> Findings:
 @check("eval-rows-in-training")
 def held_out_rows_are_unseen(recipe: Recipe, data: Data) -> Findings:
     """Whether evaluation rows are also trained on."""
+    are_left_out = "leaked" in data.left_out_for
     if seen := data.having("seen_before"):
+        rows = f"{counted(seen.count, 'evaluation row')} that an earlier stage trained on"
         yield found(
-            "warning",
-            f"An earlier stage, from which this run continues, trained on {seen.count:,} of the "
-            f"{counted(data.eval_rows, 'evaluation row')}, so the evaluation loss will flatter.",
+            "warning" if data.eval_rows else "error",
+            f"Left out {rows}." if are_left_out else f"The scores flatter by {rows}.",
             "Give `eval_data` rows that no stage has trained on.",
             evidence=seen,
             key="eval_data",
         )
-    if leaked := data.having("leaked"):
-        yield found(
-            "warning",
-            f"The training data also holds {leaked.count:,} of the "
-            f"{counted(data.eval_rows, 'evaluation row')}, so the evaluation loss will flatter.",
-            "Remove them from `eval_data` or from `data`.",
-            evidence=leaked,
-            key="eval_data",
-        )
+    if data.having("leaked"):
+        which = "that `eval_data` also has, which flatters the scores"
+        fix = "Give `eval_data` rows of its own, or a share such as `0.1`."
+        yield harmful_rows(data, "leaked", which, fix, "eval_data")
     elif data.eval_rows and data.earlier_rows_unknown and not seen:
         yield found("not_checked", "Whether an earlier stage trained on evaluation rows.")
     elif data.eval_rows and not seen:

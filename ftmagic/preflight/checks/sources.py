@@ -1,5 +1,6 @@
 """What a source holds that does not reach the model."""
 
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.wording import counted
@@ -47,9 +48,21 @@ def turn_keys_are_read(data: Data) -> Findings:
 
 
 @check("system-prompt-unused", "recipe")
-def system_prompt_is_used(data: Data) -> Findings:
-    """Whether `system` reaches every row."""
-    if plain := data.having("system_unused"):
+def system_prompt_is_used(recipe: Recipe, data: Data, sources: list[SourceSummary]) -> Findings:
+    """Whether `system` reaches the rows."""
+    plain, own = data.having("system_unused"), data.having("own_system")
+    rows = sum(source.rows for source in sources if not source.held_out)
+    if recipe.system and (plain or own) and plain.count + own.count >= rows:
+        why = "each has a system prompt of its own" if own else "plain text has no system turn"
+        yield found(
+            "error",
+            f"No row is trained with `system`, because {why}.",
+            "Remove `system`, or those of the rows."
+            if own
+            else "If the rows hold questions and answers, name those with `columns`.",
+            key="system",
+        )
+    elif recipe.system and plain:
         yield found(
             "warning",
             f"The system prompt is not part of {counted(plain.count, 'row')} of plain text, which "

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 from ftmagic.host.writing import IN_ANOTHER_OUTPUT
 from ftmagic.records.checks import Findings, check, found
-from ftmagic.records.facts import Plan
+from ftmagic.records.facts import Plan, Route
 from ftmagic.records.host import Host, Installation, Storage
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
@@ -22,7 +22,7 @@ _ADAPTERS_PER_RUN = 9
 
 
 @check("ephemeral-output", "recipe", "trainer")
-def output_outlives_the_host(host: Host, storage: Storage) -> Findings:
+def output_outlives_the_host(host: Host, storage: Storage, route: Route) -> Findings:
     """Whether the output is still there when the host has gone."""
     if storage.lasting:
         yield found("ok", f"`{storage.path}` outlives this session.")
@@ -36,10 +36,12 @@ def output_outlives_the_host(host: Host, storage: Storage) -> Findings:
         fate = "is wiped when the session ends, unless the notebook's *Persistence* keeps files"
     elif path.is_relative_to("/content/drive"):
         fate += ": Drive is not mounted there, and will not mount until that folder is removed"
+    is_lost = host.runtime.job and route == "recipe"  # no one is there to copy it in time
+    elsewise = " If this job exports what it needs, add `ignore: [ephemeral-output]`."
     yield found(
-        "warning",
+        "error" if is_lost else "warning",
         f"`{storage.path}` {fate}.",
-        f"Set `output` to {durable}.",
+        f"Set `output` to {durable}.{elsewise if is_lost else ''}",
         in_code=f"When training ends, copy what you need to {durable}.",
         key="output",
     )

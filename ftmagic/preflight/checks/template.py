@@ -1,7 +1,9 @@
 """Whether the tokenizer and its chat template can carry the rows."""
 
+from ftmagic.preflight.left_out import harmful_rows
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
+from ftmagic.records.facts import Route
 from ftmagic.records.model import Model
 from ftmagic.records.wording import counted
 
@@ -59,11 +61,11 @@ def template_keeps_the_turns(data: Data) -> Findings:
 
 
 @check("prompt-prefix-mismatch")
-def prompts_match_their_use(data: Data) -> Findings:
+def prompts_match_their_use(data: Data, route: Route) -> Findings:
     """Whether an answer follows the same prompt in training as in use."""
     if differing := data.having("prompt_differs"):
         yield found(
-            "warning",
+            "error" if route == "recipe" else "warning",
             f"In {counted(differing.count, 'row')} the template writes the prompt one way before "
             "an answer, and another way when it asks for one.",
             "Reasoning models expect reasoning in each answer: add it, switch thinking off in "
@@ -77,16 +79,17 @@ def prompts_match_their_use(data: Data) -> Findings:
 
 
 @check("double-bos")
-def one_bos(data: Data) -> Findings:
+def one_bos(data: Data, route: Route) -> Findings:
     """Whether any row starts with two BOS tokens."""
-    if doubled := data.having("double_bos"):
-        message = f"The BOS token is doubled in {counted(doubled.count, 'row')}."
+    if (doubled := data.having("double_bos")) and route == "recipe":
+        which = "in which the BOS token is doubled"
+        yield harmful_rows(data, "double_bos", which, "Remove it from their text.")
+    elif doubled:
         yield found(
             "warning",
-            message,
-            "Remove it from their text.",
-            in_code="The text already has the template's, and the tokenizer adds another. Give "
-            "the trainer `messages`, or tokenize with `add_special_tokens=False`.",
+            f"The BOS token is doubled in {counted(doubled.count, 'row')}.",
+            "The text already has the template's, and the tokenizer adds another. Give the trainer "
+            "`messages`, or tokenize with `add_special_tokens=False`.",
             evidence=doubled,
         )
     else:
@@ -96,11 +99,7 @@ def one_bos(data: Data) -> Findings:
 @check("special-tokens-in-text", "recipe")
 def turns_hold_no_control_tokens(data: Data) -> Findings:
     """Whether the text of a turn spells one of the model's special tokens."""
-    if spelt := data.having("special_in_text"):
-        yield found(
-            "warning",
-            f"The text of {counted(spelt.count, 'row')} spells a special token, which the model "
-            "reads as that token and not as text.",
-            "Remove it: the template adds the tokens around each turn.",
-            evidence=spelt,
-        )
+    if data.having("special_in_text"):
+        which = "whose text spells a special token, which the model reads as that token"
+        fix = "Remove it: the template adds the tokens around each turn."
+        yield harmful_rows(data, "special_in_text", which, fix)

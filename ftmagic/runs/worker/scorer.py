@@ -61,7 +61,7 @@ class Scorer:
             return
         tokenizer = trainer.processing_class
         self._tuned = Predictor(
-            *(trainer.model, tokenizer, job.recipe.system, facts.data, facts.model.context),
+            *(trainer.model, tokenizer, facts.data, facts.model.context),
             partial(model_to_answer, job.recipe, facts, tokenizer),
             BatchSize(ANSWERED_AT_ONCE),
             seeing=trainer.setup.seeing,

@@ -25,7 +25,7 @@ def show_demo(output: str | None) -> None:
     print(f"%%finetune demo\n{_RECIPE}", flush=True)
     variables = {"orders": training_rows(_ROWS), "system": SYSTEM, "output": output}
     recipe = Recipe.from_yaml(f"{_RECIPE}output: $output", variables)
-    view = LineView(None, True, sys.stdout, sys.stderr)
+    view = LineView(True, sys.stdout, sys.stderr)
     run = carry_out(recipe, "train", "demo", view, fresh=True)
     assert isinstance(run, Run)
 

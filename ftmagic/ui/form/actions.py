@@ -8,7 +8,7 @@ from functools import partial
 import ipywidgets as widgets
 
 from ftmagic.api.finetune import carry_out
-from ftmagic.api.run import Interrupted, RunError
+from ftmagic.api.run import RunError
 from ftmagic.api.views.html import snippet
 from ftmagic.api.views.live import NOTHING, Bundle, LiveView
 from ftmagic.api.views.monitor import Monitor, StopButton
@@ -34,10 +34,8 @@ _GOALS: dict[Goal, str] = {
 class _Job(Monitor):
     gives_way = False
 
-    def __init__(
-        self, name: str, keep: Callable[[Bundle], None], on_end: Callable[[RunState], None]
-    ) -> None:
-        super().__init__(name, keep)
+    def __init__(self, keep: Callable[[Bundle], None], on_end: Callable[[RunState], None]) -> None:
+        super().__init__(keep)
         self._on_end = on_end
 
     def hand_over(self, state: RunState) -> LiveView:
@@ -104,9 +102,7 @@ class Actions:
         if self._job or self._draft.mistakes():  # the notebook's variables may have changed
             return
         recipe, name, cell = self._draft.read(), self._draft.name, self._draft.cell()
-        job = _Job(
-            name, self._keep, lambda state: self._editor.apply(partial(self._end, job, state))
-        )
+        job = _Job(self._keep, lambda state: self._editor.apply(partial(self._end, job, state)))
         self._job, self.cell, self._outcome, self._findings = job, cell, "", []
         self._planned_for = self._card.value if goal == "plan" else None
         self.results.children = (job.progress, job.panel)
@@ -116,13 +112,11 @@ class Actions:
 
     def _work(self, job: _Job, recipe: Recipe, goal: Goal, name: str, gpu: str | None) -> None:
         def work() -> None:
-            with suppress(KeyboardInterrupt):  # Stop, while the rows were being read
-                try:
-                    result = carry_out(recipe, goal, name, job, background=goal == "train", gpu=gpu)
-                except (RunError, Interrupted) as error:
-                    result = error.result
-                if goal == "train":
-                    self._draft.variables[name] = result
+            # The results show a failure. Stop arrives as an interrupt.
+            with suppress(RunError, KeyboardInterrupt):
+                variables = self._draft.variables if goal == "train" else None
+                options = {"background": goal == "train"}
+                carry_out(recipe, goal, name, job, gpu=gpu, variables=variables, **options)
 
         if failures := attempt(work)[1]:
             note = Note(Verdict("error", "Will not work", "Nothing was started."), failures)

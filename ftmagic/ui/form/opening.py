@@ -2,12 +2,13 @@
 
 import re
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ftmagic.api.report import Report
-from ftmagic.api.run import Run, open_run, variable_for
+from ftmagic.api.run import Run, variable_for
 from ftmagic.data.files import file_kind, looks_held_out
 from ftmagic.data.readers.objects import is_table, tables_in
 from ftmagic.data.snapshot import read_snapshot, write_snapshot
@@ -21,10 +22,12 @@ from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.wording import numbered
 from ftmagic.runs.base import recipe_on_its_base
-from ftmagic.runs.identity import is_run_of
-from ftmagic.runs.user_code import pack_code
+from ftmagic.runs.identity import Contents, is_run_of
+from ftmagic.runs.template_file import digest_of_template
+from ftmagic.runs.user_code import PackedCode, pack_code
 from ftmagic.runs.watch import Watch
 from ftmagic.ui.form.draft import Draft
+from ftmagic.ui.run_arguments import one_run
 
 # A run's own copy of its rows has a column `at`, beside which `text` would be unclear.
 _SNAPSHOT_OF_TEXT = {"text": "text"}
@@ -35,8 +38,24 @@ def likeliest_table(variables: dict[str, object]) -> Variable | None:
     return next(map(Variable, sorted(tables_in(variables), key=looks_held_out)), None)
 
 
-def open_draft(subject: str | None, variables: dict[str, object]) -> Draft:
-    name = _free_name("run", variables)
+def open_draft(
+    subject: str | None,
+    variables: dict[str, object],
+    taken: Collection[str] = (),
+    usual_name: str | None = None,
+) -> Draft:
+    """`taken` are the names of other forms, and `usual_name` that of the form that it replaces."""
+
+    def free_name(wanted: str, may_replace_a_run: bool) -> str:
+        replaceable = Run | Report if may_replace_a_run else Report
+        for name in (each.replace("-", "_") for each in numbered(wanted)):
+            is_free = name not in variables or isinstance(variables[name], replaceable)
+            if is_free and name not in taken:
+                return name
+            replaceable = Report
+        raise AssertionError("the names have no end")
+
+    name = free_name(usual_name or "run", may_replace_a_run=bool(usual_name))
     if not subject:
         return Draft({"data": likeliest_table(variables)}, name, variables)
     held = variables.get(subject.removeprefix("$"))
@@ -49,21 +68,19 @@ def open_draft(subject: str | None, variables: dict[str, object]) -> Draft:
     if re.search(r"\.ya?ml$", subject, re.IGNORECASE):
         text = read_recipe_file(Path(subject))
         if magic := re.match(r"%%finetune *(\w*).*", text):
-            name, text = _free_name(magic[1] or name, variables), text[magic.end() :]
+            name, text = free_name(magic[1], True) if magic[1] else name, text[magic.end() :]
         return Draft(read_values(text), name, variables)
     try:
-        watch = open_run(held if isinstance(held, Run) else subject)._tracked.watch
+        watch = one_run(subject, variables)._tracked.watch
     except FtmagicError as error:
         fix = (
             "The form opens on a table or a `Recipe` in a variable, a data or YAML file, or a run."
         )
         raise FtmagicError(str(error), fix) from None
-    return _draft_of_run(watch, variables)
-
-
-def _free_name(wanted: str, variables: dict[str, object]) -> str:
-    names = (name.replace("-", "_") for name in numbered(wanted))
-    return next(n for n in names if n not in variables or isinstance(variables[n], Run | Report))
+    # Under any other name its cell would not find the run.
+    name = variable_for(watch.manifest.name)
+    is_free = name not in variables or isinstance(variables[name], Run | Report)
+    return _draft_of_run(watch, name if is_free else free_name(name, False), variables)
 
 
 def _values_of(recipe: Recipe, variables: dict[str, object]) -> dict[str, Any]:
@@ -79,10 +96,9 @@ def _values_of(recipe: Recipe, variables: dict[str, object]) -> dict[str, Any]:
     return values
 
 
-def _draft_of_run(watch: Watch, variables: dict[str, object]) -> Draft:
+def _draft_of_run(watch: Watch, name: str, variables: dict[str, object]) -> Draft:
     """Where its sources are gone or have changed, the run's own copy of them stands in."""
     manifest = watch.manifest
-    name = _free_name(variable_for(manifest.name), variables)
     recipe = join_keys(manifest.experiment, watch.request.execution)
     with suppress(FtmagicError):  # the form then shows that its base is gone
         recipe = recipe.model_copy(update={"model": recipe_on_its_base(watch).model})
@@ -113,10 +129,11 @@ def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
         if all(not isinstance(each, str) or source_kind(each) == "files" for each in sources):
             digest = write_snapshot(recipe, RunFolder(Path(local)), lambda rows: None)[1]
             is_at_hand = all(each.function for k in CODE_KEYS for each in code_under(recipe, k))
-            digest += pack_code(recipe).digest if is_at_hand else ""
+            template = digest_of_template(recipe, watch.folder)
+            contents = Contents(digest, pack_code(recipe) if is_at_hand else PackedCode(), template)
             asked = join_keys(watch.manifest.experiment, watch.request.execution)
             asked = asked.model_copy(update={"model": recipe_on_its_base(watch).model})
-            return is_run_of(watch.manifest, asked, digest, watch.manifest.start)
+            return is_run_of(watch.folder, asked, contents, watch.manifest.start)
     return False
 
 

@@ -26,7 +26,8 @@ _USAGES = {
     "delete": "NAME",
     "predict": "NAME FILE | $TABLE [--to OUT]",
     "evaluate": "NAME [FILE | $TABLE]",
-    "export": "NAME [FORMAT] [TO] [--name NAME] [--quantization TYPE] [--public] [--model FOLDER]",
+    "export": "NAME [FORMAT] [TO] [--name NAME] [--quantization TYPE] [--public] [--model FOLDER] "
+    "[--overwrite] [--force]",
 }
 
 
@@ -130,6 +131,7 @@ def command_parser(command: str) -> _Parser:
             parser.add_argument("to", nargs="?")
             parser.add_argument("--name")
             parser.add_argument("--quantization")
-            parser.add_argument("--public", action="store_true")
+            for flag in ("--public", "--overwrite", "--force"):
+                parser.add_argument(flag, action="store_true")
             parser.add_argument("--model")
     return parser

@@ -17,7 +17,11 @@ from ftmagic.ui.notebook.misplaced_magic import is_python
 
 @magics_class
 class FinetuneMagics(Magics):
-    _latest_form: Any = None
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._latest_form: Any = None
+        self._drafts: dict[object, Any] = {}
+        """Those of this kernel's forms, by their cells."""
 
     @no_var_expand
     @cell_magic("finetune")
@@ -77,19 +81,22 @@ class FinetuneMagics(Magics):
         attach NAME           show a run as it goes and bind it; --background returns at once
         stop NAME             save a checkpoint and stop, for every run of that name
         resume NAME           go on from its folder alone; --model says where its base now lies
-        delete NAME           remove its folder
+        delete NAME           remove its files, but no export
         predict NAME DATA     add predictions to a file's or a $table's rows; --to streams to a file
         evaluate NAME [DATA]  score it beside the base and a baseline, on a file or a $table
         chat NAME ["TEXT"]    talk to a run's model; before the text may stand --temperature T,
                               --top-p P, --seed N and --tools $LIST
         export NAME [FORMAT] [TO] [--name NAME] [--quantization TYPE] [--public] [--model FOLDER]
                               as merged (the default), adapter, gguf, ollama, hub, mlflow,
-                              mlflow-chat or script
+                              mlflow-chat or script; --overwrite replaces a model that is there,
+                              and --force publishes one that fails its trial
         env                   the runtime, and what it has set that matters to training
         doctor [TRAINER]      check the Trainer in that variable, or without one the host
         explain [TEXT]        the cause and cure of the last error, of a run, or of a message
         guard on|off          run every cell as under `%%finetune --python`
         free                  release what old tracebacks and outputs hold, and name the rest
+
+        NAME is a run's name, `NAME/ID` or its folder. `$name` is the run in that variable.
         """
         command, _, rest = (line.strip() or "form").partition(" ")
         if command in ("-h", "--help"):
@@ -121,18 +128,12 @@ class FinetuneMagics(Magics):
             raise UsageError(f"The run would replace your data in `{name}`. Give it another name.")
 
         from ftmagic.api.finetune import carry_out
-        from ftmagic.api.run import Interrupted, RunError
         from ftmagic.api.views.front_end import view_for_here
 
-        view = view_for_here(name, keeps_panel=True)
+        view = view_for_here(keeps_panel=True)
         goal: Any = arguments.mode if arguments.mode in ("plan", "check") else "train"
         options = {"background": arguments.mode == "background", "fresh": arguments.fresh}
-        try:
-            variables[name] = carry_out(recipe, goal, name, view, gpu=arguments.gpu, **options)
-        except (RunError, Interrupted) as error:
-            # Bound all the same, or later cells would go on using an earlier run.
-            variables[name] = error.result
-            raise
+        carry_out(recipe, goal, name, view, gpu=arguments.gpu, variables=variables, **options)
 
     def _form(self, arguments: argparse.Namespace) -> Any:
         from ftmagic.api.views.front_end import has_front_end
@@ -143,7 +144,14 @@ class FinetuneMagics(Magics):
         from ftmagic.ui.form.form import Form
         from ftmagic.ui.form.opening import open_draft
 
-        self._latest_form = Form(open_draft(arguments.subject, self.shell.user_ns))
+        # A cell that is run again replaces its form, and the new one takes over the name.
+        cell = self.shell.kernel.get_parent().get("metadata", {}).get("cellId") or object()
+        replaced = self._drafts.pop(cell, None)
+        taken = {each.name for each in self._drafts.values()}
+        self._drafts[cell] = draft = open_draft(
+            arguments.subject, self.shell.user_ns, taken, replaced and replaced.name
+        )
+        self._latest_form = Form(draft)
         return self._latest_form.display()
 
     def _cell(self, arguments: argparse.Namespace) -> None:
@@ -224,19 +232,20 @@ class FinetuneMagics(Magics):
         self._bound(arguments.run).resume(arguments.model, background=arguments.background)
 
     def _bound(self, name: str) -> Any:
+        """The run, bound to its name unless that variable holds something else."""
         from ftmagic.api.report import Report
         from ftmagic.api.run import Run, variable_for
 
         run = self._named(name)
-        variable = variable_for(run.name)
-        if isinstance(self.shell.user_ns.get(variable, run), Run | Report):
+        held = self.shell.user_ns.get(variable := variable_for(run.name), run)
+        if isinstance(held, Report) or (isinstance(held, Run) and held.name == run.name):
             self.shell.user_ns[variable] = run
         return run
 
     def _delete(self, arguments: argparse.Namespace) -> None:
         from ftmagic.api.listing import delete_run
 
-        if not arguments.run:
+        if arguments.run is None:
             raise UsageError("Name the run: `%finetune delete NAME`.")
         delete_run(self._all(arguments.run))
 
@@ -287,40 +296,27 @@ class FinetuneMagics(Magics):
             raise UsageError(f"`{format}` is not one of the formats, {code(FORMATS)}. {cure}")
         run = self._named(arguments.run, arguments.model)
         options = {"quantization": arguments.quantization, "private": not arguments.public}
+        options |= {"overwrite": arguments.overwrite, "force": arguments.force}
         return run.export(format, arguments.to, name=arguments.name, **options)
 
-    def _held(self, name: str) -> Any:
-        from ftmagic.api.run import Run
-
-        held = self.shell.user_ns.get(name.removeprefix("$"))
-        return held if isinstance(held, Run) else None
-
     def _named(self, name: str, model: str | None = None) -> Any:
-        """The run in that variable, or else one of that name, or in that folder."""
-        from ftmagic.api.run import open_run
+        from ftmagic.ui.run_arguments import one_run
 
-        held = self._held(name)
-        return held if held and not model else open_run(held or name, model=model)
+        return one_run(name, self.shell.user_ns, model)
 
     def _all(self, name: str) -> list[Any]:
-        """A run's name means all of its runs, and `$name` the one in that variable."""
-        from ftmagic.runs.index import known_outputs
+        from ftmagic.ui.run_arguments import all_runs
 
-        if not (held := self._held(name)):
-            return [name]
-        if held.name != name:
-            return [held]
-        places = (held.path.parent, *(output / name for output in known_outputs()))
-        return [place for place in places if any(place.glob("*/run.json"))] or [held]
+        return all_runs(name, self.shell.user_ns)
 
     def _only_run(self) -> str:
         from ftmagic.records.wording import code
         from ftmagic.ui.notebook.names import holding
 
-        names = holding("Run", self.shell.user_ns)
-        if len(names) > 1 and "run" not in names:
+        names = [f"${name}" for name in holding("Run", self.shell.user_ns)]
+        if len(names) > 1 and "$run" not in names:
             raise UsageError(f'Name the run, {code(names, "or")}: `%finetune chat NAME "MESSAGE"`.')
-        return names[0] if len(names) == 1 else "run"
+        return names[0] if len(names) == 1 else "$run" if names else "run"
 
     def _print_help(self) -> None:
         print(*map(inspect.getdoc, (self.finetune_cell, self.finetune_line)), sep="\n\n")

@@ -8,7 +8,8 @@ def runs(variables: dict[str, object]) -> list[str]:
 
     stored = (path.parent for output in known_outputs() for path in output.glob("*/*/run.json"))
     labels = [(path.parent.name, f"{path.parent.name}/{path.name}") for path in stored]
-    return [*holding("Run", variables), *sorted(word for pair in labels for word in pair)]
+    held = [f"${name}" for name in holding("Run", variables)]
+    return [*held, *sorted(word for pair in labels for word in pair)]
 
 
 def trainers(variables: dict[str, object]) -> list[str]:

@@ -134,7 +134,7 @@ def served(options: argparse.Namespace) -> None:
     run = ftmagic.open_run(by_the_release(options, ["Hello"])[0])
     with ollama.own_ollama(options.output) as (server, _):
         os.environ["OLLAMA_HOST"] = server.url
-        exports = [run.export("ollama"), run.export("gguf")]
+        exports = [run.export("ollama", force=True), run.export("gguf")]
     with tempfile.TemporaryDirectory() as folder:
         exports.append(run.export("mlflow-chat", folder))
     if untried := [each for each in exports if not each.program]:

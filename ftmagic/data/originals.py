@@ -87,7 +87,8 @@ class InputRows:
         with reading(table):
             for number, record in table.records:
                 if is_a_file and not table.stored:
-                    if len(record) != 1 and all(map(is_blank, record.values())):
+                    is_one_column = len(table.headings or record) == 1 and bool(record)
+                    if not is_one_column and all(map(is_blank, record.values())):
                         continue
                     texts = (each for each in record.values() if isinstance(each, str))
                     # This refuses a byte that is not in the file's encoding.

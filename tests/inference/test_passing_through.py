@@ -269,6 +269,7 @@ def test_a_file_without_the_prompts_column_is_refused(run, content):
         (",text\n0,Hello\n1,text\n", ["Hello", "text"]),
         ("Export\nid,text\n1,Hello\n", ["Hello"]),
         ("Exported,today\n\nid,text\n1,Hello\n", ["Hello"]),
+        ("id,text\n  \n1,Hello\n", ["Hello"]),
         ("id,text\n", []),
     ],
 )

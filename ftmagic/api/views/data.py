@@ -58,7 +58,7 @@ def data_section(facts: Facts) -> DataSection | None:
     if data.examined:
         notes.append(f"Tokens, lengths and faults are those of {counted(data.examined, 'row')}.")
     if data.system and data.conversations:
-        notes.append(f"In use, a prompt gets the system prompt `{shortened(data.system)}`.")
+        notes.append(f"`{shortened(data.system)}` is the system prompt in use too.")
     if data.tools:
         notes.append(f"In use, a prompt is offered the rows' {counted(len(data.tools), 'tool')}.")
     if options := data.template.options:

@@ -38,7 +38,7 @@ def run_ftmagic(rows: Any, model: str, output: str, **keys: Any) -> Result:
 
     with _same_completions(rows, model):
         run = ftmagic.train(ftmagic.Recipe(**recipe_keys(rows, model) | keys, output=output))
-    psutil.wait_procs(list(filter(None, [run._tracked.watch.worker()])))  # so that its peak counts
+    psutil.wait_procs(list(filter(None, [run._watch.worker()])))  # so that its peak counts
     first, last = run.history.iloc[0], run.history.iloc[-1]
     facts = run.report.to_dict()
     return {

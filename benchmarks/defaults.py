@@ -19,11 +19,12 @@ from tasks import Rows, task_named
 from transformers import AutoConfig
 
 import ftmagic
-from ftmagic.data.questions import Question
-from ftmagic.inference.scoring.metrics import METRICS
 from ftmagic.methods import METHODS
 from ftmagic.preflight.planning.defaults import total_steps
+from ftmagic.runs.held_model import held_model
 from ftmagic.runs.worker import flow
+from ftmagic.serving.predictor import Example
+from ftmagic.tasks.metrics import METRICS
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 TASKS = {
@@ -72,11 +73,11 @@ def score(size: str, task: str, variant: str, seed: int, banking77: Path) -> flo
 
 def score_alone(run: ftmagic.Run, task: str, unseen: Rows) -> float:
     """Without the base's answers, which take the longest."""
-    predictor = run._result.predictor()
+    predictor = held_model(run._watch)
     predictor.batch.rows, most = 96, predictor.data.longest_answer + 4
     answers = predictor.generate([row["prompt"] for row in unseen], most)
     metric = METRICS[TASKS[task]]
-    counts = metric.count(answers, [Question(row["prompt"], row["completion"]) for row in unseen])
+    counts = metric.count(answers, [Example(row["prompt"], row["completion"]) for row in unseen])
     return metric.score(counts.sum(0)) * (100 if metric.is_share else 1)
 
 

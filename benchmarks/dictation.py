@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationMixin
 from workloads import COMPLETION_TOKENS, Conversation
 
-from ftmagic.engine.decoding.choosers import Sampling
+from ftmagic.serving.samplers import Sampling
 
 
 @contextmanager

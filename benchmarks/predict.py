@@ -23,8 +23,9 @@ from tables import print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
-from ftmagic.inference.exports import ollama
-from ftmagic.inference.exports.servers import started
+from ftmagic.export import ollama
+from ftmagic.export.servers import started
+from ftmagic.runs.held_model import held_model
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "27417ec"
@@ -67,7 +68,7 @@ def timed(answer: Callable[[], list[str]]) -> tuple[float, list[str]]:
 
 def batched(run: ftmagic.Run, prompts: list[str]) -> tuple[float, list[str]]:
     """In the run's precision, 32 rows of like length at a time."""
-    merged, dtype = run.export("merged").path, run._result.predictor().model.dtype
+    merged, dtype = run.export("merged").path, held_model(run._watch).model.dtype
     model = AutoModelForCausalLM.from_pretrained(merged, dtype=dtype, use_kernels=False)
     tokenizer, answers = AutoTokenizer.from_pretrained(merged, padding_side="left"), {}
 

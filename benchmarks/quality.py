@@ -17,9 +17,9 @@ from tables import print_table
 from tasks import task_named
 
 import ftmagic
-from ftmagic.data.questions import Question
-from ftmagic.inference.scoring.metrics import METRICS
 from ftmagic.runs.worker.scorer import Scorer
+from ftmagic.serving.predictor import Example
+from ftmagic.tasks.metrics import METRICS
 
 FIRST_DEFAULTS = {
     "learning_rate": 2e-4,
@@ -82,7 +82,7 @@ def extraction(output: str, banking77: Path, seeds: list[int]) -> None:
     print(f"The main metric took {sum(scoring) / seconds:.0%} of {seconds:.0f} s.")
     print(run.evaluate(unseen), end="\n\n")
     answers = run.predict(unseen).prediction.fillna("").tolist()
-    questions = [Question(row["prompt"], row["completion"]) for row in unseen]
+    questions = [Example(row["prompt"], row["completion"]) for row in unseen]
     for name in ("json_valid", "field_accuracy"):
         counts = METRICS[name].count(answers, questions).sum(0)
         print(f"Through `predict`, {name} is {METRICS[name].score(counts):.1%}.")

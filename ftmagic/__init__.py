@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from ftmagic.api.models import load_model
     from ftmagic.api.report import Report
     from ftmagic.api.run import Run, RunError, open_run
+    from ftmagic.messages import DataError, FtmagicError, RecipeError
     from ftmagic.recipe.recipe import Recipe
-    from ftmagic.records.errors import DataError, FtmagicError, RecipeError
 
 __all__ = [
     "DataError",
@@ -47,8 +47,8 @@ _NAMES_BY_MODULE = {
     "api.models": ("load_model",),
     "api.report": ("Report",),
     "api.run": ("Run", "RunError", "open_run"),
+    "messages": ("DataError", "FtmagicError", "RecipeError"),
     "recipe.recipe": ("Recipe",),
-    "records.errors": ("DataError", "FtmagicError", "RecipeError"),
 }
 
 

@@ -169,6 +169,24 @@ def in_process(monkeypatch):
     monkeypatch.setattr("ftmagic.runs.start.start_worker", lambda attempt, *_: work(Job(attempt)))
 
 
+@pytest.fixture(scope="session")
+def train_once(tiny_model, tmp_path_factory):
+    """For a fixture that several tests share. They must leave its run as it is."""
+    import ftmagic
+    from ftmagic.host.environ import restored_environment
+    from ftmagic.runs.worker.flow import work
+    from ftmagic.runs.worker.job import Job
+
+    def train(**keys):
+        usual = {"model": tiny_model, "precision": "fp32", "tracking": "none"}
+        usual["output"] = str(tmp_path_factory.mktemp("runs"))
+        with pytest.MonkeyPatch.context() as patch, restored_environment():
+            patch.setattr("ftmagic.runs.start.start_worker", lambda at, *_: work(Job(at)))
+            return ftmagic.train(ftmagic.Recipe(**usual | keys))
+
+    return train
+
+
 @pytest.fixture
 def forked(monkeypatch):
     """Workers that are real processes, and start at once because they need import nothing."""

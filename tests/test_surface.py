@@ -9,10 +9,10 @@ from ftmagic.api.exported import ModelExport, ScriptExport
 from ftmagic.api.guarding import Guard
 from ftmagic.api.report import failure_report
 from ftmagic.api.views.imported import ImportView
+from ftmagic.messages import Finding
 from ftmagic.preflight.checks import CHECKS
 from ftmagic.recipe.mistakes import key_of, section_in
 from ftmagic.records.events import Setting
-from ftmagic.records.findings import Finding
 from ftmagic.ui import cli
 from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS, command_parser
 

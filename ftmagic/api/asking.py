@@ -10,32 +10,33 @@ import numpy as np
 import pandas as pd
 from PIL.Image import Image
 
-from ftmagic.api.result import Result
-from ftmagic.data.cells import is_blank
+from ftmagic.data.examples import examples_in
 from ftmagic.data.files import file_kind
-from ftmagic.data.questions import Question, questions_in
 from ftmagic.data.rows import SourceRows
+from ftmagic.messages import DataError
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.paths import TABLE_PREFIX, matching_paths
 from ftmagic.recipe.recipe import without_a_model
-from ftmagic.records.errors import DataError
-from ftmagic.records.pictures import is_an_image
+from ftmagic.runs.watch import Watch
+from ftmagic.serving.cells import is_blank
+from ftmagic.serving.images import is_an_image
+from ftmagic.serving.predictor import Example
 
 _WORDS_IN_A_NAME = 3
 
 
-def questions_for(run: Result, data: object, limit: int | None = None) -> list[Question]:
+def examples_for(run: Watch, data: object, limit: int | None = None) -> list[Example]:
     """A source is read with the run's columns."""
     if (prompts := as_prompts(data)) is not None:
         for number in (n for n, each in enumerate(prompts) if not isinstance(each, str | list)):
             raise DataError(f"Prompt {number} is {prompts[number]!r}, and no text.", "Remove it.")
-        return [Question(prompt) for prompt in prompts[:limit]]
+        return [Example(prompt) for prompt in prompts[:limit]]
     trained = run.recipe
     columns = trained.data[0].columns or trained.columns
     like_the_run = {"method": trained.method, "hub_endpoint": trained.hub_endpoint}
     recipe = without_a_model(data, columns=columns, **like_the_run)
     rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
-    return questions_in(islice(rows, limit), method_of(recipe).rows)
+    return examples_in(islice(rows, limit), method_of(recipe).rows)
 
 
 def as_images(data: Any) -> list[Any] | None:

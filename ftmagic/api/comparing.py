@@ -1,21 +1,24 @@
 """`run.compare()`: did it work?"""
 
+import operator
 import sys
 from statistics import median
 from typing import Any
 
 import pandas as pd
 
-from ftmagic.api.asking import as_prompts, questions_for
-from ftmagic.api.result import Result
+from ftmagic.api.asking import as_prompts, examples_for
 from ftmagic.api.views.front_end import working
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
-from ftmagic.data.questions import Question, questions_of_run
+from ftmagic.data.examples import examples_of_run
+from ftmagic.inference.evaluator import answers_of, as_scored
+from ftmagic.messages import FtmagicError, counted
 from ftmagic.methods import evaluation_change, method_of_run
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.wording import counted
+from ftmagic.runs.held_model import held_model
+from ftmagic.runs.watch import Watch
+from ftmagic.serving.predictor import Example
 
 # Longer answers can be right in many wordings.
 _SHORT_CHARACTERS = 80
@@ -40,40 +43,42 @@ class Comparison(pd.DataFrame):
         return self._shown._repr_html_()
 
 
-def compare(run: Result, data: object, limit: int | None) -> pd.DataFrame:
+def compare(run: Watch, data: object, limit: int | None) -> pd.DataFrame:
     if limit is not None and limit < 1:
         raise FtmagicError("`limit` must be 1 or more.", "For every row, give `None`.")
-    questions, origin = _questions(run, data, limit or sys.maxsize)
-    with working("Comparing", f"Asking both models {counted(len(questions), 'question')}…"):
-        tuned = run.predictor()
-        if data is None:
-            questions = [each for each in questions if tuned.can_answer(each.prompt, each.tools)]
-        prompts, tools = [each.prompt for each in questions], [each.tools for each in questions]
-        after = tuned.generate(prompts, None, tools)
+    examples, origin = _examples(run, data, limit or sys.maxsize)
+    with working("Comparing", f"Asking both models {counted(len(examples), 'question')}…"):
+        task, tuned = run.task, held_model(run)
+        if data is not None:  # so that a prompt which cannot be asked is refused with its cause
+            for number, each in enumerate(examples):
+                tuned.encode(each.prompt, each.tools, f"Prompt {number}")
+        examples = list(filter(tuned.plain_predictor().accepts, examples))
+        with tuned.predictor(task) as predictor:
+            after = answers_of(predictor, examples)
         with tuned.untuned() as base:
-            before = base.generate(prompts, None, tools)
-    references = [each.reference for each in questions]
+            before = answers_of(base.plain_predictor(), examples)
+    references = [each.reference for each in examples]
+    scored = [as_scored(task, each).reference for each in examples]
     frame = Comparison(
         {
-            "prompt": [q.shown for q in questions],
-            "base": before,
-            "tuned": after,
+            "prompt": [q.shown for q in examples],
+            "base": [each.text or "" for each in before[0]],
+            "tuned": [each.text or "" for each in after[0]],
             "reference": references,
         }
     )
-    known = [each.strip() for each in references if each is not None]
+    known = [each for each in scored if each is not None]
     rows = []
-    if losses := evaluation_change(run.tracked.state):
+    if losses := evaluation_change(run.latest()):
         score, change = (
-            method_of_run(run.tracked.state).score,
+            method_of_run(run.latest()).score,
             f"{losses[0]:.3f} before this run, {losses[1]:.3f} after",
         )
         frame.attrs[f"held_out_{score}"] = {"before": losses[0], "after": losses[1]}
         rows.append((f"Evaluation {score}", change))
     if known and median(map(len, known)) <= _SHORT_CHARACTERS:
-        for side in ("base", "tuned"):
-            pairs = zip(frame[side], references, strict=True)
-            frame[f"{side}_exact"] = [r is not None and a.strip() == r.strip() for a, r in pairs]
+        for side, (_, answers) in (("base", before), ("tuned", after)):
+            frame[f"{side}_exact"] = list(map(operator.eq, answers, scored))
         right = {side: int(frame[f"{side}_exact"].sum()) for side in ("base", "tuned")}
         frame.attrs["exact_match"] = {side: count / len(known) for side, count in right.items()}
         shares = f"{right['base']} of {len(known)} before, {right['tuned']} of {len(known)} after"
@@ -84,16 +89,16 @@ def compare(run: Result, data: object, limit: int | None) -> pd.DataFrame:
     return frame
 
 
-def _questions(run: Result, data: object, limit: int) -> tuple[list[Question], tuple[str, str]]:
+def _examples(run: Watch, data: object, limit: int) -> tuple[list[Example], tuple[str, str]]:
     if data is None:
         run.adapter()  # which says why, if nothing was trained
-        questions, is_held_out = questions_of_run(run.tracked.watch.folder, run.facts, limit)
+        examples, is_held_out = examples_of_run(run.folder, run.facts, limit)
         flattering = (
             "training row",
             ", for want of an evaluation set. They flatter the tuned model",
         )
-        return questions, ("evaluation row", "") if is_held_out else flattering
-    return questions_for(run, data, limit), ("row" if as_prompts(data) is None else "prompt", "")
+        return examples, ("evaluation row", "") if is_held_out else flattering
+    return examples_for(run, data, limit), ("row" if as_prompts(data) is None else "prompt", "")
 
 
 def _table(frame: pd.DataFrame, has_references: bool) -> Table:

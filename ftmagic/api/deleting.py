@@ -3,14 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ftmagic.api.result import release_held_model
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
+from ftmagic.messages import FtmagicError, code, size
 from ftmagic.records.checkpoints import Checkpoint
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import remove_empty_folders, remove_file
 from ftmagic.records.folder import ADAPTER_WEIGHTS, WHOLE_WEIGHTS
-from ftmagic.records.wording import code, size
+from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.watch import Watch
 
 _HEX = "[0-9a-f]"
@@ -20,7 +19,7 @@ _OWN_FILES = (
     "start/adapter_config.json", f"start/{ADAPTER_WEIGHTS}", f"start/{WHOLE_WEIGHTS}",
     f"bases/{_HEX * 16}", f"mlflow/{_HEX * 12}-*", "tensorboard/**/events.out.tfevents.*",
     "chat_template.jinja", "earlier-runs.json", "reward-values.json", "history.json", "scores.json",
-    "attempts/[0-9][0-9][0-9]*/**/*", "run.json",
+    "task.json", "attempts/[0-9][0-9][0-9]*/**/*", "run.json",
 )  # fmt: skip
 
 

@@ -12,10 +12,10 @@ from ftmagic.api.views.live import LiveView
 from ftmagic.host.helper import Helper, HelperDied
 from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.survey import survey_host
+from ftmagic.messages import Finding
 from ftmagic.preflight.checks import run_checks
 from ftmagic.records.events import Ended, Event, Preflight, RunState, Stage
 from ftmagic.records.facts import Device, Facts
-from ftmagic.records.findings import Finding
 from ftmagic.records.host import Installation
 
 if TYPE_CHECKING:

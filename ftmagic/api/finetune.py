@@ -9,7 +9,6 @@ from pathlib import Path
 from ftmagic.api.doctor import check_host, check_trainer, is_trainer
 from ftmagic.api.notes import explained_by_notes, first_notes
 from ftmagic.api.report import Report, failure_report
-from ftmagic.api.result import release_held_model
 from ftmagic.api.run import Interrupted, Run, RunError
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import view_for_here
@@ -17,15 +16,16 @@ from ftmagic.api.views.live import LiveView
 from ftmagic.data.snapshot import OfAnotherMethod
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
+from ftmagic.messages import DataError, FtmagicError, recipe_error
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, all_mistakes, lines_of
-from ftmagic.records.errors import DataError, FtmagicError, recipe_error
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
 from ftmagic.runs.continuing import resolve_parent
 from ftmagic.runs.devices import with_its_devices
+from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.spark import distributor_for
 from ftmagic.runs.start import Submission, resume_run, start_run

@@ -5,11 +5,11 @@ from functools import partial
 from numbers import Real
 from typing import Any, TypedDict
 
-from ftmagic.api.result import Result
-from ftmagic.data.table import BadRow
-from ftmagic.data.turns import read_tools
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.examples import Tool
+from ftmagic.messages import FtmagicError
+from ftmagic.runs.held_model import held_model
+from ftmagic.runs.watch import Watch
+from ftmagic.serving.cells import BadRow
+from ftmagic.serving.turns import Tool, read_tools
 
 Stream = bool | Callable[[str], object]
 
@@ -24,7 +24,7 @@ class Generating(TypedDict, total=False):
 
 
 def generate(
-    run: Result,
+    run: Watch,
     prompts: Any,
     max_new_tokens: int | None,
     sampling: tuple[float, float, int | None],
@@ -40,10 +40,13 @@ def generate(
         raise FtmagicError("`top_p` must be above 0, and at most 1.", "At 1, any token can come.")
     if stream and len(listed) != 1:
         raise FtmagicError("`stream` follows one answer.", "Give it one prompt or conversation.")
-    offered = [] if tools is None else [_tools(tools) if tools else []] * len(listed)
+    offered = None if tools is None else _tools(tools) if tools else []
     tell = partial(print, end="", flush=True) if stream is True else stream or None
-    sampled = sampling if temperature else None
-    answers = run.predictor().generate(listed, max_new_tokens, offered, sampled, tell)
+    from ftmagic.serving.samplers import Sampling  # which imports torch
+
+    tuned = held_model(run)
+    sampler = Sampling(tuned.stop_ids, *sampling) if temperature else None
+    answers = tuned.generate(listed, max_new_tokens, offered, sampler, tell)
     if stream is True:
         print()
     return answers[0] if isinstance(prompts, str) else answers

@@ -17,10 +17,9 @@ from ftmagic.host.environ import restored_environment
 from ftmagic.host.imports import once_imported
 from ftmagic.host.variables import rank_variables
 from ftmagic.host.wrappers import bypassed
+from ftmagic.messages import Finding, code, fixed
 from ftmagic.preflight.checks.distribution import spelt_out
 from ftmagic.preflight.checks.host import autologged
-from ftmagic.records.findings import Finding, fixed
-from ftmagic.records.wording import code
 
 if TYPE_CHECKING:
     from transformers import Trainer

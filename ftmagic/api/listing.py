@@ -10,9 +10,7 @@ from ftmagic.api.views.note import Note
 from ftmagic.api.views.overlay import Overlay, build_overlay
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.runs import runs_table
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import code, counted
+from ftmagic.messages import Finding, FtmagicError, code, counted
 from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.index import find_runs, known_outputs, runs_under
 from ftmagic.runs.watch import Watch

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ftmagic.api.result import release_held_model
 from ftmagic.host.distributed_state import real_launcher
+from ftmagic.messages import recipe_error
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.errors import recipe_error
+from ftmagic.runs.held_model import release_held_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

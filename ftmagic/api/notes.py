@@ -5,10 +5,9 @@ from contextlib import contextmanager
 
 from ftmagic.host.secrets import scrubbed
 from ftmagic.host.stale import restart_advice
+from ftmagic.messages import DataError, Finding, FtmagicError
 from ftmagic.recipe.recipe import Recipe, notes_of
-from ftmagic.records.errors import DataError, FtmagicError
 from ftmagic.records.facts import Facts
-from ftmagic.records.findings import Finding
 
 _STALE = "notebook-install-broken"
 _ENDS_WITH_THE_KERNEL = Finding(

@@ -6,10 +6,9 @@ from ftmagic.api.views.html import panel_html
 from ftmagic.api.views.panel import build_panel
 from ftmagic.api.views.text import panel_text
 from ftmagic.host.survey import survey_host
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import Finding, FtmagicError
 from ftmagic.records.events import Ended, Preflight, RunState, Setting
 from ftmagic.records.facts import Facts
-from ftmagic.records.findings import Finding
 from ftmagic.records.report import passed, report_dict
 
 

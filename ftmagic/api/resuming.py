@@ -1,21 +1,20 @@
 """`run.resume()`: going on from the run's folder, with no cell at hand."""
 
 from ftmagic.api.notes import first_notes
-from ftmagic.api.result import release_held_model
 from ftmagic.data.snapshot import digest_of_rows, refuse_missing_rows
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import survey_host
+from ftmagic.messages import FtmagicError, code
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.recipe.derived import code_under
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.recipe.rewards import CODE_KEYS
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import RunState
 from ftmagic.records.facts import Facts
-from ftmagic.records.wording import code
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.devices import with_its_devices
 from ftmagic.runs.earlier_releases import changed_values
+from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.identity import Contents, is_run_of
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.spark import distributor_for

@@ -11,7 +11,6 @@ from ftmagic.api.exported import Export, ModelExport, ScriptExport
 from ftmagic.api.exporting import export
 from ftmagic.api.generating import Generating, generate, refuse_no_tokens
 from ftmagic.api.report import Report
-from ftmagic.api.result import Result
 from ftmagic.api.resuming import resumed
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import announce, view_for_here
@@ -21,14 +20,14 @@ from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.progress import build_progress
 from ftmagic.api.views.runs import several_runs
 from ftmagic.api.views.text import progress_text
+from ftmagic.export.format import Arguments
+from ftmagic.messages import Finding, FtmagicError, counted
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import crashes
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Evaluated, RunState, Status, Step, score_of
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import counted
 from ftmagic.runs.base import point_at_base
 from ftmagic.runs.follow import ask_to_stop
+from ftmagic.runs.held_model import take_model
 from ftmagic.runs.index import find_runs
 from ftmagic.runs.watch import Watch
 
@@ -36,19 +35,20 @@ if TYPE_CHECKING:
     import pandas as pd
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from ftmagic.inference.predictor import Prompt
+    from ftmagic.serving.language_model import Prompt
+    from ftmagic.serving.task import Task
 
 
 class Run:
     """A run. It reads its folder anew at each use, so it keeps up with one in the background."""
 
     def __init__(self, tracked: Tracked) -> None:
-        self._tracked, self._result = tracked, Result(tracked)
+        self._tracked, self._watch = tracked, tracked.watch
 
     @property
     def name(self) -> str:
         """The one that its cell or `train` gave it."""
-        return self._tracked.watch.manifest.name
+        return self._watch.manifest.name
 
     @property
     def status(self) -> Status | Literal["deleted"]:
@@ -58,7 +58,7 @@ class Run:
     @property
     def path(self) -> Path:
         """The run's folder."""
-        return self._tracked.watch.folder.path
+        return self._watch.folder.path
 
     @property
     def report(self) -> Report:
@@ -68,13 +68,19 @@ class Run:
     @property
     def recipe(self) -> Recipe:
         """The one that made it, with a sweep's winner in place. Variables stand by their names."""
-        return self._result.recipe
+        return self._watch.recipe
+
+    @property
+    def task(self) -> "Task":
+        """What the run predicts: its `kind`, its `prompt_columns` and `answer_columns`, and its
+        `labels` or its `schema`."""
+        return self._watch.task
 
     @property
     def adapter(self) -> Path:
         """A folder that PEFT loads, or after full fine-tuning transformers. For a run that did not
         finish, its last checkpoint."""
-        return self._result.adapter()
+        return self._watch.adapter()
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -98,8 +104,8 @@ class Run:
     @property
     def scores(self) -> Evaluation | None:
         """Those that the run ended with. None where it has no evaluation set, or has not ended."""
-        self._tracked.refuse_deleted()
-        stored = self._tracked.watch.folder.scores()
+        self._watch.refuse_deleted()
+        stored = self._watch.folder.scores()
         return Evaluation(stored) if stored else None
 
     @property
@@ -124,7 +130,7 @@ class Run:
     def stop(self) -> Self:
         """Finish the present step, save a checkpoint and stop. An interrupt ends it at once."""
         if self.status == "running":
-            ask_to_stop(self._tracked.watch)
+            ask_to_stop(self._watch)
             view = view_for_here(keeps_panel=False)
             self._tracked.follow(view, interrupt_stops=True)
         return self
@@ -136,20 +142,19 @@ class Run:
 
         `model` is the folder to which its base has moved.
         """
-        self._tracked.refuse_deleted()
+        self._watch.refuse_deleted()
         if model is not None:
-            point_at_base(self._tracked.watch, os.fspath(model))
-        self._tracked.watch.refresh()
-        watch = resumed(self._tracked.watch, background=background)
-        self._tracked = Tracked(watch, watch.request.execution["tracking"])
-        self._result = Result(self._tracked)
+            point_at_base(self._watch, os.fspath(model))
+        self._watch.refresh()
+        watch = resumed(self._watch, background=background)
+        self._tracked, self._watch = Tracked(watch, watch.request.execution["tracking"]), watch
         follow_run(self, keeps_panel=True, background=background, interrupt_stops=True)
         return self
 
     def delete(self) -> None:
         """Remove the run's own files. Its exports, any other file and its MLflow record stay."""
-        self._tracked.refuse_deleted()
-        announce(delete(self._tracked.watch))
+        self._watch.refuse_deleted()
+        announce(delete(self._watch))
 
     @overload
     def generate(self, prompts: str, **options: Unpack[Generating]) -> str: ...  # type: ignore[overload-overlap]
@@ -176,7 +181,7 @@ class Run:
         one prompt's answer is printed as it comes, or given to that function piece by piece.
         """
         sampling = temperature, top_p, seed
-        return generate(self._result, prompts, max_new_tokens, sampling, tools, stream)
+        return generate(self._watch, prompts, max_new_tokens, sampling, tools, stream)
 
     def predict(
         self,
@@ -188,6 +193,7 @@ class Run:
         max_new_tokens: int | None = None,
         to: str | os.PathLike[str] | None = None,
         engine: Literal["auto", "transformers", "vllm"] = "auto",
+        probabilities: bool = False,
     ) -> Any:
         """The rows in their order, with `prediction`, and a `reason` where that is null.
 
@@ -195,13 +201,14 @@ class Run:
         pandas DataFrame. A label comes with its `confidence`, and JSON with a column for each field
         of the training answers, or of `schema`. With `to`, the rows are streamed to that file,
         whose path is returned, and a call that was cut off goes on where it stopped. `engine`
-        is vLLM for a large table, where that is installed and there is a GPU.
+        is vLLM for a large table, where that is installed and there is a GPU. `probabilities` adds
+        a column for each label.
         """
         from ftmagic.api.predicting import predict  # which imports pandas
 
         refuse_no_tokens(max_new_tokens)
         return predict(
-            self._result,
+            self._watch,
             data,
             constrain=constrain,
             schema=schema,
@@ -209,10 +216,11 @@ class Run:
             max_new_tokens=max_new_tokens,
             to=to,
             engine=engine,
+            probabilities=probabilities,
         )
 
     def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":
-        """`prompt`, `base`, `tuned` and `reference` side by side. `base` has no adapter at all.
+        """`prompt`, `base`, `tuned` and `reference` side by side. `tuned` is as it is scored.
 
         `data` is a source as in a recipe, or a list of prompts. The default is the evaluation rows,
         or else training rows. A conversation is asked up to its last answer, and a plain text is
@@ -221,7 +229,7 @@ class Run:
         """
         from ftmagic.api.comparing import compare  # which imports pandas
 
-        return compare(self._result, data, limit)
+        return compare(self._watch, data, limit)
 
     def evaluate(self, data: object = None, metrics: object = None) -> Evaluation:
         """Scores with their intervals, beside the base's and a cheap baseline's.
@@ -232,11 +240,11 @@ class Run:
         """
         from ftmagic.api.evaluating import evaluate  # which imports scikit-learn
 
-        return evaluate(self._result, data, metrics)
+        return evaluate(self._watch, data, metrics)
 
     def load(self) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""
-        tuned = self._result.give_up_predictor()
+        tuned = take_model(self._watch)
         return tuned.model, tuned.tokenizer
 
     @overload
@@ -280,8 +288,8 @@ class Run:
         `overwrite` replaces a model that is there. An export that fails its trial raises, and is
         not pushed, registered or left in Ollama, unless `force` is set.
         """
-        permissions = {"private": private, "overwrite": overwrite, "force": force}
-        return export(self._result, format, to, name, quantization, **permissions)
+        given = Arguments(to, name, quantization, private, overwrite, force, self._tracked.tracker)
+        return export(self._watch, format, given)
 
     @property
     def _state(self) -> RunState:
@@ -289,14 +297,14 @@ class Run:
 
     @property
     def _is_deleted(self) -> bool:
-        return self._tracked.watch.is_deleted
+        return self._watch.is_deleted
 
     def _deleted_note(self) -> Note:
         return Note(Verdict("quiet", "Deleted", f"This run is no longer in `{self.path}`."))
 
     def __fspath__(self) -> str:
         """This is what lets a recipe take `model: $run`."""
-        self._tracked.refuse_deleted()
+        self._watch.refuse_deleted()
         return str(self.path)
 
     def __repr__(self) -> str:
@@ -335,7 +343,7 @@ def run_of(watch: Watch) -> Run:
 def follow_run(
     run: Run, *, keeps_panel: bool, background: bool = False, interrupt_stops: bool = False
 ) -> None:
-    run._tracked.refuse_deleted()
+    run._watch.refuse_deleted()
     view = view_for_here(keeps_panel)
     if background and run.status == "running":
         run._tracked.leave(view)

@@ -8,7 +8,7 @@ from ftmagic.api.views.html import panel_html
 from ftmagic.api.views.live import LiveView
 from ftmagic.api.views.panel import build_panel
 from ftmagic.host.runtime import current_shell
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError
 from ftmagic.records.events import RunState
 from ftmagic.records.folder import RunFolder
 from ftmagic.runs.follow import ask_to_stop, follow
@@ -30,22 +30,15 @@ class Tracked:
 
     @property
     def state(self) -> RunState:
-        self.refuse_deleted()
-        self.watch.refresh()
-        return self._with_tracking(self.watch.state)
+        return self._with_tracking(self.watch.latest())
 
-    def refuse_deleted(self) -> None:
-        if self.watch.is_deleted:
-            raise FtmagicError(
-                f"This run is no longer in `{self.watch.folder.path}`: it was deleted or moved.",
-                "Run its cell to train it again, or give `ftmagic.open_run` its new place.",
-                id="run-unreadable",
-            )
-
-    def track(self, *, even_if_off: bool = False) -> Tracker | None:
-        if even_if_off or wants_tracking(self._tracking):
-            self._tracker = Tracker.of(self.watch.folder, _as_html)
+    def tracker(self) -> Tracker:
+        """Also where the recipe has tracking off."""
+        self._tracker = Tracker.of(self.watch.folder, _as_html)
         return self._tracker
+
+    def track(self) -> Tracker | None:
+        return self.tracker() if wants_tracking(self._tracking) else self._tracker
 
     def leave(self, view: LiveView) -> None:
         """Go on in the background."""

@@ -6,7 +6,6 @@ import sys
 from typing import TYPE_CHECKING
 
 from ftmagic.api.report import Report
-from ftmagic.api.result import release_held_model
 from ftmagic.api.run import Run
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
@@ -14,9 +13,8 @@ from ftmagic.doctor.last_error import failing_cell, failing_load, last_error, la
 from ftmagic.host import internals, tensor_memory
 from ftmagic.host.diagnosis.explain import diagnose, error_text, headline
 from ftmagic.host.diagnosis.renamed import refused_name
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import code, counted, listing, size
+from ftmagic.messages import Finding, FtmagicError, code, counted, listing, size
+from ftmagic.runs.held_model import release_held_model
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

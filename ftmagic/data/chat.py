@@ -6,20 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from ftmagic.records.data import Template
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.examples import Message, Tool, ToolCall, message, pictures_in, with_system
-from ftmagic.records.pictures import PLACE
-from ftmagic.records.wording import counted
+from ftmagic.messages import FtmagicError
+from ftmagic.serving.chat import (
+    MARK,
+    ChatFormat,
+    Template,
+    TemplateRejects,
+    opening_ids,
+)
+from ftmagic.serving.turns import ToolCall, message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from ftmagic.models.vision import Vision
 
-
-# Letters only, so that no template trims, escapes or splits them.
-MARK = "QZXMARKXZQ"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 # For base models. It needs no new token, so the adapter fits the base as it is published.
@@ -33,83 +33,6 @@ _PLAIN_TEMPLATE = (
 )
 
 
-class TemplateRejects(Exception):
-    """The template raised on this conversation."""
-
-
-class ChatFormat:
-    def __init__(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        template: Template,
-        system: str | None,
-        vision: "Vision | None" = None,
-    ) -> None:
-        """Without `vision`, an image stays the one token that the template writes."""
-        self.vision = vision
-        self.tokenizer = tokenizer
-        self.template = template
-        self.system = system
-
-    def folded(self, messages: list[Message]) -> list[Message]:
-        """For a template without a system turn, that text opens the first user turn."""
-        roles = [turn["role"] for turn in messages[:2]]
-        if not self.template.folds_system or roles != ["system", "user"]:
-            return messages
-        system, user, *rest = messages
-        return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
-
-    def render(
-        self, messages: Sequence[Message], tools: list[Tool] | None = None, prompt: bool = False
-    ) -> str:
-        turns = [as_parts(each) if self.template.has_parts else dict(each) for each in messages]
-        try:
-            text = str(
-                self.tokenizer.apply_chat_template(
-                    list(map(_in_every_spelling, turns)),
-                    tools=tools,
-                    tokenize=False,
-                    add_generation_prompt=prompt,
-                    **self.template.options,
-                )
-            )
-        except ImportError:  # the installation's fault, and not the row's
-            raise
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise TemplateRejects(str(error)) from None
-        if not self.vision:
-            return text
-        pictures, (text, *rest) = pictures_in(messages), text.split(self.vision.marker)
-        if len(rest) != len(pictures):
-            written = f"`{self.vision.marker}` stands {counted(len(rest), 'time')} in the row"
-            raise TemplateRejects(f"{written}, which has {counted(len(pictures), 'image')}.")
-        expansions = (self.vision.expansion(each).text for each in pictures)
-        return text + "".join(map(str.__add__, expansions, rest))
-
-    def prompt(self, messages: Sequence[Message], tools: list[Tool] | None = None) -> str:
-        return self.render(self.folded(with_system(messages, self.system)), tools, prompt=True)
-
-    def after_answer(self, turns: Sequence[Message]) -> str:
-        """What is written past the first mark in these turns, which follow a user's."""
-        try:
-            return self.render([message("user", "Hello"), *turns]).partition(MARK)[2]
-        except TemplateRejects:
-            return ""
-
-
-def as_parts(turn: Message) -> dict[str, object]:
-    texts = turn["content"].split(PLACE) if "images" in turn else [turn["content"]]
-    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
-    kept = [part for part in parts[1:] if part.get("text") != "" or len(texts) == 1]
-    return {name: value for name, value in turn.items() if name != "images"} | {"content": kept}
-
-
-def _in_every_spelling(turn: Mapping[str, object]) -> Mapping[str, object]:
-    """Templates differ in the key under which they look for reasoning."""
-    reasoning = turn.get("reasoning_content")
-    return {**turn, "thinking": reasoning, "reasoning": reasoning} if reasoning else turn
-
-
 def added_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
     """Control tokens. Not all are flagged as special; some vocabularies add runs of spaces too."""
     return {
@@ -117,12 +40,6 @@ def added_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
         for index, token in tokenizer.added_tokens_decoder.items()
         if token.content.strip()
     }
-
-
-def opening_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-    """The BOS that this tokenizer puts before plain text, if it does."""
-    first: list[int] = tokenizer("a")["input_ids"][:1]
-    return first if first == [tokenizer.bos_token_id] else []
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftmagic.data.evaluation_set import as_first_released, choose_evaluation_set
-from ftmagic.data.questions import questions_in
+from ftmagic.data.examples import examples_in
 from ftmagic.data.snapshot import all_rows, read_snapshot
 from ftmagic.data.statistics import digest_of, prompt_and_answer, row_digest
 from ftmagic.recipe.recipe import Recipe, has_first_defaults
 from ftmagic.records.data import Data
-from ftmagic.records.examples import Row
 from ftmagic.records.folder import RunFolder
+from ftmagic.serving.turns import Row
 
 Keys = NDArray[np.uint64]
 """For each row a digest of its prompt, and one of prompt and answer, or 0 without an answer."""
@@ -57,7 +57,7 @@ def _keys(rows: Iterable[Row]) -> Keys:
 
 
 def _key(row: Row) -> tuple[int, int]:
-    for question in questions_in([row]):
+    for question in examples_in([row]):
         asked = question.prompt
         prompt = (
             asked

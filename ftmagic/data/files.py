@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from ftmagic.messages import DataError, code, listing
 from ftmagic.recipe.paths import matching_paths, why_absent
-from ftmagic.records.errors import DataError
-from ftmagic.records.wording import code, listing
 
 _MARKDOWN = (".md", ".markdown")
 _KINDS = {

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from statistics import mean
 
-from ftmagic.data.cells import is_blank
-from ftmagic.data.layout import assign, column_named, folded, is_bookkeeping
-from ftmagic.data.turns import looks_like_turns
+from ftmagic.data.layout import assign
+from ftmagic.messages import DataError, code, columns_line, did_you_mean
 from ftmagic.methods.rows import Rows
-from ftmagic.records.errors import DataError
-from ftmagic.records.pictures import is_an_image
-from ftmagic.records.wording import code, columns_line, did_you_mean
+from ftmagic.serving.cells import column_named, folded, is_blank, is_bookkeeping
+from ftmagic.serving.images import is_an_image
+from ftmagic.serving.turns import looks_like_turns
 
 RECORDS_SEEN = 200
 

@@ -6,15 +6,15 @@ from io import BytesIO
 from typing import TYPE_CHECKING
 
 from ftmagic.data.snapshot import all_rows
+from ftmagic.messages import DataError, Occurrences, occurrences
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.errors import DataError
-from ftmagic.records.examples import pictures_in
-from ftmagic.records.findings import Occurrences, occurrences
+from ftmagic.records.data import Images, Thumbnail
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.pictures import Images, Picture, Thumbnail
+from ftmagic.serving.images import Picture
+from ftmagic.serving.turns import pictures_in
 
 if TYPE_CHECKING:
-    from ftmagic.models.vision import Vision
+    from ftmagic.serving.vision import Vision
 
 _SHOWN, _THUMBNAIL = 4, (160, 160)
 _NUMBER = r"\d{1,6}(?:\.\d+)?"

@@ -1,6 +1,5 @@
 """Which column plays which role: recognised from the names, or as `columns:` says."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,18 +13,13 @@ from ftmagic.data.shapes import (
     PROMPTS,
     SHAPES,
     TEXT,
-    Cells,
     Shape,
     read_extra,
 )
 from ftmagic.methods.rows import ExtraColumn, Rows
-from ftmagic.records.examples import Row
-
-# Beside any other column, `text` may as well be the prompt of a labelled set.
-_BOOKKEEPING = re.compile(
-    r"(.*_)?id|idx|index|url|source|meta(data)?|title|date|timestamp|lang(uage)?|unnamed:.*|__.*"
-)
-_GAPS = re.compile(r"[\s_-]+")
+from ftmagic.serving.cells import column_named, folded, is_bookkeeping
+from ftmagic.serving.prompts import Cells
+from ftmagic.serving.turns import Row
 
 
 @dataclass(frozen=True)
@@ -43,14 +37,6 @@ class Layout:
         return row
 
 
-def is_bookkeeping(name: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(folded(name)))
-
-
-def folded(name: str) -> str:
-    return _GAPS.sub("_", name.strip().casefold())
-
-
 def find_layout(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> Layout | None:
     names = _of_interest(names, asked, rows)
     spellings = {e.role: (asked[e.role],) if e.role in asked else e.names for e in rows.extras}
@@ -66,22 +52,6 @@ def find_layout(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> L
         return layout
     is_whole = extras.keys() == spellings.keys() and layout.shape is not TEXT
     return Layout(layout.shape, {**layout.columns, **extras}, rows.extras) if is_whole else None
-
-
-def clashing(names: Sequence[str], layout: Layout, asked: Mapping[str, str]) -> list[str]:
-    """Columns that could each be the one that a role means."""
-    for column in layout.columns.values():
-        twins = [name for name in names if folded(name) == folded(column)]
-        named_exactly = column in asked.values() and len({t.strip() for t in twins}) == len(twins)
-        if len(twins) > 1 and not named_exactly:
-            return twins
-    return []
-
-
-def column_named(names: Sequence[str], wanted: str) -> str | None:
-    if wanted in names:
-        return wanted
-    return next((name for name in names if folded(name) == folded(wanted)), None)
 
 
 def _of_interest(names: Sequence[str], asked: Mapping[str, str], rows: Rows) -> list[str]:

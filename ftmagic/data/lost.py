@@ -7,9 +7,8 @@ from itertools import count
 
 from pydantic import JsonValue
 
-from ftmagic.data.chat import MARK
-from ftmagic.records.examples import Message, Tool
-from ftmagic.records.pictures import PLACE
+from ftmagic.serving.chat import MARK
+from ftmagic.serving.turns import PLACE, Message, Tool
 
 _THINK_TAG = re.compile(r"</?think>")
 _WORD = re.compile(r"\w+")

@@ -9,14 +9,13 @@ from typing import Any, TypeAlias
 import pandas as pd
 import pyarrow as pa
 
-from ftmagic.data.cells import Shown, is_blank
 from ftmagic.data.mixing import sampled
-from ftmagic.data.readers.grid import unique_names
 from ftmagic.data.snapshot import encoded
 from ftmagic.data.sources import open_tables
 from ftmagic.data.table import Table, UsedColumns, reading
+from ftmagic.messages import DataError
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.errors import DataError
+from ftmagic.serving.cells import Shown, is_blank, unique_names
 
 ABSENT = object()
 """Stands for a key that a JSON row does not have."""

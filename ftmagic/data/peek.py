@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
-from ftmagic.data.cells import is_blank
 from ftmagic.data.files import file_kind, list_files
 from ftmagic.data.guessing import RECORDS_SEEN, guesses
 from ftmagic.data.layout import find_layout
@@ -14,11 +13,12 @@ from ftmagic.data.readers.image_files import list_images
 from ftmagic.data.readers.spreadsheet import visible_sheets
 from ftmagic.data.sources import open_tables
 from ftmagic.data.table import Table
+from ftmagic.messages import DataError
 from ftmagic.methods.rows import Rows
 from ftmagic.recipe.recipe import without_a_model
 from ftmagic.recipe.sources import Source
-from ftmagic.records.errors import DataError
-from ftmagic.records.pictures import names_an_image
+from ftmagic.serving.cells import is_blank
+from ftmagic.serving.images import names_an_image
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
-from ftmagic.data.chat import ChatFormat, study_template, template_source
+from ftmagic.data.chat import study_template, template_source
+from ftmagic.data.examples import some_of
 from ftmagic.data.image_facts import boxes_on_shrunk_images, study_images
 from ftmagic.data.mixing import times_in_an_epoch
 from ftmagic.data.preview import histogram
-from ftmagic.data.questions import some_of
 from ftmagic.data.snapshot import all_rows, shared_by_all
 from ftmagic.data.splitting import split_rows
 from ftmagic.data.statistics import Indices, RowStatistics
@@ -26,13 +26,15 @@ from ftmagic.data.tokens import Labeller, Tokenized
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe, faults_left_out, is_lenient
 from ftmagic.records.data import LABELLING, Data
-from ftmagic.records.examples import Example, Row
+from ftmagic.records.examples import TokenRow
 from ftmagic.records.folder import RunFolder
+from ftmagic.serving.chat import ChatFormat
+from ftmagic.serving.turns import Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from ftmagic.models.vision import Vision
+    from ftmagic.serving.vision import Vision
 
 
 _BATCH_ROWS = 500
@@ -164,8 +166,8 @@ def prepare(
     return Prepared(path, lengths, train, evaluated, row_numbers[owners[evaluated]], facts)
 
 
-def _stored(row: Row, tokens: Tokenized) -> Example:
-    stored: Example = {"input_ids": tokens.ids, "labels": tokens.labels}
+def _stored(row: Row, tokens: Tokenized) -> TokenRow:
+    stored: TokenRow = {"input_ids": tokens.ids, "labels": tokens.labels}
     stored["pictures"] = [str(name) for name, _ in tokens.pictures]
     stored["text_before"] = tokens.pictures[0][1].start if tokens.pictures else len(tokens.ids)
     if worse := tokens.rejected:

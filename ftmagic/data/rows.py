@@ -7,22 +7,20 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from ftmagic.data.cells import is_blank
 from ftmagic.data.guessing import RECORDS_SEEN, unclear
-from ftmagic.data.joining import Joining
-from ftmagic.data.layout import Layout, clashing, find_layout
+from ftmagic.data.layout import Layout, find_layout
 from ftmagic.data.mixing import sampled
 from ftmagic.data.sources import open_tables
-from ftmagic.data.table import DOCUMENT, BadRow, Table, reading
+from ftmagic.data.table import DOCUMENT, Table, reading
+from ftmagic.messages import DataError, code, occurrences
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.data import SourceSummary
-from ftmagic.records.errors import DataError
-from ftmagic.records.examples import Row
-from ftmagic.records.findings import occurrences
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.wording import code
+from ftmagic.serving.cells import BadRow, ColumnType, clashing, common_type, is_blank
+from ftmagic.serving.prompts import Joining
+from ftmagic.serving.turns import Row
 
 _LAYOUTS_KEPT = 256
 
@@ -40,6 +38,7 @@ class SourceRows:
         self._first: Layout | None = None
         self._columns: dict[str, str] = {}
         self._names: dict[str, None] = {}
+        self._types: dict[str, ColumnType | None] = {}
         self._count = self._read = 0
         # The form reads a run's own copy of its rows, where their source is gone.
         path = Path(source.label)
@@ -68,6 +67,7 @@ class SourceRows:
             rows=self._count,
             part=f"{len(self._tables):,} files" if len(self._tables) > 1 else self._tables[0].part,
             columns=self._columns,
+            column_types={name: kind for name, kind in self._types.items() if kind},
             unused_columns=[name for name in self._names if name not in used]
             if self._rows.kind != "prompts"
             else [],
@@ -117,7 +117,12 @@ class SourceRows:
                     if len(layouts) < _LAYOUTS_KEPT:
                         layouts[tuple(record)] = layout
                         self._names |= dict.fromkeys([*record, *table.unread_columns])
+                        joined = self._joining.sources(list(record))
+                        used = (*layout.columns.values(), *joined)
+                        self._types = dict.fromkeys(used) | self._types
                 row = layout.convert(record, table.folder)
+                for name, kind in self._types.items():
+                    self._types[name] = common_type(kind, record.get(name))
             except BadRow as fault:
                 raise table.refuse(number, fault.cause, fault.fix) from None
             if table.unit == DOCUMENT or (self._is_snapshot and record.get("document")):
@@ -146,7 +151,7 @@ class SourceRows:
                 for _, later in islice(table.records, RECORDS_SEEN - 1):
                     seen.append({**table.partition, **self._rows.as_record(later)})
             raise unclear(table.name, f"{table.unit} {number}", seen, self._asked, self._rows)
-        if twins := clashing(names, layout, self._asked):
+        if twins := clashing(names, layout.columns.values(), self._asked.values()):
             raise DataError(
                 f"{table.name} has more than one column named `{twins[0]}`.",
                 "Rename all but the one to train on.",

@@ -1,53 +1,13 @@
 """The shapes that rows come in, and how each becomes a `Row`."""
 
-import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
-from ftmagic.data.cells import Unreadable, as_structure, as_text, plain
-from ftmagic.data.pictures import IMAGE_TAG, with_pictures
-from ftmagic.data.table import BadRow
-from ftmagic.data.turns import (
-    are_answer_turns,
-    looks_like_turns,
-    read_dialogue,
-    read_tools,
-    read_turns,
-)
+from ftmagic.messages import shortened
 from ftmagic.methods.rows import ExtraColumn
-from ftmagic.records.examples import Message, Row, message
-from ftmagic.records.wording import shortened
-
-
-@dataclass(frozen=True)
-class Cells:
-    """One record's values by role."""
-
-    record: Mapping[str, object]
-    columns: Mapping[str, str]
-    folder: Path = Path()
-    unread_keys: list[str] = field(default_factory=list)
-
-    def get(self, role: str) -> object:
-        value = self.record[self.columns[role]] if role in self.columns else None
-        if isinstance(value, Unreadable):
-            raise BadRow(f"`{self.columns[role]}` holds {value}.", value.fix)
-        return value
-
-    def text(self, role: str) -> str:
-        return as_text(self.get(role), self.columns.get(role, role))
-
-    def turns(self, role: str, speaker: str) -> list[Message]:
-        """The cell's turns if it holds some, or else its text as one turn."""
-        value = self.get(role)
-        if not isinstance(value, str):
-            structure = plain(value)
-            if (are_answer_turns if speaker == "assistant" else looks_like_turns)(structure):
-                return read_turns(structure, self.columns[role], self.unread_keys)
-            if speaker == "assistant" and isinstance(structure, list | dict):
-                return [message(speaker, json.dumps(structure, ensure_ascii=False))]
-        return [message(speaker, self.text(role))]
+from ftmagic.serving.cells import BadRow, Unreadable, plain
+from ftmagic.serving.prompts import Cells, conversation_of, prompt_in, prompt_turns
+from ftmagic.serving.turns import Message, Row, looks_like_turns, message, read_dialogue
 
 
 @dataclass(frozen=True)
@@ -59,54 +19,8 @@ class Shape:
     convert: Callable[[Cells], Row]
 
 
-def _conversation(cells: Cells, messages: list[Message]) -> Row:
-    system = cells.text("system")
-    if system.strip() and not (messages and messages[0]["role"] == "system"):
-        messages = [message("system", system), *messages]
-    is_asked = "image" in cells.columns
-    cell = cells.get("image" if is_asked else "images") if is_asked or _has_room(messages) else None
-    messages = with_pictures(messages, cell, cells.folder, is_asked=is_asked)
-    if is_asked and not any(turn["content"] for turn in messages if turn["role"] == "user"):
-        raise BadRow(
-            f"`{cells.columns['image']}` is empty.", "Give it an image, or remove the row."
-        )
-    tools = read_tools(cells.get("tools"), "tools") if "tools" in cells.columns else None
-    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
-
-
-def _has_room(messages: list[Message]) -> bool:
-    return any("images" in turn or IMAGE_TAG in turn["content"] for turn in messages)
-
-
-def _history(cells: Cells) -> list[Message]:
-    pairs = as_structure(cells.get("history"), "history") or []
-    if looks_like_turns(pairs):
-        return read_turns(pairs, "history", cells.unread_keys)
-    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        raise BadRow("`history` is not a list of pairs.", 'Write [["question", "answer"], ...].')
-    return [
-        message(role, as_text(text, "history"))
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-
-
-def _prompt(cells: Cells) -> list[Message]:
-    if "messages" in cells.columns:
-        return read_turns(cells.get("messages"), cells.columns["messages"], cells.unread_keys)
-    if "prompt" not in cells.columns:
-        return [message("user", "")] if "image" in cells.columns else []
-    turns = cells.turns("prompt", "user")
-    for turn in turns:
-        if turn["role"] == "assistant":
-            turn["weight"] = 0  # part of the prompt, so not an answer to learn
-    if (extra := cells.text("input")).strip():
-        turns[-1]["content"] = "\n".join(filter(None, (turns[-1]["content"], extra)))
-    return [*_history(cells), *turns] if "history" in cells.columns else turns
-
-
 def _from_messages(cells: Cells) -> Row:
-    return _conversation(cells, _prompt(cells))
+    return conversation_of(cells, prompt_turns(cells))
 
 
 def _from_pair(cells: Cells) -> Row:
@@ -116,7 +30,7 @@ def _from_pair(cells: Cells) -> Row:
             cause = f"the answer has reasoning of its own, beside `{cells.columns['reasoning']}`."
             raise BadRow(cause, "Keep one of the two.")
         answer[-1]["reasoning_content"] = reasoning
-    return _conversation(cells, _prompt(cells) + answer)
+    return conversation_of(cells, prompt_turns(cells) + answer)
 
 
 def _from_preference(cells: Cells) -> Row:
@@ -129,7 +43,7 @@ def _from_preference(cells: Cells) -> Row:
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    row = _conversation(cells, _joined(_prompt(cells), chosen[:shared]))
+    row = conversation_of(cells, _joined(prompt_turns(cells), chosen[:shared]))
     return {**row, "chosen": chosen[shared:], "rejected": rejected[shared:]}
 
 
@@ -158,15 +72,6 @@ def _repeats(turns: list[Message], others: list[Message]) -> bool:
         any(t["role"] == other["role"] and other["content"].strip() in t["content"] for t in turns)
         for other in others
     )
-
-
-def prompt_in(cells: Cells) -> Row:
-    turns = _prompt(cells)
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    if not turns:
-        raise BadRow("the row has no prompt.", "Give it a turn of the user's, or remove it.")
-    return _conversation(cells, turns)
 
 
 def _from_prompt(cells: Cells) -> Row:

@@ -9,17 +9,16 @@ from pathlib import Path
 
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.table import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG
+from ftmagic.messages import DataError, FtmagicError, columns_line
 from ftmagic.methods import DEFAULT_METHOD, method_for
 from ftmagic.methods.method import Method
 from ftmagic.recipe.derived import eval_sources, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data, SourceSummary
-from ftmagic.records.errors import DataError, FtmagicError
-from ftmagic.records.examples import Row, Tool, pictures_in
 from ftmagic.records.files import digest_of, write_once
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.pictures import Picture
-from ftmagic.records.wording import columns_line
+from ftmagic.serving.images import Picture
+from ftmagic.serving.turns import Row, Tool, pictures_in
 
 _PROGRESS_EVERY = 2000
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode

@@ -14,11 +14,11 @@ from ftmagic.data.readers.objects import has_splits, read_object
 from ftmagic.data.readers.spreadsheet import read_spreadsheet
 from ftmagic.data.readers.text import read_document, read_lines
 from ftmagic.data.table import Records, Table, UsedColumns
+from ftmagic.messages import DataError
 from ftmagic.recipe.paths import source_kind
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
-from ftmagic.records.errors import DataError
-from ftmagic.records.pictures import ENDINGS
+from ftmagic.serving.images import ENDINGS
 
 # For each kind of file: its reader, and the options that it takes.
 _FILE_READERS: dict[str, tuple[Callable[[Path, Table], Records], *tuple[str, ...]]] = {

@@ -9,10 +9,11 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from ftmagic.data.chat import MARK, ChatFormat, TemplateRejects, added_tokens, any_of
+from ftmagic.data.chat import added_tokens, any_of
 from ftmagic.data.lost import first_lost, marked, outline, reasons
 from ftmagic.records.data import Fault
-from ftmagic.records.examples import Message, Row, Tool, message, with_system
+from ftmagic.serving.chat import MARK, ChatFormat, TemplateRejects
+from ftmagic.serving.turns import Message, Row, Tool, message, with_system
 
 _OUTLINES_KEPT = 4096
 

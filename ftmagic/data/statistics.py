@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftmagic.data.chat import added_tokens
+from ftmagic.data.examples import example_of
 from ftmagic.data.preview import preview
-from ftmagic.data.questions import Question, question_of
 from ftmagic.data.tokens import Tokenized
+from ftmagic.messages import EXAMPLES_KEPT, Occurrences, shortened
 from ftmagic.methods.rows import Rows
 from ftmagic.records.data import Fault, Preview
-from ftmagic.records.examples import Row
-from ftmagic.records.findings import EXAMPLES_KEPT, Occurrences
-from ftmagic.records.wording import shortened
+from ftmagic.serving.predictor import Example
+from ftmagic.serving.turns import Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -153,9 +153,9 @@ def row_digest(row: Row) -> int:
 
 def prompt_and_answer(row: Row) -> tuple[int, int]:
     """Their digests. A plain text is its own prompt."""
-    if "text" in row or not (question := question_of(row)):
-        return digest_of(Question(row.get("text", "")).key), 0
-    return digest_of(question.key), digest_of(question.reference)
+    if "text" in row or not (example := example_of(row)):
+        return digest_of(Example(row.get("text", "")).key), 0
+    return digest_of(example.key), digest_of(example.reference)
 
 
 def digest_of(value: object) -> int:

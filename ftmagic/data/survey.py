@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ftmagic.data.cells import Shown, TypedNumber, is_blank, plain
 from ftmagic.data.originals import Cells, Columns, stored_value
-from ftmagic.data.readers.arrow import shortest
-from ftmagic.data.table import BadRow
+from ftmagic.serving.cells import BadRow, Shown, TypedNumber, is_blank, plain, shortest
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 _NO_SUCH_ARRAY = pa.ArrowException, OverflowError, TypeError, ValueError

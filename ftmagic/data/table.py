@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ftmagic.messages import DataError
 from ftmagic.recipe.sources import Source
-from ftmagic.records.errors import DataError
 
 MAX_ROW_CHARACTERS = 4_000_000
-MAX_DEPTH = 32
 DOCUMENT = "document"
 """The unit of a file that is one row."""
 FILE = "file"
@@ -86,22 +85,10 @@ def reading(table: Table) -> Iterator[None]:
         raise DataError(cause, "Check the file and your right to read it.") from None
 
 
-class BadRow(Exception):
-    """A fault in one record. Whoever knows its place turns it into a `DataError`."""
-
-    def __init__(self, cause: str, fix: str) -> None:
-        super().__init__(cause, fix)
-        self.cause, self.fix = cause, fix
-
-
 NAME_THE_ENCODING = (
     "Save it as UTF-8, or name its encoding: `data: {source: FILE, encoding: cp1252}`."
 )
 TOO_LONG = (
     f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.",
     "Split it into shorter rows, or look there for a quote or bracket that is never closed.",
-)
-TOO_DEEP = (
-    f"the row is nested deeper than the limit of {MAX_DEPTH} levels.",
-    "Flatten it, or store the nested part as text.",
 )

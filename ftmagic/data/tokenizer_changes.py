@@ -7,21 +7,11 @@ from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken
 
-from ftmagic.data.chat import (
-    MARK,
-    ChatFormat,
-    TemplateRejects,
-    added_tokens,
-    opening_ids,
-    study_template,
-    template_source,
-)
+from ftmagic.data.chat import added_tokens, study_template, template_source
+from ftmagic.messages import FtmagicError
 from ftmagic.models.hub import fetch_small_files
 from ftmagic.models.tokenizer import load_tokenizer
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.data import Template
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.examples import message
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.tokenizer import (
     TEMPLATE_ENDINGS,
@@ -29,6 +19,8 @@ from ftmagic.records.tokenizer import (
     TokenizerChanges,
     TrainedToken,
 )
+from ftmagic.serving.chat import MARK, ChatFormat, Template, TemplateRejects, opening_ids
+from ftmagic.serving.turns import message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

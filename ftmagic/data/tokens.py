@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from ftmagic.data.chat import ChatFormat, opening_ids
 from ftmagic.data.spans import Rendered, Renderer
 from ftmagic.records.data import Fault
-from ftmagic.records.examples import NO_LOSS, Message, Row, pictures_in
+from ftmagic.records.examples import NO_LOSS
+from ftmagic.serving.chat import ChatFormat, opening_ids
+from ftmagic.serving.turns import Message, Row, pictures_in
 
 
 @dataclass

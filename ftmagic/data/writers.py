@@ -11,11 +11,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from ftmagic.data.cells import Shown, is_blank
 from ftmagic.data.originals import ABSENT, Columns, stored_value
 from ftmagic.data.survey import Survey, as_json, as_written, python_cells
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.wording import code
+from ftmagic.messages import FtmagicError, code
+from ftmagic.serving.cells import Shown, is_blank
 
 Writer = Callable[[Path, Survey, Iterable[Columns]], None]
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
+from ftmagic.messages import shortened
 from ftmagic.records.data import Fault
-from ftmagic.records.wording import shortened
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

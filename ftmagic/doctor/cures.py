@@ -10,14 +10,13 @@ from ftmagic.engine.checkpointing import enable_checkpointing
 from ftmagic.host import internals
 from ftmagic.host.autologging import configured_integrations
 from ftmagic.host.distributed_state import hooked_wrappers, real_launcher, unhook
+from ftmagic.messages import Finding, fixed, listing
 from ftmagic.models import libraries
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import describe_device
 from ftmagic.preflight.checks.distribution import marks_twice
 from ftmagic.preflight.checks.precision import unscalable
-from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import listing
 
 if TYPE_CHECKING:
     from transformers import Trainer

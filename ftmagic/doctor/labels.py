@@ -13,10 +13,11 @@ from ftmagic.doctor.batches import Row, Sample
 from ftmagic.doctor.columns import column_faults, turns_of
 from ftmagic.doctor.targets import TargetReader
 from ftmagic.doctor.trainer import is_trl
-from ftmagic.records.data import Data, Fault, Template
+from ftmagic.messages import Occurrences, occurrences
+from ftmagic.records.data import Data, Fault
 from ftmagic.records.examples import NO_LOSS
-from ftmagic.records.findings import Occurrences, occurrences
 from ftmagic.records.trainer import ObservedLoss
+from ftmagic.serving.chat import Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, Trainer

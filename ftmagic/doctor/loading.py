@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from ftmagic.engine.rng import rng_state_kept
 from ftmagic.host.survey import survey_host
+from ftmagic.messages import FtmagicError
 from ftmagic.models import hub, loading
 from ftmagic.models.description import describe_model
 from ftmagic.models.device import find_device
@@ -13,7 +14,6 @@ from ftmagic.preflight.planning.decide import decide
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Facts
 
 if TYPE_CHECKING:

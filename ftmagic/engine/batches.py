@@ -8,10 +8,10 @@ from datasets import Dataset
 from torch.utils.data import DataLoader, Sampler
 
 from ftmagic.engine.schedule import Schedule
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
 
 
-def padded(rows: Sequence[Example], pad_id: int, multiple: int | None) -> dict[str, torch.Tensor]:
+def padded(rows: Sequence[TokenRow], pad_id: int, multiple: int | None) -> dict[str, torch.Tensor]:
     step = multiple or 1
     width = -(-max(len(row["input_ids"]) for row in rows) // step) * step
 
@@ -25,18 +25,18 @@ def padded(rows: Sequence[Example], pad_id: int, multiple: int | None) -> dict[s
     }
 
 
-def pictures_of(rows: Sequence[Example]) -> dict[str, list[str]]:
+def pictures_of(rows: Sequence[TokenRow]) -> dict[str, list[str]]:
     names = [name for row in rows for name in row.get("pictures", ())]
     return {"pictures": names} if names else {}
 
 
-def steps_in(dataset: Dataset, size: int) -> Iterator[dict[str, list[Example]]]:
+def steps_in(dataset: Dataset, size: int) -> Iterator[dict[str, list[TokenRow]]]:
     for columns in dataset.iter(size):
         rows = zip(*columns.values(), strict=True)
-        yield {"rows": [cast(Example, dict(zip(columns, row, strict=True))) for row in rows]}
+        yield {"rows": [cast(TokenRow, dict(zip(columns, row, strict=True))) for row in rows]}
 
 
-def epoch_loader(dataset: Dataset, schedule: Schedule) -> DataLoader[Example]:
+def epoch_loader(dataset: Dataset, schedule: Schedule) -> DataLoader[TokenRow]:
     return _EpochLoader(
         dataset,
         batch_sampler=_EpochSampler(schedule),
@@ -59,7 +59,7 @@ class _EpochSampler(Sampler[list[int]]):
         return self._schedule.epoch(self._epoch)
 
 
-class _EpochLoader(DataLoader[Example]):
+class _EpochLoader(DataLoader[TokenRow]):
     def set_epoch(self, epoch: int) -> None:
         assert isinstance(self.batch_sampler, _EpochSampler)
         self.batch_sampler.set_epoch(epoch)

@@ -15,9 +15,9 @@ from ftmagic.engine.rng import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.records.costs import ON_PACKED_ROWS, Comparison, Technique
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
 from ftmagic.records.facts import Plan
-from ftmagic.records.pictures import Picture
+from ftmagic.serving.images import Picture
 
 # How far apart two gradients may be, and how much they may differ in size. Rounding mostly turns
 # a gradient and hardly stretches it, so the second bound can be the tighter.
@@ -56,7 +56,7 @@ def compare_with_stock(
     most_apart, most_resized = _TOLERANCES[plan.precision]
 
     @cache
-    def rows_and_stock(direction: int) -> tuple[list[Example], Outcome]:
+    def rows_and_stock(direction: int) -> tuple[list[TokenRow], Outcome]:
         rows = _rows_from([each for each in ids[::direction] if each not in own])
         rows[1:] = [_with_image(row, picture, own) if picture else row for row in rows[1:]]
         return rows, _outcome(trainer, (), rows)
@@ -97,7 +97,7 @@ def compare_with_stock(
         return Comparison(difference=next(reversed(kept.values()), None), refused=refused)
 
 
-def _rows_from(ids: list[int]) -> list[Example]:
+def _rows_from(ids: list[int]) -> list[TokenRow]:
     """They start alike, and go on with stretches from the end of `ids`.
 
     Labels are random: a token that the model expects has a gradient that is mostly rounding.
@@ -113,7 +113,7 @@ def _rows_from(ids: list[int]) -> list[Example]:
     ]
 
 
-def _with_image(row: Example, picture: Picture, own: list[int]) -> Example:
+def _with_image(row: TokenRow, picture: Picture, own: list[int]) -> TokenRow:
     ids, labels = row["input_ids"], row["labels"]
     return {
         "input_ids": [*ids[: _PREFIX + 1], *own, *ids[_PREFIX + 1 :]],
@@ -125,7 +125,7 @@ def _with_image(row: Example, picture: Picture, own: list[int]) -> Example:
 def _outcome(
     trainer: BaseTrainer,
     techniques: Collection[Technique],
-    rows: list[Example],
+    rows: list[TokenRow],
     is_windowed: bool = False,
 ) -> Outcome:
     trainer.use(techniques)

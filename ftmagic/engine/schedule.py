@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
 
 _FEWEST_SEARCHED, _HEAVY_KEPT = 2000, 6
 # Below this share of a step's tokens, a prefix saves less than attending to it apart costs.
@@ -104,14 +104,14 @@ def share_of(lengths: Sequence[int], rank: int, ranks: int) -> list[int]:
     return sorted(own)
 
 
-def sides_of(row: Example) -> list[Example]:
+def sides_of(row: TokenRow) -> list[TokenRow]:
     """The row, and for a pair also its rejected answer."""
     if "rejected_ids" not in row:
         return [row]
     return [row, {"input_ids": row["rejected_ids"], "labels": row["rejected_labels"]}]
 
 
-def shape_of(rows: Sequence[Example]) -> StepShape:
+def shape_of(rows: Sequence[TokenRow]) -> StepShape:
     if not rows or "rejected_ids" not in rows[0]:
         return shape_of_sequences(rows)
     pairs = [shape_of_sequences(sides_of(row)) for row in rows]
@@ -122,7 +122,7 @@ def shape_of(rows: Sequence[Example]) -> StepShape:
     )
 
 
-def shape_of_sequences(rows: Sequence[Example]) -> StepShape:
+def shape_of_sequences(rows: Sequence[TokenRow]) -> StepShape:
     lengths = [len(row["input_ids"]) for row in rows]
     trained = [len(row["labels"]) - row["labels"].count(NO_LOSS) for row in rows]
     columns = zip(*(row["input_ids"] for row in rows), strict=False)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from transformers.integrations import integration_utils
 
 from ftmagic.host.storage import survey_storage
+from ftmagic.messages import code, did_you_mean
 from ftmagic.records.folder import Manifest, RunFolder
-from ftmagic.records.wording import code, did_you_mean
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments

@@ -21,8 +21,8 @@ from ftmagic.engine.fastpath.packing import Family, Inputs, pack
 from ftmagic.engine.fastpath.switch import use_techniques
 from ftmagic.engine.forward import Outputs, labelled_pass, stock_pass
 from ftmagic.engine.group import SINGLE_PROCESS, ProcessGroup
+from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.engine.schedule import MicroBatcher, Schedule, shape_of, share_of
-from ftmagic.engine.seeing import Seeing
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.adapters import second_adapter_alike
@@ -32,9 +32,10 @@ from ftmagic.models.token_rows import hasten_token_rows
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
 from ftmagic.records.events import loss_of_source
-from ftmagic.records.examples import Encoded, Example
+from ftmagic.records.examples import TokenRow
 from ftmagic.records.facts import Completion, Plan, Sampled
-from ftmagic.records.pictures import Picture
+from ftmagic.serving.chat import Encoded
+from ftmagic.serving.images import Picture
 
 StepBatch = dict[str, Any]
 """Its `rows`. The trial's also has `prefix`, and is computed whole by each rank."""
@@ -52,7 +53,7 @@ class Setup:
     scratch: Path
     load_again: Callable[[], PreTrainedModel]
     """The model as the run starts, for a reference of its own."""
-    seeing: Seeing | None
+    seeing: ImageFeatures | None
     picture_of: Callable[[str], Picture]
     eval_sources: Sequence[int] = ()
     """For each evaluation row its source's number, where each source gets a loss of its own."""
@@ -93,7 +94,7 @@ class BaseTrainer(Trainer):
     def before_training(self, progress: Callable[[int, int], None]) -> None:
         """With the weights as the run began, also when it resumes."""
 
-    def trial_batch(self, rows: Sequence[Example], positions: list[int], prefix: int) -> StepBatch:
+    def trial_batch(self, rows: Sequence[TokenRow], positions: list[int], prefix: int) -> StepBatch:
         """The micro-batch at these positions of the step, as it is computed."""
         return {"rows": [rows[position] for position in positions], "prefix": prefix}
 
@@ -115,7 +116,7 @@ class BaseTrainer(Trainer):
         self.last_metrics: dict[str, float] = {}
         self.last_samples: list[Completion] = []
         self.last_rewards: list[float] = []
-        self.greedy_answers: dict[Encoded, list[int]] = {}
+        self.greedy_answers: dict[Encoded, tuple[list[int], float]] = {}
         """For each prompt, the answers that the last evaluation has shown to be certain."""
         self.more_scores: Callable[[], dict[str, float]] = dict
         self.tokens_seen = 0
@@ -357,7 +358,7 @@ class BaseTrainer(Trainer):
     def create_model_card(self, *args: object, **kwargs: object) -> None:
         """TRL writes one at each checkpoint. An export gets one of ftmagic's."""
 
-    def get_train_dataloader(self) -> DataLoader[Example]:
+    def get_train_dataloader(self) -> DataLoader[TokenRow]:
         return epoch_loader(self.train_dataset, self.setup.schedule)
 
 

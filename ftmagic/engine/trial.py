@@ -26,11 +26,11 @@ from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
 from ftmagic.engine.probes import packed_rows_leak, stored_bytes, watching
 from ftmagic.engine.trainer_copy import copied_trainer
 from ftmagic.host.survey import host_memory
+from ftmagic.messages import occurrences
 from ftmagic.models.device import dtype_name
 from ftmagic.models.quantizing import quantized_share
 from ftmagic.models.token_rows import TOKEN_ROWS
 from ftmagic.records.facts import Observed
-from ftmagic.records.findings import occurrences
 from ftmagic.records.trainer import ObservedLoss
 
 STEPS = 2

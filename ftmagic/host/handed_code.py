@@ -7,8 +7,7 @@ from typing import Any
 
 from ftmagic.host.scratch import code_in
 from ftmagic.host.secrets import scrubbed
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.wording import shortened
+from ftmagic.messages import FtmagicError, shortened
 
 
 def receive_code(scratch: Path, key: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Any
 
 from ftmagic.host.secrets import scrubbed
-from ftmagic.records.errors import DataError, FtmagicError
+from ftmagic.messages import DataError, FtmagicError
 
 _IDLE_SECONDS = 600
 

@@ -4,8 +4,6 @@ import sys
 from collections.abc import Iterable
 from importlib import metadata
 
-from ftmagic.records.wording import listing
-
 KERNEL_LIBRARIES = ("pyarrow", "pandas", "numpy", "pydantic", "huggingface_hub")
 """What the kernel itself reads rows with. Hosts import some of these as they start."""
 RESTART = "Restart the kernel; on Databricks, with `dbutils.library.restartPython()`."
@@ -36,5 +34,7 @@ def stale_imports(names: Iterable[str]) -> dict[str, str]:
 
 def restart_advice() -> str | None:
     stale = stale_imports(KERNEL_LIBRARIES)
-    pairs = listing(f"{name} {was} (now {installed_version(name)})" for name, was in stale.items())
+    pairs = ", ".join(
+        f"{name} {was} (now {installed_version(name)})" for name, was in stale.items()
+    )
     return f"This kernel still runs {pairs}, mixed with newer files. {RESTART}" if stale else None

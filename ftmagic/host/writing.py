@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError
 
 IN_ANOTHER_OUTPUT = "Set `output` to a folder that has space and that you may write to."
 IN_ANOTHER_TEMPORARY = "It is made there first, and `TMPDIR` names another folder."

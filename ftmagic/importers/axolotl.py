@@ -10,7 +10,7 @@ from ftmagic.importers.known import Known, known
 from ftmagic.importers.rows import SourceValues, hold_out, read_sources, set_sources
 from ftmagic.importers.source_keys import Entry, Keys, entries_of, is_count, reading
 from ftmagic.importers.trl import translate_named_rewards
-from ftmagic.records.wording import code
+from ftmagic.messages import code
 
 _METHODS = {None: "sft", "dpo": "dpo", "ipo": "dpo", "kto": "kto", "grpo": "grpo"}
 _OTHER_JOBS = {

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from ftmagic.messages import FtmagicError, RecipeError
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.parser import FILL_IN
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.writing import Variable, write_value, write_values
-from ftmagic.records.errors import FtmagicError, RecipeError
 from ftmagic.records.imports import Fate, KeyNote
 
 

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from ftmagic.importers.source_keys import Entry
+from ftmagic.messages import FtmagicError, RecipeError, shortened, size
 from ftmagic.recipe.parser import parse, typed
 from ftmagic.recipe.writing import AnyVariable, Variable
-from ftmagic.records.errors import FtmagicError, RecipeError
-from ftmagic.records.wording import shortened, size
 
 _MOST_BYTES = 50 * 2**20  # a notebook holds its pictures
 

@@ -9,7 +9,7 @@ from ftmagic.importers.draft import Draft, lacking, refuse_if_mistyped
 from ftmagic.importers.known import Known, known
 from ftmagic.importers.llamafactory_rows import names_in, translate_rows
 from ftmagic.importers.source_keys import Entry, Keys, is_count, reading
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError
 
 _LACKING = {
     "rm": "reward modelling", "ppo": "PPO", "orpo": "ORPO", "simpo": "SimPO",

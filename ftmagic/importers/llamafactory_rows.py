@@ -5,14 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ftmagic.data.turns import ROLES
 from ftmagic.importers.files import read_bytes
 from ftmagic.importers.known import known
 from ftmagic.importers.rows import SourceValues, hold_out, set_sources
 from ftmagic.importers.source_keys import Keys, entries_of, is_count, reading
+from ftmagic.messages import FtmagicError, code, did_you_mean
 from ftmagic.recipe.parser import FILL_IN
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.wording import code, did_you_mean
+from ftmagic.serving.turns import ROLES
 
 _INFO = "dataset_info.json"
 _ROLES = {

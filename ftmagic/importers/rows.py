@@ -6,11 +6,11 @@ from typing import Any
 from ftmagic.data.peek import peek
 from ftmagic.importers.draft import Draft
 from ftmagic.importers.source_keys import Keys
+from ftmagic.messages import FtmagicError
 from ftmagic.methods import DEFAULT_METHOD
 from ftmagic.recipe.parser import FILL_IN
 from ftmagic.recipe.paths import matching_paths, source_kind
 from ftmagic.recipe.sources import Source
-from ftmagic.records.errors import FtmagicError
 
 _BUILDERS = ("json", "csv", "parquet", "text")
 _SPLIT = re.compile(r"(\w+)(?:\[0?:([1-9]\d{0,8})\])?")

@@ -9,11 +9,11 @@ from typing import Any
 from ftmagic.host.secrets import scrubbed
 from ftmagic.importers.draft import Draft, our_default
 from ftmagic.importers.known import Known
+from ftmagic.messages import did_you_mean, shortened
 from ftmagic.recipe.foreign import our_line
 from ftmagic.recipe.parser import FILL_IN, MAX_VALUES
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.imports import Fate, KeyNote
-from ftmagic.records.wording import did_you_mean, shortened
 
 STARRED = "**"
 """Stands among a call's keywords for those that cannot be known."""

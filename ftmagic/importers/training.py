@@ -3,7 +3,7 @@
 from math import prod
 
 from ftmagic.importers.source_keys import Keys, is_count, is_plain
-from ftmagic.records.wording import counted
+from ftmagic.messages import counted
 
 _SAME_AS_ADAMW = (
     "adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit",

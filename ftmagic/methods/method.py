@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import JsonValue
 
+from ftmagic.messages import Finding
 from ftmagic.methods.rows import Rows
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
 from ftmagic.records.events import Evaluated, Figure, Setting
 from ftmagic.records.facts import Device, Facts, Reference
-from ftmagic.records.findings import Finding
 from ftmagic.records.model import Model
 
 if TYPE_CHECKING:

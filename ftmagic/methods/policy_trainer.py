@@ -8,15 +8,15 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from ftmagic.engine.schedule import shape_of
 from ftmagic.engine.trainer import BaseTrainer
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
 
 
 class PolicyTrainer(BaseTrainer):
-    def families(self, rows: Sequence[Example]) -> list[list[int]]:
+    def families(self, rows: Sequence[TokenRow]) -> list[list[int]]:
         """The positions of the sequences that may start alike, and so share a prefix."""
         return [list(range(len(rows)))]
 
-    def prefix_of(self, rows: Sequence[Example]) -> int:
+    def prefix_of(self, rows: Sequence[TokenRow]) -> int:
         return shape_of(rows).prefix
 
     @property
@@ -37,7 +37,7 @@ class PolicyTrainer(BaseTrainer):
     ) -> FusedCausalLMOutput:
         """Padding may be on either side. What TRL only logs, it is given as zeros."""
         rows = [
-            Example(input_ids=[*compress(ids, mask)], labels=[*compress(targets, mask)])
+            TokenRow(input_ids=[*compress(ids, mask)], labels=[*compress(targets, mask)])
             for ids, targets, mask in torch.stack([input_ids, labels, attention_mask], 1).tolist()
         ]
         groups, shares = self.families(rows), "shared_prefix" in self.techniques

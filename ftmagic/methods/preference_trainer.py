@@ -15,7 +15,7 @@ from ftmagic.engine.sharding import shard_layers
 from ftmagic.engine.trainer import Setup, StepBatch
 from ftmagic.host import internals
 from ftmagic.methods.policy_trainer import PolicyTrainer
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
 
 
 class PreferenceTrainer(internals.PreparedRows, PolicyTrainer):
@@ -27,12 +27,12 @@ class PreferenceTrainer(internals.PreparedRows, PolicyTrainer):
         self.precompute_ref_logps = True  # so TRL takes the reference's figures from the batch
         self._precomputed: dict[int, list[float]] = {}
 
-    def rows_to_precompute(self) -> Iterator[Sequence[Example]]:
+    def rows_to_precompute(self) -> Iterator[Sequence[TokenRow]]:
         reached = {row for each in self.setup.schedule.updates(self.plan.updates) for row in each}
         parts = [self.train_dataset.select(sorted(reached)), *filter(None, [self.eval_dataset])]
         return (each["rows"] for part in parts for each in steps_in(part, self.plan.batch_size))
 
-    def trial_batch(self, rows: Sequence[Example], positions: list[int], prefix: int) -> StepBatch:
+    def trial_batch(self, rows: Sequence[TokenRow], positions: list[int], prefix: int) -> StepBatch:
         update = super().trial_batch(rows, positions, prefix)
         self.precompute(update["rows"])
         return update
@@ -49,16 +49,16 @@ class PreferenceTrainer(internals.PreparedRows, PolicyTrainer):
                 progress(done, total)
         self._precomputed = dict(chain(*map(dict.items, group.all_gather(self._precomputed))))
 
-    def precompute(self, rows: Sequence[Example]) -> None:
+    def precompute(self, rows: Sequence[TokenRow]) -> None:
         for part in self.micro_batches(rows) if self.plan.reference == "precomputed" else ():
             self._precomputed |= zip(map(_key, part), self._reference(part).T.tolist(), strict=True)
 
-    def micro_batches(self, rows: Sequence[Example]) -> Iterator[list[Example]]:
+    def micro_batches(self, rows: Sequence[TokenRow]) -> Iterator[list[TokenRow]]:
         shape = shape_of(rows).as_computed(self.techniques)
         parts = self.batcher.split(shape)
         return ([rows[position] for position in part] for part in parts)
 
-    def reference_log_probs(self, rows: Sequence[Example]) -> torch.Tensor:
+    def reference_log_probs(self, rows: Sequence[TokenRow]) -> torch.Tensor:
         """A column for each row, with the sum for each of its answers."""
         if self.plan.reference != "precomputed":
             return self._reference(rows)
@@ -66,7 +66,7 @@ class PreferenceTrainer(internals.PreparedRows, PolicyTrainer):
             [self._precomputed[_key(row)] for row in rows], device=self.args.device
         ).T
 
-    def batch_of(self, rows: Sequence[Example]) -> dict[str, torch.Tensor]:
+    def batch_of(self, rows: Sequence[TokenRow]) -> dict[str, torch.Tensor]:
         """As TRL lays them out. Of pairs, the rejected stand below the chosen."""
         sequences = [*chain(*zip(*map(sides_of, rows), strict=True))]
         inputs = padded(sequences, self.processing_class.pad_token_id, None)
@@ -80,12 +80,12 @@ class PreferenceTrainer(internals.PreparedRows, PolicyTrainer):
             mean: torch.Tensor = super().compute_loss(policy, inputs)
         return mean * self.setup.group.size if self.is_sharded else mean
 
-    def _reference(self, rows: Sequence[Example]) -> torch.Tensor:
+    def _reference(self, rows: Sequence[TokenRow]) -> torch.Tensor:
         inputs = internals.on_its_device(self, self.batch_of(rows))
         with checkpointing_hidden(self.model):
             sums = self.compute_ref_log_probs(self.ref_model or self.policy, inputs)
         return torch.stack([each for each in sums if each is not None])
 
 
-def _key(row: Example) -> int:
+def _key(row: TokenRow) -> int:
     return hash(tuple((*side["input_ids"], *side["labels"]) for side in sides_of(row)))

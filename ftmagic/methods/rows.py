@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ftmagic.records.data import RowKind
-from ftmagic.records.examples import Row
+from ftmagic.serving.turns import Row
 
 
 @dataclass(frozen=True)

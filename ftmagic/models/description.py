@@ -24,9 +24,9 @@ from ftmagic.models.architecture import (
 from ftmagic.models.hub import ModelFiles, has_weights, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
 from ftmagic.models.unreadable import reading_model
-from ftmagic.models.vision import TOKEN_TYPES
 from ftmagic.records.model import LOADING, LoraSpec, Model, Tower
 from ftmagic.records.tokenizer import TokenizerChanges, vocabulary_for
+from ftmagic.serving.vision import TOKEN_TYPES
 
 _NOT_RECURRENT = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 

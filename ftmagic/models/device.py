@@ -7,9 +7,9 @@ import psutil
 import torch
 
 from ftmagic.host.survey import host_memory
+from ftmagic.messages import counted
 from ftmagic.models.libraries import cpu_has_bf16
 from ftmagic.records.facts import Device
-from ftmagic.records.wording import counted
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

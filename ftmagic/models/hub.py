@@ -16,7 +16,7 @@ from ftmagic.host.diagnosis.access import explain_access
 from ftmagic.host.diagnosis.explain import error_text
 from ftmagic.host.downloads import remove_stranded
 from ftmagic.host.secrets import is_another_hub, scrubbed
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError
 from ftmagic.records.model import LOADING
 from ftmagic.records.model_files import model_folder
 

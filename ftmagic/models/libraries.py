@@ -14,7 +14,7 @@ import numpy
 import torch
 import transformers
 from transformers import TrainingArguments, modeling_utils
-from transformers.integrations import hub_kernels, sdpa_attention
+from transformers.integrations import hub_kernels
 from transformers.utils import logging as transformers_logging
 
 from ftmagic.host import internals, operators
@@ -90,29 +90,6 @@ def chooses_experts_by_device(model: transformers.PreTrainedModel) -> bool:
     copy an expert for each token, for which no memory is planned.
     """
     return "auto" in getattr(model, "get_experts_implementation", dict)().values()
-
-
-def choose_cuda_attention(capability: int, precision: str) -> None:
-    """For the rest of a process, which must be ftmagic's own."""
-    # cuDNN keeps a graph for each shape, and rows here have every length.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    # Only FlashAttention takes grouped heads. Without it, torch would keep every score.
-    if capability < 8 or precision == "fp32":
-        sdpa_attention.use_gqa_in_sdpa = lambda *arguments: False
-
-
-@contextmanager
-def attention_chosen_for(model: transformers.PreTrainedModel) -> Iterator[None]:
-    """The same choice for a while, in a process that may be the user's."""
-    had_cudnn, grouping = torch.backends.cuda.cudnn_sdp_enabled(), sdpa_attention.use_gqa_in_sdpa
-    if model.device.type == "cuda":
-        precision = "fp32" if model.dtype == torch.float32 else "half"
-        choose_cuda_attention(torch.cuda.get_device_capability(model.device)[0], precision)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
-        sdpa_attention.use_gqa_in_sdpa = grouping
 
 
 def keep_4bit_layout(model: torch.nn.Module) -> None:

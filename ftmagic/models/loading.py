@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel, set_seed
 
 from ftmagic.host.diagnosis.explain import is_out_of_memory
+from ftmagic.messages import FtmagicError, counted
 from ftmagic.models import libraries
 from ftmagic.models.adapters import with_adapters
 from ftmagic.models.architecture import architecture_of, empty_architecture
@@ -18,10 +19,8 @@ from ftmagic.models.experts import unpack_by_layer
 from ftmagic.models.hub import ModelFiles, stored_as
 from ftmagic.models.quantizing import quantizing, ready_for_training
 from ftmagic.models.token_rows import TOKEN_ROWS
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import ADAPTER_WEIGHTS
 from ftmagic.records.model import LOADING, LoraSpec, Precision, Quantization
-from ftmagic.records.wording import counted
 
 
 def load_base(

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ftmagic.models.portable import add_older_names
-from ftmagic.records.data import Template
+from ftmagic.serving.chat import Template
 
 
 def greedy_config(tokenizer: PreTrainedTokenizerBase, template: Template) -> GenerationConfig:

@@ -4,9 +4,9 @@ import math
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
+from ftmagic.messages import FtmagicError
 from ftmagic.models.hub import ModelFiles
 from ftmagic.models.unreadable import reading_model
-from ftmagic.records.errors import FtmagicError
 
 
 def load_tokenizer(files: ModelFiles, vocabulary: float = math.inf) -> PreTrainedTokenizerBase:

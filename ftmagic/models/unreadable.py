@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ftmagic.host.versions import install_line
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 from ftmagic.engine.sharding import sharding_fields
 from ftmagic.engine.trackers import refuse_absent_trackers
 from ftmagic.host.scratch import trainer_output_in
+from ftmagic.messages import FtmagicError, did_you_mean
 from ftmagic.models import libraries
 from ftmagic.preflight.planning.scoring import steps_between_evaluations
 from ftmagic.recipe.derived import method_of, trackers_of
@@ -18,9 +19,7 @@ from ftmagic.recipe.foreign import our_line
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
 from ftmagic.recipe.writing import write_value
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Device, Plan, TrainerOptions
-from ftmagic.records.wording import did_you_mean
 
 
 def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOptions:

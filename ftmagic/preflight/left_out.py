@@ -1,8 +1,8 @@
 """The finding for rows that have a harmful fault, and are left out unless it is ignored."""
 
+from ftmagic.messages import counted
 from ftmagic.records.checks import Draft, found
 from ftmagic.records.data import HARMFUL_FAULTS, Data, Fault
-from ftmagic.records.wording import counted
 
 
 def harmful_rows(data: Data, fault: Fault, which: str, fix: str, key: str | None = None) -> Draft:

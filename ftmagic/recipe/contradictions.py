@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
+from ftmagic.messages import Finding, code, counted, mistake
 from ftmagic.methods import METHODS
 from ftmagic.recipe.derived import is_sharded, keys_that_evaluate, lora_of, method_of
 from ftmagic.recipe.schema import RecipeKeys
-from ftmagic.records.findings import Finding, mistake
-from ftmagic.records.wording import code, counted
 
 
 def contradictions(recipe: RecipeKeys) -> list[Finding]:

@@ -9,7 +9,7 @@ from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.recipe.sources import Source
 from ftmagic.recipe.values import seconds_in
 from ftmagic.records.model import LoraSpec
-from ftmagic.records.scores import METRIC_NAMES
+from ftmagic.records.scores import METRIC_SCALES
 
 
 def lora_of(recipe: RecipeKeys) -> LoraSpec | None:
@@ -32,7 +32,7 @@ def eval_sources(recipe: RecipeKeys) -> tuple[Source, ...]:
 def code_under(recipe: RecipeKeys, key: str) -> list[Reward]:
     """The user's own functions or callbacks, of one of the `CODE_KEYS`."""
     listed = getattr(recipe, key)
-    return [] if isinstance(listed, str) else [r for r in listed if r.label not in METRIC_NAMES]
+    return [] if isinstance(listed, str) else [r for r in listed if r.label not in METRIC_SCALES]
 
 
 def keys_that_evaluate(recipe: RecipeKeys) -> list[str]:

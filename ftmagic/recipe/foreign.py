@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from ftmagic.messages import shortened
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
 from ftmagic.recipe.writing import write_value
-from ftmagic.records.wording import shortened
 
 
 def _each(names: str, ours: str) -> dict[str, str]:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from ftmagic.messages import Finding, code, did_you_mean, mistake, shortened
 from ftmagic.recipe.foreign import advice_on
 from ftmagic.recipe.mistakes import key_of, section_in
 from ftmagic.recipe.values import Key
-from ftmagic.records.findings import Finding, mistake
-from ftmagic.records.wording import code, did_you_mean, shortened
 
 
 def explain(

@@ -5,9 +5,8 @@ import re
 
 import yaml
 
+from ftmagic.messages import Finding, shortened
 from ftmagic.recipe.sources import Source
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import shortened
 
 KeyPath = tuple[str, ...]
 

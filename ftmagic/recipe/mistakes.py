@@ -6,8 +6,8 @@ from typing import get_args
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from ftmagic.messages import Finding
 from ftmagic.recipe.values import Key
-from ftmagic.records.findings import Finding
 
 
 def key_of(field: FieldInfo) -> Key:

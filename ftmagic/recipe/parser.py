@@ -13,11 +13,9 @@ from typing import Any
 
 import yaml
 
+from ftmagic.messages import Finding, RecipeError, did_you_mean, mistake, recipe_error, shortened
 from ftmagic.recipe.lost_text import KeyPath, lost_around, lost_to_commas
 from ftmagic.recipe.values import OFF_WORDS, ON_WORDS
-from ftmagic.records.errors import RecipeError, recipe_error
-from ftmagic.records.findings import Finding, mistake
-from ftmagic.records.wording import did_you_mean, shortened
 
 MAX_CHARACTERS = 100_000
 MAX_DEPTH = 12

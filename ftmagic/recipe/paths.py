@@ -9,11 +9,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
 
+from ftmagic.messages import Finding, did_you_mean, mistake, shortened
 from ftmagic.recipe.sources import as_held_out, as_sources
-from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.model_files import model_folder
 from ftmagic.records.tokenizer import TEMPLATE_ENDINGS
-from ftmagic.records.wording import did_you_mean, shortened
 
 TABLE_PREFIX = "table:"
 

@@ -10,6 +10,7 @@ from pydantic import (
     ValidationError,
 )
 
+from ftmagic.messages import Finding, RecipeError, recipe_error
 from ftmagic.recipe.contradictions import contradictions
 from ftmagic.recipe.derived import code_under, eval_sources
 from ftmagic.recipe.invalid import explain
@@ -21,8 +22,6 @@ from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.recipe.sweep import combinations
 from ftmagic.recipe.trainer_keys import EVALUATION_FIELDS, EXECUTION_FIELDS, INERT_FIELDS
 from ftmagic.records.data import HARMFUL_FAULTS, Fault
-from ftmagic.records.errors import RecipeError, recipe_error
-from ftmagic.records.findings import Finding
 from ftmagic.records.folder import with_keys
 
 _DEFAULTS = 3

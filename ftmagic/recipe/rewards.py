@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
+from ftmagic.messages import code, did_you_mean
 from ftmagic.recipe.values import OFF_WORDS
-from ftmagic.records.scores import METRIC_NAMES
-from ftmagic.records.wording import code, did_you_mean
+from ftmagic.records.scores import METRIC_SCALES
 
 CODE_KEYS = ("rewards", "metrics", "callbacks")
 _PLACE = re.compile(r"(.+\.py|[\w.]+):[^\W\d]\w*|\$\w+")
@@ -49,9 +49,9 @@ def _as_reward(value: object) -> Reward:
 def _as_metric(value: object) -> Reward:
     if not isinstance(value, str) or _PLACE.fullmatch(value):
         return _as_reward(value)
-    if (name := value.strip().lower()) not in METRIC_NAMES:
-        known = f"Write a `$function`, or {code(METRIC_NAMES, 'or')}."
-        raise ValueError(f"has no metric `{value}`. {did_you_mean(name, METRIC_NAMES) or known}")
+    if (name := value.strip().lower()) not in METRIC_SCALES:
+        known = f"Write a `$function`, or {code(METRIC_SCALES, 'or')}."
+        raise ValueError(f"has no metric `{value}`. {did_you_mean(name, METRIC_SCALES) or known}")
     return Reward(name)
 
 

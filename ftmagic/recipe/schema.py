@@ -9,6 +9,7 @@ from pydantic import (
     JsonValue,
 )
 
+from ftmagic.messages import code, listing
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.recipe.rewards import Callbacks, Metrics, Rewards
 from ftmagic.recipe.sources import Columns, EvalData, Section, Sources
@@ -30,7 +31,6 @@ from ftmagic.recipe.values import (
     spelling,
 )
 from ftmagic.records.facts import Strategy
-from ftmagic.records.wording import code, listing
 
 _WHOLE = "a whole number above 0"
 _SWITCH = "`true` or `false`"

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ftmagic.messages import numbered
 from ftmagic.recipe.mistakes import key_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.rewards import CODE_KEYS
-from ftmagic.records.wording import numbered
 
 _SOURCE_OPTIONS = ("limit", "sample", "weight", "documents", "columns")
 _NAMES_A_PLACE = re.compile(r"(^|_)(dir|path|name|host|url|id|project)$")

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, JsonValue
 
+from ftmagic.messages import code
 from ftmagic.recipe.values import OFF_WORDS, ON_WORDS
-from ftmagic.records.wording import code
 
 MOST_CANDIDATES = 24
 # All candidates share one loaded base and one tokenized data set.

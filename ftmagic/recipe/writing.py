@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from ftmagic.messages import recipe_error
 from ftmagic.recipe.parser import FREE_FORM, NO_VALUE, VARIABLE, parse, typed
-from ftmagic.records.errors import recipe_error
 
 _TEXT, _LIST, _MAP = (f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map"))
 

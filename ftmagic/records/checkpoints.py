@@ -5,11 +5,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError, code
 from ftmagic.records.files import copy_once, digest_of, files_under, remove_folder, write_once
 from ftmagic.records.folder import Attempt, RunFolder
 from ftmagic.records.model_files import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES
-from ftmagic.records.wording import code
 
 # The one before the newest is for a mount that loses what it had not yet uploaded.
 KEPT = 2

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from ftmagic.messages import Finding, Level, Occurrences
 from ftmagic.records.facts import Route
-from ftmagic.records.findings import Finding, Level, Occurrences
 
 _EVERYWHERE = {"route", "ignore", "host", "device", "storage"}
 _OF_A_RUN = {*_EVERYWHERE, "method", "model", "data", "plan", "embeddings", "sampled", "observed"}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Record
 
 Technique = Literal[
     "fused_lora",

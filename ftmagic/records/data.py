@@ -2,11 +2,11 @@
 
 from typing import Any, Literal
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Occurrences, Record
 from ftmagic.records.costs import StepShape
-from ftmagic.records.findings import Occurrences
-from ftmagic.records.pictures import Images
 from ftmagic.records.trainer import Targets
+from ftmagic.serving.cells import ColumnType
+from ftmagic.serving.chat import Template
 
 RowKind = Literal["answers", "pairs", "prompts"]
 Fault = Literal[
@@ -40,6 +40,8 @@ class SourceSummary(Record):
     rows: int
     columns: dict[str, str] = {}
     """By role."""
+    column_types: dict[str, ColumnType] = {}
+    """Of the columns that play a role."""
     unused_columns: list[str] = []
     skipped: dict[str, int] = {}
     """Lines that are not rows, by kind: empty ones, a title, a repeated header."""
@@ -76,19 +78,26 @@ class Histogram(Record):
     counts: list[int]
 
 
-class Template(Record):
-    """How conversations are written out. `generate` repeats it."""
+class Thumbnail(Record):
+    origin: str
+    jpeg: str
+    """In base64."""
+    size: tuple[int, int]
+    tokens: int
 
-    own: bool = True
-    """False where the tokenizer had no chat template and was given a plain one."""
-    options: dict[str, Any] = {}
-    folds_system: bool = False
-    has_parts: bool = False
-    """Whether a turn's content is a list of parts, as the templates of models that see expect."""
-    stop_ids: list[int] = []
-    stop_token: str = ""
-    answer_opening: str = ""
-    """What the model writes before an answer's own text, such as gpt-oss's name of a channel."""
+
+class Images(Record):
+    """Those of a run's rows."""
+
+    count: int
+    """Of different ones."""
+    size: int | None
+    """The limit that the model's processor was given. None where it has a size of its own."""
+    fewest_tokens: int
+    most_tokens: int
+    most_values: int
+    """Of one image's pixels, as the tower gets them."""
+    thumbnails: list[Thumbnail] = []
 
 
 class Data(Record):

@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Finding, Record
 from ftmagic.records.facts import Completion, Facts
-from ftmagic.records.findings import Finding
-from ftmagic.records.scores import Summary
+from ftmagic.records.scores import Summary, scale_of
 
 PULSE_SECONDS = 30.0
 """A living worker writes at least about this often."""
@@ -95,17 +94,19 @@ def score_of(point: Step | Evaluated, name: str) -> float | None:
     return point.loss if name == "loss" else point.metrics.get(name)
 
 
-def merit(point: Evaluated, metric: str) -> tuple[float, float]:
+def sort_key(point: Evaluated, metric: str) -> tuple[float, float]:
     """Higher is better. Of two with the same score, that is the one with the lower loss."""
     loss = point.loss or 0
-    score = -loss if metric == "loss" else point.metrics.get(metric, math.nan)
+    score = scale_of(metric).sign * (
+        loss if metric == "loss" else point.metrics.get(metric, math.nan)
+    )
     return (score, -loss) if math.isfinite(score + loss) else (-math.inf, 0)
 
 
 def ranked(points: Sequence[Evaluated], metric: str) -> list[Evaluated]:
     """Those of trained weights that have this metric, from the best to the worst."""
     known = (each for each in points if each.step and score_of(each, metric) is not None)
-    return sorted(known, key=lambda each: merit(each, metric), reverse=True)
+    return sorted(known, key=lambda each: sort_key(each, metric), reverse=True)
 
 
 class Candidate(Record):

@@ -3,10 +3,9 @@
 import math
 from typing import Literal
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Occurrences, Record
 from ftmagic.records.costs import Comparison, Technique, Timing
 from ftmagic.records.data import Data, SourceSummary
-from ftmagic.records.findings import Occurrences
 from ftmagic.records.host import Host, Installation, Storage
 from ftmagic.records.model import Embeddings, Model, Precision, Quantization
 from ftmagic.records.scores import Answers, Scoring

@@ -14,13 +14,12 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from ftmagic.records.base import Record
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import Finding, FtmagicError, Record
 from ftmagic.records.events import Goal, Preflight
 from ftmagic.records.files import digest_of, write_once
-from ftmagic.records.findings import Finding
 from ftmagic.records.scores import Scores
 from ftmagic.records.tokenizer import TokenizerChanges
+from ftmagic.serving.task import Task
 
 FORMAT_VERSION = 1
 ADAPTER_WEIGHTS, WHOLE_WEIGHTS = "adapter_model.safetensors", "model.safetensors"
@@ -59,6 +58,7 @@ class EarlierRun(Record):
     rows_are_known: bool = False
     tokenizer_changes: TokenizerChanges = TokenizerChanges()
     loading: int = 1
+    task: Task | None = None
 
 
 class Manifest(Record):
@@ -110,7 +110,7 @@ class Request(Record):
     """What the kernel found as it read the recipe and looked for its run."""
 
 
-_REQUEST, _SCORES = TypeAdapter(Request), TypeAdapter(Scores)
+_REQUEST, _SCORES, _TASK = TypeAdapter(Request), TypeAdapter(Scores), TypeAdapter(Task)
 _EARLIER_RUNS, _REWARD_VALUES = TypeAdapter(list[EarlierRun]), TypeAdapter(dict[str, str])
 
 
@@ -182,6 +182,13 @@ class RunFolder:
 
     def write_reward_values(self, digests: dict[str, str]) -> None:
         write_once(self.path / "reward-values.json", _REWARD_VALUES.dump_json(digests, indent=1))
+
+    def task(self) -> Task | None:
+        return _read(_TASK, self.path / "task.json")
+
+    def write_task(self, task: Task) -> None:
+        (self.path / "task.json").unlink(missing_ok=True)  # which was cut off
+        write_once(self.path / "task.json", _TASK.dump_json(task, indent=1))
 
     def scores(self) -> Scores | None:
         return _read(_SCORES, self.path / "scores.json")

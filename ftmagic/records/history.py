@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Record
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.event_files import EventReader
 from ftmagic.records.events import Candidate, Evaluated, Preflight, RunState, Step

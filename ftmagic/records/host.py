@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Record
 
 RuntimeName = Literal["databricks", "colab", "kaggle", "local"]
 

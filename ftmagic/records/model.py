@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Record
 from ftmagic.records.costs import LayerCost
 from ftmagic.records.tokenizer import TokenizerChanges
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Record
 from ftmagic.records.events import Ended
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import Attempt

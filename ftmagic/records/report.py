@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Record
 from ftmagic.records.events import RunState
 from ftmagic.records.facts import Facts
 

@@ -2,18 +2,26 @@
 
 from typing import Literal
 
-from ftmagic.records.base import Record
-from ftmagic.records.findings import Occurrences
+from ftmagic.messages import Occurrences, Record
+from ftmagic.serving.task import Scale
 
 Outcome = Literal["better", "worse", "alike", "unclear"]
 
 FEWEST_ROWS = 10
 """Fewer tell nothing, so they give no verdict and choose no weights unasked."""
 ANSWERED_AT_ONCE = 32
-METRIC_NAMES = (
-    "accuracy", "macro_f1", "json_valid", "field_accuracy", "exact_match", "chrf", "right_tool",
-    "right_arguments",
-)  # fmt: skip
+METRIC_SCALES = {
+    **dict.fromkeys(("accuracy", "macro_f1", "json_valid", "field_accuracy"), Scale()),
+    "exact_match": Scale(),
+    "chrf": Scale(is_share=False),
+    **dict.fromkeys(("right_tool", "right_arguments"), Scale()),
+}
+"""ftmagic's own metrics. `tasks/metrics.py` computes them."""
+
+
+def scale_of(metric: str) -> Scale:
+    """Of a loss, of one of ftmagic's metrics, or else of a function of the user's."""
+    return METRIC_SCALES.get(metric) or Scale(is_share=False, higher_is_better=metric != "loss")
 
 
 class Answers(Record):
@@ -71,11 +79,14 @@ class Summary(Record):
 
 
 class ScoredRow(Record):
+    id: str = ""
+    """Where the row stands in its source."""
     input: str
     reference: str | None
     answers: dict[str, str]
     score: float
     right: bool | None
+    confidence: float | None = None
 
 
 class Scores(Record):
@@ -83,3 +94,8 @@ class Scores(Record):
     rows: list[ScoredRow] = []
     fields: dict[str, list[float]] = {}
     """Of JSON answers: for each field its accuracy, in the order of the sides."""
+
+    @property
+    def is_as_served(self) -> bool:
+        """Whether its answers are `predict`'s. Rows without an id were answered freely."""
+        return all(row.id for row in self.rows)

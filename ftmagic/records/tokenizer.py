@@ -1,6 +1,6 @@
 """What a run changes in its model's tokenizer."""
 
-from ftmagic.records.base import Record
+from ftmagic.messages import Record
 
 TEMPLATE_ENDINGS = (".jinja", ".jinja2", ".j2")
 ChatTemplate = str | dict[str, str]

@@ -1,7 +1,6 @@
 """What is read from the user's own Trainer before it runs."""
 
-from ftmagic.records.base import Record
-from ftmagic.records.findings import Finding
+from ftmagic.messages import Finding, Record
 
 
 class Wrapper(Record):

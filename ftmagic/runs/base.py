@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ftmagic.messages import FtmagicError
 from ftmagic.recipe.recipe import Recipe, join_keys
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import Manifest
 from ftmagic.records.history import History

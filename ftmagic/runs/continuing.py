@@ -7,13 +7,12 @@ from pathlib import Path
 
 from ftmagic.data.earlier import Keys
 from ftmagic.data.snapshot import read_snapshot, with_shared
+from ftmagic.messages import Finding, mistake, recipe_error
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, join_keys, lines_of
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.checkpoints import Checkpoint
-from ftmagic.records.errors import recipe_error
 from ftmagic.records.files import digest_of, write_once
-from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.folder import EarlierRun, RunFolder, Start, weights_in
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.base import recipe_on_its_base

@@ -2,13 +2,11 @@
 
 import sys
 
+from ftmagic.messages import counted, mistake, recipe_error
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, lines_of
-from ftmagic.records.errors import recipe_error
 from ftmagic.records.events import Goal
-from ftmagic.records.findings import mistake
 from ftmagic.records.host import Host
-from ftmagic.records.wording import counted
 
 
 def with_its_devices(recipe: Recipe, host: Host, goal: Goal) -> Recipe:

@@ -6,13 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftmagic.data.snapshot import holds_the_same_rows
+from ftmagic.messages import Finding, FtmagicError, code, fixed
 from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.checkpoints import Checkpoint
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import copy_once, files_under
-from ftmagic.records.findings import Finding, fixed
 from ftmagic.records.folder import Manifest, RunFolder, weights_in
-from ftmagic.records.wording import code
 from ftmagic.runs.earlier_releases import began_under_another_python, changed_values
 from ftmagic.runs.user_code import SOURCE, PackedCode
 from ftmagic.runs.watch import Watch

@@ -9,10 +9,8 @@ from platformdirs import user_state_path
 
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.storage import default_output
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.findings import Finding
+from ftmagic.messages import Finding, FtmagicError, code, did_you_mean, shortened
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.wording import code, did_you_mean, shortened
 from ftmagic.runs.watch import Watch
 
 

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 from ftmagic.host import internals
 from ftmagic.host.secrets import scrubbed
+from ftmagic.messages import shortened
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.events import Evaluated, RunState, Step
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.history import History
 from ftmagic.records.report import report_dict
-from ftmagic.records.wording import shortened
 from ftmagic.runs.redacting import without_rows
 from ftmagic.runs.stages import stage_recipes
 

@@ -5,9 +5,9 @@ import threading
 from ftmagic.data.rows import SourceRows
 from ftmagic.host.helper import Helper, HelperDied
 from ftmagic.host.subprocesses import child_environment
+from ftmagic.messages import FtmagicError
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Preview
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.continuing import resolve_parent
 from ftmagic.runs.stages import tokenizer_changes_of

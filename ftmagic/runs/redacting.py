@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from ftmagic.messages import Finding, Occurrences
 from ftmagic.records.events import RunState
 from ftmagic.records.facts import Facts
-from ftmagic.records.findings import Finding, Occurrences
 
 _IN_THE_RUN = "Its cause may quote a row, so it stands only in the run's own report."
 

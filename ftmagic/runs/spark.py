@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from ftmagic.data.readers.spark import active_session, how_to_start_a_session
 from ftmagic.host.secrets import scrubbed
+from ftmagic.messages import FtmagicError
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import Attempt
 from ftmagic.records.host import Host

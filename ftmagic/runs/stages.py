@@ -1,19 +1,25 @@
-"""The earlier stages of a continued run: their recipes, and the rows that they trained on."""
+"""The earlier stages of a continued run: their recipes, their rows and their task."""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import yaml
 
 from ftmagic.data.earlier import NO_KEYS, Keys, earlier_keys, training_keys
+from ftmagic.data.examples import has_reasoning, training_examples
+from ftmagic.messages import FtmagicError
+from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import join_keys
-from ftmagic.records.errors import FtmagicError
+from ftmagic.records.facts import Facts
 from ftmagic.records.folder import EarlierRun, RunFolder
 from ftmagic.records.history import History
 from ftmagic.records.tokenizer import TokenizerChanges
+from ftmagic.serving.task import Task
+from ftmagic.tasks.inferring import infer_task
 
 PROMPT_KEYS: dict[str, object] = {"system": None, "template_options": {}}
 """The keys that shape each prompt, with the value that switches each off."""
@@ -36,7 +42,9 @@ def stages_before(run: History) -> tuple[list[EarlierRun], Keys]:
 def stages_through(run: History) -> tuple[list[EarlierRun], Keys]:
     (stages, rows), facts, own = stages_before(run), run.state.trained, None
     recipe = join_keys(run.manifest.experiment, run.request.execution)
-    with suppress(FtmagicError):
+    task = None
+    with suppress(FtmagicError):  # its rows are gone
+        task = task_of(run, facts) if facts and facts.data else None
         own = training_keys(run.folder, recipe, facts.data) if facts and facts.data else None
     stage = EarlierRun(
         run=run.folder.label,
@@ -45,8 +53,35 @@ def stages_through(run: History) -> tuple[list[EarlierRun], Keys]:
         rows_are_known=own is not None,
         tokenizer_changes=tokenizer_changes_of(run),
         loading=facts.model.loading if facts and facts.model else 1,
+        task=task,
     )
     return [*stages, stage], rows if own is None else np.concatenate([rows, own])
+
+
+def task_of(run: History, facts: Facts) -> Task:
+    """The stored one. Until there is one, it is decided from the rows and the stage before."""
+    if stored := run.folder.task():
+        return stored
+    assert facts.data
+    recipe, is_chat = (
+        join_keys(run.experiment, run.request.execution),
+        bool(facts.data.conversations),
+    )
+    examples = training_examples(run.folder, facts, method_of(recipe).rows)
+    task = infer_task(recipe, facts.sources, examples, is_chat=is_chat, earlier=_earlier_task(run))
+    return replace(task, reasons_first=is_chat and has_reasoning(run.folder, facts))
+
+
+def _earlier_task(run: History) -> Task | None:
+    if not (start := run.manifest.start):
+        return None
+    if (stages := run.folder.earlier_runs()) and stages[-1].task:
+        return stages[-1].task
+    with suppress(FtmagicError):  # the record is lost, and that run may still lie beside this one
+        parent = History(RunFolder(run.folder.path.parent.parent / start.run))
+        if (facts := parent.state.trained) and parent.manifest.created < run.manifest.created:
+            return task_of(parent, facts)
+    return None
 
 
 def tokenizer_changes_of(run: History) -> TokenizerChanges:

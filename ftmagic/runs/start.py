@@ -21,9 +21,9 @@ from ftmagic.host.scratch import code_in, make_scratch
 from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.variables import KEEPING_FREED_MEMORY
 from ftmagic.host.writing import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writing
+from ftmagic.messages import numbered, recipe_error
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.recipe.recipe import Recipe, lines_of, split_keys
-from ftmagic.records.errors import recipe_error
 from ftmagic.records.events import Goal, RunState, Stage
 from ftmagic.records.files import copy_once, remove_folder
 from ftmagic.records.folder import (
@@ -35,7 +35,6 @@ from ftmagic.records.folder import (
     Start,
 )
 from ftmagic.records.model_files import model_folder
-from ftmagic.records.wording import numbered
 from ftmagic.runs.base import model_digest, note_base
 from ftmagic.runs.continuing import TAKEN_OVER, StartingPoint, starting_point, with_its_prompt
 from ftmagic.runs.earlier_releases import as_begun_in, began_leniently

@@ -4,12 +4,11 @@ import hashlib
 import os
 from pathlib import Path
 
+from ftmagic.messages import mistake, recipe_error
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.paths import why_absent
 from ftmagic.recipe.recipe import Recipe, lines_of
-from ftmagic.records.errors import recipe_error
 from ftmagic.records.files import write_once
-from ftmagic.records.findings import mistake
 from ftmagic.records.folder import RunFolder
 from ftmagic.records.model_files import model_folder
 from ftmagic.records.tokenizer import TEMPLATE_ENDINGS

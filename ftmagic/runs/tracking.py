@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
+from ftmagic.messages import Finding
 from ftmagic.records.events import RunState
-from ftmagic.records.findings import Finding
 from ftmagic.records.folder import RunFolder
 from ftmagic.runs.mlflow_record import MlflowRecord, Unreachable, ping
 from ftmagic.runs.watch import Watch

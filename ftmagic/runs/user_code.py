@@ -15,13 +15,11 @@ from typing import Any
 
 import cloudpickle
 
+from ftmagic.messages import RecipeError, mistake, numbered, recipe_error, shortened
 from ftmagic.recipe.derived import code_under
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.recipe.rewards import CODE_KEYS, Reward
-from ftmagic.records.errors import RecipeError, recipe_error
-from ftmagic.records.findings import mistake
-from ftmagic.records.wording import numbered, shortened
 from ftmagic.runs.reward_values import is_written_by_the_user, values_read_by
 from ftmagic.runs.source_code import codes_in, syntax_of
 

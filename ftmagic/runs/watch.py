@@ -1,24 +1,31 @@
-"""A run as it stands now, with a worker that has died shown as dead."""
+"""A run as it stands now: its state, with a dead worker shown as dead, and what it has trained."""
 
 import platform
 import subprocess
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import psutil
 
+from ftmagic.data.snapshot import with_shared
 from ftmagic.host.diagnosis.explain import diagnose
 from ftmagic.host.diagnosis.memory import LESS_MEMORY
 from ftmagic.host.processes import is_orphaned, living
 from ftmagic.host.scratch import deliver_unsent, keep_log_and_clean_up
+from ftmagic.messages import Finding, FtmagicError
 from ftmagic.preflight.checks.watchdog import notices
+from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
+from ftmagic.records.data import Data
 from ftmagic.records.event_files import EventWriter
-from ftmagic.records.events import PULSE_SECONDS, Ended
-from ftmagic.records.findings import Finding
-from ftmagic.records.folder import RunFolder
+from ftmagic.records.events import PULSE_SECONDS, Ended, RunState
+from ftmagic.records.facts import Facts
+from ftmagic.records.folder import RunFolder, weights_in
 from ftmagic.records.history import History
+from ftmagic.runs.stages import task_of
+from ftmagic.serving.task import Task
 
 SILENCE_SECONDS = 4 * PULSE_SECONDS
 # From a kernel's request to its worker's start.
@@ -32,6 +39,8 @@ class Watch(History):
 
     def __init__(self, folder: RunFolder, child: subprocess.Popen[bytes] | None = None) -> None:
         self._child, self._presumed = child, False
+        self._verified_files: object = None
+        self._data: tuple[Data | None, Data | None] = None, None
         super().__init__(folder)
         self.refresh()
 
@@ -66,6 +75,57 @@ class Watch(History):
         with suppress(OSError):
             return self.is_here and (not known or self.attempt.path.samefile(known.attempt))
         return False
+
+    @property
+    def recipe(self) -> Recipe:
+        return join_keys(self.experiment, self.request.execution)
+
+    @property
+    def facts(self) -> Facts:
+        """Those that the run was trained with."""
+        facts = self.latest().trained
+        if not (facts and facts.plan):
+            raise self.folder.damaged("the record of how it was trained is lost")
+        if facts.data is not self._data[0]:  # since an earlier release's rows are read for it
+            shared = facts.data and with_shared(facts.data, self.folder, self.recipe.system)
+            self._data = facts.data, shared
+        return facts.model_copy(update={"data": self._data[1]})
+
+    @cached_property
+    def task(self) -> Task:
+        return self.folder.task() or task_of(self, self.facts)
+
+    def latest(self) -> RunState:
+        self.refuse_deleted()
+        self.refresh()
+        return self.state
+
+    def refuse_deleted(self) -> None:
+        if self.is_deleted:
+            raise FtmagicError(
+                f"This run is no longer in `{self.folder.path}`: it was deleted or moved.",
+                "Run its cell to train it again, or give `ftmagic.open_run` its new place.",
+                id="run-unreadable",
+            )
+
+    def adapter(self) -> Path:
+        """The trained weights' folder. Raises, with the reason, if it is missing or damaged."""
+        state, path = self.latest(), self.folder.path
+        if not state.ended:
+            message = f"The run `{state.name}` has no adapter yet, because it is still running."
+            raise FtmagicError(message, "Call its `wait()` or its `stop()` first.")
+        if not state.ended.adapter:
+            message = f"The run `{state.name}` has no adapter, because it {state.status}."
+            raise FtmagicError(message, "Its `report` says why. Run the cell again.")
+        if not weights_in(folder := path / state.ended.adapter):
+            message = f"The adapter of the run `{state.name}` has been removed from `{path}`."
+            raise FtmagicError(message, "Put it back, or run the cell again.")
+        # Reading every byte takes a while, so it is done again only once a file has changed.
+        stamps = [(f, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.iterdir()]
+        if stamps != self._verified_files:
+            Checkpoint(folder).refuse_damage()
+            self._verified_files = stamps
+        return folder
 
     def worker(self) -> psutil.Process | None:
         known = self.attempt.worker()

@@ -14,7 +14,6 @@ from typing import Any
 
 from ftmagic.api.environment import environment
 from ftmagic.api.exported import ModelExport
-from ftmagic.api.exporting import FORMATS
 from ftmagic.api.finetune import carry_out, check
 from ftmagic.api.listing import delete_run, show_runs, stop_runs
 from ftmagic.api.report import Report, failure_report
@@ -26,11 +25,12 @@ from ftmagic.api.views.text import printable, verdict_text
 from ftmagic.data.guessing import UnclearColumns
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.snapshot import encoded
+from ftmagic.export import FORMATS
 from ftmagic.importers.draft import Options
 from ftmagic.importers.importer import import_file
+from ftmagic.messages import FtmagicError
 from ftmagic.methods import METHODS
 from ftmagic.recipe.recipe import Recipe, without_a_model
-from ftmagic.records.errors import FtmagicError
 
 _FAILED, _INTERRUPTED = 1, 130
 _SOURCE_OPTIONS = ("config", "split", "sheet", "encoding", "limit", "sample", "documents")
@@ -130,7 +130,7 @@ def _add_run_commands(commands: Any) -> None:
     predict.add_argument("--max-new-tokens", type=int, metavar="N", help="of one answer")
     evaluate.add_argument("data", nargs="?", metavar="FILE", help="default: the evaluation rows")
     evaluate.add_argument("--json", action="store_true", help="print the scores as one object")
-    export.add_argument("format", choices=FORMATS)
+    export.add_argument("format", choices=list(FORMATS))
     export.add_argument(
         "to", nargs="?", help="a new folder or file, or a name in MLflow, in Ollama or on the Hub"
     )

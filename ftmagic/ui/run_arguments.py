@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from IPython.core.error import UsageError
 
 from ftmagic.api.run import Run, open_run
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError
 from ftmagic.runs.index import find_runs, known_outputs
 
 

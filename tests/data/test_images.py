@@ -15,7 +15,7 @@ from PIL import Image, ImageCms
 from ftmagic import DataError, Recipe
 from ftmagic.data.snapshot import all_rows, write_snapshot
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.pictures import PLACE
+from ftmagic.serving.turns import PLACE
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
@@ -129,11 +129,8 @@ def with_red_and_blue_swapped():
     ids=lambda each: "",  # a colour profile holds the time, so workers would differ on its bytes
 )
 def test_an_image_comes_out_as_a_viewer_shows_it(content, left, right):
-    from ftmagic.inference.exports.pyfunc_model import viewed
-
     picture = first_image([{"image": content, "label": "flag"}])
     image = picture.open()
-    assert viewed(content).tobytes() == image.tobytes(), "the MLflow model sees another image"
     assert (picture.size, image.size, image.mode) == ((32, 16), (32, 16), "RGB")
     assert image.getpixel((2, 8)) + image.getpixel((29, 8)) == pytest.approx(left + right, abs=8)
 

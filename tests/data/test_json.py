@@ -7,7 +7,8 @@ import pytest
 
 from ftmagic import DataError
 from ftmagic.data.readers import json_values
-from ftmagic.data.table import MAX_DEPTH, MAX_ROW_CHARACTERS
+from ftmagic.data.table import MAX_ROW_CHARACTERS
+from ftmagic.serving.cells import MAX_DEPTH
 from tests.support.rows import pairs, read
 
 ROWS = [("Où?\u2028", "007"), ("a\nb", "NA")]

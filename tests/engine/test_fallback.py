@@ -7,7 +7,7 @@ import torch
 
 import ftmagic
 from ftmagic.engine.fastpath import attention, head, norms, swiglu, switch
-from ftmagic.engine.seeing import Seeing
+from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host import internals
 from ftmagic.preflight.planning import techniques
@@ -160,13 +160,13 @@ def test_in_a_sweep(recipe, monkeypatch):
 
 @pytest.mark.parametrize("is_late", [False, True])
 def test_kept_image_features(recipe, monkeypatch, tmp_path, is_late):
-    def features(*arguments, usual=Seeing._of):
+    def features(*arguments, usual=ImageFeatures._of):
         if is_due():
             raise RuntimeError("no kernel image")
         return usual(*arguments)
 
     is_due = once_past(monkeypatch, flow, "verify_plan") if is_late else lambda: True
-    monkeypatch.setattr(Seeing, "_of", features)
+    monkeypatch.setattr(ImageFeatures, "_of", features)
     run = ftmagic.train(recipe(model=make_seeing("idefics3", tmp_path / "sees"), data=painted(9)))
     assert list(run.report.to_dict()["plan"]["left_out"]) == ["image_features"]
 

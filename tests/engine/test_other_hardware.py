@@ -13,15 +13,15 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import sdpa_attention
 
 import ftmagic
-from ftmagic.engine.decoding.choosers import Draft, Greedy
-from ftmagic.engine.decoding.decoder import BatchSize, Decoder
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.engine.trainer_copy import copied_trainer
+from ftmagic.export.mlflow_model import endpoint_for
 from ftmagic.host.survey import host_memory
-from ftmagic.inference.exports.endpoints import endpoint_for
 from ftmagic.models import libraries
 from ftmagic.models.portable import edited
 from ftmagic.runs.worker.job import Job
+from ftmagic.serving.decoding import BatchLimits, Decoder, choose_cuda_attention
+from ftmagic.serving.samplers import Generation, Greedy
 from tests.support.reports import errors, finding
 from tests.support.tiny import make_model
 
@@ -86,7 +86,7 @@ def test_heads_stay_grouped_only_for_flash_attention(
 
     monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)
     monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", attend)
-    libraries.choose_cuda_attention(capability, precision)
+    choose_cuda_attention(capability, precision)
     module, keys = torch.nn.Module(), torch.zeros(1, 2, 5, 8)
     module.num_key_value_groups = 2
     sdpa_attention.sdpa_attention_forward(module, torch.zeros(1, 4, 5, 8), keys, keys, None)
@@ -102,10 +102,12 @@ def test_the_kernel_decodes_with_the_workers_attention_and_puts_its_own_back(
     torch.backends.cuda.enable_cudnn_sdp(True)
     model, before, seen = ftmagic.load_model(tiny_model, precision="fp32")[0], choice(), []
     monkeypatch.setattr(type(model), "device", torch.device("cuda"), raising=False)
-    monkeypatch.setattr("ftmagic.engine.decoding.decoder.device_for_inputs", lambda _: "cpu")
+    monkeypatch.setattr("ftmagic.serving.decoding.device_for_inputs", lambda _: "cpu")
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (7, 5))
-    decoder = Decoder(model, 0, None, BatchSize(1), Greedy([0]), lambda: seen.append(choice()))
-    decoder.finish([Draft([1, 2], 1)], lambda *_: None)
+    decoder = Decoder(
+        model, 0, None, BatchLimits(100, 1), Greedy([0]), lambda: seen.append(choice())
+    )
+    decoder.finish([Generation([1, 2], 1)], lambda *_: None)
     assert [(has_cudnn, groups()) for has_cudnn, groups in seen] == [(False, False)]
     assert choice() == before
 
@@ -128,14 +130,12 @@ def test_onednn_multiplies_as_torch_does(bias):
     ],
 )
 def test_an_mlflow_model_goes_where_it_fits_beside_a_t4(gibibytes, dtype, expected, monkeypatch):
-    from ftmagic.inference.exports.pyfunc_model import TunedModel
+    from ftmagic.serving.mlflow_model import placement
 
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (14 * 2**30, 15 * 2**30))
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (7, 5))
-    model = TunedModel()
-    model.settings = {"dtype": dtype}
-    assert model.placement(gibibytes * 2**30) == expected
+    assert placement(gibibytes * 2**30, dtype) == expected
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_an_mlflow_model_goes_where_it_fits_beside_a_t4(gibibytes, dtype, expect
     ids=["cgroup v2", "cgroup v1"],
 )
 def test_an_mlflow_model_is_widened_only_within_its_containers_limit(files, tmp_path, monkeypatch):
-    from ftmagic.inference.exports import pyfunc_model
+    from ftmagic.serving import mlflow_model
 
     (tmp_path / "memory").mkdir()
     for name, text in files.items():
@@ -155,10 +155,12 @@ def test_an_mlflow_model_is_widened_only_within_its_containers_limit(files, tmp_
     monkeypatch.setattr(
         "psutil.virtual_memory", lambda: SimpleNamespace(total=2**38, available=2**37)
     )
-    monkeypatch.setattr(pyfunc_model, "free_memory", partial(pyfunc_model.free_memory, tmp_path))
-    model = pyfunc_model.TunedModel()
-    assert [model.placement(each)[1] for each in (1e9, 2e9)] == [torch.float32, "auto"]
-    assert host_memory(tmp_path) == (4e9, pyfunc_model.free_memory()) == (4e9, 3.5e9)
+    monkeypatch.setattr(mlflow_model, "free_memory", partial(mlflow_model.free_memory, tmp_path))
+    assert [mlflow_model.placement(each, "fp16")[1] for each in (1e9, 2e9)] == [
+        torch.float32,
+        "auto",
+    ]
+    assert host_memory(tmp_path) == (4e9, mlflow_model.free_memory()) == (4e9, 3.5e9)
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,14 @@ from packaging.version import Version
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ftmagic import FtmagicError
-from ftmagic.engine.decoding.choosers import Draft, Greedy, Sampling
-from ftmagic.engine.decoding.decoder import BatchSize, Decoder
-from ftmagic.inference.prediction.constraints import AmongLabels, ByGrammar
-from ftmagic.inference.prediction.schemas import grammar_of, schema_of
+from ftmagic.models.decoding import widest_padding
+from ftmagic.serving.decoding import BatchLimits, Decoder
+from ftmagic.serving.samplers import AmongLabels, ByGrammar, Generation, Greedy, Sampling
+from ftmagic.serving.schemas import grammar_of
+from ftmagic.tasks.schemas import schema_of
 from tests.support.families import FAMILIES, make_family, published_class
+from tests.support.tasks import asked as examples
+from tests.support.tasks import task_of
 from tests.support.tiny import make_model, make_tokenizer
 
 STOPS = [0, *range(100, 130)]
@@ -37,15 +40,21 @@ def prompts(count, shared=8, longest=5):
     return [[*range(20, 20 + shared), *each] for each in own]
 
 
-def finished(model, chooser, asked, room=8, rows=4, context=None):
-    drafts = [Draft(each, min(room, (context or 999) - len(each))) for each in asked]
-    Decoder(model, 0, context, BatchSize(rows), chooser).finish(drafts, lambda *_: None)
-    return drafts
+def finished(model, sampler, asked, max_new_tokens=8, rows=4, context=None):
+    generations = [
+        Generation(each, min(max_new_tokens, (context or 999) - len(each))) for each in asked
+    ]
+    Decoder(model, 0, context, BatchLimits(widest_padding(model, context), rows), sampler).finish(
+        generations, lambda *_: None
+    )
+    return generations
 
 
-def alone(model, prompt, room=8):
+def alone(model, prompt, max_new_tokens=8):
     ids = torch.tensor([prompt])
-    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room)[0].tolist()
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens)[
+        0
+    ].tolist()
 
 
 @torch.no_grad()
@@ -64,11 +73,13 @@ def walked(model, prompt, labels):
 def test_every_family_answers_in_a_batch_as_it_does_alone(kind, tmp_path):
     """The windows of 12 tokens fill as the answers grow."""
     model, asked = loaded(make_family(kind, tmp_path), kind), prompts(7)
-    drafts = finished(model, Greedy(STOPS), asked)
-    assert [each.ids for each in drafts] == [alone(model, each) for each in asked]
+    generations = finished(model, Greedy(STOPS), asked)
+    assert [each.ids for each in generations] == [alone(model, each) for each in asked]
     labels = [[5, 6, 7, 8, 0], [5, 6, 7, 9, 0], [10, 0], [10, 11, 12, 0], [13, 14, 0]]
-    drafts = finished(model, AmongLabels(labels), asked)
-    assert [(d.tokens, d.confidence) for d in drafts] == [walked(model, p, labels) for p in asked]
+    generations = finished(model, AmongLabels(labels), asked)
+    assert [(d.tokens, d.confidence) for d in generations] == [
+        walked(model, p, labels) for p in asked
+    ]
 
 
 def test_the_prefix_is_read_once_and_neither_finished_rows_nor_forced_tokens_take_a_pass(
@@ -80,8 +91,8 @@ def test_the_prefix_is_read_once_and_neither_finished_rows_nor_forced_tokens_tak
     finished(model, AmongLabels([[5, 6, 7, 8, 0], [9, 10, 11, 0]]), prompts(8, 40, 1))
     assert shapes == [(1, 40), (4, 1), (4, 1)]
     shapes.clear()
-    drafts = finished(model, Greedy(STOPS), prompts(8, 40), room=30, rows=8)
-    lengths = [len(each.tokens) for each in drafts]
+    generations = finished(model, Greedy(STOPS), prompts(8, 40), max_new_tokens=30, rows=8)
+    lengths = [len(each.tokens) for each in generations]
     assert len(set(lengths)) > 1
     assert sum(rows for rows, _ in shapes[1:]) == sum(lengths)
 
@@ -89,8 +100,10 @@ def test_the_prefix_is_read_once_and_neither_finished_rows_nor_forced_tokens_tak
 def test_a_prompt_near_the_last_position_cuts_no_other_short(tmp_path):
     model = loaded(make_model(tmp_path, "gpt2", max_position_embeddings=32))
     asked = [list(range(2, 32)), *prompts(3)]
-    drafts = finished(model, Greedy(STOPS), asked, context=32)
-    assert [each.ids for each in drafts] == [alone(model, p, min(8, 32 - len(p))) for p in asked]
+    generations = finished(model, Greedy(STOPS), asked, context=32)
+    assert [each.ids for each in generations] == [
+        alone(model, p, min(8, 32 - len(p))) for p in asked
+    ]
 
 
 def test_a_batch_that_runs_out_of_memory_goes_on_in_halves(tiny_model):
@@ -107,12 +120,12 @@ def test_a_batch_that_runs_out_of_memory_goes_on_in_halves(tiny_model):
 
 
 def test_samples_follow_the_tempered_shares_within_top_p_whatever_the_batch(tiny_model):
-    chooser, drafts = Sampling([], 2.0, 0.85, seed=0), [Draft([], 1) for _ in range(4000)]
-    for draft in drafts:
-        chooser.begin(draft)
+    sampler, generations = Sampling([], 2.0, 0.85, seed=0), [Generation([], 1) for _ in range(4000)]
+    for generation in generations:
+        sampler.begin(generation)
     logits = torch.tensor([2 * math.log(each) for each in (0.1, 0.5, 0.25, 0.15)])
-    chooser.extend(drafts, logits.expand(len(drafts), -1))
-    shares = {token: n / 4000 for token, n in Counter(d.tokens[0] for d in drafts).items()}
+    sampler.extend(generations, logits.expand(len(generations), -1))
+    shares = {token: n / 4000 for token, n in Counter(d.tokens[0] for d in generations).items()}
     assert shares == pytest.approx({1: 0.5 / 0.9, 2: 0.25 / 0.9, 3: 0.15 / 0.9}, abs=0.02)
 
     model = loaded(tiny_model)
@@ -137,19 +150,21 @@ def test_an_untrained_model_writes_json_that_fits_the_answers_schema(tiny_model,
     rng, tokenizer = random.Random(seed), make_tokenizer()
     style = [{}, {"separators": (",", ":"), "ensure_ascii": False}, {"indent": 1}][seed % 3]
     answers = [json.dumps(value(rng), **style) for _ in range(1 + seed)]
-    schema = schema_of(answers)
+    task = task_of(examples(answers))
+    schema = task.schema
+    assert schema == schema_of([*map(json.loads, answers)])
     if "\\u" in "".join(answers) and Version(version("llguidance")) < Version("1.9"):
         with pytest.raises(FtmagicError, match="llguidance>=1"):
-            grammar_of(schema, answers)
+            grammar_of(schema, task.json_style)
         return
-    chooser = ByGrammar(tokenizer, [0], grammar_of(schema, answers), most=20)
+    sampler = ByGrammar(tokenizer, [0], grammar_of(schema, task.json_style), most=20)
     for answer in answers:
         jsonschema.validate(json.loads(answer), schema)
-        chooser.begin(draft := Draft([], 1))
-        assert draft.state.consume_tokens(tokenizer(answer)["input_ids"]), answer
+        sampler.begin(generation := Generation([], 1))
+        assert generation.state.consume_tokens(tokenizer(answer)["input_ids"]), answer
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(json.loads(answers[0]) | {"other": 1}, schema)
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
-    for draft in finished(model, chooser, prompts(6), room=200):
-        assert draft.is_whole
-        jsonschema.validate(json.loads(tokenizer.decode(draft.tokens)), schema)
+    for generation in finished(model, sampler, prompts(6), max_new_tokens=200):
+        assert generation.is_complete
+        jsonschema.validate(json.loads(tokenizer.decode(generation.tokens)), schema)

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import ftmagic
-from ftmagic.inference.exports.published import keep_published_files
+from ftmagic.export.published import keep_published_files
 from ftmagic.models.portable import add_older_names
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -126,7 +126,7 @@ def test_an_mlflow_model_leaves_to_mlflow_what_that_limits(recipe):
     required = (served.path / "requirements.txt").read_text().split()
     pinned = {line.partition("==")[0] for line in required if "==" in line}
     assert "pandas" in required
-    assert {"torch", "transformers"} <= pinned <= {"mlflow", "torch", "transformers"}
+    assert {"torch", "transformers"} <= pinned <= {"llguidance", "mlflow", "torch", "transformers"}
 
 
 def test_a_place_that_cannot_take_it_is_refused_before_the_merge(recipe, monkeypatch):
@@ -141,7 +141,9 @@ def test_a_place_that_cannot_take_it_is_refused_before_the_merge(recipe, monkeyp
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
         assert not Path("out").exists()
 
-    monkeypatch.setattr("ftmagic.api.exporting._write", lambda *_: pytest.fail("it was merged"))
+    monkeypatch.setattr(
+        "ftmagic.api.exporting._write_and_try", lambda *_: pytest.fail("it was merged")
+    )
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": 2048}))
         with pytest.raises(ftmagic.FtmagicError, match="only 2 KiB is free"):

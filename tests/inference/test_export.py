@@ -56,14 +56,15 @@ def test_each_export_gives_the_runs_answers_without_ftmagic(recipe, shell):
     served = run.export("mlflow", Path("served"))
     assert (served.same_answers, served.uri) == (8, None)
     assert vars(mlflow.models.model)["__mlflow_model__"].model is None
+    assert not [*served.path.rglob("*.pyc")]
     signature = mlflow.models.get_model_info("served").signature
     assert signature.inputs
     assert signature.outputs
     script = (
         "import sys, json; sys.modules['ftmagic'] = sys.modules['peft'] = None\n"
         "import mlflow, pandas\nmodel = mlflow.pyfunc.load_model('served')\n"
-        f"inputs = {PROMPTS}, pandas.DataFrame({{'q': {PROMPTS}}})\n"
-        "print(json.dumps([model.predict(each) for each in inputs]))"
+        f"inputs = {{'prompt': {PROMPTS}}}, pandas.DataFrame({{'id': 1, 'prompt': {PROMPTS}}})\n"
+        "print(json.dumps([model.predict(each).prediction.tolist() for each in inputs]))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert json.loads(result.stdout or "0") == [ANSWERS, ANSWERS], result.stderr[-2000:]
@@ -114,7 +115,7 @@ def test_what_cannot_be_exported_says_why_and_overwrites_nothing(recipe, monkeyp
     run = ftmagic.train(recipe())
     Path("theirs").mkdir()
     Path("theirs/config.json").write_text("theirs")
-    monkeypatch.setattr("ftmagic.inference.exports.weights.host_memory", lambda: (1000, 1000))
+    monkeypatch.setattr("ftmagic.export.weights.host_memory", lambda: (1000, 1000))
     for call, words in [
         (lambda: run.export("merge"), "Did you mean `merged`"),
         (lambda: run.export("adapter", "theirs"), "exists, and"),
@@ -176,8 +177,10 @@ def test_without_evaluation_rows_compare_says_that_it_flatters(recipe):
         ({}, "Exported", "88% there and 90% as trained"),
         ({"same_answers": 4}, "Exported", "the weights are rounded"),
         ({"logit_difference": 9.0}, "Differs", "at most 9"),
-        ({"same_tokens": 5}, "Differs", "1 prompt had others"),
+        ({"same_tokens": 5}, "Differs", "1 of 6 prompts are tokenized differently"),
         ({"score": 0.87}, "Differs", "87% there"),
+        ({"score": 0.5, "_free_score": 0.5}, "Scores less", "50% there and 90% as trained"),
+        ({"score": 0.4, "_free_score": 0.5}, "Differs", "not held to the labels"),
         ({"program": None}, "Not tried", "llama-server"),
     ],
 )

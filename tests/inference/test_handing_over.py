@@ -14,11 +14,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
-from ftmagic.data.chat import ChatFormat, study_template
-from ftmagic.inference.exports import merging, ollama
-from ftmagic.inference.exports.templates import for_ollama, with_its_defaults
-from ftmagic.records.examples import message
+from ftmagic.data.chat import study_template
+from ftmagic.export import merging, ollama
+from ftmagic.export.templates import for_ollama, with_its_defaults
+from ftmagic.runs.held_model import held_model
 from ftmagic.runs.worker.job import Job
+from ftmagic.serving.chat import ChatFormat
+from ftmagic.serving.turns import message
 from tests.support.mock_hub import MAY_WRITE
 from tests.support.tiny import CHATML, MAY_LEAK, colour_rows, make_model, make_tokenizer
 
@@ -56,13 +58,13 @@ def test_an_exported_template_gives_a_bare_question_the_trained_prompt(template)
 def test_an_export_whose_template_lost_the_system_prompt_says_so(recipe, monkeypatch):
     run = ftmagic.train(recipe(system=SYSTEM))
     assert [run.export(each).same_tokens for each in ("adapter", "merged")] == [8, 8]
-    monkeypatch.setattr("ftmagic.inference.exports.weights.with_its_defaults", lambda *_: CHATML)
+    monkeypatch.setattr("ftmagic.export.weights.with_its_defaults", lambda *_: CHATML)
     assert repr(export := run.export("merged")).startswith("DIFFERS")
     assert export.same_tokens == 0
 
 
 def test_a_model_too_large_for_the_host_is_merged_through_the_disk(recipe, monkeypatch):
-    run, module = ftmagic.train(recipe()), "ftmagic.inference.exports.weights"
+    run, module = ftmagic.train(recipe()), "ftmagic.export.weights"
     whole, on_disk, spilled = (
         load_file(run.export("merged").path / "model.safetensors"),
         merging._on_disk,
@@ -70,7 +72,7 @@ def test_a_model_too_large_for_the_host_is_merged_through_the_disk(recipe, monke
     )
     monkeypatch.setattr(f"{module}.host_memory", lambda: (400_000, 400_000))
     monkeypatch.setattr(f"{module}._SHARD_BYTES", 100_000)
-    for other in ("ftmagic.models.device", "ftmagic.inference.exports.writing"):
+    for other in ("ftmagic.models.device", "ftmagic.export.folders"):
         monkeypatch.setattr(f"{other}.host_memory", lambda: (400_000, 400_000))
     monkeypatch.setattr(merging, "_on_disk", lambda *each: spilled.append(1) or on_disk(*each))
     export = run.export("merged")
@@ -117,7 +119,7 @@ def test_a_missing_program_is_named_before_the_merge(recipe, monkeypatch):
 
 def test_an_export_is_kept_when_its_server_does_not_start(recipe, monkeypatch):
     run = ftmagic.train(recipe())
-    monkeypatch.setattr("ftmagic.inference.exports.pyfunc.sys", SimpleNamespace(executable="false"))
+    monkeypatch.setattr("sys.executable", "false")
     export = run.export("mlflow-chat", Path("chat"))
     assert repr(export).startswith("NOT TRIED")
     assert "mlflow models serve failed" in repr(export)
@@ -172,7 +174,7 @@ def test_ollama_and_llama_server_answer_as_the_trained_model(recipe, tmp_path, m
         export = run.export("ollama", "colours", quantization="f16")
         assert (export.program, export.same_tokens, export.score) == ("Ollama", 8, 1)
         turns = [message("user", "sky?"), message("assistant", "blue"), message("user", "snow?")]
-        like = run._result.predictor()
+        like = held_model(run._watch)
         for asked in (turns, [message("system", "Other."), *turns]):
             order = {"model": "colours", "messages": asked, "_debug_render_only": True}
             told = server.ask("/api/chat", order | {"stream": False})["_debug_info"]
@@ -194,7 +196,7 @@ def test_what_ollama_cannot_take_is_refused_before_the_merge(recipe, tmp_path, m
     )
     models = make_model(tmp_path / "qwen", "qwen3"), make_model(tmp_path / "odd", tokenizer=twice)
     qwen, odd = (ftmagic.train(recipe(model=each, max_steps=1)) for each in models)
-    monkeypatch.setattr("ftmagic.inference.exports.writing.write_weights", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("ftmagic.export.gguf.write_weights", lambda *_, **__: 1 / 0)
     with ollama.own_ollama(tmp_path) as (server, _):
         monkeypatch.setenv("OLLAMA_HOST", server.url)
         for format in ("ollama", "gguf"):

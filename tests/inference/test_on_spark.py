@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 import ftmagic
-from ftmagic.inference.prediction import on_spark
+from ftmagic.inference import on_spark
 from tests.inference.test_predict import router, tickets  # noqa: F401
 from tests.support.tiny import things
 
@@ -54,7 +54,9 @@ def assert_as_on_pandas(predicted, table, expected):
 @pytest.mark.usefixtures("cluster")
 def test_a_clusters_executors_give_the_predictions_of_pandas(router, table, frame, monkeypatch):
     expected = router.predict(table)
-    monkeypatch.setattr(router._result, "predictor", lambda: pytest.fail("the driver loaded it"))
+    monkeypatch.setattr(
+        "ftmagic.api.prediction_job.held_model", lambda _: pytest.fail("the driver loaded it")
+    )
     assert_as_on_pandas(router.predict(frame, columns={"prompt": ODD_NAMES[0]}), table, expected)
 
 
@@ -65,7 +67,7 @@ def test_a_clusters_executors_give_the_predictions_of_pandas(router, table, fram
 def test_the_driver_answers_where_the_executors_cannot(
     router, table, frame, monkeypatch, capsys, request, where
 ):
-    def obstacle(task, session, driver_has_a_gpu, usual=on_spark.SparkTask.obstacle):
+    def obstacle(task, session, driver_has_a_gpu, usual=on_spark.SparkJob.obstacle):
         huge = task.facts.model.model_copy(update={"parameters": 10**12})
         changes = {
             "cannot see": {"adapter": Path("/local_disk0/absent")},
@@ -79,8 +81,8 @@ def test_the_driver_answers_where_the_executors_cannot(
         request.getfixturevalue("cluster")
     if where == "serverless":
         monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "client.4.9")
-    monkeypatch.setattr(on_spark.SparkTask, "obstacle", obstacle)
-    monkeypatch.setattr(on_spark.SparkTask, "on_executors", lambda *_: pytest.fail("it was sent"))
+    monkeypatch.setattr(on_spark.SparkJob, "obstacle", obstacle)
+    monkeypatch.setattr(on_spark.SparkJob, "on_executors", lambda *_: pytest.fail("it was sent"))
     assert_as_on_pandas(router.predict(frame, columns={"prompt": ODD_NAMES[0]}), table, expected)
     assert where in said(capsys)
 
@@ -92,7 +94,9 @@ def test_executors_get_the_hub_token(recipe, hub, tiny_model, spark, monkeypatch
     model = hub.add("tests/gated-base", tiny_model, token="for-the-executors")
     run = ftmagic.train(recipe(model=model, data=things(40, 0), metrics="none"))
     shutil.rmtree(Path(constants.HF_HUB_CACHE, "models--tests--gated-base"))
-    monkeypatch.setattr(run._result, "predictor", lambda: pytest.fail("the driver loaded it"))
+    monkeypatch.setattr(
+        "ftmagic.api.prediction_job.held_model", lambda _: pytest.fail("the driver loaded it")
+    )
     (row,) = run.predict(spark.createDataFrame([("sky?",)], "prompt string")).collect()
     assert row.prediction
 

@@ -19,9 +19,8 @@ from openpyxl import Workbook, load_workbook
 import ftmagic
 from ftmagic.api.prediction_job import PredictionJob
 from ftmagic.data.writers import could_run
-from ftmagic.inference.prediction.forms import Answer
-from ftmagic.runs.worker.flow import work
-from ftmagic.runs.worker.job import Job
+from ftmagic.serving.outputs import LabelOutput
+from ftmagic.serving.predictor import Prediction
 from tests.support.tiny import things
 
 ADDED = ["prediction", "confidence", "reason"]
@@ -40,13 +39,9 @@ TEXTS = [
 
 
 @pytest.fixture(scope="module")
-def run(tiny_model, tmp_path_factory):
+def run(train_once):
     table = pd.DataFrame(things(40, 0)).set_axis(["text", "team"], axis=1)
-    keys = {"columns": {"prompt": "text", "completion": "team"}, "max_steps": 1}
-    keys |= {"output": str(tmp_path_factory.mktemp("runs")), "precision": "fp32"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ftmagic.runs.start.start_worker", lambda attempt, *_: work(Job(attempt)))
-        return ftmagic.train(ftmagic.Recipe(model=tiny_model, data=table, **keys))
+    return train_once(data=table, columns={"prompt": "text", "completion": "team"}, max_steps=1)
 
 
 @pytest.fixture(autouse=True)
@@ -54,10 +49,14 @@ def echoes(monkeypatch):
     """Each prediction is its prompt, so that a row's answer shows what was read."""
 
     class Echo:
-        def answer(self, questions):
-            return [Answer(reason=q) if isinstance(q, str) else Answer(q.shown) for q in questions]
+        def predict(self, examples):
+            return [
+                Prediction(reason=each.problem) if each.problem else Prediction(each.shown)
+                for each in examples
+            ]
 
-    monkeypatch.setattr(PredictionJob, "_answering", Echo())
+    monkeypatch.setattr(PredictionJob, "_predictor", Echo())
+    monkeypatch.setattr(LabelOutput, "_cells", lambda _, each: [each.text, each.confidence])
     monkeypatch.setattr("ftmagic.api.predicting.CHUNK_ROWS", 4)
     monkeypatch.setattr("ftmagic.data.readers.arrow.BATCH_ROWS", 3)
 

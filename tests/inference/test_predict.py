@@ -12,10 +12,10 @@ import torch
 
 import ftmagic
 from ftmagic.data.writers import writer_for
-from ftmagic.inference.prediction.answering import Answering
-from ftmagic.inference.prediction.calibration import Calibration
-from ftmagic.runs.worker.flow import work
-from ftmagic.runs.worker.job import Job
+from ftmagic.inference.calibration import Calibration
+from ftmagic.runs.held_model import held_model
+from ftmagic.serving.decoder_predictor import DecoderPredictor
+from ftmagic.serving.predictor import Example
 from ftmagic.ui.cli import main
 from tests.support.tiny import CHATML, COLOURS, make_model, make_tokenizer, things
 
@@ -31,15 +31,10 @@ def tickets(count, seed):
 
 
 @pytest.fixture(scope="module")
-def router(tiny_model, tmp_path_factory):
+def router(train_once):
     keys = {"columns": {"prompt": "text", "completion": "team"}, "system": SYSTEM, "eval_data": 20}
     keys |= {"quantization": "4bit", "trainer": {"eval_steps": 90}}
-    keys |= {"output": str(tmp_path_factory.mktemp("runs")), "tracking": "none"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ftmagic.runs.start.start_worker", lambda attempt, *_: work(Job(attempt)))
-        return ftmagic.train(
-            ftmagic.Recipe(model=tiny_model, data=tickets(150, 0), **LEARNS | keys)
-        )
+    return train_once(data=tickets(150, 0), **LEARNS | keys)
 
 
 def test_rows_keep_their_order_and_index_and_a_bad_one_stops_no_other(router, capsys):
@@ -67,12 +62,12 @@ def test_rows_keep_their_order_and_index_and_a_bad_one_stops_no_other(router, ca
 
 def test_unconstrained_it_answers_as_generate_and_leaves_the_model_as_it_was(router):
     prompts = pd.Series(["snow?", "xyz", "?" * 40, *tickets(9, 2).text], range(5, 17))
-    logits = router._result.predictor().next_logits("snow?", None)
+    logits = held_model(router._watch).next_logits(Example("snow?"))
     free = router.predict(prompts, constrain=False, max_new_tokens=6)
     assert free.prediction.tolist() == router.generate(prompts, max_new_tokens=6)
     assert ([*free.columns], [*free.index]) == (["prompt", "prediction", "reason"], [*range(5, 17)])
-    assert router._result.predictor().next_logits("snow?", None).equal(logits)
-    assert not any("forward" in vars(each) for each in router._result.predictor().model.modules())
+    assert held_model(router._watch).next_logits(Example("snow?")).equal(logits)
+    assert not any("forward" in vars(each) for each in held_model(router._watch).model.modules())
     assert "cut after 1 token" in router.predict(["sky?"], False, max_new_tokens=1).reason[0]
 
 
@@ -161,7 +156,7 @@ def test_mistakes_name_their_cure(router):
 
 
 def test_a_file_goes_on_where_it_was_cut_off(router, monkeypatch, shell):
-    table, asked, answer = tickets(10, 3), [], Answering.answer
+    table, asked, answer = tickets(10, 3), [], DecoderPredictor.predict
     Path("in.csv").write_text("Tickets\n\n" + table.to_csv(index=False, sep=";") + ";\n\n")
     monkeypatch.setattr("ftmagic.api.predicting.CHUNK_ROWS", 4)
 
@@ -171,7 +166,7 @@ def test_a_file_goes_on_where_it_was_cut_off(router, monkeypatch, shell):
             raise KeyboardInterrupt
         return answer(self, questions)
 
-    monkeypatch.setattr(Answering, "answer", cut_off)
+    monkeypatch.setattr(DecoderPredictor, "predict", cut_off)
     words = ["predict", str(router.path), "in.csv", "--to", "out/new.csv"]
     assert (main(words), Path("out/new.csv").exists()) == (130, False)
     torn = next(Path("out").glob("*/*.json"))
@@ -210,7 +205,7 @@ def test_generate_samples_streams_and_offers_tools(router, shell, monkeypatch):
         with pytest.raises(ftmagic.FtmagicError):
             router.generate(["a", "b"], **options)
 
-    tokenizer = router._result.predictor().tokenizer
+    tokenizer = held_model(router._watch).tokenizer
     telling = "{{ raise_exception(tools[0].function.name) if tools }}" + CHATML
     monkeypatch.setattr(tokenizer, "chat_template", telling)
     shell.user_ns |= {"router": router, "tools": [{"name": "look_up"}]}
@@ -235,9 +230,9 @@ def not_a_number_after(predictor, word):
 @pytest.mark.parametrize("loop", ["ftmagic's", "transformers'"])
 def test_logits_that_are_not_finite_give_no_answer(router, monkeypatch, loop):
     if loop == "transformers'":
-        monkeypatch.setattr("ftmagic.engine.decoding.decoder.Decoder._widest", 0)
+        monkeypatch.setattr(held_model(router._watch).limits, "widest", 0)
     prompts, schema = ["1 2 snow?", "1 2 snow!", "3 4 grass?"], {"type": "boolean"}
-    with not_a_number_after(router._result.predictor(), "!"):
+    with not_a_number_after(held_model(router._watch), "!"):
         for options in ({}, {"constrain": False}, {"schema": schema}):
             result = router.predict(prompts, **options)
             assert result.prediction.isna().tolist() == [False, True, False]
@@ -255,7 +250,7 @@ def test_an_mlflow_model_refuses_logits_that_are_not_finite(router):
     export = router.export("mlflow", Path("served"))
     assert "in Databricks Model Serving, take" in " ".join(repr(export).split())
     model = mlflow.pyfunc.load_model("served")
-    with not_a_number_after(model.unwrap_python_model(), "!"):
-        assert model.predict(["1 2 snow?"]) == ["white"]
-        with pytest.raises(ValueError, match="NaN or infinity"):
-            model.predict(["1 2 snow!"])
+    with not_a_number_after(model.unwrap_python_model().model, "!"):
+        result = model.predict(pd.DataFrame({"text": ["1 2 snow?", "1 2 snow!"]}))
+    assert result.prediction.fillna("").tolist() == ["white", ""]
+    assert "NaN or infinity" in result.reason[1]

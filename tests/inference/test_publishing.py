@@ -8,8 +8,8 @@ import mlflow
 import pytest
 
 import ftmagic
-from ftmagic.inference.exports import ollama
-from ftmagic.inference.exports.outcome import Outcome
+from ftmagic.export import ollama
+from ftmagic.export.outcome import Outcome
 from ftmagic.records.files import files_under
 from ftmagic.ui.cli import main
 from tests.inference.test_handing_over import needs
@@ -28,7 +28,11 @@ def run(recipe, monkeypatch):
 @pytest.fixture
 def differing(run, monkeypatch):
     """Its exports lose the system prompt."""
-    monkeypatch.setattr("ftmagic.inference.exports.weights.with_its_defaults", lambda *_: CHATML)
+    monkeypatch.setattr("ftmagic.export.weights.with_its_defaults", lambda *_: CHATML)
+    monkeypatch.setattr(
+        "ftmagic.serving.mlflow_model.Settings.model_dump_json",
+        lambda it: it.__pydantic_serializer__.to_json(it, exclude={"format": {"system"}}).decode(),
+    )
     return run
 
 

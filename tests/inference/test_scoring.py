@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,30 +11,27 @@ from scipy.stats import binomtest
 from sklearn.metrics import accuracy_score, f1_score
 
 import ftmagic
-from ftmagic.data.questions import Question, without_reasoning
-from ftmagic.inference.scoring.intervals import difference, score_of
-from ftmagic.inference.scoring.kinds import kind_of_answers
-from ftmagic.inference.scoring.metrics import METRICS
-from ftmagic.inference.scoring.own_metrics import metrics_named
-from ftmagic.inference.scoring.scorecard import scores_of
-from ftmagic.records.examples import message
+from ftmagic.inference.evaluator import Evaluator
+from ftmagic.inference.intervals import difference, score_of
+from ftmagic.serving.predictor import Example, without_reasoning
+from ftmagic.serving.task import Scale
+from ftmagic.serving.turns import message
+from ftmagic.tasks.kinds import KINDS
+from ftmagic.tasks.metrics import METRICS, by_row, metrics_named
 from ftmagic.ui.cli import main
 from tests.support.reports import both_forms, finding
+from tests.support.tasks import asked, task_of
 from tests.support.tiny import MAY_LEAK, OF_METHOD, colour_rows, things
-
-
-def asked(references, prompts=None):
-    prompts = prompts or [f"question {number}" for number in range(len(references))]
-    return [Question([message("user", p)], r) for p, r in zip(prompts, references, strict=True)]
 
 
 def scored(name, answers, references):
     return score_of(METRICS[name], METRICS[name].count(answers, asked(references)))
 
 
-def shown(references, **answers):
-    kind = kind_of_answers(questions := asked(references))
-    return ftmagic.Evaluation(scores_of(kind, questions, answers, metrics_named(kind.metrics)))
+def shown(references, metrics=None, **answers):
+    task = task_of(examples := asked(references))
+    evaluator = Evaluator(task, examples, metrics or metrics_named([*task.metrics]), [])
+    return ftmagic.Evaluation(evaluator.scores_of(answers))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -103,12 +101,12 @@ def test_json_is_scored_by_its_values_and_not_by_its_spelling():
 def test_a_call_is_recognised_however_the_template_writes_it(answer, tool, arguments):
     tools = [{"function": {"name": name}} for name in ("tide", "tide_table")]
     call = {"name": "tide", "arguments": {"port": "Oslo", "days": 2}}
-    question = Question([message("user", "?")], "", tools, (call,))
+    question = Example([message("user", "?")], "", tools, (call,))
     counts = [
         METRICS[name].count([answer], [question])[0, 0]
         for name in ("right_tool", "right_arguments")
     ]
-    assert (counts, kind_of_answers([question]).name) == ([tool, arguments], "tool calls")
+    assert (counts, task_of([question]).kind) == ([tool, arguments], "tool calls")
 
 
 @pytest.mark.parametrize(
@@ -122,17 +120,13 @@ def test_a_call_is_recognised_however_the_template_writes_it(answer, tool, argum
     ],
 )
 def test_the_kind_of_answers_is_told_from_the_training_rows(references, kind):
-    assert kind_of_answers(asked(references)).name == kind
+    assert task_of(asked(references)).kind == kind
 
 
-def test_the_base_is_told_the_form_and_read_leniently():
-    labels = kind_of_answers(asked(["card", "card_arrival", "top_up"] * 2))
-    assert "card, card_arrival, top_up" in labels.for_the_base(labels.training[0]).shown
-    said = ["It is about **Card arrival**, not a top up.", "Discard it", "card"]
-    assert [*map(labels.read_leniently, said)] == ["card_arrival", "Discard it", "card"]
-    records = kind_of_answers(asked(['{"a": 1, "b": 2}']))
-    assert '["a", "b"]' in records.instruction()
-    assert records.read_leniently('Sure! ```json\n{"a":1}\n```') == '{"a": 1}'
+def test_the_base_is_told_the_form():
+    labels = task_of(examples := asked(["card", "card_arrival", "top_up"] * 2))
+    assert "card, card_arrival, top_up" in KINDS["label"].for_the_base(labels, examples[0]).shown
+    assert '["a", "b"]' in KINDS["json"].instruction(task_of(asked(['{"a": 1, "b": 2}'])))
     assert without_reasoning("<think>top_up?</think>\n\ncard") == "card"
 
 
@@ -158,6 +152,15 @@ def test_the_verdict(rows, shares, words):
 
     sides = dict(zip(("tuned", "base", "baseline"), map(answers, shares), strict=True))
     assert all(each in shown(references, **sides).to_dict()["summary"] for each in words)
+
+
+def test_where_lower_is_better_the_lower_score_wins():
+    references = list("abcd") * 50
+    errors = {"errors": replace(by_row(lambda a, q: a != q.reference), scale=Scale(True, False))}
+    errors["errors"] = replace(errors["errors"], needs_references=False)
+    good, poor = references, ["a"] * 200
+    assert "Tuning helped" in repr(shown(references, errors, tuned=good, base=poor))
+    assert "did not help" in repr(shown(references, errors, tuned=poor, base=good))
 
 
 def test_a_text_that_is_its_reference_is_not_among_the_worst():
@@ -264,7 +267,7 @@ class TestARun:
         keys = {"lora": "none", "learning_rate": 3e-3, "max_steps": 40, "eval_data": 12}
         run = ftmagic.train(recipe(data=rows, columns=columns, **keys))
         scores = run.scores.scores
-        assert (scores.tuned.json_valid, scores.base.json_valid) == (1, 0)
+        assert (scores.tuned.json_valid, scores.base.exact_match) == (1, 0)
         assert "Accuracy by field" in repr(run.scores)
         assert run.evaluate(rows[:3]).rows.reference[0] == f'{{"c": "{rows[0]["c"]}", "n": 1}}'
 

@@ -20,7 +20,7 @@ def test_a_large_table_on_a_gpu_goes_to_vllm_and_is_answered_if_that_fails(
     recipe, monkeypatch, capsys
 ):
     run, rows = ftmagic.train(recipe(data=things(40, 0), metrics="none")), things(4, 1)
-    program, module = Path("vllm").absolute(), "ftmagic.inference.prediction.in_vllm"
+    program, module = Path("vllm").absolute(), "ftmagic.export.vllm"
     program.write_text(
         '#!/bin/sh\n(ls "$2"; echo "$@") >> served\necho no such architecture\nexit 1\n'
     )

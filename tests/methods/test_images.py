@@ -11,9 +11,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 import ftmagic
-from ftmagic.models.vision import Vision
 from ftmagic.runs.worker import flow
 from ftmagic.runs.worker.job import Job
+from ftmagic.serving.vision import Vision
 from tests.support.reports import complaints, errors, finding
 from tests.support.seeing import SEEING, make_seeing, painted
 
@@ -145,9 +145,9 @@ def test_the_exports_take_images_or_say_that_they_do_not(seeing, tmp_path):
         assert export.same_answers == export.same_tokens == export.prompts
     image.save(saved := BytesIO(), "PNG")
     served = mlflow.pyfunc.load_model(str(export.path))
-    answers = served.predict(pd.DataFrame({"image": [saved.getvalue()]}), {"max_new_tokens": 3})
-    assert answers == run.generate([asked(image, None)], max_new_tokens=3)
-    with pytest.raises(ftmagic.FtmagicError, match="`gguf` export does not"):
+    answers = served.predict(pd.DataFrame({"image": [saved.getvalue()]}))
+    assert answers.prediction.tolist() == run.predict([image]).prediction.tolist()
+    with pytest.raises(ftmagic.FtmagicError, match="reads images"):
         run.export("gguf")
     with pytest.raises(ftmagic.DataError, match="no column `image`"):
         run.predict(pd.DataFrame({"prompt": ["sky?"], "other": [1]}))

@@ -26,6 +26,8 @@ settings = {{
 spark = SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
 mlflow.autolog()
 be_a_volume({volume!r})
+import ftmagic.host.storage
+ftmagic.host.storage._DATABRICKS_MOUNTS += ({volume!r},)
 in_a_job = types.SimpleNamespace(get_context=lambda: types.SimpleNamespace(isInJob=True))
 sys.modules["dbruntime.databricks_repl_context"] = in_a_job
 given, declared = {parameters!r}, set()

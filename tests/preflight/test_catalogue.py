@@ -5,11 +5,10 @@ import re
 
 import pytest
 
+from ftmagic.messages import Finding, Occurrences, Record
 from ftmagic.preflight.checks import CHECKS, run_checks
-from ftmagic.records.base import Record
-from ftmagic.records.data import SourceSummary, Template
+from ftmagic.records.data import SourceSummary
 from ftmagic.records.facts import Facts, Memory, Resume, Sampled
-from ftmagic.records.findings import Finding, Occurrences
 from ftmagic.records.host import Runtime
 from ftmagic.records.model import Tower
 from ftmagic.records.scores import Answers
@@ -24,6 +23,7 @@ from ftmagic.records.trainer import (
     Targets,
     Wrapper,
 )
+from ftmagic.serving.chat import Template
 from tests.support.recorded import (
     GIB,
     HOST,

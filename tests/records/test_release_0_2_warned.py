@@ -12,6 +12,7 @@ import pytest
 
 import ftmagic
 from ftmagic.runs import user_code
+from ftmagic.runs.held_model import held_model
 from tests.records import test_format_1
 from tests.support.reports import complaints
 
@@ -44,7 +45,7 @@ def test_it_is_found_and_resumes_as_it_began(name):
 
 
 def test_in_use_it_gets_the_system_prompt_that_its_rows_shared():
-    tuned = ftmagic.open_run("runs/warned")._result.predictor()
+    tuned = held_model(ftmagic.open_run("runs/warned")._watch)
     assert "Name the colour." in tuned.tokenizer.decode(tuned.encode("sky?", None).ids)
 
 

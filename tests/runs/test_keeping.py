@@ -48,7 +48,7 @@ def test_patience_counts_across_a_stop_at_a_step_that_is_evaluated(recipe, forke
     assert "stopped early" in repr(run)
 
     stopped = paused(forked, asked, kept)
-    stopped._tracked.watch.attempt.request_stop()
+    stopped._watch.attempt.request_stop()
     Path("go").touch()
     assert (stopped.stop().status, max(whole_steps(stopped))) == ("stopped", kept)
     assert outcome(ftmagic.train(asked)) == outcome(run)

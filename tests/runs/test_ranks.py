@@ -109,7 +109,7 @@ def test_a_stop_saves_and_a_killed_supervisor_takes_its_ranks_along(recipe):
 
     saved, run = len(run.history), ftmagic.train(asked, background=True)
     wait_until(lambda: len(run.history) > saved, 120)
-    os.kill(run._tracked.watch.attempt.worker().pid, signal.SIGKILL)
+    os.kill(run._watch.attempt.worker().pid, signal.SIGKILL)
     wait_until(lambda: not processes_of(run), 60)
     assert run.status == "failed"
 

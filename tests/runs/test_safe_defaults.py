@@ -8,9 +8,10 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 import ftmagic
-from ftmagic.data.pictures import read_picture
-from ftmagic.data.table import BadRow
-from ftmagic.records.examples import message
+from ftmagic.runs.held_model import held_model
+from ftmagic.serving.cells import BadRow
+from ftmagic.serving.images import read_picture
+from ftmagic.serving.turns import message
 from tests.support.reports import complaints, errors, finding
 from tests.support.rows import TOOL, chat
 from tests.support.seeing import make_seeing
@@ -26,7 +27,7 @@ def test_what_every_row_shares_is_given_to_a_bare_prompt_and_to_every_export(rec
     model = make_model(tmp_path / "base", tokenizer=make_tokenizer(template))
     rows = [{"messages": chat(*row.values(), system=SYSTEM), "tools": [TOOL]} for row in ROWS]
     run = ftmagic.train(recipe(model=model, data=rows, max_steps=1))
-    tuned = run._result.predictor()
+    tuned = held_model(run._watch)
     prompt = tuned.tokenizer.decode(tuned.encode("sky?", None).ids)
     assert prompt.startswith(f"weather<|im_start|>system\n{SYSTEM}")
     assert tuned.encode("sky?", []).ids < tuned.encode("sky?", None).ids

@@ -9,7 +9,7 @@ import mlflow
 import pytest
 
 import ftmagic
-from ftmagic.inference.exports.registry import registry_for
+from ftmagic.export.mlflow_model import registry_for
 from ftmagic.runs.mlflow_record import Unreachable, ping
 from tests.support import forks
 from tests.support.kernels import launcher_variables, wait_until
@@ -112,7 +112,7 @@ def test_one_record_is_failed_then_continued_and_holds_no_token(
     export = run.export("mlflow", "main.default.router")
     assert export.uri == "models:/main.default.router/1"
     prompts = [row["prompt"] for row in colour_rows()]
-    assert len(mlflow.pyfunc.load_model(export.uri).predict(prompts)) == 16
+    assert len(mlflow.pyfunc.load_model(export.uri).predict({"prompt": prompts})) == 16
     assert run.export("mlflow", name="main.default.router").uri.endswith("/2")
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert tmp_path / "mlflow.db" in files

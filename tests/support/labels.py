@@ -8,11 +8,12 @@ from pathlib import Path
 import trl
 
 from ftmagic import Recipe
-from ftmagic.data.chat import ChatFormat, study_template
+from ftmagic.data.chat import study_template
 from ftmagic.data.tokenizer_changes import change_tokenizer
 from ftmagic.data.tokens import Labeller
 from ftmagic.records.examples import NO_LOSS
 from ftmagic.records.folder import RunFolder
+from ftmagic.serving.chat import ChatFormat
 from tests.support.tiny import make_tokenizer
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"

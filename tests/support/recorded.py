@@ -7,11 +7,12 @@ from ftmagic import Recipe
 from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.planning.decide import decide
 from ftmagic.records.costs import Comparison
-from ftmagic.records.data import Data, SourceSummary, Template
+from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.facts import Device, Facts, Observed, TrainerOptions
 from ftmagic.records.host import Host, HubAccess, Installation, Runtime, Storage
 from ftmagic.records.model import Embeddings, Model
 from ftmagic.records.trainer import Adapters, Checkpointing, OwnTrainer
+from ftmagic.serving.chat import Template
 
 GIB = 2**30
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from ftmagic.api.views.bars import Bar, shares
-from ftmagic.records.data import Data, Preview, SourceSummary
+from ftmagic.messages import code, counted, listing, shortened
+from ftmagic.records.data import Data, Images, Preview, SourceSummary
 from ftmagic.records.facts import Facts
-from ftmagic.records.pictures import Images
-from ftmagic.records.wording import code, counted, listing, shortened
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.scores import scores_table, scores_verdict
 from ftmagic.api.views.table import Table
+from ftmagic.messages import counted, listing, shortened
 from ftmagic.records.scores import Scores
-from ftmagic.records.wording import counted, listing, shortened
 
 _WORST_ROWS, _MOST_LISTED = 8, 15
 

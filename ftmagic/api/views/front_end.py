@@ -11,8 +11,8 @@ from ftmagic.api.views.live import NOTHING, LiveView
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.host.runtime import current_shell, detect_runtime, read_signals
+from ftmagic.messages import roughly
 from ftmagic.recipe.values import OFF_WORDS
-from ftmagic.records.wording import roughly
 
 _REDRAW_SECONDS, _LINE_SECONDS = 0.5, 30
 

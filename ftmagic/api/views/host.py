@@ -1,9 +1,9 @@
 """What `%finetune env`, and the doctor without a trainer, say of the host."""
 
+from ftmagic.messages import code, counted, listing, size
 from ftmagic.preflight.planning.precision import best_precision
 from ftmagic.records.facts import Facts
 from ftmagic.records.host import Host, Runtime
-from ftmagic.records.wording import code, counted, listing, size
 
 
 def runtime_words(runtime: Runtime) -> str:

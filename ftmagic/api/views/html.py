@@ -11,7 +11,7 @@ from ftmagic.api.views.host import host_rows
 from ftmagic.api.views.panel import LEVEL_WORDS, Panel, Verdict
 from ftmagic.api.views.progress import Progress
 from ftmagic.api.views.table import Table
-from ftmagic.records.findings import Finding
+from ftmagic.messages import Finding
 from ftmagic.records.host import Host
 
 

@@ -6,8 +6,8 @@ from typing import get_args
 from ftmagic.api.views.html import render
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.text import printable, verdict_text
+from ftmagic.messages import code
 from ftmagic.records.imports import Fate, Imported, KeyNote
-from ftmagic.records.wording import code
 
 _TITLES: dict[Fate, str] = {
     "to fill in": "To fill in",

@@ -7,7 +7,7 @@ from ftmagic.api.views.html import note_html
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
 from ftmagic.api.views.text import note_text
-from ftmagic.records.findings import Finding
+from ftmagic.messages import Finding
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,11 +11,11 @@ from ftmagic.api.views.scores import figure
 from ftmagic.api.views.sweep import STYLES
 from ftmagic.api.views.table import Table
 from ftmagic.api.views.text import note_text
+from ftmagic.messages import counted, duration, shortened
 from ftmagic.methods import method_of_run
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.events import RunState, score_of
 from ftmagic.records.history import History
-from ftmagic.records.wording import counted, duration, shortened
 
 MOST_OVERLAID = STYLES
 _SERIES = {"Training": "steps", "Evaluation": "held_out"}

@@ -5,11 +5,10 @@ from typing import Literal
 
 from ftmagic.api.views.data import DataSection, data_section
 from ftmagic.api.views.host import doctor_rows, runtime_words
+from ftmagic.messages import Finding, counted, listing, magnitude, roughly, size
 from ftmagic.records.events import RunState, Setting, Stage
 from ftmagic.records.facts import Facts
-from ftmagic.records.findings import Finding
 from ftmagic.records.report import expected_seconds, passed
-from ftmagic.records.wording import counted, listing, magnitude, roughly, size
 
 Tone = Literal["ok", "warning", "error", "fixed", "busy", "quiet"]
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
-from ftmagic.inference.prediction.calibration import Calibration
-from ftmagic.inference.prediction.forms import Form
-from ftmagic.records.wording import counted, duration
+from ftmagic.inference.calibration import Calibration
+from ftmagic.messages import counted, duration
+from ftmagic.serving.outputs import Output
 
 _MOST_REASONS = 4
 
@@ -16,14 +16,14 @@ _MOST_REASONS = 4
 def predictions_note(
     count: int,
     seconds: float,
-    form: Form,
+    output: Output,
     troubles: Mapping[tuple[bool, str], int],
     calibration: Calibration | None,
     more: Sequence[tuple[str, str]],
 ) -> Note:
     """`troubles` counts the rows by whether they are null, and why."""
-    rows = [("Answers", form.words)]
-    if form.labels:
+    rows = [("Answers", output.description)]
+    if output.labels:
         unknown = "not checked, since the run has no evaluation set"
         rows.append(("Confidence", str(calibration or unknown)))
     alike, first = Counter[tuple[bool, str]](), dict[tuple[bool, str], str]()

@@ -14,9 +14,9 @@ from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.scores import figure, scores_table, scores_verdict
 from ftmagic.api.views.sweep import candidate_label, sweep_chart, sweep_table
 from ftmagic.api.views.table import Table
+from ftmagic.messages import counted, duration, shortened, size
 from ftmagic.methods import method_of_run
 from ftmagic.records.events import Figure, RunState, loss_of_source, ranked, score_of
-from ftmagic.records.wording import counted, duration, shortened, size
 
 _SKETCH_BARS = 40
 _PAUSES = {"evaluating": "scoring the evaluation set", "checkpointing": "saving a checkpoint"}

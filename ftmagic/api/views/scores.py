@@ -4,8 +4,8 @@ import math
 
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
+from ftmagic.messages import counted, shortened
 from ftmagic.records.scores import Score, Summary
-from ftmagic.records.wording import counted, shortened
 
 _BASELINE_STANDS = {
     "better": "is worse",

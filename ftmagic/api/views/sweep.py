@@ -2,10 +2,10 @@
 
 from ftmagic.api.views.chart import Chart, Curve, build_chart
 from ftmagic.api.views.table import Table
+from ftmagic.messages import counted, duration
 from ftmagic.methods import method_of_run
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.events import Candidate, Evaluated, RunState, score_of
-from ftmagic.records.wording import counted, duration
 
 STYLES = 6
 """As many as there are dashes to tell curves apart by."""

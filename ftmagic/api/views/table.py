@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ftmagic.records.wording import shortened
+from ftmagic.messages import shortened
 
 _LONGEST_CELL = 400
 

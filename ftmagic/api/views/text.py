@@ -9,10 +9,9 @@ from ftmagic.api.views.host import host_rows
 from ftmagic.api.views.panel import LEVEL_WORDS, Panel, Verdict
 from ftmagic.api.views.progress import Progress
 from ftmagic.api.views.table import Table
+from ftmagic.messages import Finding, counted, listing
 from ftmagic.records.data import Preview
-from ftmagic.records.findings import Finding
 from ftmagic.records.host import Host
-from ftmagic.records.wording import counted, listing
 
 _WIDTH = 100
 _LABEL = 18

@@ -9,11 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from ftmagic.data.cells import without_nulls
-from ftmagic.data.readers.grid import unique_names
 from ftmagic.data.table import Records, Table
-from ftmagic.data.turns import are_answer_turns
-from ftmagic.records.errors import DataError
+from ftmagic.messages import DataError
+from ftmagic.serving.cells import shortest, unique_names, without_nulls
+from ftmagic.serving.turns import are_answer_turns
 
 BATCH_ROWS = 1000
 _NARROW_FLOAT = re.compile(r"\b(half)?float\b")
@@ -78,19 +77,6 @@ def as_meant(
     """Undo what typed columns do: numbers for labels, digits for floats, nulls in turns."""
     narrow = {field.name: field.type for field in schema if _NARROW_FLOAT.search(str(field.type))}
     return (_as_meant(record, narrow, labels) for record in records)
-
-
-def shortest(value: Any, kind: pa.DataType) -> Any:
-    """A float32's 4.7 is 4.699999809265137 once it is a Python float."""
-    if isinstance(value, float) and kind in (pa.float16(), pa.float32()):
-        return float(str(kind.to_pandas_dtype()(value)))
-    if isinstance(value, dict) and pa.types.is_map(kind):
-        return {key: shortest(item, kind.item_type) for key, item in value.items()}
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {key: shortest(item, kind.field(key).type) for key, item in value.items()}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [shortest(item, kind.value_type) for item in value]
-    return value
 
 
 def _as_meant(

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ftmagic.data.readers.arrow import batch_records
 from ftmagic.data.table import Records, Table
-from ftmagic.records.errors import DataError
+from ftmagic.messages import DataError
 
 
 def is_delta(name: str) -> bool:

@@ -1,15 +1,14 @@
 """Rows of cells under a header, as in a CSV file or a sheet."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ftmagic.data.table import Records, Table, UsedColumns
-from ftmagic.records.wording import counted
+from ftmagic.messages import counted
+from ftmagic.serving.cells import unique_names
 
 HEADER_SEARCH_ROWS = 20
 _NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
-_REPEATS_TOLD_APART = 100
 _LONGEST_NAME = 2000  # under the wrong delimiter, a whole line is one name
 
 
@@ -73,13 +72,3 @@ def under_header(
             raise table.refuse(number, cause, overflow_fix)
         else:
             yield number, dict(zip(header, cells, strict=False))
-
-
-def unique_names(cells: Iterable[str]) -> list[str]:
-    """Each name once. A repeat gains a space, so that the two still count as one name twice."""
-    names, seen = [], Counter[str]()
-    for position, cell in enumerate(cells, 1):
-        name = cell.strip() or f"Unnamed: {position}"
-        names.append(name + " " * min(seen[name], _REPEATS_TOLD_APART))
-        seen[name] += 1
-    return names

@@ -6,11 +6,11 @@ follows `hub_endpoint`, and leaves the notebook as it was.
 
 from contextlib import closing
 
-from ftmagic.data.cells import Unreadable
 from ftmagic.data.table import Records, Table
 from ftmagic.host.helper import Helper, HelperDied
 from ftmagic.host.subprocesses import child_environment
-from ftmagic.records.errors import DataError
+from ftmagic.messages import DataError
+from ftmagic.serving.cells import Unreadable
 
 
 def read_hub(name: str, endpoint: str | None, table: Table) -> Records:

@@ -7,13 +7,10 @@ from typing import Any
 
 import datasets
 
-from ftmagic.data.cells import plain
-from ftmagic.data.pictures import read_picture
 from ftmagic.data.readers.arrow import dataset_records
-from ftmagic.data.table import BadRow
-from ftmagic.records.errors import DataError
-from ftmagic.records.pictures import Picture
-from ftmagic.records.wording import code
+from ftmagic.messages import DataError, code
+from ftmagic.serving.cells import BadRow, plain
+from ftmagic.serving.images import Picture, read_picture
 
 
 def replies(name: str, **options: Any) -> Iterator[object]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ftmagic.data.files import HIDDEN, file_kind, looks_held_out
 from ftmagic.data.table import FILE, Records, Table
+from ftmagic.messages import DataError
 from ftmagic.recipe.paths import matching_paths
-from ftmagic.records.errors import DataError
-from ftmagic.records.pictures import ENDINGS
+from ftmagic.serving.images import ENDINGS
 
 _ABOUT_THEM = re.compile(r"readme|license|licence", re.IGNORECASE)
 

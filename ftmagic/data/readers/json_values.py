@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ftmagic.data.cells import TypedNumber
-from ftmagic.data.readers.grid import unique_names
 from ftmagic.data.readers.text import open_text
-from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Records, Table, UsedColumns
+from ftmagic.data.table import MAX_ROW_CHARACTERS, TOO_LONG, Records, Table, UsedColumns
+from ftmagic.serving.cells import TOO_DEEP, TypedNumber, unique_names
 
 _CHUNK = 2**18
 _GAP = re.compile(r"[\s,\ufeff]*")

@@ -1,22 +1,14 @@
 """Tables that live in the kernel. Their libraries are told by name, and never imported here."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ftmagic.data.readers.arrow import (
-    BATCH_ROWS,
-    as_meant,
-    batch_records,
-    dataset_records,
-    shortest,
-)
-from ftmagic.data.readers.grid import unique_names
+from ftmagic.data.readers.arrow import BATCH_ROWS, as_meant, batch_records, dataset_records
 from ftmagic.data.readers.spark import read_spark, spark_table
 from ftmagic.data.table import Records, Table
+from ftmagic.messages import DataError, code, counted
 from ftmagic.recipe.paths import TABLE_PREFIX, source_kind
-from ftmagic.records.errors import DataError
-from ftmagic.records.wording import code, counted
+from ftmagic.serving.cells import pandas_records
 
 _SPLITS = {"datasets.DatasetDict", "datasets.IterableDatasetDict"}
 # Their rows and columns are known without running a query.
@@ -89,7 +81,7 @@ def _records(value: Any, table: Table) -> Iterable[Any]:
         return _records(_chosen_split(value, table), table)
     if "pandas.DataFrame" in kinds:
         table.stored = lambda start, stop: value.iloc[start:stop]
-        return _pandas_records(value)
+        return pandas_records(value)
     if kinds & {"polars.DataFrame", "polars.LazyFrame"}:
         frame = value.lazy().collect()
         table.stored = lambda start, stop: frame[start:stop].to_arrow()
@@ -107,26 +99,6 @@ def _records(value: Any, table: Table) -> Iterable[Any]:
         f"{table.name} is a {type(value).__name__}, which ftmagic cannot read as rows.",
         "Give a DataFrame (pandas, polars or Spark), a Dataset, a list of dicts or a file.",
     )
-
-
-def _pandas_records(frame: Any) -> Iterator[dict[str, object]]:
-    names = unique_names(map(str, frame.columns))
-    for values in zip(*(_pandas_cells(column) for _, column in frame.items()), strict=True):
-        yield dict(zip(names, values, strict=True))
-
-
-def _pandas_cells(column: Any) -> Any:
-    if (kind := getattr(column.dtype, "pyarrow_dtype", None)) is not None:
-        return (shortest(cell, kind) for cell in column)
-    if column.dtype.kind != "f" or not hasattr(column.dtype, "itemsize"):
-        return column
-    numbers = column.to_numpy(f"f{column.dtype.itemsize}", na_value=math.nan)
-    known = numbers[numbers == numbers]
-    # In numpy's types, one missing value makes floats of a column of whole numbers.
-    has_gaps = str(column.dtype) == "float64" and len(known) < len(numbers)
-    if has_gaps and (abs(known) < 2**53).all() and (known % 1 == 0).all():
-        return (None if math.isnan(number) else int(number) for number in numbers)
-    return numbers
 
 
 def _chosen_split(splits: Any, table: Table) -> Any:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from ftmagic.data.readers.arrow import BATCH_ROWS, batch_records
 from ftmagic.data.table import Records, Table
 from ftmagic.host.secrets import scrubbed
-from ftmagic.records.errors import DataError
+from ftmagic.messages import DataError
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession

@@ -7,12 +7,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ftmagic.data.cells import Shown, Unreadable, as_text
 from ftmagic.data.readers.grid import HEADER_SEARCH_ROWS, filled, find_header, under_header
 from ftmagic.data.readers.workbook import SAVE_AGAIN, open_workbook
 from ftmagic.data.table import Records, Table
-from ftmagic.records.errors import DataError
-from ftmagic.records.wording import code, did_you_mean
+from ftmagic.messages import DataError, code, did_you_mean
+from ftmagic.serving.cells import Shown, Unreadable, as_text
 
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%)?")
 _EMPTY = Shown("", None)

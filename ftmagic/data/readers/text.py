@@ -20,7 +20,7 @@ from ftmagic.data.table import (
     Records,
     Table,
 )
-from ftmagic.records.errors import DataError
+from ftmagic.messages import DataError
 
 _SAMPLE_BYTES = 2**20
 # What Excel and Notepad write. Among every encoding there is, short files are often misjudged.

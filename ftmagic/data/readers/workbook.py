@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import ParseError
 
-from ftmagic.records.errors import DataError
-from ftmagic.records.wording import size
+from ftmagic.messages import DataError, size
 
 MAX_UNPACKED_BYTES = 2**30
 SAVE_AGAIN = "Open it in Excel, and save it as a workbook without a password, or as CSV."

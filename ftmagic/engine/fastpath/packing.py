@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
 
 Inputs = dict[str, Any]
 """A micro-batch as the model or the loss takes it: tensors, and for packed rows their `Layout`."""
 
-Family = tuple[Sequence[Example], int]
+Family = tuple[Sequence[TokenRow], int]
 """Rows, and how many tokens they start with alike. Those must predict nothing that is learnt."""
 
 

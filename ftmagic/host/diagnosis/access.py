@@ -2,7 +2,7 @@
 
 import re
 
-from ftmagic.records.findings import Finding
+from ftmagic.messages import Finding
 
 _NETWORK = re.compile(
     r"couldn't connect to|ConnectError|ConnectionError|ConnectTimeout|ProxyError|SSLError|"

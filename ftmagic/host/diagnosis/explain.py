@@ -8,8 +8,7 @@ from ftmagic.host.diagnosis.known import KNOWN
 from ftmagic.host.diagnosis.memory import Load, explain_memory
 from ftmagic.host.diagnosis.renamed import explain_renamed
 from ftmagic.host.secrets import scrubbed
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import shortened
+from ftmagic.messages import Finding, shortened
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)

@@ -3,8 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import size
+from ftmagic.messages import Finding, size
 
 LESS_MEMORY = (
     "Set a lower `memory_limit` and leave `checkpointing` on `auto`, which keeps the rows of each "

@@ -7,8 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from ftmagic.host.diagnosis.renames import MOVED_IMPORTS, RENAMES, Rename
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import counted, shortened
+from ftmagic.messages import Finding, counted, shortened
 
 _UNEXPECTED = re.compile(r"(?:(\w+)\.)?\w+\(\) got an unexpected keyword argument '(\w+)'")
 _IMPORT = re.compile(r"cannot import name '(\w+)' from '(?:trl|peft|transformers)")

@@ -16,7 +16,7 @@ from ftmagic.importers.python.rows import translate_rows
 from ftmagic.importers.python.statements import Walk
 from ftmagic.importers.python.values import Call, Settings, is_call
 from ftmagic.importers.source_keys import STARRED, Entry, Keys, is_count, reading
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError
 
 _METHODS = {
     "SFTTrainer": "sft",

@@ -1,11 +1,11 @@
 """DPO: its pairs, and its reference."""
 
+from ftmagic.messages import counted
 from ftmagic.methods.dpo.method import Dpo
 from ftmagic.methods.reference import run_starts_at_its_reference
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Route
-from ftmagic.records.wording import counted
 
 
 @check("dpo-pairs-equal", of=Dpo)

@@ -9,16 +9,16 @@ from trl import DPOTrainer
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.host import internals
 from ftmagic.methods.preference_trainer import PreferenceTrainer
-from ftmagic.records.examples import Example
+from ftmagic.records.examples import TokenRow
 
 _METRICS = {"margin": "rewards/margins", "accuracy": "rewards/accuracies"}
 
 
 class MethodTrainer(PreferenceTrainer, DPOTrainer):
-    def families(self, rows: Sequence[Example]) -> list[list[int]]:
+    def families(self, rows: Sequence[TokenRow]) -> list[list[int]]:
         return [[chosen, chosen + len(rows) // 2] for chosen in range(len(rows) // 2)]
 
-    def micro_batch(self, rows: Sequence[Example], prefix: int) -> Inputs:
+    def micro_batch(self, rows: Sequence[TokenRow], prefix: int) -> Inputs:
         chosen, rejected = self.reference_log_probs(rows)
         return self.batch_of(rows) | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 

@@ -1,12 +1,12 @@
 """GRPO: what real groups of completions, and their rewards, look like."""
 
+from ftmagic.messages import code, counted, listing
 from ftmagic.methods.grpo.method import Grpo
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Device, Sampled
 from ftmagic.records.host import Host
 from ftmagic.records.model import Model
-from ftmagic.records.wording import code, counted, listing
 
 
 @check("reward-constant", of=Grpo)

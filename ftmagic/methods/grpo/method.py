@@ -4,15 +4,14 @@ from collections.abc import Collection, Iterator, Mapping
 
 from pydantic import JsonValue
 
+from ftmagic.messages import Finding, counted, listing, mistake
 from ftmagic.methods.reference import ReferenceMethod
 from ftmagic.methods.rows import Rows
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
 from ftmagic.records.events import Figure, Setting
 from ftmagic.records.facts import Device, Facts, Sampled
-from ftmagic.records.findings import Finding, mistake
 from ftmagic.records.model import Model
-from ftmagic.records.wording import counted, listing
 
 # Sampling holds a token's logits, their scaled copy, the odds and the noise, all in fp32.
 _LOGIT_BYTES = 16

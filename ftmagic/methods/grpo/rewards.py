@@ -9,9 +9,8 @@ from typing import Any
 
 from ftmagic.host.handed_code import code_failure, receive_code
 from ftmagic.host.secrets import scrubbed
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.examples import Row
-from ftmagic.records.wording import code, counted, did_you_mean, shortened
+from ftmagic.messages import FtmagicError, code, counted, did_you_mean, shortened
+from ftmagic.serving.turns import Row
 
 _FROM_TRL = ("completion_ids", "trainer_state", "log_extra", "log_metric")
 _A_NUMBER_EACH = "Return a list with a number for each of `completions`."

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.host import internals
 from ftmagic.host.secrets import scrubbed
+from ftmagic.messages import shortened
 from ftmagic.methods.grpo.hidden_tokens import hidden_from, reward_calls
 from ftmagic.records.facts import Completion, RewardSpread, Sampled
-from ftmagic.records.wording import shortened
 
 if TYPE_CHECKING:
     from transformers import Trainer

@@ -16,7 +16,6 @@ from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from ftmagic.engine.checkpointing import checkpointing_hidden
-from ftmagic.engine.decoding.choosers import LogitsNotFinite, are_finite
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.group import ProcessGroup
 from ftmagic.engine.rng import rng_state_kept
@@ -34,8 +33,10 @@ from ftmagic.methods.grpo.sampling import (
 from ftmagic.methods.policy_trainer import PolicyTrainer
 from ftmagic.models.architecture import architecture_of
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import NO_LOSS, Example, with_system
+from ftmagic.records.examples import NO_LOSS, TokenRow
 from ftmagic.records.facts import Sampled
+from ftmagic.serving.samplers import LogitsNotFinite, are_finite
+from ftmagic.serving.turns import with_system
 
 _OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
 
@@ -55,7 +56,7 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
 
         self._groups: list[SampledGroup] = []
 
-    def sample(self, rows: Sequence[Example]) -> tuple[Inputs, list[SampledGroup]]:
+    def sample(self, rows: Sequence[TokenRow]) -> tuple[Inputs, list[SampledGroup]]:
         """TRL's batch of scored completions, and the same for people to read."""
         size = self.num_generations if self.model.training else self.num_generations_eval
         self.prompt_ids = [row["input_ids"] for row in rows for _ in range(size)]
@@ -80,13 +81,13 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
             with self.architecture.head.register_forward_hook(_refuse_unless_finite):
                 return [ids for each in parts for ids in generate(each)[0]], None, None
 
-    def families(self, rows: Sequence[Example]) -> list[list[int]]:
+    def families(self, rows: Sequence[TokenRow]) -> list[list[int]]:
         by_prompt = defaultdict(list)
         for position, row in enumerate(rows):
             by_prompt[tuple(row["input_ids"][: row["labels"].count(NO_LOSS)])].append(position)
         return list(by_prompt.values())
 
-    def prefix_of(self, rows: Sequence[Example]) -> int:
+    def prefix_of(self, rows: Sequence[TokenRow]) -> int:
         return rows[0]["labels"].count(NO_LOSS) - 1
 
     def completion_log_probs(
@@ -132,7 +133,7 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
             )
         return group.broadcast(sampled)
 
-    def trial_batch(self, rows: Sequence[Example], positions: list[int], prefix: int) -> StepBatch:
+    def trial_batch(self, rows: Sequence[TokenRow], positions: list[int], prefix: int) -> StepBatch:
         """Completions of the greatest length, half of them above their group and half below."""
         prompts = [rows[position // self.num_generations]["input_ids"] for position in positions]
         longest, most = torch.tensor(max(prompts, key=len)), self.max_completion_length

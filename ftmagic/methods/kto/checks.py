@@ -1,10 +1,10 @@
 """KTO's checks, of its labels and its reference."""
 
+from ftmagic.messages import counted
 from ftmagic.methods.kto.method import Kto
 from ftmagic.methods.reference import run_starts_at_its_reference
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
-from ftmagic.records.wording import counted
 
 # The KTO paper advises that the good rows weigh 1 to 4/3 times as much as the bad ones.
 _LEAST_RATIO, _MOST_RATIO = 2 / 3, 2

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from pydantic import JsonValue
 
+from ftmagic.messages import Finding, mistake
 from ftmagic.methods.reference import PreferenceMethod
 from ftmagic.methods.rows import ExtraColumn, Rows
 from ftmagic.records.events import Figure
-from ftmagic.records.findings import Finding, mistake
 
 _UP = ("true", "1", "1.0", "+1", "yes", "up", "thumbs up", "thumbs_up", "good", "👍")
 _DOWN = ("false", "0", "0.0", "-1", "-1.0", "no", "down", "thumbs down", "thumbs_down", "bad", "👎")

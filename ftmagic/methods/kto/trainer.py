@@ -18,7 +18,7 @@ from ftmagic.engine.schedule import shape_of
 from ftmagic.engine.trainer import Setup, Share, StepBatch
 from ftmagic.host import internals
 from ftmagic.methods.preference_trainer import PreferenceTrainer
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
 
 
 class MethodTrainer(PreferenceTrainer, KTOTrainer):
@@ -28,14 +28,14 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
         super().__init__(setup, **arguments)
         self._has_kl_term, self.calculate_KL, self._kl = self.calculate_KL, False, 0.0
 
-    def rows_to_precompute(self) -> Iterator[Sequence[Example]]:
+    def rows_to_precompute(self) -> Iterator[Sequence[TokenRow]]:
         yield from super().rows_to_precompute()
         for rows in self.setup.schedule.updates(self.plan.updates):
             yield self._mismatched([self.train_dataset[row] for row in rows])
         for step in steps_in(self.eval_dataset, self.plan.batch_size) if self.eval_dataset else ():
             yield self._mismatched(step["rows"])
 
-    def trial_batch(self, rows: Sequence[Example], positions: list[int], prefix: int) -> StepBatch:
+    def trial_batch(self, rows: Sequence[TokenRow], positions: list[int], prefix: int) -> StepBatch:
         batch = super().trial_batch(rows, positions, prefix)
         self.precompute(self._mismatched(batch["rows"]))
         return batch
@@ -46,7 +46,7 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
         self._kl = max(total / len(batch["rows"]), 0)
         return super().share(batch, group)
 
-    def micro_batch(self, rows: Sequence[Example], prefix: int) -> Inputs:
+    def micro_batch(self, rows: Sequence[TokenRow], prefix: int) -> Inputs:
         labels = torch.tensor([bool(row["extras"]["label"]) for row in rows])
         # The loss takes the KL term from each log-ratio, which is to raise the reference by it.
         raised = self.reference_log_probs(rows)[0] + self._kl
@@ -72,18 +72,18 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
         self.sums["kl"] += self._kl * rows
         return mean * rows / float(num_items_in_batch)
 
-    def _mismatched(self, rows: Sequence[Example]) -> list[Example]:
+    def _mismatched(self, rows: Sequence[TokenRow]) -> list[TokenRow]:
         """Each prompt with the answer of the row before it, cut as the rows are."""
         mismatched, most = [], self.setup.data.max_length
         for row, before in zip(rows, [rows[-1], *rows], strict=False) if self._has_kl_term else ():
             end, start = _answer_start(row), _answer_start(before)
             ids = row["input_ids"][:end] + before["input_ids"][start:]
             labels = row["labels"][:end] + before["labels"][start:]
-            mismatched.append(Example(input_ids=ids[:most], labels=labels[:most]))
+            mismatched.append(TokenRow(input_ids=ids[:most], labels=labels[:most]))
         return mismatched
 
     @torch.no_grad()
-    def _log_ratio(self, rows: Sequence[Example], group: ProcessGroup) -> float:
+    def _log_ratio(self, rows: Sequence[TokenRow], group: ProcessGroup) -> float:
         total = 0.0
         for own in self.as_many_as_any_rank([*self.micro_batches(rows)], group):
             part = own or [self.train_dataset[0]]
@@ -95,5 +95,5 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
         return total
 
 
-def _answer_start(row: Example) -> int:
+def _answer_start(row: TokenRow) -> int:
     return next(index for index, label in enumerate(row["labels"]) if label != NO_LOSS)

@@ -11,14 +11,15 @@ from ftmagic.engine.batches import pictures_of
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import NO_LOSS, Encoded, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
+from ftmagic.serving.chat import Encoded
 
 
 class MethodTrainer(BaseTrainer, SFTTrainer):
     def count_of(self, shape: StepShape) -> int:
         return sum(shape.trained)
 
-    def micro_batch(self, rows: Sequence[Example], prefix: int) -> Inputs:
+    def micro_batch(self, rows: Sequence[TokenRow], prefix: int) -> Inputs:
         packs, self._rows = "packing" in self.techniques, rows
         return (
             self.laid_out((rows, prefix))
@@ -45,17 +46,15 @@ class MethodTrainer(BaseTrainer, SFTTrainer):
 
     def _note_greedy_answers(self, log_probs: torch.Tensor) -> None:
         """Where each of an answer's tokens is likelier than not, decoding can give no other."""
-        are_sure, stops = (
-            iter((log_probs > -math.log(2)).tolist()),
-            self.setup.data.template.stop_ids,
-        )
+        of_tokens, stops = iter(log_probs.tolist()), self.setup.data.template.stop_ids
         for row in self._rows:
-            ids, start, is_sure = row["input_ids"], 0, False
+            ids, answer = row["input_ids"], list[float]()
             for position, label in enumerate(row["labels"][1:], 1):
                 if label == NO_LOSS:
-                    start = 0
+                    answer = []
                     continue
-                start, is_sure = start or position, next(are_sure) and (is_sure or not start)
-                if is_sure and label in stops:
+                answer.append(next(of_tokens))
+                if label in stops and min(answer) > -math.log(2):
+                    start = position + 1 - len(answer)
                     prompt = Encoded.of(ids[:start], row.get("pictures", ()))
-                    self.greedy_answers[prompt] = ids[start : position + 1]
+                    self.greedy_answers[prompt] = ids[start : position + 1], math.exp(sum(answer))

@@ -4,13 +4,12 @@ from collections.abc import Collection, Iterable
 from importlib import import_module
 from pkgutil import iter_modules
 
+from ftmagic.messages import Finding, did_you_mean
 from ftmagic.methods import METHODS
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe, is_lenient
 from ftmagic.records.checks import CHECKS, Check, Draft, Findings, check, found
 from ftmagic.records.facts import Facts, Route
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import did_you_mean
 
 # A run that began while these were warnings, or unknown, goes on as it began.
 _ONCE_WARNINGS = (

@@ -1,5 +1,6 @@
 """Whether the adapters exist and learn."""
 
+from ftmagic.messages import code, counted, did_you_mean
 from ftmagic.methods import METHODS
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
@@ -7,7 +8,6 @@ from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Observed, Plan
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import code, counted, did_you_mean
 
 # TRL's default of 2e-5 is for full fine-tuning. Its maintainers advise ten times that for LoRA.
 _LOWEST_LORA_RATE = 5e-5

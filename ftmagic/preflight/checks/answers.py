@@ -1,11 +1,11 @@
 """Faults in the answers that would cap any score, and keys that need an evaluation set."""
 
+from ftmagic.messages import code, counted
 from ftmagic.recipe.derived import keys_that_evaluate
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.scores import Answers
-from ftmagic.records.wording import code, counted
 
 
 @check("answers-conflict", "recipe")

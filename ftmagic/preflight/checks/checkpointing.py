@@ -1,12 +1,12 @@
 """Recomputation: what can be asked for, and what really happens."""
 
+from ftmagic.messages import listing
 from ftmagic.recipe.derived import checkpointing_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Observed, Plan
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import listing
 
 
 @check("checkpointing-impossible", can_be_ignored=False)

@@ -1,10 +1,10 @@
 """Faults in the columns that the user's own trainer was given. A recipe's readers leave none."""
 
+from ftmagic.messages import counted
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import counted
 
 
 @check("pad-is-eos", "trainer")

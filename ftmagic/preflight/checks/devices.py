@@ -2,12 +2,12 @@
 
 import re
 
+from ftmagic.messages import listing
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Device, Observed, Plan
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import listing
 
 _LONG_ROW = 2048
 

@@ -1,12 +1,12 @@
 """One process or several, and what an accidentally distributed attempt leaves behind."""
 
 from ftmagic.host.variables import rank_variables
+from ftmagic.messages import code, counted, listing
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Observed, Plan
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import code, counted, listing
 
 USE_A_GUARD = "Put `%%finetune --python` on top of the cell, or use `with ftmagic.guard():`."
 

@@ -1,11 +1,11 @@
 """What the host, or advice found on the web, has set around the trainer."""
 
 from ftmagic.host.variables import FOLKLORE
+from ftmagic.messages import code, listing
 from ftmagic.preflight.checks.distribution import USE_A_GUARD
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import code, listing
 
 
 def autologged(integrations: list[str]) -> str:

@@ -1,12 +1,12 @@
 """Whether the rows' images reach the model."""
 
+from ftmagic.messages import counted
 from ftmagic.recipe.derived import is_sharded, lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.facts import Observed
 from ftmagic.records.model import Model
-from ftmagic.records.wording import counted
 
 _NAMES = ("image", "images", "img", "photo", "picture", "scan")
 

@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 
 from ftmagic.host.stale import RESTART
 from ftmagic.host.versions import SUPPORTED, install_line
+from ftmagic.messages import code, listing
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.host import Host, Installation
-from ftmagic.records.wording import code, listing
 
 # The first driver on which each major version of CUDA runs, from NVIDIA's release notes.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}

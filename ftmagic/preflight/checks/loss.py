@@ -2,11 +2,11 @@
 
 import math
 
+from ftmagic.messages import counted
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import LossScale, ObservedLoss, OwnTrainer
-from ftmagic.records.wording import counted
 
 # Nearer to 1 than this, a factor may be a router's loss, or a count that is off by one.
 _LEAST_FACTOR = 1.4

@@ -1,16 +1,15 @@
 """Whether the run fits, and what takes memory needlessly."""
 
+from ftmagic.messages import Level, counted, listing, size
 from ftmagic.preflight.planning.decide import USABLE_SHARE
 from ftmagic.preflight.planning.reproducibility import accumulation_effects
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Observed, Plan, Route
-from ftmagic.records.findings import Level
 from ftmagic.records.host import Host
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import counted, listing, size
 
 _NOTABLE_BYTES = 100 * 2**20
 _FP32 = 4

@@ -2,6 +2,7 @@
 
 import math
 
+from ftmagic.messages import counted, listing, size
 from ftmagic.preflight.checks.watchdog import MANY_SKIPPED
 from ftmagic.preflight.planning.precision import best_precision, can_run
 from ftmagic.preflight.settings.observed import observed_precision, quantization_of
@@ -10,7 +11,6 @@ from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Observed, Plan
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import counted, listing, size
 
 _LEAST_QUANTIZED = 0.9
 _NOTABLE_BYTES = 256 * 2**20

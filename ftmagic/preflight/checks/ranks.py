@@ -2,13 +2,13 @@
 
 import re
 
+from ftmagic.messages import size
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Plan
 from ftmagic.records.host import Host
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import size
 
 _DEEPSPEED_WITH_ANY_CHECKPOINTING = (0, 19, 3)
 

@@ -1,10 +1,10 @@
 """Whether a run goes on from a whole checkpoint, as the run that it was."""
 
+from ftmagic.messages import code, counted, listing
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan, Resume
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import code, counted, listing
 
 
 @check("checkpoint-incomplete", "recipe")

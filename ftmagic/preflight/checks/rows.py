@@ -1,12 +1,12 @@
 """Faults in the rows themselves."""
 
+from ftmagic.messages import columns_line, counted
 from ftmagic.preflight.left_out import harmful_rows
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.facts import Route
 from ftmagic.records.model import Model
-from ftmagic.records.wording import columns_line, counted
 
 _MOST_LABELS, _ANSWERS_A_PROMPT = 500, 10
 

@@ -1,9 +1,9 @@
 """What a source holds that does not reach the model."""
 
+from ftmagic.messages import counted
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data, SourceSummary
-from ftmagic.records.wording import counted
 
 
 @check("files-not-read", "recipe")

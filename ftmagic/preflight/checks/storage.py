@@ -3,12 +3,12 @@
 from pathlib import PurePath
 
 from ftmagic.host.writing import IN_ANOTHER_OUTPUT
+from ftmagic.messages import counted, size
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Plan, Route
 from ftmagic.records.host import Host, Installation, Storage
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import counted, size
 
 _DURABLE = {
     "databricks": "a Volume, `/Volumes/CATALOG/SCHEMA/VOLUME`",

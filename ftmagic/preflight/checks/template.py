@@ -1,11 +1,11 @@
 """Whether the tokenizer and its chat template can carry the rows."""
 
+from ftmagic.messages import counted
 from ftmagic.preflight.left_out import harmful_rows
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Route
 from ftmagic.records.model import Model
-from ftmagic.records.wording import counted
 
 
 @check("no-chat-template", "recipe")

@@ -2,13 +2,13 @@
 
 import json
 
+from ftmagic.messages import code, counted
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
 from ftmagic.records.model import Embeddings, Model
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import code, counted
 
 # The strategies under which tokens can be added, in full fine-tuning and under LoRA.
 _ADD_TOKENS = {False: ("ddp", "fsdp", "zero2"), True: ("ddp",)}

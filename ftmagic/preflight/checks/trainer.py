@@ -1,9 +1,9 @@
 """The state of the user's own trainer, and how its trial step ended."""
 
+from ftmagic.messages import code, counted
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import NoTrial, OwnTrainer
-from ftmagic.records.wording import code, counted
 
 
 @check("trial-failed", "trainer")

@@ -4,9 +4,8 @@ import math
 from itertools import pairwise
 from statistics import median
 
+from ftmagic.messages import Finding, counted, duration
 from ftmagic.records.events import RunState
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import counted, duration
 
 _MOST_WITHOUT_GRADIENT, _MOST_TIED = 10, 20
 # A scaler starts at 2**16 and halves at each skip, so by then it is far below 1.

@@ -2,13 +2,13 @@
 
 import re
 
+from ftmagic.messages import code
 from ftmagic.preflight.planning.precision import decide_quantization
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.facts import Device, Plan
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import code
 
 _QUANTIZED_NAME = re.compile(
     r"([-_.](awq|gptq|fp8|nvfp4|int[48]|w[48]a\d+|[48]bit|dynamic))+$", re.I

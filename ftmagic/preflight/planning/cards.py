@@ -2,9 +2,8 @@
 
 import re
 
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError, code, shortened
 from ftmagic.records.facts import Device
-from ftmagic.records.wording import code, shortened
 
 # What a process takes for CUDA itself, before any tensor.
 _CONTEXT_GIB = 0.5

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ftmagic.engine.schedule import Schedule
+from ftmagic.messages import counted, size
 from ftmagic.preflight.planning.defaults import learning_rate, total_steps, warmup_steps
 from ftmagic.preflight.planning.fit import Fit, computed_share, fastest_fit, step_shapes
 from ftmagic.preflight.planning.footprint import Footprint
@@ -20,7 +21,6 @@ from ftmagic.records.costs import Technique
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Device, Memory, Plan
 from ftmagic.records.model import Model, Precision
-from ftmagic.records.wording import counted, size
 
 USABLE_SHARE = 0.9
 """The rest is for what no shape tells: fragments, and kernels' workspaces."""

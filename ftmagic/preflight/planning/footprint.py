@@ -10,9 +10,9 @@ from ftmagic.preflight.planning.memory import (
     rough_layer_cost,
 )
 from ftmagic.records.costs import BLOCK_TOKENS, LayerCost, Technique, head_slice_tokens, tile_tokens
+from ftmagic.records.data import Images
 from ftmagic.records.facts import Strategy
 from ftmagic.records.model import Model, Precision, Quantization
-from ftmagic.records.pictures import Images
 
 _FP32 = 4
 # TRL's head works in tiles of this many tokens and entries. Without Triton, it copies them.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ftmagic.messages import size
 from ftmagic.preflight.planning.cards import CARDS
 from ftmagic.preflight.planning.fit import fastest_fit, stored_steps
 from ftmagic.preflight.planning.footprint import Footprint
@@ -12,7 +13,6 @@ from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.costs import StepShape
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Device
-from ftmagic.records.wording import size
 
 _SHORTEST_USEFUL = 64
 

@@ -9,7 +9,7 @@ from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe, has_first_defaults
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan
-from ftmagic.records.scores import ANSWERED_AT_ONCE, FEWEST_ROWS, METRIC_NAMES, Answers, Scoring
+from ftmagic.records.scores import ANSWERED_AT_ONCE, FEWEST_ROWS, Answers, Scoring, scale_of
 
 _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 5, 20
 _SHARE_OF_TIME, _MOST_BATCHES, _MOST_ROWS = 0.1, 7, 200
@@ -48,8 +48,7 @@ def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | No
         rows, every = _within_its_share(plan, data, answers)
         is_asked = recipe.patience or recipe.keep == "best" or "eval_steps" in recipe.trainer
         every, main = 1 if is_asked else every, answers.metrics[0]
-        is_share = main in METRIC_NAMES and main != "chrf"
-        watched = {"metric": main, "is_share": is_share} if every else {}
+        watched = {"metric": main, "is_share": scale_of(main).is_share} if every else {}
         # The base answers too, once.
         times = 1 + (math.ceil(evaluations / every) if every and answers.kind != "label" else 1)
         batches = times * math.ceil(rows / ANSWERED_AT_ONCE)

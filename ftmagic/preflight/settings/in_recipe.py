@@ -1,5 +1,6 @@
 """What a recipe asks of each setting, and why the plan is as it is."""
 
+from ftmagic.messages import counted, listing, magnitude
 from ftmagic.preflight.planning.decide import decide_precision
 from ftmagic.preflight.settings.observed import ONE_PROCESS, layers_word
 from ftmagic.recipe.derived import checkpointing_of, lora_of, method_of
@@ -7,7 +8,6 @@ from ftmagic.recipe.recipe import Recipe, has_first_defaults
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.events import Setting
 from ftmagic.records.facts import Facts
-from ftmagic.records.wording import counted, listing, magnitude
 
 _STRATEGY_WORDS = {
     "ddp": "each takes a share of a step, and their gradients are summed",

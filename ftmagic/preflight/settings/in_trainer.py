@@ -1,11 +1,11 @@
 """What the arguments of the user's own Trainer ask of each setting, and what they add up to."""
 
+from ftmagic.messages import code, counted, listing, magnitude
 from ftmagic.preflight.settings.observed import ONE_PROCESS
 from ftmagic.records.events import Setting
 from ftmagic.records.facts import Facts, Plan
 from ftmagic.records.model import Model
 from ftmagic.records.trainer import OwnTrainer
-from ftmagic.records.wording import code, counted, listing, magnitude
 
 
 def as_asked(own: OwnTrainer, facts: Facts) -> dict[str, Setting]:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from ftmagic.messages import counted, listing, magnitude, size
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.facts import Facts, Observed, Plan
 from ftmagic.records.model import Quantization
-from ftmagic.records.wording import counted, listing, magnitude, size
 
 ONE_PROCESS = "one process"
 

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ftmagic.data.prepare import Prepared
 from ftmagic.engine.group import ProcessGroup
+from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
-from ftmagic.engine.seeing import Seeing
 from ftmagic.engine.trackers import log_to_the_run
 from ftmagic.engine.trainer import BaseTrainer, Setup
 from ftmagic.host.scratch import note_download
@@ -24,9 +24,9 @@ from ftmagic.preflight.planning.defaults import total_steps
 from ftmagic.recipe.derived import eval_sources, lora_of, method_of
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan
-from ftmagic.records.pictures import Picture
 from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.starting_model import starting_model
+from ftmagic.serving.images import Picture
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Builder:
     tokenizer: PreTrainedTokenizerBase
     rows: Prepared
     group: ProcessGroup
-    seeing: Seeing | None
+    seeing: ImageFeatures | None
     _base: PreTrainedModel | None = None
 
     @property

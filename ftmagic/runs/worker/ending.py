@@ -6,11 +6,11 @@ import time
 from contextlib import suppress
 
 from ftmagic.host.scratch import keep_log_and_clean_up
+from ftmagic.messages import Finding
 from ftmagic.preflight.checks.watchdog import notices
 from ftmagic.records.checkpoints import checkpoints_of
 from ftmagic.records.events import Ended
 from ftmagic.records.files import write_once
-from ftmagic.records.findings import Finding
 from ftmagic.records.report import report_dict
 from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.resuming import newest_whole

@@ -9,9 +9,9 @@ import torch
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import error_text, headline, is_out_of_memory
+from ftmagic.messages import FtmagicError
 from ftmagic.models.device import DTYPES
 from ftmagic.records.costs import TECHNIQUES, TRITON_HEAD, Technique
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Plan
 from ftmagic.runs.worker.job import Job, Refused, StopRequested
 

@@ -9,18 +9,18 @@ from ftmagic.data.chat import pin_date
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.data.tokenizer_changes import apply_changes, change_tokenizer
 from ftmagic.engine.group import SINGLE_PROCESS, PeerLost, ProcessGroup
-from ftmagic.engine.seeing import Seeing
+from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.engine.tracing import with_layer_costs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host import autologging
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.survey import host_memory
+from ftmagic.messages import FtmagicError, listing
 from ftmagic.models import hub
 from ftmagic.models.description import describe_model, with_tokenizer_changes
 from ftmagic.models.device import find_device, hold_to
-from ftmagic.models.libraries import choose_cuda_attention, forget_mixed_precision
+from ftmagic.models.libraries import forget_mixed_precision
 from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
-from ftmagic.models.vision import Vision
 from ftmagic.preflight.arguments import review_options
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.preflight.planning.decide import decide_precision
@@ -30,11 +30,9 @@ from ftmagic.preflight.planning.scoring import decide_scoring
 from ftmagic.preflight.planning.techniques import choose_techniques
 from ftmagic.recipe.derived import lora_of
 from ftmagic.records.checkpoints import Checkpoint
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Ended
 from ftmagic.records.facts import Device
 from ftmagic.records.model import Model
-from ftmagic.records.wording import listing
 from ftmagic.runs.worker.building import Builder
 from ftmagic.runs.worker.ending import close
 from ftmagic.runs.worker.fallback import try_triton_head
@@ -46,6 +44,8 @@ from ftmagic.runs.worker.storage import Superseded
 from ftmagic.runs.worker.sweep import Sweep
 from ftmagic.runs.worker.training import train
 from ftmagic.runs.worker.verify import Fp16Overflow, verify_plan
+from ftmagic.serving.decoding import choose_cuda_attention
+from ftmagic.serving.vision import Vision
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -88,7 +88,11 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
         files = dataclasses.replace(files, loading=_earlier_loading(job))
     model, empty = describe_model(files, lora_of(recipe), needs_weights=not device.is_imagined)
     tokenizer = load_tokenizer(files, model.vocabulary)
-    vision = Vision(files) if job.storage.attempt.run.images.exists() else None
+    vision = (
+        Vision(files.folder, files.name, files.is_trusted)
+        if job.storage.attempt.run.images.exists()
+        else None
+    )
     if vision:
         tokenizer.chat_template = vision.processor.chat_template or tokenizer.chat_template
     if begun_on:
@@ -101,7 +105,9 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     rows = _tokenize(job, files, model, tokenizer, vision)
     if not rows.facts.rows:
         job.add_facts(model=model, data=rows.facts)  # which a check refuses
-    seeing = Seeing(vision, host_memory()[1] // 4 // group.on_this_machine) if vision else None
+    seeing = (
+        ImageFeatures(vision, host_memory()[1] // 4 // group.on_this_machine) if vision else None
+    )
     builder, scorer = Builder(job, files, tokenizer, rows, group, seeing), Scorer(job, rows.facts)
     is_undecided = recipe.sweep and not job.state.winner
     if sweep := Sweep(job, model, len(rows.train)) if is_undecided else None:

@@ -28,7 +28,7 @@ class StopRequested(Exception):
 class Job:
     def __init__(self, attempt: Attempt, rank: int | None = None) -> None:
         """Of several ranks each has one, and only the first's events are written."""
-        history = History(attempt.run)
+        self.history = history = History(attempt.run)
         self.manifest, self.state, self.request = history.manifest, history.state, history.request
         base = {"model": self.request.model} if self.request.model else {}
         self.recipe = join_keys(history.experiment | base, self.request.execution)

@@ -9,10 +9,10 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ftmagic.engine.trainer import BaseTrainer
+from ftmagic.messages import FtmagicError
 from ftmagic.models.device import memory_in_use
 from ftmagic.preflight.checks.watchdog import Watchdog, too_few_applied
 from ftmagic.recipe.derived import method_of, save_interval
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Evaluated, Samples, Saved, Step
 from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.keeping import Keeper

@@ -19,10 +19,10 @@ from pathlib import Path
 from ftmagic.host.processes import living
 from ftmagic.host.scratch import code_in, keep_log_and_clean_up, log_in
 from ftmagic.host.variables import launcher_variables, visible_gpus
+from ftmagic.messages import Finding
 from ftmagic.recipe.derived import code_under
 from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.records.events import Ended
-from ftmagic.records.findings import Finding
 from ftmagic.records.folder import Attempt
 from ftmagic.records.ranks import Outcome, outcomes, rank_log, write_outcome
 from ftmagic.runs.worker.job import Job

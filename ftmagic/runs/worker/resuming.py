@@ -1,13 +1,12 @@
 """Where a later attempt takes a run up."""
 
+from ftmagic.messages import FtmagicError, counted
 from ftmagic.preflight.planning.resume import decide_as_timed, plan_again
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.data import Data
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.facts import Device, Plan, Resume
 from ftmagic.records.model import Model
-from ftmagic.records.wording import counted
 from ftmagic.runs.worker.job import Job
 
 

@@ -3,81 +3,90 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 import numpy as np
 
-from ftmagic.data.questions import evaluation_questions, some_of, training_questions
-from ftmagic.engine.decoding.decoder import BatchSize
+from ftmagic.data.examples import evaluation_examples, some_of, training_sample
 from ftmagic.engine.rng import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.handed_code import receive_code
-from ftmagic.inference.predictor import Predictor, model_to_answer
-from ftmagic.inference.scoring.examining import Examination
-from ftmagic.inference.scoring.kinds import Text, kind_of_answers
-from ftmagic.inference.scoring.metrics import METRICS, Metric
-from ftmagic.inference.scoring.own_metrics import metric_of
-from ftmagic.inference.scoring.scorecard import summary_of
+from ftmagic.inference.evaluator import Evaluator, summary_of
+from ftmagic.inference.tuned_model import TunedModel, model_to_answer, prompt_format
+from ftmagic.messages import Finding, FtmagicError
+from ftmagic.models.decoding import widest_padding
+from ftmagic.models.unpacking import unpacked
 from ftmagic.recipe.derived import method_of
 from ftmagic.records.data import Data
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.events import Evaluated, Scored
-from ftmagic.records.findings import Finding
-from ftmagic.records.scores import ANSWERED_AT_ONCE, Answers, Scores
+from ftmagic.records.scores import ANSWERED_AT_ONCE, Answers, Scores, scale_of
+from ftmagic.runs.stages import task_of
 from ftmagic.runs.worker.job import Job, StopRequested
+from ftmagic.serving.decoder_predictor import DecoderPredictor
+from ftmagic.serving.decoding import BatchLimits
+from ftmagic.serving.outputs import output_of
+from ftmagic.serving.predictor import Predictor
+from ftmagic.tasks.kinds import KINDS
+from ftmagic.tasks.metrics import METRICS, Metric, metric_of
 
 _ROWS_TRIED = 2
 
 
 class Scorer:
     def __init__(self, job: Job, data: Data) -> None:
-        self._job, recipe, self._kind = job, job.recipe, Text([])
+        self._job, recipe, folder = job, job.recipe, job.storage.attempt.run
         self._metrics: dict[str, Metric] = {}
         self.answers: Answers | None = None
         self.failures: list[Finding] = []
+        self._answered_at: int | None = None
+        facts = job.state.facts.model_copy(update={"data": data})
+        self.task = task_of(job.history, facts)
         is_answering = method_of(recipe).is_supervised and data.conversations
         if not (is_answering or isinstance(recipe.metrics, tuple) or recipe.answers != "auto"):
             return
-        facts = job.state.facts.model_copy(update={"data": data})
-        training = training_questions(job.storage.attempt.run, facts, method_of(recipe).rows)
-        self._kind = kind_of_answers(training, recipe.answers)
+        self._training = training_sample(folder, facts, method_of(recipe).rows)
         if isinstance(recipe.metrics, tuple):
             own = iter(receive_code(job.scratch, "metrics").items())
             for label in (each.label for each in recipe.metrics):
                 name, function = (label, None) if label in METRICS else next(own)
                 self._metrics[name] = metric_of(function, name) if function else METRICS[name]
         elif recipe.metrics == "auto":
-            self._metrics = {name: METRICS[name] for name in self._kind.metrics}
-        self.answers = self._kind.study(list(self._metrics))
+            self._metrics = {name: METRICS[name] for name in self.task.metrics}
+        self.answers = KINDS[self.task.kind].faults(self.task, self._training, list(self._metrics))
 
     def prepare(self, trainer: BaseTrainer) -> None:
         """A metric that fails does so here, before any step."""
         job, facts = self._job, self._job.state.facts
         assert facts.scoring and facts.model and facts.data  # noqa: PT018
-        self._trainer, self._scoring, self._examination = trainer, facts.scoring, None
+        self._trainer, self._scoring, self._evaluator = trainer, facts.scoring, None
         if not (facts.scoring.rows and self._metrics) or trainer.setup.group.rank:
             return
-        tokenizer = trainer.processing_class
-        self._tuned = Predictor(
-            *(trainer.model, tokenizer, facts.data, facts.model.context),
-            partial(model_to_answer, job.recipe, facts, tokenizer),
-            BatchSize(ANSWERED_AT_ONCE),
-            seeing=trainer.setup.seeing,
+        model, tokenizer, context = trainer.model, trainer.processing_class, facts.model.context
+        self._tuned = TunedModel(
+            *(model, tokenizer, prompt_format(facts.data, context)),
+            BatchLimits(widest_padding(model, context, bool(facts.data.images)), ANSWERED_AT_ONCE),
+            images=trainer.setup.seeing,
+            data=facts.data,
+            load_base=partial(model_to_answer, job.recipe, facts, tokenizer),
         )
-        every = evaluation_questions(job.storage.attempt.run, facts, method_of(job.recipe).rows)
+        every = evaluation_examples(job.storage.attempt.run, facts, method_of(job.recipe).rows)
         asked = some_of(every, facts.scoring.rows)
         with self._guarded():
-            self._examination = Examination.of(self._tuned, self._kind, asked, self._metrics)
-        tried = self._examination.questions[:_ROWS_TRIED] if self._examination else []
+            self._predictor = DecoderPredictor(
+                self._tuned, output_of(self.task), self.task.reasons_first
+            )
+            self._evaluator = Evaluator.of(self.task, asked, self._predictor, self._metrics)
+        tried = self._evaluator.examples[:_ROWS_TRIED] if self._evaluator else []
         with rng_state_kept(trainer.args.device):
             for metric in self._metrics.values() if tried else ():
                 metric.count([each.reference or "An answer." for each in tried], tried)
 
     def let_go(self) -> None:
-        """Of a model that is given up before training, and of what went wrong with it."""
-        vars(self).pop("_tuned", None)
+        """Forget a model that is given up before training, and what went wrong with it."""
+        for name in ("_tuned", "_predictor"):
+            vars(self).pop(name, None)
         self.failures = []
 
     def is_due(self, step: int, every: int = 1) -> bool:
@@ -91,9 +100,11 @@ class Scorer:
         step, is_by_steps = trainer.state.global_step, trainer.args.eval_strategy == "steps"
         is_last = step == trainer.state.max_steps or trainer.control.should_training_stop
         is_due = step and every and (is_last or not is_by_steps or self.is_due(step, every))
-        if is_due and self._examination:
-            with self._guarded(), self._answering() as tuned:
-                scores = {self._scoring.metric: self._examination.main_score(tuned)}
+        if is_due and self._evaluator:
+            with self._guarded(), self._decoding():
+                self._predictor.remember(trainer.greedy_answers)
+                self._answered_at = step
+                scores = {self._scoring.metric: self._evaluator.main_score(self._predictor)}
         return trainer.setup.group.broadcast(scores)
 
     def close(self) -> None:
@@ -112,17 +123,28 @@ class Scorer:
             job.events.record(Scored(summary=scores.summary, at=time.time()))
 
     def _of_the_answers(self) -> Scores | None:
-        if not self._examination:
+        if not self._evaluator:
             return None
-        state, trainer = self._job.state, self._trainer
+        trainer, base = self._trainer, self._tuned.base_predictor(self.task)
         self._job.begin("answering")
-        if not state.held_out or state.held_out[-1].step != state.kept_step:
-            trainer.greedy_answers.clear()  # which other weights gave
         trainer.optimizer = trainer.lr_scheduler = None
         trainer.release_memory()
         self._tuned.progress = self._job.stoppable("answering")
-        with self._answering() as tuned:
-            return self._examination.scores(tuned)
+        with self._decoding():
+            return self._evaluator.scores(self._closing_predictor(), base, self._training)
+
+    @contextmanager
+    def _closing_predictor(self) -> Iterator[Predictor]:
+        """`predict`'s own. A label is asked again, since its confidence is stored."""
+        is_known = self._answered_at == self._job.state.kept_step and not self.task.label_counts
+        self._predictor.known = self._predictor.known if is_known else None
+        # Merged weights would not stay within a limit that the user has set.
+        with (
+            unpacked(self._tuned.model)
+            if self._job.recipe.memory_limit == "auto"
+            else nullcontext()
+        ):
+            yield self._predictor
 
     def _of_the_method(self) -> Scores | None:
         state, method = self._job.state, method_of(self._job.recipe)
@@ -134,7 +156,7 @@ class Scorer:
         sides: dict[str, Evaluated] = {side: points[n] for side, n in steps.items() if n in points}
         if len(sides) < len(steps):
             return None
-        metric = Metric(lambda *_: np.empty(0), is_share=method.judged_by == "accuracy")
+        metric = Metric(lambda *_: np.empty(0), scale=scale_of(method.judged_by))
         counts = {
             side: {
                 method.metric: np.array(
@@ -147,12 +169,11 @@ class Scorer:
         return Scores(summary=summary.model_copy(update={"remarks": [("Base", method.base_words)]}))
 
     @contextmanager
-    def _answering(self) -> Iterator[Predictor]:
-        trainer, tuned = self._trainer, self._tuned
-        tuned.known = trainer.greedy_answers
-        tuned.sees_once = "image_features" in trainer.techniques
+    def _decoding(self) -> Iterator[None]:
+        trainer = self._trainer
+        self._tuned.reuses_features = "image_features" in trainer.techniques
         with trainer.decoding(), rng_state_kept(trainer.args.device):
-            yield tuned
+            yield
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

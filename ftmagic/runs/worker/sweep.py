@@ -20,8 +20,8 @@ from ftmagic.preflight.planning.defaults import learning_rate, total_steps
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe, varied
 from ftmagic.recipe.sweep import combinations
-from ftmagic.records.events import Began, Candidate, Evaluated, merit
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.events import Began, Candidate, Evaluated, sort_key
+from ftmagic.records.examples import NO_LOSS, TokenRow
 from ftmagic.records.facts import Plan
 from ftmagic.records.model import Model
 from ftmagic.runs.worker.building import Builder
@@ -35,7 +35,7 @@ _PLATEAU = (0.9, 1.25)
 """As shares of the loss of a guess."""
 
 
-def loss_of_a_guess(rows: Iterable[Example]) -> float:
+def loss_of_a_guess(rows: Iterable[TokenRow]) -> float:
     """The least that a model can have without reading the prompts: the answers' entropy."""
     counts = Counter(tuple(each for each in row["labels"] if each != NO_LOSS) for row in rows)
     total, tokens = counts.total(), sum(len(answer) * n for answer, n in counts.items())
@@ -80,7 +80,7 @@ class Sweep:
     def _merit(self, candidate: Candidate, point: Evaluated) -> tuple[float, ...]:
         """On the plateau losses differ by chance, and a rate that is too high may never leave it.
         So those there tie, and the one nearest the recipe's own rate leads."""
-        score = merit(point, method_of(self._asked).judged_by)
+        score = sort_key(point, method_of(self._asked).judged_by)
         if (plateau := point.plateau) is None:
             return score[0], 0, score[1]
         recipe = varied(self._asked, candidate.keys)

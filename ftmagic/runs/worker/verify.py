@@ -6,24 +6,24 @@ from pathlib import Path
 
 from PIL.ImageOps import invert, mirror
 
-from ftmagic.data.pictures import read_picture
-from ftmagic.engine.decoding.choosers import LogitsNotFinite
 from ftmagic.engine.exactness import compare_with_stock
 from ftmagic.engine.group import SINGLE_PROCESS
 from ftmagic.engine.trainer import BaseTrainer, StepBatch
 from ftmagic.engine.trial import STEPS, run_trial
 from ftmagic.host.diagnosis.explain import is_out_of_memory
+from ftmagic.messages import size
 from ftmagic.models.device import forget_peak
 from ftmagic.preflight.planning.fit import step_shapes
 from ftmagic.recipe.derived import method_of
-from ftmagic.records.examples import NO_LOSS, Example
+from ftmagic.records.examples import NO_LOSS, TokenRow
 from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import NoTrial
-from ftmagic.records.wording import size
 from ftmagic.runs.worker.fallback import LeftOut
 from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.planner import Planner
 from ftmagic.runs.worker.timing import find_fastest
+from ftmagic.serving.images import read_picture
+from ftmagic.serving.samplers import LogitsNotFinite
 
 
 class Fp16Overflow(Exception):
@@ -148,7 +148,7 @@ class _Trial:
         model, plan = self.planner.without(comparison.refused)
         self.job.add_facts(comparison=comparison, model=model, plan=plan)
 
-    def _row_with_an_image(self) -> Example | None:
+    def _row_with_an_image(self) -> TokenRow | None:
         rows = self.trainer.train_dataset if self.trainer.setup.seeing else ()
         return next((row for row in rows if row["pictures"]), None)
 

@@ -5,8 +5,9 @@ import sys
 from ftmagic.api.finetune import carry_out
 from ftmagic.api.run import Run
 from ftmagic.api.views.lines import LineView
+from ftmagic.messages import shortened
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.wording import shortened
+from ftmagic.runs.held_model import held_model
 from ftmagic.ui.demo.orders import SYSTEM, UNSEEN, training_rows
 
 _RECIPE = """\
@@ -31,7 +32,7 @@ def show_demo(output: str | None) -> None:
 
     print("\nAsking about orders that it has not seen…\n", flush=True)
     after = run.generate(UNSEEN.keys(), max_new_tokens=_NEW_TOKENS)
-    with run._result.predictor().model.disable_adapter():
+    with held_model(run._watch).model.disable_adapter():
         before = run.generate(UNSEEN.keys(), max_new_tokens=_NEW_TOKENS)
     for (said, ticket), old, new in zip(UNSEEN.items(), before, after, strict=True):
         verdict = "right" if new == ticket else f"wrong: {ticket}"

@@ -15,10 +15,10 @@ from ftmagic.api.views.monitor import Monitor, StopButton
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.widgets import class_if
+from ftmagic.messages import Finding
 from ftmagic.preflight.planning.cards import CARDS
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.events import Goal, RunState
-from ftmagic.records.findings import Finding
 from ftmagic.ui.form.background import attempt
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor

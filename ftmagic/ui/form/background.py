@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from ftmagic.host.secrets import scrubbed
-from ftmagic.records.errors import FtmagicError
-from ftmagic.records.findings import Finding
+from ftmagic.messages import Finding, FtmagicError
 from ftmagic.ui.form.editor import Editor
 
 T = TypeVar("T")

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from itertools import product
 
-from ftmagic.data.layout import folded
 from ftmagic.data.peek import Peek
 from ftmagic.methods import DEFAULT_METHOD, METHODS
+from ftmagic.serving.cells import folded
 
 # By a shape's first role, the roles that it may also have. They have no pickers.
 _OPTIONAL = {

@@ -8,15 +8,13 @@ from PIL.Image import Image
 from ftmagic.api.views.html import snippet
 from ftmagic.api.views.table import Table
 from ftmagic.api.views.widgets import show_if
-from ftmagic.data.layout import folded
 from ftmagic.data.peek import Peek, peek
+from ftmagic.messages import Finding, RecipeError, counted, mistake, shortened, size
 from ftmagic.methods import DEFAULT_METHOD, METHODS, method_for
 from ftmagic.recipe.paths import source_kind
 from ftmagic.recipe.sources import Source
 from ftmagic.recipe.writing import Variable
-from ftmagic.records.errors import RecipeError
-from ftmagic.records.findings import Finding, mistake
-from ftmagic.records.wording import counted, shortened, size
+from ftmagic.serving.cells import folded
 from ftmagic.ui.form.background import BackgroundTask
 from ftmagic.ui.form.column_choices import ColumnChoices
 from ftmagic.ui.form.draft import Draft

@@ -11,6 +11,7 @@ from typing import Any
 
 from ftmagic.api.report import Report
 from ftmagic.api.run import Run
+from ftmagic.messages import Finding, RecipeError, listing, mistake
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.recipe.parser import FREE_FORM, VARIABLE
 from ftmagic.recipe.recipe import Recipe
@@ -19,9 +20,6 @@ from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.sources import Section, Source
 from ftmagic.recipe.values import OFF_WORDS
 from ftmagic.recipe.writing import Variable, read_values, write_value, write_values
-from ftmagic.records.errors import RecipeError
-from ftmagic.records.findings import Finding, mistake
-from ftmagic.records.wording import listing
 
 NAME = "name"
 """Stands with the recipe's keys in the form, and on the first line in the cell."""

@@ -10,12 +10,12 @@ from pydantic.fields import FieldInfo
 
 from ftmagic.api.views.html import snippet
 from ftmagic.api.views.widgets import class_if
+from ftmagic.messages import Finding
 from ftmagic.recipe.mistakes import key_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.sources import Source
 from ftmagic.recipe.writing import write_value
-from ftmagic.records.findings import Finding
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 

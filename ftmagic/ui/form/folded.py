@@ -10,7 +10,7 @@ from functools import partial
 import ipywidgets as widgets
 
 from ftmagic.api.views.widgets import class_if, show_if
-from ftmagic.records.wording import counted
+from ftmagic.messages import counted
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 from ftmagic.ui.form.fields import Field

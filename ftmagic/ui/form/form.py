@@ -11,8 +11,7 @@ from ftmagic.api.views.live import NOTHING, Bundle
 from ftmagic.api.views.widgets import Stage, joined, show_if
 from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.survey import survey_host
-from ftmagic.records.findings import Finding
-from ftmagic.records.wording import counted, listing
+from ftmagic.messages import Finding, counted, listing
 from ftmagic.ui.form.actions import Actions
 from ftmagic.ui.form.column_picker import ColumnPicker
 from ftmagic.ui.form.draft import NAME, Draft

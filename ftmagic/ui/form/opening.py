@@ -12,15 +12,14 @@ from ftmagic.api.run import Run, variable_for
 from ftmagic.data.files import file_kind, looks_held_out
 from ftmagic.data.readers.objects import is_table, tables_in
 from ftmagic.data.snapshot import read_snapshot, write_snapshot
+from ftmagic.messages import FtmagicError, numbered
 from ftmagic.recipe.derived import code_under, eval_sources
 from ftmagic.recipe.parser import read_recipe_file
 from ftmagic.recipe.paths import source_kind
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.recipe.writing import Variable, read_values
-from ftmagic.records.errors import FtmagicError
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.wording import numbered
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.identity import Contents, is_run_of
 from ftmagic.runs.template_file import digest_of_template
@@ -71,7 +70,7 @@ def open_draft(
             name, text = free_name(magic[1], True) if magic[1] else name, text[magic.end() :]
         return Draft(read_values(text), name, variables)
     try:
-        watch = one_run(subject, variables)._tracked.watch
+        watch = one_run(subject, variables)._watch
     except FtmagicError as error:
         fix = (
             "The form opens on a table or a `Recipe` in a variable, a data or YAML file, or a run."

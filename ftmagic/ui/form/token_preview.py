@@ -5,9 +5,9 @@ import ipywidgets as widgets
 from ftmagic.api.views.html import snippet
 from ftmagic.api.views.widgets import show_if
 from ftmagic.data.peek import Peek
+from ftmagic.messages import RecipeError
 from ftmagic.recipe.sources import Source
 from ftmagic.records.data import Preview
-from ftmagic.records.errors import RecipeError
 from ftmagic.runs.previews import PREVIEWER, TOKEN_KEYS
 from ftmagic.ui.form.background import BackgroundTask
 from ftmagic.ui.form.draft import Draft

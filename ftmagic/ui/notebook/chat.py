@@ -12,7 +12,7 @@ from ftmagic.api.views.live import NOTHING
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
 from ftmagic.api.views.table import Table
-from ftmagic.records.errors import FtmagicError
+from ftmagic.messages import FtmagicError
 
 _REDRAW_SECONDS = 0.1
 # By adapter, so that a conversation goes on from cell to cell, and ends with a new run.

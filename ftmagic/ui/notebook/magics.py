@@ -112,9 +112,9 @@ class FinetuneMagics(Magics):
         return self._print_help() if arguments.help else getattr(self, f"_{command}")(arguments)
 
     def _run_recipe(self, cell: str, name: str, arguments: argparse.Namespace) -> None:
+        from ftmagic.messages import RecipeError
         from ftmagic.recipe.derived import eval_sources
         from ftmagic.recipe.recipe import Recipe
-        from ftmagic.records.errors import RecipeError
 
         variables = self.shell.user_ns
         try:
@@ -287,8 +287,8 @@ class FinetuneMagics(Magics):
         return chat(self._named(name or self._only_run()), message, options)
 
     def _export(self, arguments: argparse.Namespace) -> object:
-        from ftmagic.api.exporting import FORMATS
-        from ftmagic.records.wording import code, did_you_mean
+        from ftmagic.export import FORMATS
+        from ftmagic.messages import code, did_you_mean
 
         if (format := arguments.format) not in FORMATS and not arguments.to:
             line = f"%finetune export {arguments.run} merged {shlex.quote(format)}"
@@ -310,7 +310,7 @@ class FinetuneMagics(Magics):
         return all_runs(name, self.shell.user_ns)
 
     def _only_run(self) -> str:
-        from ftmagic.records.wording import code
+        from ftmagic.messages import code
         from ftmagic.ui.notebook.names import holding
 
         names = [f"${name}" for name in holding("Run", self.shell.user_ns)]

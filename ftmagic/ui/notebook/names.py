@@ -45,6 +45,6 @@ def finding_ids() -> list[str]:
 
 
 def export_formats() -> tuple[str, ...]:
-    from ftmagic.api.exporting import FORMATS
+    from ftmagic.export import FORMATS
 
-    return FORMATS
+    return tuple(FORMATS)

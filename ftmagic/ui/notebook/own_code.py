@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ftmagic.api.guarding import Guard, hide_new_variables
 from ftmagic.api.views.note import Note
 from ftmagic.api.views.panel import Verdict
-from ftmagic.records.wording import code
+from ftmagic.messages import code
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

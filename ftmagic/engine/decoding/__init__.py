@@ -1,1 +1,0 @@
-"""From prompts as tokens to answers as tokens."""

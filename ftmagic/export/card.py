@@ -1,0 +1,100 @@
+"""The model card of an export. It may be published, so it names no path, source or row."""
+
+import json
+
+import yaml
+
+from ftmagic.export.format import ModelFormat
+from ftmagic.messages import code, counted
+from ftmagic.methods import METHODS, evaluation_change, method_of_run
+from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.sharing import without_places
+from ftmagic.records.scores import Summary
+from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.stages import stage_recipes
+
+_STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": "unquantized"}
+
+
+def model_card(format: ModelFormat) -> str:
+    run, recipe, facts = format.run, recipe_on_its_base(format.run), format.run.facts
+    state, manifest = run.state, run.manifest
+    assert facts.model and facts.plan and facts.data  # noqa: PT018
+    header = {"library_name": format.library}
+    header |= {"base_model": recipe.model} if facts.model.commit else {}
+    stored, how = _STORED[facts.plan.quantization], "with LoRA" if lora_of(recipe) else "in full"
+    stored = (
+        f"in {facts.model.stored_as}"
+        if facts.model.stored_in == facts.plan.quantization
+        else stored
+    )
+    loading = f"{format.usage} {format.of_the_base}" if lora_of(recipe) else format.usage
+    done, losses = state.adapter_step, evaluation_change(state)
+    score = method_of_run(state).score
+    versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
+    commit = facts.model.commit
+    base = f"`{recipe.model}` at `{commit}`" if commit else f"A local `{facts.model.architecture}`"
+    lines = [
+        f"---\n{yaml.safe_dump(header | {'pipeline_tag': 'text-generation'})}---",
+        f"# {state.name}",
+        f"{base}, tuned {how}, by "
+        f"{METHODS[recipe.method].title} on {counted(facts.data.rows, 'row')} for {done:,} of "
+        f"{counted(facts.plan.updates, 'step')}. The base's licence applies.",
+        f"It continues the run `{manifest.start.run}`." if manifest.start else "",
+        f"The evaluation {score} went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses else "",
+        *_scores(state.scored.summary if state.scored else None),
+        "## Use",
+        loading.format(
+            base=f"{stored}, computing in {facts.plan.precision}", auto_class=facts.model.auto_class
+        ),
+        f"The adapter holds the embeddings of {code(token.text for token in tokens)}. Before it "
+        f"is loaded, call `base.resize_token_embeddings({facts.model.vocabulary})`."
+        if not format.rounds_weights and (tokens := facts.model.tokenizer_changes.tokens)
+        else "",
+        "The scores are of answers that were held to the trained labels or schema. Here they are "
+        "written freely, and may score lower."
+        if state.scored and run.task.is_constrained and not format.constrains
+        else "",
+        "The tokenizer has the chat template, and `generation_config.json` the stop tokens.",
+        f"It learnt behind this system prompt, the template's default:\n\n{_block(system)}"
+        if (system := facts.data.system)
+        else "",
+        "The template offers the tools that it learnt with, unless it is given others."
+        if facts.data.tools
+        else "",
+        "The template has no system turn, so it opens the first user turn with that text."
+        if system and facts.data.template.folds_system
+        else "",
+        f"The template has these options by default:\n\n{_block(json.dumps(options))}"
+        if (options := facts.data.template.options)
+        else "",
+        "## Recipe",
+        *_recipe_blocks(stage_recipes(run, without_places)),
+        f"## Versions\n\nPython {facts.host.python}, {versions}.",
+    ]
+    return "\n\n".join(filter(None, lines)) + "\n"
+
+
+def _scores(summary: Summary | None) -> list[str]:
+    if not summary:
+        return []
+    sides = summary.scores
+    rows = [
+        [name, *(f"{own[name].value:.3g}" for own in sides.values())] for name in sides["tuned"]
+    ]
+    lines = [["Metric", *map(str.capitalize, sides)], ["---"] * (len(sides) + 1), *rows]
+    remarks = "".join(f" {label}: {text}." for label, text in summary.remarks)
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return [table, f"On {counted(summary.rows, 'evaluation row')}.{remarks}"]
+
+
+def _recipe_blocks(stages: list[tuple[str, str]]) -> list[str]:
+    if len(stages) == 1:
+        return [_block(stages[0][1])]
+    cells = [_block(f"%%finetune {name}\n{text}") for name, text in stages]
+    return [f"It was trained in {len(stages)} stages, each a cell of its own.", *cells]
+
+
+def _block(text: str) -> str:
+    """Indented, since no text can close that as it could a fence."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

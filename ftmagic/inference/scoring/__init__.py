@@ -1,1 +1,0 @@
-"""How good answers are: metrics with their intervals, and what to hold them against."""

@@ -1,0 +1,84 @@
+"""What every model is to ftmagic: examples go in, and predictions come out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ftmagic.messages import FtmagicError
+from ftmagic.serving.images import Picture
+from ftmagic.serving.turns import PLACE, Function, Message, Tool, pictures_in
+
+END_OF_REASONING = "</think>"
+EMPTY_PROMPT = "The prompt is empty."
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row as a model meets it: a prompt, and perhaps the answer that is due."""
+
+    prompt: str | list[Message]
+    """A text, or the turns before the answer."""
+    reference: str | None = None
+    tools: list[Tool] | None = None
+    calls: tuple[Function, ...] = ()
+    """Those that the reference makes."""
+    id: str = ""
+    """Where its row stands in its source."""
+    problem: str | None = None
+    """Why its row makes no prompt."""
+
+    @property
+    def key(self) -> str:
+        """The same for prompts that differ only in case and spacing."""
+        turns = [] if isinstance(self.prompt, str) else self.prompt
+        texts = [turn["content"] for turn in turns] or [self.shown]
+        return " ".join(" ".join([*texts, *self.pictures]).casefold().split())
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [] if isinstance(self.prompt, str) else pictures_in(self.prompt)
+
+    @property
+    def shown(self) -> str:
+        if isinstance(self.prompt, str):
+            return self.prompt
+        text = str(self.prompt[-1]["content"])
+        for picture in self.prompt[-1].get("images", ()):
+            text = text.replace(PLACE, f"[{picture}] ", 1).rstrip()
+        return text
+
+
+def without_reasoning(answer: str, opening: str = "") -> str:
+    """`opening` is what the template writes before an answer's own text."""
+    answer = answer.rpartition(END_OF_REASONING)[2]
+    return (answer.rpartition(opening)[2] if opening else answer).strip()
+
+
+@dataclass(frozen=True)
+class Prediction:
+    text: str | None = None
+    confidence: float | None = None
+    reason: str | None = None
+    """Why there is no text, or why it is incomplete."""
+    probabilities: Mapping[str, float] | None = None
+    """Of every label, where they were asked for."""
+
+
+class Predictor(ABC):
+    """A tuned model, its base, a baseline and an export in its server are each one."""
+
+    @abstractmethod
+    def predict(self, examples: Sequence[Example]) -> list[Prediction]:
+        """One for each example, in their order. No example's failure stops the others."""
+
+    def accepts(self, example: Example) -> bool:
+        """Whether the model can take this prompt at all."""
+        return not example.problem
+
+    def final_answer(self, text: str) -> str:
+        """The part of a prediction that is scored."""
+        return without_reasoning(text)
+
+    def refuse(self, failed: Prediction) -> None:
+        """Raise the error for a model that has answered no example at all."""
+        raise FtmagicError(f"The model gave no answer. {failed.reason}")

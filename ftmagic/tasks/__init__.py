@@ -1,0 +1,1 @@
+"""The kinds of task: how each is told from the rows, and its metrics and baselines."""

@@ -1,0 +1,18 @@
+"""Tasks that are decided from answers alone, with no table and no run."""
+
+from ftmagic import Recipe
+from ftmagic.serving.predictor import Example
+from ftmagic.serving.turns import message
+from ftmagic.tasks.inferring import infer_task
+
+
+def asked(references):
+    return [
+        Example([message("user", f"question {number}")], reference)
+        for number, reference in enumerate(references)
+    ]
+
+
+def task_of(examples, earlier=None, **keys):
+    recipe = Recipe(model="a/model", data=[{}], **keys)
+    return infer_task(recipe, [], examples, is_chat=True, earlier=earlier)

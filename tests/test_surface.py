@@ -14,7 +14,8 @@ from ftmagic.preflight.checks import CHECKS
 from ftmagic.recipe.mistakes import key_of, section_in
 from ftmagic.records.events import Setting
 from ftmagic.ui import cli
-from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS, command_parser
+from ftmagic.ui.commands import commands_in
+from ftmagic.ui.notebook.lines import CELL_FLAGS, command_parser
 
 RETURNED = (Finding, Setting, Guard, ModelExport, ScriptExport, ImportView)
 
@@ -68,7 +69,7 @@ def surface():
     yield from of_a_section("", ftmagic.Recipe)
     yield from of_a_parser("$ ftmagic", cli._parser())
     yield from (f"%%finetune {flag}" for flag in CELL_FLAGS)
-    for command in COMMANDS:
+    for command in commands_in("notebook"):
         yield from of_a_parser(f"%finetune {command}", command_parser(command))
     yield from (f"report {key}" for key in failure_report(ftmagic.FtmagicError("")).to_dict())
     yield from (f"finding {check.id}" for check in CHECKS)

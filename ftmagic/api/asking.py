@@ -16,7 +16,7 @@ from ftmagic.data.rows import SourceRows
 from ftmagic.messages import DataError
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.paths import TABLE_PREFIX, matching_paths
-from ftmagic.recipe.recipe import without_a_model
+from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.cells import is_blank
 from ftmagic.serving.images import is_an_image
@@ -34,7 +34,7 @@ def examples_for(run: Watch, data: object, limit: int | None = None) -> list[Exa
     trained = run.recipe
     columns = trained.data[0].columns or trained.columns
     like_the_run = {"method": trained.method, "hub_endpoint": trained.hub_endpoint}
-    recipe = without_a_model(data, columns=columns, **like_the_run)
+    recipe = PartialRecipe(data=data, columns=columns, **like_the_run)
     rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
     return examples_in(islice(rows, limit), method_of(recipe).rows)
 

@@ -8,10 +8,9 @@ from typing import Any
 import pandas as pd
 
 from ftmagic.api.asking import as_prompts, examples_for
+from ftmagic.api.views.blocks import Table, Verdict
 from ftmagic.api.views.front_end import working
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
-from ftmagic.api.views.table import Table
+from ftmagic.api.views.rendering import Note
 from ftmagic.data.examples import examples_of_run
 from ftmagic.inference.evaluator import answers_of, as_scored
 from ftmagic.messages import FtmagicError, counted

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.blocks import Verdict
+from ftmagic.api.views.rendering import Note
 from ftmagic.messages import FtmagicError, code, size
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.files import remove_empty_folders, remove_file
@@ -19,7 +19,7 @@ _OWN_FILES = (
     "start/adapter_config.json", f"start/{ADAPTER_WEIGHTS}", f"start/{WHOLE_WEIGHTS}",
     f"bases/{_HEX * 16}", f"mlflow/{_HEX * 12}-*", "tensorboard/**/events.out.tfevents.*",
     "chat_template.jinja", "earlier-runs.json", "reward-values.json", "history.json", "scores.json",
-    "task.json", "attempts/[0-9][0-9][0-9]*/**/*", "run.json",
+    "task.json", "data/eval-rows.json", "attempts/[0-9][0-9][0-9]*/**/*", "run.json",
 )  # fmt: skip
 
 

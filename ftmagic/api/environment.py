@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from ftmagic.api.views.html import host_html
-from ftmagic.api.views.text import host_text
+from ftmagic.api.views.blocks import (
+    Rows,
+)
+from ftmagic.api.views.host import host_rows
+from ftmagic.api.views.rendering import Displayed, View
 from ftmagic.host.survey import survey_host
 from ftmagic.records.host import Host, RuntimeName
 
 
-class Environment:
+class Environment(Displayed):
     """Displayed, it is what `%finetune env` shows."""
 
     def __init__(self, host: Host) -> None:
@@ -30,11 +33,8 @@ class Environment:
         runtime = host.pop("runtime")
         return {"runtime": runtime.pop("name"), **runtime, **host}
 
-    def __repr__(self) -> str:
-        return host_text(self._host)
-
-    def _repr_html_(self) -> str:
-        return host_html(self._host)
+    def _view(self) -> View:
+        return View(Rows(host_rows(self._host)))
 
 
 def environment() -> Environment:

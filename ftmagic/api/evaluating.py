@@ -16,7 +16,6 @@ def evaluate(run: Watch, data: object, metrics: object) -> Evaluation:
     asked = None if metrics is None else metrics_named(metrics)
     run.adapter()  # which says why, if nothing was trained
     folder, facts, rows = run.folder, run.facts, method_of(run.recipe).rows
-    assert facts.data
     stored = folder.scores() if data is None and metrics is None else None
     if stored and stored.is_as_served and stored.summary.rows == facts.data.eval_rows:
         return Evaluation(stored)

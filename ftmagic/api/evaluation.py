@@ -4,13 +4,14 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ftmagic.api.views.evaluation import evaluation_note
+from ftmagic.api.views.rendering import Displayed, View
 from ftmagic.records.scores import Scores
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Evaluation:
+class Evaluation(Displayed):
     """Scores with their 95% intervals. Displayed, it says whether the tuning helped."""
 
     def __init__(self, scores: Scores) -> None:
@@ -54,8 +55,5 @@ class Evaluation:
         about = {"answers": summary.answers, "rows": summary.rows, "metric": summary.metric}
         return about | {"summary": self._note.verdict.sentence} | sides
 
-    def __repr__(self) -> str:
-        return repr(self._note)
-
-    def _repr_html_(self) -> str:
-        return self._note._repr_html_()
+    def _view(self) -> View:
+        return self._note

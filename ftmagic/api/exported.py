@@ -5,35 +5,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.blocks import (
+    Verdict,
+)
+from ftmagic.api.views.rendering import Displayed, Note
 from ftmagic.export.format import ModelFormat
 from ftmagic.export.outcome import Outcome
 from ftmagic.messages import FtmagicError, counted, listing
 
 
 @dataclass(frozen=True, repr=False)
-class Export:
+class Export(Displayed):
     """It can stand wherever a path can."""
 
     run: str
     format: str
     path: Path
 
-    def _note(self) -> Note:
-        raise NotImplementedError
-
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __str__(self) -> str:
         return str(self.path)
-
-    def __repr__(self) -> str:
-        return repr(self._note())
-
-    def _repr_html_(self) -> str:
-        return self._note()._repr_html_()
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +36,7 @@ class ScriptExport(Export):
     differences: tuple[str, ...]
     """Why its losses may stray from the run's by more than 1e-4."""
 
-    def _note(self) -> Note:
+    def _view(self) -> Note:
         rows = [("Run", f"`{self.run}`"), ("Start", f"`python {self.path}`")]
         sentence = "It has the run's rows, order and settings, and compares its losses as it ends."
         if self.differences:
@@ -59,7 +52,7 @@ class ModelExport(Export, Outcome):
     _loading: str | None = None
     _kind: type[ModelFormat] = ModelFormat
 
-    def _note(self) -> Note:
+    def _view(self) -> Note:
         rows = [("Run", f"`{self.run}`"), *self._places, *self._measures()]
         if self._loading:
             rows.append(("Load", f"`{self._loading}`"))

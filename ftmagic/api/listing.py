@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ftmagic.api.run import Run, run_of
+from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.front_end import announce
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.overlay import Overlay, build_overlay
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.overlay import build_overlay
+from ftmagic.api.views.rendering import Note, View
 from ftmagic.api.views.runs import runs_table
 from ftmagic.messages import Finding, FtmagicError, code, counted
 from ftmagic.runs.follow import ask_to_stop
@@ -18,7 +18,7 @@ from ftmagic.runs.watch import Watch
 Asked = str | os.PathLike[str]
 
 
-def show_runs(asked: Sequence[Asked]) -> tuple[Note | Overlay, list[Watch]]:
+def show_runs(asked: Sequence[Asked]) -> tuple[Note | View, list[Watch]]:
     """A list of the runs in an `output`, or in all that are known; or those named, overlaid."""
     unreadable: list[Finding] = []
     if not all(map(_is_an_output, asked)):

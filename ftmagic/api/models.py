@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ftmagic.host.distributed_state import real_launcher
 from ftmagic.messages import recipe_error
 from ftmagic.recipe.contradictions import contradictions
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.runs.held_model import release_held_model
 
 if TYPE_CHECKING:
@@ -30,9 +30,8 @@ def load_model(
 
     Checkpointing is left to the trainer's arguments.
     """
-    recipe = Recipe(
+    recipe = PartialRecipe(
         model=name,
-        data="unused",
         revision=revision,
         quantization=quantization,
         precision=precision,

@@ -33,7 +33,7 @@ from ftmagic.host.writing import writing
 from ftmagic.inference.on_spark import SparkJob
 from ftmagic.inference.parts import Parts
 from ftmagic.messages import FtmagicError, code, counted
-from ftmagic.recipe.recipe import without_a_model
+from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.outputs import JsonOutput, LabelOutput, Output, in_pandas, output_of
@@ -61,7 +61,6 @@ def predict(
         raise FtmagicError(f"`{engine}` is no engine.", f"Choose {code(ENGINES, 'or')}.")
     run.adapter()  # which says why, if nothing was trained
     facts = run.facts
-    assert facts.data
     if facts.data.images and engine == "vllm":
         raise FtmagicError("Images are predicted without vLLM.", "Leave `engine` out.")
     engine = "transformers" if facts.data.images else engine
@@ -72,7 +71,7 @@ def predict(
         data = pd.DataFrame({"image": images}, index)
     elif (prompts := as_prompts(data)) is not None:
         data = pd.DataFrame({"prompt": pd.Series(prompts, index, object)})
-    asked = without_a_model(data, columns=columns, hub_endpoint=run.recipe.hub_endpoint)
+    asked = PartialRecipe(data=data, columns=columns, hub_endpoint=run.recipe.hub_endpoint)
     prompt_columns, label = task.columns, asked.data[0].label
     if named := asked.data[0].columns or asked.columns:
         prompt_columns = PromptColumns([named.by_role()], task.columns.is_chat, are_named=True)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from ftmagic.api.views.html import panel_html
-from ftmagic.api.views.panel import build_panel
-from ftmagic.api.views.text import panel_text
+from ftmagic.api.views.panel import panel_view
+from ftmagic.api.views.rendering import Displayed, View
 from ftmagic.host.survey import survey_host
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.records.events import Ended, Preflight, RunState, Setting
@@ -12,7 +11,7 @@ from ftmagic.records.facts import Facts
 from ftmagic.records.report import passed, report_dict
 
 
-class Report:
+class Report(Displayed):
     """What was asked, planned and observed, and what the checks found."""
 
     def __init__(self, state: RunState) -> None:
@@ -37,11 +36,8 @@ class Report:
         """What the command line prints with `--json`."""
         return report_dict(self._state)
 
-    def __repr__(self) -> str:
-        return panel_text(build_panel(self._state))
-
-    def _repr_html_(self) -> str:
-        return panel_html(build_panel(self._state))
+    def _view(self) -> View:
+        return panel_view(self._state)
 
 
 def failure_report(error: FtmagicError) -> Report:

@@ -13,14 +13,13 @@ from ftmagic.records.events import RunState
 from ftmagic.records.facts import Facts
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.devices import with_its_devices
-from ftmagic.runs.earlier_releases import changed_values
 from ftmagic.runs.held_model import release_held_model
-from ftmagic.runs.identity import Contents, is_run_of
+from ftmagic.runs.identity import changed_values, is_run_of
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.spark import distributor_for
 from ftmagic.runs.start import Submission, resume_run
 from ftmagic.runs.template_file import digest_of_template
-from ftmagic.runs.user_code import PackedCode, pack_code
+from ftmagic.runs.user_code import Contents, PackedCode, pack_code
 from ftmagic.runs.watch import Watch
 
 

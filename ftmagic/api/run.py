@@ -13,13 +13,13 @@ from ftmagic.api.generating import Generating, generate, refuse_no_tokens
 from ftmagic.api.report import Report
 from ftmagic.api.resuming import resumed
 from ftmagic.api.tracked import Tracked
+from ftmagic.api.views.blocks import (
+    Verdict,
+)
 from ftmagic.api.views.front_end import announce, view_for_here
-from ftmagic.api.views.html import progress_html
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
-from ftmagic.api.views.progress import build_progress
+from ftmagic.api.views.progress import progress_view
+from ftmagic.api.views.rendering import Displayed, View
 from ftmagic.api.views.runs import several_runs
-from ftmagic.api.views.text import progress_text
 from ftmagic.export.format import Arguments
 from ftmagic.messages import Finding, FtmagicError, counted
 from ftmagic.recipe.recipe import Recipe
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from ftmagic.serving.task import Task
 
 
-class Run:
+class Run(Displayed):
     """A run. It reads its folder anew at each use, so it keeps up with one in the background."""
 
     def __init__(self, tracked: Tracked) -> None:
@@ -299,23 +299,15 @@ class Run:
     def _is_deleted(self) -> bool:
         return self._watch.is_deleted
 
-    def _deleted_note(self) -> Note:
-        return Note(Verdict("quiet", "Deleted", f"This run is no longer in `{self.path}`."))
-
     def __fspath__(self) -> str:
         """This is what lets a recipe take `model: $run`."""
         self._watch.refuse_deleted()
         return str(self.path)
 
-    def __repr__(self) -> str:
+    def _view(self) -> View:
         if self._is_deleted:
-            return repr(self._deleted_note())
-        return progress_text(build_progress(self._state, self.path))
-
-    def _repr_html_(self) -> str:
-        if self._is_deleted:
-            return self._deleted_note()._repr_html_()
-        return progress_html(build_progress(self._state, self.path))
+            return View(Verdict("quiet", "Deleted", f"This run is no longer in `{self.path}`."))
+        return progress_view(self._state, self.path)
 
 
 def open_run(

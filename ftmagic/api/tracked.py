@@ -4,9 +4,8 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ftmagic.api.views.html import panel_html
 from ftmagic.api.views.live import LiveView
-from ftmagic.api.views.panel import build_panel
+from ftmagic.api.views.panel import panel_view
 from ftmagic.host.runtime import current_shell
 from ftmagic.messages import FtmagicError
 from ftmagic.records.events import RunState
@@ -99,4 +98,4 @@ class Tracked:
 
 
 def _as_html(state: RunState) -> str:
-    return panel_html(build_panel(state))
+    return panel_view(state)._repr_html_()

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from ftmagic.api.report import Report
 from ftmagic.api.run import Run
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.blocks import Verdict
+from ftmagic.api.views.rendering import Note
 from ftmagic.doctor.last_error import failing_cell, failing_load, last_error, latest_cell_with
 from ftmagic.host import internals, tensor_memory
 from ftmagic.host.diagnosis.explain import diagnose, error_text, headline

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from ftmagic.data.evaluation_set import as_first_released, choose_evaluation_set
+from ftmagic.data.evaluation_set import StoredSplit
 from ftmagic.data.examples import examples_in
 from ftmagic.data.snapshot import all_rows, read_snapshot
-from ftmagic.data.statistics import digest_of, prompt_and_answer, row_digest
-from ftmagic.recipe.recipe import Recipe, has_first_defaults
+from ftmagic.data.statistics import digest_of, row_digest
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
 from ftmagic.records.folder import RunFolder
 from ftmagic.serving.turns import Row
@@ -23,19 +23,18 @@ Keys = NDArray[np.uint64]
 NO_KEYS: Keys = np.zeros((0, 2), np.uint64)
 
 
-def training_keys(folder: RunFolder, recipe: Recipe, data: Data) -> Keys | None:
+def training_keys(
+    folder: RunFolder, recipe: Recipe, data: Data, split: StoredSplit | None
+) -> Keys | None:
     """None where the run's record does not tell which rows were held out."""
     keys = _keys(read_snapshot(folder.rows("train")))
-    if isinstance(recipe.eval_data, tuple) or len(data.held_out_numbers) == data.eval_rows:
-        unused = [*data.held_out_numbers, *data.left_out_numbers]
-        return np.delete(keys, [number for number in unused if number < len(keys)], axis=0)
-    if data.rows_dropped or ("seen_before" in data.left_out_for and folder.earlier_rows.exists()):
+    is_used = ~np.isin(numbers := np.arange(len(keys)), data.left_out_numbers)
+    if isinstance(recipe.eval_data, tuple) or not data.eval_rows:
+        return keys[is_used]
+    digests = np.fromiter(map(row_digest, all_rows(folder)), np.uint64)
+    if not split or (is_held := split(numbers, digests)).sum() != data.eval_rows:
         return None
-    if has_first_defaults(recipe):
-        digests = np.fromiter(map(row_digest, all_rows(folder)), np.uint64)
-        return keys[~as_first_released(digests, recipe.eval_data, recipe.seed)[0]]
-    prompts, answers = np.array([*map(prompt_and_answer, all_rows(folder))], np.uint64).T
-    return keys[~choose_evaluation_set(prompts, answers, recipe.eval_data, recipe.seed)[0]]
+    return keys[is_used & ~is_held]
 
 
 def earlier_keys(folder: RunFolder) -> Keys:

@@ -1,14 +1,17 @@
 """Which rows are held out of training."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 Digests = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
+StoredSplit = Callable[[NDArray[np.intp], Digests], Mask]
+"""Which rows a run has set aside, given the usable rows' numbers and digests."""
 
 AUTO_FROM, AUTO_MOST = 100, 200
 _AUTO_SHARE, _AUTO_FEWEST, _LARGEST_SHARE = 0.1, 30, 0.2
-_FIRST_SHARE = 0.05
 
 
 def choose_evaluation_set(
@@ -22,7 +25,7 @@ def choose_evaluation_set(
     rule = (
         f"{_AUTO_SHARE:.0%} of the prompts, at least {_AUTO_FEWEST} or a fifth, at most {AUTO_MOST}"
     )
-    count, reason = _count(total, asked, round(usual), rule, "prompts")
+    count, reason = _count(total, asked, round(usual), rule)
     _, strata, members = np.unique(answers[firsts], return_inverse=True, return_counts=True)
     draw = np.random.RandomState(seed)
     order = np.lexsort((draw.permutation(total), draw.permutation(len(members))[strata]))
@@ -38,25 +41,15 @@ def choose_evaluation_set(
     return np.isin(prompts, distinct[chosen]), reason
 
 
-def as_first_released(rows: Digests, asked: str | float, seed: int) -> tuple[Mask, str]:
-    """For runs that began so. Only equal rows stay together."""
-    distinct = np.unique(rows)
-    usual = min(AUTO_MOST, round(_FIRST_SHARE * len(distinct)))
-    rule = f"{_FIRST_SHARE:.0%} of the rows, at most {AUTO_MOST}"
-    count, reason = _count(len(distinct), asked, usual, rule, "rows")
-    chosen = np.random.RandomState(seed).permutation(len(distinct))[:count]
-    return np.isin(rows, distinct[chosen]), reason
-
-
-def _count(total: int, asked: str | float, usual: int, rule: str, unit: str) -> tuple[int, str]:
+def _count(total: int, asked: str | float, usual: int, rule: str) -> tuple[int, str]:
     if asked == "none":
         return 0, "as asked"
     if isinstance(asked, float):
         count = min(max(1, round(asked * total)), max(total - 1, 0))
-        return count, f"{asked * 100:g}% of the {unit}"
+        return count, f"{asked * 100:g}% of the prompts"
     if isinstance(asked, int):
         fits = asked < total
         return asked * fits, "as asked" if fits else f"{asked:,} would leave no row to train on"
     if total < AUTO_FROM:
-        return 0, f"fewer than {AUTO_FROM} different {unit}, so none is spared"
+        return 0, f"fewer than {AUTO_FROM} different prompts, so none is spared"
     return usual, rule

@@ -11,7 +11,7 @@ from ftmagic.data.snapshot import all_rows, refuse_missing_rows
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.methods.rows import Rows
 from ftmagic.records.data import Data
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Facts, Planned
 from ftmagic.records.folder import RunFolder
 from ftmagic.serving.predictor import EMPTY_PROMPT, END_OF_REASONING, Example, without_reasoning
 from ftmagic.serving.turns import Row
@@ -21,10 +21,9 @@ _MOST_TRAINING_ROWS = 20_000
 T = TypeVar("T")
 
 
-def examples_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[Example], bool]:
+def examples_of_run(folder: RunFolder, facts: Planned, limit: int) -> tuple[list[Example], bool]:
     """The evaluation rows, else a spread of training rows; and whether they are held out."""
     data = facts.data
-    assert data
     refuse_missing_rows(folder, facts.sources)
     count = min(data.rows, sum(source.rows for source in facts.sources) or data.rows)
     if wanted := set(data.held_out_numbers[:limit]):
@@ -33,7 +32,6 @@ def examples_of_run(folder: RunFolder, facts: Facts, limit: int) -> tuple[list[E
     else:
         spread = islice(_used_rows(folder, data), 0, count, max(count // limit, 1))
         chosen = [row for _, row in islice(spread, limit)]
-    assert facts.plan
     return examples_in(chosen, METHODS[facts.plan.method].rows), bool(data.held_out_numbers)
 
 

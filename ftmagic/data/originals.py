@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from ftmagic.data.mixing import sampled
 from ftmagic.data.snapshot import encoded
-from ftmagic.data.sources import open_tables
-from ftmagic.data.table import Table, UsedColumns, reading
+from ftmagic.data.sources import Line, Lines
+from ftmagic.data.table import Table, UsedColumns
 from ftmagic.messages import DataError
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.serving.cells import Shown, is_blank, unique_names
+from ftmagic.serving.cells import Shown, unique_names
 
 ABSENT = object()
 """Stands for a key that a JSON row does not have."""
@@ -61,39 +61,33 @@ class InputRows:
 
     def __init__(self, recipe: Recipe, used: UsedColumns) -> None:
         self._recipe, self._used = recipe, used
-        self._last: Table | None = None
         self.label = recipe.data[0].label
 
     def __iter__(self) -> Iterator[InputRow]:
         for source in self._recipe.data:
-            tables = open_tables(source, self._used, self._recipe)
-            rows = islice(chain.from_iterable(map(self._of_table, tables)), source.limit)
+            self._lines = Lines(source, self._used, self._recipe, keeps_all=True)
+            rows = islice(filter(None, map(_input_row, self._lines)), source.limit)
             yield from sampled(rows, source.sample, self._recipe.seed) if source.sample else rows
 
     def without_rows(self) -> Any:
         """Of a table that has been found empty: its columns, as a DataFrame or an Arrow table."""
-        assert self._last
-        if self._last.stored:
-            return self._last.stored(0, 0)
-        if not self._last.headings:
-            raise DataError(f"{self._last.name} is empty.", "Check that it is the right one.")
-        return pa.table({name: pa.array([], pa.string()) for name in self._last.headings})
+        if (last := self._lines.tables[-1]).stored:
+            return last.stored(0, 0)
+        if not last.headings:
+            raise DataError(f"{last.name} is empty.", "Check that it is the right one.")
+        return pa.table({name: pa.array([], pa.string()) for name in last.headings})
 
-    def _of_table(self, table: Table) -> Iterator[InputRow]:
-        """The blank lines of a text file or a sheet are no rows. Any other table keeps its own."""
-        self._last, table.keeps_all = table, True
-        is_a_file = isinstance(table.options.source, str)
-        with reading(table):
-            for number, record in table.records:
-                if is_a_file and not table.stored:
-                    is_one_column = len(table.headings or record) == 1 and bool(record)
-                    if not is_one_column and all(map(is_blank, record.values())):
-                        continue
-                    texts = (each for each in record.values() if isinstance(each, str))
-                    # This refuses a byte that is not in the file's encoding.
-                    encoded({"text": "".join(texts)}, table.place(number))
-                named = {**table.partition, **{str(name): cell for name, cell in record.items()}}
-                yield InputRow(named, table, number, table.stored)
+
+def _input_row(line: Line) -> InputRow | None:
+    """The blank lines of a text file or a sheet are no rows. Any other table keeps its own."""
+    table, cells = line.table, line.cells
+    if isinstance(table.options.source, str) and not table.stored:
+        own = cells.keys() - table.partition.keys()
+        if line.is_blank and not (own and len(table.headings or own) == 1):
+            return None
+        texts = (each for each in cells.values() if isinstance(each, str))
+        encoded({"text": "".join(texts)}, table.place(line.number))  # refuses a wrong encoding
+    return InputRow(cells, table, line.number, table.stored)
 
 
 def as_frame(rows: Sequence[InputRow]) -> pd.DataFrame:

@@ -11,13 +11,12 @@ from ftmagic.data.guessing import RECORDS_SEEN, guesses
 from ftmagic.data.layout import find_layout
 from ftmagic.data.readers.image_files import list_images
 from ftmagic.data.readers.spreadsheet import visible_sheets
-from ftmagic.data.sources import open_tables
+from ftmagic.data.sources import Lines
 from ftmagic.data.table import Table
 from ftmagic.messages import DataError
 from ftmagic.methods.rows import Rows
-from ftmagic.recipe.recipe import without_a_model
+from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.recipe.sources import Source
-from ftmagic.serving.cells import is_blank
 from ftmagic.serving.images import names_an_image
 
 
@@ -33,12 +32,8 @@ class Peek:
 def peek(source: Source, asked: Mapping[str, str], rows: Rows) -> Peek:
     """`asked` only helps to find the header, under a title or on one of several sheets."""
     limited = source.model_copy(update={"limit": min(source.limit or RECORDS_SEEN, RECORDS_SEEN)})
-    try:
-        with closing(_records(limited, asked, rows)) as all_records:
-            records = list(islice(all_records, limited.limit))
-    except OSError as error:
-        cause = f"{source.label} cannot be read: {error.strerror or error}."
-        raise DataError(cause, "Check the file and your right to read it.") from None
+    with closing(_records(limited, asked, rows)) as all_records:
+        records = list(islice(all_records, limited.limit))
     if not records:
         raise DataError(f"{source.label} has no rows.", "Check that it is the right one.")
     names = list(dict.fromkeys(name for record in records for name in record))
@@ -62,13 +57,11 @@ def _records(
         layout = find_layout(names, asked, rows)
         return list(layout.columns.values()) if layout else []
 
-    for table in open_tables(source, used, without_a_model(source)):
-        table.keeps_all = True
-        with closing(table.records):
-            for _, record in table.records:
-                if not all(map(is_blank, record.values())):
-                    cells = {**table.partition, **rows.as_record(record)}
-                    yield {str(name): _from_anywhere(cell, table) for name, cell in cells.items()}
+    for table, _, cells, is_empty in Lines(source, used, PartialRecipe(), keeps_all=True):
+        if not is_empty:
+            yield {
+                name: _from_anywhere(cell, table) for name, cell in rows.as_record(cells).items()
+            }
 
 
 def _from_anywhere(cell: object, table: Table) -> object:

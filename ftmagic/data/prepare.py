@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from ftmagic.data.chat import study_template, template_source
+from ftmagic.data.evaluation_set import StoredSplit
 from ftmagic.data.examples import some_of
 from ftmagic.data.image_facts import boxes_on_shrunk_images, study_images
 from ftmagic.data.mixing import times_in_an_epoch
@@ -24,8 +25,8 @@ from ftmagic.data.splitting import split_rows
 from ftmagic.data.statistics import Indices, RowStatistics
 from ftmagic.data.tokens import Labeller, Tokenized
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.recipe import Recipe, faults_left_out, is_lenient
-from ftmagic.records.data import LABELLING, Data
+from ftmagic.recipe.recipe import Recipe, faults_left_out
+from ftmagic.records.data import Data
 from ftmagic.records.examples import TokenRow
 from ftmagic.records.folder import RunFolder
 from ftmagic.serving.chat import ChatFormat
@@ -73,17 +74,13 @@ def prepare(
     path: Path,
     progress: Callable[[int], None],
     vision: "Vision | None" = None,
+    split: StoredSplit | None = None,
 ) -> Prepared:
     images = study_images(recipe, folder, vision) if vision else None
     options = _template_options(recipe, tokenizer, folder.rows("train"))
     template = study_template(tokenizer, options, model_stop_ids, folder.images.exists())
     system, tools = shared_by_all(folder, recipe.system)
-    chat = ChatFormat(
-        tokenizer,
-        template,
-        recipe.system if is_lenient(recipe) else recipe.system or system,
-        vision,
-    )
+    chat = ChatFormat(tokenizer, template, recipe.system or system, vision)
     left_out = faults_left_out(recipe)
     limit = context if recipe.max_length == "auto" else recipe.max_length
     method = method_of(recipe)
@@ -101,19 +98,17 @@ def prepare(
             stored = [_stored(row, sequence) for row, each in kept for sequence in each.sequences]
             writer.write_batch(pa.RecordBatch.from_pylist(stored, schema))
             progress(len(statistics.full_lengths))
-    split, owners = (
-        split_rows(recipe, folder, statistics),
-        np.frombuffer(statistics.owners, np.int32),
-    )
+    sides = split_rows(recipe, folder, statistics, split)
+    owners = np.frombuffer(statistics.owners, np.int32)
     held_out, row_numbers = (
-        np.flatnonzero(split.evaluates),
+        np.flatnonzero(sides.evaluates),
         np.array(statistics.row_numbers, np.intp),
     )
-    used = row_numbers[split.trains | split.evaluates]
+    used = row_numbers[sides.trains | sides.evaluates]
     dropped = np.setdiff1d(np.arange(len(statistics.full_lengths)), used)
-    times = times_in_an_epoch(np.frombuffer(statistics.weights) * split.trains, recipe.seed)
+    times = times_in_an_epoch(np.frombuffer(statistics.weights) * sides.trains, recipe.seed)
     train, sizes = np.repeat(np.arange(len(owners)), times[owners]), np.bincount(owners)
-    digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)[split.trains]
+    digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)[sides.trains]
     faults = statistics.faults()
     if vision and (boxes := boxes_on_shrunk_images(folder, vision)):
         faults["pixel_boxes"] = boxes
@@ -128,7 +123,7 @@ def prepare(
         kind=method.rows.kind,
         conversations=statistics.conversations,
         eval_rows=len(held_out),
-        eval_reason=split.reason,
+        eval_reason=sides.reason,
         held_out_numbers=some_of([statistics.row_numbers[n] for n in held_out], _HELD_OUT_NOTED),
         earlier_rows_unknown=folder.starting_adapter.exists() and not are_known,
         tokens=int(lengths[train].sum(dtype=np.int64)),
@@ -150,10 +145,9 @@ def prepare(
         distinct_answers=len(np.unique(digests[:, 1])),
         rows_dropped=len(dropped),
         left_out_for=sorted(left_out),
-        left_out_numbers=[] if is_lenient(recipe) else dropped.tolist(),
+        left_out_numbers=dropped.tolist(),
         rows_split=int((sizes > 1).sum()),
         split_into=int(sizes[sizes > 1].sum()),
-        labelling=LABELLING,
         extra_totals={
             role: float(np.array(each)[train].sum()) for role, each in statistics.extras.items()
         },
@@ -162,7 +156,7 @@ def prepare(
         previews=statistics.previews(),
         images=images,
     )
-    evaluated = np.flatnonzero(split.evaluates[owners])
+    evaluated = np.flatnonzero(sides.evaluates[owners])
     return Prepared(path, lengths, train, evaluated, row_numbers[owners[evaluated]], facts)
 
 

@@ -4,21 +4,21 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 from ftmagic.data.guessing import RECORDS_SEEN, unclear
 from ftmagic.data.layout import Layout, find_layout
 from ftmagic.data.mixing import sampled
-from ftmagic.data.sources import open_tables
-from ftmagic.data.table import DOCUMENT, Table, reading
+from ftmagic.data.sources import Line, Lines
+from ftmagic.data.table import DOCUMENT, Table
 from ftmagic.messages import DataError, code, occurrences
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.data import SourceSummary
 from ftmagic.records.folder import RunFolder
-from ftmagic.serving.cells import BadRow, ColumnType, clashing, common_type, is_blank
+from ftmagic.serving.cells import BadRow, ColumnType, clashing, common_type
 from ftmagic.serving.prompts import Joining
 from ftmagic.serving.turns import Row
 
@@ -34,7 +34,11 @@ class SourceRows:
         asked = source.columns or recipe.columns
         self._joining = Joining(asked.by_role() if asked else {})
         self._asked = self._joining.asked
-        self._tables: list[Table] = []
+        # The rewards may ask for any column.
+        self._lines = Lines(
+            source, self._used_columns, recipe, keeps_all=self._rows.kind == "prompts"
+        )
+        self._tables = self._lines.tables
         self._first: Layout | None = None
         self._columns: dict[str, str] = {}
         self._names: dict[str, None] = {}
@@ -88,22 +92,17 @@ class SourceRows:
         return [name for name in dict.fromkeys(used) if name in names]
 
     def _all_rows(self) -> Iterator[tuple[str, Row]]:
-        for table in open_tables(self._source, self._used_columns, self._recipe):
-            self._tables.append(table)
-            table.keeps_all = self._rows.kind == "prompts"  # the rewards may ask for any column
-            with reading(table):
-                yield from self._table_rows(table)
+        for _, lines in groupby(self._lines, lambda line: id(line.table)):
+            yield from self._table_rows(lines)
 
-    def _table_rows(self, table: Table) -> Iterator[tuple[str, Row]]:
+    def _table_rows(self, lines: Iterator[Line]) -> Iterator[tuple[str, Row]]:
         layouts: dict[tuple[str, ...], Layout] = {}
         first: Layout | None = None
-        for number, stored in table.records:
-            record = self._rows.as_record(stored)
-            if all(map(is_blank, record.values())):
+        for table, number, cells, is_empty in lines:
+            if is_empty:
                 table.skipped["empty row"] += 1
                 continue
-            if table.partition:
-                record = {**table.partition, **record}
+            record = self._rows.as_record(cells)
             try:
                 if self._joining.lists:
                     if not first and (missing := self._joining.missing(list(map(str, record)))):
@@ -111,8 +110,7 @@ class SourceRows:
                         raise unclear(table.name, where, [record], missing, self._rows)
                     record = self._joining.record(record)
                 if (layout := layouts.get(tuple(record))) is None:
-                    record = {str(name): value for name, value in record.items()}
-                    layout = self._layout_of(record, first, table, number)
+                    layout = self._layout_of(record, first, table, number, lines)
                     first = first or layout
                     if len(layouts) < _LAYOUTS_KEPT:
                         layouts[tuple(record)] = layout
@@ -133,7 +131,12 @@ class SourceRows:
             yield table.place(number), row
 
     def _layout_of(
-        self, record: Mapping[str, object], first: Layout | None, table: Table, number: int
+        self,
+        record: Mapping[str, object],
+        first: Layout | None,
+        table: Table,
+        number: int,
+        later: Iterator[Line],
     ) -> Layout:
         names = list(record)
         layout = find_layout(names, self._asked, self._rows)
@@ -148,8 +151,8 @@ class SourceRows:
         if layout is None:
             seen = [record]
             with suppress(DataError):  # a later row's fault can wait
-                for _, later in islice(table.records, RECORDS_SEEN - 1):
-                    seen.append({**table.partition, **self._rows.as_record(later)})
+                for line in islice(later, RECORDS_SEEN - 1):
+                    seen.append(self._rows.as_record(line.cells))
             raise unclear(table.name, f"{table.unit} {number}", seen, self._asked, self._rows)
         if twins := clashing(names, layout.columns.values(), self._asked.values()):
             raise DataError(

@@ -14,7 +14,7 @@ from ftmagic.methods import DEFAULT_METHOD, method_for
 from ftmagic.methods.method import Method
 from ftmagic.recipe.derived import eval_sources, method_of
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.data import Data, SourceSummary
+from ftmagic.records.data import SourceSummary
 from ftmagic.records.files import digest_of, write_once
 from ftmagic.records.folder import RunFolder
 from ftmagic.serving.images import Picture
@@ -149,16 +149,6 @@ def shared_by_all(folder: RunFolder, system: str | None) -> tuple[str | None, li
         systems.pop() if len(systems) == 1 else system,
         json.loads(tools.pop()) if len(tools) == 1 else None,
     )
-
-
-def with_shared(data: Data, folder: RunFolder, system: str | None) -> Data:
-    """With what all rows share, which 0.1 and 0.2 did not record. `system` is the recipe's."""
-    if data.distinct_prompts:
-        return data
-    tools = None
-    with suppress(FtmagicError):  # its rows are gone
-        system, tools = shared_by_all(folder, system)
-    return data.model_copy(update={"system": system, "tools": tools})
 
 
 def encoded(row: Row, place: str) -> bytes:

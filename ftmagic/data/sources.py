@@ -1,7 +1,9 @@
 """From what a recipe names to the tables that it stands for."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from ftmagic.data.files import file_kind, is_markdown, list_files, partition_of
 from ftmagic.data.readers.arrow import read_parquet
@@ -18,6 +20,7 @@ from ftmagic.messages import DataError
 from ftmagic.recipe.paths import source_kind
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
+from ftmagic.serving.cells import is_blank
 from ftmagic.serving.images import ENDINGS
 
 # For each kind of file: its reader, and the options that it takes.
@@ -30,7 +33,41 @@ _FILE_READERS: dict[str, tuple[Callable[[Path, Table], Records], *tuple[str, ...
 }
 
 
-def open_tables(source: Source, used: UsedColumns, recipe: Recipe) -> Iterator[Table]:
+class Line(NamedTuple):
+    """One record of a table, with the columns that its file's folders name."""
+
+    table: Table
+    number: int
+    cells: dict[str, object]
+    is_blank: bool
+
+
+class Lines:
+    """The one loop over a source's tables, for training, for predicting and for a first look."""
+
+    def __init__(
+        self, source: Source, used: UsedColumns, recipe: Recipe, *, keeps_all: bool
+    ) -> None:
+        """With `keeps_all`, columns that play no role are read too."""
+        self._opened, self._keeps_all = _open_tables(source, used, recipe), keeps_all
+        self.tables: list[Table] = []
+        """Those that have been begun."""
+
+    def __iter__(self) -> Generator[Line, None, None]:
+        for table in self._opened:
+            self.tables.append(table)
+            table.keeps_all = self._keeps_all
+            try:
+                with closing(table.records):
+                    for number, record in table.records:
+                        cells = {**table.partition, **{str(k): v for k, v in record.items()}}
+                        yield Line(table, number, cells, all(map(is_blank, record.values())))
+            except OSError as error:
+                cause = f"{table.name} cannot be read: {error.strerror or error}."
+                raise DataError(cause, "Check the file and your right to read it.") from None
+
+
+def _open_tables(source: Source, used: UsedColumns, recipe: Recipe) -> Iterator[Table]:
     name, table = source.source, Table(source.label, source, used, seed=recipe.seed)
     if not isinstance(name, str) or source_kind(name) == "table":
         _refuse_other_options(table, "split" if has_splits(name) else "")

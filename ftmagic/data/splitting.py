@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ftmagic.data.earlier import seen_before
-from ftmagic.data.evaluation_set import Mask, as_first_released, choose_evaluation_set
+from ftmagic.data.evaluation_set import Mask, StoredSplit, choose_evaluation_set
 from ftmagic.data.snapshot import all_rows
 from ftmagic.data.statistics import RowStatistics
-from ftmagic.recipe.recipe import Recipe, faults_left_out, has_first_defaults
+from ftmagic.recipe.recipe import Recipe, faults_left_out
 from ftmagic.records.folder import RunFolder
 
 
@@ -19,7 +19,9 @@ class Split:
     reason: str
 
 
-def split_rows(recipe: Recipe, folder: RunFolder, statistics: RowStatistics) -> Split:
+def split_rows(
+    recipe: Recipe, folder: RunFolder, statistics: RowStatistics, stored: StoredSplit | None
+) -> Split:
     """A row on both sides leaves the training set, so that the scores are of the rows asked for.
 
     Leaks and repeats are noted in `statistics`.
@@ -31,9 +33,9 @@ def split_rows(recipe: Recipe, folder: RunFolder, statistics: RowStatistics) -> 
         is_spent = seen_before(folder)[np.frombuffer(statistics.row_numbers, np.int32)]
     if isinstance(asked := recipe.eval_data, tuple):
         evaluates, reason = np.frombuffer(statistics.from_eval, np.bool_), "from `eval_data`"
-    elif has_first_defaults(recipe):
-        digests = np.frombuffer(statistics.digests, np.uint64)
-        evaluates, reason = as_first_released(digests, asked, recipe.seed)
+    elif stored:
+        numbers, digests = np.array(statistics.row_numbers), np.array(statistics.digests, np.uint64)
+        evaluates, reason = stored(numbers, digests), "as this run began"
     else:
         avoided = is_spent if "seen_before" in left_out else None
         evaluates, reason = choose_evaluation_set(prompts, answers, asked, recipe.seed, avoided)

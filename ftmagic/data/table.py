@@ -1,8 +1,7 @@
 """What every reader gives: records as they stand in a source, each with its place."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -73,16 +72,6 @@ class Table:
 
     def refuse(self, number: int, cause: str, fix: str) -> DataError:
         return DataError(f"{self.place(number)}: {cause}", fix)
-
-
-@contextmanager
-def reading(table: Table) -> Iterator[None]:
-    try:
-        with closing(table.records):
-            yield
-    except OSError as error:
-        cause = f"{table.name} cannot be read: {error.strerror or error}."
-        raise DataError(cause, "Check the file and your right to read it.") from None
 
 
 NAME_THE_ENCODING = (

@@ -19,7 +19,6 @@ _STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": 
 def model_card(format: ModelFormat) -> str:
     run, recipe, facts = format.run, recipe_on_its_base(format.run), format.run.facts
     state, manifest = run.state, run.manifest
-    assert facts.model and facts.plan and facts.data  # noqa: PT018
     header = {"library_name": format.library}
     header |= {"base_model": recipe.model} if facts.model.commit else {}
     stored, how = _STORED[facts.plan.quantization], "with LoRA" if lora_of(recipe) else "in full"

@@ -24,7 +24,7 @@ from ftmagic.models.libraries import from_pretrained
 from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.derived import lora_of
 from ftmagic.records.delivery import Delivery
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Planned
 from ftmagic.records.folder import ADAPTER_WEIGHTS
 from ftmagic.records.model_files import REPLACED_FILES
 from ftmagic.runs.base import recipe_on_its_base
@@ -80,14 +80,12 @@ class Merged(ModelFormat):
         return nullcontext(Program(loaded))
 
     def loading(self, uri: str | None) -> str | None:
-        assert self.run.facts.model
         place = repr("/".join(uri.split("/")[-2:])) if uri else "PATH"
         return f"{self.run.facts.model.auto_class}.from_pretrained({place})"
 
 
-def _placement(facts: Facts, folder: Path) -> dict[str, Any]:
+def _placement(facts: Planned, folder: Path) -> dict[str, Any]:
     """How the merged model is loaded to be tried."""
-    assert facts.model
     device, parameters, on_the_host = find_device(), facts.model.parameters, host_memory()[1]
     fits = 2.4 * parameters < device.free_bytes
     # Where 16 bits would be emulated and memory allows, widening is faster, and changes no weight.

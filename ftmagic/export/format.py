@@ -84,7 +84,6 @@ class ModelFormat(Format):
     published_as: ClassVar[str] = ""
 
     def needed_bytes(self) -> int:
-        assert self.run.facts.model
         return 2 * self.run.facts.model.parameters
 
     def open(self, place: Delivery, stack: ExitStack) -> Publish | None:

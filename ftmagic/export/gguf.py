@@ -67,7 +67,6 @@ class Gguf(ModelFormat):
         return merged
 
     def _refuse_without_a_converter(self, users: Server | None) -> None:
-        assert self.run.facts.model
         refuse_without_a_converter(self.run.facts.model.architecture, self._quantization, users)
 
 

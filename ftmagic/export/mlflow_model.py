@@ -79,7 +79,6 @@ class MlflowTable(ModelFormat):
         from ftmagic.serving.mlflow_model import Settings
 
         run, facts, merged = self.run, self.run.facts, folder.with_name("model")
-        assert facts.model
         loading: dict[str, object] = {"trust_remote_code": run.recipe.trust_remote_code}
         as_trained = tuned.tokenizer.chat_template, values_per_token(tuned.model)
         write_weights(tuned, recipe_on_its_base(run), facts, merged)

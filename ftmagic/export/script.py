@@ -29,19 +29,18 @@ from ftmagic.preflight.planning.reproducibility import accumulation_effects
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
-from ftmagic.records.facts import Facts, Plan
+from ftmagic.records.facts import Plan, Planned
 from ftmagic.records.files import copy_once, write_once
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.model import Model
 from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.watch import Watch
 
 _LONGEST_LINE = 100
 
 
-def write_inputs(
-    run: RunFolder, recipe: Recipe, facts: Facts, losses: list[float], to: Path
-) -> None:
-    model, data, _ = _known(facts)
+def write_inputs(history: Watch, recipe: Recipe, facts: Planned, to: Path) -> None:
+    run, losses = history.folder, [each.loss for each in history.state.steps]
+    model, data = facts.model, facts.data
     to.mkdir()
     stored = hub.fetch_description(
         recipe.model, model.commit, recipe.hub_endpoint, recipe.trust_remote_code
@@ -55,6 +54,7 @@ def write_inputs(
         model_stop_ids=model_stop_ids(stored),
         path=to.with_name("rows.arrow"),
         progress=lambda done: None,
+        split=history.split(),
     )
     counts = ("rows", "tokens", "trained_tokens")
     if any(getattr(rows.facts, name) != getattr(data, name) for name in counts):
@@ -74,9 +74,9 @@ def write_inputs(
         copy_once(run.starting_adapter, to / "start")
 
 
-def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> str:
+def script_text(run: RunFolder, recipe: Recipe, facts: Planned, inputs: str) -> str:
     """`inputs` is their folder, from the script's."""
-    model, data, plan = _known(facts)
+    model, data, plan = facts.model, facts.data, facts.plan
     environment = Environment(
         trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined
     )
@@ -90,7 +90,7 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> st
     base = hub.describe_again(
         recipe.model, model.commit, recipe.hub_endpoint, recipe.trust_remote_code
     )
-    empty = empty_architecture(replace(base, loading=model.loading))
+    empty = empty_architecture(replace(base, layout=model.layout))
     quantizes = plan.quantization != "none" and not model.stored_as
     adapters = lora_fields(empty, lora, token_ids) if lora else {}
     adapters.pop("fan_in_fan_out", None)  # which PEFT sets by the layer that it finds
@@ -116,19 +116,12 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Facts, inputs: str) -> st
     )
 
 
-def packs_experts(recipe: Recipe, facts: Facts) -> bool:
+def packs_experts(recipe: Recipe, facts: Planned) -> bool:
     """Whether the script does. PEFT's adapters do not work on experts that bitsandbytes packs."""
-    model, _, plan = _known(facts)
+    model, plan = facts.model, facts.plan
     lora = lora_of(recipe)
     is_nf4 = plan.quantization == "4bit" and model.stored_as != "mxfp4"
     return is_nf4 and model.quantizes_experts and not (lora and lora.experts)
-
-
-def _known(facts: Facts) -> tuple[Model, Data, Plan]:
-    assert facts.model
-    assert facts.data
-    assert facts.plan
-    return facts.model, facts.data, facts.plan
 
 
 def _fields(recipe: Recipe, plan: Plan, data: Data) -> dict[str, object]:
@@ -163,12 +156,12 @@ class Script(Format):
                 f"A script repeats a supervised run, and this one is {run.recipe.method.upper()}."
             )
             raise FtmagicError(message, "Export the `adapter` or the `merged` model.")
-        if not state.trained:
+        if not run.trained:
             message = (
                 f"The run `{state.name}` has not begun to train, so its settings are not settled."
             )
             raise FtmagicError(message, "Its `report` says how far it has come.")
-        recipe, facts = recipe_on_its_base(run), state.trained
+        recipe, facts = run.as_trained(recipe_on_its_base(run)), run.facts
         refuse_missing_rows(run.folder, facts.sources)
         inputs = place = destination_of(
             run, self.arguments.to, "script", self.file_ending, overwrite
@@ -179,7 +172,7 @@ class Script(Format):
         script = place.path if place.name else place.folder / "train.py"
         text = script_text(run.folder, recipe, facts, inputs.path.name if place.name else "")
         with staging_folder() as staged:
-            write_inputs(run.folder, recipe, facts, [each.loss for each in state.steps], staged)
+            write_inputs(run, recipe, facts, staged)
             if place.name:
                 deliver(staged, inputs, overwrite)
             write_once(staged / script.name, text.encode())
@@ -187,9 +180,7 @@ class Script(Format):
         return script, _differences(recipe, facts)
 
 
-def _differences(recipe: Recipe, facts: Facts) -> tuple[str, ...]:
-    assert facts.plan
-    assert facts.model
+def _differences(recipe: Recipe, facts: Planned) -> tuple[str, ...]:
     plan, lora, model, reasons = facts.plan, lora_of(recipe), facts.model, []
     if plan.precision != "fp32":
         reasons.append(f"{plan.precision} rounds differently in other batches")

@@ -1,21 +1,18 @@
 """Other programs that convert or serve a model: running one, and asking it over HTTP."""
 
-import json
 import os
 import socket
 import subprocess
 import tempfile
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
+import requests
 
 from ftmagic.host.secrets import scrubbed
 from ftmagic.messages import FtmagicError
@@ -37,28 +34,26 @@ class Server:
     def ask(
         self, path: str, body: Mapping[str, object] | Path | None = None, method: str | None = None
     ) -> Any:
-        request = urllib.request.Request(self.url + path, method=method)
-        if isinstance(body, Path):
-            request.data = body.open("rb")
-            request.add_header("Content-Length", str(body.stat().st_size))
-        elif body is not None:
-            request.data = json.dumps(body).encode()
-            request.add_header("Content-Type", "application/json")
-        # A proxy that is set for the internet knows nothing of this machine's servers.
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        """`body` is sent as JSON, or is a file to upload."""
         try:
-            with opener.open(request, timeout=_REPLY_SECONDS) as reply:
-                return json.loads(reply.read().strip() or "null")
-        except urllib.error.HTTPError as error:
-            said = scrubbed(error.read().decode(errors="replace"))[:400]
-            refusal = Refused(f"{self.name} refused `{path}`: {said}", "Export `merged` instead.")
-            refusal.status = error.code
-            raise refusal from None
-        except (OSError, ValueError, HTTPException) as error:
-            message = f"{self.name} does not answer at `{self.url}`: {error}."
+            with requests.Session() as session, ExitStack() as stack:
+                session.trust_env = False  # a proxy for the internet knows nothing of this machine
+                reply = session.request(
+                    method or ("GET" if body is None else "POST"),
+                    self.url + path,
+                    data=stack.enter_context(body.open("rb")) if isinstance(body, Path) else None,
+                    json=None if isinstance(body, Path) else body,
+                    timeout=_REPLY_SECONDS,
+                )
+            if reply.ok:
+                return reply.json() if reply.content.strip() else None
+        except requests.RequestException as error:
+            message = f"{self.name} does not answer at `{self.url}`: {type(error).__name__}."
             raise Refused(message, "Check that it is running there.") from None
-        finally:
-            getattr(request.data, "close", bool)()
+        message = f"{self.name} refused `{path}`: {scrubbed(reply.text)[:400]}"
+        refusal = Refused(message, "Export `merged` instead.")
+        refusal.status = reply.status_code
+        raise refusal
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from ftmagic.messages import FtmagicError
 from ftmagic.models.device import find_device
 from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Planned
 from ftmagic.serving.samplers import AmongLabels, ByGrammar, Generation, Greedy
 
 _ROWS_WORTH_ITS_START = 10_000
@@ -44,7 +44,7 @@ def is_worth_it(rows: int) -> bool:
 
 
 @contextmanager
-def in_vllm(take: Callable[[], TunedModel], recipe: Recipe, facts: Facts) -> Iterator[TunedModel]:
+def in_vllm(take: Callable[[], TunedModel], recipe: Recipe, facts: Planned) -> Iterator[TunedModel]:
     """`take` gives up the trained model, which is merged."""
     if not (program := _program()):
         raise FtmagicError("vLLM is not installed.", "Run `%pip install vllm`.")

@@ -19,10 +19,10 @@ from ftmagic.models.portable import edited
 from ftmagic.models.saving import greedy_config
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Planned
 from ftmagic.records.files import copy_once
-from ftmagic.records.history import HISTORY_FILE
 from ftmagic.records.model import Precision
+from ftmagic.runs.history import HISTORY_FILE
 from ftmagic.serving.chat import ChatFormat
 
 # What a checkpoint holds beside its adapter.
@@ -33,7 +33,7 @@ _SHARD_BYTES = 2 * 10**9
 def write_weights(
     tuned: TunedModel,
     recipe: Recipe,
-    facts: Facts,
+    facts: Planned,
     folder: Path,
     adapter: Path | None = None,
     *,
@@ -43,7 +43,6 @@ def write_weights(
 
     With `is_whole`, published weights that transformers does not load are kept too.
     """
-    assert facts.model
     if tuned.data.conversations:
         chat = ChatFormat(tuned.tokenizer, tuned.data.template, tuned.data.system)
         tuned.tokenizer.chat_template = with_its_defaults(chat, tuned.data.tools)
@@ -55,7 +54,7 @@ def write_weights(
             _write_merged(tuned, recipe, facts, folder)
         tuned.tokenizer.save_pretrained(folder)
         files = hub.describe_again(recipe.model, commit, recipe.hub_endpoint, False).folder
-        if is_whole and facts.model.loading > 1:
+        if is_whole and not facts.model.layout.is_flat:
             keep_unloaded_weights(files, folder, unloaded)
         keep_published_files(files, folder, tuned.tokenizer, trusted=recipe.trust_remote_code)
         if tuned.images:
@@ -74,15 +73,12 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def saved_precision(facts: Facts) -> Precision:
+def saved_precision(facts: Planned) -> Precision:
     """fp16 keeps three more bits of each weight, where the model stays within its range."""
-    assert facts.plan
-    assert facts.model
     return "bf16" if facts.plan.precision == "bf16" or facts.model.overflows_fp16 else "fp16"
 
 
-def refuse_without_memory(recipe: Recipe, facts: Facts) -> None:
-    assert facts.model
+def refuse_without_memory(recipe: Recipe, facts: Planned) -> None:
     needed, free = 2 * facts.model.parameters, host_memory()[1]
     if needed > free and not lora_of(recipe):
         raise FtmagicError(
@@ -112,8 +108,7 @@ def _write_adapter(adapter: Path, base: str, commit: str | None, folder: Path) -
         config["base_model_name_or_path"], config["revision"] = base, commit
 
 
-def _write_merged(tuned: TunedModel, recipe: Recipe, facts: Facts, folder: Path) -> None:
-    assert facts.model
+def _write_merged(tuned: TunedModel, recipe: Recipe, facts: Planned, folder: Path) -> None:
     dtype, fits = DTYPES[saved_precision(facts)], 4 * facts.model.parameters < host_memory()[1]
     with tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as spare:
         if lora_of(recipe):

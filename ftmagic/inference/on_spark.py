@@ -17,7 +17,7 @@ from ftmagic.host.secrets import scrubbed
 from ftmagic.host.subprocesses import hub_variables
 from ftmagic.messages import FtmagicError, counted, shortened
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Planned
 from ftmagic.serving.outputs import Output
 from ftmagic.serving.predictor import Example, Prediction
 from ftmagic.serving.prompts import PromptBuilder
@@ -44,7 +44,7 @@ class SparkJob:
     adapter: Path
     created: datetime
     recipe: Recipe
-    facts: Facts
+    facts: Planned
     task: Task
     builder: PromptBuilder
     output: Output

@@ -29,7 +29,7 @@ from ftmagic.preflight.planning.precision import precision_to_predict
 from ftmagic.recipe.derived import lora_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Planned
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.decoding import (
     BatchLimits,
@@ -99,13 +99,11 @@ def prompt_format(data: Data, context: int | None) -> PromptFormat:
     )
 
 
-def load_tuned(adapter: Path, recipe: Recipe, facts: Facts, created: datetime) -> TunedModel:
+def load_tuned(adapter: Path, recipe: Recipe, facts: Planned, created: datetime) -> TunedModel:
     """The base exactly as it was trained on, where this device can run that, and the adapter."""
-    assert facts.model
-    assert facts.data
     is_trusted, data, context = recipe.trust_remote_code, facts.data, facts.model.context
     tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=is_trusted)
-    pin_date(tokenizer, created, data.template.options)
+    pin_date(tokenizer, created, data.template.options)  # unless its template has it already
     load = partial(model_to_answer, recipe, facts, tokenizer)
     if lora_of(recipe):
         model = PeftModelForCausalLM(load(), PeftConfig.from_pretrained(str(adapter)))
@@ -118,7 +116,7 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts, created: datetime) -
     limits = BatchLimits.within(find_device().free_bytes, model, values_per_token(model), widest)
     about = model.eval(), tokenizer, prompt_format(data, context), limits
     tuned = TunedModel(*about, data=data, load_base=load)
-    if data.images and facts.plan:
+    if data.images:
         files = hub.describe_again(
             recipe.model, facts.model.commit, recipe.hub_endpoint, is_trusted
         )
@@ -130,19 +128,18 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Facts, created: datetime) -
 
 def model_to_answer(
     recipe: Recipe,
-    facts: Facts,
+    facts: Planned,
     tokenizer: PreTrainedTokenizerBase,
     tuned: hub.ModelFiles | None = None,
 ) -> PreTrainedModel:
     """The run's base, or after full fine-tuning what is `tuned`."""
-    assert facts.model and facts.plan and facts.data  # noqa: PT018
     device = find_device()
     files = tuned or hub.describe_again(
         recipe.model, facts.model.commit, recipe.hub_endpoint, recipe.trust_remote_code
     )
     hub.fetch_weights(files)
     model = load_base(
-        replace(files, loading=facts.model.loading),
+        replace(files, layout=facts.model.layout),
         device=device.torch_name,
         precision=precision_to_predict(facts.plan, facts.model, device),
         quantization=facts.plan.quantization,
@@ -152,16 +149,14 @@ def model_to_answer(
     return model
 
 
-def reach_base(recipe: Recipe, facts: Facts) -> None:
+def reach_base(recipe: Recipe, facts: Planned) -> None:
     """Raises where this process could not load the run's base. No weights are downloaded."""
-    assert facts.model
     files = hub.describe_again(recipe.model, facts.model.commit, recipe.hub_endpoint, False)
     hub.weight_names(files)
 
 
-def room_for_copies(facts: Facts) -> tuple[int, int]:
+def room_for_copies(facts: Planned) -> tuple[int, int]:
     """How many processes could each hold the model on this device, and the GPUs that they see."""
-    assert facts.model and facts.plan  # noqa: PT018
     precision = precision_to_predict(facts.plan, facts.model, device := find_device())
     held = resident_bytes(facts.model, precision, facts.plan.quantization, 0)
     each = held["weights"] + held["adapters"] + _BYTES_BESIDE_WEIGHTS

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ftmagic.host import internals
-from ftmagic.models.architecture import Architecture, FirstLoading
+from ftmagic.models.architecture import Architecture, Flat
 from ftmagic.models.token_rows import show_the_heads_bias
 from ftmagic.records.model import LoraSpec
 
@@ -23,7 +23,7 @@ def with_adapters(
     """Experts that are in 4 bits already are found by their parametrizations."""
     fields = lora_fields(parts, lora, token_ids)
     adapted = get_peft_model(parts.model, LoraConfig(**fields), revision=commit)
-    if _expert_weights(parts) and not isinstance(parts, FirstLoading):
+    if _expert_weights(parts) and not isinstance(parts, Flat):
         # PEFT shortens them to names that it would take for the experts' when it loads them.
         adapted.peft_config["default"].target_modules = fields["target_modules"]
     show_the_heads_bias(adapted)
@@ -87,7 +87,7 @@ def _targets(parts: Architecture, lora: LoraSpec) -> tuple[str | list[str], list
     as_written = "all-linear" if lora.all_linear else list(lora.targets)
     linears, fused = parts.linears, _expert_weights(parts)
     usual = parts.adaptable(experts=lora.experts) | (parts.seeing if lora.vision else {})
-    if isinstance(parts, FirstLoading) or (usual.keys() == linears.keys() and not fused):
+    if isinstance(parts, Flat) or (usual.keys() == linears.keys() and not fused):
         return as_written, []
     if lora.all_linear:
         return list(usual), fused * lora.experts

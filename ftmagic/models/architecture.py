@@ -23,7 +23,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ftmagic.models.hub import ModelFiles
 from ftmagic.models.libraries import import_bitsandbytes, without_hub_kernels, without_initializing
-from ftmagic.records.model import LOADING
+from ftmagic.records.model import USUAL_LAYOUT, Layout
 
 Linears = dict[str, torch.nn.Linear | Conv1D]
 
@@ -42,8 +42,8 @@ class Architecture:
     auto_class: Any = AutoModelForCausalLM
     quantizes_experts = True
 
-    def __init__(self, model: PreTrainedModel, loading: int = LOADING) -> None:
-        self.model, self.loading = model, loading
+    def __init__(self, model: PreTrainedModel, layout: Layout = USUAL_LAYOUT) -> None:
+        self.model, self.layout = model, layout
         self.base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.text_config = _asked(getattr(model, "config", None), "get_text_config")
         self.embeddings = _asked(model, "get_input_embeddings")
@@ -176,9 +176,8 @@ class Architecture:
         return hasattr(block, "experts") or hasattr(block, "input_linear")
 
     def _of_mamba(self, *names: str) -> set[torch.nn.Module]:
-        mixers = self.mamba_mixers
-        if self.loading == 2:  # such a run has adapters on the mixers that go by other names
-            mixers = [each for each in mixers if re.search("[MZ]amba.*Mixer", type(each).__name__)]
+        pattern = self.layout.mamba_classes
+        mixers = [each for each in self.mamba_mixers if re.search(pattern, type(each).__name__)]
         layers = (getattr(mixer, name, None) for mixer in mixers for name in names)
         return {module for layer in layers if layer for module in layer.modules()}
 
@@ -204,8 +203,8 @@ class Wrapper(Architecture):
         return self.decoder
 
 
-class FirstLoading(Architecture):
-    """As release 0.1 loaded every model. A run that it began keeps that base, and its adapters."""
+class Flat(Architecture):
+    """For a run whose `Layout` is flat: no tower is set apart, and no expert is quantized."""
 
     quantizes_experts = False
 
@@ -218,19 +217,19 @@ class FirstLoading(Architecture):
         return self.linears
 
 
-def kind_of(config: PretrainedConfig | None, loading: int = LOADING) -> type[Architecture]:
+def kind_of(config: PretrainedConfig | None, layout: Layout = USUAL_LAYOUT) -> type[Architecture]:
     kinds: list[type[Architecture]] = [*Architecture.__subclasses__(), Architecture]
-    return next(kind for kind in kinds if kind.fits(config)) if loading > 1 else FirstLoading
+    return Flat if layout.is_flat else next(kind for kind in kinds if kind.fits(config))
 
 
-def architecture_of(model: PreTrainedModel, loading: int = LOADING) -> Architecture:
-    return kind_of(getattr(model, "config", None), loading)(model, loading)
+def architecture_of(model: PreTrainedModel, layout: Layout = USUAL_LAYOUT) -> Architecture:
+    return kind_of(getattr(model, "config", None), layout)(model, layout)
 
 
 def empty_architecture(files: ModelFiles) -> Architecture:
     """Of the model with shapes and no weights."""
     config = AutoConfig.from_pretrained(files.folder, trust_remote_code=files.is_trusted)
-    kind = kind_of(config, files.loading)
+    kind = kind_of(config, files.layout)
     import_bitsandbytes()  # before PEFT or TRL does
     # Without its state set, ZeRO-3 would try to partition the model.
     with (
@@ -241,7 +240,7 @@ def empty_architecture(files: ModelFiles) -> Architecture:
     ):
         model = kind.auto_class.from_config(config, trust_remote_code=files.is_trusted)
     model.tie_weights()
-    return kind(model, files.loading)
+    return kind(model, files.layout)
 
 
 def values_in(parameter: torch.Tensor) -> int:

@@ -24,16 +24,16 @@ from ftmagic.models.architecture import (
 from ftmagic.models.hub import ModelFiles, has_weights, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
 from ftmagic.models.unreadable import reading_model
-from ftmagic.records.model import LOADING, LoraSpec, Model, Tower
+from ftmagic.records.model import USUAL_LAYOUT, Layout, LoraSpec, Model, Tower
 from ftmagic.records.tokenizer import TokenizerChanges, vocabulary_for
 from ftmagic.serving.vision import TOKEN_TYPES
 
 _NOT_RECURRENT = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 
 
-def summarize(model: PreTrainedModel, name: str, loading: int = LOADING) -> Model:
+def summarize(model: PreTrainedModel, name: str, layout: Layout = USUAL_LAYOUT) -> Model:
     """From shapes alone, so that an empty model and a loaded one give the same."""
-    parts = architecture_of(model, loading)
+    parts = architecture_of(model, layout)
     text, layers, linears, experts = (
         parts.text_config,
         parts.layers,
@@ -47,7 +47,7 @@ def summarize(model: PreTrainedModel, name: str, loading: int = LOADING) -> Mode
     widths |= {key: each.shape[-1] for key, each in experts.items() if parts.quantizes_experts}
     return Model(
         name=name,
-        loading=loading,
+        layout=layout,
         architecture=type(parts.base).__name__,
         auto_class=parts.auto_class.__name__,
         family=getattr(text, "model_type", ""),
@@ -145,7 +145,7 @@ def describe_model(
     stored = stored_as(files)
     with reading_model(files.name):
         empty = empty_architecture(files)
-    summary = summarize(empty.model, files.name, files.loading)
+    summary = summarize(empty.model, files.name, files.layout)
     weights = weight_names(files) if needs_weights or has_weights(files) else []
     facts: dict[str, object] = {
         "commit": files.commit,

@@ -17,7 +17,7 @@ from ftmagic.host.diagnosis.explain import error_text
 from ftmagic.host.downloads import remove_stranded
 from ftmagic.host.secrets import is_another_hub, scrubbed
 from ftmagic.messages import FtmagicError
-from ftmagic.records.model import LOADING
+from ftmagic.records.model import USUAL_LAYOUT, Layout
 from ftmagic.records.model_files import model_folder
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py"]
@@ -34,7 +34,7 @@ class ModelFiles:
     endpoint: str | None = None
     is_trusted: bool = False
     """Whether the Python code that comes with the model may run."""
-    loading: int = LOADING
+    layout: Layout = USUAL_LAYOUT
 
     @property
     def repository(self) -> Path:

@@ -20,7 +20,7 @@ from ftmagic.models.hub import ModelFiles, stored_as
 from ftmagic.models.quantizing import quantizing, ready_for_training
 from ftmagic.models.token_rows import TOKEN_ROWS
 from ftmagic.records.folder import ADAPTER_WEIGHTS
-from ftmagic.records.model import LOADING, LoraSpec, Precision, Quantization
+from ftmagic.records.model import USUAL_LAYOUT, LoraSpec, Precision, Quantization
 
 
 def load_base(
@@ -83,7 +83,7 @@ def attach_adapters(
 ) -> PreTrainedModel:
     """Without `lora`, all that text passes through is left to be trained."""
     set_seed(seed)
-    parts = architecture_of(model, files.loading if files else LOADING)
+    parts = architecture_of(model, files.layout if files else USUAL_LAYOUT)
     if not lora:
         for parameter in parts.idle_parameters:
             parameter.requires_grad = False

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     PrivateAttr,
@@ -19,14 +19,12 @@ from ftmagic.recipe.parser import parse, read_recipe_file
 from ftmagic.recipe.paths import missing_paths
 from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.recipe.schema import RecipeKeys
+from ftmagic.recipe.sources import Sources
 from ftmagic.recipe.sweep import combinations
-from ftmagic.recipe.trainer_keys import EVALUATION_FIELDS, EXECUTION_FIELDS, INERT_FIELDS
+from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
+from ftmagic.recipe.values import Place
 from ftmagic.records.data import HARMFUL_FAULTS, Fault
 from ftmagic.records.folder import with_keys
-
-_DEFAULTS = 3
-"""Stored with a run, and raised whenever `auto` comes to mean something else."""
-FIRST_EPOCHS = 3
 
 
 class Recipe(RecipeKeys):
@@ -35,7 +33,6 @@ class Recipe(RecipeKeys):
     Raises `RecipeError` with every mistake at once.
     """
 
-    _defaults: int = PrivateAttr(default=_DEFAULTS)
     _lines: dict[str, int] = PrivateAttr(default_factory=dict)
     _notes: list[Finding] = PrivateAttr(default_factory=list)
 
@@ -75,9 +72,11 @@ class Recipe(RecipeKeys):
         return recipe
 
 
-def without_a_model(data: object, **keys: object) -> Recipe:
-    """For reading rows alone, with a recipe's checks and in its words."""
-    return Recipe(model="unused", data=data, **keys)
+class PartialRecipe(Recipe):
+    """Some of a recipe's keys, checked as in a whole one: to read rows, or to load a model."""
+
+    model: Annotated[Place, key_of(Recipe.model_fields["model"])] = ""
+    data: Annotated[Sources, key_of(Recipe.model_fields["data"])] = ()
 
 
 def notes_of(recipe: Recipe) -> list[Finding]:
@@ -91,52 +90,31 @@ def lines_of(recipe: Recipe) -> dict[str, int]:
 
 def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
     """The recipe as plain data, in two parts: its experiment keys and its execution keys."""
-    experiment: dict[str, Any] = {"defaults": recipe._defaults}
+    experiment: dict[str, Any] = {}
     execution: dict[str, Any] = {}
     for name, value in recipe.model_dump(mode="json").items():
         is_experiment = key_of(Recipe.model_fields[name]).kind == "experiment"
         (experiment if is_experiment else execution)[name] = value
     fields = experiment["trainer"]
-    aside = (*EXECUTION_FIELDS, *INERT_FIELDS, *(EVALUATION_FIELDS if is_lenient(recipe) else ()))
-    names = (name for name in aside if name in fields)
+    names = (name for name in (*EXECUTION_FIELDS, *INERT_FIELDS) if name in fields)
     execution["trainer"] = {name: fields.pop(name) for name in names}
     return experiment, execution
 
 
 def join_keys(experiment: dict[str, Any], execution: dict[str, object]) -> Recipe:
     trainer = experiment["trainer"] | execution["trainer"]
-    keys: dict[str, Any] = experiment | execution | {"trainer": trainer}
-    defaults = keys.pop("defaults", 1)
-    return with_defaults(Recipe(**keys), defaults)
-
-
-def with_defaults(recipe: Recipe, defaults: int) -> Recipe:
-    """As the release with those defaults would have read it."""
-    is_unstated = defaults == 1 and recipe.epochs == FIRST_EPOCHS
-    copy = recipe.model_copy(update={"epochs": "auto"} if is_unstated else {})
-    copy._defaults = defaults
-    return copy
-
-
-def has_first_defaults(recipe: Recipe) -> bool:
-    return recipe._defaults == 1
-
-
-def is_lenient(recipe: Recipe) -> bool:
-    """Whether its run began under 0.1 or 0.2, which only warned of what is now put right."""
-    return recipe._defaults < 3
+    return Recipe(**experiment | execution | {"trainer": trainer})
 
 
 def faults_left_out(recipe: Recipe) -> set[Fault]:
     """Those for which a row is not used, unless `ignore` lists the finding."""
-    ignored = HARMFUL_FAULTS.values() if is_lenient(recipe) else recipe.ignore
-    return {fault for fault, id in HARMFUL_FAULTS.items() if id not in ignored}
+    return {fault for fault, id in HARMFUL_FAULTS.items() if id not in recipe.ignore}
 
 
 def varied(recipe: Recipe, keys: Mapping[str, object]) -> Recipe:
     """With a sweep's candidate in place. Raises `RecipeError` where that is no recipe."""
     changed = with_keys(recipe.model_dump(include={"lora", "trainer"}), keys)
-    read = Recipe(model=recipe.model, data="unread", **changed)
+    read = PartialRecipe(**changed)
     return recipe.model_copy(update={name: getattr(read, name) for name in changed})
 
 

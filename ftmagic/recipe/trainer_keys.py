@@ -2,9 +2,6 @@
 
 MICRO_BATCH_FIELD = "per_device_train_batch_size"
 
-# These decide which weights are kept. Release 0.2 stored them with the execution keys.
-EVALUATION_FIELDS = ("eval_delay", "eval_on_start", "eval_steps", "eval_strategy")
-
 # These change only how a run is carried out, so they do not identify it.
 EXECUTION_FIELDS = (
     MICRO_BATCH_FIELD,

@@ -27,9 +27,6 @@ HARMFUL_FAULTS: dict[Fault, str] = {
 }
 """A row with one of these would teach or score wrongly. Each has the id of its finding."""
 
-LABELLING = 2
-"""Raised whenever a release labels some rows differently, so that no run mixes the two ways."""
-
 
 class SourceSummary(Record):
     name: str
@@ -138,7 +135,6 @@ class Data(Record):
     rows_split: int = 0
     split_into: int = 0
     """How many sequences those became. `rows` counts each, and each repeat by `weight`."""
-    labelling: int = 1
     extra_totals: dict[str, float] = {}
     """The sum of each of the method's extra columns."""
     faults: dict[Fault, Occurrences] = {}

@@ -210,7 +210,7 @@ class Resume(Record):
     trained_tokens: int = 0
     """This and `precision` are as the run had them before."""
     is_relabelled: bool = False
-    """Whether an earlier release began it, and labelled its rows in another way."""
+    """Whether another release began it, under which its rows gave other tokens."""
 
 
 class Facts(Record):
@@ -237,3 +237,19 @@ class Facts(Record):
     sampled: Sampled | None = None
     observed: Observed | None = None
     no_trial: NoTrial | None = None
+
+    @property
+    def planned(self) -> "Planned":
+        """Raises `LookupError` until the run is planned."""
+        if not (self.device and self.model and self.data and self.plan):
+            raise LookupError("The run has no plan yet.")
+        return Planned.model_construct(**dict(self))
+
+
+class Planned(Facts):
+    """The facts of a run that has been planned, as every run has that has trained."""
+
+    device: Device
+    model: Model
+    data: Data
+    plan: Plan

@@ -17,11 +17,12 @@ from pydantic import TypeAdapter, ValidationError
 from ftmagic.messages import Finding, FtmagicError, Record
 from ftmagic.records.events import Goal, Preflight
 from ftmagic.records.files import digest_of, write_once
+from ftmagic.records.model import USUAL_LAYOUT, Layout
 from ftmagic.records.scores import Scores
 from ftmagic.records.tokenizer import TokenizerChanges
 from ftmagic.serving.task import Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ADAPTER_WEIGHTS, WHOLE_WEIGHTS = "adapter_model.safetensors", "model.safetensors"
 
 
@@ -49,7 +50,7 @@ class Start(Record):
     digest: str
 
 
-class EarlierRun(Record):
+class EarlierRun(Record, extra="allow"):
     """A stage that a continued run builds on."""
 
     run: str
@@ -57,7 +58,7 @@ class EarlierRun(Record):
     stopped_after: int | None = None
     rows_are_known: bool = False
     tokenizer_changes: TokenizerChanges = TokenizerChanges()
-    loading: int = 1
+    layout: Layout = USUAL_LAYOUT
     task: Task | None = None
 
 
@@ -112,6 +113,7 @@ class Request(Record):
 
 _REQUEST, _SCORES, _TASK = TypeAdapter(Request), TypeAdapter(Scores), TypeAdapter(Task)
 _EARLIER_RUNS, _REWARD_VALUES = TypeAdapter(list[EarlierRun]), TypeAdapter(dict[str, str])
+_NUMBERS = TypeAdapter(list[int])
 
 
 def _read(kind: TypeAdapter[T], path: Path) -> T | None:
@@ -189,6 +191,14 @@ class RunFolder:
     def write_task(self, task: Task) -> None:
         (self.path / "task.json").unlink(missing_ok=True)  # which was cut off
         write_once(self.path / "task.json", _TASK.dump_json(task, indent=1))
+
+    def eval_rows(self) -> list[int] | None:
+        """The numbers of the rows that were set aside, from 0."""
+        return _read(_NUMBERS, self.path / "data" / "eval-rows.json")
+
+    def write_eval_rows(self, numbers: list[int]) -> None:
+        (path := self.path / "data" / "eval-rows.json").unlink(missing_ok=True)  # as above
+        write_once(path, _NUMBERS.dump_json(numbers))
 
     def scores(self) -> Scores | None:
         return _read(_SCORES, self.path / "scores.json")

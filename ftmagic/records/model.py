@@ -9,8 +9,6 @@ from ftmagic.records.tokenizer import TokenizerChanges
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Quantization = Literal["4bit", "8bit", "none"]
-LOADING = 3
-"""Raised whenever a release quantizes or adapts other parts of a model. A run keeps its own."""
 # Their activations pass fp16's largest number on ordinary text.
 _OVERFLOWING_FAMILIES = ("gemma3", "gemma4", "glm4_moe", "gpt_oss", "qwen3_5", "qwen3_moe")
 _STORED_IN: dict[str | None, Quantization] = {
@@ -50,12 +48,24 @@ class Tower(Record):
     """Whether the language model treats an image's tokens as it does a text's."""
 
 
-class Model(Record):
+class Layout(Record):
+    """Which parts of a model are loaded, quantized and adapted. An adapter fits only its own."""
+
+    is_flat: bool = False
+    """Whether it is loaded as a plain causal model, with all of its linear layers treated alike."""
+    mamba_classes: str = ""
+    """A pattern for the Mamba mixers whose projections get no adapters. It is empty for all."""
+
+
+USUAL_LAYOUT = Layout()
+
+
+class Model(Record, extra="allow"):
     """Read from the config, before any weights are downloaded."""
 
     name: str
     commit: str | None = None
-    loading: int = 1
+    layout: Layout = USUAL_LAYOUT
     architecture: str
     auto_class: str = "AutoModelForCausalLM"
     family: str = ""

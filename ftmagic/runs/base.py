@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,39 +10,31 @@ from ftmagic.messages import FtmagicError
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import Manifest
-from ftmagic.records.history import History
 from ftmagic.records.model_files import (
     CODE_FILES,
     CONFIG_FILES,
     TOKENIZER_FILES,
     WEIGHT_FILES,
+    digest_of_files,
     model_folder,
 )
+from ftmagic.runs import migration
+from ftmagic.runs.history import History
 
 _MODEL_FILES = (*WEIGHT_FILES, *CONFIG_FILES, *TOKENIZER_FILES, *CODE_FILES)
-# Release 0.1 took every file with one of these endings for a part of the model.
-_COUNTED_BY_0_1 = (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".py")
-# Reading a whole model would take minutes on a mount. Any tuning changes weights all over.
-_SAMPLES, _SAMPLE_BYTES = 256, 2**16
 
 
 def model_digest(model: str) -> str | None:
     folder = model_folder(model)
-    return _digest(_files_in(folder)[0]) if folder else None
+    return digest_of_files(_files_in(folder)[0]) if folder else None
 
 
 def is_base_of(manifest: Manifest, model: str) -> bool:
     if not (folder := model_folder(model)):
         return False
     own, others = _files_in(folder)
-    if _digest(own) == manifest.model_digest:
-        return True
-    # Of the files that release 0.1 would count, the newest may have been added since.
-    own = [path for path in own if path.suffix in _COUNTED_BY_0_1]
-    others = [path for path in others if path.suffix in _COUNTED_BY_0_1]
-    others.sort(key=lambda path: path.stat().st_mtime)
-    counts = range(len(others), -1, -1)
-    return any(_digest([*own, *others[:count]]) == manifest.model_digest for count in counts)
+    choices = [own, *migration.base_files(manifest, own, others)]
+    return any(digest_of_files(each) == manifest.model_digest for each in choices)
 
 
 def recipe_on_its_base(run: History) -> Recipe:
@@ -100,15 +92,3 @@ def _files_in(folder: str) -> tuple[list[Path], list[Path]]:
     paths = [path for path in Path(folder).iterdir() if path.is_file()]
     own = [path for path in paths if any(map(path.match, _MODEL_FILES))]
     return own, [path for path in paths if path not in own]
-
-
-def _digest(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(paths):
-        length = path.stat().st_size
-        digest.update(f"{path.name} {length}".encode())
-        with path.open("rb") as file:
-            for start in range(0, length, max(length // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftmagic.data.earlier import Keys
-from ftmagic.data.snapshot import read_snapshot, with_shared
+from ftmagic.data.snapshot import read_snapshot
 from ftmagic.messages import Finding, mistake, recipe_error
 from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, join_keys, lines_of
+from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.files import digest_of, write_once
@@ -64,8 +64,7 @@ def with_its_prompt(
 
     A system prompt that none of the rows in `staged` would get is not taken over.
     """
-    before, trained = join_keys(parent.experiment, parent.request.execution), parent.state.trained
-    data = trained and trained.data and with_shared(trained.data, parent.folder, before.system)
+    before, data = parent.recipe, parent.trained and parent.trained.data
     keys = {"system": data.system if data else before.system}
     conversations = (
         row["messages"] for row in read_snapshot(staged.rows("train")) if "messages" in row

@@ -11,8 +11,9 @@ from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.files import copy_once, files_under
 from ftmagic.records.folder import Manifest, RunFolder, weights_in
-from ftmagic.runs.earlier_releases import began_under_another_python, changed_values
-from ftmagic.runs.user_code import SOURCE, PackedCode
+from ftmagic.runs import migration
+from ftmagic.runs.identity import changed_values
+from ftmagic.runs.user_code import PackedCode
 from ftmagic.runs.watch import Watch
 
 ID_CHARACTERS = 10
@@ -35,7 +36,7 @@ def find_existing(
                 notes.append(fixed("run-restored", "Wrote the run's lost `run.json` again."))
             folder.manifest()  # which says why, if it cannot be read
         with suppress(FtmagicError):
-            manifest = folder.manifest()
+            manifest = migration.manifest_of(folder)
             if has_work and is_wanted(folder):
                 alike.append((manifest.created, folder))
             elif has_work and not folder.adapter.exists() and _differs_in_rows(manifest, wanted):
@@ -67,13 +68,10 @@ def restore(watch: Watch, staged: RunFolder) -> list[Finding]:
     if watch.was_incomplete:
         message = "Some of the run's records were missing, and were read from its last save."
         notes.append(fixed("run-restored", message))
-    is_by_bytecode = SOURCE in staged.reward_values().keys() - folder.reward_values()
     if staged.reward_values() and not folder.reward_values():
         notes.append(_unknown_values(folder))
-    elif is_by_bytecode and began_under_another_python(folder):
-        notes.append(_unknown_code(folder))
-        with suppress(OSError):  # so that the present code is recorded below
-            (folder.path / "reward-values.json").unlink()
+    else:
+        notes += migration.forget_foreign_bytecode(folder, staged)
     for path in files_under(staged.path):
         kept = folder.path / path.relative_to(staged.path)
         is_rows = path.suffix == ".jsonl"
@@ -90,7 +88,7 @@ def restore(watch: Watch, staged: RunFolder) -> list[Finding]:
 
 
 def _differs_in_rows(earlier: Manifest, wanted: Manifest) -> bool:
-    """By the same cell. An earlier release stored fewer keys, and those added since are unset."""
+    """Whether the same cell made it. Keys that it did not store count as unset."""
     then, now = (join_keys(each.experiment, {"trainer": {}}) for each in (earlier, wanted))
     is_same_model = (earlier.model_digest, earlier.start) == (wanted.model_digest, wanted.start)
     return is_same_model and then.model_dump(mode="json") == now.model_dump(mode="json")
@@ -122,14 +120,4 @@ def _unknown_values(folder: RunFolder) -> Finding:
         message=f"`{folder.label}` has no record of the lists, dicts and objects that its rewards "
         "read. It is taken to have had the present ones.",
         fix="If you have changed one since, start anew with `--fresh`.",
-    )
-
-
-def _unknown_code(folder: RunFolder) -> Finding:
-    return Finding(
-        id="reward-values-changed",
-        level="warning",
-        message=f"`{folder.label}` knew its functions by the bytecode of another Python. It is "
-        "taken to have had the present ones, whose names and values are the same.",
-        fix="If you have edited one since, start anew with `--fresh`.",
     )

@@ -2,19 +2,17 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
 from typing import Any
 
-from ftmagic.data.snapshot import digest_of_rows
 from ftmagic.recipe.derived import eval_sources
-from ftmagic.recipe.recipe import Recipe, is_lenient, join_keys, split_keys
+from ftmagic.recipe.recipe import Recipe, split_keys
 from ftmagic.records.data import HARMFUL_FAULTS
 from ftmagic.records.folder import RunFolder, Start
 from ftmagic.records.model_files import model_folder
+from ftmagic.runs import migration
 from ftmagic.runs.base import is_base_of, model_digest
-from ftmagic.runs.earlier_releases import as_begun_in, began_under_another_python, evaluates_alike
-from ftmagic.runs.template_file import digest_of_template, template_on_disk
-from ftmagic.runs.user_code import PackedCode
+from ftmagic.runs.template_file import template_on_disk
+from ftmagic.runs.user_code import Contents, PackedCode
 
 
 def experiment_of(recipe: Recipe) -> dict[str, Any]:
@@ -22,40 +20,40 @@ def experiment_of(recipe: Recipe) -> dict[str, Any]:
     return split_keys(recipe)[0] | {"model": model_folder(recipe.model) or recipe.model}
 
 
-@dataclass(frozen=True)
-class Contents:
-    """Of what a recipe only names."""
-
-    rows: str
-    code: PackedCode
-    template: str
-
-
 def fingerprint(recipe: Recipe, contents: Contents, start: Start | None) -> str:
     model = experiment_of(recipe)["model"]
     return _fingerprint(recipe, contents, start, model, model_digest(model))
 
 
-def is_run_of(folder: RunFolder, recipe: Recipe, contents: Contents, start: Start | None) -> bool:
-    """A fingerprint holds a base folder's path, so that is taken from the run, and its files
-    are compared instead."""
+def is_run_of(
+    folder: RunFolder,
+    recipe: Recipe,
+    contents: Contents,
+    start: Start | None,
+    as_typed: Recipe | None = None,
+) -> bool:
+    """`as_typed` is the recipe before it took keys over from an earlier stage.
+
+    A fingerprint holds a base folder's path, so that is taken from the run, and the folder's files
+    are compared instead.
+    """
     manifest = folder.manifest()
     is_local = manifest.model_digest is not None
     if is_local != bool(model_folder(recipe.model)):
         return False
-    model = manifest.experiment["model"] if is_local else recipe.model
-    recipe = as_begun_in(manifest, recipe)
-    key, stored = (
-        _fingerprint(recipe, contents, start, model, manifest.model_digest),
-        manifest.fingerprint,
-    )
-    if is_lenient(recipe) and not evaluates_alike(folder, recipe):
-        return False
-    if is_lenient(recipe) and contents.code.digest and began_under_another_python(folder):
-        begun = join_keys(manifest.experiment, {"trainer": {}})
-        own = Contents(digest_of_rows(folder), contents.code, digest_of_template(begun, folder))
-        stored = _fingerprint(begun, own, manifest.start, begun.model, manifest.model_digest)
-    return key == stored and (not is_local or is_base_of(manifest, recipe.model))
+    if migration.is_old(folder):
+        is_same = migration.has_the_fingerprint(folder, as_typed or recipe, contents, start)
+    else:
+        model = manifest.experiment["model"] if is_local else recipe.model
+        key = _fingerprint(recipe, contents, start, model, manifest.model_digest)
+        is_same = key == manifest.fingerprint
+    return is_same and (not is_local or is_base_of(manifest, recipe.model))
+
+
+def changed_values(folder: RunFolder, code: PackedCode) -> list[str]:
+    """The names of what the code reads, where that is not what the run has stored."""
+    stored, now = migration.comparable_values(folder, code)
+    return sorted({name for name, _ in stored.items() ^ now.items()}) if stored else []
 
 
 def _fingerprint(
@@ -69,11 +67,8 @@ def _fingerprint(
     about_sources |= {"chat_template"} if template_on_disk(recipe) else set()
     keys = {name: stated[name] for name in (stated.keys() & experiment.keys()) - about_sources}
     keys |= {"model": model, "trainer": experiment["trainer"]}
-    code = contents.code
-    if is_lenient(recipe):
-        code = code.by_bytecode or code
-    elif kept := set(recipe.ignore) & set(HARMFUL_FAULTS.values()):  # which decide the rows
+    if kept := set(recipe.ignore) & set(HARMFUL_FAULTS.values()):  # which decide the rows
         keys["ignore"] = sorted(kept)
-    digest = contents.rows + code.digest + contents.template
+    digest = contents.rows + contents.code.digest + contents.template
     parts = [keys, digest, base_digest, start and start.digest]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

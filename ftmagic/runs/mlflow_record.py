@@ -19,8 +19,8 @@ from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.events import Evaluated, RunState, Step
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.history import History
 from ftmagic.records.report import report_dict
+from ftmagic.runs.history import History
 from ftmagic.runs.redacting import without_rows
 from ftmagic.runs.stages import stage_recipes
 
@@ -222,7 +222,7 @@ def _flat(keys: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str]
     for name, value in keys.items():
         if isinstance(value, dict) and not prefix:
             yield from _flat(value, f"{name}.")
-        elif value is not None and name != "defaults":
+        elif value is not None:
             items = value if isinstance(value, list) else [value]
             words = (each.get("source", each) if isinstance(each, dict) else each for each in items)
             yield prefix + name, shortened(scrubbed(", ".join(map(str, words))), _LONGEST_VALUE)

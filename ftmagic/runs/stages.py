@@ -16,8 +16,9 @@ from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import EarlierRun, RunFolder
-from ftmagic.records.history import History
+from ftmagic.records.model import USUAL_LAYOUT
 from ftmagic.records.tokenizer import TokenizerChanges
+from ftmagic.runs.history import History
 from ftmagic.serving.task import Task
 from ftmagic.tasks.inferring import infer_task
 
@@ -30,9 +31,9 @@ def stages_before(run: History) -> tuple[list[EarlierRun], Keys]:
         return [], NO_KEYS
     with suppress(OSError, ValueError):
         rows = earlier_keys(run.folder)
-        if stored := run.folder.earlier_runs():
+        if stored := run.earlier_runs():
             return stored, rows
-    with suppress(FtmagicError):  # release 0.1 stored only the name of the run before
+    with suppress(FtmagicError):  # without that record, the run before may lie beside this one
         parent = History(RunFolder(run.folder.path.parent.parent / start.run))
         if parent.manifest.created < run.manifest.created:
             return stages_through(parent)
@@ -40,19 +41,23 @@ def stages_before(run: History) -> tuple[list[EarlierRun], Keys]:
 
 
 def stages_through(run: History) -> tuple[list[EarlierRun], Keys]:
-    (stages, rows), facts, own = stages_before(run), run.state.trained, None
+    (stages, rows), facts, own = stages_before(run), run.trained, None
     recipe = join_keys(run.manifest.experiment, run.request.execution)
     task = None
     with suppress(FtmagicError):  # its rows are gone
         task = task_of(run, facts) if facts and facts.data else None
-        own = training_keys(run.folder, recipe, facts.data) if facts and facts.data else None
+        own = (
+            training_keys(run.folder, recipe, facts.data, run.split())
+            if facts and facts.data
+            else None
+        )
     stage = EarlierRun(
         run=run.folder.label,
         recipe=_stated(run),
         stopped_after=None if run.state.status == "finished" else run.state.adapter_step,
         rows_are_known=own is not None,
         tokenizer_changes=tokenizer_changes_of(run),
-        loading=facts.model.loading if facts and facts.model else 1,
+        layout=facts.model.layout if facts and facts.model else USUAL_LAYOUT,
         task=task,
     )
     return [*stages, stage], rows if own is None else np.concatenate([rows, own])

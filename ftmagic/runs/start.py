@@ -23,7 +23,7 @@ from ftmagic.host.variables import KEEPING_FREED_MEMORY
 from ftmagic.host.writing import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writing
 from ftmagic.messages import numbered, recipe_error
 from ftmagic.preflight.panel import preflight_of
-from ftmagic.recipe.recipe import Recipe, lines_of, split_keys
+from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.records.events import Goal, RunState, Stage
 from ftmagic.records.files import copy_once, remove_folder
 from ftmagic.records.folder import (
@@ -37,14 +37,15 @@ from ftmagic.records.folder import (
 from ftmagic.records.model_files import model_folder
 from ftmagic.runs.base import model_digest, note_base
 from ftmagic.runs.continuing import TAKEN_OVER, StartingPoint, starting_point, with_its_prompt
-from ftmagic.runs.earlier_releases import as_begun_in, began_leniently
 from ftmagic.runs.existing import ID_CHARACTERS, find_existing, restore
 from ftmagic.runs.follow import Show, ask_to_stop, follow
-from ftmagic.runs.identity import Contents, experiment_of, fingerprint, is_run_of
+from ftmagic.runs.identity import experiment_of, fingerprint, is_run_of
 from ftmagic.runs.launch import start_worker
+from ftmagic.runs.migration import execution_of
 from ftmagic.runs.spark import distribute
+from ftmagic.runs.stages import PROMPT_KEYS
 from ftmagic.runs.template_file import copy_template
-from ftmagic.runs.user_code import PackedCode
+from ftmagic.runs.user_code import Contents, PackedCode
 from ftmagic.runs.watch import Watch
 
 
@@ -79,9 +80,7 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
             state.notes += taken_over
 
         def is_run(folder: RunFolder, start: Start | None) -> bool:
-            # A stage that 0.2 began took over no part of the prompt.
-            is_old = began_leniently(folder.manifest())
-            return is_run_of(folder, order.recipe if is_old else recipe, contents, start)
+            return is_run_of(folder, recipe, contents, start, order.recipe)
 
         point = starting_point(order.parent, recipe, state.name, is_run) if order.parent else None
         if point:
@@ -99,7 +98,7 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
                 ask_to_stop(existing)
                 if follow(existing, lambda _: show(state), interrupt_stops=False):
                     raise KeyboardInterrupt
-            if began_leniently(existing.manifest):
+            if any(existing.experiment[key] != getattr(recipe, key) for key in PROMPT_KEYS):
                 state.notes = [each for each in state.notes if each.id != TAKEN_OVER]
             note_base(existing, recipe.model)
             state.notes += restore(existing, staged)
@@ -180,7 +179,7 @@ def _launch(order: Submission, folder: RunFolder, number: int, state: RunState) 
     scratch = make_scratch()
     request = Request(
         goal=order.goal,
-        execution=split_keys(as_begun_in(folder.manifest(), order.recipe))[1],
+        execution=execution_of(folder, order.recipe),
         lines=lines_of(order.recipe),
         preflight=state.preflight,
         at=time.time(),

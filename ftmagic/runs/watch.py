@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 
-from ftmagic.data.snapshot import with_shared
 from ftmagic.host.diagnosis.explain import diagnose
 from ftmagic.host.diagnosis.memory import LESS_MEMORY
 from ftmagic.host.processes import is_orphaned, living
@@ -18,12 +17,11 @@ from ftmagic.messages import Finding, FtmagicError
 from ftmagic.preflight.checks.watchdog import notices
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
-from ftmagic.records.data import Data
 from ftmagic.records.event_files import EventWriter
 from ftmagic.records.events import PULSE_SECONDS, Ended, RunState
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Planned
 from ftmagic.records.folder import RunFolder, weights_in
-from ftmagic.records.history import History
+from ftmagic.runs.history import History
 from ftmagic.runs.stages import task_of
 from ftmagic.serving.task import Task
 
@@ -40,7 +38,6 @@ class Watch(History):
     def __init__(self, folder: RunFolder, child: subprocess.Popen[bytes] | None = None) -> None:
         self._child, self._presumed = child, False
         self._verified_files: object = None
-        self._data: tuple[Data | None, Data | None] = None, None
         super().__init__(folder)
         self.refresh()
 
@@ -81,15 +78,12 @@ class Watch(History):
         return join_keys(self.experiment, self.request.execution)
 
     @property
-    def facts(self) -> Facts:
+    def facts(self) -> Planned:
         """Those that the run was trained with."""
-        facts = self.latest().trained
-        if not (facts and facts.plan):
+        self.latest()
+        if not ((facts := self.trained) and facts.plan):
             raise self.folder.damaged("the record of how it was trained is lost")
-        if facts.data is not self._data[0]:  # since an earlier release's rows are read for it
-            shared = facts.data and with_shared(facts.data, self.folder, self.recipe.system)
-            self._data = facts.data, shared
-        return facts.model_copy(update={"data": self._data[1]})
+        return facts.planned
 
     @cached_property
     def task(self) -> Task:

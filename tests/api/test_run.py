@@ -128,7 +128,7 @@ def test_the_run_folder_needs_no_append_rename_or_overwrite(recipe, tmp_path, mo
     kept = [path for path in opened if "checkpoints" not in path.parts]
     assert sorted(kept) == sorted(path for path in volume.rglob("*") if path.is_file())
     assert len(set(opened)) == len(opened) > len(kept)
-    assert json.loads((run.path / "run.json").read_text())["format"] == 1
+    assert json.loads((run.path / "run.json").read_text())["format"] == 2
     assert json.loads((run.path / "attempts/001/report.json").read_text()) == run.report.to_dict()
 
 

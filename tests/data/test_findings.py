@@ -14,6 +14,7 @@ import trl
 import ftmagic
 from ftmagic.data.evaluation_set import choose_evaluation_set
 from ftmagic.data.tokens import Tokenized
+from ftmagic.models.portable import edited
 from ftmagic.runs.worker.job import Job
 from ftmagic.ui.cli import main
 from tests.support.labels import tokenizer_for
@@ -218,11 +219,12 @@ def test_a_stopped_run_of_an_earlier_release_never_mixes_labellings(recipe, reas
     rows = [{"messages": chat(f"q{n}", reasoning + "a", "r", reasoning + "b")} for n in range(4)]
     asked = recipe(model=model, data=rows, ignore=["resume-stale-run", "resume-relabelled"])
     with pytest.MonkeyPatch.context() as earlier:
-        earlier.setattr("ftmagic.data.prepare.LABELLING", 1)
         earlier.setattr(Tokenized, "sequences", property(lambda row: [row, *row.more][-1:]))
         earlier.setattr(Job, "should_stop", property(lambda job: len(job.state.steps) >= 2))
         with suppress(KeyboardInterrupt):
             ftmagic.train(asked)
+    with edited(ftmagic.open_run("run").path / "run.json") as manifest:
+        manifest["ftmagic_version"] = "0.1.0"
     if reasoning:
         with pytest.raises(ftmagic.FtmagicError, match="would mix the two labellings"):
             ftmagic.train(asked)

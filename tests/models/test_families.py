@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import ftmagic
 from ftmagic.models import hub
+from ftmagic.records.model import Layout
 from ftmagic.runs.worker.job import Job
 from tests.inference.test_script import losses_in
 from tests.support import forks
@@ -167,7 +168,7 @@ def test_a_run_of_the_first_release_keeps_its_base_and_adapters(recipe, publishe
     """That release took the text-only class, quantized no expert, and adapted the tower."""
     asked = recipe(model=published, max_steps=4, learning_rate=1e-3)
     with monkeypatch.context() as patch:
-        patch.setattr(hub, "ModelFiles", partial(hub.ModelFiles, loading=1))
+        patch.setattr(hub, "ModelFiles", partial(hub.ModelFiles, layout=Layout(is_flat=True)))
         whole = ftmagic.train(asked, "whole")
         patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 2))
         with pytest.raises(KeyboardInterrupt):
@@ -229,7 +230,11 @@ def test_a_run_of_0_2_keeps_its_adapters_on_granites_mamba(recipe, tmp_path, mon
     kind = "granitemoehybrid"
     asked = recipe(model=make_family(kind, tmp_path / kind, **HYBRIDS[kind]))
     with monkeypatch.context() as patch:
-        patch.setattr(hub, "ModelFiles", partial(hub.ModelFiles, loading=2))
+        patch.setattr(
+            hub,
+            "ModelFiles",
+            partial(hub.ModelFiles, layout=Layout(mamba_classes="[MZ]amba.*Mixer")),
+        )
         patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 2))
         with pytest.raises(KeyboardInterrupt):
             ftmagic.train(asked)

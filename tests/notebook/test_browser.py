@@ -8,9 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 import ftmagic
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
-from ftmagic.api.views.table import Table
+from ftmagic.api.views.blocks import Table, Verdict
+from ftmagic.api.views.rendering import Note
 from tests.support.lab import CHROMIUM, jupyter_lab
 from tests.support.tiny import colour_rows
 

@@ -7,8 +7,9 @@ import pytest
 from IPython.core.completer import provisionalcompleter, rectify_completions
 
 from ftmagic import Recipe
+from ftmagic.ui.commands import commands_in
 from ftmagic.ui.notebook.completion import complete
-from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS
+from ftmagic.ui.notebook.lines import CELL_FLAGS
 
 
 @pytest.fixture
@@ -96,4 +97,4 @@ def test_the_help_opens_with_a_cell_that_works_and_names_everything(shell, hub, 
     assert shell.user_ns["router"].status == "finished"
     assert all(flag in help for flag in CELL_FLAGS)
     commands = inspect.getdoc(shell.find_line_magic("finetune"))
-    assert all(f"\n{command} " in commands for command in COMMANDS)
+    assert all(f"\n{command}" in commands for command in commands_in("notebook"))

@@ -4,9 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import mlflow
+import pandas as pd
 import pytest
 
 import ftmagic
+from ftmagic.records.files import files_under
+from ftmagic.records.folder import RunFolder
+from ftmagic.runs.history import History
 from tests.records import test_format_1
 
 STORED = Path(__file__).with_name("release_0_2")
@@ -42,3 +47,30 @@ def test_a_stopped_run_is_found_and_resumed(name):
     assert run.history.learning_rate.tolist() == pytest.approx(then["rates"])
     assert run.history.loss.tolist() == pytest.approx(then["losses"], abs=1e-3)
     assert run._state.adapter_step == then["kept"]
+
+
+@pytest.mark.full_stack
+@pytest.mark.parametrize(
+    "stored", ["format_1/runs/finished", "format_1/runs/stopped", "runs/swept", "runs/best"]
+)
+def test_a_run_of_either_release_predicts_and_serves_what_it_scores(stored):
+    shutil.copytree(test_format_1.STORED, "format_1")
+    (folder,) = Path(stored).iterdir()
+    before = {path: path.read_bytes() for path in files_under(folder)}
+    run = ftmagic.open_run(folder)
+    rows = run.evaluate().rows
+    table = pd.DataFrame({run.task.prompt_columns[0]: rows.input})
+    predicted = run.predict(table).prediction.tolist()
+    assert (run.task.kind, predicted) == ("label", rows.tuned.tolist())
+    served = mlflow.pyfunc.load_model(str(run.export("mlflow", Path("served"))))
+    assert served.predict(table).prediction.tolist() == predicted
+    assert {path: path.read_bytes() for path in files_under(folder)} == before
+
+
+@pytest.mark.parametrize(("loading", "is_flat"), [({}, True), ({"loading": 2}, False)])
+def test_the_layout_is_told_from_what_format_1_stored(loading, is_flat):
+    folder = RunFolder(next(Path("runs/swept").iterdir()))
+    (folder.path / "earlier-runs.json").write_text(json.dumps([{"run": "a/b"} | loading]))
+    run = History(folder)
+    assert run.earlier_runs()[0].layout.is_flat == is_flat
+    assert run.trained.model.layout.mamba_classes

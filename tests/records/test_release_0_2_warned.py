@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import ftmagic
-from ftmagic.runs import user_code
+from ftmagic.runs import migration
 from ftmagic.runs.held_model import held_model
 from tests.records import test_format_1
 from tests.support.reports import complaints
@@ -55,10 +55,10 @@ def test_a_cell_that_evaluates_otherwise_is_another_run():
 
 
 def test_under_another_python_it_is_found_and_then_known_by_its_source(monkeypatch):
-    by_bytecode = user_code._by_bytecode
+    by_bytecode = migration._by_bytecode
     monkeypatch.setattr(platform, "python_version_tuple", lambda: ("3", "99", "0"))
     monkeypatch.setattr(
-        user_code, "_by_bytecode", lambda part: "other" if callable(part) else by_bytecode(part)
+        migration, "_by_bytecode", lambda part: "other" if callable(part) else by_bytecode(part)
     )
     judge = Path("judge.py").read_text()
 

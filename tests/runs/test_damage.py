@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import ftmagic
 from ftmagic.records.folder import Process
-from ftmagic.runs.identity import Contents, _fingerprint
-from ftmagic.runs.user_code import PackedCode
+from ftmagic.runs.migration import _fingerprint
+from ftmagic.runs.user_code import Contents, PackedCode
 from ftmagic.ui.cli import main
 from ftmagic.ui.form.opening import open_draft
 from tests.support import forks
@@ -150,15 +150,12 @@ def as_release_0_1_stored_it(run, asked):
     for path in sorted(Path("base").iterdir()):
         digest.update(f"{path.name} {path.stat().st_size}".encode() + path.read_bytes())
     rows = write_snapshot(asked, RunFolder(Path("rows")), lambda done: None)[1]
-    key = _fingerprint(
-        asked,
-        Contents(rows, PackedCode(), ""),
-        None,
-        manifest["experiment"]["model"],
-        digest.hexdigest(),
-    )
+    changes = {"format": 1, "model_digest": digest.hexdigest()}
+    manifest["experiment"]["defaults"] = 2
+    (run.path / "run.json").write_text(json.dumps(manifest | changes))
+    key = _fingerprint(RunFolder(run.path), asked, Contents(rows, PackedCode(), ""), None)
     assert key != manifest["fingerprint"]
-    changes = {"model_digest": digest.hexdigest(), "fingerprint": key}
+    changes["fingerprint"] = key
     (run.path / "run.json").write_text(json.dumps(manifest | changes))
 
 

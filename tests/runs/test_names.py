@@ -4,8 +4,9 @@ import threading
 from pathlib import Path
 
 import ftmagic
-from ftmagic.api.views.live import panel_bundle, progress_bundle
 from ftmagic.api.views.overlay import held_out_score
+from ftmagic.api.views.panel import panel_view
+from ftmagic.api.views.progress import progress_view
 from ftmagic.records.events import Began, Ended, Evaluated, Step
 from tests.support.kernels import wait_until
 from tests.support.recorded import healthy_facts
@@ -34,7 +35,7 @@ def test_stop_and_runs_take_every_run_of_the_name(recipe, forked, shell, capsys)
         shell.push({"run": run})
         overlay = shell.run_cell("%finetune runs run").result
         assert overlay.verdict.word == "2 runs"
-    assert "learning_rate: 0.001" in overlay.charts[0][1].curves[1].label
+    assert "learning_rate: 0.001" in overlay.blocks[1].plots[0].chart.curves[1].label
     shell.push({"run": fast})
     assert shell.run_cell("%finetune runs $run").result.verdict.word == "1 run"
     listed = shell.run_cell("%finetune runs").result.table.rows
@@ -57,8 +58,8 @@ def test_a_stopped_run_is_not_ready_and_has_no_score_from_before_training():
         state.apply(event)
     state.apply(Ended(status="stopped"))
     assert held_out_score(state) == ""
-    assert all(form.startswith("stopped") for form in both_forms(panel_bundle(state)))
-    for form in both_forms(progress_bundle(state, Path())):
+    assert all(form.startswith("stopped") for form in both_forms(panel_view(state).bundle))
+    for form in both_forms(progress_view(state, Path()).bundle):
         assert "4.900 before training" in form
     state.apply(Evaluated(step=5, loss=2))
     assert held_out_score(state) == "2.000 at step 5"

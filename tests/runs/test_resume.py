@@ -17,11 +17,12 @@ from transformers.trainer import safe_globals
 
 import ftmagic
 from ftmagic.models.libraries import reading_any_numpy
+from ftmagic.runs.worker.job import Job
 from tests.support import forks
 from tests.support.kernels import wait_until
 from tests.support.reports import errors, finding
 from tests.support.runs import failing, outcome, paused, whole_steps
-from tests.support.tiny import OF_METHOD, colour_rows
+from tests.support.tiny import OF_METHOD, colour_rows, things
 
 # Four steps an epoch, so that resuming meets both the middle and the end of one.
 KEYS = {"max_steps": 11, "batch_size": 3, "lora": {"dropout": 0.2}, "learning_rate": 3e-3}
@@ -349,3 +350,21 @@ def test_a_random_state_of_the_other_numpy_is_read():
         torch.load(path)
     with reading_any_numpy(), safe_globals():
         assert torch.load(path).tolist() == [0, 1, 2]
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_run_goes_on_with_what_was_decided_when_the_rules_have_changed(recipe, monkeypatch):
+    asked = recipe(data=things(110, 0), max_steps=None, batch_size=44, metrics="none")
+    whole = ftmagic.train(asked, "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 2))
+        with pytest.raises(KeyboardInterrupt):
+            ftmagic.train(asked, "stopped")
+    monkeypatch.setattr("ftmagic.data.evaluation_set._LARGEST_SHARE", 0.1)
+    monkeypatch.setattr("ftmagic.preflight.planning.defaults._MOST_EPOCHS", 2)
+    monkeypatch.setattr("ftmagic.preflight.planning.defaults._STEPS_PER_WARMUP_STEP", 2)
+    replanned = asked.model_copy(update={"checkpointing": "on"})
+    resumed = ftmagic.train(replanned, "stopped")
+    assert resumed.history.loss.tolist() == pytest.approx(whole.history.loss.tolist(), abs=1e-5)
+    anew = ftmagic.plan(asked).to_dict()
+    assert (anew["data"]["eval_rows"], anew["plan"]["updates"]) == (11, 6)

@@ -71,8 +71,8 @@ def test_its_identity_is_the_same_in_every_python():
     """The digests are those of Python 3.11, 3.12 and 3.13, and stored runs are found by them."""
     digest, values = identity(IN_ANY_PYTHON)
     assert (digest[:16], hashlib.sha256(values.encode()).hexdigest()[:16]) == (
-        "846f5fde656c21ac",
-        "e0bb86d8e13a8caf",
+        "48914957a53c8c8d",
+        "e3fb8969a219b835",
     )
     assert identity(IN_ANY_PYTHON.replace("Its docstring", "Another")) == (digest, values)
     assert identity(IN_ANY_PYTHON.replace("> 9", "> 8")) == (digest, values)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import trl
 
-from ftmagic import Recipe
 from ftmagic.data.chat import study_template
 from ftmagic.data.tokenizer_changes import change_tokenizer
 from ftmagic.data.tokens import Labeller
+from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.records.examples import NO_LOSS
 from ftmagic.records.folder import RunFolder
 from ftmagic.serving.chat import ChatFormat
@@ -51,7 +51,7 @@ def tokenizer_for(kind):
 
 
 def changed(tokenizer, **keys):
-    recipe = Recipe(model="unused", data="unused", **keys)
+    recipe = PartialRecipe(**keys)
     return change_tokenizer(tokenizer, recipe, RunFolder(Path("no run")))
 
 

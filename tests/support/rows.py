@@ -1,14 +1,12 @@
-from ftmagic import Recipe
 from ftmagic.data.rows import SourceRows
 from ftmagic.data.snapshot import encoded
+from ftmagic.recipe.recipe import PartialRecipe
 
 
 def read(source, columns=None, hub_endpoint=None, method="sft", **options):
     """The rows of one source as a snapshot would take them, and its summary."""
     data = {"source": source, **options}
-    recipe = Recipe(
-        model="unused", data=data, columns=columns, hub_endpoint=hub_endpoint, method=method
-    )
+    recipe = PartialRecipe(data=data, columns=columns, hub_endpoint=hub_endpoint, method=method)
     reader = SourceRows(recipe.data[0], recipe)
     rows = [row for place, row in reader if encoded(row, place)]
     return rows, reader.summary()

@@ -1,6 +1,6 @@
 """Tasks that are decided from answers alone, with no table and no run."""
 
-from ftmagic import Recipe
+from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.turns import message
 from ftmagic.tasks.inferring import infer_task
@@ -14,5 +14,5 @@ def asked(references):
 
 
 def task_of(examples, earlier=None, **keys):
-    recipe = Recipe(model="a/model", data=[{}], **keys)
+    recipe = PartialRecipe(**keys)
     return infer_task(recipe, [], examples, is_chat=True, earlier=earlier)

@@ -10,8 +10,8 @@ import pytest
 from ftmagic.api.views import front_end, lines, live, monitor
 from ftmagic.api.views.chart import build_chart, training_curve
 from ftmagic.api.views.lines import LineView
-from ftmagic.api.views.live import progress_bundle
 from ftmagic.api.views.outputs import NotebookView
+from ftmagic.api.views.progress import progress_view
 from ftmagic.records.events import Began, Ended, Evaluated, Pulse, Saved, Stage, Step
 from tests.support.recorded import GIB, healthy_facts, recipe
 from tests.support.reports import both_forms, state_of
@@ -98,7 +98,7 @@ def test_progress_says_everything_in_words_and_then_what_to_do_next():
         state.apply(step(number, 3 / number, 30 + 2 * number))
     for event in (Evaluated(step=70, loss=0.5), Pulse(at=100), Saved(step=60), Pulse(at=130)):
         state.apply(event)
-    for form in both_forms(progress_bundle(state, Path("kept"), "interrupt")):
+    for form in both_forms(progress_view(state, Path("kept"), "interrupt").bundle):
         for words in (
             "step 75 of 375 · about 10 min 0 s left",
             "loss 0.040 from 3.000",
@@ -110,7 +110,7 @@ def test_progress_says_everything_in_words_and_then_what_to_do_next():
         ):
             assert words in form
     state.apply(FINISHED)
-    for form in both_forms(progress_bundle(state, Path("kept"))):
+    for form in both_forms(progress_view(state, Path("kept")).bundle):
         assert "ftmagic export kept merged" in form
 
 

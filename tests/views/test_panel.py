@@ -1,6 +1,6 @@
 import pytest
 
-from ftmagic.api.views.live import panel_bundle
+from ftmagic.api.views.panel import panel_view
 from ftmagic.records.events import Ended, Stage
 from ftmagic.records.facts import Facts
 from tests.support.recorded import HOST, healthy_facts, recipe
@@ -12,7 +12,7 @@ FINISHED = Ended(status="finished", adapter="adapter")
 def test_both_forms_say_everything_in_words():
     asked = recipe(checkpointing=[0, 2])
     facts = healthy_facts(asked, host={"launcher_variables": {"LOCAL_RANK": "0"}})
-    bundle = panel_bundle(state_of(facts, asked, ended=FINISHED))
+    bundle = panel_view(state_of(facts, asked, ended=FINISHED)).bundle
     assert "<script" not in bundle["text/html"]
     for form in both_forms(bundle):
         assert form.startswith("ready")
@@ -30,7 +30,7 @@ def test_both_forms_say_everything_in_words():
 
 def test_a_difference_is_a_word_and_not_only_a_colour():
     facts = healthy_facts(observed={"recomputed": []})
-    for form in both_forms(panel_bundle(state_of(facts, ended=Ended(status="failed")))):
+    for form in both_forms(panel_view(state_of(facts, ended=Ended(status="failed"))).bundle):
         assert form.startswith("will not work")
         assert "off (differs)" in form
 
@@ -42,14 +42,14 @@ def test_a_difference_is_a_word_and_not_only_a_colour():
 def test_a_runs_settings_fold_away_unless_they_surprise(goal, observed, is_open):
     state = state_of(healthy_facts(observed=observed), ended=FINISHED)
     state.goal = goal
-    page = panel_bundle(state)["text/html"]
+    page = panel_view(state).bundle["text/html"]
     assert ("<details open><summary>Settings" in page) == is_open
     assert "gradient checkpointing on" in page.partition("Settings and memory")[2].split("<")[0]
 
 
 def test_a_plan_does_not_claim_to_have_observed():
     facts = healthy_facts().model_copy(update={"observed": None, "comparison": None})
-    for form in both_forms(panel_bundle(state_of(facts, ended=FINISHED))):
+    for form in both_forms(panel_view(state_of(facts, ended=FINISHED)).bundle):
         assert form.startswith("planned")
         assert "not checked" in form
         assert "✓" not in form
@@ -65,6 +65,6 @@ def test_a_plan_does_not_claim_to_have_observed():
     ],
 )
 def test_it_shows_progress_before_anything_is_known(stage, words):
-    for form in both_forms(panel_bundle(state_of(Facts(host=HOST), stage=stage))):
+    for form in both_forms(panel_view(state_of(Facts(host=HOST), stage=stage)).bundle):
         assert form.startswith("checking")
         assert words in form

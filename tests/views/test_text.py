@@ -1,7 +1,7 @@
 import pytest
 
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.blocks import Verdict
+from ftmagic.api.views.rendering import Note
 
 
 @pytest.mark.parametrize("label", ["Loss", "Evaluation margins", "Evaluation field_accuracy"])

@@ -1,45 +1,27 @@
 """What the panel says of the data."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from ftmagic.api.views.bars import Bar, shares
+from ftmagic.api.views.blocks import (
+    Bar,
+    Lengths,
+    Part,
+    Previews,
+    Small,
+    shares,
+)
 from ftmagic.messages import code, counted, listing, shortened
-from ftmagic.records.data import Data, Images, Preview, SourceSummary
+from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.facts import Facts
 
 
-@dataclass(frozen=True)
-class Lengths:
-    bars: list[Bar]
-    """Those past the cut are marked."""
-    cut_before: int | None
-    """The index of the first bar that holds a cut row."""
-    caption: str
-
-
-@dataclass(frozen=True)
-class DataSection:
-    headline: str
-    notes: list[str]
-    lengths: Lengths | None
-    previews: list[Preview]
-    images: Images | None = None
-
-    @property
-    def image_caption(self) -> str:
-        assert self.images
-        fewest, most = self.images.fewest_tokens, self.images.most_tokens
-        each = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
-        return f"{counted(self.images.count, 'image')} of {each} tokens each, which carry no loss."
-
-
-def data_section(facts: Facts) -> DataSection | None:
-    if not facts.sources and not facts.data:
-        return None
+def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
     notes, data = [describe_source(source) for source in facts.sources], facts.data
     if data is None:
-        rows = sum(source.rows for source in facts.sources)
-        return DataSection(f"{counted(rows, 'row')} read", notes, None, [])
+        if facts.sources:
+            rows = sum(source.rows for source in facts.sources)
+            yield "Data", [f"{counted(rows, 'row')} read", *map(Small, notes)]
+        return
     counts = [f"{counted(data.rows, 'pair' if data.kind == 'pairs' else 'row')} to train on"]
     counts += [f"{data.rows_dropped:,} left out"] if data.rows_dropped else []
     counts += [f"{data.eval_rows:,} to evaluate on" if data.eval_rows else "no evaluation set"]
@@ -63,7 +45,14 @@ def data_section(facts: Facts) -> DataSection | None:
     if options := data.template.options:
         pairs = code(f"{name}: {value}" for name, value in options.items())
         notes.append(f"The template gets {pairs}, in training and in `generate`.")
-    return DataSection(headline, notes, _lengths(data), data.previews, data.images)
+    yield "Data", [headline, *map(Small, notes)]
+    if images := data.images:
+        fewest, most = images.fewest_tokens, images.most_tokens
+        each = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+        caption = f"{counted(images.count, 'image')} of {each} tokens each, which carry no loss."
+        yield "Images", [caption, images]
+    if data.previews:
+        yield "Rows", Previews(data.previews)
 
 
 def describe_source(source: SourceSummary) -> str:
@@ -84,8 +73,8 @@ def describe_source(source: SourceSummary) -> str:
     return f"`{source.name}`{part}: {'; '.join(parts)}."
 
 
-def _lengths(data: Data) -> Lengths | None:
-    if not (histogram := data.histogram):
+def lengths_of(data: Data | None) -> Lengths | None:
+    if not (data and (histogram := data.histogram)):
         return None
     bars = []
     for index, share in enumerate(shares(histogram.counts)):

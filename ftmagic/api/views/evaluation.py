@@ -3,9 +3,9 @@
 import math
 from collections import Counter, defaultdict
 
-from ftmagic.api.views.note import Note
+from ftmagic.api.views.blocks import Table
+from ftmagic.api.views.rendering import Note
 from ftmagic.api.views.scores import scores_table, scores_verdict
-from ftmagic.api.views.table import Table
 from ftmagic.messages import counted, listing, shortened
 from ftmagic.records.scores import Scores
 

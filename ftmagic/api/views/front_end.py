@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.lines import LineView
 from ftmagic.api.views.live import NOTHING, LiveView
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.rendering import Note
 from ftmagic.host.runtime import current_shell, detect_runtime, read_signals
 from ftmagic.messages import roughly
 from ftmagic.recipe.values import OFF_WORDS

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from ftmagic.api.views.html import render
-from ftmagic.api.views.panel import Verdict
-from ftmagic.api.views.text import printable, verdict_text
+from ftmagic.api.views.blocks import Verdict
+from ftmagic.api.views.rendering import printable, render, verdict_text
 from ftmagic.messages import code
 from ftmagic.records.imports import Fate, Imported, KeyNote
 

@@ -4,9 +4,9 @@ import time
 from typing import TextIO
 
 from ftmagic.api.views.live import LiveView
-from ftmagic.api.views.panel import build_panel
-from ftmagic.api.views.progress import build_progress
-from ftmagic.api.views.text import panel_text, progress_line, progress_text, verdict_text
+from ftmagic.api.views.panel import panel_view
+from ftmagic.api.views.progress import progress_line, progress_view
+from ftmagic.api.views.rendering import verdict_text
 from ftmagic.records.events import RunState
 
 # Lines thin out as a run goes on, since Databricks keeps only 50,000 characters of a cell's text.
@@ -25,9 +25,9 @@ class LineView(LiveView):
         self.gap_seconds = min(max(gap, _SHORTEST_GAP), _LONGEST_GAP)
         if state.training_began:
             self._put_panel_once(state)
-            line = progress_line(build_progress(state, self.folder, "interrupt"))
+            line = progress_line(state)
         else:
-            line = verdict_text(build_panel(state).verdict)
+            line = verdict_text(panel_view(state).verdict)
         if line != self._last_line:
             self._last_line = line
             print(line, file=self._lines, flush=True)
@@ -39,11 +39,11 @@ class LineView(LiveView):
             self.leave(state)
 
     def leave(self, state: RunState) -> None:
-        summary = progress_text(build_progress(state, self.folder))
+        summary = repr(progress_view(state, self.folder))
         print(f"\n{summary}", file=self._results, flush=True)
 
     def put_panel(self, state: RunState) -> None:
-        print(f"\n{panel_text(build_panel(state))}\n", file=self._results, flush=True)
+        print(f"\n{panel_view(state)!r}\n", file=self._results, flush=True)
 
     def _put_panel_once(self, state: RunState) -> None:
         if not self._panel_is_out:

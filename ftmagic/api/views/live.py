@@ -6,10 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ftmagic.api.views.html import panel_html, progress_html
-from ftmagic.api.views.panel import build_panel
-from ftmagic.api.views.progress import Control, build_progress
-from ftmagic.api.views.text import panel_text, progress_text
 from ftmagic.records.events import RunState
 
 Bundle = dict[str, str]
@@ -17,16 +13,6 @@ Bundle = dict[str, str]
 NOTHING = {"text/plain": "", "text/html": ""}
 # Databricks redraws with a flicker, and every front end queues what it cannot draw in time.
 _MESSAGES, _WITHIN_SECONDS = 2, 1.05
-
-
-def panel_bundle(state: RunState) -> Bundle:
-    panel = build_panel(state)
-    return {"text/plain": panel_text(panel), "text/html": panel_html(panel)}
-
-
-def progress_bundle(state: RunState, folder: Path, control: Control = "none") -> Bundle:
-    progress = build_progress(state, folder, control)
-    return {"text/plain": progress_text(progress), "text/html": progress_html(progress)}
 
 
 class LiveView:

@@ -8,17 +8,12 @@ from pathlib import Path
 
 import ipywidgets as widgets
 
+from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.late import LateOutput
-from ftmagic.api.views.live import (
-    NOTHING,
-    Bundle,
-    LiveView,
-    Messenger,
-    panel_bundle,
-    progress_bundle,
-)
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.live import NOTHING, Bundle, LiveView, Messenger
+from ftmagic.api.views.panel import panel_view
+from ftmagic.api.views.progress import progress_view
+from ftmagic.api.views.rendering import Note
 from ftmagic.api.views.widgets import Stage, joined, show_if
 from ftmagic.records.events import RunState
 
@@ -50,9 +45,9 @@ class Monitor(LiveView):
 
     def draw(self, state: RunState) -> None:
         is_last = bool(state.ended)
-        self.put(self.panel, panel_bundle(state), surely=is_last)
+        self.put(self.panel, panel_view(state).bundle, surely=is_last)
         if state.training_began:
-            progress = progress_bundle(state, self.folder, "button")
+            progress = progress_view(state, self.folder, "button").bundle
             self.put(self.progress, progress, surely=is_last)
         has_a_first_chart = len(state.steps) > 1 and not self._kept_a_chart
         if is_last or has_a_first_chart or time.monotonic() - self._kept_at > _COPY_SECONDS:
@@ -65,7 +60,7 @@ class Monitor(LiveView):
             self.put(self.panel, NOTHING)
 
     def leave(self, state: RunState) -> None:
-        self.put(self.progress, progress_bundle(state, self.folder))
+        self.put(self.progress, progress_view(state, self.folder).bundle)
         self._keep_copy(state)
 
     def _keep_copy(self, state: RunState) -> None:
@@ -76,8 +71,8 @@ class Monitor(LiveView):
         has_panel = state.ended or state.training_began
         has_progress = state.training_began or (state.goal == "train" and not state.ended)
         return joined(
-            progress_bundle(state, self.folder) if has_progress else NOTHING,
-            panel_bundle(state) if has_panel else NOTHING,
+            progress_view(state, self.folder).bundle if has_progress else NOTHING,
+            panel_view(state).bundle if has_panel else NOTHING,
         )
 
     def put(self, widget: widgets.HTML, bundle: Bundle, *, surely: bool = True) -> None:
@@ -98,7 +93,7 @@ class _CellMonitor(Monitor):
         if state.ended:
             label = f"`{state.name}/{self.folder.name}`, which ran in the background, has ended."
             heading = Note(Verdict("quiet", "Meanwhile", label)).bundle
-            self._late.offer(joined(heading, progress_bundle(state, self.folder)))
+            self._late.offer(joined(heading, progress_view(state, self.folder).bundle))
 
     def leave(self, state: RunState) -> None:
         super().leave(state)

@@ -5,14 +5,9 @@ from typing import Any
 from IPython import display as ipython  # on Databricks the notebook's `display` is another
 
 from ftmagic.api.views.lines import LineView
-from ftmagic.api.views.live import (
-    NOTHING,
-    Bundle,
-    LiveView,
-    Messenger,
-    panel_bundle,
-    progress_bundle,
-)
+from ftmagic.api.views.live import NOTHING, Bundle, LiveView, Messenger
+from ftmagic.api.views.panel import panel_view
+from ftmagic.api.views.progress import progress_view
 from ftmagic.records.events import RunState
 
 
@@ -25,9 +20,9 @@ class NotebookView(LiveView):
         self._messenger = Messenger()
 
     def draw(self, state: RunState) -> None:
-        self._put("panel", panel_bundle(state), surely=bool(state.ended))
+        self._put("panel", panel_view(state).bundle, surely=bool(state.ended))
         if state.training_began and "panel" in self._handles:
-            progress = progress_bundle(state, self.folder, "interrupt")
+            progress = progress_view(state, self.folder, "interrupt").bundle
             self._put("progress", progress, surely=bool(state.ended))
 
     def close(self, state: RunState) -> None:
@@ -38,8 +33,8 @@ class NotebookView(LiveView):
 
     def leave(self, state: RunState) -> None:
         if "panel" in self._handles:
-            self._put("panel", panel_bundle(state) if state.training_began else NOTHING)
-        self._put("progress", progress_bundle(state, self.folder))
+            self._put("panel", panel_view(state).bundle if state.training_began else NOTHING)
+        self._put("progress", progress_view(state, self.folder).bundle)
 
     def hand_over(self, state: RunState) -> LiveView:
         from ftmagic.api.views.monitor import open_monitor
@@ -65,7 +60,7 @@ class JobView(LineView):
     """For a notebook that no one watches: plain lines, and the panel and the result once each."""
 
     def put_panel(self, state: RunState) -> None:
-        ipython.display(panel_bundle(state), raw=True)
+        ipython.display(panel_view(state).bundle, raw=True)
 
     def leave(self, state: RunState) -> None:
-        ipython.display(progress_bundle(state, self.folder), raw=True)
+        ipython.display(progress_view(state, self.folder).bundle, raw=True)

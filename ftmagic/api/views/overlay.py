@@ -1,40 +1,29 @@
 """Several runs side by side: their curves overlaid, and the settings in which they differ."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
 
-from ftmagic.api.views.chart import Chart, build_chart, overlaid_curve
-from ftmagic.api.views.html import render
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.blocks import (
+    Plot,
+    SideBySide,
+    Table,
+    Verdict,
+)
+from ftmagic.api.views.chart import build_chart, overlaid_curve
+from ftmagic.api.views.rendering import View
 from ftmagic.api.views.scores import figure
 from ftmagic.api.views.sweep import STYLES
-from ftmagic.api.views.table import Table
-from ftmagic.api.views.text import note_text
 from ftmagic.messages import counted, duration, shortened
 from ftmagic.methods import method_of_run
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.events import RunState, score_of
-from ftmagic.records.history import History
+from ftmagic.runs.history import History
 
 MOST_OVERLAID = STYLES
 _SERIES = {"Training": "steps", "Evaluation": "held_out"}
 
 
-@dataclass(frozen=True, repr=False)
-class Overlay:
-    verdict: Verdict
-    charts: list[tuple[str, Chart]]
-    table: Table
-
-    def __repr__(self) -> str:
-        return note_text(self.verdict, (), (), [self.table])
-
-    def _repr_html_(self) -> str:
-        return render("runs.html", overlay=self)
-
-
-def build_overlay(chosen: Sequence[History]) -> Overlay:
+def build_overlay(chosen: Sequence[History]) -> View:
     runs = chosen[:MOST_OVERLAID]
     labels = labels_of(runs)
     charts = []
@@ -44,7 +33,7 @@ def build_overlay(chosen: Sequence[History]) -> Overlay:
             for style, run in enumerate(runs)
             if method_of_run(run.state).score == score
         ]
-        charts += [(f"{title} {score}", chart)] if (chart := build_chart(curves)) else []
+        charts += [Plot(f"{title} {score}", chart)] if (chart := build_chart(curves)) else []
     settings = _rows([dict(_settings(run)) for run in runs])
     differing = [row for row in settings if len(set(row[1:])) > 1]
     sentence = f"They differ in {counted(len(differing), 'setting')}." * (len(runs) > 1)
@@ -52,7 +41,9 @@ def build_overlay(chosen: Sequence[History]) -> Overlay:
         sentence += f" At most {MOST_OVERLAID} are overlaid, so {more:,} more are left out."
     rows = [*differing, *_rows([dict(_outcome(run)) for run in runs])]
     table = Table(["", *(run.folder.label for run in runs)], rows)
-    return Overlay(Verdict("quiet", counted(len(runs), "run"), sentence.strip()), charts, table)
+    return View(
+        Verdict("quiet", counted(len(runs), "run"), sentence.strip()), SideBySide(charts), table
+    )
 
 
 def labels_of(runs: Sequence[History]) -> list[str]:
@@ -97,7 +88,7 @@ def _stated(keys: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     for key, value in keys.items():
         if isinstance(value, dict):
             yield from ((f"{key}.{k}", _written(v, key)) for k, v in value.items() if v is not None)
-        elif value not in (None, []) and key != "defaults":
+        elif value not in (None, []):
             yield key, _written(value, key)
 
 

@@ -1,24 +1,25 @@
-"""What the preflight panel says. The HTML and the text forms both lay out this."""
+"""What the preflight panel says."""
 
-from dataclasses import dataclass
-from typing import Literal
-
-from ftmagic.api.views.data import DataSection, data_section
+from ftmagic.api.views.blocks import (
+    Caption,
+    Checks,
+    Fold,
+    MemoryBar,
+    Rows,
+    SettingRow,
+    Settings,
+    Strip,
+    Tone,
+    Verdict,
+)
+from ftmagic.api.views.data import data_rows, lengths_of
 from ftmagic.api.views.host import doctor_rows, runtime_words
-from ftmagic.messages import Finding, counted, listing, magnitude, roughly, size
+from ftmagic.api.views.rendering import View
+from ftmagic.messages import Finding, Level, counted, listing, magnitude, roughly, size
 from ftmagic.records.events import RunState, Setting, Stage
 from ftmagic.records.facts import Facts
 from ftmagic.records.report import expected_seconds, passed
 
-Tone = Literal["ok", "warning", "error", "fixed", "busy", "quiet"]
-
-LEVEL_WORDS = {
-    "error": "Error",
-    "warning": "Warning",
-    "fixed": "Fixed",
-    "ok": "Passed",
-    "not_checked": "Not checked",
-}
 _BEYOND_A_TRIAL = "batch_size max_length image_size learning_rate epochs answers keep".split()  # noqa: SIM905
 _STAGE_WORDS = {
     "reading": "Reading the data",
@@ -43,86 +44,38 @@ _SETTING_WORDS = {
 }
 
 
-@dataclass(frozen=True)
-class Verdict:
-    tone: Tone
-    word: str
-    sentence: str
-    share: float | None = None
-    """How far along a busy stage is, where that is known."""
+def panel_view(state: RunState) -> View:
+    facts, is_busy = state.facts, not state.ended and not state.training_began
 
+    def at(*levels: Level) -> list[Finding]:
+        return [each for level in levels for each in state.findings if each.level == level]
 
-@dataclass(frozen=True)
-class SettingRow:
-    label: str
-    setting: Setting
-    observed: str
-    match: Literal["same", "differs", "unknown"]
-
-
-@dataclass(frozen=True)
-class Strip:
-    recomputes: list[bool]
-    caption: str
-
-
-@dataclass(frozen=True)
-class MemoryBar:
-    """Lengths are shares of the whole bar."""
-
-    headline: str
-    parts: list[tuple[str, float]]
-    limit: float
-    observed: float | None
-
-
-@dataclass(frozen=True)
-class Panel:
-    verdict: Verdict
-    subject: str
-    runtime_evidence: str
-    host: list[tuple[str, str]]
-    settings: list[SettingRow]
-    strip: Strip | None
-    memory: MemoryBar | None
-    data: DataSection | None
-    notable: list[Finding]
-    passed: list[Finding]
-    not_checked: list[Finding]
-    is_unfolded: bool
-    """Whether the settings are what was asked for, or hold a surprise."""
-
-    @property
-    def digest(self) -> str:
-        """What stands for the settings while they are folded away."""
-        rows = (row for row in self.settings if row.label in _IN_THE_DIGEST and row.match == "same")
-        seen = " · ".join(f"{row.label.lower()} {row.observed}" for row in rows)
-        return _joined("Settings and memory", seen and f"Observed: {seen}", by=". ")
-
-
-def build_panel(state: RunState) -> Panel:
-    facts, findings = state.facts, state.findings
-    is_busy = not state.ended and not state.training_began
-
-    def at(*levels: str) -> list[Finding]:
-        return [finding for level in levels for finding in findings if finding.level == level]
-
-    settings = [_row(name, each, is_busy) for name, each in state.preflight.settings.items()]
-    is_a_run = facts.route == "recipe" and state.goal == "train" and not state.errors
-    return Panel(
-        verdict=_busy(state.stage) if is_busy else _verdict(state),
-        subject=_subject(state),
-        runtime_evidence=listing(facts.host.runtime.evidence),
-        host=doctor_rows(facts) if facts.route == "host" else [],
-        settings=settings,
-        is_unfolded=not is_a_run or any(row.match == "differs" for row in settings),
-        strip=_strip(facts),
-        memory=_memory(facts),
-        data=data_section(facts),
-        notable=at("error", "warning", "fixed"),
-        passed=at("ok"),
-        not_checked=[] if is_busy else at("not_checked"),
+    return View(
+        _busy(state.stage) if is_busy else _verdict(state),
+        Caption(_subject(state), listing(facts.host.runtime.evidence)),
+        *at("error"),
+        Rows(doctor_rows(facts) if facts.route == "host" else []),
+        *at("warning", "fixed"),
+        Rows(list(data_rows(facts))),
+        _settings(state, is_busy),
+        Checks("ok", at("ok")),
+        Checks("not_checked", [] if is_busy else at("not_checked")),
     )
+
+
+def _settings(state: RunState, is_busy: bool) -> Fold | None:
+    """Folded away where they are what a run asked for, behind a digest of what was observed."""
+    facts = state.facts
+    if not (rows := [_row(*each, is_busy) for each in state.preflight.settings.items()]):
+        return None
+    same = (row for row in rows if row.label in _IN_THE_DIGEST and row.match == "same")
+    seen = " · ".join(f"{row.label.lower()} {row.observed}" for row in same)
+    digest = _joined("Settings and memory", seen and f"Observed: {seen}", by=". ")
+    drawn = {"Layers": _strip(facts), "Memory": _memory(facts), "Lengths": lengths_of(facts.data)}
+    drawings = Rows([(label, part) for label, part in drawn.items() if part])
+    is_a_run = facts.route == "recipe" and state.goal == "train" and not state.errors
+    is_open = not is_a_run or any(row.match == "differs" for row in rows)
+    return Fold(digest, [Settings(rows, "…" if is_busy else "–"), drawings], is_open)
 
 
 def stage_words(stage: Stage) -> str:

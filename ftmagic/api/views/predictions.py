@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.blocks import Verdict
+from ftmagic.api.views.rendering import Note
 from ftmagic.inference.calibration import Calibration
 from ftmagic.messages import counted, duration
 from ftmagic.serving.outputs import Output

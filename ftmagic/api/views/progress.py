@@ -3,17 +3,26 @@
 import re
 import shlex
 import time
-from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Literal
 
-from ftmagic.api.views.bars import Bar, shares
+from ftmagic.api.views.blocks import (
+    Bar,
+    Code,
+    Figures,
+    Part,
+    Plot,
+    Rows,
+    Verbatim,
+    Verdict,
+    shares,
+)
 from ftmagic.api.views.chart import Chart, build_chart, evaluation_curve, means, training_curve
 from ftmagic.api.views.next_steps import next_steps
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.rendering import View, verdict_text
 from ftmagic.api.views.scores import figure, scores_table, scores_verdict
 from ftmagic.api.views.sweep import candidate_label, sweep_chart, sweep_table
-from ftmagic.api.views.table import Table
 from ftmagic.messages import counted, duration, shortened, size
 from ftmagic.methods import method_of_run
 from ftmagic.records.events import Figure, RunState, loss_of_source, ranked, score_of
@@ -25,49 +34,46 @@ Control = Literal["interrupt", "button", "none"]
 """How the reader stops what is shown. With none, this is a snapshot that no one redraws."""
 
 
-@dataclass(frozen=True)
-class Progress:
-    verdict: Verdict
-    figures: list[Figure]
-    chart: Chart | None
-    score: str
-    sketch: str
-    """The training loss in glyphs, for wherever the chart cannot be drawn."""
-    remarks: list[tuple[str, str]]
-    adapter: str | None
-    next_steps: list[tuple[str, str]]
-    """Code, and what it does."""
-    outcome: Verdict | None
-    """Whether the tuning helped."""
-    more_charts: list[tuple[str, Chart]]
-    tables: list[Table]
-
-
-def build_progress(state: RunState, folder: Path, control: Control = "none") -> Progress:
-    adapter, plan = state.ended and state.ended.adapter, (state.trained or state.facts).plan
-    total, is_live = plan.updates if plan else 0, control != "none" and not state.ended
-    verdict = _verdict(state, total, control)
+def progress_view(state: RunState, folder: Path, control: Control = "none") -> View:
+    adapter, total, score = (
+        state.ended and state.ended.adapter,
+        _total(state),
+        method_of_run(state).score,
+    )
+    verdict, is_live = _verdict(state, total, control), control != "none" and not state.ended
     if not state.ended and not is_live:
         sentence = f"In the background, as of {_clock(state)}. {verdict.sentence}"
         verdict = Verdict("quiet", "Snapshot", sentence)
-    training = training_curve(state.steps, method_of_run(state).score)
+    training = training_curve(state.steps, score)
     sketched = shares([loss for _, loss in means(training.line, _SKETCH_BARS)])
+    sketch = "".join(Bar(share).glyph for share in sketched)
+    chart = build_chart([training, evaluation_curve(state.held_out, score)], total)
+    rows: list[tuple[str, Part | list[Part]]] = [*_remarks(state, folder, is_live)]
+    if adapter:
+        rows.append(("Adapter", Code(str(folder / adapter))))
+    if not is_live and (steps := next_steps(state, folder)):
+        rows.append(("Next", [*starmap(Code, steps)]))
     summary = state.scored.summary if state.scored else None
-    return Progress(
-        outcome=scores_verdict(summary) if summary else None,
-        more_charts=_more_charts(state, total),
-        tables=list(filter(None, [scores_table(summary) if summary else None, sweep_table(state)])),
-        verdict=verdict,
-        figures=_figures(state),
-        chart=build_chart(
-            [training, evaluation_curve(state.held_out, method_of_run(state).score)], total
-        ),
-        score=method_of_run(state).score,
-        sketch="".join(Bar(share).glyph for share in sketched),
-        remarks=_remarks(state, folder, is_live),
-        adapter=str(folder / adapter) if adapter else None,
-        next_steps=[] if is_live else next_steps(state, folder),
+    return View(
+        verdict,
+        *((scores_verdict(summary), scores_table(summary)) if summary else ()),
+        sweep_table(state),
+        Figures(_figures(state)),
+        Plot(f"{score.capitalize()} by step", chart, sketch) if chart else None,
+        *starmap(Plot, _more_charts(state, total)),
+        Rows(rows),
     )
+
+
+def progress_line(state: RunState) -> str:
+    """For a log."""
+    figures = (f"{each.label.lower()} {each.value}" for each in _figures(state))
+    verdict = verdict_text(_verdict(state, _total(state), "interrupt"))
+    return " · ".join((verdict, *figures, *(each.message for each in state.notices)))
+
+
+def _total(state: RunState) -> int:
+    return plan.updates if (plan := (state.trained or state.facts).plan) else 0
 
 
 def _more_charts(state: RunState, total: int) -> list[tuple[str, Chart]]:
@@ -200,8 +206,8 @@ def _figures(state: RunState) -> list[Figure]:
     return figures
 
 
-def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, str]]:
-    remarks = [("Warning", notice.message) for notice in state.notices]
+def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, Part]]:
+    remarks: list[tuple[str, Part]] = [("Warning", notice.message) for notice in state.notices]
     if state.status == "finished" and state.ended:
         remarks += [("Warning", each.message) for each in state.ended.failures]
     if winner := state.winner:
@@ -223,9 +229,9 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, st
     )
     if samples := state.samples:
         best, worst = samples.completions
-        remarks.append(("Prompt", best.prompt))
+        remarks.append(("Prompt", Verbatim(best.prompt)))
         for label, each in (("Best", best), ("Worst", worst)):
-            remarks.append((label, f"{each.reward:.3g}: {each.text}"))
+            remarks.append((label, Verbatim(f"{each.reward:.3g}: {each.text}")))
     if not state.ended and is_live:  # a kernel that dies leaves its last drawing behind
         remarks.append(("As of", _clock(state)))
     if state.was_found:

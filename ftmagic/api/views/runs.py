@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-from ftmagic.api.views.note import Note
+from ftmagic.api.views.blocks import Table, Verdict
 from ftmagic.api.views.overlay import held_out_score, labels_of
-from ftmagic.api.views.panel import Verdict
-from ftmagic.api.views.table import Table
+from ftmagic.api.views.rendering import Note
 from ftmagic.messages import Finding, counted, size
 from ftmagic.methods import method_of_run
 from ftmagic.records.events import score_of
 from ftmagic.records.files import bytes_under
-from ftmagic.records.history import History
 from ftmagic.records.scores import Summary
+from ftmagic.runs.history import History
 
 _HEADINGS = ("Run", "Status", "Model", "Steps", "Loss", "Evaluation", "Score", "Size", "Started")
 _MOST_SHOWN = 50

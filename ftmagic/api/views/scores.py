@@ -2,8 +2,7 @@
 
 import math
 
-from ftmagic.api.views.panel import Verdict
-from ftmagic.api.views.table import Table
+from ftmagic.api.views.blocks import Table, Verdict
 from ftmagic.messages import counted, shortened
 from ftmagic.records.scores import Score, Summary
 

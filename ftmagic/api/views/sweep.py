@@ -1,7 +1,7 @@
 """A sweep's candidates, in one chart and one table."""
 
+from ftmagic.api.views.blocks import Table
 from ftmagic.api.views.chart import Chart, Curve, build_chart
-from ftmagic.api.views.table import Table
 from ftmagic.messages import counted, duration
 from ftmagic.methods import method_of_run
 from ftmagic.recipe.writing import write_value

@@ -8,8 +8,8 @@ from IPython import display as ipython
 from ipywidgets import Widget
 from markupsafe import Markup
 
-from ftmagic.api.views.html import render
 from ftmagic.api.views.live import Bundle
+from ftmagic.api.views.rendering import render
 
 
 class Stage:

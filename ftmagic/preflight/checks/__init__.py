@@ -7,15 +7,9 @@ from pkgutil import iter_modules
 from ftmagic.messages import Finding, did_you_mean
 from ftmagic.methods import METHODS
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.recipe import Recipe, is_lenient
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import CHECKS, Check, Draft, Findings, check, found
 from ftmagic.records.facts import Facts, Route
-
-# A run that began while these were warnings, or unknown, goes on as it began.
-_ONCE_WARNINGS = (
-    "columns-swapped", "ephemeral-output", "images-unused", "labels-near-duplicate", "pixel-boxes",
-    "prompt-prefix-mismatch", "system-prompt-unused",
-)  # fmt: skip
 
 # Importing a subject registers its checks. The methods have registered theirs.
 for _subject in iter_modules(__path__):
@@ -36,14 +30,8 @@ def run_checks(
             findings.append(Finding(id=each.id, level="not_checked", message=each.question))
         else:
             drafts: Iterable[Draft] = each.function(*(known[name] for name in each.needs))
-            if recipe and is_lenient(recipe) and each.id in _ONCE_WARNINGS:
-                drafts = map(_at_most_a_warning, drafts)
             findings += [_finished(draft, each, facts, ignore) for draft in drafts]
     return findings
-
-
-def _at_most_a_warning(draft: Draft) -> Draft:
-    return draft.model_copy(update={"level": "warning"}) if draft.level == "error" else draft
 
 
 def _finished(draft: Draft, source: Check, facts: Facts, ignore: Collection[str]) -> Finding:

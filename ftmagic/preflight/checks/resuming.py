@@ -23,8 +23,7 @@ def labels_are_as_they_began(resume: Resume | None = None) -> Findings:
     if resume and resume.is_relabelled:
         yield found(
             "error",
-            "An earlier release of ftmagic began this run, and its rows are now labelled "
-            "differently: each answer is trained as the model will meet it, reasoning included. "
+            "Another release of ftmagic began this run, and its rows now give other tokens. "
             f"Going on from step {resume.step:,} would mix the two labellings.",
             "Start anew with `--fresh`. The stopped run stays as it is.",
         )

@@ -4,7 +4,7 @@ import math
 
 from ftmagic.engine.schedule import Schedule
 from ftmagic.recipe.derived import lora_of, method_of
-from ftmagic.recipe.recipe import FIRST_EPOCHS, Recipe, has_first_defaults
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.model import Model
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS, _ENOUGH_STEPS = 3, 6, 60, 2000
@@ -19,8 +19,8 @@ def total_steps(recipe: Recipe, rows: int) -> int:
 
 
 def _usual_epochs(recipe: Recipe, per_epoch: int) -> int:
-    if has_first_defaults(recipe) or not per_epoch:
-        return FIRST_EPOCHS
+    if not per_epoch:
+        return _USUAL_EPOCHS
     if per_epoch * _USUAL_EPOCHS < _FEWEST_STEPS and method_of(recipe).is_supervised:
         return min(math.ceil(_FEWEST_STEPS / per_epoch), _MOST_EPOCHS)
     return min(math.ceil(_ENOUGH_STEPS / per_epoch), _USUAL_EPOCHS)
@@ -29,10 +29,9 @@ def _usual_epochs(recipe: Recipe, per_epoch: int) -> int:
 def learning_rate(recipe: Recipe, model: Model, steps: int) -> float:
     if recipe.learning_rate != "auto":
         return recipe.learning_rate
-    width = None if has_first_defaults(recipe) else model.hidden_size
     # The first steps move the model by the rate times alpha, whatever the rank.
     alpha = lora.alpha * math.sqrt(lora.r) ** lora.use_rslora if (lora := lora_of(recipe)) else 1
-    return method_of(recipe).usual_rate(width, steps, alpha)
+    return method_of(recipe).usual_rate(model.hidden_size, steps, alpha)
 
 
 def warmup_steps(recipe: Recipe, steps: int) -> int:
@@ -40,7 +39,7 @@ def warmup_steps(recipe: Recipe, steps: int) -> int:
     asked = fields.get("warmup_steps", fields.get("warmup_ratio"))
     if fields.get("lr_scheduler_type") == "constant":
         return 0
-    if asked is None and not has_first_defaults(recipe):
+    if asked is None:
         return steps // _STEPS_PER_WARMUP_STEP
     if not isinstance(asked, int | float) or not 0 < asked < math.inf:
         return 0

@@ -11,7 +11,8 @@ from ftmagic.records.model import Model
 
 def as_begun(recipe: Recipe, device: Device, stored: Plan) -> Recipe:
     """What `auto` chose then is part of the experiment now."""
-    kept: dict[str, object] = {"learning_rate": stored.learning_rate}
+    kept: dict[str, object] = {"learning_rate": stored.learning_rate, "max_steps": stored.updates}
+    kept["trainer"] = recipe.trainer | {"warmup_steps": stored.warmup_updates}
     if can_run(stored.precision, device):
         kept["precision"] = stored.precision
     return recipe.model_copy(update=kept)

@@ -6,7 +6,7 @@ Costs are counted in tokens and not timed, so that a busy machine keeps the same
 import math
 
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.recipe import Recipe, has_first_defaults
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan
 from ftmagic.records.scores import ANSWERED_AT_ONCE, FEWEST_ROWS, Answers, Scoring, scale_of
@@ -31,7 +31,6 @@ def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | No
         return Scoring(reason="there is no evaluation set to choose by")
     why_not = {
         "as asked": recipe.keep == "last",
-        "as this run began": has_first_defaults(recipe),
         "sharded weights cannot be set aside": is_sharded,
         "too few evaluation rows to choose by": recipe.keep == "auto"
         and data.eval_rows < FEWEST_ROWS,

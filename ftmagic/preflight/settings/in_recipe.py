@@ -4,7 +4,7 @@ from ftmagic.messages import counted, listing, magnitude
 from ftmagic.preflight.planning.decide import decide_precision
 from ftmagic.preflight.settings.observed import ONE_PROCESS, layers_word
 from ftmagic.recipe.derived import checkpointing_of, lora_of, method_of
-from ftmagic.recipe.recipe import Recipe, has_first_defaults
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.records.events import Setting
 from ftmagic.records.facts import Facts
@@ -76,7 +76,7 @@ def _lora(recipe: Recipe, facts: Facts) -> Setting:
     if lora := lora_of(recipe):
         asked = f"r {lora.r}, alpha {lora.alpha:g}"
         where = f"on {'every linear layer' if lora.all_linear else listing(lora.targets)}"
-        if facts.model and facts.model.loading > 1:
+        if facts.model and not facts.model.layout.is_flat:
             where += " of the language model" * bool(
                 lora.all_linear and facts.model.idle_parameters
             )
@@ -154,9 +154,7 @@ def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
     schedule = recipe.trainer.get("lr_scheduler_type", "linear")
     usual = f"the usual rate for {'LoRA' if lora_of(recipe) else 'full tuning'}"
     usual += f" in {recipe.method.upper()}" * (not method_of(recipe).is_supervised)
-    if has_first_defaults(recipe):
-        usual = "as this run began"
-    elif facts.model and facts.plan and method_of(recipe).narrow_rate:
+    if facts.model and facts.plan and method_of(recipe).narrow_rate:
         length = counted(facts.plan.updates, "step")
         usual += f" over {length} at a width of {facts.model.hidden_size:,}"
     steps = facts.plan.warmup_updates if facts.plan else 0

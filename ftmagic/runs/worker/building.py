@@ -88,8 +88,7 @@ class Builder:
 
     def take_back(self, trainer: BaseTrainer) -> None:
         """The base serves the next trainer, unless this one has changed more than its adapters."""
-        lora, model = lora_of(self.job.recipe), self.job.state.facts.model
-        assert model
+        lora, model = lora_of(self.job.recipe), self.job.facts.model
         if lora and not (
             lora.modules_to_save or model.has_experts or model.tokenizer_changes.tokens
         ):
@@ -104,5 +103,5 @@ class Builder:
         recipe = self.job.recipe
         if len(eval_sources(recipe) or recipe.data) == 1 or not method_of(recipe).is_supervised:
             return []
-        ends = list(accumulate(source.rows for source in self.job.state.facts.sources))
+        ends = list(accumulate(source.rows for source in self.job.facts.sources))
         return [bisect_right(ends, number) + 1 for number in self.rows.held_out_numbers]

@@ -79,13 +79,13 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     job.add_facts(device=device, options=review_options(recipe, device, scratch))
 
     # A branch may have moved on since the run began.
-    begun_on = job.state.trained and job.state.trained.model
+    begun_on = job.history.trained and job.history.trained.model
     revision = begun_on.commit if begun_on else recipe.revision
     files = hub.fetch_description(
         recipe.model, revision, recipe.hub_endpoint, recipe.trust_remote_code
     )
-    if begun_on or job.manifest.start:
-        files = dataclasses.replace(files, loading=_earlier_loading(job))
+    if fitted := begun_on or next(reversed(job.history.earlier_runs()), None):
+        files = dataclasses.replace(files, layout=fitted.layout)
     model, empty = describe_model(files, lora_of(recipe), needs_weights=not device.is_imagined)
     tokenizer = load_tokenizer(files, model.vocabulary)
     vision = (
@@ -120,6 +120,8 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
         job.recipe, model = sweep.winner(builder), job.state.facts.model or model
         trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=True)
         assert trainer
+    if group.rank == 0:
+        job.storage.save_decisions(scorer.task, sorted(set(rows.held_out_numbers.tolist())))
     return train(job, trainer, checkpoint, scorer)
 
 
@@ -178,13 +180,6 @@ def _make_ready(
     return _make_ready(builder, scorer, device, model, empty, is_final=is_final)
 
 
-def _earlier_loading(job: Job) -> int:
-    """An adapter fits only the base as it was loaded for it."""
-    if job.state.trained and job.state.trained.model:
-        return job.state.trained.model.loading
-    return next((each.loading for each in job.storage.attempt.run.earlier_runs()[-1:]), 1)
-
-
 def _least_device(job: Job, group: ProcessGroup) -> Device:
     """All ranks plan for the one with the least room, and so plan alike."""
     device = find_device(group.device_index)
@@ -220,5 +215,6 @@ def _tokenize(
         model_stop_ids=model_stop_ids(files),
         path=job.scratch / "rows.arrow",
         vision=vision,
+        split=job.history.split(),
         progress=lambda done: report(done, total),
     )

@@ -11,8 +11,9 @@ from ftmagic.host.variables import allocator_variables
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.events import Stage, StageName
+from ftmagic.records.facts import Planned
 from ftmagic.records.folder import Attempt
-from ftmagic.records.history import History
+from ftmagic.runs.history import History
 from ftmagic.runs.worker.event_log import EventLog
 from ftmagic.runs.worker.storage import RunStorage
 
@@ -31,13 +32,20 @@ class Job:
         self.history = history = History(attempt.run)
         self.manifest, self.state, self.request = history.manifest, history.state, history.request
         base = {"model": self.request.model} if self.request.model else {}
-        self.recipe = join_keys(history.experiment | base, self.request.execution)
+        self.recipe = history.as_trained(
+            join_keys(history.experiment | base, self.request.execution)
+        )
         scratch = Path(self.request.scratch)
         self.scratch = scratch if rank is None else rank_scratch(scratch, rank)
         self.storage = RunStorage(attempt, history)
         self.events = EventLog(self.storage, self.state, is_written=not rank)
         self.terminated = False
         """Set by the signal that a host sends before it shuts down."""
+
+    @property
+    def facts(self) -> Planned:
+        """Once this attempt has been planned."""
+        return self.state.facts.planned
 
     def set_allocator(self) -> None:
         """Before torch is imported. vLLM has a pool of its own, which refuses this setting."""

@@ -17,8 +17,8 @@ _FILE = "best-weights"
 
 class Keeper:
     def __init__(self, trainer: BaseTrainer, job: Job, resumed: Path | None) -> None:
-        assert job.state.facts.scoring
-        self._trainer, self._job, self._scoring = trainer, job, job.state.facts.scoring
+        assert job.facts.scoring
+        self._trainer, self._job, self._scoring = trainer, job, job.facts.scoring
         self._path = job.scratch / _FILE
         if resumed and (resumed / _FILE).exists():
             (resumed / _FILE).replace(self._path)

@@ -30,13 +30,11 @@ class Planner:
 
     @property
     def plan(self) -> Plan:
-        assert self._job.state.facts.plan
-        return self._job.state.facts.plan
+        return self._job.facts.plan
 
     def leaner(self, cause: str) -> Plan | None:
         """After memory has run out. None where no plan takes less."""
-        facts, failed = self._job.state.facts, self.plan
-        assert facts.model
+        facts, failed = self._job.facts, self.plan
         parts = failed.memory.by_component
         step = parts["activations"] + parts["logits"] + parts.get("sampling", 0)
         self._ceiling = failed.memory.predicted_bytes - (1 - _SHRINKING) * step
@@ -51,8 +49,7 @@ class Planner:
 
     def without(self, left_out: LeftOut) -> tuple[Model, Plan]:
         """The plan without these techniques, and the model with what its layers then keep."""
-        plan, model, lora = self.plan, self._job.state.facts.model, lora_of(self._job.recipe)
-        assert model
+        plan, model, lora = self.plan, self._job.facts.model, lora_of(self._job.recipe)
         if lora and left_out.keys() & IN_THE_LAYERS:
             kept = [each for each in plan.techniques if each not in left_out]
             empty = empty_with_adapters(self._files, lora)
@@ -69,9 +66,7 @@ class Planner:
 
     def _decide(self, model: Model, left_out: LeftOut) -> Plan:
         """Without these techniques, or any that were left out before."""
-        facts, before = self._job.state.facts, self.plan
-        assert facts.device
-        assert facts.data
+        facts, before = self._job.facts, self.plan
         recipe = as_begun(self._job.recipe, facts.device, before)
         refused = {**before.left_out, **left_out}
         plan = decide(

@@ -46,8 +46,8 @@ def plan_attempt(
         replanned_because=why,
         precision=before.plan.precision,
         trained_tokens=before.data.trained_tokens,
-        is_relabelled=before.data.labelling < data.labelling
-        and _sizes(before.data) != _sizes(data),
+        is_relabelled=_sizes(before.data) != _sizes(data)
+        and job.manifest.ftmagic_version != job.state.facts.host.versions["ftmagic"],
     )
     return plan, resume, checkpoint
 

@@ -58,8 +58,8 @@ class Scorer:
 
     def prepare(self, trainer: BaseTrainer) -> None:
         """A metric that fails does so here, before any step."""
-        job, facts = self._job, self._job.state.facts
-        assert facts.scoring and facts.model and facts.data  # noqa: PT018
+        job, facts = self._job, self._job.facts
+        assert facts.scoring
         self._trainer, self._scoring, self._evaluator = trainer, facts.scoring, None
         if not (facts.scoring.rows and self._metrics) or trainer.setup.group.rank:
             return
@@ -148,8 +148,7 @@ class Scorer:
 
     def _of_the_method(self) -> Scores | None:
         state, method = self._job.state, method_of(self._job.recipe)
-        points, data = {each.step: each for each in state.held_out}, state.facts.data
-        assert data
+        points, data = {each.step: each for each in state.held_out}, self._job.facts.data
         if method.is_supervised or self._job.recipe.metrics == "none":
             return None
         steps = {"tuned": state.kept_step, "base": 0}

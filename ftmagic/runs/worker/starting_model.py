@@ -21,8 +21,7 @@ def starting_model(
     job: Job, files: ModelFiles, plan: Plan, data: Data, loaded: PreTrainedModel | None = None
 ) -> PreTrainedModel:
     """`loaded` is a base that has served another of a sweep's candidates."""
-    assert job.state.facts.model
-    changes, lora = job.state.facts.model.tokenizer_changes, lora_of(job.recipe)
+    changes, lora = job.facts.model.tokenizer_changes, lora_of(job.recipe)
     start, is_sharded = _local_start(job) if job.manifest.start else None, plan.strategy != "ddp"
     if start and not lora:
         _add_config(start, files.folder, changes.tokens[: changes.inherited])
@@ -36,7 +35,7 @@ def starting_model(
     started = start_embeddings(base, changes.tokens if lora else changes.own_tokens)
     trained = [token.id for token in changes.tokens]
     frozen = {index: text for index, text in data.special_tokens.items() if index not in trained}
-    stay_frozen = lora and not is_sharded and not lora.trains(job.state.facts.model.tables[0])
+    stay_frozen = lora and not is_sharded and not lora.trains(job.facts.model.tables[0])
     embeddings = inspect_embeddings(base, frozen if stay_frozen else {})
     job.add_facts(embeddings=embeddings.model_copy(update={"started": started}))
     model = loading.attach_adapters(base, lora, job.recipe.seed, files, trained)

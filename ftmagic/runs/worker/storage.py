@@ -11,7 +11,8 @@ from ftmagic.host.scratch import unsent_beside
 from ftmagic.records import checkpoints
 from ftmagic.records.files import remove_folder, write_once
 from ftmagic.records.folder import Attempt, RunFolder
-from ftmagic.records.history import HISTORY_FILE, History, SavedHistory
+from ftmagic.runs.history import HISTORY_FILE, History, SavedHistory
+from ftmagic.serving.task import Task
 
 # What a mount answers once it has dropped this process.
 _NO_ACCESS = (errno.EPERM, errno.EACCES, errno.ENOTCONN, errno.EIO)
@@ -39,6 +40,14 @@ class RunStorage:
         # `Path.exists` would raise where access has just been lost.
         if not self.has_its_folder or os.path.exists(self.attempt.following.path):  # noqa: PTH110
             raise Superseded
+
+    def save_decisions(self, task: Task, eval_rows: list[int]) -> None:
+        """Once, before the first step. A later attempt goes on with these."""
+        folder = self._history.folder
+        if not folder.task():
+            self.write(lambda: self.attempt.run.write_task(task))
+        if folder.eval_rows() is None:
+            self.write(lambda: self.attempt.run.write_eval_rows(eval_rows))
 
     def save_checkpoint(self, staged: Path, step: int) -> None:
         write_once(staged / HISTORY_FILE, self._saved_history())

@@ -89,13 +89,12 @@ class Sweep:
         return -plateau, -abs(doublings), -doublings, score[1]
 
     def _try(self, builder: Builder, candidate: Candidate, share: float) -> Candidate:
-        job, facts, began = self._job, self._job.state.facts, time.monotonic()
+        job, facts, began = self._job, self._job.facts, time.monotonic()
         candidate = self._record(candidate, status="training")
         job.recipe = varied(self._asked, candidate.keys)
         data = builder.heavy_steps()[1]
 
         def short_plan(left_out: LeftOut) -> Plan:
-            assert facts.device and facts.model  # noqa: PT018
             refused = facts.comparison.refused if facts.comparison else {}
             refused = {**refused, **failed_techniques(job), **left_out}
             continues = job.manifest.start is not None

@@ -21,8 +21,6 @@ def train(job: Job, trainer: BaseTrainer, checkpoint: Checkpoint | None, scorer:
     trainer.before_training(job.stoppable("scoring"))
     if group.broadcast(job.should_stop):
         raise StopRequested
-    if group.rank == 0 and not job.history.folder.task():
-        job.storage.write(lambda: job.storage.attempt.run.write_task(scorer.task))
     resumed = _fetch(job, trainer, checkpoint) if checkpoint else None
     job.events.record(Began(step=checkpoint.step if checkpoint else 0))
     job.begin("training")

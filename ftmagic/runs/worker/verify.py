@@ -44,20 +44,19 @@ def verify_plan(job: Job, planner: Planner, trainer: BaseTrainer, steps: list[li
         overflows = True
     if any(group.all_gather(overflows)):
         raise Fp16Overflow
-    assert job.state.facts.observed
-    if scale := job.state.facts.observed.loss_scale:
+    assert job.facts.observed
+    if scale := job.facts.observed.loss_scale:
         trainer.start_at_loss_scale(scale)
-    if not (job.state.facts.resume and job.state.facts.resume.step):
+    if not (job.facts.resume and job.facts.resume.step):
         trial.keep_the_fastest()
-    observed = job.state.facts.observed
+    observed = job.facts.observed
     if len(peaks := group.all_gather(observed.peak_bytes)) > 1:
         job.add_facts(observed=observed.model_copy(update={"ranks": len(peaks)}))
 
 
 def _may_widen(job: Job) -> bool:
     """Whether fp16 is only a guess: the recipe did not ask for it, and no step has used it."""
-    plan, resume = job.state.facts.plan, job.state.facts.resume
-    assert plan
+    plan, resume = job.facts.plan, job.facts.resume
     has_begun_in_it = resume and resume.precision == "fp16"
     return job.recipe.precision == "auto" and plan.precision == "fp16" and not has_begun_in_it
 
@@ -74,10 +73,10 @@ class _Trial:
         job.begin("trial", STEPS)
         while True:
             try:
-                if not job.state.facts.comparison:
+                if not job.facts.comparison:
                     planner.with_fallback(trainer, self._compare)
                 trainer.follow(planner.plan)
-                if method_of(job.recipe).samples and not job.state.facts.sampled:
+                if method_of(job.recipe).samples and not job.facts.sampled:
                     planner.with_fallback(trainer, self._sample)
                 observed = planner.with_fallback(trainer, self._observe)
             except Exception as error:
@@ -102,7 +101,7 @@ class _Trial:
         job, trainer, timing = self.job, self.trainer, None
         if trainer.setup.group.rank == 0:
             batch = self._heaviest()[0]
-            timing = find_fastest(job.state.facts, lambda these: self._seconds(batch, these))
+            timing = find_fastest(job.facts, lambda these: self._seconds(batch, these))
         if not (timing := trainer.setup.group.broadcast(timing)):
             return
         trainer.release_memory()
@@ -131,8 +130,7 @@ class _Trial:
             return math.inf
 
     def _compare(self) -> None:
-        model, trainer = self.job.state.facts.model, self.trainer
-        assert model
+        model, trainer = self.job.facts.model, self.trainer
         longest = max(trainer.train_dataset[self.steps[0]]["input_ids"], key=len)
         data = trainer.setup.data
         is_windowed = bool(model.window and min(data.longest, data.max_length) > model.window)
@@ -177,8 +175,7 @@ class _Trial:
     def _heaviest(self) -> tuple[StepBatch, int]:
         """The heaviest micro-batch, and the tokens that its rows could share."""
         job, trainer = self.job, self.trainer
-        assert job.state.facts.data
-        shapes = step_shapes(job.recipe, job.state.facts.data, trainer.plan.techniques)
+        shapes = step_shapes(job.recipe, job.facts.data, trainer.plan.techniques)
         index, positions = trainer.batcher.heaviest(shapes)
         rows, shape = [trainer.train_dataset[row] for row in self.steps[index]], shapes[index]
         of_pairs = sum(shape.pairs[each][0] for each in positions) if shape.pairs else 0

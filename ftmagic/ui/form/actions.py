@@ -9,11 +9,10 @@ import ipywidgets as widgets
 
 from ftmagic.api.finetune import carry_out
 from ftmagic.api.run import RunError
-from ftmagic.api.views.html import snippet
+from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.live import NOTHING, Bundle, LiveView
 from ftmagic.api.views.monitor import Monitor, StopButton
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.rendering import Note, snippet
 from ftmagic.api.views.widgets import class_if
 from ftmagic.messages import Finding
 from ftmagic.preflight.planning.cards import CARDS

@@ -5,8 +5,8 @@ from functools import partial
 import ipywidgets as widgets
 from PIL.Image import Image
 
-from ftmagic.api.views.html import snippet
-from ftmagic.api.views.table import Table
+from ftmagic.api.views.blocks import Table
+from ftmagic.api.views.rendering import snippet
 from ftmagic.api.views.widgets import show_if
 from ftmagic.data.peek import Peek, peek
 from ftmagic.messages import Finding, RecipeError, counted, mistake, shortened, size

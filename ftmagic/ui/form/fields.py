@@ -8,7 +8,7 @@ import ipywidgets as widgets
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from ftmagic.api.views.html import snippet
+from ftmagic.api.views.rendering import snippet
 from ftmagic.api.views.widgets import class_if
 from ftmagic.messages import Finding
 from ftmagic.recipe.mistakes import key_of

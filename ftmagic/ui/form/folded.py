@@ -59,12 +59,12 @@ class Folded:
             self._draft.get(path) is not None and not self._draft.is_overridden(path)
             for path in paths
         )
-        _label(self._header, "More settings" + f" ({changed} set)" * bool(changed), len(now))
+        _tab_label(self._header, "More settings" + f" ({changed} set)" * bool(changed), len(now))
         self._header.icon = "caret-down" if self._is_open else "caret-right"
         show_if(self._body, self._is_open)
         mistakes = Counter(map(_tab_of, now))
         for tab, button in self._tabs.items():
-            _label(button, tab, mistakes[tab])
+            _tab_label(button, tab, mistakes[tab])
             class_if(button, "ftm-current", tab == self._tab)
             show_if(self._pages[tab], tab == self._tab)
 
@@ -73,7 +73,7 @@ class Folded:
         self._is_open, self._tab = bool(tab) or not self._is_open, tab or self._tab
 
 
-def _label(button: widgets.Button, title: str, mistakes: int) -> None:
+def _tab_label(button: widgets.Button, title: str, mistakes: int) -> None:
     button.description = f"{title} · {counted(mistakes, 'mistake')}" if mistakes else title
     class_if(button, "ftm-wrong", mistakes)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import ipywidgets as widgets
 
-from ftmagic.api.views.html import render, snippet
 from ftmagic.api.views.live import NOTHING, Bundle
+from ftmagic.api.views.rendering import render, snippet
 from ftmagic.api.views.widgets import Stage, joined, show_if
 from ftmagic.host.subprocesses import child_environment
 from ftmagic.host.survey import survey_host

@@ -21,9 +21,9 @@ from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.recipe.writing import Variable, read_values
 from ftmagic.records.folder import RunFolder
 from ftmagic.runs.base import recipe_on_its_base
-from ftmagic.runs.identity import Contents, is_run_of
+from ftmagic.runs.identity import is_run_of
 from ftmagic.runs.template_file import digest_of_template
-from ftmagic.runs.user_code import PackedCode, pack_code
+from ftmagic.runs.user_code import Contents, PackedCode, pack_code
 from ftmagic.runs.watch import Watch
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.run_arguments import one_run

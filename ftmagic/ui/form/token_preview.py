@@ -2,7 +2,7 @@
 
 import ipywidgets as widgets
 
-from ftmagic.api.views.html import snippet
+from ftmagic.api.views.rendering import snippet
 from ftmagic.api.views.widgets import show_if
 from ftmagic.data.peek import Peek
 from ftmagic.messages import RecipeError

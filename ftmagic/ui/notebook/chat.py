@@ -7,11 +7,10 @@ from typing import Any
 from IPython.display import display
 
 from ftmagic.api.run import Run
+from ftmagic.api.views.blocks import Table, Verdict
 from ftmagic.api.views.front_end import has_front_end, is_watched
 from ftmagic.api.views.live import NOTHING
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
-from ftmagic.api.views.table import Table
+from ftmagic.api.views.rendering import Note
 from ftmagic.messages import FtmagicError
 
 _REDRAW_SECONDS = 0.1

@@ -3,25 +3,16 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any
 
 from IPython.core import completer
 from IPython.core.interactiveshell import InteractiveShell
 
-from ftmagic.ui.notebook.lines import CELL_FLAGS, COMMANDS
+from ftmagic.ui.commands import commands_in
+from ftmagic.ui.notebook.lines import CELL_FLAGS
 
 _WORD = re.compile(r"[^\s,\[\]{}]*$")
-_OF_A_RUN = (
-    "attach",
-    "stop",
-    "resume",
-    "delete",
-    "evaluate",
-    "predict",
-    "chat",
-    "export",
-    "explain",
-)
 
 
 def register(shell: InteractiveShell) -> None:
@@ -63,43 +54,27 @@ def _line_words(words: list[str], variables: dict[str, object]) -> Iterable[str]
     from ftmagic.ui.notebook import names
 
     if words[-1] == "--ignore":
-        return names.finding_ids()
+        return names.finding_ids(variables)
     if words[-1] == "--gpu":
         from ftmagic.preflight.planning.cards import CARDS
 
         return CARDS
     if words[0] == "%%finetune":
         return [flag for flag in CELL_FLAGS if flag not in words]
-    match words[1:]:
-        case []:
-            return COMMANDS
-        case ["import"]:
-            return names.importable_files()
-        case ["import", *_, "--method"]:
-            from ftmagic.methods import METHODS
-
-            return METHODS
-        case ["import", *_]:
-            return ("--devices", "--method")
-        case ["guard"]:
-            return ("on", "off")
-        case ["doctor"]:
-            return [*names.trainers(variables), "--ignore"]
-        case ["doctor" | "guard", _]:
-            return ["--ignore"]
-        case ["form"]:
-            return [*names.tables(variables), *names.runs(variables), *names.recipe_files()]
-        case [command, *more] if command == "runs" or (command in _OF_A_RUN and not more):
-            return names.runs(variables)
-        case ["predict", _]:
-            return [f"${name.removeprefix('$')}" for name in names.tables(variables)]
-        case ["attach", _]:
-            return ["--background"]
-        case ["export", _]:
-            return names.export_formats()
-        case ["export", _, "mlflow", *_]:
-            return ["--name"]
-    return ()
+    if not (command := commands_in("notebook").get(words[1]) if words[1:] else None):
+        return () if words[1:] else commands_in("notebook")
+    arguments = command.arguments_in("notebook")
+    flags = {each.name: each for each in arguments if each.is_a_flag}
+    places = [each for each in arguments if not each.is_a_flag]
+    takes_a_value = {name for name, each in flags.items() if "metavar" in each.options}
+    pairs = pairwise(words[1:])
+    given = sum(word not in flags and before not in takes_a_value for before, word in pairs)
+    is_open_ended = bool(places) and places[-1].options.get("nargs") == "*"
+    due = flags[words[-1]] if words[-1] in takes_a_value else None
+    due = due or next(iter(places[-1:] if is_open_ended else places[given:]), None)
+    if due and (due.suggests or due.is_a_flag):
+        return getattr(names, due.suggests)(variables) if due.suggests else ()
+    return (due and due.options.get("choices")) or [each for each in flags if each not in words]
 
 
 def _for_token(before: str, token: str, variables: dict[str, object]) -> list[str] | None:

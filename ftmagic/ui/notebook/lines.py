@@ -7,28 +7,11 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from ftmagic.ui.commands import COMMANDS, IGNORE, usage_in_a_notebook
+
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _MODES = ("plan", "check", "background", "python")
 CELL_FLAGS = (*(f"--{mode}" for mode in _MODES), "--fresh", "--gpu", "--ignore")
-COMMANDS = (
-    "form", "cell", "import", "runs", "attach", "stop", "resume", "delete", "evaluate", "predict",
-    "chat", "export", "env", "doctor", "explain", "guard", "free",
-)  # fmt: skip
-_USAGES = {
-    "form": "[TABLE | RECIPE | RUN]",
-    "import": "FILE [--devices N] [--method sft|dpo|grpo]",
-    "doctor": "[TRAINER] [--ignore ID,...]",
-    "guard": "on|off [--ignore ID,...]",
-    "runs": "[OUTPUT | RUN...]",
-    "attach": "NAME [--background]",
-    "stop": "NAME",
-    "resume": "NAME [--model FOLDER] [--background]",
-    "delete": "NAME",
-    "predict": "NAME FILE | $TABLE [--to OUT]",
-    "evaluate": "NAME [FILE | $TABLE]",
-    "export": "NAME [FORMAT] [TO] [--name NAME] [--quantization TYPE] [--public] [--model FOLDER] "
-    "[--overwrite] [--force]",
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,9 +32,6 @@ class _Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(str(error))
 
-    def add_ignore(self) -> None:
-        self.add_argument("--ignore", action="extend", default=[], type=lambda ids: ids.split(","))
-
 
 def read_cell_line(line: str) -> argparse.Namespace:
     modes = "--plan [--gpu NAME] | --check | --background | --python [--ignore ID,...]"
@@ -59,7 +39,7 @@ def read_cell_line(line: str) -> argparse.Namespace:
     parser.add_argument("--fresh", action="store_true")
     parser.add_argument("--gpu")
     parser.add_argument("name", nargs="?")
-    parser.add_ignore()
+    IGNORE.add_to(parser, "notebook")
     group = parser.add_mutually_exclusive_group()
     for mode in _MODES:
         group.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
@@ -88,50 +68,16 @@ def read_chat_flags(text: str) -> tuple[dict[str, Any], str]:
     return options, text[flags.end() :]
 
 
-def command_parser(command: str) -> _Parser:
-    parser = _Parser(f"%finetune {command} {_USAGES.get(command, '')}")
-    match command:
-        case "doctor":
-            parser.add_argument("trainer", nargs="?")
-            parser.add_ignore()
-        case "guard":
-            parser.add_argument("switch", nargs="?", choices=["on", "off"])
-            parser.add_ignore()
-        case "form":
-            parser.add_argument("subject", nargs="?")
-        case "import":
-            from ftmagic.methods import METHODS
-
-            parser.add_argument("file", nargs="?")
-            parser.add_argument("--devices", type=int)
-            parser.add_argument("--method", choices=METHODS)
-        case "runs":
-            parser.add_argument("runs", nargs="*")
-        case "attach":
-            parser.add_argument("run", nargs="?", default="run")
-            parser.add_argument("--background", action="store_true")
-        case "stop":
-            parser.add_argument("run", nargs="?", default="run")
-        case "resume":
-            parser.add_argument("run", nargs="?", default="run")
-            parser.add_argument("--model")
-            parser.add_argument("--background", action="store_true")
-        case "delete":
-            parser.add_argument("run", nargs="?")
-        case "predict":
-            parser.add_argument("run", nargs="?")
-            parser.add_argument("data", nargs="?")
-            parser.add_argument("--to")
-        case "evaluate":
-            parser.add_argument("run", nargs="?", default="run")
-            parser.add_argument("data", nargs="?")
-        case "export":
-            parser.add_argument("run", nargs="?", default="run")
-            parser.add_argument("format", nargs="?", default="merged")
-            parser.add_argument("to", nargs="?")
-            parser.add_argument("--name")
-            parser.add_argument("--quantization")
-            for flag in ("--public", "--overwrite", "--force"):
-                parser.add_argument(flag, action="store_true")
-            parser.add_argument("--model")
+def command_parser(name: str) -> _Parser:
+    parser = _Parser(f"%finetune {usage_in_a_notebook(name)}")
+    for each in COMMANDS[name].arguments_in("notebook"):
+        each.add_to(parser, "notebook")
     return parser
+
+
+def read_command(name: str, line: str) -> argparse.Namespace:
+    arguments = (parser := command_parser(name)).read(line)
+    for each in COMMANDS[name].arguments_in("notebook"):
+        if each.is_required and getattr(arguments, each.name) is None and not arguments.help:
+            parser.error(f"Name the {each.name}: {each.help}.")
+    return arguments

@@ -11,7 +11,9 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from ftmagic.ui.notebook.lines import COMMANDS, command_parser, read_cell_line, read_chat_flags
+from ftmagic.export import FORMATS
+from ftmagic.ui.commands import commands_in, export_options, help_in_a_notebook, predict_options
+from ftmagic.ui.notebook.lines import read_cell_line, read_chat_flags, read_command
 from ftmagic.ui.notebook.misplaced_magic import is_python
 
 
@@ -70,46 +72,24 @@ class FinetuneMagics(Magics):
     @no_var_expand
     @line_magic("finetune")
     def finetune_line(self, line: str) -> Any:
-        """Open the form, or with a command:
-
-        form [FROM]           open the form on a table, a `Recipe`, a YAML file or a run
-        cell                  put the form's cell into the notebook
-        import FILE [--devices N] [--method M]
-                              write a cell from a LLaMA-Factory, Axolotl or TRL config, or from a
-                              script or notebook that uses TRL or Unsloth
-        runs [OUTPUT|RUN...]  list the runs, or overlay those named and show how they differ
-        attach NAME           show a run as it goes and bind it; --background returns at once
-        stop NAME             save a checkpoint and stop, for every run of that name
-        resume NAME           go on from its folder alone; --model says where its base now lies
-        delete NAME           remove its files, but no export
-        predict NAME DATA     add predictions to a file's or a $table's rows; --to streams to a file
-        evaluate NAME [DATA]  score it beside the base and a baseline, on a file or a $table
-        chat NAME ["TEXT"]    talk to a run's model; before the text may stand --temperature T,
-                              --top-p P, --seed N and --tools $LIST
-        export NAME [FORMAT] [TO] [--name NAME] [--quantization TYPE] [--public] [--model FOLDER]
-                              as merged (the default), adapter, gguf, ollama, hub, mlflow,
-                              mlflow-chat or script; --overwrite replaces a model that is there,
-                              and --force publishes one that fails its trial
-        env                   the runtime, and what it has set that matters to training
-        doctor [TRAINER]      check the Trainer in that variable, or without one the host
-        explain [TEXT]        the cause and cure of the last error, of a run, or of a message
-        guard on|off          run every cell as under `%%finetune --python`
-        free                  release what old tracebacks and outputs hold, and name the rest
-
-        NAME is a run's name, `NAME/ID` or its folder. `$name` is the run in that variable.
-        """
         command, _, rest = (line.strip() or "form").partition(" ")
         if command in ("-h", "--help"):
             return self._print_help()
-        if command not in COMMANDS:
+        if command not in commands_in("notebook"):
             raise UsageError(
                 f"`{command}` is no command. To train, begin a cell with `%%finetune`, with two "
                 f"percent signs.\n{inspect.getdoc(self.finetune_line)}"
             )
         if command in ("explain", "chat"):  # their text is not arguments, and need not pair quotes
             return getattr(self, f"_{command}")(rest)
-        arguments = command_parser(command).read(rest)
+        arguments = read_command(command, rest)
         return self._print_help() if arguments.help else getattr(self, f"_{command}")(arguments)
+
+    finetune_line.__doc__ = (
+        f"Open the form, or with a command:\n\n{help_in_a_notebook()}\n\n"
+        "NAME is a run's name, `NAME/ID` or its folder, and `$name` the run in that variable.\n"
+        "DATA is a file or a `$table`."
+    )
 
     def _run_recipe(self, cell: str, name: str, arguments: argparse.Namespace) -> None:
         from ftmagic.messages import RecipeError
@@ -167,8 +147,6 @@ class FinetuneMagics(Magics):
         from ftmagic.importers.draft import Options
         from ftmagic.importers.importer import import_file
 
-        if not arguments.file:
-            raise UsageError("Name the file: `%finetune import config.yaml`.")
         view = ImportView(import_file(arguments.file, Options(arguments.devices, arguments.method)))
         if not view.code:  # which must come first, and only one cell can be sent
             self.shell.set_next_input(view.cell.rstrip("\n"))
@@ -245,8 +223,6 @@ class FinetuneMagics(Magics):
     def _delete(self, arguments: argparse.Namespace) -> None:
         from ftmagic.api.listing import delete_run
 
-        if arguments.run is None:
-            raise UsageError("Name the run: `%finetune delete NAME`.")
         delete_run(self._all(arguments.run))
 
     def _stop(self, arguments: argparse.Namespace) -> object:
@@ -262,9 +238,8 @@ class FinetuneMagics(Magics):
         return self._named(arguments.run).evaluate(data)
 
     def _predict(self, arguments: argparse.Namespace) -> object:
-        if not arguments.data:
-            raise UsageError("Name the run and the rows: `%finetune predict NAME $table`.")
-        return self._named(arguments.run).predict(self._data(arguments.data), to=arguments.to)
+        run = self._named(arguments.run, arguments.model)
+        return run.predict(self._data(arguments.source), **predict_options(arguments))
 
     def _data(self, name: str) -> object:
         if not name.startswith("$"):
@@ -287,17 +262,13 @@ class FinetuneMagics(Magics):
         return chat(self._named(name or self._only_run()), message, options)
 
     def _export(self, arguments: argparse.Namespace) -> object:
-        from ftmagic.export import FORMATS
         from ftmagic.messages import code, did_you_mean
 
         if (format := arguments.format) not in FORMATS and not arguments.to:
             line = f"%finetune export {arguments.run} merged {shlex.quote(format)}"
             cure = did_you_mean(format, FORMATS) or f"For a folder, write `{line}`."
             raise UsageError(f"`{format}` is not one of the formats, {code(FORMATS)}. {cure}")
-        run = self._named(arguments.run, arguments.model)
-        options = {"quantization": arguments.quantization, "private": not arguments.public}
-        options |= {"overwrite": arguments.overwrite, "force": arguments.force}
-        return run.export(format, arguments.to, name=arguments.name, **options)
+        return self._named(arguments.run, arguments.model).export(**export_options(arguments))
 
     def _named(self, name: str, model: str | None = None) -> Any:
         from ftmagic.ui.run_arguments import one_run

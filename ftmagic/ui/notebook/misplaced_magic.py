@@ -4,7 +4,7 @@ import ast
 import re
 from typing import TYPE_CHECKING
 
-from ftmagic.ui.notebook.lines import COMMANDS
+from ftmagic.ui.commands import commands_in
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -37,7 +37,7 @@ def mend(lines: list[str]) -> list[str]:
         return lines
     for number in (each for each in code if "finetune" in lines[each]):
         single = _LINE_MAGIC.match(lines[number])
-        is_single = single and single[1] not in COMMANDS
+        is_single = single and single[1] not in commands_in("notebook")
         if is_single and any(map(_RECIPE_LINE.match, lines[number:])):
             cure = f"A recipe needs two percent signs: `%{lines[number].strip()}`."
         elif _CELL_MAGIC.match(lines[number]):

@@ -2,6 +2,8 @@
 
 import glob
 
+from ftmagic.export import FORMATS
+
 
 def runs(variables: dict[str, object]) -> list[str]:
     from ftmagic.runs.index import known_outputs
@@ -30,21 +32,33 @@ def tables(variables: dict[str, object]) -> list[str]:
     return tables_in(variables)
 
 
-def recipe_files() -> list[str]:
-    return sorted(glob.glob("*.yaml") + glob.glob("*.yml"))  # noqa: PTH207
+def table_variables(variables: dict[str, object]) -> list[str]:
+    return [f"${name.removeprefix('$')}" for name in tables(variables)]
 
 
-def importable_files() -> list[str]:
-    return [*recipe_files(), *sorted(glob.glob("*.py") + glob.glob("*.ipynb"))]  # noqa: PTH207
+def form_subjects(variables: dict[str, object]) -> list[str]:
+    return [*tables(variables), *runs(variables), *_files("yaml", "yml")]
 
 
-def finding_ids() -> list[str]:
+def importable(_: dict[str, object]) -> list[str]:
+    return [*_files("yaml", "yml"), *_files("py", "ipynb")]
+
+
+def methods(_: dict[str, object]) -> list[str]:
+    from ftmagic.methods import METHODS
+
+    return list(METHODS)
+
+
+def finding_ids(_: dict[str, object]) -> list[str]:
     from ftmagic.records.checks import CHECKS
 
     return sorted({check.id for check in CHECKS if check.can_be_ignored})
 
 
-def export_formats() -> tuple[str, ...]:
-    from ftmagic.export import FORMATS
+def export_formats(_: dict[str, object]) -> list[str]:
+    return list(FORMATS)
 
-    return tuple(FORMATS)
+
+def _files(*endings: str) -> list[str]:
+    return sorted(name for ending in endings for name in glob.glob(f"*.{ending}"))  # noqa: PTH207

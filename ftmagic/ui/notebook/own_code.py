@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ftmagic.api.guarding import Guard, hide_new_variables
-from ftmagic.api.views.note import Note
-from ftmagic.api.views.panel import Verdict
+from ftmagic.api.views.blocks import Verdict
+from ftmagic.api.views.rendering import Note
 from ftmagic.messages import code
 
 if TYPE_CHECKING:

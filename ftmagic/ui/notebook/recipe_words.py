@@ -98,7 +98,7 @@ def _columns(text: str, variables: dict[str, object]) -> list[str]:
 
 def _others(path: list[str], word: str, variables: dict[str, object]) -> list[str]:
     if path == ["ignore"]:
-        return names.finding_ids()
+        return names.finding_ids(variables)
     if path == ["model"]:
         from ftmagic.host.survey import survey_host
         from ftmagic.preflight.planning.suggestions import suggest_models

@@ -6,9 +6,9 @@ from html import escape
 
 import ipywidgets as widgets
 
-from ftmagic.api.views.html import snippet
 from ftmagic.api.views.live import NOTHING, Bundle
 from ftmagic.api.views.overlay import build_overlay, labels_of
+from ftmagic.api.views.rendering import snippet
 from ftmagic.api.views.widgets import Stage
 from ftmagic.runs.watch import Watch
 
@@ -37,12 +37,7 @@ class RunPicker:
         chosen = [watch for box, watch in self._boxes.items() if box.value]
         for watch in chosen:
             watch.refresh()
-        overlay = build_overlay(chosen) if chosen else None
-        bundle = (
-            {"text/plain": repr(overlay), "text/html": overlay._repr_html_()}
-            if overlay
-            else NOTHING
-        )
+        bundle = build_overlay(chosen).bundle if chosen else NOTHING
         line = shlex.join(watch.folder.label for watch in chosen)
         hint = f"The same as a line: `%finetune runs {line}`" if chosen else "Tick runs to overlay."
         self._overlay.value, self._line.value = bundle["text/html"], snippet("quiet", hint)

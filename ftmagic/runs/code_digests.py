@@ -1,41 +1,64 @@
-"""Digests of all that a reward function reads, which are the same in every kernel.
+"""Digests of the user's code and of all that it reads, which are the same in every kernel.
 
 A pickle is not: it holds the order of sets, ids of objects, and the caches of libraries.
 """
 
+import ast
 import hashlib
 import inspect
+import linecache
 import logging
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import (
+    Callable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+    Sequence,
+    Set,
+)
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from ftmagic.runs.source_code import codes_in, syntax_of
-
 _PLAIN = str | bytes | bytearray | int | float | complex | range | None
+_CODE = FunctionType, MethodType, CodeType, partial, type, tuple, frozenset, re.Pattern
+_MUTABLE = MutableMapping, MutableSequence, MutableSet
+
+Parts = Callable[[object], dict[str, object]]
 _CLASS_FIELDS = ("__annotations__", "__pydantic_fields__")
 
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
-def values_read_by(reward: object, *, by_bytecode: bool = False) -> dict[str, str]:
-    """By the name under which the reward reads each. Release 0.2 went `by_bytecode`."""
-    digests = _Digests(_parts_of if by_bytecode else _parts_in_any_python)
+
+def digest_of_code(function: object) -> str:
+    """Of its source, and of the functions and the plain values that it names."""
     try:
-        return {name: digests.of(part) for name, part in digests.parts_of(reward).items()}
+        return _Digests(parts_of, with_data=False).of(function)
     except RecursionError:
-        return {"values": hashlib.sha256(cloudpickle.dumps(reward)).hexdigest()}
+        return hashlib.sha256(cloudpickle.dumps(function)).hexdigest()
 
 
-def is_written_by_the_user(function: FunctionType) -> bool:
+def values_read_by(function: object, parts: Parts | None = None) -> dict[str, str]:
+    """A digest of everything that it reads, by the name under which it reads each."""
+    digests = _Digests(parts or parts_of, with_data=True)
+    try:
+        return {name: digests.of(part) for name, part in digests.parts_of(function).items()}
+    except RecursionError:
+        return {"values": hashlib.sha256(cloudpickle.dumps(function)).hexdigest()}
+
+
+def _is_written_by_the_user(function: FunctionType) -> bool:
     """Not by a library, and not by Python, as the methods of a dataclass are."""
     file = getattr(inspect.unwrap(function), "__code__", function.__code__).co_filename
     is_generated = file == "<string>" and function.__name__.startswith("__")
@@ -43,8 +66,8 @@ def is_written_by_the_user(function: FunctionType) -> bool:
 
 
 class _Digests:
-    def __init__(self, parts_of: Callable[[object], dict[str, object]]) -> None:
-        self.parts_of = parts_of
+    def __init__(self, parts_of: Parts, *, with_data: bool) -> None:
+        self.parts_of, self._with_data = parts_of, with_data
         # Each value is kept beside its digest, or a later one could be given its id.
         self._known: dict[int, tuple[object, str]] = {}
 
@@ -59,6 +82,9 @@ class _Digests:
     def _contents(self, value: object) -> Iterator[str]:
         """In order where Python's `==` minds the order."""
         yield type(value).__name__
+        is_code = isinstance(value, _CODE) or _is_the_users(type(value))
+        if not self._with_data and (isinstance(value, _MUTABLE) or not is_code):
+            return
         if isinstance(value, Mapping):
             yield from sorted(self.of(key) + self.of(item) for key, item in value.items())
         elif isinstance(value, Set):
@@ -74,20 +100,21 @@ class _Digests:
             yield from sorted(name + self.of(part) for name, part in self.parts_of(value).items())
 
 
-def _parts_in_any_python(value: object) -> dict[str, object]:
-    parts = _parts_of(value)
+def parts_of(value: object) -> dict[str, object]:
+    """What a value is made of, by name, with source in the place of bytecode."""
+    parts = compiled_parts_of(value)
     if isinstance(value, type):
         return {
             name: part
             for name, part in parts.items()
-            if not isinstance(part, FunctionType) or is_written_by_the_user(part)
+            if not isinstance(part, FunctionType) or _is_written_by_the_user(part)
         }
     if isinstance(value, FunctionType) and "its code" in parts:
         return parts | {"its code": syntax_of(value) or value.__code__}
     return parts
 
 
-def _parts_of(value: object) -> dict[str, object]:
+def compiled_parts_of(value: object) -> dict[str, object]:
     if isinstance(value, FunctionType):
         return _of_a_function(value)
     if isinstance(value, partial):
@@ -167,3 +194,61 @@ def _is_installed(path: str) -> bool:
     homes = (sysconfig.get_path("stdlib"), *site.getsitepackages())
     parts = Path(path).parts
     return "site-packages" in parts or "dist-packages" in parts or path.startswith(homes)
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        yield from codes_in(each) if isinstance(each, CodeType) else ()
+
+
+def syntax_of(function: FunctionType) -> str | None:
+    """None where its source is not at hand, as after `exec`. Stored runs are found by this."""
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    with suppress(SyntaxError, ValueError):
+        tree = ast.parse(source)
+        # A script that is edited after it has run no longer says what its functions do.
+        is_of_a_script = function.__module__ == "__main__" and Path(code.co_filename).is_file()
+        if is_of_a_script and code not in codes_in(compile(tree, "", "exec", dont_inherit=True)):
+            return None
+        if found := [node for node in ast.walk(tree) if _defines(node, code)]:
+            return repr(_outline(found[-1]))  # the innermost
+    return None
+
+
+def _defines(node: ast.AST, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        first = min(each.lineno for each in (node, *node.decorator_list))
+        return (node.name, first) == (code.co_name, code.co_firstlineno)
+    if not isinstance(node, ast.Lambda):
+        return False
+    # Several lambdas can share a line, so one is told by where its instructions stand.
+    body = node.body
+    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    return (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno) and all(
+        start <= (line, column or 0) and (last or 0, stop) <= end
+        for line, last, column, stop in code.co_positions()
+        if line and stop
+    )
+
+
+def _outline(node: object) -> object:
+    """Empty fields are left out, since later versions of Python add some."""
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, list):
+        return [_outline(each) for each in node if not _is_a_docstring(each)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = {name: each for name, each in ast.iter_fields(node) if each not in (None, [])}
+    if isinstance(node, ast.JoinedStr):  # into which some versions put empty texts
+        fields = {"values": [each for each in node.values if getattr(each, "value", 0) != ""]}
+    if isinstance(node, _Definition):
+        fields = {name: fields[name] for name in ("args", "body")}
+    return type(node).__name__, [(name, _outline(fields[name])) for name in sorted(fields)]
+
+
+def _is_a_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -10,13 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ftmagic.data.evaluation_set import StoredSplit
 from ftmagic.messages import Record
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.event_files import EventReader
 from ftmagic.records.events import Candidate, Evaluated, Preflight, RunState, Step
 from ftmagic.records.facts import Facts
-from ftmagic.records.folder import Attempt, Process, Request, RunFolder, with_keys
+from ftmagic.records.folder import Attempt, EarlierRun, Process, Request, RunFolder, with_keys
 from ftmagic.records.host import Host, Runtime
+from ftmagic.runs import migration
 
 HISTORY_FILE = "history.json"
 
@@ -32,7 +37,8 @@ class SavedHistory(Record):
 
 class History:
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.manifest = folder, folder.manifest()
+        self.folder, self.manifest = folder, migration.manifest_of(folder)
+        self._trained: tuple[Facts | None, Facts | None] = None, None
         # Listed before the events are read, so that these cannot be ahead of them.
         self._saves = [Checkpoint(folder.adapter), *checkpoints_of(folder)]
         self._saves = [each for each in self._saves if each.is_whole()]
@@ -70,6 +76,26 @@ class History:
         """The keys that trained: after a sweep, with the winner's in their place."""
         winner = self.state.winner
         return with_keys(self.manifest.experiment, winner.keys if winner else {})
+
+    @property
+    def trained(self) -> Facts | None:
+        """The facts of the last attempt that got as far as training."""
+        if (stored := self.state.trained) is not self._trained[0]:
+            self._trained = stored, stored and migration.facts_of(self.folder, stored)
+        return self._trained[1]
+
+    def as_trained(self, recipe: Recipe) -> Recipe:
+        """The run's recipe for a worker, which must go on as the run began."""
+        return migration.stated(self.folder, recipe)
+
+    def earlier_runs(self) -> list[EarlierRun]:
+        return migration.earlier_runs(self.folder)
+
+    def split(self) -> StoredSplit | None:
+        """None until the rows have been split."""
+        if (stored := self.folder.eval_rows()) is not None:
+            return lambda numbers, _: np.isin(numbers, stored)
+        return migration.split_of(self.folder, self.state.trained)
 
     @property
     def next_number(self) -> int:
@@ -138,7 +164,7 @@ class History:
                 saved = SavedHistory.model_validate_json((place / HISTORY_FILE).read_bytes())
                 if place == self.folder.path or each.is_whole(thoroughly=True):
                     return saved
-        # Release 0.1 saved no copy. The report of a worker that was not killed has its facts.
+        # Without a copy, the report of a worker that was not killed has its facts.
         for number in reversed(self._numbers_at_first if self._saves else ()):
             attempt = self.folder.attempt(number)
             with suppress(OSError, ValueError, KeyError):

@@ -20,7 +20,7 @@ from transformers import AutoConfig
 
 import ftmagic
 from ftmagic.methods import METHODS
-from ftmagic.preflight.planning.defaults import total_steps
+from ftmagic.preflight.planning.decide import total_steps
 from ftmagic.runs.held_model import held_model
 from ftmagic.runs.worker import flow
 from ftmagic.serving.predictor import Example

@@ -36,7 +36,7 @@ def of_ftmagic(count: int, output: str) -> tuple[float, str]:
     from ftmagic.runs.worker import flow
 
     def train(job: Any, trainer: Any, *others: Any, usual: Any = flow.train) -> Any:
-        trainer.setup.seeing._kept.clear()
+        trainer.setup.image_features._kept.clear()
         return usual(job, trainer, *others)
 
     work_here()

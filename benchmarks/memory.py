@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workloads import MODEL, SAMPLES, conversations, recipe_keys, skip_without
 
 import ftmagic
-from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
+from ftmagic.engine.probes import PeakMemory, ProfiledPeak
 from ftmagic.runs.worker import flow
 
 # Random weights, in a published model's widths, with six of its layers.

@@ -64,7 +64,7 @@ def time_the_trial(workload: str, samples: Path) -> None:
 
 def _stock_pass(trainer: Any, rows: Any) -> float:
     started = time.monotonic()
-    trainer.log_probs(trainer.laid_out((rows, 0))).sum().backward()
+    trainer.log_probs(trainer.collate((rows, 0))).sum().backward()
     return time.monotonic() - started
 
 

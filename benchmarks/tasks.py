@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ftmagic.ui.demo.orders import training_rows
+from ftmagic.ui.demo import training_rows
 
 Rows = list[dict[str, str]]
 Task = tuple[dict[str, Any], Rows]

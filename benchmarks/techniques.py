@@ -15,7 +15,7 @@ from workloads import MODEL, ROWS_PER_STEP, SAMPLES, conversations, recipe_keys,
 
 import ftmagic
 from ftmagic.engine.fastpath import attention
-from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
+from ftmagic.engine.probes import PeakMemory, ProfiledPeak
 from ftmagic.preflight.planning.techniques import with_dependents
 from ftmagic.records.costs import TECHNIQUES
 from ftmagic.runs.worker import flow

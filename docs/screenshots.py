@@ -1,4 +1,4 @@
-"""Take the README's pictures in real JupyterLab, of a real run. Run it as `make screenshots`.
+"""Take the README's images in real JupyterLab, of a real run. Run it as `make screenshots`.
 
 With a folder as its argument it writes there instead, in both themes and at two widths.
 """
@@ -37,7 +37,7 @@ sweep: auto"""
 def take(folder, looks):
     with jupyter_lab(height=HEIGHT, scale=1 if len(looks) > 1 else 1.5) as lab:
 
-        def picture(name, element):
+        def image(name, element):
             for theme, width in looks:
                 lab.page.set_viewport_size({"width": width, "height": HEIGHT})
                 lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
@@ -58,7 +58,7 @@ def take(folder, looks):
         lab.open([DATA, "%finetune", "%finetune import axolotl.yml"])
         lab.run(0)
         lab.run(2)
-        picture("import", lab.output(2).locator("div.ftm"))
+        image("import", lab.output(2).locator("div.ftm"))
         lab.run(1)
         form = lab.output(1).locator(".ftm-form")
         for label, text in (("System prompt", "Write the ticket."), ("Name", "barista")):
@@ -66,22 +66,22 @@ def take(folder, looks):
             form.get_by_label(label).blur()
         expect(form.locator(".ftm-indented pre")).to_contain_text("Write the ticket.")
         expect(form.locator(".ftm-cell")).to_contain_text("barista")
-        picture("form", form)
+        image("form", form)
 
         form.get_by_role("button", name="Train").click()
         results = lab.output(1).locator(".ftm-results")
         expect(results).to_contain_text("Ready", timeout=900_000)
-        picture("panel", results.locator("> *").nth(1))
+        image("panel", results.locator("> *").nth(1))
         expect(results).to_contain_text(re.compile(r"Step 3\d"), timeout=900_000)
-        picture("live", results.locator("> *").nth(0))
+        image("live", results.locator("> *").nth(0))
         form.get_by_role("button", name="Stop").click()
         expect(form).to_contain_text("Train resumes it")
 
         lab.open([DATA + SIZES, SWEEP, "sizes.scores"], "sweep.ipynb")
         for index in range(3):
             lab.run(index)
-        picture("sweep", lab.output(1).locator("div.ftm").last)
-        picture("evaluation", lab.output(2).locator("div.ftm"))
+        image("sweep", lab.output(1).locator("div.ftm").last)
+        image("evaluation", lab.output(2).locator("div.ftm"))
 
 
 if __name__ == "__main__":

@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from ftmagic.api.environment import Environment, environment
-    from ftmagic.api.evaluation import Evaluation
     from ftmagic.api.finetune import check, plan, train
     from ftmagic.api.guarding import guard
-    from ftmagic.api.models import load_model
-    from ftmagic.api.report import Report
+    from ftmagic.api.own_code import load_model
+    from ftmagic.api.reports import Environment, Evaluation, Report, environment
     from ftmagic.api.run import Run, RunError, open_run
     from ftmagic.messages import DataError, FtmagicError, RecipeError
     from ftmagic.recipe.recipe import Recipe
@@ -40,12 +38,10 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "api.environment": ("Environment", "environment"),
-    "api.evaluation": ("Evaluation",),
     "api.finetune": ("check", "plan", "train"),
     "api.guarding": ("guard",),
-    "api.models": ("load_model",),
-    "api.report": ("Report",),
+    "api.own_code": ("load_model",),
+    "api.reports": ("Environment", "Evaluation", "Report", "environment"),
     "api.run": ("Run", "RunError", "open_run"),
     "messages": ("DataError", "FtmagicError", "RecipeError"),
     "recipe.recipe": ("Recipe",),
@@ -67,19 +63,19 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
     """Register `%%finetune`, `%finetune` and their completion. Loading patches nothing."""
-    from ftmagic.host.stale import restart_advice
-    from ftmagic.ui.notebook import completion, misplaced_magic
+    from ftmagic.host.versions import restart_advice
+    from ftmagic.ui.notebook import completion, lines
     from ftmagic.ui.notebook.magics import FinetuneMagics
 
     shell.register_magics(FinetuneMagics)
     completion.register(shell)
-    misplaced_magic.register(shell)
+    lines.register(shell)
     if advice := restart_advice():
         print(advice, file=sys.stderr)
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:
-    from ftmagic.ui.notebook import completion, misplaced_magic
+    from ftmagic.ui.notebook import completion, lines
 
     completion.unregister(shell)
-    misplaced_magic.unregister(shell)
+    lines.unregister(shell)

@@ -97,7 +97,7 @@ class Finding(Record):
     key: str | None = None
     """The recipe key at fault, as a dotted path."""
     line: int | None = None
-    """Where that key stands in the cell or file."""
+    """The line where that key stands in the cell or file."""
     ignored: bool = False
     """Listed under `ignore:`. An ignored error is kept as a warning."""
 

@@ -173,7 +173,7 @@ def in_process(monkeypatch):
 def train_once(tiny_model, tmp_path_factory):
     """For a fixture that several tests share. They must leave its run as it is."""
     import ftmagic
-    from ftmagic.host.environ import restored_environment
+    from ftmagic.host.variables import restored_environment
     from ftmagic.runs.worker.flow import work
     from ftmagic.runs.worker.job import Job
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from ftmagic.ui import demo
 from ftmagic.ui.cli import main
-from ftmagic.ui.demo import orders
 from tests.support.kernels import write_recipe
 from tests.support.tiny import colour_rows
 
@@ -58,11 +58,11 @@ def test_the_demo_shows_answers_before_and_after(hub, tiny_model, capsys):
     before, after = (
         [x[10:] for x in lines if x.startswith(f"  {w} ")] for w in ("before", "after")
     )
-    assert len(before) == len(after) == len(orders.UNSEEN)
+    assert len(before) == len(after) == len(demo.UNSEEN)
     assert not any(new.startswith(old) for old, new in zip(before, after, strict=True))
     assert list(Path("kept").glob("demo/*/adapter"))
     assert any(line.startswith("exact_match") for line in lines[lines.index(before_last) :])
-    assert not orders.UNSEEN.keys() & {row["prompt"] for row in orders.training_rows(270)}
+    assert not demo.UNSEEN.keys() & {row["prompt"] for row in demo.training_rows(270)}
 
 
 def test_a_warm_python_exits_as_the_command_does(warm):

@@ -5,9 +5,9 @@ import inspect
 from pathlib import Path
 
 import ftmagic
-from ftmagic.api.exported import ModelExport, ScriptExport
+from ftmagic.api.exporting import ModelExport, ScriptExport
 from ftmagic.api.guarding import Guard
-from ftmagic.api.report import failure_report
+from ftmagic.api.reports import failure_report
 from ftmagic.api.views.imported import ImportView
 from ftmagic.messages import Finding
 from ftmagic.preflight.checks import CHECKS

@@ -12,11 +12,11 @@ from PIL.Image import Image
 
 from ftmagic.data.examples import examples_in
 from ftmagic.data.files import file_kind
-from ftmagic.data.rows import SourceRows
+from ftmagic.data.snapshot import SourceRows
 from ftmagic.messages import DataError
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.paths import TABLE_PREFIX, matching_paths
 from ftmagic.recipe.recipe import PartialRecipe
+from ftmagic.recipe.sources import TABLE_PREFIX, matching_paths
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.cells import is_blank
 from ftmagic.serving.images import is_an_image
@@ -62,7 +62,8 @@ def as_prompts(data: Any) -> list[Any] | None:
 
 
 def _names_a_source(text: str) -> bool:
-    """Also one that is misspelt, so that its name is not taken for a prompt."""
+    """Whether the text names a source, even if misspelt, so that its name is not taken for a
+    prompt."""
     if "/" in text and matching_paths(text):
         return True
     is_a_name = len(text.split()) <= _WORDS_IN_A_NAME or os.path.isfile(text)  # noqa: PTH113

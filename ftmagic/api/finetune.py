@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from ftmagic.api.doctor import check_host, check_trainer, is_trainer
-from ftmagic.api.notes import explained_by_notes, first_notes
-from ftmagic.api.report import Report, failure_report
+from ftmagic.api.own_code import check_host, check_trainer, is_trainer
+from ftmagic.api.reports import Report, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.front_end import view_for_here
@@ -17,18 +16,16 @@ from ftmagic.data.snapshot import OfAnotherMethod
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.messages import DataError, FtmagicError, recipe_error
-from ftmagic.preflight.panel import preflight_of
+from ftmagic.preflight.panel import explained_by_notes, first_notes, preflight_of
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, all_mistakes, lines_of
 from ftmagic.records.events import Goal, RunState
 from ftmagic.records.facts import Facts
-from ftmagic.runs.continuing import resolve_parent
-from ftmagic.runs.devices import with_its_devices
 from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.index import remember_output
-from ftmagic.runs.spark import distributor_for
-from ftmagic.runs.start import Submission, resume_run, start_run
+from ftmagic.runs.launch import distributor_for, with_its_devices
+from ftmagic.runs.start import Submission, resolve_parent, resume_run, start_run
 from ftmagic.runs.user_code import pack_code
 
 

@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Self
 
-from ftmagic.api.doctor import check_trainer
-from ftmagic.api.report import Report
+from ftmagic.api.own_code import check_trainer
+from ftmagic.api.reports import Report
 from ftmagic.api.run import RunError
 from ftmagic.api.views.front_end import view_for_here
 from ftmagic.api.views.live import SilentView
 from ftmagic.host import autologging, distributed_state
-from ftmagic.host.environ import restored_environment
-from ftmagic.host.imports import once_imported
-from ftmagic.host.variables import rank_variables
-from ftmagic.host.wrappers import bypassed
+from ftmagic.host.autologging import bypassed, once_imported
+from ftmagic.host.variables import rank_variables, restored_environment
 from ftmagic.messages import Finding, code, fixed
-from ftmagic.preflight.checks.distribution import spelt_out
+from ftmagic.preflight.checks.devices import spelt_out
 from ftmagic.preflight.checks.host import autologged
 
 if TYPE_CHECKING:
@@ -63,7 +61,8 @@ def guard(*, ignore: Iterable[str] = ()) -> Guard:
 
 
 def hide_new_variables() -> None:
-    """For a guard that spans cells, one of which may have set them again."""
+    """Hide the launcher's variables, for a guard that spans cells, one of which may have set them
+    again."""
     if _shield:
         _shield.hide()
 
@@ -102,7 +101,8 @@ class _Shield:
 
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
-        """Not by replacing `Trainer.train`: MLflow saves what it finds there, and puts it back."""
+        """Intercept `train()`, but not by replacing `Trainer.train`: MLflow saves what it finds
+        there, and puts it back."""
         kind = sys.modules["transformers.trainer"].Trainer
 
         def attribute(trainer: "Trainer", name: str) -> object:

@@ -7,13 +7,11 @@ from pathlib import Path
 from ftmagic.api.run import Run, run_of
 from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.front_end import announce
-from ftmagic.api.views.overlay import build_overlay
 from ftmagic.api.views.rendering import Note, View
-from ftmagic.api.views.runs import runs_table
+from ftmagic.api.views.runs import build_overlay, runs_table
 from ftmagic.messages import Finding, FtmagicError, code, counted
-from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.index import find_runs, known_outputs, runs_under
-from ftmagic.runs.watch import Watch
+from ftmagic.runs.watch import Watch, ask_to_stop
 
 Asked = str | os.PathLike[str]
 
@@ -38,7 +36,7 @@ def show_runs(asked: Sequence[Asked]) -> tuple[Note | View, list[Watch]]:
 
 
 def stop_runs(asked: Sequence[Asked]) -> Run:
-    """All are asked before any is waited for."""
+    """All of the runs are asked before any is waited for."""
     named = {watch.folder: watch for each in asked for watch in find_runs(each, [])}
     watches = list(named.values())
     running = [each for each in watches if each.state.status == "running"]

@@ -1,20 +1,26 @@
-"""`run.predict()`: a table's rows, each with its prediction."""
+"""`run.predict()`: a table's rows, each with its prediction, and the call's closing note."""
 
 import os
+import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from pydantic import BaseModel
 
 from ftmagic.api.asking import as_images, as_prompts
-from ftmagic.api.prediction_job import PredictionJob
-from ftmagic.api.views.front_end import working
+from ftmagic.api.views.blocks import Verdict
+from ftmagic.api.views.front_end import announce, working
+from ftmagic.api.views.rendering import Note
+from ftmagic.data.examples import evaluation_examples, some_of
 from ftmagic.data.originals import (
     Columns,
     InputRow,
@@ -24,25 +30,162 @@ from ftmagic.data.originals import (
     columns_of,
     frame_of,
 )
-from ftmagic.data.readers.objects import as_spark_frame
-from ftmagic.data.readers.spark import is_one_machine
-from ftmagic.data.survey import Survey
-from ftmagic.data.writers import writer_for
+from ftmagic.data.readers.objects import as_spark_frame, is_one_machine
+from ftmagic.data.writers import Survey, writer_for
+from ftmagic.host.storage import IN_ANOTHER_TEMPORARY, writing
 from ftmagic.host.survey import survey_host
-from ftmagic.host.writing import writing
 from ftmagic.inference.on_spark import SparkJob
 from ftmagic.inference.parts import Parts
-from ftmagic.messages import FtmagicError, code, counted
+from ftmagic.messages import FtmagicError, code, counted, duration
+from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import PartialRecipe
+from ftmagic.records.scores import Calibration
 from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.held_model import held_model, take_model
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.outputs import JsonOutput, LabelOutput, Output, in_pandas, output_of
-from ftmagic.serving.predictor import Example
+from ftmagic.serving.predictor import Example, Prediction, Predictor
 from ftmagic.serving.prompts import PromptBuilder, PromptColumns
 from ftmagic.serving.task import Task
 
+if TYPE_CHECKING:
+    from ftmagic.inference.tuned_model import TunedModel
+
+
+_MOST_REASONS = 4
+
+_CALIBRATION_ROWS = 200
+_calibrations: dict[object, Calibration | None] = {}
+
 CHUNK_ROWS = 1024
 ENGINES = ("auto", "transformers", "vllm")
+
+
+def predictions_note(
+    count: int,
+    seconds: float,
+    output: Output,
+    troubles: Mapping[tuple[bool, str], int],
+    calibration: Calibration | None,
+    more: Sequence[tuple[str, str]],
+) -> Note:
+    """`troubles` counts the rows by whether they are null, and why."""
+    rows = [("Answers", output.description)]
+    if output.labels:
+        unknown = "not checked, since the run has no evaluation set"
+        rows.append(("Confidence", str(calibration or unknown)))
+    alike, first = Counter[tuple[bool, str]](), dict[tuple[bool, str], str]()
+    for (is_null, reason), times in troubles.items():
+        alike[key := (is_null, re.sub(r"\d[\d,]*", "", reason))] += times
+        first.setdefault(key, reason)
+    for key, times in alike.most_common(_MOST_REASONS):
+        label = "Null" if key[0] else "Cut short"
+        rows.append(
+            (label, f"{counted(times, 'row')}{', such as' if times > 1 else ''}: {first[key]}")
+        )
+    nulls = sum(times for (is_null, _), times in troubles.items() if is_null)
+    share = (f"{count - nulls:,} of " if nulls else "") + counted(count, "row")
+    verdict = Verdict(
+        "warning" if troubles else "ok", "Predicted", f"{share} in {duration(seconds)}."
+    )
+    return Note(verdict, rows=[*rows, *more])
+
+
+@dataclass
+class PredictionJob:
+    """The model is loaded for the first row that needs it."""
+
+    run: Watch
+    output: Output
+    max_new_tokens: int | None
+    engine: str
+    stack: ExitStack
+    total: int = 0
+    notes: list[tuple[str, str]] = field(default_factory=list)
+    began: float = field(default_factory=time.monotonic)
+    done: int = 0
+    troubles: Counter[tuple[bool, str]] = field(default_factory=Counter)
+    _within_chunk: Callable[[int, int], None] = lambda done, total: None
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        tuned = self._in_vllm() or held_model(self.run)
+        tuned = replace(tuned, progress=lambda *told: self._within_chunk(*told))
+        opening = tuned.predictor(self.run.task, self.output, self.max_new_tokens)
+        return self.stack.enter_context(opening)
+
+    def _in_vllm(self) -> "TunedModel | None":
+        """The model in vLLM, if that is due. Unless it was asked for, a failure costs only time."""
+        from ftmagic.export.vllm import in_vllm, is_worth_it
+
+        if not (
+            is_worth_it(self.total - self.done) if self.engine == "auto" else self.engine == "vllm"
+        ):
+            return None
+        run = self.run
+        try:
+            with writing("The merged model", Path(tempfile.gettempdir()), IN_ANOTHER_TEMPORARY):
+                served = in_vllm(partial(take_model, run), recipe_on_its_base(run), run.facts)
+                tuned = self.stack.enter_context(served)
+        except FtmagicError as error:
+            if self.engine == "vllm":
+                raise
+            self.notes.append(("Engine", f"transformers. {error.findings[0].message}"))
+            return None
+        self.notes.append(("Engine", "vLLM, on the merged model"))
+        return tuned
+
+    def answer(
+        self, chunks: Iterable[Sequence[Example]], total: int, parts: Parts | None = None
+    ) -> Generator[list[Prediction], None, None]:
+        def afresh(chunk: Sequence[Example]) -> list[Prediction]:
+            return self._predictor.predict(chunk)
+
+        self.total = total
+        with working("Predicting", f"Loading the model for {counted(total, 'row')}…") as count:
+            self._within_chunk = lambda done, _: count(self.done + done, total, "rows")
+            for chunk in chunks:
+                answers = parts.answers(chunk, afresh) if parts else afresh(chunk)
+                self.done += len(answers)
+                self.troubles.update((a.text is None, a.reason) for a in answers if a.reason)
+                count(self.done, total, "rows")
+                yield answers
+        self._within_chunk = lambda done, total: None
+
+    def close(self, *rows: tuple[str, str]) -> Calibration | None:
+        calibration = self._calibration() if self.output.labels and self.done else None
+        seconds = time.monotonic() - self.began
+        more = [*self.notes, *rows]
+        announce(
+            predictions_note(self.done, seconds, self.output, self.troubles, calibration, more)
+        )
+        return calibration
+
+    def _calibration(self) -> Calibration | None:
+        """The calibration from the closing scores, or where they have no confidences, from a pass
+        of its own."""
+        run = self.run
+        if (key := (run.manifest.uid, run.adapter(), self.max_new_tokens)) not in _calibrations:
+            stored = run.folder.scores() if run.latest().status == "finished" else None
+            rows = stored.rows if stored and self.max_new_tokens is None else []
+            pairs = [(row.confidence, bool(row.right)) for row in rows if row.confidence]
+            pairs = pairs or self._confidences()
+            _calibrations[key] = Calibration.of(*zip(*pairs, strict=True)) if pairs else None
+        return _calibrations[key]
+
+    def _confidences(self) -> list[tuple[float, bool]]:
+        run = self.run
+        every = evaluation_examples(run.folder, run.facts, method_of(run.recipe).rows)
+        known = [each for each in every if run.task.as_trained(each.reference) is not None]
+        if not (asked := some_of(known, _CALIBRATION_ROWS)):
+            return []
+        with working("Predicting", "Checking the confidence on the evaluation rows…"):
+            pairs = zip(self._predictor.predict(asked), asked, strict=True)
+        return [
+            (each.confidence, each.text == run.task.as_trained(example.reference))
+            for each, example in pairs
+            if each.confidence
+        ]
 
 
 def predict(

@@ -1,30 +1,27 @@
 """`run.resume()`: going on from the run's folder, with no cell at hand."""
 
-from ftmagic.api.notes import first_notes
 from ftmagic.data.snapshot import digest_of_rows, refuse_missing_rows
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.messages import FtmagicError, code
-from ftmagic.preflight.panel import preflight_of
+from ftmagic.preflight.panel import first_notes, preflight_of
 from ftmagic.recipe.derived import code_under
 from ftmagic.recipe.recipe import Recipe, join_keys
-from ftmagic.recipe.rewards import CODE_KEYS
+from ftmagic.recipe.values import CODE_KEYS
 from ftmagic.records.events import RunState
 from ftmagic.records.facts import Facts
 from ftmagic.runs.base import recipe_on_its_base
-from ftmagic.runs.devices import with_its_devices
 from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.identity import changed_values, is_run_of
 from ftmagic.runs.index import remember_output
-from ftmagic.runs.spark import distributor_for
+from ftmagic.runs.launch import distributor_for, with_its_devices
 from ftmagic.runs.start import Submission, resume_run
-from ftmagic.runs.template_file import digest_of_template
-from ftmagic.runs.user_code import Contents, PackedCode, pack_code
+from ftmagic.runs.user_code import Contents, PackedCode, digest_of_template, pack_code
 from ftmagic.runs.watch import Watch
 
 
 def resumed(watch: Watch, *, background: bool) -> Watch:
-    """One that is running or has finished stays as it is."""
+    """The run, resumed. One that is running or has finished stays as it is."""
     if watch.state.status in ("running", "finished"):
         return watch
     folder, host, sources = watch.folder, survey_host(), watch.request.preflight.facts.sources

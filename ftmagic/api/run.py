@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from ftmagic.api.deleting import delete
-from ftmagic.api.evaluation import Evaluation
-from ftmagic.api.exported import Export, ModelExport, ScriptExport
-from ftmagic.api.exporting import export
+from ftmagic.api.exporting import Export, ModelExport, ScriptExport, export
 from ftmagic.api.generating import Generating, generate, refuse_no_tokens
-from ftmagic.api.report import Report
+from ftmagic.api.reports import Evaluation, Report
 from ftmagic.api.resuming import resumed
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.blocks import (
@@ -26,10 +24,9 @@ from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import crashes
 from ftmagic.records.events import Evaluated, RunState, Status, Step, score_of
 from ftmagic.runs.base import point_at_base
-from ftmagic.runs.follow import ask_to_stop
 from ftmagic.runs.held_model import take_model
 from ftmagic.runs.index import find_runs
-from ftmagic.runs.watch import Watch
+from ftmagic.runs.watch import Watch, ask_to_stop
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,7 +59,7 @@ class Run(Displayed):
 
     @property
     def report(self) -> Report:
-        """Its panel."""
+        """The run's preflight panel."""
         return Report(self._state)
 
     @property
@@ -103,7 +100,10 @@ class Run(Displayed):
 
     @property
     def scores(self) -> Evaluation | None:
-        """Those that the run ended with. None where it has no evaluation set, or has not ended."""
+        """The scores that the run ended with.
+
+        None where it has no evaluation set, or has not ended.
+        """
         self._watch.refuse_deleted()
         stored = self._watch.folder.scores()
         return Evaluation(stored) if stored else None
@@ -227,7 +227,7 @@ class Run(Displayed):
         continued from its middle. Short answers also get `base_exact` and `tuned_exact`. `attrs`
         holds `exact_match` and `held_out_loss`.
         """
-        from ftmagic.api.comparing import compare  # which imports pandas
+        from ftmagic.api.evaluating import compare  # which imports pandas
 
         return compare(self._watch, data, limit)
 
@@ -300,7 +300,7 @@ class Run(Displayed):
         return self._watch.is_deleted
 
     def __fspath__(self) -> str:
-        """This is what lets a recipe take `model: $run`."""
+        """The run's folder, which lets a recipe take `model: $run`."""
         self._watch.refuse_deleted()
         return str(self.path)
 
@@ -366,7 +366,7 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, result: Run | Report) -> None:
         status = result.status if isinstance(result, Run) else "stopped"
-        super().__init__(f"The run is {'still ' * (status == 'running')}{status}.")
+        super().__init__(f"The run is {'still ' if status == 'running' else ''}{status}.")
         self.result = result
 
     def _render_traceback_(self) -> list[str]:

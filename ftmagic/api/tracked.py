@@ -6,13 +6,12 @@ from contextlib import suppress
 
 from ftmagic.api.views.live import LiveView
 from ftmagic.api.views.panel import panel_view
-from ftmagic.host.runtime import current_shell
+from ftmagic.host.survey import current_shell
 from ftmagic.messages import FtmagicError
 from ftmagic.records.events import RunState
 from ftmagic.records.folder import RunFolder
-from ftmagic.runs.follow import ask_to_stop, follow
 from ftmagic.runs.tracking import Tracker, wants_tracking
-from ftmagic.runs.watch import Watch
+from ftmagic.runs.watch import Watch, ask_to_stop, follow
 
 # One for each run, or every rerun of a cell would leave a thread that redraws an output long gone.
 _background_views: dict[RunFolder, LiveView] = {}
@@ -32,7 +31,7 @@ class Tracked:
         return self._with_tracking(self.watch.latest())
 
     def tracker(self) -> Tracker:
-        """Also where the recipe has tracking off."""
+        """The run's tracker, started also where the recipe has tracking off."""
         self._tracker = Tracker.of(self.watch.folder, _as_html)
         return self._tracker
 
@@ -47,7 +46,10 @@ class Tracked:
         self._hand_over(view, self.watch.state)
 
     def follow(self, view: LiveView, *, interrupt_stops: bool) -> bool:
-        """To the run's end and its record's. Returns whether the user interrupted."""
+        """Show the run until it and its MLflow record have ended.
+
+        Returns whether the user interrupted.
+        """
         watch, view.folder = self.watch, self.watch.folder.path
         try:
             tracker = self.track()

@@ -5,11 +5,16 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from ftmagic.api.report import Report
+from ftmagic.api.reports import Report
 from ftmagic.api.run import Run
 from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.rendering import Note
-from ftmagic.doctor.last_error import failing_cell, failing_load, last_error, latest_cell_with
+from ftmagic.doctor.last_error import (
+    failing_cell,
+    failing_load,
+    last_error,
+    latest_cell_with,
+)
 from ftmagic.host import internals, tensor_memory
 from ftmagic.host.diagnosis.explain import diagnose, error_text, headline
 from ftmagic.host.diagnosis.renamed import refused_name
@@ -24,7 +29,8 @@ _VARIABLES_NAMED = 12
 
 
 def explain(shell: "InteractiveShell", pasted: str) -> Note:
-    """Of a pasted message, of the run or error that a variable holds, or else of the last error."""
+    """The cause and cure of a pasted message, of the run or error that a variable holds, or else of
+    the last error."""
     subject = shell.user_ns.get(pasted.removeprefix("$"), pasted) if pasted else last_error()
     if isinstance(subject, Run | Report):
         report = subject.report if isinstance(subject, Run) else subject

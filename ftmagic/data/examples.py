@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ftmagic.data.snapshot import all_rows, refuse_missing_rows
 from ftmagic.methods import DEFAULT_METHOD, METHODS
-from ftmagic.methods.rows import Rows
+from ftmagic.methods.method import Rows
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Facts, Planned
 from ftmagic.records.folder import RunFolder
@@ -36,12 +36,12 @@ def examples_of_run(folder: RunFolder, facts: Planned, limit: int) -> tuple[list
 
 
 def evaluation_examples(folder: RunFolder, facts: Facts, of_method: Rows) -> list[Example]:
-    """All of `eval_data`, or of the rows that were set aside those that the run has noted."""
+    """The rows of `eval_data`, or up to a thousand of those that were set aside."""
     return _ready_to_score(_of_the_run(folder, facts, held_out=True), of_method)
 
 
 def some_of(items: Sequence[T], most: int) -> list[T]:
-    """Evenly spread, since files are often sorted by their label."""
+    """Up to `most` items, evenly spread, since files are often sorted by their label."""
     count = min(most, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
@@ -55,7 +55,10 @@ def training_examples(folder: RunFolder, facts: Facts, of_method: Rows) -> Itera
 
 
 def training_sample(folder: RunFolder, facts: Facts, of_method: Rows) -> list[Example]:
-    """Of very many rows, a random share. Every n-th could have the same label."""
+    """The training rows, or a random share of very many.
+
+    Every n-th row could have the same label.
+    """
     rows = sum(each.rows for each in facts.sources if not each.held_out)
     draw, share = random.Random(0), _MOST_TRAINING_ROWS / max(rows, 1)
     return [each for each in training_examples(folder, facts, of_method) if draw.random() < share]

@@ -1,16 +1,24 @@
-"""Which column seems to play which role, by its values. The form and the errors both ask here."""
+"""A look at a source's first records, and which column seems to play which role."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from statistics import mean
 
-from ftmagic.data.layout import assign
+from ftmagic.data.files import file_kind, list_files, list_images
+from ftmagic.data.readers.spreadsheet import visible_sheets
+from ftmagic.data.shapes import assign, find_layout
+from ftmagic.data.sources import Lines
+from ftmagic.data.table import Table
 from ftmagic.messages import DataError, code, columns_line, did_you_mean
-from ftmagic.methods.rows import Rows
+from ftmagic.methods.method import Rows
+from ftmagic.recipe.recipe import PartialRecipe
+from ftmagic.recipe.sources import Source
 from ftmagic.serving.cells import column_named, folded, is_blank, is_bookkeeping
-from ftmagic.serving.images import is_an_image
+from ftmagic.serving.images import is_an_image, names_an_image
 from ftmagic.serving.turns import looks_like_turns
 
 RECORDS_SEEN = 200
@@ -35,7 +43,7 @@ class UnclearColumns(DataError):
 class _Column:
     name: str
     values: list[str]
-    """Those that are not blank."""
+    """The cells that are not blank."""
 
     @property
     def is_id(self) -> bool:
@@ -45,7 +53,7 @@ class _Column:
 
     @property
     def repeats(self) -> bool:
-        """As labels do."""
+        """Whether the column's values repeat, as labels do."""
         return len(set(self.values)) <= 0.7 * len(self.values)
 
     @property
@@ -139,3 +147,53 @@ def _without_ids(columns: list[_Column], needed: int) -> list[_Column]:
     # One value cannot tell an id from a label.
     kept = [each for each in after if len(each.values) == 1 or not each.is_id]
     return kept if len(kept) >= needed else after
+
+
+@dataclass(frozen=True)
+class Peek:
+    names: list[str]
+    records: list[dict[str, object]]
+    recognised: dict[str, str] | None
+    """The columns by role, where the names alone make a shape."""
+    guess: dict[str, str]
+
+
+def peek(source: Source, asked: Mapping[str, str], rows: Rows) -> Peek:
+    """`asked` only helps to find the header, under a title or on one of several sheets."""
+    limited = source.model_copy(update={"limit": min(source.limit or RECORDS_SEEN, RECORDS_SEEN)})
+    with closing(_records(limited, asked, rows)) as all_records:
+        records = list(islice(all_records, limited.limit))
+    if not records:
+        raise DataError(f"{source.label} has no rows.", "Check that it is the right one.")
+    names = list(dict.fromkeys(name for record in records for name in record))
+    layout, guess = find_layout(list(records[0]), {}, rows), guesses(records, rows)[0]
+    guess = {role: name for role, name in guess.items() if name in names}
+    return Peek(names, records, dict(layout.columns) if layout else None, guess)
+
+
+def sheets_of(name: str) -> list[str]:
+    """The sheets of the first workbook that a path or a pattern stands for."""
+    if list_images(name)[0]:
+        return []
+    workbook = next((path for path in list_files(name)[0] if file_kind(path) == "Excel"), None)
+    return visible_sheets(workbook) if workbook else []
+
+
+def _records(
+    source: Source, asked: Mapping[str, str], rows: Rows
+) -> Generator[dict[str, object], None, None]:
+    def used(names: Sequence[str]) -> list[str]:
+        layout = find_layout(names, asked, rows)
+        return list(layout.columns.values()) if layout else []
+
+    for table, _, cells, is_empty in Lines(source, used, PartialRecipe(), keeps_all=True):
+        if not is_empty:
+            yield {
+                name: _from_anywhere(cell, table) for name, cell in rows.as_record(cells).items()
+            }
+
+
+def _from_anywhere(cell: object, table: Table) -> object:
+    """The records are read again apart from their file, where its images' paths start."""
+    is_there = names_an_image(cell) and os.path.isfile(path := table.folder / str(cell))  # noqa: PTH113
+    return str(path) if is_there else cell

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 import pandas as pd
 import pyarrow as pa
 
-from ftmagic.data.mixing import sampled
 from ftmagic.data.snapshot import encoded
-from ftmagic.data.sources import Line, Lines
+from ftmagic.data.sources import Line, Lines, sampled
 from ftmagic.data.table import Table, UsedColumns
 from ftmagic.messages import DataError
 from ftmagic.recipe.recipe import Recipe
@@ -29,7 +28,7 @@ Cells: TypeAlias = pa.ChunkedArray | list[object]
 @dataclass(frozen=True)
 class InputRow:
     record: Mapping[str, object]
-    """With the values that a prompt is made from."""
+    """The row's cells, with the values that a prompt is made from."""
     table: Table
     number: int
     stored: Callable[[int, int], Any] | None
@@ -57,7 +56,7 @@ class Columns:
 
 
 class InputRows:
-    """Those of the recipe's `data`. They can be gone through more than once."""
+    """The rows of the recipe's `data`. They can be gone through more than once."""
 
     def __init__(self, recipe: Recipe, used: UsedColumns) -> None:
         self._recipe, self._used = recipe, used
@@ -70,7 +69,7 @@ class InputRows:
             yield from sampled(rows, source.sample, self._recipe.seed) if source.sample else rows
 
     def without_rows(self) -> Any:
-        """Of a table that has been found empty: its columns, as a DataFrame or an Arrow table."""
+        """The columns of a table that has been found empty, as a DataFrame or an Arrow table."""
         if (last := self._lines.tables[-1]).stored:
             return last.stored(0, 0)
         if not last.headings:

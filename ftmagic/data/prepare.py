@@ -15,19 +15,16 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from ftmagic.data.chat import study_template, template_source
-from ftmagic.data.evaluation_set import StoredSplit
 from ftmagic.data.examples import some_of
-from ftmagic.data.image_facts import boxes_on_shrunk_images, study_images
-from ftmagic.data.mixing import times_in_an_epoch
-from ftmagic.data.preview import histogram
+from ftmagic.data.preview import boxes_on_shrunk_images, histogram, study_images
 from ftmagic.data.snapshot import all_rows, shared_by_all
-from ftmagic.data.splitting import split_rows
+from ftmagic.data.sources import times_in_an_epoch
+from ftmagic.data.splitting import StoredSplit, split_rows
 from ftmagic.data.statistics import Indices, RowStatistics
 from ftmagic.data.tokens import Labeller, Tokenized
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe, faults_left_out
-from ftmagic.records.data import Data
-from ftmagic.records.examples import TokenRow
+from ftmagic.records.data import Data, TokenRow
 from ftmagic.records.folder import RunFolder
 from ftmagic.serving.chat import ChatFormat
 from ftmagic.serving.turns import Row
@@ -55,12 +52,12 @@ _COLUMNS = {
 class Prepared:
     path: Path
     lengths: NDArray[np.int32]
-    """Of every sequence in the file, after any cut."""
+    """The length of every sequence in the file, after any cut."""
     train: Indices
     """A sequence stands here as often as its source's `weight` says."""
     held_out: Indices
     held_out_numbers: Indices
-    """For each of those, its row's number in the snapshot."""
+    """For each held-out sequence, its row's number in the snapshot."""
     facts: Data
 
 
@@ -162,8 +159,8 @@ def prepare(
 
 def _stored(row: Row, tokens: Tokenized) -> TokenRow:
     stored: TokenRow = {"input_ids": tokens.ids, "labels": tokens.labels}
-    stored["pictures"] = [str(name) for name, _ in tokens.pictures]
-    stored["text_before"] = tokens.pictures[0][1].start if tokens.pictures else len(tokens.ids)
+    stored["pictures"] = [str(name) for name, _ in tokens.images]
+    stored["text_before"] = tokens.images[0][1].start if tokens.images else len(tokens.ids)
     if worse := tokens.rejected:
         stored["rejected_ids"], stored["rejected_labels"] = worse.ids, worse.labels
     if "columns" in row:

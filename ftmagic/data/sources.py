@@ -1,27 +1,36 @@
-"""From what a recipe names to the tables that it stands for."""
+"""From what a recipe names to its tables' records, and how many of those a run takes."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import random
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from ftmagic.data.files import file_kind, is_markdown, list_files, partition_of
-from ftmagic.data.readers.arrow import read_parquet
+from ftmagic.data.files import (
+    file_kind,
+    is_markdown,
+    list_files,
+    list_images,
+    partition_of,
+    read_images,
+)
+from ftmagic.data.readers.arrow import is_delta, read_delta, read_parquet
 from ftmagic.data.readers.delimited import read_delimited
-from ftmagic.data.readers.delta import is_delta, read_delta
 from ftmagic.data.readers.hub import read_hub
-from ftmagic.data.readers.image_files import list_images, read_images
-from ftmagic.data.readers.json_values import read_json
 from ftmagic.data.readers.objects import has_splits, read_object
 from ftmagic.data.readers.spreadsheet import read_spreadsheet
-from ftmagic.data.readers.text import read_document, read_lines
+from ftmagic.data.readers.text import read_document, read_json, read_lines
 from ftmagic.data.table import Records, Table, UsedColumns
 from ftmagic.messages import DataError
-from ftmagic.recipe.paths import source_kind
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.recipe.sources import Source
+from ftmagic.recipe.sources import Source, source_kind
 from ftmagic.serving.cells import is_blank
 from ftmagic.serving.images import ENDINGS
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 
 # For each kind of file: its reader, and the options that it takes.
 _FILE_READERS: dict[str, tuple[Callable[[Path, Table], Records], *tuple[str, ...]]] = {
@@ -31,6 +40,8 @@ _FILE_READERS: dict[str, tuple[Callable[[Path, Table], Records], *tuple[str, ...
     "Excel": (read_spreadsheet, "sheet"),
     "Parquet": (read_parquet,),
 }
+
+T = TypeVar("T")
 
 
 class Line(NamedTuple):
@@ -118,3 +129,26 @@ def _refuse_other_options(table: Table, *taken: str) -> None:
     for option in ("config", "split", "sheet", "encoding", "documents"):
         if option not in taken and getattr(table.options, option) is not None:
             raise DataError(f"`{option}` has no meaning for {table.name}.", "Remove it.")
+
+
+def sampled(items: Iterable[T], count: int, seed: int) -> Iterator[T]:
+    """Reservoir sampling, in the items' own order. Only `random()` is the same in every Python."""
+    draw = random.Random(seed).random
+    kept: list[tuple[int, T]] = []
+    for number, item in enumerate(items):
+        if number < count:
+            kept.append((number, item))
+        elif (slot := int(draw() * (number + 1))) < count:
+            kept[slot] = number, item
+    return (item for _, item in sorted(kept, key=lambda each: each[0]))
+
+
+def times_in_an_epoch(weights: "NDArray[np.float64]", seed: int) -> "NDArray[np.intp]":
+    """Whole numbers for each row. A weight of 1.5 takes every row once, and half of them twice."""
+    import numpy as np
+
+    times, rng = weights.astype(np.intp), np.random.RandomState(seed)
+    for weight in np.unique(weights[weights != times]):
+        rows = rng.permutation(np.flatnonzero(weights == weight))
+        times[rows[: max(round(weight % 1 * len(rows)), int(weight < 1))]] += 1
+    return times

@@ -15,7 +15,7 @@ from ftmagic.data.examples import example_of
 from ftmagic.data.preview import preview
 from ftmagic.data.tokens import Tokenized
 from ftmagic.messages import EXAMPLES_KEPT, Occurrences, shortened
-from ftmagic.methods.rows import Rows
+from ftmagic.methods.method import Rows
 from ftmagic.records.data import Fault, Preview
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.turns import Row
@@ -95,7 +95,7 @@ class RowStatistics:
         self.prompts_and_answers.extend(prompt_and_answer(row))
         self.from_eval.append("eval" in row)
         self.longest_answer = max(self.longest_answer, example.longest_answer)
-        origin = row["at"] + ", an answer to avoid" * (not self._rows.has_good_answer(row))
+        origin = row["at"] + (", an answer to avoid" if not self._rows.has_good_answer(row) else "")
         if len(self._shown) < _FIRST_PREVIEWS:
             self._shown.append((example, origin))
         elif not self._longest or example.full_length > self._longest[0].full_length:
@@ -103,7 +103,7 @@ class RowStatistics:
         return True
 
     def repeats(self, among: Indices) -> Indices:
-        """Those of these rows that equal an earlier one of them."""
+        """The rows that equal an earlier one of them."""
         digests = np.frombuffer(self.digests, np.uint64)
         order = among[np.argsort(digests[among], kind="stable")]
         return np.sort(order[1:][digests[order[1:]] == digests[order[:-1]]])
@@ -141,7 +141,7 @@ def _named_parts(example: Tokenized) -> list[tuple[Tokenized, str]]:
         return [(example, ", chosen"), (example.rejected, ", rejected")]
     count = len(example.sequences)
     return [
-        (sequence, f", sequence {number} of {count:,}" * (count > 1))
+        (sequence, (f", sequence {number} of {count:,}" if count > 1 else ""))
         for number, sequence in enumerate(example.sequences[:_FIRST_PREVIEWS], 1)
     ]
 
@@ -152,7 +152,7 @@ def row_digest(row: Row) -> int:
 
 
 def prompt_and_answer(row: Row) -> tuple[int, int]:
-    """Their digests. A plain text is its own prompt."""
+    """The digests of the row's prompt and of its answer. A plain text is its own prompt."""
     if "text" in row or not (example := example_of(row)):
         return digest_of(Example(row.get("text", "")).key), 0
     return digest_of(example.key), digest_of(example.reference)

@@ -17,7 +17,7 @@ FILE = "file"
 
 Records = Generator[tuple[int, Mapping[str, object]], None, None]
 UsedColumns = Callable[[Sequence[str]], list[str]]
-"""Of these names, those that a shape would read; none where they make no shape."""
+"""Gives the columns that a shape would read; none where they make no shape."""
 
 
 @dataclass
@@ -29,23 +29,23 @@ class Table:
     """What the records' numbers count."""
     records: Records = field(init=False)
     encoding: str | None = None
-    """Only where it is not UTF-8."""
+    """The file's encoding, where it is not UTF-8."""
     skipped: Counter[str] = field(default_factory=Counter)
 
     part: str | None = None
     """The sheet or split that was read."""
     unread_columns: list[str] = field(default_factory=list)
     unread_files: Sequence[str] = ()
-    """Of the whole source."""
+    """The files of the whole source that were not read."""
     stray_quotes: list[str] = field(default_factory=list)
     seed: int = 0
     sampled_from: int | None = None
-    """Where the reader has taken the source's `sample` itself."""
+    """The number of rows there were, where the reader has taken the source's `sample` itself."""
     partition: Mapping[str, str | None] = field(default_factory=dict)
     """Columns that the folders above the file name, as `label=spam` does."""
 
     folder: Path = Path()
-    """Where the relative paths in its cells start."""
+    """The folder from which the cells' relative paths start."""
     files: Sequence[Path] = ()
 
     keeps_all: bool = False

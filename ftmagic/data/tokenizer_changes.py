@@ -9,16 +9,10 @@ from tokenizers import AddedToken
 
 from ftmagic.data.chat import added_tokens, study_template, template_source
 from ftmagic.messages import FtmagicError
-from ftmagic.models.hub import fetch_small_files
-from ftmagic.models.tokenizer import load_tokenizer
+from ftmagic.models.hub import fetch_small_files, load_tokenizer
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.folder import RunFolder
-from ftmagic.records.tokenizer import (
-    TEMPLATE_ENDINGS,
-    ChatTemplate,
-    TokenizerChanges,
-    TrainedToken,
-)
+from ftmagic.records.model import TEMPLATE_ENDINGS, ChatTemplate, TokenizerChanges, TrainedToken
 from ftmagic.serving.chat import MARK, ChatFormat, Template, TemplateRejects, opening_ids
 from ftmagic.serving.turns import message
 
@@ -72,7 +66,7 @@ def change_tokenizer(
 def _take_template(
     tokenizer: "PreTrainedTokenizerBase", recipe: Recipe, run: RunFolder
 ) -> tuple[ChatTemplate, dict[str, bool]]:
-    """Also the control tokens that only it writes, and whether each is special."""
+    """The template, the control tokens that only it writes, and whether each is special."""
     before = _all_it_spells(tokenizer, recipe)
     tokenizer.chat_template, controls = _chosen(recipe, run)
     if not template_source(tokenizer).strip():
@@ -98,7 +92,7 @@ def _take_template(
 
 
 def _chosen(recipe: Recipe, run: RunFolder) -> tuple[ChatTemplate, dict[str, bool]]:
-    """With the control tokens of the model that it comes from."""
+    """The chosen template, with the control tokens of the model that it comes from."""
     name = recipe.chat_template
     if name == "chatml":
         return (files(__package__) / "chatml.jinja").read_text(encoding="utf-8"), {}
@@ -139,7 +133,7 @@ def _controls(tokenizer: "PreTrainedTokenizerBase") -> dict[str, bool]:
 
 
 def _pieces(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
-    """In two parts, since the whole may be a token already."""
+    """The text's tokens, taken in two parts, since the whole may be a token already."""
     parts: Iterable[list[int]] = tokenizer([text[:1], text[1:]], add_special_tokens=False).input_ids
     return [piece for part in parts for piece in part] or [tokenizer.eos_token_id]
 

@@ -7,10 +7,9 @@ from functools import partial
 from itertools import islice
 
 from ftmagic.data.spans import Rendered, Renderer
-from ftmagic.records.data import Fault
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.data import NO_LOSS, Fault
 from ftmagic.serving.chat import ChatFormat, opening_ids
-from ftmagic.serving.turns import Message, Row, pictures_in
+from ftmagic.serving.turns import Message, Row, images_in
 
 
 @dataclass
@@ -26,8 +25,8 @@ class Tokenized:
     """In a pair, the same prompt with the worse answer."""
     more: "list[Tokenized]" = field(default_factory=list)
     """The row's other sequences, where one cannot hold it."""
-    pictures: list[tuple[str, range]] = field(default_factory=list)
-    """Each with the positions of its tokens."""
+    images: list[tuple[str, range]] = field(default_factory=list)
+    """Each image with the positions of its tokens."""
 
     @property
     def sequences(self) -> list["Tokenized"]:
@@ -106,19 +105,19 @@ class Labeller:
             start = end
         return pieces
 
-    def _pictures(
+    def _images(
         self, row: Row, text: str, offsets: list[tuple[int, int]]
     ) -> Iterator[tuple[str, range]]:
         """A sequence that ends at an earlier answer has only the first of them."""
         end = 0
-        for picture in pictures_in(row.get("messages", ())) if self._vision else ():
+        for image in images_in(row.get("messages", ())) if self._vision else ():
             assert self._vision
-            written = self._vision.expansion(picture).text
+            written = self._vision.expansion(image).text
             if (start := text.find(written, end)) < 0:
                 return
             end = start + len(written)
             first = bisect_right(offsets, start, key=lambda offset: offset[1])
-            yield picture, range(first, bisect_left(offsets, end, key=lambda offset: offset[0]))
+            yield image, range(first, bisect_left(offsets, end, key=lambda offset: offset[0]))
 
     def _examples(
         self,
@@ -147,8 +146,8 @@ class Labeller:
         labels[:1] = [NO_LOSS] * len(labels[:1])  # nothing predicts the first token
         longest_answer = max(map(len, answers), default=0)
         example = Tokenized(ids, labels, len(ids), longest_answer, rendered.is_chat, faults)
-        example.pictures = list(self._pictures(row or {}, rendered.text, offsets))
-        for _, span in example.pictures:
+        example.images = list(self._images(row or {}, rendered.text, offsets))
+        for _, span in example.images:
             labels[span.start : span.stop] = [NO_LOSS] * len(span)
         if self._max_length and len(ids) > self._max_length:
             self._cut(example, self._max_length, answers)
@@ -174,10 +173,10 @@ class Labeller:
             offsets[index : index + 1] = [(begin, start)] * len(left) + [(start, end)] * len(right)
 
     def _cut(self, example: Tokenized, length: int, answers: list[range]) -> None:
-        length = min([length, *(span.start for _, span in example.pictures if span.stop > length)])
+        length = min([length, *(span.start for _, span in example.images if span.stop > length)])
         if not self._cuts_answers and any(each.start < length < each.stop for each in answers):
             length = max((each.stop for each in answers if each.stop <= length), default=length)
-        example.pictures = [each for each in example.pictures if each[1].stop <= length]
+        example.images = [each for each in example.images if each[1].stop <= length]
         example.cut_tokens = len(example.ids) - length
         next_label = example.labels[length]
         example.ids, example.labels = example.ids[:length], example.labels[:length]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ftmagic.doctor.trainer import read_trainer
-from ftmagic.engine.checkpointing import enable_checkpointing
+from ftmagic.engine.switches import enable_checkpointing
 from ftmagic.host import internals
 from ftmagic.host.autologging import configured_integrations
 from ftmagic.host.distributed_state import hooked_wrappers, real_launcher, unhook
@@ -14,7 +14,7 @@ from ftmagic.messages import Finding, fixed, listing
 from ftmagic.models import libraries
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import describe_device
-from ftmagic.preflight.checks.distribution import marks_twice
+from ftmagic.preflight.checks.devices import marks_twice
 from ftmagic.preflight.checks.precision import unscalable
 from ftmagic.records.trainer import OwnTrainer
 

@@ -1,28 +1,40 @@
 """A Trainer's facts, in the order in which they can be had. Nothing about the trainer changes."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ftmagic.doctor.batches import NoBatches, sample_rows
+import torch
+from transformers import Trainer
+
+from ftmagic.doctor.batches import NoBatches, TargetReader, sample_rows
 from ftmagic.doctor.labels import describe_rows, tokenizer_of
 from ftmagic.doctor.last_error import load_of
 from ftmagic.doctor.loss import observe_loss
 from ftmagic.doctor.model import read_model, read_plan, writes_text
-from ftmagic.doctor.sampling import sample_groups
-from ftmagic.doctor.targets import TargetReader
 from ftmagic.doctor.trainer import read_trainer
-from ftmagic.engine.trainer_copy import copied_trainer
+from ftmagic.engine.fastpath.packing import Inputs
+from ftmagic.engine.restoring import copied_trainer
+from ftmagic.engine.switches import enable_checkpointing
 from ftmagic.engine.trial import STEPS, run_trial
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import host_memory
 from ftmagic.methods import METHODS
+from ftmagic.methods.grpo.sampling import (
+    MOST_GROUPS,
+    SampledGroup,
+    last_groups,
+    sample_until_told_apart,
+)
+from ftmagic.models import libraries
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import describe_device
 from ftmagic.models.embeddings import inspect_embeddings
@@ -30,18 +42,56 @@ from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.settings import describe_settings
 from ftmagic.records.checks import crashes
 from ftmagic.records.events import Event, Preflight, Stage, StageName
-from ftmagic.records.facts import Facts
+from ftmagic.records.facts import Facts, Sampled
 from ftmagic.records.host import Host
 from ftmagic.records.model import Embeddings
 from ftmagic.records.trainer import NoTrial, ObservedLoss
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, Trainer
+    from transformers import PreTrainedModel
 
+
+_GREEDY_TOKENS = 8
 
 _NOT_RUN = "The trial step was not run."
 
 T = TypeVar("T")
+
+
+def sample_groups(
+    trainer_copy: Trainer, progress: Callable[[int, int], None]
+) -> tuple[Sampled, Inputs]:
+    """The batch holds the completions that stand out most from their groups."""
+    if trainer_copy.use_vllm or trainer_copy.environment_factories or trainer_copy.tools:
+        raise NoBatches("Sampling by vLLM or with tools has effects that cannot be undone.")
+    if getattr(trainer_copy.args, libraries.checkpointing_field()):
+        enable_checkpointing(trainer_copy.model)
+    trainer_copy.model.train()
+    scored: list[Inputs] = []
+
+    def sample(rows: object) -> list[SampledGroup]:
+        scored.append(internals.sample_and_score(trainer_copy, rows))
+        return last_groups(trainer_copy, scored[-1], trainer_copy.num_generations)
+
+    # The loader gives each batch once for every step that learns from it.
+    repeats = trainer_copy.args.steps_per_generation * trainer_copy.num_iterations
+    batches = islice(trainer_copy.get_train_dataloader(), 0, MOST_GROUPS * repeats, repeats)
+    sampled = sample_until_told_apart(trainer_copy, batches, sample, progress)
+    batch = max(scored, key=lambda each: float(each["advantages"].abs().max()))
+    chosen = batch["advantages"].abs().argsort()[-trainer_copy.args.per_device_train_batch_size :]
+    prompt = batch["prompt_ids"][0][batch["prompt_mask"][0].bool()].tolist()
+    batch = {k: v[chosen] if torch.is_tensor(v) and v.dim() else v for k, v in batch.items()}
+    differs = _greedy(trainer_copy, prompt, is_training=True) != _greedy(
+        trainer_copy, prompt, is_training=False
+    )
+    return sampled.model_copy(update={"differs_in_training": differs}), batch
+
+
+def _greedy(trainer_copy: Trainer, prompt: list[int], *, is_training: bool) -> Any:
+    trainer_copy.model.train(is_training)
+    trainer_copy.generation_config = config = copy.deepcopy(trainer_copy.generation_config)
+    config.top_k, config.max_new_tokens = 1, min(config.max_new_tokens, _GREEDY_TOKENS)
+    return internals.complete_once(trainer_copy, prompt)
 
 
 def examine(

@@ -1,21 +1,22 @@
-"""The facts about a Trainer's collated rows: what carries loss, and how each row ends."""
+"""The facts about a Trainer's rows: what carries loss, how each ends, and faults in its columns."""
 
+import json
+import math
+import re
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import datasets
 import numpy as np
+from jinja2 import TemplateError
 
 from ftmagic.data.chat import added_tokens
 from ftmagic.data.preview import histogram, preview
 from ftmagic.data.tokens import Tokenized
-from ftmagic.doctor.batches import Row, Sample
-from ftmagic.doctor.columns import column_faults, turns_of
-from ftmagic.doctor.targets import TargetReader
+from ftmagic.doctor.batches import Row, Sample, TargetReader
 from ftmagic.doctor.trainer import is_trl
-from ftmagic.messages import Occurrences, occurrences
-from ftmagic.records.data import Data, Fault
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.messages import Occurrences, occurrences, shortened
+from ftmagic.records.data import NO_LOSS, Data, Fault
 from ftmagic.records.trainer import ObservedLoss
 from ftmagic.serving.chat import Template
 
@@ -23,10 +24,91 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, Trainer
 
 
+_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "model"}
+# Enough of a turn to find it by.
+_PROBE_CHARACTERS = 24
+_MISSING_AS_TEXT = re.compile(r"\b(None|nan)\b")
+
 # A template may put a line break or two after its stop token.
 _TAIL = 4
 _SHORTEST_BLOCK = 16
 _FIRST_PREVIEWS = 2
+
+
+def turns_of(columns: dict[str, object]) -> list[dict[str, Any]]:
+    lists = (columns.get(name) for name in ("messages", "prompt", "completion"))
+    turns = [turn for each in lists if isinstance(each, list) for turn in each]
+    return [turn for turn in turns if isinstance(turn, dict) and "role" in turn]
+
+
+def column_faults(
+    columns: dict[str, object], ids: list[int], tokenizer: "PreTrainedTokenizerBase", is_whole: bool
+) -> dict[Fault, str]:
+    turns, text = turns_of(columns), tokenizer.decode(ids)
+    calls = [call.get("function", call) for turn in turns for call in turn.get("tool_calls") or ()]
+    arguments = [call.get("arguments") for call in calls]
+    missing = [name for name, value in columns.items() if _is_missing(value)]
+    faults: dict[Fault, str] = {}
+    if unknown := [turn["role"] for turn in turns if turn["role"] not in _ROLES]:
+        faults["unknown_role"] = shortened(str(unknown[0]))
+    elif is_whole and (lost := _lost_turn(turns, calls, text)):
+        faults["turn_lost"] = lost
+    elif is_whole and turns and _prompt_differs(columns, text, tokenizer):
+        faults["prompt_differs"] = ""
+    if any(isinstance(each, str) and json.dumps(each)[1:-1] in text for each in arguments):
+        faults["string_arguments"] = ""
+    if _has_null([columns.get("tools") or [], arguments]) and re.search(r"\b(null|None)\b", text):
+        faults["null_keys"] = ""
+    if missing and not turns and _MISSING_AS_TEXT.search(text):
+        faults["missing_cell"] = shortened(missing[0])
+    return faults
+
+
+def _lost_turn(
+    turns: list[dict[str, object]], calls: list[dict[str, object]], text: str
+) -> str | None:
+    written = _letters(text)
+    for turn in turns:
+        content = turn.get("content")
+        # Templates drop the reasoning of earlier turns on purpose, and escape a tool's result.
+        if isinstance(content, str) and turn["role"] in ("system", "user", "assistant"):
+            said = _letters(content.rpartition("</think>")[2])
+            if said[:_PROBE_CHARACTERS] not in written:
+                return f"a turn of the {turn['role']}"
+    is_lost = any(_letters(str(call.get("name"))) not in written for call in calls)
+    return "a tool call" if is_lost else None
+
+
+def _prompt_differs(
+    columns: dict[str, Any], text: str, tokenizer: "PreTrainedTokenizerBase"
+) -> bool:
+    if not isinstance(columns.get("prompt"), list) or columns.get("tools"):
+        return False
+    options = columns.get("chat_template_kwargs") or {}
+    try:
+        asked = tokenizer.apply_chat_template(
+            columns["prompt"], add_generation_prompt=True, tokenize=False, **options
+        )
+    except (TemplateError, ValueError):  # the trainer was given a template of its own
+        return False
+    return not _letters(text).startswith(_letters(asked))
+
+
+def _letters(text: str) -> str:
+    """Decoding changes spaces, and a normalizer may change whatever is not ASCII."""
+    return re.sub(r"[^a-z0-9]", "", text.lower())
+
+
+def _has_null(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(
+            (each is None and k != "default") or _has_null(each) for k, each in value.items()
+        )
+    return isinstance(value, list) and any(map(_has_null, value))
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def tokenizer_of(trainer: "Trainer") -> "PreTrainedTokenizerBase | None":

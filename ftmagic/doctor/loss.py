@@ -9,12 +9,11 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
-from ftmagic.doctor.batches import Row, rows_of
-from ftmagic.doctor.targets import TargetReader
+from ftmagic.doctor.batches import Row, TargetReader, rows_of
 from ftmagic.engine.fastpath.packing import Inputs
-from ftmagic.engine.rng import rng_state_kept
+from ftmagic.engine.restoring import rng_state_kept
 from ftmagic.host import internals
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.data import NO_LOSS
 from ftmagic.records.trainer import LossScale, ObservedLoss, OwnTrainer
 
 _SHIFTS = (1, 0, 2, -1)

@@ -1,4 +1,4 @@
-"""A loaded model and its adapters, and the plan that a Trainer's arguments amount to."""
+"""A model in the user's own process: loading it, its adapters, and the plan that it amounts to."""
 
 import json
 import math
@@ -9,25 +9,37 @@ from huggingface_hub import errors, try_to_load_from_cache
 
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.probes import stored_bytes
+from ftmagic.engine.restoring import rng_state_kept
 from ftmagic.host import internals
+from ftmagic.host.survey import survey_host
+from ftmagic.messages import FtmagicError
 from ftmagic.methods import METHODS
 from ftmagic.methods.reference import ReferenceMethod
+from ftmagic.models import hub, loading
 from ftmagic.models.architecture import architecture_of
-from ftmagic.models.description import last_names, summarize
-from ftmagic.models.device import dtype_name
+from ftmagic.models.description import describe_model, last_names, summarize
+from ftmagic.models.device import dtype_name, find_device
+from ftmagic.models.hub import load_tokenizer
 from ftmagic.models.libraries import checkpointing_options
-from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
-from ftmagic.preflight.planning.memory import ADAMW_BYTES, optimizer_bytes
+from ftmagic.preflight.checks import run_checks
+from ftmagic.preflight.planning.decide import decide
+from ftmagic.preflight.planning.memory import ADAMW_BYTES, Footprint, MicroBatch, optimizer_bytes
 from ftmagic.preflight.settings.observed import quantization_of
-from ftmagic.records.facts import Device, Memory, Plan, Reference
+from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import Data
+from ftmagic.records.facts import Device, Facts, Memory, Plan, Reference
 from ftmagic.records.model import Model, Precision
 from ftmagic.records.trainer import Adapters, OwnTrainer
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, Trainer
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 
 _PRECISIONS: dict[str | None, Precision] = {"bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
+
+# The plan's weights and precision do not depend on the rows.
+_ANY_ROWS = Data(rows=1, tokens=2, trained_tokens=1, longest=2, max_length=2)
 
 
 def read_model(model: "PreTrainedModel") -> Model:
@@ -177,3 +189,27 @@ def _grown_embeddings(model: "PreTrainedModel") -> int:
         return len(embeddings.weight) - int(config.get("text_config", config)["vocab_size"])
     except (OSError, TypeError, KeyError, ValueError, AttributeError, errors.HFValidationError):
         return 0
+
+
+def load_for_training(
+    recipe: Recipe, gpu: int
+) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
+    device = find_device(gpu)
+    files = hub.fetch_description(
+        recipe.model, recipe.revision, recipe.hub_endpoint, recipe.trust_remote_code
+    )
+    model, _ = describe_model(files, lora_of(recipe))
+    plan = decide(recipe, device, model, _ANY_ROWS)
+    facts = Facts(host=survey_host(), device=device, model=model, plan=plan)
+    if errors := [each for each in run_checks(facts, recipe) if each.level == "error"]:
+        raise FtmagicError(errors[0].message, errors[0].fix, id=errors[0].id)
+    tokenizer = load_tokenizer(files, model.vocabulary)
+    hub.fetch_weights(files)
+    base = loading.load_base(
+        files,
+        device=plan.device,
+        precision=loading.stored_precision(lora_of(recipe), plan.precision),
+        quantization=plan.quantization,
+    )
+    with rng_state_kept(base.device):
+        return loading.attach_adapters(base, lora_of(recipe), recipe.seed, files).train(), tokenizer

@@ -77,7 +77,10 @@ def _status(error: BaseException) -> int | None:
 
 
 def _import_errors() -> dict[str, str]:
-    """Only the first is named, since the libraries after it import it too."""
+    """The libraries that fail to import.
+
+    Only the first is named, since the libraries after it import it too.
+    """
     for name, module in _IMPORTS.items():
         try:
             if name != "torchvision" or find_spec(name):

@@ -1,25 +1,104 @@
-"""What a built Trainer will do, read from the fields that it really reads."""
+"""What a built Trainer will do, with its checkpoint to resume from and its MLflow callback."""
 
 import dataclasses
+import json
 import math
+import os
 import re
+import zipfile
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 import torch.utils.checkpoint
+from safetensors import SafetensorError, safe_open
 from transformers import Trainer, TrainingArguments, modeling_utils
 
 from ftmagic.doctor.model import read_adapters
-from ftmagic.doctor.saved import read_checkpoint
-from ftmagic.doctor.tracking import read_mlflow
 from ftmagic.host import internals
+from ftmagic.host.autologging import wrappers_of
 from ftmagic.host.distributed_state import hooked_wrappers
-from ftmagic.host.wrappers import wrappers_of
+from ftmagic.host.secrets import scrubbed
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.models import libraries
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.device import dtype_name
-from ftmagic.records.trainer import Checkpointing, Distribution, Evaluation, OwnTrainer
+from ftmagic.records.trainer import (
+    Checkpointing,
+    Distribution,
+    Evaluation,
+    MlflowUse,
+    OwnTrainer,
+    SavedCheckpoint,
+)
 
 _NUMBER = re.compile(r"[-+]?\d[\d_.]*(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def read_checkpoint(trainer: "Trainer", asked: object) -> SavedCheckpoint | None:
+    if not asked or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return None  # those have files of their own
+    beside = Path(trainer.args.output_dir) if asked is True else Path(str(asked)).parent
+    numbered = (p for p in beside.glob("checkpoint-*") if p.name.partition("-")[2].isdecimal())
+    newest_first = sorted(numbered, key=lambda path: -int(path.name.partition("-")[2]))
+    if asked is True and not newest_first:
+        return None  # the trainer says so plainly
+    path = newest_first[0] if asked is True else Path(str(asked))
+    return SavedCheckpoint(
+        path=str(path),
+        lacks=_lacking(path),
+        last_whole=next((str(each) for each in newest_first if not _lacking(each)), None),
+        step=_state(path).get("global_step", 0),
+        updates=_state(path).get("max_steps", 0),
+    )
+
+
+def _state(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "trainer_state.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _lacking(folder: Path) -> list[str]:
+    lacking = [] if _state(folder) else ["trainer_state.json"]
+    # torch's files are zip archives, whose index stands at the end.
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state*.pth"):
+        if not (paths := list(folder.glob(name))) or not all(map(zipfile.is_zipfile, paths)):
+            lacking.append(name.replace("*", ""))
+    for path in folder.glob("*.safetensors"):
+        try:
+            with safe_open(path, "pt"):  # type: ignore[no-untyped-call,unused-ignore]
+                pass
+        except SafetensorError:
+            lacking.append(path.name)
+    return lacking
+
+
+def read_mlflow(trainer: "Trainer") -> MlflowUse | None:
+    callbacks = trainer.callback_handler.callbacks
+    if not any(type(each).__name__ == "MLflowCallback" for each in callbacks):
+        return None
+    import mlflow
+
+    config: Any = getattr(trainer.model, "config", None)
+    names = trainer.args.to_dict().keys() | (config.to_dict() if hasattr(config, "to_dict") else {})
+    cap = os.environ.get("MLFLOW_MAX_LOG_PARAMS", "")
+    scheme, problem, is_used = urlsplit(mlflow.get_tracking_uri()).scheme, None, False
+    try:
+        # Opening a database would create it, and a server is not asked before its time.
+        if scheme in ("", "file"):
+            mlflow.MlflowClient()
+        if run := mlflow.active_run():
+            is_used = "per_device_train_batch_size" in mlflow.get_run(run.info.run_id).data.params
+    except Exception as error:
+        problem = scrubbed(str(error))[:300]
+    return MlflowUse(
+        scheme=scheme,
+        problem=problem,
+        open_run_has_parameters=is_used,
+        parameters=min(len(names), int(cap)) if cap.isdecimal() else len(names),
+    )
 
 
 def read_trainer(trainer: Trainer, updates: int = 0, resumes: object = None) -> OwnTrainer:

@@ -11,13 +11,13 @@ from itertools import cycle, islice
 import torch
 
 from ftmagic.engine.fastpath.varlen import NoKernel
-from ftmagic.engine.rng import rng_state_kept
+from ftmagic.engine.restoring import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.records.costs import ON_PACKED_ROWS, Comparison, Technique
-from ftmagic.records.examples import NO_LOSS, TokenRow
+from ftmagic.records.data import NO_LOSS, TokenRow
 from ftmagic.records.facts import Plan
-from ftmagic.serving.images import Picture
+from ftmagic.serving.images import RowImage
 
 # How far apart two gradients may be, and how much they may differ in size. Rounding mostly turns
 # a gradient and hardly stretches it, so the second bound can be the tighter.
@@ -40,7 +40,7 @@ def compare_with_stock(
     ids: list[int],
     *,
     is_windowed: bool = False,
-    picture: Picture | None = None,
+    image: RowImage | None = None,
 ) -> Comparison:
     """Where the whole differs, techniques are added one by one, and those that differ refused.
 
@@ -49,8 +49,8 @@ def compare_with_stock(
     if not plan.techniques:
         return Comparison()
     own = (
-        trainer.setup.seeing.vision.expansion(picture).ids
-        if trainer.setup.seeing and picture
+        trainer.setup.image_features.vision.expansion(image).ids
+        if trainer.setup.image_features and image
         else []
     )
     most_apart, most_resized = _TOLERANCES[plan.precision]
@@ -58,7 +58,7 @@ def compare_with_stock(
     @cache
     def rows_and_stock(direction: int) -> tuple[list[TokenRow], Outcome]:
         rows = _rows_from([each for each in ids[::direction] if each not in own])
-        rows[1:] = [_with_image(row, picture, own) if picture else row for row in rows[1:]]
+        rows[1:] = [_with_image(row, image, own) if image else row for row in rows[1:]]
         return rows, _outcome(trainer, (), rows)
 
     def judge(techniques: Collection[Technique], direction: int = 1) -> tuple[float, str]:
@@ -98,7 +98,7 @@ def compare_with_stock(
 
 
 def _rows_from(ids: list[int]) -> list[TokenRow]:
-    """They start alike, and go on with stretches from the end of `ids`.
+    """Short rows that start alike, and go on with stretches from the end of `ids`.
 
     Labels are random: a token that the model expects has a gradient that is mostly rounding.
     """
@@ -113,12 +113,12 @@ def _rows_from(ids: list[int]) -> list[TokenRow]:
     ]
 
 
-def _with_image(row: TokenRow, picture: Picture, own: list[int]) -> TokenRow:
+def _with_image(row: TokenRow, image: RowImage, own: list[int]) -> TokenRow:
     ids, labels = row["input_ids"], row["labels"]
     return {
         "input_ids": [*ids[: _PREFIX + 1], *own, *ids[_PREFIX + 1 :]],
         "labels": [*labels[: _PREFIX + 1], *[NO_LOSS] * len(own), *labels[_PREFIX + 1 :]],
-        "pictures": [picture],
+        "pictures": [image],
     }
 
 
@@ -129,7 +129,7 @@ def _outcome(
     is_windowed: bool = False,
 ) -> Outcome:
     trainer.use(techniques)
-    inputs = trainer.laid_out((rows, _PREFIX * ("shared_prefix" in techniques)))
+    inputs = trainer.collate((rows, _PREFIX * ("shared_prefix" in techniques)))
     if layout := inputs.get("row_layout"):
         layout.block_tokens = _BLOCK
     trainable = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
@@ -170,7 +170,8 @@ def _kind(name: str) -> str:
 
 @contextmanager
 def _comparable(model: torch.nn.Module) -> Iterator[None]:
-    """Without dropout, and with no `lora_B` at zero, which would leave `lora_A` no gradient."""
+    """The model without dropout, and with no `lora_B` at zero, which would leave `lora_A` no
+    gradient."""
     zeros = [p for name, p in model.named_parameters() if "lora_B" in name and not p.any()]
     modes = {module: module.training for module in model.modules()}
     generator = torch.Generator().manual_seed(0)

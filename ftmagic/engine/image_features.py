@@ -10,10 +10,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ftmagic.engine.fastpath.packing import Inputs
-from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.engine.fastpath.packing import RAN, Inputs
 from ftmagic.models.architecture import architecture_of
-from ftmagic.serving.images import Picture
+from ftmagic.serving.images import RowImage
 from ftmagic.serving.vision import ImageInputs
 
 _UNREAD = ("last_hidden_state", "hidden_states", "attentions")
@@ -31,37 +30,37 @@ class ImageFeatures(ImageInputs):
 
     @contextmanager
     def shown(
-        self, model: Any, ids: torch.Tensor, pictures: Sequence[Picture], reuses_features: bool
+        self, model: Any, ids: torch.Tensor, images: Sequence[RowImage], reuses_features: bool
     ) -> Iterator[Inputs]:
-        if not (pictures and reuses_features):
-            with super().shown(model, ids, pictures, False) as inputs:
+        if not (images and reuses_features):
+            with super().shown(model, ids, images, False) as inputs:
                 yield inputs
             return
-        body, types = architecture_of(model).body, self.vision.token_types(ids, pictures)
+        body, types = architecture_of(model).body, self.vision.token_types(ids, images)
         RAN.add("image_features")
-        features, about = _moved(_joined([self._of(body, each) for each in pictures]), ids.device)
+        features, about = _moved(_joined([self._of(body, each) for each in images]), ids.device)
         with mock.patch.object(body, "get_image_features", return_value=features):
             yield about | types | {"pixel_values": torch.zeros(1, 1, 3, 1, 1, device=ids.device)}
 
     @torch.no_grad()
-    def _of(self, body: PreTrainedModel, picture: Picture) -> tuple[Any, Inputs]:
+    def _of(self, body: PreTrainedModel, image: RowImage) -> tuple[Any, Inputs]:
         """Each family calls its tower in its own way, so the model is left to, and then stopped."""
-        if picture in self._kept:
-            return self._kept[picture]
+        if image in self._kept:
+            return self._kept[image]
         found, usual = [], body.get_image_features
 
         def compute(*arguments: object, **options: object) -> None:
             found.append(usual(*arguments, **options))
             raise _Computed
 
-        pixels = self.vision.pixels([picture])
-        ids = torch.tensor([self.vision.expansion(picture).ids])
+        pixels = self.vision.pixels([image])
+        ids = torch.tensor([self.vision.expansion(image).ids])
         with mock.patch.object(body, "get_image_features", compute), suppress(_Computed):
             body(**_moved(pixels | {"input_ids": ids}, body.device), use_cache=False)
         about = {name: each for name, each in pixels.items() if not name.startswith("pixel")}
         seen: tuple[Any, Inputs] = _moved((found[0], about), "cpu")
         if (size := sum(each.nbytes for each in _tensors(seen))) <= self.room:
-            self._kept[str(picture)], self.room = seen, self.room - size
+            self._kept[str(image)], self.room = seen, self.room - size
         return seen
 
 
@@ -76,7 +75,7 @@ def _joined(parts: Sequence[Any]) -> Any:
 
 
 def _moved(tree: Any, device: torch.device | str) -> Any:
-    """Without what a tower gives and no language model reads."""
+    """The tensors on that device, without what a tower gives and no language model reads."""
     if isinstance(tree, dict):
         unread = _UNREAD if isinstance(tree, ModelOutput) else ()
         return type(tree)(**{k: _moved(v, device) for k, v in tree.items() if k not in unread})

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import NO_LOSS, TokenRow
+from ftmagic.records.data import NO_LOSS, TokenRow
 
 _FEWEST_SEARCHED, _HEAVY_KEPT = 2000, 6
 # Below this share of a step's tokens, a prefix saves less than attending to it apart costs.
@@ -42,7 +42,10 @@ class Schedule:
 @dataclass(frozen=True)
 class MicroBatcher:
     most_tokens: int
-    """As computed: with any padding, and a shared prefix once. A longer row goes alone."""
+    """The most tokens of a micro-batch, as computed: with any padding, and a shared prefix once.
+
+    A longer row goes alone.
+    """
     most_rows: int
     packs: bool = False
     most_padding: int | None = None
@@ -72,7 +75,7 @@ class MicroBatcher:
         return groups
 
     def tokens(self, step: StepShape, group: Sequence[int]) -> int:
-        """Those that are computed for one group."""
+        """The tokens that are computed for one group."""
         lengths = [step.lengths[position] for position in group]
         return sum(lengths) - step.saved_in(group) if self.packs else len(group) * max(lengths)
 
@@ -100,7 +103,8 @@ def share_of(lengths: Sequence[int], rank: int, ranks: int) -> list[int]:
     for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
         taker = loads.index(min(loads))
         loads[taker] += lengths[position]
-        own += [position] * (taker == rank)
+        if taker == rank:
+            own.append(position)
     return sorted(own)
 
 

@@ -16,9 +16,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.parametrize import register_parametrization
 from transformers import AttentionInterface, PreTrainedModel
 
+from ftmagic.engine.fastpath.fused import ALLOCATING, fuse_norms, fuse_swiglu
 from ftmagic.engine.fastpath.lora import fusable_layers, fused_forward
-from ftmagic.engine.fastpath.norms import fuse_norms
-from ftmagic.engine.fastpath.swiglu import ALLOCATING, fuse_swiglu
 from ftmagic.host import internals
 from ftmagic.models.architecture import Architecture, architecture_of, is_fused_experts
 from ftmagic.models.device import DTYPES

@@ -15,30 +15,35 @@ from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PrinterCallback, Trainer
 
-from ftmagic.engine.batches import epoch_loader, padded, pictures_of, steps_in
-from ftmagic.engine.checkpointing import checkpoint_layers
-from ftmagic.engine.fastpath.packing import Family, Inputs, pack
-from ftmagic.engine.fastpath.switch import use_techniques
-from ftmagic.engine.forward import Outputs, labelled_pass, stock_pass
-from ftmagic.engine.group import SINGLE_PROCESS, ProcessGroup
+from ftmagic.engine.batches import (
+    Outputs,
+    epoch_loader,
+    images_of,
+    labelled_pass,
+    padded,
+    steps_in,
+    stock_pass,
+)
+from ftmagic.engine.distributed import SINGLE_PROCESS, ProcessGroup
+from ftmagic.engine.fastpath.packing import Inputs, PrefixGroup, pack
 from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.engine.schedule import MicroBatcher, Schedule, shape_of, share_of
+from ftmagic.engine.switches import checkpoint_layers, use_techniques
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.models.adapters import second_adapter_alike
 from ftmagic.models.architecture import architecture_of
+from ftmagic.models.embeddings import hasten_token_rows
 from ftmagic.models.saving import greedy_config, save_adapter
-from ftmagic.models.token_rows import hasten_token_rows
 from ftmagic.records.costs import StepShape, Technique
-from ftmagic.records.data import Data
+from ftmagic.records.data import Data, TokenRow
 from ftmagic.records.events import loss_of_source
-from ftmagic.records.examples import TokenRow
 from ftmagic.records.facts import Completion, Plan, Sampled
 from ftmagic.serving.chat import Encoded
-from ftmagic.serving.images import Picture
+from ftmagic.serving.images import RowImage
 
 StepBatch = dict[str, Any]
-"""Its `rows`. The trial's also has `prefix`, and is computed whole by each rank."""
+"""A step's `rows`. The trial's also has `prefix`, and is computed whole by each rank."""
 
 T = TypeVar("T")
 
@@ -53,8 +58,8 @@ class Setup:
     scratch: Path
     load_again: Callable[[], PreTrainedModel]
     """The model as the run starts, for a reference of its own."""
-    seeing: ImageFeatures | None
-    picture_of: Callable[[str], Picture]
+    image_features: ImageFeatures | None
+    image_of: Callable[[str], RowImage]
     eval_sources: Sequence[int] = ()
     """For each evaluation row its source's number, where each source gets a loss of its own."""
 
@@ -65,11 +70,11 @@ class Share:
 
     rows: Sequence[Any]
     shape: Callable[[], StepShape]
-    """As the techniques then in use compute it."""
+    """The share's shape as the techniques then in use compute it."""
     count: int
     """What the whole step's loss is a mean over."""
     tokens: int
-    """In this part."""
+    """The tokens in this part."""
 
 
 class BaseTrainer(Trainer):
@@ -79,7 +84,7 @@ class BaseTrainer(Trainer):
     """
 
     temperature = 1.0
-    """By which a method that samples divides the logits."""
+    """The number by which a method that samples divides the logits."""
 
     def micro_batch(self, rows: Sequence[Any], prefix: int) -> Inputs:
         raise NotImplementedError
@@ -92,7 +97,7 @@ class BaseTrainer(Trainer):
         return None
 
     def before_training(self, progress: Callable[[int, int], None]) -> None:
-        """With the weights as the run began, also when it resumes."""
+        """A hook that runs with the weights as the run began, also when it resumes."""
 
     def trial_batch(self, rows: Sequence[TokenRow], positions: list[int], prefix: int) -> StepBatch:
         """The micro-batch at these positions of the step, as it is computed."""
@@ -146,7 +151,8 @@ class BaseTrainer(Trainer):
 
     @contextmanager
     def decoding(self, techniques: Collection[Technique] = ()) -> Iterator[None]:
-        """In eval mode, with the model's own attention, and none of its own sampling settings."""
+        """The model in eval mode, with the model's own attention, and none of its own sampling
+        settings."""
         base, before, was_training = self.architecture.base, self.techniques, self.model.training
         own = base.generation_config
         base.generation_config = greedy_config(self.processing_class, self.setup.data.template)
@@ -183,32 +189,33 @@ class BaseTrainer(Trainer):
             sum(shape.lengths),
         )
 
-    def laid_out(self, *families: Family) -> Inputs:
-        rows = [row for each, _ in families for row in each]
+    def collate(self, *prefix_groups: PrefixGroup) -> Inputs:
+        rows = [row for each, _ in prefix_groups for row in each]
         if "packing" in self.techniques:
-            inputs = pack(*families, is_varlen="varlen_attention" in self.techniques)
+            inputs = pack(*prefix_groups, is_varlen="varlen_attention" in self.techniques)
         else:
             inputs = padded(rows, self.processing_class.pad_token_id, self.args.pad_to_multiple_of)
-        return inputs | pictures_of(rows)
+        return inputs | images_of(rows)
 
     @contextmanager
     def with_images(self, inputs: Inputs) -> Iterator[Inputs]:
-        """In the place of their names."""
-        inputs, seeing = dict(inputs), self.setup.seeing
-        if not (names := inputs.pop("pictures", None)) or not seeing:
+        """The inputs with their images in the place of their names."""
+        inputs, image_features = dict(inputs), self.setup.image_features
+        if not (names := inputs.pop("pictures", None)) or not image_features:
             yield inputs
             return
-        pictures = [n if isinstance(n, Picture) else self.setup.picture_of(n) for n in names]
+        images = [n if isinstance(n, RowImage) else self.setup.image_of(n) for n in names]
         once = "image_features" in self.techniques
-        with seeing.shown(self.model, inputs["input_ids"], pictures, once) as images:
-            yield inputs | images
+        with image_features.shown(self.model, inputs["input_ids"], images, once) as shown:
+            yield inputs | shown
 
     def log_probs(self, inputs: Inputs) -> torch.Tensor:
-        """Of each labelled token of rows that are `laid_out`, by the fastest path that is exact."""
+        """The log-probability of each labelled token of rows from `collate`, by the fastest path
+        that is exact."""
         return self.forward_pass(inputs).log_probs
 
     def forward_pass(self, inputs: Inputs) -> Outputs:
-        """With a mixture's balancing loss, where TRL would add it."""
+        """The log-probabilities, with a mixture's balancing loss, where TRL would add it."""
         inputs = internals.on_its_device(self, inputs)
         inputs |= {"output_router_logits": True} if self.aux_loss_enabled else {}
         with self.accelerator.autocast(), self.with_images(inputs) as inputs:
@@ -349,7 +356,8 @@ class BaseTrainer(Trainer):
         self.__dict__.clear()
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
-        """So a checkpoint is also an adapter that can be used, and holds no pickled arguments."""
+        """Save so that a checkpoint is also an adapter that can be used, and holds no pickled
+        arguments."""
         gathered = self.accelerator.get_state_dict(self.model_wrapped) if self.is_sharded else None
         if self.setup.group.rank == 0:
             parts = self.processing_class, self.setup.data.template, Path(output_dir)

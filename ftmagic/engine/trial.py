@@ -20,16 +20,14 @@ from transformers import (
     TrainingArguments,
 )
 
-from ftmagic.engine.fastpath.packing import Inputs
-from ftmagic.engine.fastpath.usage import RAN
-from ftmagic.engine.peaks import PeakMemory, ProfiledPeak
-from ftmagic.engine.probes import packed_rows_leak, stored_bytes, watching
-from ftmagic.engine.trainer_copy import copied_trainer
+from ftmagic.engine.fastpath.packing import RAN, Inputs
+from ftmagic.engine.probes import PeakMemory, ProfiledPeak, packed_rows_leak, stored_bytes, watching
+from ftmagic.engine.restoring import copied_trainer
 from ftmagic.host.survey import host_memory
 from ftmagic.messages import occurrences
 from ftmagic.models.device import dtype_name
-from ftmagic.models.quantizing import quantized_share
-from ftmagic.models.token_rows import TOKEN_ROWS
+from ftmagic.models.embeddings import TOKEN_ROWS
+from ftmagic.models.loading import quantized_share
 from ftmagic.records.facts import Observed
 from ftmagic.records.trainer import ObservedLoss
 
@@ -169,7 +167,8 @@ class _Evaluating(TrainerCallback):
 
 
 class _HoldingGradients(TrainerCallback):
-    """As every micro-batch of a step does but the first."""
+    """A pass beside gradients that are already there, as every micro-batch of a step does but the
+    first."""
 
     def on_step_begin(self, *args: object, model: PreTrainedModel, **_: object) -> None:
         for parameter in model.parameters():

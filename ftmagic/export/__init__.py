@@ -10,4 +10,4 @@ FORMATS = {
     "hub": "folders:Hub",
     "script": "script:Script",
 }
-"""Each class by its module, which imports torch."""
+"""Each format's class. Its module imports torch."""

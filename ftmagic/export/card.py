@@ -1,19 +1,55 @@
 """The model card of an export. It may be published, so it names no path, source or row."""
 
 import json
+import re
+from pathlib import Path
+from typing import Any
 
 import yaml
 
 from ftmagic.export.format import ModelFormat
-from ftmagic.messages import code, counted
+from ftmagic.messages import code, counted, numbered
 from ftmagic.methods import METHODS, evaluation_change, method_of_run
 from ftmagic.recipe.derived import lora_of
-from ftmagic.recipe.sharing import without_places
+from ftmagic.recipe.mistakes import key_of
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.values import CODE_KEYS
 from ftmagic.records.scores import Summary
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.stages import stage_recipes
 
+_SOURCE_OPTIONS = ("limit", "sample", "weight", "documents", "columns")
+_NAMES_A_PLACE = re.compile(r"(^|_)(dir|path|name|host|url|id|project)$")
+
 _STORED = {"4bit": "NF4 with double quantization", "8bit": "in 8 bits", "none": "unquantized"}
+
+
+def without_places(keys: dict[str, Any]) -> dict[str, Any]:
+    """The keys that decide what is learnt, with a `$name` for whatever lies with the user."""
+    fields = Recipe.model_fields
+    kept = {name: each for name, each in keys.items() if key_of(fields[name]).kind == "experiment"}
+    for key in kept.keys() & {"data", "eval_data"}:
+        if isinstance(sources := kept[key], list):
+            names = (name.replace("-", "_") for name in numbered(key))
+            kept[key] = [
+                {name: each for name, each in source.items() if name in _SOURCE_OPTIONS}
+                | {"source": f"${next(names)}"}
+                for source in sources
+            ]
+    for key in kept.keys() & CODE_KEYS:
+        if isinstance(labels := kept[key], list):
+            kept[key] = [re.sub(r".*:", "$", label) for label in labels]
+    if Path(kept.get("model", "")).is_absolute():
+        kept["model"] = "$model"
+    if kept.get("chat_template", "chatml") != "chatml":
+        kept["chat_template"] = "$chat_template"
+    if "trainer" in kept:
+        kept["trainer"] = {
+            name: each
+            for name, each in kept["trainer"].items()
+            if not _NAMES_A_PLACE.search(name) and not re.search(r"[/\\]", str(each))
+        }
+    return kept
 
 
 def model_card(format: ModelFormat) -> str:

@@ -12,7 +12,7 @@ from huggingface_hub import HfApi
 from transformers import AutoConfig, AutoTokenizer
 
 from ftmagic.export.format import Arguments, ModelFormat, Publish
-from ftmagic.export.trial import Program
+from ftmagic.export.trial import Backend
 from ftmagic.export.weights import saved_precision, write_weights
 from ftmagic.host.secrets import scrubbed
 from ftmagic.host.survey import host_memory
@@ -23,10 +23,10 @@ from ftmagic.models.device import find_device
 from ftmagic.models.libraries import from_pretrained
 from ftmagic.preflight.planning.precision import can_run
 from ftmagic.recipe.derived import lora_of
-from ftmagic.records.delivery import Delivery
+from ftmagic.records.checkpoints import REPLACED_FILES
 from ftmagic.records.facts import Planned
+from ftmagic.records.files import Delivery
 from ftmagic.records.folder import ADAPTER_WEIGHTS
-from ftmagic.records.model_files import REPLACED_FILES
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.vision import ImageInputs, Vision
@@ -52,10 +52,10 @@ class Adapter(ModelFormat):
     def needed_bytes(self) -> int:
         return (self.run.adapter() / ADAPTER_WEIGHTS).stat().st_size
 
-    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Program]:
+    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Backend]:
         run, recipe = self.run, recipe_on_its_base(self.run)
         write_weights(tuned, recipe, run.facts, folder, run.adapter())
-        return nullcontext(Program(load_tuned(folder, recipe, run.facts, run.manifest.created)))
+        return nullcontext(Backend(load_tuned(folder, recipe, run.facts, run.manifest.created)))
 
     def loading(self, uri: str | None) -> str:
         return "PeftModel.from_pretrained(base, PATH)"
@@ -67,7 +67,7 @@ class Merged(ModelFormat):
         "The adapter is merged into the base as it was trained on ({base}), and saved in 16 bits."
     )
 
-    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Program]:
+    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Backend]:
         recipe, facts = recipe_on_its_base(self.run), self.run.facts
         write_weights(tuned, recipe, facts, folder, is_whole=True)
         trusts = recipe.trust_remote_code
@@ -77,7 +77,7 @@ class Merged(ModelFormat):
         loaded = replace(tuned, model=model, tokenizer=tokenizer, reuses_features=False)
         if tuned.images:
             loaded.images = ImageInputs(Vision(folder, "the export", trusts))
-        return nullcontext(Program(loaded))
+        return nullcontext(Backend(loaded))
 
     def loading(self, uri: str | None) -> str | None:
         place = repr("/".join(uri.split("/")[-2:])) if uri else "PATH"
@@ -122,12 +122,15 @@ class Hub(Merged):
 
 @dataclass(frozen=True)
 class Repository:
-    """On the Hub that this process uses. A run's `hub_endpoint` is only for downloads."""
+    """A repository on the Hub that this process uses.
+
+    A run's `hub_endpoint` is only for downloads.
+    """
 
     name: str
     url: str
     commit: str | None
-    """Its head when it was judged. A push fails if someone has written there since."""
+    """The repository's head when it was judged. A push fails if someone has written there since."""
 
     def push(self, folder: Path) -> str:
         with _explained("The Hub did not take it"):

@@ -1,29 +1,37 @@
-"""What every format of export has in common."""
+"""What every format of export has in common: its arguments, and its place on disk."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from ftmagic.messages import FtmagicError, size
-from ftmagic.records.delivery import Delivery
+from ftmagic.host.storage import IN_ANOTHER_TEMPORARY, survey_storage, writing
+from ftmagic.host.survey import detect_runtime, read_signals
+from ftmagic.messages import FtmagicError, numbered, size
+from ftmagic.records.checkpoints import REPLACED_FILES, checkpoints_of
+from ftmagic.records.files import Delivery
+from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.tracking import Tracker
 from ftmagic.runs.watch import Watch
 
 if TYPE_CHECKING:
-    from ftmagic.export.trial import Program
+    from ftmagic.export.trial import Backend
     from ftmagic.inference.tuned_model import TunedModel
     from ftmagic.serving.predictor import Example
 
+
 Publish = Callable[[Path], str]
-"""It hands a staged export to a service, and returns its address there."""
+"""Hands a staged export to a service, and returns its address there."""
+
+ELSEWHERE = "Give a folder that has space and that you may write to."
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """Those of `Run.export`."""
+    """The arguments of `Run.export`."""
 
     to: str | os.PathLike[str] | None
     name: str | None
@@ -32,7 +40,7 @@ class Arguments:
     overwrite: bool
     force: bool
     tracker: Callable[[], Tracker]
-    """It starts the run's record in MLflow, if there is none yet."""
+    """Starts the run's record in MLflow, if there is none yet."""
 
 
 class Format:
@@ -74,7 +82,7 @@ class ModelFormat(Format):
 
     library: ClassVar[str] = "transformers"
     usage: ClassVar[str]
-    """For the card: how it is loaded. It may name `{auto_class}`."""
+    """How the export is loaded, for its card. The text may name `{auto_class}`."""
     of_the_base: ClassVar[str] = "The base was {base} in training."
     constrains: ClassVar[bool] = False
     """Whether it holds answers to the labels or the schema, as `predict` does."""
@@ -93,17 +101,101 @@ class ModelFormat(Format):
     def can_be_asked(self, example: "Example") -> bool:
         return True
 
-    def write(self, tuned: "TunedModel", folder: Path) -> "AbstractContextManager[Program | None]":
-        """Into a new `folder` on local disk. Returns what opens the export in its program."""
+    def write(self, tuned: "TunedModel", folder: Path) -> "AbstractContextManager[Backend | None]":
+        """Write the export into a new `folder` on local disk.
+
+        Returns what opens the export in its program.
+        """
         raise NotImplementedError
 
     def path_in(self, folder: Path) -> Path:
         return folder
 
     def places(self, path: Path, total: int, uri: str | None) -> list[tuple[str, str]]:
-        """For the closing note."""
+        """The rows that say where the export is, for the closing note."""
         return [("Path", f"`{path}` ({size(total)})")]
 
     def loading(self, uri: str | None) -> str | None:
         """The line that loads it."""
         raise NotImplementedError
+
+
+def destination_of(
+    run: Watch, to: str | os.PathLike[str] | None, name: str, ending: str | None, overwrite: bool
+) -> Delivery:
+    """Where an export goes.
+
+    Without `to`, a folder of that `name` in the run's. A path with that `ending` is a file.
+    """
+    if to is None:
+        exports = run.folder.path / "exports"
+        places = (Delivery(exports / each) for each in numbered(name))
+        return next(place for place in places if not place.is_taken())
+    path = Path(to).expanduser().absolute()
+    is_a_file = path.suffix.lower() == ending
+    place = Delivery(path.parent, path.name) if is_a_file else Delivery(path)
+    if not place.is_taken():
+        return place
+    new = "Give a new file" if is_a_file else "Give a new or empty folder"
+    if path.is_dir() == is_a_file:
+        message, cure = (
+            f"`{path}` exists, and is no {'file' if is_a_file else 'folder'}.",
+            f"{new}.",
+        )
+    elif not overwrite:
+        message = f"`{path}` exists, and an export overwrites nothing unasked."
+        cure = f"{new}, or pass `overwrite=True`."
+    elif path.resolve() in _needed_by(run):
+        message, cure = f"`{path}` holds what this run itself needs.", f"{new}."
+    else:
+        return place
+    raise FtmagicError(message, cure, id="output-unwritable")
+
+
+def _needed_by(run: Watch) -> set[Path]:
+    folder, base = run.folder, recipe_on_its_base(run).model
+    checkpoints = (each.path for each in checkpoints_of(folder))
+    paths = folder.path, folder.adapter, folder.starting_adapter, *checkpoints, Path(base)
+    return {path.resolve() for path in paths}
+
+
+def refuse_unfit_place(needed: int, destination: Path) -> None:
+    """Refuse a place without room before the model is loaded, since a merge can take many
+    minutes."""
+    runtime = detect_runtime(read_signals()).name
+    for place, cure in (
+        (destination, ELSEWHERE),
+        (Path(tempfile.gettempdir()), IN_ANOTHER_TEMPORARY),
+    ):
+        storage = survey_storage(place, runtime)
+        if storage.largest_file and needed > storage.largest_file:
+            cause = f"a file there may have at most {storage.largest_file // 10**6} MB"
+            cure = "Give a folder in a Volume, `/Volumes/CATALOG/SCHEMA/VOLUME/FOLDER`."
+        elif storage.refuses:
+            cause = "that is no folder that you may write to"
+        elif storage.free_bytes is not None and storage.free_bytes < needed:
+            cause = f"only {size(storage.free_bytes)} is free"
+        else:
+            continue
+        message = f"The export, of {size(needed)}, cannot be written to `{place}`: {cause}."
+        raise FtmagicError(message, cure, id="output-unwritable")
+
+
+@contextmanager
+def staging_folder() -> Iterator[Path]:
+    """A path on local disk that does not exist yet."""
+    temporary = Path(tempfile.gettempdir())
+    with (
+        writing("The export", temporary, IN_ANOTHER_TEMPORARY),
+        tempfile.TemporaryDirectory(prefix="ftmagic-export-") as local,
+    ):
+        yield Path(local, "export")
+
+
+def deliver(staged: Path, destination: Delivery, overwrite: bool) -> None:
+    with writing("The export", destination.path, ELSEWHERE):
+        destination.deliver(staged, _is_of_an_earlier_model if overwrite else None)
+
+
+def _is_of_an_earlier_model(path: Path) -> bool:
+    return any(map(path.match, REPLACED_FILES))

@@ -13,12 +13,12 @@ from typing import ClassVar
 from ftmagic.export import ollama
 from ftmagic.export.format import ModelFormat, Publish
 from ftmagic.export.servers import Server, run_to_its_end, started
-from ftmagic.export.trial import Program, Served, as_openai_has_it, turns_of
+from ftmagic.export.trial import Backend, Served, as_openai_has_it, turns_of
 from ftmagic.export.weights import write_weights
 from ftmagic.inference.tuned_model import TunedModel
 from ftmagic.messages import FtmagicError, code
-from ftmagic.models.portable import edited
-from ftmagic.records.delivery import Delivery
+from ftmagic.models.saving import edited
+from ftmagic.records.files import Delivery
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.serving.chat import Encoded
 from ftmagic.serving.predictor import Example
@@ -48,7 +48,7 @@ class Gguf(ModelFormat):
         self._refuse_without_a_converter(None)
         return None
 
-    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Program | None]:
+    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Backend | None]:
         merged = self._merged(tuned, folder)
         write_gguf(merged, tuned, self._quantization, path := self.path_in(folder))
         shutil.rmtree(merged)
@@ -83,7 +83,7 @@ class Ollama(Gguf):
         self._on_trial = stack.enter_context(ollama.trial_name(server))
         return lambda _: ollama.copy_model(server, self._on_trial, name)
 
-    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Program]:
+    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Backend]:
         ollama.refuse_unfit_template(tuned)
         merged, quantization = self._merged(tuned, folder), self._quantization
         settings, files = ollama.settings_of(tuned), files_to_convert(merged, tuned)
@@ -153,7 +153,7 @@ def write_gguf(merged: Path, tuned: TunedModel, quantization: str, path: Path) -
 
 
 @contextmanager
-def serving(path: Path, tuned: TunedModel, beside: Path) -> Iterator[Program | None]:
+def serving(path: Path, tuned: TunedModel, beside: Path) -> Iterator[Backend | None]:
     if shutil.which(_SERVER):
         context = min(
             tuned.data.longest + 2 * tuned.format.max_new_tokens + 512,
@@ -172,7 +172,8 @@ def serving(path: Path, tuned: TunedModel, beside: Path) -> Iterator[Program | N
 
 
 class _InLlamaServer(Served):
-    """In the two steps of its chat endpoint, so that a tool call stays the text that it was."""
+    """A GGUF in llama-server, asked in the two steps of its chat endpoint, so that a tool call
+    stays the text that it was."""
 
     name = _SERVER
 

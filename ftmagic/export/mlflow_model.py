@@ -19,18 +19,18 @@ import torch
 
 from ftmagic.export.format import Arguments, ModelFormat, Publish
 from ftmagic.export.servers import Server, started
-from ftmagic.export.trial import Program, Served, as_openai_has_it, turns_of
+from ftmagic.export.trial import Backend, Served, as_openai_has_it, turns_of
 from ftmagic.export.weights import saved_precision, write_weights
-from ftmagic.host.environ import restored_environment
 from ftmagic.host.secrets import scrubbed
-from ftmagic.host.stale import installed_version
+from ftmagic.host.variables import restored_environment
+from ftmagic.host.versions import installed_version
 from ftmagic.inference.tuned_model import TunedModel
 from ftmagic.messages import FtmagicError, numbered, size
 from ftmagic.models.architecture import empty_architecture
-from ftmagic.models.decoding import values_per_token
+from ftmagic.models.description import values_per_token
 from ftmagic.models.hub import ModelFiles
 from ftmagic.models.libraries import chooses_experts_by_device
-from ftmagic.records.delivery import Delivery
+from ftmagic.records.files import Delivery
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.cells import folded
@@ -73,7 +73,7 @@ class MlflowTable(ModelFormat):
     def can_be_asked(self, example: Example) -> bool:
         return _row_of(self.run.task, example) is not None
 
-    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Program]:
+    def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Backend]:
         import mlflow
 
         from ftmagic.serving.mlflow_model import Settings
@@ -136,7 +136,7 @@ class MlflowTable(ModelFormat):
         return {"signature": ModelSignature(_input_schema(task), outputs, length)}
 
     @contextmanager
-    def _opened(self, tuned: TunedModel, folder: Path) -> Iterator[Program]:
+    def _opened(self, tuned: TunedModel, folder: Path) -> Iterator[Backend]:
         import mlflow
 
         with _quiet_mlflow():
@@ -188,7 +188,7 @@ class MlflowChat(MlflowTable):
         return {"signature": signature, "metadata": {"task": "agent/v1/chat"}}
 
     @contextmanager
-    def _opened(self, tuned: TunedModel, folder: Path) -> Iterator[Program]:
+    def _opened(self, tuned: TunedModel, folder: Path) -> Iterator[Backend]:
         with mlflow_server(folder) as server:
             yield _Chatting(tuned, server)
 
@@ -209,7 +209,7 @@ def _carried_code(parent: Path) -> Path:
 
 
 def _requirements(has_images: bool) -> list[str]:
-    """Without a build's tag, such as `+cpu`, which no index has."""
+    """The model's requirements, without a build's tag, such as `+cpu`, which no index has."""
     pinned = [f"{name}=={version(name).partition('+')[0]}" for name in _PINNED]
     for_images = ["torchvision"] if has_images and installed_version("torchvision") else []
     return [*pinned, *_UNPINNED, *for_images]
@@ -217,7 +217,8 @@ def _requirements(has_images: bool) -> list[str]:
 
 @contextmanager
 def _quiet_mlflow() -> Iterator[None]:
-    """Without MLflow's advice and its progress bar, and with `sys.path` left as it was."""
+    """Use MLflow without MLflow's advice and its progress bar, and with `sys.path` left as it
+    was."""
     with (
         restored_environment(),
         warnings.catch_warnings(record=True),
@@ -273,7 +274,7 @@ def _row_of(task: Task, example: Example) -> dict[str, object] | None:
     return None
 
 
-class _Loaded(Program):
+class _Loaded(Backend):
     """The model as MLflow loads it, asked with a table."""
 
     name = "mlflow.pyfunc"

@@ -37,9 +37,9 @@ def running_ollama(name: str, overwrite: bool = False) -> Server:
         raise FtmagicError(f"`{name}` cannot name a model in Ollama.", cure)
     host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/") or "127.0.0.1"
     if "://" not in host:
-        host = "127.0.0.1" * host.startswith(":") + host
-        host = f"http://{host}" + ":11434" * (
-            ":" not in urlsplit(f"//{host}").netloc.rpartition("]")[2]
+        host = ("127.0.0.1" if host.startswith(":") else "") + host
+        host = f"http://{host}" + (
+            ":11434" if ":" not in urlsplit(f"//{host}").netloc.rpartition("]")[2] else ""
         )
     server = Server("Ollama", host)
     try:
@@ -73,7 +73,7 @@ def copy_model(server: Server, source: str, name: str) -> str:
 
 @contextmanager
 def own_ollama(beside: Path) -> Iterator[tuple[Server, Path]]:
-    """One that leaves the user's models alone, and the folder of its files."""
+    """An Ollama server that leaves the user's models alone, and the folder of its files."""
     with tempfile.TemporaryDirectory(dir=beside) as home:
         own = {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_NO_CLOUD": "1"}
         with started(
@@ -123,7 +123,8 @@ def settings_of(tuned: TunedModel) -> dict[str, object]:
 def create(
     server: Server, name: str, files: Iterable[Path], quantization: str, settings: dict[str, object]
 ) -> None:
-    """From a GGUF file, or from a model's files, which Ollama converts and may quantize."""
+    """Create a model from a GGUF file, or from a model's files, which Ollama converts and may
+    quantize."""
     digests = {path: f"sha256:{digest_of(path)}" for path in files}
     for path, digest in digests.items():
         try:
@@ -150,7 +151,7 @@ class InOllama(Served):
         return str(self._chat(example, options={"num_predict": most})["message"]["content"])
 
     def reads_as(self, example: Example, trained: Encoded) -> bool:
-        """It tells no tokens, but their text and their number."""
+        """Ollama tells no tokens, but their text and their number."""
         tokenizer, short = self.tuned.tokenizer, {"num_predict": 1}
         told = self._chat(example, options=short, _debug_render_only=True).get("_debug_info")
         if told:  # which older versions do not

@@ -26,7 +26,7 @@ class Outcome:
     rows: int = 0
     score: float | None = None
     trained_score: float | None = None
-    """That of `predict`, on the same rows."""
+    """The score of `predict`, on the same rows."""
     _free_score: float | None = None
     """The trained model's without the labels or the schema, where the export lacks them too."""
 
@@ -48,7 +48,7 @@ class Outcome:
 
     @property
     def _allowed_loss(self) -> float:
-        """One row that tips is rounding, however few there are."""
+        """The loss of score that passes. One row that tips is rounding, however few there are."""
         return max(_ALLOWED_LOSS, 1 / max(self.rows, 1)) * (1 if self._scale.is_share else 100)
 
     @property

@@ -14,18 +14,16 @@ from ftmagic.data.chat import pin_date
 from ftmagic.data.prepare import prepare
 from ftmagic.data.snapshot import refuse_missing_rows
 from ftmagic.data.tokenizer_changes import apply_changes
-from ftmagic.export.format import Format
-from ftmagic.export.places import deliver, destination_of, staging_folder
+from ftmagic.export.format import Format, deliver, destination_of, staging_folder
 from ftmagic.messages import FtmagicError
 from ftmagic.models import hub, libraries
 from ftmagic.models.adapters import lora_fields
 from ftmagic.models.architecture import empty_architecture
 from ftmagic.models.device import DTYPES
-from ftmagic.models.loading import stored_precision
-from ftmagic.models.quantizing import bitsandbytes_fields
-from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
+from ftmagic.models.hub import load_tokenizer, model_stop_ids
+from ftmagic.models.loading import bitsandbytes_fields, stored_precision
 from ftmagic.preflight.arguments import planned_fields
-from ftmagic.preflight.planning.reproducibility import accumulation_effects
+from ftmagic.preflight.planning.techniques import accumulation_effects
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
@@ -95,7 +93,12 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Planned, inputs: str) -> 
     adapters = lora_fields(empty, lora, token_ids) if lora else {}
     adapters.pop("fan_in_fan_out", None)  # which PEFT sets by the layer that it finds
     started = facts.embeddings.started if facts.embeddings else []
-    needed = ["transformers", "trl", "peft", *["bitsandbytes"] * (plan.quantization != "none")]
+    needed = [
+        "transformers",
+        "trl",
+        "peft",
+        *(["bitsandbytes"] if plan.quantization != "none" else []),
+    ]
     return template.render(
         requirements=[f"{name}=={version(name)}" for name in needed],
         recipe=recipe,

@@ -62,7 +62,10 @@ def started(
     command: Callable[[int], tuple[Sequence[object], Mapping[str, str]]],
     health: str,
 ) -> Iterator[Server]:
-    """On a free port of the loopback. For that port, `command` gives the words and variables."""
+    """Start a server on a free port of the loopback.
+
+    For that port, `command` gives the words and variables.
+    """
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
     server, deadline = Server(name, f"http://127.0.0.1:{port}"), time.monotonic() + _START_SECONDS

@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from ftmagic.messages import FtmagicError
-from ftmagic.records.tokenizer import ChatTemplate
+from ftmagic.records.model import ChatTemplate
 from ftmagic.serving.chat import MARK, ChatFormat, TemplateRejects, opening_ids
 from ftmagic.serving.turns import message
 
@@ -49,7 +49,8 @@ def with_its_defaults(chat: ChatFormat, tools: object = None) -> ChatTemplate:
 
 
 def for_ollama(chat: ChatFormat) -> str:
-    """In Go's language. It is read off what the exported template writes around each turn."""
+    """The template in Go's language, read off what the exported template writes around each
+    turn."""
     turns = [message(role, MARK) for role in ("system", "user", "assistant", "user")]
     try:
         whole, without = (chat.render(each, prompt=True).split(MARK) for each in (turns, turns[1:]))

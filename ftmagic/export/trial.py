@@ -20,7 +20,7 @@ _NEW_TOKENS = 32
 _OF_OPENAI = ("role", "content", "name", "tool_call_id")
 
 
-class Program(Predictor):
+class Backend(Predictor):
     """An export, asked as a user would ask it: without a system prompt or template options."""
 
     name = "transformers"
@@ -49,13 +49,13 @@ class Program(Predictor):
             turns_of(example), example.tools
         )
         ids = tuned.tokenizer(text, add_special_tokens=False)["input_ids"]
-        return Encoded.of(ids, example.pictures) == trained
+        return Encoded.of(ids, example.images) == trained
 
     def logits(self, examples: list[Example]) -> torch.Tensor | None:
         return torch.stack(list(map(self.tuned.next_logits, examples)))
 
 
-class Served(Program):
+class Served(Backend):
     """An export in a server. Of `tuned`, only the tokenizer and the template are left."""
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
@@ -94,11 +94,11 @@ class Trial:
             self._free_score = self._score(free) if self._is_free else None
             alike = tuned.plain_predictor(self._most) if self._most else served
             self._answers = [each.text for each in answers_of(alike, self._tried)[0]]
-        self._logits = Program(tuned).logits(self._tried)
+        self._logits = Backend(tuned).logits(self._tried)
         with tuned.untuned() as base:
-            self._effect = _distance(self._logits, Program(base).logits(self._tried))
+            self._effect = _distance(self._logits, Backend(base).logits(self._tried))
 
-    def of(self, opening: AbstractContextManager[Program | None]) -> Outcome:
+    def of(self, opening: AbstractContextManager[Backend | None]) -> Outcome:
         """A server that fails does not cost the user the export."""
         try:
             with opening as program:
@@ -106,7 +106,7 @@ class Trial:
         except Refused as refusal:
             return Outcome(adapter_effect=self._effect, _why_untried=refusal.findings[0].message)
 
-    def _outcome(self, program: Program) -> Outcome:
+    def _outcome(self, program: Backend) -> Outcome:
         evaluator, score = self._evaluator, self._score(program)
         program.max_new_tokens = self._most
         pairs = zip(self._answers, program.predict(self._tried), strict=True)

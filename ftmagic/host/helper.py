@@ -1,4 +1,4 @@
-"""Calling a generator in a fresh process, so that its imports and crashes stay out of the kernel.
+"""A fresh interpreter that works for this one, so that its imports and crashes stay out of here.
 
 A request is one line of JSON, and so is each item of the reply, and its end or its failure.
 """
@@ -12,21 +12,57 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from ftmagic.host.secrets import scrubbed
+from ftmagic.host import internals
+from ftmagic.host.secrets import is_another_hub, scrubbed
+from ftmagic.host.survey import detect_runtime, read_signals
+from ftmagic.host.variables import single_process, without_launcher
 from ftmagic.messages import DataError, FtmagicError
+
+_OF_THE_HUB = ("HF_ENDPOINT", "HF_HUB_DISABLE_", "HF_HUB_OFFLINE")
 
 _IDLE_SECONDS = 600
 
 
+def child_environment(hub_endpoint: str | None, *, all_gpus: bool = False) -> dict[str, str]:
+    """Launcher variables are hidden. Tokens, the Hub's address and `sys.path` are handed on."""
+    environ = (without_launcher if all_gpus else single_process)(os.environ)
+    # What `%pip` and `sys.path.append` have added exists only in this process.
+    environ["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    environ |= {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if hub_endpoint and is_another_hub(hub_endpoint):
+        environ |= {"HF_ENDPOINT": hub_endpoint, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    if "HF_TOKEN" not in environ and detect_runtime(read_signals()).name == "colab":
+        # Colab hands its secrets to the kernel alone.
+        from huggingface_hub import get_token
+
+        if threading.current_thread() is threading.main_thread():  # where Colab can be asked
+            internals.forget_colab_secret()
+        if token := get_token():
+            environ["HF_TOKEN"] = token
+    return environ
+
+
+def hub_variables() -> dict[str, str]:
+    """What tells another machine where models come from, and lets it fetch them."""
+    from huggingface_hub import get_token
+
+    environ = {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_HUB)}
+    return environ | ({"HF_TOKEN": token} if (token := get_token()) else {})
+
+
 class HelperDied(Exception):
-    """Its message has the exit code and the last output."""
+    """The helper process has ended. The message has the exit code and the last output."""
 
 
 class Helper:
     def __init__(self, module: str, environ: dict[str, str], *, stays: bool = False) -> None:
-        """It serves `module.replies`. The kernel's interrupts do not reach one that `stays`."""
+        """The helper serves `module.replies`.
+
+        The kernel's interrupts do not reach one that `stays`.
+        """
         self.environ, self._log = environ, tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, module],

@@ -10,7 +10,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ftmagic.host.environ import restored_environment
+from ftmagic.host.variables import restored_environment
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -32,7 +32,7 @@ def chrf_of(chrf: Any, sums: list[float]) -> float:
 # numpy
 
 ARRAY_MAKERS = ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct")
-"""As pickles of versions 1 and 2 name it."""
+"""numpy's makers of arrays, as pickles of versions 1 and 2 name it."""
 
 # torch
 
@@ -55,7 +55,7 @@ def profile_operators(is_on: bool) -> None:
 
 
 def cpu_has_avx512_bf16() -> bool:
-    """For a torch without `get_capabilities`."""
+    """Whether the CPU has bf16 instructions, for a torch without `get_capabilities`."""
     return bool(sys.modules["torch"].cpu._is_avx512_bf16_supported())
 
 
@@ -198,7 +198,7 @@ def without_progress_bars() -> Iterator[None]:
 
 
 def quieten_8bit_layers() -> None:
-    """They warn of a cast at every product."""
+    """bitsandbytes' 8-bit layers warn of a cast at every product."""
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
 
 
@@ -216,7 +216,8 @@ def disown_mlflow_run(callback: Any) -> bool:
 
 
 def forget_colab_secret() -> None:
-    """It asks Colab for `HF_TOKEN` once in a kernel's life, and so misses one that is added."""
+    """huggingface_hub asks Colab for `HF_TOKEN` once in a kernel's life, and so misses one that is
+    added."""
     if auth := sys.modules.get("huggingface_hub.utils._auth"):
         auth._IS_GOOGLE_COLAB_CHECKED = False  # type: ignore[attr-defined]
 
@@ -255,7 +256,7 @@ def sample_and_score(trainer: "Trainer", rows: object) -> Any:
 
 @contextmanager
 def before_rewards(trainer: "Trainer", call: Callable[..., None]) -> Iterator[None]:
-    """It gets the rows, the prompts, the completions and their tokens."""
+    """`call` gets the rows, the prompts, the completions and their tokens."""
     calculate = trainer._calculate_rewards
 
     def calling(*arguments: object) -> Any:
@@ -278,7 +279,7 @@ def take_batches_as_scored(trainer: "Trainer") -> None:
 
 
 class PreparedRows:
-    """Before one of TRL's preference trainers, which then leaves the rows as they are."""
+    """A mixin before one of TRL's preference trainers, which then leaves the rows as they are."""
 
     def _prepare_dataset(self, dataset: object, *others: object) -> Any:
         return dataset
@@ -288,7 +289,7 @@ class PreparedRows:
 
 
 class OwnSampling:
-    """Before `GRPOTrainer`, which then samples only when asked, and from `prompt_ids`."""
+    """A mixin before `GRPOTrainer`, which then samples only when asked, and from `prompt_ids`."""
 
     prompt_ids: list[list[int]]
 

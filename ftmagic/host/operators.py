@@ -28,7 +28,10 @@ def has_fused_rms_norm() -> bool:
 
 
 class FlashAttention:
-    """For packed sequences. The public `varlen_attn` takes no gradient through its log-sum-exp."""
+    """FlashAttention for packed sequences.
+
+    The public `varlen_attn` takes no gradient through its log-sum-exp.
+    """
 
     @staticmethod
     def forward(*arguments: object, window: int | None = None) -> tuple[Any, Any, Any]:

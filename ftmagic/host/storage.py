@@ -1,11 +1,15 @@
-"""Where runs are kept, and what that place allows."""
+"""Where runs are kept, what that place allows, and why a file could not be written there."""
 
+import errno
 import os
+import re
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ftmagic.messages import FtmagicError
 from ftmagic.records.files import is_on_drive
 from ftmagic.records.host import RuntimeName, Storage
 
@@ -20,6 +24,13 @@ _PREFERRED = {
 _WORKSPACE, _WORKSPACE_FILE_BYTES = "/Workspace", 500 * 10**6
 _DATABRICKS_MOUNTS = ("/Volumes", "/dbfs", _WORKSPACE)
 _COLAB_MOUNTS = ("/content/drive", "/gcs")
+
+IN_ANOTHER_OUTPUT = "Set `output` to a folder that has space and that you may write to."
+IN_ANOTHER_TEMPORARY = "It is made there first, and `TMPDIR` names another folder."
+_CURES = {
+    errno.EFBIG: "Raise the limit on a file's size (`ulimit -f`), or use a disk that has none.",
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space there."),
+}
 
 
 def default_output(runtime: RuntimeName) -> Path:
@@ -79,3 +90,22 @@ def _first_refusal(folder: Path) -> str | None:
             with suppress(OSError):
                 each.unlink()
     return None
+
+
+@contextmanager
+def writing(what: str, place: Path, otherwise: str) -> Iterator[None]:
+    """`otherwise` says how to choose another place."""
+    try:
+        yield
+    except FtmagicError:
+        raise
+    except Exception as error:
+        # safetensors and tokenizers raise errors of their own, with the system's number inside.
+        quoted = re.search(r"(?:os error|Errno) (\d+)", str(error))
+        if not (number := getattr(error, "errno", None) or (quoted and int(quoted[1]))):
+            raise
+        raise FtmagicError(
+            f"{what} cannot be written to `{place}`: {os.strerror(number)}.",
+            f"{_CURES.get(number, '')} {otherwise}".lstrip(),
+            id="output-unwritable",
+        ) from None

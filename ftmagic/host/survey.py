@@ -1,23 +1,25 @@
-"""The host as the kernel sees it. Nothing here imports torch or starts CUDA."""
+"""The host as the kernel sees it: the notebook service and the machine. Nothing imports torch."""
 
 import os
 import platform
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from ftmagic.host.autologging import active_integrations
 from ftmagic.host.distributed_state import process_group_size, real_launcher
-from ftmagic.host.runtime import current_shell, detect_runtime, read_signals
 from ftmagic.host.secrets import scrubbed
-from ftmagic.host.stale import KERNEL_LIBRARIES, installed_version, stale_imports
 from ftmagic.host.tensor_memory import pinned_by_history
 from ftmagic.host.variables import folklore_variables, launcher_variables, visible_gpus
-from ftmagic.records.host import Host
+from ftmagic.host.versions import KERNEL_LIBRARIES, installed_version, stale_imports
+from ftmagic.records.host import Host, Runtime
 
 _LIBRARIES = (
     "ftmagic", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets",
@@ -29,6 +31,97 @@ _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
+
+
+@dataclass(frozen=True)
+class Signals:
+    """Everything that detection reads, so that a host can be a test fixture."""
+
+    environ: Mapping[str, str] = field(default_factory=dict)
+    databricks_version_file: str | None = None
+    databricks_job: bool | None = None
+    shell_module: str = ""
+
+
+def current_shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def read_signals() -> Signals:
+    version_file = Path("/databricks/DBR_VERSION")
+    shell = current_shell()
+    return Signals(
+        environ=os.environ,
+        databricks_version_file=version_file.read_text().strip() if version_file.exists() else None,
+        databricks_job=_databricks_job(),
+        shell_module=type(shell).__module__ if shell else "",
+    )
+
+
+def detect_runtime(signals: Signals) -> Runtime:
+    # Kaggle comes before Colab because its image is built on Colab's, variables and all.
+    return _databricks(signals) or _kaggle(signals) or _colab(signals) or _local(signals)
+
+
+def _databricks_job() -> bool | None:
+    # The context is closed source and differs by runtime, so any failure means "not known".
+    with suppress(Exception):
+        return bool(sys.modules["dbruntime.databricks_repl_context"].get_context().isInJob)
+    return None
+
+
+def _set(signals: Signals, *names: str) -> list[str]:
+    return [f"{name}={signals.environ[name]}" for name in names if signals.environ.get(name)]
+
+
+def _databricks(signals: Signals) -> Runtime | None:
+    environ = signals.environ
+    version = environ.get("DATABRICKS_RUNTIME_VERSION") or signals.databricks_version_file
+    if not version:
+        return None
+    evidence = _set(signals, "DATABRICKS_RUNTIME_VERSION") or [f"/databricks/DBR_VERSION={version}"]
+    evidence += _set(signals, "DATABRICKS_ENV_VERSION", "IS_SERVERLESS", "DATABRICKS_ACCELERATOR")
+    serverless = (
+        version.startswith("client.")
+        or environ.get("DATABRICKS_ENV_VERSION")
+        or environ.get("IS_SERVERLESS", "").upper() == "TRUE"
+    )
+    variant = "classic"
+    if serverless:
+        variant = "serverless GPU" if environ.get("DATABRICKS_ACCELERATOR") else "serverless"
+    job = signals.databricks_job
+    if job is not None:
+        evidence.append(f"the notebook's context has isInJob={job}")
+    elif cluster := _set(signals, "DB_IS_JOB_CLUSTER"):
+        evidence += cluster
+        # A job may run on an all-purpose cluster too, so FALSE settles nothing.
+        job = environ["DB_IS_JOB_CLUSTER"].upper() == "TRUE" or None
+    return Runtime(name="databricks", variant=variant, version=version, job=job, evidence=evidence)
+
+
+def _kaggle(signals: Signals) -> Runtime | None:
+    if evidence := _set(signals, "KAGGLE_KERNEL_RUN_TYPE"):
+        job = signals.environ["KAGGLE_KERNEL_RUN_TYPE"] == "Batch"
+        return Runtime(name="kaggle", job=job, evidence=evidence)
+    return None
+
+
+def _colab(signals: Signals) -> Runtime | None:
+    enterprise = signals.environ.get("VERTEX_PRODUCT") == "COLAB_ENTERPRISE"
+    evidence = _set(signals, "COLAB_RELEASE_TAG", *(["VERTEX_PRODUCT"] if enterprise else []))
+    if signals.shell_module.startswith("google.colab"):
+        evidence.append(f"the shell comes from {signals.shell_module}")
+    if not evidence:
+        return None
+    return Runtime(name="colab", variant="Enterprise" if enterprise else None, evidence=evidence)
+
+
+def _local(signals: Signals) -> Runtime:
+    evidence = ["no sign of Databricks, Kaggle or Colab"]
+    remote = ("DATABRICKS_HOST", "DATABRICKS_CLUSTER_ID", "DATABRICKS_SERVERLESS_COMPUTE_ID")
+    if names := [name for name in remote if signals.environ.get(name)]:
+        evidence.append(f"{names[0]} is set, as for Databricks Connect, but the code runs here")
+    return Runtime(name="local", evidence=evidence)
 
 
 def survey_host() -> Host:
@@ -99,7 +192,10 @@ def _gpus() -> tuple[list[str], int | None, str | None]:
 
 
 def _mig_instances() -> list[list[str]]:
-    """As cards. No query lists them, and a profile's name tells its memory in GB."""
+    """The MIG instances, as cards.
+
+    No query lists them, and a profile's name tells its memory in GB.
+    """
     instances, card = [], ""
     for line in _nvidia_smi("-L"):
         if found := re.match(r"GPU \d+: (.+) \(UUID", line):

@@ -1,8 +1,10 @@
-"""Environment variables that would turn one process into a distributed job, and some that only
-people believe in."""
+"""Environment variables that would start a distributed job, and hiding them for a while."""
 
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
 
 # accelerate's `PartialState` and torch's `env://` rendezvous read these.
 _RANK_NAMES = (
@@ -34,9 +36,14 @@ FOLKLORE = {
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "it only hides warnings",
 }
 
+_STACK = {
+    "accelerate", "bitsandbytes", "datasets", "ftmagic", "peft", "torch", "transformers", "trl",
+}  # fmt: skip
+_PLUMBING = {"os", "collections.abc", "_collections_abc"}
+
 
 def rank_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Those that make a trainer distributed, and change nothing else."""
+    """The variables that make a trainer distributed, and change nothing else."""
     names = [name for name in _RANK_NAMES if name in environ]
     names += sorted(name for name in environ if name.startswith(_RANK_PREFIXES))
     names += [name for name in _STRATEGY_NAMES if _is_true(environ.get(name))]
@@ -86,7 +93,10 @@ def single_process(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def allocator_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Each packed micro-batch has another size, which would fragment segments of a fixed one."""
+    """Settings for CUDA's allocator.
+
+    Each packed micro-batch has another size, which would fragment segments of a fixed one.
+    """
     is_chosen = environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     is_supported = sys.platform == "linux" and "WSL_DISTRO_NAME" not in environ
     wanted = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -101,3 +111,49 @@ def _has_peers(environ: Mapping[str, str]) -> bool:
 
 def _is_true(value: str | None) -> bool:
     return (value or "").lower() in ("1", "true", "yes", "y", "on", "t")
+
+
+class Hidden:
+    def __init__(self) -> None:
+        self.variables: dict[str, str] = {}
+        self.afterwards = dict(os.environ)
+
+    def hide(self, names: Iterable[str]) -> None:
+        self.variables |= {name: os.environ.pop(name) for name in names}
+
+
+@contextmanager
+def restored_environment() -> Iterator[Hidden]:
+    """Undo what ftmagic and the training libraries set. What the user's own code set stays."""
+    hidden, plain = Hidden(), type(os.environ)
+
+    def set_item(environ: "os._Environ[str]", name: str, value: str) -> None:
+        plain.__setitem__(environ, name, value)
+        if _is_users(sys._getframe()):
+            hidden.afterwards[name] = value
+
+    def delete_item(environ: "os._Environ[str]", name: str) -> None:
+        plain.__delitem__(environ, name)
+        if _is_users(sys._getframe()):
+            hidden.afterwards.pop(name, None)
+
+    # The object stays the same, because modules hold it through `from os import environ`.
+    members = {"__setitem__": set_item, "__delitem__": delete_item}
+    os.environ.__class__ = type(plain.__name__, (plain,), members)
+    try:
+        yield hidden
+    finally:
+        os.environ.__class__ = plain
+        for name in os.environ.keys() - hidden.afterwards.keys():
+            del os.environ[name]
+        os.environ.update(hidden.afterwards)
+
+
+def _is_users(frame: FrameType) -> bool:
+    """Whether the caller is neither the training stack nor a module that is being imported."""
+    caller = frame.f_back
+    while caller and caller.f_globals.get("__name__") in _PLUMBING:
+        caller = caller.f_back
+    names = caller.f_globals if caller else {}
+    is_importing = getattr(names.get("__spec__"), "_initializing", False)
+    return not is_importing and str(names.get("__name__")).partition(".")[0] not in _STACK

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ftmagic.importers import training, weights
+from ftmagic.importers import common
+from ftmagic.importers.common import SourceValues, hold_out, read_sources, set_sources
 from ftmagic.importers.draft import Draft, lacking, refuse_if_mistyped
-from ftmagic.importers.known import Known, known
-from ftmagic.importers.rows import SourceValues, hold_out, read_sources, set_sources
-from ftmagic.importers.source_keys import Entry, Keys, entries_of, is_count, reading
+from ftmagic.importers.source_keys import Entry, Keys, Known, entries_of, is_count, known, reading
 from ftmagic.importers.trl import translate_named_rewards
 from ftmagic.messages import code
 
@@ -40,11 +39,11 @@ def translate(draft: Draft, entries: Mapping[str, Entry], file: Path) -> None:
     with reading(draft, entries, vocabulary()) as keys:
         _method(keys)
         revision = keys.first("revision_of_model", "model_revision")
-        weights.translate_model(keys, "base_model", revision)
+        common.translate_model(keys, "base_model", revision)
         _rows(keys)
         _weights(keys)
-        training.translate_training(keys, "world_size")
-        training.translate_checkpointing(keys)
+        common.translate_training(keys, "world_size")
+        common.translate_checkpointing(keys)
         _trackers(keys)
         if draft.method == "dpo":
             _preferences(keys)
@@ -70,17 +69,17 @@ def _method(keys: Keys) -> None:
 def _trackers(keys: Keys) -> None:
     if asked := {name: tracker for name, tracker in _TRACKERS.items() if keys.get(name)}:
         trackers = list(dict.fromkeys(asked.values()))
-        why = "wandb takes its project from `WANDB_PROJECT`." * ("wandb_project" in asked)
+        why = "wandb takes its project from `WANDB_PROJECT`." if "wandb_project" in asked else ""
         keys.translate(" ".join(asked), "tracking", trackers if trackers[1:] else trackers[0], why)
 
 
 def _weights(keys: Keys) -> None:
     if not keys.has("adapter"):
-        weights.tune_every_weight(keys, "adapter")
+        common.tune_every_weight(keys, "adapter")
         return
     targets = "lora_target_linear" if keys.get("lora_target_linear") else "lora_target_modules"
-    weights.translate_adapters(keys, "lora_r", targets)
-    weights.translate_bits(keys)
+    common.translate_adapters(keys, "lora_r", targets)
+    common.translate_bits(keys)
     keys.say("adapter", "translated", "Adapters are trained, as `lora` says.")
 
 
@@ -111,7 +110,7 @@ def _rows(keys: Keys) -> None:
     if is_count(keys.get("image_size")):
         keys.carry("image_size", "image_size")
     keys.say("image_size", "not supported", "`image_size` is one number: the longest side.")
-    training.translate_packing(keys, "packing")
+    common.translate_packing(keys, "packing")
     if others := entries_of(keys.get("special_tokens"), "").keys() - {"pad_token"}:
         why = f"The model's own tokens are used, whatever {code(sorted(others))} says."
         keys.say("special_tokens", "not supported", why)

@@ -1,17 +1,41 @@
-"""The recipe that an import builds up, and its notes."""
+"""The recipe that an import builds up, and what became of each of the source's keys."""
 
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from ftmagic.messages import FtmagicError, RecipeError
-from ftmagic.recipe.contradictions import contradictions
+from ftmagic.recipe.derived import contradictions
 from ftmagic.recipe.parser import FILL_IN
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.writing import Variable, write_value, write_values
-from ftmagic.records.imports import Fate, KeyNote
+
+Fate = Literal[
+    "to fill in", "not supported", "not a key", "carried", "translated", "default", "auto",
+    "no effect",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class KeyNote:
+    fate: Fate
+    key: str
+    value: str
+    """The key's value as it may be shown, which is empty where the source leaves the key out."""
+    remark: str
+    place: str = ""
+
+
+@dataclass(frozen=True)
+class Imported:
+    file: str
+    tool: str
+    recipe: str
+    notes: list[KeyNote]
+    code: str = ""
+    """The part of a script that defines the recipe's rewards and rows."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +78,7 @@ class Draft:
         return f"`{path}: {write_value(value, section or key)}`"
 
     def note(self, fate: Fate, key: str, remark: str) -> None:
-        """Of something that is no key in the source."""
+        """Note something that is no key in the source."""
         self.notes.append(KeyNote(fate, key, "", remark))
 
     def leave_open(self, path: str, remark: str) -> None:
@@ -62,7 +86,8 @@ class Draft:
         self.note("to fill in", path, remark)
 
     def finished(self) -> str:
-        """As YAML. What the schema would refuse is noted: the source's values are unchecked."""
+        """The recipe as YAML. What the schema would refuse is noted: the source's values are
+        unchecked."""
         for key in ("model", "data"):
             if not self.values.get(key):
                 self.leave_open(key, "The source names none.")
@@ -83,7 +108,8 @@ def our_default(path: str) -> Any:
 
 
 def refuse_if_mistyped(name: str, value: object, choices: Iterable[object]) -> None:
-    """Before a value such as `DPO` is refused as a method that is lacking."""
+    """Refuse a misspelt choice, before a value such as `DPO` is refused as a method that is
+    lacking."""
     meant = unicodedata.normalize("NFKC", str(value)).lower().strip(". ")
     if meant in choices:
         raise FtmagicError(

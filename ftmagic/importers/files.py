@@ -8,7 +8,7 @@ from ftmagic.messages import FtmagicError, RecipeError, shortened, size
 from ftmagic.recipe.parser import parse, typed
 from ftmagic.recipe.writing import AnyVariable, Variable
 
-_MOST_BYTES = 50 * 2**20  # a notebook holds its pictures
+_MOST_BYTES = 50 * 2**20  # a notebook holds its images
 
 
 def read_bytes(path: Path) -> bytes:

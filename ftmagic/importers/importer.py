@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ftmagic.importers import axolotl, llamafactory, trl
-from ftmagic.importers.draft import Draft, Options
+from ftmagic.importers.common import settle_weights
+from ftmagic.importers.draft import Draft, Imported, Options
 from ftmagic.importers.files import read_config, unreadable
 from ftmagic.importers.python.script import translate_script
 from ftmagic.importers.source_keys import Entry
-from ftmagic.importers.weights import settle_weights
-from ftmagic.records.imports import Imported
 
 _TOOLS = {"TRL": trl, "LLaMA-Factory": llamafactory, "Axolotl": axolotl}
 

@@ -1,24 +1,81 @@
-"""The keys of one file, map or call. Each ends with exactly one note, whether it is read or not."""
+"""Other tools' keys, from the files in `keys/`. Each key of a source ends with one note.
+
+A group of keys has these sections:
+
+    read            keys that the tool's own module translates
+    under trainer   keys that go under `trainer` as they are
+    auto, no effect, not supported
+                    reasons, each with its keys. An unsupported key does no harm while it is off,
+                    or else while it has one of the values after its `=`
+    defaults        the tool's, where a translation needs them
+    names           the tool's names for TrainingArguments'
+    invented        keys that circulate and do not exist, with what was probably meant
+    others          what to say of any other key
+"""
 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
+import yaml
+
 from ftmagic.host.secrets import scrubbed
-from ftmagic.importers.draft import Draft, our_default
-from ftmagic.importers.known import Known
+from ftmagic.importers.draft import Draft, Fate, KeyNote, our_default
 from ftmagic.messages import did_you_mean, shortened
-from ftmagic.recipe.foreign import our_line
+from ftmagic.recipe.mistakes import our_line
 from ftmagic.recipe.parser import FILL_IN, MAX_VALUES
 from ftmagic.recipe.writing import write_value
-from ftmagic.records.imports import Fate, KeyNote
+
+_WITH_REASONS: tuple[Fate, ...] = ("auto", "no effect", "not supported")
 
 STARRED = "**"
 """Stands among a call's keywords for those that cannot be known."""
 
 _SECRET = re.compile(r"(^|_)(hub_|auth_)token$|^token$|key$|secret|password|webhook|^env$")
+
+
+@dataclass(frozen=True)
+class Rule:
+    fate: Fate
+    reason: str = ""
+    harmless: tuple[str, ...] = ()
+
+
+@dataclass
+class Known:
+    rules: dict[str, Rule] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    invented: dict[str, str] = field(default_factory=dict)
+    others: Rule = Rule("not a key")
+
+
+def known(*groups: str) -> Known:
+    """The keys of these groups. Each group is `FILE.NAME`. A later one overrides an earlier."""
+    merged = Known()
+    for file, name in (group.split(".") for group in groups):
+        sections = _groups_in(file)[name]
+        merged.rules |= dict.fromkeys(sections.get("read", "").split(), Rule("translated"))
+        merged.rules |= dict.fromkeys(sections.get("under trainer", "").split(), Rule("carried"))
+        for fate in _WITH_REASONS:
+            for reason, keys in sections.get(fate, {}).items():
+                for key, _, values in (each.partition("=") for each in keys.split()):
+                    merged.rules[key] = Rule(fate, reason, tuple(filter(None, values.split("|"))))
+        merged.defaults |= sections.get("defaults", {})
+        merged.names |= sections.get("names", {})
+        merged.invented |= sections.get("invented", {})
+        for fate, reason in sections.get("others", {}).items():
+            merged.others = Rule(fate, reason)
+    return merged
+
+
+@cache
+def _groups_in(file: str) -> dict[str, dict[str, Any]]:
+    return dict(yaml.safe_load((files(__package__) / "keys" / f"{file}.yaml").read_bytes()))
 
 
 @dataclass(frozen=True)
@@ -157,7 +214,7 @@ def reading(
 
 
 def entries_of(value: object, place: str) -> dict[str, Entry]:
-    """Of a map within the source. Anything else has none."""
+    """The entries of a map within the source. Anything else has none."""
     pairs = value.items() if isinstance(value, dict) else ()
     return {str(name): Entry(each, place) for name, each in pairs}
 

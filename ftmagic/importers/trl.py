@@ -4,17 +4,16 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ftmagic.importers import training, weights
-from ftmagic.importers.draft import Draft, lacking
-from ftmagic.importers.known import Known, known
-from ftmagic.importers.rows import (
+from ftmagic.importers import common
+from ftmagic.importers.common import (
     hold_out,
     learn_as_trl_does,
     read_sources,
     set_sources,
     sources_of,
 )
-from ftmagic.importers.source_keys import Entry, Keys, entries_of, reading
+from ftmagic.importers.draft import Draft, lacking
+from ftmagic.importers.source_keys import Entry, Keys, Known, entries_of, known, reading
 from ftmagic.methods import METHODS
 
 LACKING = {
@@ -46,24 +45,24 @@ def translate(draft: Draft, entries: Mapping[str, Entry], file: Path) -> None:
     why = f"The command names it, and not the file.{guess}"
     draft.note("translated", f"trl {method}", f"{draft.set('method', method)}. {why}")
     with reading(draft, entries, known(*groups_of(method), "trl.command")) as keys:
-        weights.translate_model(keys, "model_name_or_path", "model_revision")
+        common.translate_model(keys, "model_name_or_path", "model_revision")
         _rows(keys)
         if keys.get("use_peft"):
-            weights.translate_adapters(keys, "lora_r", "lora_target_modules")
-            weights.translate_bits(keys, "use_bnb_nested_quant")
+            common.translate_adapters(keys, "lora_r", "lora_target_modules")
+            common.translate_bits(keys, "use_bnb_nested_quant")
             keys.say("use_peft", "translated", "Adapters are trained, as `lora` says.")
         else:
-            weights.tune_every_weight(keys, "use_peft")
+            common.tune_every_weight(keys, "use_peft")
         if method == "grpo":
             translate_named_rewards(keys)
         keys.say("model_init_kwargs", "no effect", "TRL's command overwrites it.")
-        training.translate_checkpointing(keys)
+        common.translate_checkpointing(keys)
         translate_config(keys, "num_processes")
 
 
 def translate_config(keys: Keys, devices_key: str = "") -> None:
     """What a script and the command have in common. The rows must have been translated."""
-    training.translate_training(keys, devices_key)
+    common.translate_training(keys, devices_key)
     draft = keys.draft
     if draft.method == "grpo":
         keys.carry("chat_template_kwargs", "template_options")
@@ -75,7 +74,7 @@ def translate_config(keys: Keys, devices_key: str = "") -> None:
         keys.carry("loss_type", "trainer.loss_type")
         return
     keys.carry("chat_template_path", "chat_template")
-    training.translate_packing(keys, "packing")
+    common.translate_packing(keys, "packing")
     if not (draft.get("columns") or draft.has_images) and keys.has("dataset_text_field"):
         keys.translate("dataset_text_field", "columns", {"text": keys.get("dataset_text_field")})
     if keys.get("assistant_only_loss") or keys.get("completion_only_loss"):

@@ -1,26 +1,86 @@
-"""The one evaluator: a task, a predictor and examples give scores.
+"""The one evaluator: a task, a predictor and examples give scores with their 95% intervals.
 
 It serves training, the closing score, `evaluate`, `compare` and the trial of an export.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from ftmagic.inference.intervals import difference, score_of
+import numpy as np
+from scipy.stats import binomtest
+
 from ftmagic.messages import FtmagicError, counted
-from ftmagic.records.scores import FEWEST_ROWS, Outcome, ScoredRow, Scores, Summary
+from ftmagic.records.scores import FEWEST_ROWS, Outcome, Score, ScoredRow, Scores, Summary
 from ftmagic.serving.predictor import Example, Prediction, Predictor, without_reasoning
 from ftmagic.serving.task import Task
 from ftmagic.tasks.baselines import BASELINES
 from ftmagic.tasks.kinds import KINDS
 from ftmagic.tasks.metrics import METRICS, Counts, Metric, right_fields
 
+_RESAMPLES, _Z = 1000, 1.959964
+
 # Where the interval of a difference reaches further than this, the rows tell too little.
 _WIDEST_GAP = 0.15
 
 Remarks = list[tuple[str, str]]
+
+
+def _score(value: float, low: float, high: float) -> Score:
+    return Score(value=value, low=low, high=high)
+
+
+def score_of(metric: Metric, counts: Counts) -> Score:
+    value = metric.score(counts.sum(0))
+    if _is_right_or_wrong(metric, counts) or (metric.scale.is_share and value in (0, 1)):
+        return _score(value, *_wilson(value, len(counts)))
+    return _score(value, *_middle(_resampled(metric, counts), value))
+
+
+def difference(metric: Metric, first: Counts, second: Counts) -> Score:
+    """The gap between two scores.
+
+    Both are resampled alike, so what makes a row hard for both does not count as noise.
+    """
+    value = metric.score(first.sum(0)) - metric.score(second.sum(0))
+    if _is_right_or_wrong(metric, first):
+        return _score(value, *_adjusted_wald(first[:, 0] - second[:, 0]))
+    return _score(value, *_middle(_resampled(metric, first) - _resampled(metric, second), value))
+
+
+def _is_right_or_wrong(metric: Metric, counts: Counts) -> bool:
+    """Resampling would call ten right out of ten a certainty."""
+    return metric.scale.is_share and counts.shape[1] == 2 and bool((counts[:, 1] == 1).all())
+
+
+def _wilson(share: float, rows: int) -> tuple[float, float]:
+    interval = binomtest(round(share * rows), rows).proportion_ci(method="wilson")
+    return min(float(interval.low), share), max(float(interval.high), share)
+
+
+def _adjusted_wald(gains: Counts) -> tuple[float, float]:
+    """Bonett and Price's interval for paired shares, which adds one row won and one row lost."""
+    rows = len(gains) + 2
+    won, lost = (float((gains * side > 0).sum() + 1) / rows for side in (1, -1))
+    spread = _Z * math.sqrt((won + lost - (won - lost) ** 2) / rows)
+    return max(won - lost - spread, -1), min(won - lost + spread, 1)
+
+
+def _resampled(metric: Metric, counts: Counts) -> Counts:
+    draw, rows = np.random.RandomState(0), len(counts)
+    weights = (
+        np.bincount(draw.randint(rows, size=rows), minlength=rows) for _ in range(_RESAMPLES)
+    )
+    return np.array([metric.score(each @ counts) for each in weights])
+
+
+def _middle(scores: Counts, value: float) -> tuple[float, float]:
+    if not len(known := scores[~np.isnan(scores)]):
+        return value, value
+    low, high = np.quantile(known, [0.025, 0.975])
+    return min(float(low), value), max(float(high), value)
 
 
 @dataclass(frozen=True)
@@ -39,7 +99,8 @@ class Evaluator:
         predictor: Predictor,
         metrics: Mapping[str, Metric] | None = None,
     ) -> "Evaluator":
-        """With those examples that have an answer to compare with, and that `predictor` accepts."""
+        """An evaluator with the examples that have an answer to compare with, and that `predictor`
+        accepts."""
         metrics = metrics or {name: METRICS[name] for name in task.metrics}
         needs_references = any(each.needs_references for each in metrics.values())
         given = [as_scored(task, each) for each in examples]
@@ -150,7 +211,7 @@ def answers_of(
 
 
 def as_scored(task: Task, example: Example) -> Example:
-    """With its reference as the model would write it, and without any reasoning."""
+    """The example with its reference as the model would write it, and without any reasoning."""
     reference = example.reference and without_reasoning(example.reference)
     return replace(example, reference=task.as_trained(reference))
 

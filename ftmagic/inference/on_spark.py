@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from ftmagic.data.readers.arrow import records_in
-from ftmagic.data.readers.spark import batches_of, by_position, explained, is_one_machine
-from ftmagic.host.runtime import detect_runtime, read_signals
+from ftmagic.data.readers.objects import batches_of, by_position, explained, is_one_machine
+from ftmagic.host.helper import hub_variables
 from ftmagic.host.secrets import scrubbed
-from ftmagic.host.subprocesses import hub_variables
+from ftmagic.host.survey import detect_runtime, read_signals
 from ftmagic.messages import FtmagicError, counted, shortened
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.facts import Planned
@@ -77,7 +77,7 @@ class SparkJob:
         return next((each for (each,) in found if each), None)
 
     def _obstacle_here(self, gpus: float, cpus: float, driver_has_a_gpu: bool) -> str | None:
-        """On an executor. `gpus` and `cpus` are what Spark gives each task."""
+        """Why this executor cannot predict. `gpus` and `cpus` are what Spark gives each task."""
         os.environ.update(self.environ)
         from ftmagic.inference.tuned_model import reach_base, room_for_copies
 
@@ -178,5 +178,6 @@ class SparkJob:
 
 
 def _numbered(columns: pa.Schema) -> pa.Schema:
-    """As `by_position` does, since a JSON field's name may have a dot too."""
+    """The columns with plain names, as `by_position` gives them, since a JSON field's name may have
+    a dot too."""
     return pa.schema((f"added{number}", kind) for number, kind in enumerate(columns.types))

@@ -11,8 +11,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from ftmagic.messages import FtmagicError
-from ftmagic.records.delivery import Delivery
-from ftmagic.records.files import remove_folder, write_once
+from ftmagic.records.files import Delivery, remove_folder, write_once
 from ftmagic.serving.predictor import Example, Prediction
 
 

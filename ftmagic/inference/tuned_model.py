@@ -16,14 +16,13 @@ from ftmagic.data.chat import pin_date
 from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.models import hub
 from ftmagic.models.architecture import architecture_of
-from ftmagic.models.decoding import values_per_token, widest_padding
+from ftmagic.models.description import values_per_token, widest_padding
 from ftmagic.models.device import find_device
-from ftmagic.models.embeddings import start_embeddings
+from ftmagic.models.embeddings import avoid_table_copies, start_embeddings
 from ftmagic.models.experts import unpack_by_layer
 from ftmagic.models.loading import load_base, load_trained_weights
+from ftmagic.models.merging import unpacked
 from ftmagic.models.saving import greedy_config
-from ftmagic.models.token_rows import avoid_table_copies
-from ftmagic.models.unpacking import unpacked
 from ftmagic.preflight.planning.memory import resident_bytes
 from ftmagic.preflight.planning.precision import precision_to_predict
 from ftmagic.recipe.derived import lora_of
@@ -51,7 +50,10 @@ class TunedModel(LanguageModel):
 
     @contextmanager
     def untuned(self) -> Iterator["TunedModel"]:
-        """With the adapter off. After full fine-tuning, the base takes the model's place."""
+        """The base model, with the adapter off.
+
+        After full fine-tuning, the base takes the model's place.
+        """
         if isinstance(self.model, PeftModel):
             with self.model.disable_adapter():
                 yield self
@@ -67,7 +69,7 @@ class TunedModel(LanguageModel):
             self.model.to(device)
 
     def plain_predictor(self, max_new_tokens: int | None = None) -> DecoderPredictor:
-        """It answers freely, as `generate` does."""
+        """A predictor that answers freely, as `generate` does."""
         return DecoderPredictor(self, Output(), max_new_tokens=max_new_tokens)
 
     @contextmanager

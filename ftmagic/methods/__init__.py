@@ -1,7 +1,4 @@
-"""The training methods. Each is a folder, with its `method`, its `trainer` and any `checks`."""
-
-from importlib import import_module
-from importlib.util import find_spec
+"""The training methods. Each is a folder, with its `method` and its `trainer`."""
 
 from ftmagic.methods.dpo.method import Dpo
 from ftmagic.methods.grpo.method import Grpo
@@ -13,10 +10,6 @@ from ftmagic.records.events import RunState, score_of
 
 METHODS: dict[str, type[Method]] = {each.name: each for each in (Sft, Dpo, Kto, Grpo)}
 DEFAULT_METHOD = Sft
-
-for _name in METHODS:
-    if find_spec(_checks := f"{__name__}.{_name}.checks"):
-        import_module(_checks)  # which registers them
 
 
 def method_for(kind: RowKind) -> type[Method]:

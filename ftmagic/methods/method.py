@@ -1,6 +1,6 @@
-"""What a training method tells the rest of ftmagic. Nothing here needs torch."""
+"""What a training method tells the rest of ftmagic, such as its rows. Nothing here needs torch."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import JsonValue
 
 from ftmagic.messages import Finding
-from ftmagic.methods.rows import Rows
 from ftmagic.records.costs import StepShape, Technique
-from ftmagic.records.data import Data
+from ftmagic.records.data import Data, RowKind
 from ftmagic.records.events import Evaluated, Figure, Setting
 from ftmagic.records.facts import Device, Facts, Reference
 from ftmagic.records.model import Model
+from ftmagic.serving.turns import Row
 
 if TYPE_CHECKING:
     from ftmagic.engine.trainer import BaseTrainer
+
 
 # docs/defaults.md has the study behind these.
 _NARROW = 576
@@ -25,11 +26,53 @@ _STUDIED_ALPHA, _LEAST_SHARE = 32, 1 / 4
 
 
 @dataclass(frozen=True)
+class ExtraColumn:
+    """A number that a method needs for each row, beside its text."""
+
+    role: str
+    title: str
+    """What the form calls it."""
+    names: tuple[str, ...]
+    """The columns that play the role without being named in `columns`, the best first."""
+    read: Callable[[str], float | None]
+    """Reads the value from a cell's text. None refuses the row."""
+    expects: str
+
+
+@dataclass(frozen=True)
+class Rows:
+    kind: RowKind
+    forms: Mapping[str, tuple[str, ...]]
+    """The sets of roles that make a row, each under the words that describe it."""
+    extras: tuple[ExtraColumn, ...] = ()
+    train_on: str = "auto"
+    """Which tokens carry loss, where the recipe does not say."""
+    has_good_answer: Callable[[Row], bool] = lambda row: True
+    """Whether the row's answer is one that the model's can be compared with."""
+
+    @property
+    def roles(self) -> set[str]:
+        return {role for roles in self.forms.values() for role in roles}
+
+    @property
+    def own_roles(self) -> set[str]:
+        """The columns' roles that the other methods refuse."""
+        return {each.role for each in self.extras} | (self.roles & {"image"})
+
+    def as_record(self, record: Mapping[str, object]) -> Mapping[str, object]:
+        """A stored `Row` may be read again as a source, with its extras as columns once more."""
+        stored = record.get("extras")
+        if not self.extras or not isinstance(stored, dict):
+            return record
+        return {**record, **{e.role: stored[e.role] for e in self.extras if e.role in stored}}
+
+
+@dataclass(frozen=True)
 class Method:
     """The class describes the method, and an instance adds what one recipe says of it."""
 
     name: ClassVar[str]
-    """In capitals, it also starts the names of TRL's config and trainer."""
+    """The method's name, which in capitals also starts the names of TRL's config and trainer."""
     title: ClassVar[str]
     learns_from: ClassVar[str]
     rows: ClassVar[Rows]
@@ -39,7 +82,7 @@ class Method:
     """The default learning rate of LoRA in a short run on a narrow model, where it was studied."""
     fall_with_width: ClassVar[float] = 0.85
     defaults: ClassVar[Mapping[str, JsonValue]] = {}
-    """For the fields under `trainer` that the plan depends on."""
+    """The defaults of the fields under `trainer` that the plan depends on."""
     own_keys: ClassVar[tuple[str, ...]] = ()
     """The recipe keys that it takes and other methods refuse."""
     row_noun: ClassVar[str] = "row"
@@ -73,7 +116,10 @@ class Method:
         return f"{cls.name.upper()}{of}"
 
     def usual_rate(self, width: int | None, steps: int, alpha: float = _STUDIED_ALPHA) -> float:
-        """For a model of this hidden size. Full fine-tuning takes a tenth of LoRA's."""
+        """The learning rate for a model of this hidden size.
+
+        Full fine-tuning takes a tenth of LoRA's.
+        """
         rate = self.lora_rate
         if width and self.narrow_rate:
             rate = self.narrow_rate * min(_NARROW / width, 1) ** self.fall_with_width
@@ -89,7 +135,7 @@ class Method:
         return {"max_length": None}
 
     def mistakes(self) -> Iterable[Finding]:
-        """In keys that are each valid, and that this method cannot take together."""
+        """Mistakes in keys that are each valid, and that this method cannot take together."""
         return ()
 
     @property
@@ -129,12 +175,12 @@ class Method:
 
     @classmethod
     def row_scores(cls, point: Evaluated, rows: int) -> list[float]:
-        """Of an evaluation, by what it is `judged_by`."""
+        """Each row's score in an evaluation, by what the method is `judged_by`."""
         return point.rewards
 
     @classmethod
     def settings(cls, facts: Facts) -> dict[str, Setting]:
-        """Its own rows of the panel."""
+        """The method's own rows of the panel."""
         return {}
 
     @classmethod

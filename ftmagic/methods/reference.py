@@ -36,7 +36,8 @@ class ReferenceMethod(Method):
 
 
 class PreferenceMethod(ReferenceMethod):
-    """Its answers are known beforehand, so the reference's log-probabilities can be too."""
+    """A method whose answers are known beforehand, so that the reference's log-probabilities can be
+    too."""
 
     narrow_rate, fall_with_width = 1e-3, 1.5
     judged_by, metric = "accuracy", "preference_accuracy"
@@ -73,7 +74,9 @@ def run_starts_at_its_reference(plan: Plan, observed: Observed, route: Route) ->
         return
     first, what = f"The first loss is {observed.losses[0]:.3f}", REFERENCES[plan.reference][1]
     if starts_at_its_reference(plan, observed):
-        evaluated = " Evaluation works between steps." * (observed.evaluated_loss is not None)
+        evaluated = (
+            " Evaluation works between steps." if observed.evaluated_loss is not None else ""
+        )
         yield found("ok", f"{first}: the reference is {what}.{evaluated}")
         return
     yield found(
@@ -91,7 +94,7 @@ def _reference(plan: Plan, seen: Observed | None) -> Setting:
     word, why = REFERENCES[plan.reference]
     if not seen or seen.first_drift is None:
         return Setting(asked="auto", planned=word, reason=why)
-    is_ln_2 = " = ln 2" * (round(seen.losses[0], 3) == 0.693)
+    is_ln_2 = " = ln 2" if round(seen.losses[0], 3) == 0.693 else ""
     return Setting(
         asked="auto",
         planned=word,

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ftmagic.host import internals
 from ftmagic.models.architecture import Architecture, Flat
-from ftmagic.models.token_rows import show_the_heads_bias
+from ftmagic.models.embeddings import show_the_heads_bias
 from ftmagic.records.model import LoraSpec
 
 # What an expert's layers were called while each expert was a module of its own.
@@ -53,7 +53,7 @@ def second_adapter_alike(model: Any) -> Iterator[None]:
 
 
 def lora_fields(parts: Architecture, lora: LoraSpec, token_ids: Sequence[int]) -> dict[str, Any]:
-    """Without those that keep PEFT's default."""
+    """The fields of PEFT's config, without those that keep PEFT's default."""
     tables = [name for name in parts.tables if not lora.trains(name)]
     is_tied = len(parts.tables) == 1
     shares_a_table = is_tied and (not tables or lora.trains("lm_head"))
@@ -86,7 +86,7 @@ def _targets(parts: Architecture, lora: LoraSpec) -> tuple[str | list[str], list
     """The modules, and the weights of fused experts."""
     as_written = "all-linear" if lora.all_linear else list(lora.targets)
     linears, fused = parts.linears, _expert_weights(parts)
-    usual = parts.adaptable(experts=lora.experts) | (parts.seeing if lora.vision else {})
+    usual = parts.adaptable(experts=lora.experts) | (parts.vision_linears if lora.vision else {})
     if isinstance(parts, Flat) or (usual.keys() == linears.keys() and not fused):
         return as_written, []
     if lora.all_linear:

@@ -55,7 +55,7 @@ class Architecture:
 
     @property
     def body(self) -> PreTrainedModel:
-        """All but the head. Some, such as Llama 4, name a body that they do not have."""
+        """The model without its head. Some, such as Llama 4, name a body that they do not have."""
         return self.decoder if self.base.base_model is self.base else self.base.base_model
 
     @property
@@ -66,7 +66,7 @@ class Architecture:
         return self.base.get_submodule(".".join(os.path.commonprefix(paths)))  # noqa: RUF071
 
     def add_what_trl_reads(self) -> None:
-        """Its head calls `base_model`, and on transformers 4 asks a mixture for this number.
+        """TRL's head calls `base_model`, and on transformers 4 asks a mixture for this number.
 
         Outside `_modules`, the body's name changes no tensor's key.
         """
@@ -82,7 +82,7 @@ class Architecture:
 
     @property
     def idle_parameters(self) -> list[torch.nn.Parameter]:
-        """Those that text does not pass through, such as a vision tower's."""
+        """The parameters that text does not pass through, such as a vision tower's."""
         parts = filter(None, (self.language, self.head))
         used = {each for part in parts for each in part.parameters()}
         return [each for each in self.base.parameters() if each not in used]
@@ -97,7 +97,7 @@ class Architecture:
 
     @property
     def linears(self) -> Linears:
-        """All but the head."""
+        """All linear layers but the head."""
         heads = set(self.head.modules()) if self.head else set()
         return {
             name.removesuffix(".base_layer"): module
@@ -128,8 +128,11 @@ class Architecture:
         }
 
     @property
-    def seeing(self) -> Linears:
-        """Those of the vision tower and its projector. A pooling head is never called."""
+    def vision_linears(self) -> Linears:
+        """The linear layers of the vision tower and its projector.
+
+        A pooling head is never called.
+        """
         own = set(self.language.modules())
         return {
             name: module
@@ -162,7 +165,10 @@ class Architecture:
 
     @property
     def logit_scale(self) -> float:
-        """By which the head's output is multiplied. Each family has a name of its own for it."""
+        """The factor by which the head's output is multiplied.
+
+        Each family has a name of its own for it.
+        """
         text = self.text_config
         for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"):
             if (scale := getattr(text, name, None)) is not None:
@@ -204,7 +210,8 @@ class Wrapper(Architecture):
 
 
 class Flat(Architecture):
-    """For a run whose `Layout` is flat: no tower is set apart, and no expert is quantized."""
+    """The architecture of a run whose `Layout` is flat: no tower is set apart, and no expert is
+    quantized."""
 
     quantizes_experts = False
 
@@ -227,7 +234,7 @@ def architecture_of(model: PreTrainedModel, layout: Layout = USUAL_LAYOUT) -> Ar
 
 
 def empty_architecture(files: ModelFiles) -> Architecture:
-    """Of the model with shapes and no weights."""
+    """The architecture of the model with shapes and no weights."""
     config = AutoConfig.from_pretrained(files.folder, trust_remote_code=files.is_trusted)
     kind = kind_of(config, files.layout)
     import_bitsandbytes()  # before PEFT or TRL does
@@ -255,7 +262,7 @@ def is_fused_experts(module: torch.nn.Module, weight: torch.Tensor) -> bool:
 
 
 def rms_norms(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, float]]:
-    """Each with its epsilon. transformers has a class of its own for every family."""
+    """Each RMSNorm with its epsilon. transformers has a class of its own for every family."""
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):
             epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
@@ -265,7 +272,7 @@ def rms_norms(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, float]]
 
 
 def swiglu_blocks(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Those with the parts of Llama's MLP, and no others."""
+    """The blocks with the parts of Llama's MLP, and no others."""
     for module in model.modules():
         parts = dict(module.named_children())
         if parts.keys() == _OF_SWIGLU and type(parts["act_fn"]).__name__.startswith("SiLU"):

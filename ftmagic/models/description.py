@@ -1,7 +1,8 @@
-"""The facts about a model, read from an empty copy that has shapes and no weights."""
+"""The facts about a model, read from its shapes: for planning, and for the decoder."""
 
 import inspect
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -21,18 +22,25 @@ from ftmagic.models.architecture import (
     swiglu_blocks,
     values_in,
 )
-from ftmagic.models.hub import ModelFiles, has_weights, stored_as, weight_names
+from ftmagic.models.hub import ModelFiles, has_weights, reading_model, stored_as, weight_names
 from ftmagic.models.libraries import cpu_misreads_4bit
-from ftmagic.models.unreadable import reading_model
-from ftmagic.records.model import USUAL_LAYOUT, Layout, LoraSpec, Model, Tower
-from ftmagic.records.tokenizer import TokenizerChanges, vocabulary_for
+from ftmagic.records.model import (
+    USUAL_LAYOUT,
+    Layout,
+    LoraSpec,
+    Model,
+    TokenizerChanges,
+    Tower,
+    vocabulary_for,
+)
 from ftmagic.serving.vision import TOKEN_TYPES
 
 _NOT_RECURRENT = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 
 
 def summarize(model: PreTrainedModel, name: str, layout: Layout = USUAL_LAYOUT) -> Model:
-    """From shapes alone, so that an empty model and a loaded one give the same."""
+    """The model's facts from shapes alone, so that an empty model and a loaded one give the
+    same."""
     parts = architecture_of(model, layout)
     text, layers, linears, experts = (
         parts.text_config,
@@ -74,7 +82,7 @@ def summarize(model: PreTrainedModel, name: str, layout: Layout = USUAL_LAYOUT) 
 
 def _tower_of(parts: Architecture) -> Tower | None:
     config = getattr(getattr(parts.base, "config", None), "vision_config", None)
-    if not config or not (linears := parts.seeing):
+    if not config or not (linears := parts.vision_linears):
         return None
     layers = getattr(config, "depth", None) or getattr(config, "num_hidden_layers", 1)
     patch = getattr(config, "patch_size", 16) ** 2 * getattr(config, "temporal_patch_size", 1)
@@ -141,7 +149,8 @@ def traits_of(parts: Architecture) -> dict[str, Any]:
 def describe_model(
     files: ModelFiles, lora: LoraSpec | None, *, needs_weights: bool = True
 ) -> tuple[Model, PreTrainedModel | None]:
-    """Also the empty model that it was read from, with its adapters if they can be attached."""
+    """The model's facts, and the empty model that they were read from, with its adapters if they
+    can be attached."""
     stored = stored_as(files)
     with reading_model(files.name):
         empty = empty_architecture(files)
@@ -207,10 +216,35 @@ def empty_with_adapters(files: ModelFiles, lora: LoraSpec) -> PreTrainedModel | 
 
 
 def _with_adapters(empty: Architecture, lora: LoraSpec) -> PreTrainedModel | None:
-    """As PEFT itself attaches them; None where it cannot, or where TRL would refuse the result."""
+    """The model with adapters as PEFT attaches them; None where it cannot, or where TRL would
+    refuse the result."""
     try:
         with init_empty_weights():
             adapted = with_adapters(empty, lora)
     except ValueError:
         return None
     return None if isinstance(empty.model.get_output_embeddings(), BaseTunerLayer) else adapted
+
+
+def widest_padding(model: PreTrainedModel, context: int | None, has_images: bool = False) -> int:
+    """Up to this many places, padding between a row's tokens changes nothing.
+
+    A window or a recurrent layer would count it, and so may a model that takes no positions.
+    """
+    parts = architecture_of(model)
+    traits, takes = traits_of(parts), inspect.signature(parts.base.forward).parameters
+    is_plain = traits["takes_other_attention"] and not traits["is_recurrent"]
+    if has_images and not sees_plainly(parts):
+        return 0
+    if not is_plain or not takes.keys() >= {"position_ids", "logits_to_keep"}:
+        return 0
+    # Phi's rotary frequencies change at this length, and `generate` then starts its cache anew.
+    turning = getattr(parts.text_config, "original_max_position_embeddings", None)
+    return int(min(filter(None, (traits["window"], context, turning)), default=sys.maxsize)) - 1
+
+
+def values_per_token(model: PreTrainedModel) -> int:
+    """A token's keys and values are held twice while the cache grows, beside a layer's outputs."""
+    parts = architecture_of(model)
+    per_layer = 2 * traits_of(parts)["key_width"]
+    return int(2 * per_layer * len(parts.layers) + 24 * parts.text_config.hidden_size)

@@ -1,6 +1,7 @@
-"""A model's files on local disk: its config and tokenizer first, its weights only when needed."""
+"""A model's files on local disk, its tokenizer, and why either cannot be had."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -10,15 +11,16 @@ from typing import Literal
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from ftmagic.host import internals
-from ftmagic.host.diagnosis.access import explain_access
-from ftmagic.host.diagnosis.explain import error_text
-from ftmagic.host.downloads import remove_stranded
+from ftmagic.host.diagnosis.explain import error_text, explain_access
+from ftmagic.host.scratch import remove_stranded
 from ftmagic.host.secrets import is_another_hub, scrubbed
+from ftmagic.host.versions import install_line
 from ftmagic.messages import FtmagicError
+from ftmagic.records.checkpoints import model_folder
 from ftmagic.records.model import USUAL_LAYOUT, Layout
-from ftmagic.records.model_files import model_folder
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py"]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -141,7 +143,7 @@ def has_weights(files: ModelFiles) -> bool:
 
 
 def weight_names(files: ModelFiles) -> list[str]:
-    """Only those that transformers would read: repositories often hold other formats too."""
+    """The weight files that transformers would read: repositories often hold other formats too."""
     for name in _WEIGHT_FILES:
         if (index := files.folder / f"{name}.index.json").exists():
             return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
@@ -237,3 +239,48 @@ def _explained(name: str, revision: str | None, endpoint: str | None) -> Iterato
             id="model-unavailable",
             evidence=scrubbed(f"{type(error).__name__}: {error.__cause__ or error}")[:600],
         ) from None
+
+
+@contextmanager
+def reading_model(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, KeyError, ImportError, TypeError, AttributeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            message = f"`{name}` comes with Python code of its own, which would run here."
+            fix = "Read that code, and if you trust it, set `trust_remote_code: true`."
+        elif "AutoModelForCausalLM" in reason:
+            message = f"`{name}` is not a causal language model."
+            fix = "Choose one that writes text left to right, such as a Llama, Qwen or Gemma."
+        elif "does not recognize this architecture" in str(error):
+            message = f"`{name}` has an architecture that this transformers does not know."
+            fix = f"It needs a newer transformers: `{install_line('transformers')}`."
+            raise FtmagicError(message, fix, id="version-mismatch", evidence=reason[:400]) from None
+        else:
+            message = f"transformers cannot read the config or the tokenizer of `{name}`."
+            fix = "Check that its files are whole."
+        raise FtmagicError(message, fix, id="model-unusable", evidence=reason[:400]) from None
+
+
+def load_tokenizer(files: ModelFiles, vocabulary: float = math.inf) -> PreTrainedTokenizerBase:
+    with reading_model(files.name):
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=files.is_trusted)
+    # Without its files, transformers 5 builds an empty tokenizer and says nothing.
+    if not getattr(tokenizer, "is_fast", False) or not tokenizer.tokenize("a"):
+        raise FtmagicError(
+            f"`{files.name}` has no tokenizer that tells where each token stands in the text.",
+            "Put the model's `tokenizer.json` beside it: `tokenizer.save_pretrained(folder)`.",
+            id="model-unusable",
+        )
+    # Padding is masked, so any token will do that has an embedding. One added later may have none.
+    if tokenizer.pad_token_id is None or tokenizer.pad_token_id >= vocabulary:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def model_stop_ids(files: ModelFiles) -> list[int]:
+    if not (files.folder / "generation_config.json").exists():
+        return []
+    ids = GenerationConfig.from_pretrained(files.folder).eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or [])

@@ -105,7 +105,10 @@ def keep_4bit_layout(model: torch.nn.Module) -> None:
 
 @cache
 def cpu_misreads_4bit(width: int) -> bool:
-    """With AVX-512, bitsandbytes 0.50 takes each row of a weight to begin a block of 64."""
+    """Whether this width is misread.
+
+    With AVX-512, bitsandbytes 0.50 takes each row of a weight to begin a block of 64.
+    """
     if width % 64 == 0:
         return False
     functional = import_bitsandbytes().functional
@@ -135,7 +138,8 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 
 def laid_out_for_products(weight: torch.Tensor) -> torch.Tensor:
-    """For `linear`. oneDNN would else reorder it at each call, which for few rows is half of it."""
+    """The weight laid out for `linear`. oneDNN would else reorder it at each call, which for few
+    rows is half of it."""
     is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bf16())
     if weight.is_cpu and weight.numel() >= _LEAST_FOR_ONEDNN and _has_onednn() and is_native:
         return operators.onednn_weight(weight)  # type: ignore[no-any-return]
@@ -183,14 +187,17 @@ def fsdp_switch() -> bool | str:
 
 
 def bare_optimizer(optimizer: object) -> Any:
-    """Without accelerate's wrappers, of which each `train()` may add one."""
+    """The optimizer without accelerate's wrappers, of which each `train()` may add one."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
 
 
 def is_reentrant(options: Mapping[str, object] | None) -> bool:
-    """Without options transformers chooses, and without that key among them torch does."""
+    """Whether checkpointing is reentrant.
+
+    Without options transformers chooses, and without that key among them torch does.
+    """
     if options:
         return options.get("use_reentrant") is not False
     return str(transformers.__version__).startswith("4.")

@@ -8,14 +8,14 @@ import trl
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers import TrainingArguments
 
-from ftmagic.engine.sharding import sharding_fields
+from ftmagic.engine.distributed import sharding_fields
 from ftmagic.engine.trackers import refuse_absent_trackers
 from ftmagic.host.scratch import trainer_output_in
 from ftmagic.messages import FtmagicError, did_you_mean
 from ftmagic.models import libraries
 from ftmagic.preflight.planning.scoring import steps_between_evaluations
 from ftmagic.recipe.derived import method_of, trackers_of
-from ftmagic.recipe.foreign import our_line
+from ftmagic.recipe.mistakes import our_line
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
 from ftmagic.recipe.writing import write_value

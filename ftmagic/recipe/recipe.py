@@ -11,18 +11,13 @@ from pydantic import (
 )
 
 from ftmagic.messages import Finding, RecipeError, recipe_error
-from ftmagic.recipe.contradictions import contradictions
-from ftmagic.recipe.derived import code_under, eval_sources
-from ftmagic.recipe.invalid import explain
-from ftmagic.recipe.mistakes import key_of, locate
+from ftmagic.recipe.derived import code_under, contradictions, eval_sources
+from ftmagic.recipe.mistakes import explain, key_of, locate
 from ftmagic.recipe.parser import parse, read_recipe_file
-from ftmagic.recipe.paths import missing_paths
-from ftmagic.recipe.rewards import CODE_KEYS
 from ftmagic.recipe.schema import RecipeKeys
-from ftmagic.recipe.sources import Sources
-from ftmagic.recipe.sweep import combinations
+from ftmagic.recipe.sources import Sources, missing_paths
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
-from ftmagic.recipe.values import Place
+from ftmagic.recipe.values import CODE_KEYS, Place, combinations
 from ftmagic.records.data import HARMFUL_FAULTS, Fault
 from ftmagic.records.folder import with_keys
 
@@ -107,19 +102,22 @@ def join_keys(experiment: dict[str, Any], execution: dict[str, object]) -> Recip
 
 
 def faults_left_out(recipe: Recipe) -> set[Fault]:
-    """Those for which a row is not used, unless `ignore` lists the finding."""
+    """The faults for which a row is not used, unless `ignore` lists the finding."""
     return {fault for fault, id in HARMFUL_FAULTS.items() if id not in recipe.ignore}
 
 
 def varied(recipe: Recipe, keys: Mapping[str, object]) -> Recipe:
-    """With a sweep's candidate in place. Raises `RecipeError` where that is no recipe."""
+    """The recipe with a sweep's candidate in place.
+
+    Raises `RecipeError` where that is no recipe.
+    """
     changed = with_keys(recipe.model_dump(include={"lora", "trainer"}), keys)
     read = PartialRecipe(**changed)
     return recipe.model_copy(update={name: getattr(read, name) for name in changed})
 
 
 def all_mistakes(recipe: Recipe) -> list[Finding]:
-    """Those of keys that cannot hold together, also in any of a sweep's candidates."""
+    """The mistakes of keys that cannot hold together, also in any of a sweep's candidates."""
     if (mistakes := contradictions(recipe)) or not isinstance(recipe.sweep, dict):
         return mistakes
     for keys in combinations(recipe.sweep):

@@ -11,22 +11,24 @@ from pydantic import (
 
 from ftmagic.messages import code, listing
 from ftmagic.methods import DEFAULT_METHOD, METHODS
-from ftmagic.recipe.rewards import Callbacks, Metrics, Rewards
 from ftmagic.recipe.sources import Columns, EvalData, Section, Sources
-from ftmagic.recipe.sweep import Sweep
 from ftmagic.recipe.trainer_keys import without_secrets
 from ftmagic.recipe.values import (
     OFF_WORDS,
     ON_WORDS,
     Address,
+    Callbacks,
     Count,
     Duration,
     Index,
     Key,
+    Metrics,
     Names,
     Place,
     Positive,
+    Rewards,
     SizeOrAuto,
+    Sweep,
     Text,
     spelling,
 )

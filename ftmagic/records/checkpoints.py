@@ -1,5 +1,8 @@
-"""A run's checkpoints. One counts only once its list of files, written last, matches them."""
+"""The files that make up a model, and a run's checkpoints, which count only once whole."""
 
+import hashlib
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +11,23 @@ from pydantic import TypeAdapter, ValidationError
 from ftmagic.messages import FtmagicError, code
 from ftmagic.records.files import copy_once, digest_of, files_under, remove_folder, write_once
 from ftmagic.records.folder import Attempt, RunFolder
-from ftmagic.records.model_files import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES
+
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.index.json")
+CONFIG_FILES = ("config.json", "generation_config.json", "adapter_config.json")
+TOKENIZER_FILES = (
+    "tokenizer*.json", "tekken.json", "*.model", "*.model.v*", "*.tiktoken", "vocab.*",
+    "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
+    "*processor_config.json",
+)  # fmt: skip
+# Of an earlier model in the same place, transformers would read these in the new one's stead.
+REPLACED_FILES = (
+    "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json",
+    "adapter_config.json", "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
+CODE_FILES = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
+
+# Reading a whole model would take minutes on a mount. Any tuning changes weights all over.
+_SAMPLES, _SAMPLE_BYTES = 256, 2**16
 
 # The one before the newest is for a mount that loses what it had not yet uploaded.
 KEPT = 2
@@ -16,6 +35,24 @@ KEPT = 2
 _LIST = "whole.json"
 _CARD = "README.md"  # which people edit
 _SIZES_AND_DIGESTS = TypeAdapter(dict[str, tuple[int, str]])
+
+
+def model_folder(name: str) -> str | None:
+    """The absolute path, if the model's name is that of a folder."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else None
+
+
+def digest_of_files(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        length = path.stat().st_size
+        digest.update(f"{path.name} {length}".encode())
+        with path.open("rb") as file:
+            for start in range(0, length, max(length // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -26,11 +63,11 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.path.name)
 
-    def is_whole(self, *, thoroughly: bool = False) -> bool:
+    def is_complete(self, *, thoroughly: bool = False) -> bool:
         return self.damaged_files(thoroughly=thoroughly) == []
 
     def damaged_files(self, *, thoroughly: bool = True) -> list[str] | None:
-        """Those that are not as they were saved. None where there is no list to tell by."""
+        """The files that are not as they were saved. None where there is no list to tell by."""
         if (listed := self._listed()) is None:
             return None
         return [
@@ -50,7 +87,7 @@ class Checkpoint:
             )
 
     def files(self) -> list[Path]:
-        """Those that were saved. Where their list is lost, those that a model is made of."""
+        """The files that were saved. Where their list is lost, those that a model is made of."""
         listed = self._listed()
         patterns = (*WEIGHT_FILES, *CONFIG_FILES, *TOKENIZER_FILES, _CARD)
 
@@ -83,8 +120,11 @@ def checkpoints_of(run: RunFolder) -> list[Checkpoint]:
     return sorted(map(Checkpoint, paths), key=lambda each: (each.step, each.path), reverse=True)
 
 
-def copy_whole(staged: Path, destination: Path) -> Checkpoint:
-    """From local disk, with the list of files last. The finished adapter is copied so too."""
+def copy_complete(staged: Path, destination: Path) -> Checkpoint:
+    """Copy a checkpoint from local disk, with the list of files last.
+
+    The finished adapter is copied so too.
+    """
     checkpoint = Checkpoint(destination)
     listed = {
         path.relative_to(staged).as_posix(): (path.stat().st_size, digest_of(path))
@@ -102,10 +142,10 @@ def copy_whole(staged: Path, destination: Path) -> Checkpoint:
 
 
 def publish(staged: Path, attempt: Attempt, step: int) -> Checkpoint:
-    """Only once the new one is whole are the older ones pruned."""
-    checkpoint = copy_whole(staged, attempt.path / "checkpoints" / f"{step:06d}")
+    """Add a checkpoint to the run. Only once the new one is whole are the older ones pruned."""
+    checkpoint = copy_complete(staged, attempt.path / "checkpoints" / f"{step:06d}")
     every = checkpoints_of(attempt.run)
-    kept = [each for each in every if each.step <= step and each.is_whole()][:KEPT]
+    kept = [each for each in every if each.step <= step and each.is_complete()][:KEPT]
     for each in every:
         if each not in kept:
             each.remove()

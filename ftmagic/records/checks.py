@@ -1,4 +1,4 @@
-"""What a check is.
+"""What a check is, and the helpers with which it words a finding.
 
 A check is a generator of findings. Its parameters name the facts that it reads, and so say whether
 it is for recipes, for Trainers or for the host. Its docstring says what it establishes. It yields
@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ftmagic.messages import Finding, Level, Occurrences
+from ftmagic.messages import Finding, Level, Occurrences, counted
+from ftmagic.records.data import HARMFUL_FAULTS, Data, Fault
 from ftmagic.records.facts import Route
 
 _EVERYWHERE = {"route", "ignore", "host", "device", "storage"}
@@ -100,3 +101,18 @@ def found(
 def crashes(findings: Collection[Finding], route: Route) -> bool:
     fatal = {each.id for each in CHECKS if route in each.routes and not each.can_be_ignored}
     return any(finding.level == "error" and finding.id in fatal for finding in findings)
+
+
+def harmful_rows(data: Data, fault: Fault, which: str, fix: str, key: str | None = None) -> Draft:
+    """`which` follows "3 rows". Where most rows go, the recipe is more likely wrong than they."""
+    rows = data.having(fault)
+    if fault not in data.left_out_for:
+        message = f"The data has {counted(rows.count, 'row')} {which}."
+        return found("warning", message, fix, evidence=rows, key=key)
+    return found(
+        "error" if rows.count > data.rows else "warning",
+        f"Left out {counted(rows.count, 'row')} {which}.",
+        f"{fix} To train on them as they are, add `ignore: [{HARMFUL_FAULTS[fault]}]`.",
+        evidence=rows,
+        key=key,
+    )

@@ -31,7 +31,7 @@ TRITON_HEAD = "triton_head"
 SPEEDUPS: dict[str, str] = dict([*TECHNIQUES.items(), (TRITON_HEAD, "TRL's Triton head")])
 ON_PACKED_ROWS: tuple[Technique, ...] = ("varlen_attention", "shared_prefix")
 IN_THE_LAYERS: tuple[Technique, ...] = ("fused_lora", "fused_norms", "fused_swiglu")
-"""These change what a traced layer keeps."""
+"""The techniques that change what a traced layer keeps."""
 
 
 BLOCK_TOKENS = 256
@@ -48,9 +48,10 @@ class Terms(Record):
     fixed: int = 0
     per_token: int = 0
     per_pair: int = 0
-    """For each token, and each other that it could attend to."""
+    """The bytes for each token, and each other that it could attend to."""
     per_chunk: int = 0
-    """In a recurrent layer, which works through each row a chunk at a time."""
+    """The bytes for each chunk in a recurrent layer, which works through each row a chunk at a
+    time."""
 
     def at(self, tokens: int, reach: int, chunks: int = 0) -> int:
         by_tokens = tokens * (self.per_token + reach * self.per_pair)
@@ -58,10 +59,10 @@ class Terms(Record):
 
 
 class LayerCost(Record):
-    """Of one layer, from a pass over tensors that have shapes and no values."""
+    """The memory of one layer, from a pass over tensors that have shapes and no values."""
 
     kept: Terms
-    """From its forward pass to its backward pass."""
+    """What the layer holds from its forward pass to its backward pass."""
     peaks: list[Terms]
     """Whichever is the largest is the most that it holds at once."""
     attends: bool = True

@@ -1,6 +1,6 @@
 """What is known about the sources, and about the rows once they are tokenized."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 from ftmagic.messages import Occurrences, Record
 from ftmagic.records.costs import StepShape
@@ -27,6 +27,8 @@ HARMFUL_FAULTS: dict[Fault, str] = {
 }
 """A row with one of these would teach or score wrongly. Each has the id of its finding."""
 
+NO_LOSS = -100
+
 
 class SourceSummary(Record):
     name: str
@@ -36,16 +38,16 @@ class SourceSummary(Record):
     shape: str
     rows: int
     columns: dict[str, str] = {}
-    """By role."""
+    """The columns' names, by role."""
     column_types: dict[str, ColumnType] = {}
-    """Of the columns that play a role."""
+    """The types of the columns that play a role."""
     unused_columns: list[str] = []
     skipped: dict[str, int] = {}
     """Lines that are not rows, by kind: empty ones, a title, a repeated header."""
     encodings: list[str] = []
-    """Those other than UTF-8."""
+    """The files' encodings other than UTF-8."""
     unread_files: Occurrences = Occurrences()
-    """In its folder, or matched by its pattern."""
+    """Files that were not read, in its folder, or matched by its pattern."""
     stray_quotes: Occurrences = Occurrences()
     """Lines that were read as rows of their own, though a quote would have joined them."""
     sampled_from: int | None = None
@@ -78,22 +80,22 @@ class Histogram(Record):
 class Thumbnail(Record):
     origin: str
     jpeg: str
-    """In base64."""
+    """The image, in base64."""
     size: tuple[int, int]
     tokens: int
 
 
 class Images(Record):
-    """Those of a run's rows."""
+    """The images of a run's rows."""
 
     count: int
-    """Of different ones."""
+    """The number of different images."""
     size: int | None
     """The limit that the model's processor was given. None where it has a size of its own."""
     fewest_tokens: int
     most_tokens: int
     most_values: int
-    """Of one image's pixels, as the tower gets them."""
+    """The most values of one image's pixels, as the tower gets them."""
     thumbnails: list[Thumbnail] = []
 
 
@@ -108,19 +110,20 @@ class Data(Record):
     eval_rows: int = 0
     eval_reason: str = ""
     held_out_numbers: list[int] = []
-    """Of up to a thousand, counted through the snapshot's training and then evaluation rows."""
+    """The numbers of up to a thousand evaluation rows, counted through the snapshot's training and
+    then evaluation rows."""
     earlier_rows_unknown: bool = False
     """Whether it continues a run of which it is not known what it trained on."""
     tokens: int
     trained_tokens: int
     longest: int
-    """Before any cut."""
+    """The longest row's tokens, before any cut."""
     median: int = 0
     longest_answer: int = 0
     max_length: int
     largest_token_id: int = 0
     special_tokens: dict[int, str] = {}
-    """Those that the rows use."""
+    """The special tokens that the rows use."""
     template: Template = Template()
     system: str | None = None
     tools: list[dict[str, Any]] | None = None
@@ -131,20 +134,21 @@ class Data(Record):
     left_out_for: list[Fault] = []
     """The harmful faults for which a row is left out."""
     left_out_numbers: list[int] = []
-    """Of the rows that are neither trained nor evaluated on, counted as `held_out_numbers`."""
+    """The numbers of the rows that are neither trained nor evaluated on, counted as
+    `held_out_numbers`."""
     rows_split: int = 0
     split_into: int = 0
     """How many sequences those became. `rows` counts each, and each repeat by `weight`."""
     extra_totals: dict[str, float] = {}
     """The sum of each of the method's extra columns."""
     faults: dict[Fault, Occurrences] = {}
-    """Over training and evaluation rows alike."""
+    """The faults over training and evaluation rows alike."""
     histogram: Histogram | None = None
     previews: list[Preview] = []
     images: Images | None = None
     heavy_updates: list[StepShape] = []
     targets: Targets | None = None
-    """For the user's own supervised trainer."""
+    """What the loss trains on, for the user's own supervised trainer."""
 
     @property
     def rows_seen(self) -> int:
@@ -152,3 +156,19 @@ class Data(Record):
 
     def having(self, fault: Fault) -> Occurrences:
         return self.faults.get(fault, Occurrences())
+
+
+class TokenRow(TypedDict):
+    """A tokenized row, as the trainer's data set holds it."""
+
+    input_ids: list[int]
+    labels: list[int]
+    rejected_ids: NotRequired[list[int]]
+    rejected_labels: NotRequired[list[int]]
+    row: NotRequired[str]
+    """For a prompt that has no answer, its `Row` as JSON."""
+    extras: NotRequired[dict[str, float]]
+    pictures: NotRequired[list[str]]
+    """The names of its images. TRL would take a column `images` for pixels."""
+    text_before: NotRequired[int]
+    """The tokens before its first image. Past them, rows with equal ids are not alike."""

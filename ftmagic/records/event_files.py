@@ -1,4 +1,4 @@
-"""An attempt's events, as numbered files that are each written once."""
+"""What a worker writes as it goes: numbered files of events, and how each of its ranks ended."""
 
 import io
 import zipfile
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
-from ftmagic.records.events import Event
+from ftmagic.messages import Record
+from ftmagic.records.events import Ended, Event
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import Attempt, parsed
 
@@ -89,3 +90,32 @@ def _last_segment(attempt: Attempt) -> int:
             names += archive.namelist()
     stems = (name.removesuffix(".json") for name in names)
     return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+
+
+class Outcome(Record):
+    ended: Ended
+    at: float
+    followed: bool = False
+    """Whether the rank ended only because another had."""
+
+
+def write_outcome(attempt: Attempt, rank: int, outcome: Outcome) -> None:
+    with suppress(FileExistsError):  # its first word stands
+        write_once(attempt.path / "ranks" / f"{rank}.json", outcome.model_dump_json().encode())
+
+
+def outcomes(attempt: Attempt) -> dict[int, Outcome]:
+    found = {}
+    for path in attempt.path.glob("ranks/*.json"):
+        with suppress(OSError, ValidationError):
+            found[int(path.stem)] = Outcome.model_validate_json(path.read_bytes())
+    return found
+
+
+def rank_log(attempt: Attempt, rank: int) -> Path:
+    return attempt.path / "ranks" / f"{rank}.log"
+
+
+def launcher_note(attempt: Attempt) -> Path:
+    """Written by the kernel once Spark has returned, with its error if it had one."""
+    return attempt.path / "ranks" / "spark.txt"

@@ -1,7 +1,8 @@
-"""What a worker tells whoever follows it, and the state that those events add up to."""
+"""What a worker tells whoever follows it, the state that this adds up to, and that as a report."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,7 @@ from ftmagic.messages import Finding, Record
 from ftmagic.records.facts import Completion, Facts
 from ftmagic.records.scores import Summary, scale_of
 
-PULSE_SECONDS = 30.0
+HEARTBEAT_SECONDS = 30.0
 """A living worker writes at least about this often."""
 
 Goal = Literal["plan", "check", "train"]
@@ -64,7 +65,7 @@ class Step(Record):
     learning_rate: float
     grad_norm: float | None
     tokens: int
-    """Since training began, padding not counted."""
+    """The tokens since training began, padding not counted."""
     memory_bytes: int | None = None
     """On CUDA the peak of tensors so far; elsewhere what the worker holds now."""
     at: float = 0
@@ -80,13 +81,16 @@ class Evaluated(Record):
     at: float = 0
     metrics: dict[str, float] = {}
     rewards: list[float] = []
-    """In GRPO, of each prompt."""
+    """In GRPO, the reward of each prompt."""
     plateau: float | None = None
     """In a sweep, the loss of guessing the label, where this one is about as high."""
 
 
 def loss_of_source(number: int) -> str:
-    """Its name among an evaluation's metrics. Sources count from 1, `data` before `eval_data`."""
+    """The name of a source's loss among an evaluation's metrics.
+
+    Sources count from 1, `data` before `eval_data`.
+    """
     return f"loss_source_{number}"
 
 
@@ -104,13 +108,13 @@ def sort_key(point: Evaluated, metric: str) -> tuple[float, float]:
 
 
 def ranked(points: Sequence[Evaluated], metric: str) -> list[Evaluated]:
-    """Those of trained weights that have this metric, from the best to the worst."""
+    """The evaluations of trained weights that have this metric, from the best to the worst."""
     known = (each for each in points if each.step and score_of(each, metric) is not None)
     return sorted(known, key=lambda each: sort_key(each, metric), reverse=True)
 
 
 class Candidate(Record):
-    """One of a sweep's. Each replaces the one before with its number."""
+    """A candidate of a sweep. Each event replaces the one before with its number."""
 
     kind: Literal["candidate"] = "candidate"
     number: int
@@ -119,7 +123,7 @@ class Candidate(Record):
     rounds: list[Evaluated] = []
     """How each short run ended."""
     curve: list[tuple[int, float]] = []
-    """Of the latest of those: some of its steps, each with the method's score."""
+    """Some steps of the latest short run, each with the method's score."""
     seconds: float = 0
 
 
@@ -156,7 +160,7 @@ class Saved(Record):
     step: int
 
 
-class Pulse(Record):
+class Heartbeat(Record):
     kind: Literal["pulse"] = "pulse"
     at: float
 
@@ -177,7 +181,7 @@ Event = Annotated[
     | Evaluated
     | Samples
     | Saved
-    | Pulse
+    | Heartbeat
     | Ended
     | Candidate
     | Kept
@@ -203,7 +207,7 @@ class RunState:
     began_after: int | None = None
     """The step after which the present attempt took up training."""
     trained: Facts | None = None
-    """Those of the last attempt that got as far as training."""
+    """The facts of the last attempt that got as far as training."""
     execution: dict[str, Any] = field(default_factory=dict)
     trained_execution: dict[str, Any] = field(default_factory=dict)
     saved_step: int | None = None
@@ -227,7 +231,7 @@ class RunState:
 
     def apply(self, event: Event) -> None:
         match event:
-            case Pulse():
+            case Heartbeat():
                 self.heard_at = event.at
             case Began():
                 self.began_after, self.trained = event.step, self.facts
@@ -294,3 +298,74 @@ class RunState:
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.level == "error"]
+
+
+def passed(state: RunState) -> bool:
+    """Whether everything that was asked for has been checked, without an error."""
+    return not state.errors and (state.training_began or state.status == "finished")
+
+
+def expected_seconds(facts: Facts) -> float | None:
+    """The time of the steps that are left and their evaluations, at the trial's pace for a
+    token."""
+    plan, seen = facts.plan, facts.observed
+    if not (plan and seen and plan.tokens_per_update and seen.step_seconds):
+        return None
+    left: float = plan.updates - (facts.resume.step if facts.resume else 0)
+    left *= 1 + (facts.scoring.steps_worth if facts.scoring else 0) / plan.updates
+    pace, each = seen.step_seconds / max(seen.rows * seen.row_length, 1), plan.tokens_per_update
+    if sampled := facts.sampled:
+        per_completion = sampled.mean_tokens * pace + sampled.seconds_per_group / sampled.group_size
+        return left * plan.batch_size * per_completion / plan.processes
+    return left * each * pace / plan.processes
+
+
+def report_dict(state: RunState) -> dict[str, Any]:
+    facts = state.facts
+    return {
+        "ok": passed(state),
+        "runtime": facts.host.runtime.name,
+        "host": _plain(facts.host),
+        "device": _plain(facts.device),
+        "model": _plain(facts.model),
+        "trainer": _plain(facts.trainer),
+        "installation": _plain(facts.installation),
+        "settings": {name: _plain(value) for name, value in state.preflight.settings.items()},
+        "observed": _observed(state),
+        "memory": _memory(state),
+        "plan": _plain(facts.plan),
+        "answers": _plain(facts.answers),
+        "scoring": _plain(facts.scoring) | {"kept_step": state.kept_step},
+        "sampled": _plain(facts.sampled),
+        "expected_seconds": expected_seconds(facts),
+        "data": _data(state),
+        "findings": [_plain(finding) for finding in state.findings],
+    }
+
+
+def _observed(state: RunState) -> dict[str, object]:
+    if observed := state.facts.observed:
+        return _plain(observed) | {"layers_recomputed": len(observed.recomputed)}
+    trainable = state.facts.trainer and state.facts.trainer.trainable_parameters
+    unknown = dict.fromkeys(("layers", "layers_recomputed", "peak_bytes"))
+    return unknown | {"trainable_parameters": trainable}
+
+
+def _memory(state: RunState) -> dict[str, object]:
+    if plan := state.facts.plan:
+        return _plain(plan.memory) | {"predicted_bytes": plan.memory.predicted_bytes}
+    return dict.fromkeys(("predicted_bytes", "limit_bytes", "by_component"))
+
+
+def _data(state: RunState) -> Mapping[str, object]:
+    sources = {"sources": [_plain(source) for source in state.facts.sources]}
+    if data := state.facts.data:
+        shown = {key: each for key, each in _plain(data).items() if key != "left_out_numbers"}
+        return shown | {"rows_truncated": data.having("cut").count} | sources
+    keys = ("rows", "rows_dropped", "rows_truncated", "tokens", "trained_tokens")
+    return dict.fromkeys(keys) | sources
+
+
+def _plain(record: Record | None) -> dict[str, Any]:
+    # Through text, so that a loss of NaN becomes a string and the result is strict JSON.
+    return dict(json.loads(record.model_dump_json())) if record else {}

@@ -33,7 +33,7 @@ class Device(Record):
     is_imagined: bool = False
     """A card that is planned for, and is not here."""
     bf16_instructions: bool = False
-    """For a CPU or an Apple GPU. A CUDA device is judged by its capability."""
+    """Whether a CPU or an Apple GPU has bf16. A CUDA device is judged by its capability."""
 
     @property
     def torch_name(self) -> str:
@@ -46,7 +46,7 @@ class Memory(Record):
     is_rough: bool = True
     """Whether activations come from a rule, because no layer was traced."""
     remedies: list[str] = []
-    """Where it is too much: changes that would each make it fit."""
+    """Where the run does not fit: changes that would each make it fit."""
 
     @property
     def predicted_bytes(self) -> int:
@@ -82,7 +82,7 @@ class Plan(Record):
     dequantizes_to_sample: bool = False
     """Whether 4-bit weights are held in 16 bits too while it samples."""
     tokens_per_update: int = 0
-    """As computed, on average."""
+    """A step's tokens as computed, on average."""
     memory: Memory
     reasons: dict[str, str]
     setbacks: list[str] = []
@@ -94,9 +94,12 @@ class TrainerOptions(Record):
 
     trl_version: str
     unknown: dict[str, str] = {}
-    """Each with a suggestion, which may be empty."""
+    """Each unknown key with a suggestion, which may be empty."""
     invalid: dict[str, str] = {}
-    """Each with the library's reason. The key is empty where only a combination is refused."""
+    """Each invalid key with the library's reason.
+
+    The key is empty where only a combination is refused.
+    """
 
 
 class Observed(Record):
@@ -112,14 +115,14 @@ class Observed(Record):
     losses: list[float]
     seconds: float
     step_seconds: float = 0
-    """Of the last step's forward and backward pass."""
+    """The time of the last step's forward and backward pass."""
     layers: int
     recomputed: list[int]
     reentrant: bool = False
     stored_bytes: dict[str, int]
     """Frozen weights, by storage type."""
     quantized_share: float | None = None
-    """Of the decoder layers' frozen weights, those that are stored in 4 or 8 bits."""
+    """The share of the decoder layers' frozen weights that is stored in 4 or 8 bits."""
     unquantized: dict[str, int] = {}
     """The bytes of the largest of the others, by their name within a layer."""
     compute_dtypes: list[str]
@@ -139,22 +142,22 @@ class Observed(Record):
     packed_rows_leak: bool | None = None
     """Whether one row of a packed batch changed the next. None where rows are not packed."""
     techniques: list[Technique] | None = None
-    """Those of the fast path that ran."""
+    """The techniques of the fast path that ran."""
     shareable_prefix: int = 0
     """The tokens that the trial's rows could have shared."""
     peak_bytes: int
     peak_method: str
     ranks: int = 1
-    """That each ran the trial."""
+    """The number of ranks that each ran the trial."""
     first_drift: float | None = None
     """In DPO: the larger of the two answers' implicit rewards before any step. It is 0 where
     the model starts as its reference."""
     losses_by_image: tuple[float, float] | None = None
     """A row's with its own image, and with another."""
     evaluated_loss: float | None = None
-    """Of an evaluation between the two steps."""
+    """The loss of an evaluation between the two steps."""
     loss: ObservedLoss | None = None
-    """For the user's own supervised trainer."""
+    """What the loss does, for the user's own supervised trainer."""
 
     @property
     def is_finite(self) -> bool:
@@ -194,7 +197,7 @@ class Sampled(Record):
     most_tokens: int
     drops_cut_off: bool = False
     mean_tokens: float = 0
-    """Of a prompt with its completion."""
+    """The mean length of a prompt with its completion."""
     seconds_per_group: float = 0
     differs_in_training: bool = False
     """Whether greedy text, sampled as the trainer samples, is not that of eval mode."""
@@ -208,7 +211,7 @@ class Resume(Record):
     replanned_because: str | None = None
     precision: Precision | None = None
     trained_tokens: int = 0
-    """This and `precision` are as the run had them before."""
+    """The trained tokens and the `precision` are as the run had them before."""
     is_relabelled: bool = False
     """Whether another release began it, under which its rows gave other tokens."""
 
@@ -233,7 +236,7 @@ class Facts(Record):
     embeddings: Embeddings | None = None
     comparison: Comparison | None = None
     failed_speedups: dict[str, str] = {}
-    """Each with its error."""
+    """Each speed-up that failed, with its error."""
     sampled: Sampled | None = None
     observed: Observed | None = None
     no_trial: NoTrial | None = None

@@ -17,9 +17,8 @@ from pydantic import TypeAdapter, ValidationError
 from ftmagic.messages import Finding, FtmagicError, Record
 from ftmagic.records.events import Goal, Preflight
 from ftmagic.records.files import digest_of, write_once
-from ftmagic.records.model import USUAL_LAYOUT, Layout
+from ftmagic.records.model import USUAL_LAYOUT, Layout, TokenizerChanges
 from ftmagic.records.scores import Scores
-from ftmagic.records.tokenizer import TokenizerChanges
 from ftmagic.serving.task import Task
 
 FORMAT_VERSION = 2
@@ -74,7 +73,7 @@ class Manifest(Record):
     experiment: dict[str, Any]
     """The recipe's keys that change what is learnt."""
     model_digest: str | None = None
-    """Of a model in a folder."""
+    """The digest of a model in a folder."""
     start: Start | None = None
 
 
@@ -83,7 +82,7 @@ class Process(Record):
 
     pid: int
     started: float
-    """In seconds, which no change of the clock moves."""
+    """The process's start, in seconds that no change of the clock moves."""
     attempt: str = ""
     """For a worker: the folder that it writes to, so that a copy is not taken for running."""
 
@@ -95,7 +94,7 @@ class Request(Record):
     execution: dict[str, Any]
     """The recipe's keys that change only how it is learnt."""
     lines: dict[str, int]
-    """Where each key stood in the cell, for findings to point at."""
+    """The line where each key stood in the cell, for findings to point at."""
     preflight: Preflight
     at: float
     machine: str
@@ -106,7 +105,7 @@ class Request(Record):
     scratch: str
     """A folder on that machine's own disk."""
     model: str | None = None
-    """Where the base lies now, if it is a folder."""
+    """The folder in which a local base now lies."""
     notes: list[Finding] = []
     """What the kernel found as it read the recipe and looked for its run."""
 
@@ -149,7 +148,7 @@ class RunFolder:
 
     @property
     def images(self) -> Path:
-        """It exists where the rows hold any."""
+        """The images' folder, which exists where the rows hold any."""
         return self.path / "data" / "images"
 
     @property

@@ -26,10 +26,10 @@ class Host(Record):
     memory_bytes: int = 0
     gpus: list[str] = []
     gpu_bytes: int | None = None
-    """Of the first."""
+    """The memory of the first GPU."""
     driver: str | None = None
     versions: dict[str, str | None] = {}
-    """As on disk."""
+    """The libraries' versions, as on disk."""
     stale_imports: dict[str, str] = {}
     """Libraries that this process loaded in another version, with that version."""
     launcher: str | None = None
@@ -77,7 +77,7 @@ class Installation(Record):
     import_errors: dict[str, str] = {}
     torch_cuda: str | None = None
     product_error: float | None = None
-    """Of a 4-bit product against the exact one, relative. None where it could not be run."""
+    """The relative error of a 4-bit product. None where it could not be run."""
     product_failure: str | None = None
     cache: Storage | None = None
     hub: HubAccess | None = None

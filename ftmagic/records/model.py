@@ -1,11 +1,17 @@
-"""What is known about a model and its adapters."""
+"""What is known about a model, its adapters, and what a run changes in its tokenizer."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ftmagic.messages import Record
 from ftmagic.records.costs import LayerCost
-from ftmagic.records.tokenizer import TokenizerChanges
+
+TEMPLATE_ENDINGS = (".jinja", ".jinja2", ".j2")
+ChatTemplate = str | dict[str, str]
+"""A template's Jinja source.
+
+A few models have one for each purpose, such as `default` and `tool_use`.
+"""
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Quantization = Literal["4bit", "8bit", "none"]
@@ -15,6 +21,38 @@ _STORED_IN: dict[str | None, Quantization] = {
     **dict.fromkeys(("bitsandbytes nf4", "bitsandbytes fp4", "mxfp4"), "4bit"),
     "bitsandbytes int8": "8bit",
 }
+
+
+class TrainedToken(Record):
+    """A token whose embeddings are trained, also under LoRA."""
+
+    text: str
+    id: int
+    is_new: bool
+    """Whether the base's tokenizer lacks it."""
+    is_special: bool
+    """Whether `skip_special_tokens` drops it from decoded text."""
+    starts_from: list[int]
+    """Unless the base has learnt the token, its embeddings start as the mean of these tokens'."""
+
+
+class TokenizerChanges(Record):
+    chat_template: ChatTemplate | None = None
+    """None where the model keeps its own."""
+    tokens: list[TrainedToken] = []
+    """The tokens of the earlier stages come first."""
+    inherited: int = 0
+    """How many of the tokens those are."""
+
+    @property
+    def own_tokens(self) -> list[TrainedToken]:
+        return self.tokens[self.inherited :]
+
+
+def vocabulary_for(tokens: list[TrainedToken], vocabulary: int) -> int:
+    """Many models have spare rows. Others grow to a multiple of 8, as tensor cores want it."""
+    needed = max((token.id + 1 for token in tokens), default=0)
+    return vocabulary if needed <= vocabulary else -(-needed // 8) * 8
 
 
 @dataclass(frozen=True)
@@ -72,14 +110,14 @@ class Model(Record, extra="allow"):
     """The config's `model_type`."""
     parameters: int
     linear_parameters: int
-    """Those that 4-bit loading shrinks."""
+    """The parameters that 4-bit loading shrinks."""
     expert_parameters: int = 0
-    """Those of experts that are fused into one tensor."""
+    """The parameters of experts that are fused into one tensor."""
     quantizes_experts: bool = False
     has_experts: bool = False
     """Fused or not."""
     idle_parameters: int = 0
-    """Those that text does not pass through, such as a vision tower's."""
+    """The parameters that text does not pass through, such as a vision tower's."""
     tower: Tower | None = None
     adapter_parameters: int
     layers: int
@@ -92,7 +130,7 @@ class Model(Record, extra="allow"):
     linear_names: list[str] = []
     unmatched_targets: list[str] = []
     unsavable: list[str] = []
-    """Of `modules_to_save`, those that name nothing, or only layers that take adapters."""
+    """The entries of `modules_to_save` that name nothing, or only layers that take adapters."""
     stored_as: str | None = None
     """How the checkpoint is already quantized, such as `awq` or `bitsandbytes nf4`."""
     lacks_weights: bool = False
@@ -106,11 +144,11 @@ class Model(Record, extra="allow"):
     key_width: int = 0
     heads: int = 1
     layer_input_width: int = 0
-    """Of the embeddings that each layer gets for itself, as in Gemma 4."""
+    """The width of the embeddings that each layer gets for itself, as in Gemma 4."""
     attention: str = "sdpa"
     takes_other_attention: bool = False
     window: int | None = None
-    """Of the layers that attend to recent tokens only."""
+    """The window of the layers that attend to recent tokens only."""
     has_dropout: bool = False
     has_router: bool = False
     is_recurrent: bool = False
@@ -120,7 +158,7 @@ class Model(Record, extra="allow"):
     has_swiglu: bool = False
     caps_logits: bool = False
     layer_costs: list[LayerCost] = []
-    """One for each kind of layer."""
+    """One cost for each kind of layer."""
     layer_kinds: list[int] = []
     """For each layer, its place in `layer_costs`."""
     is_tuned_whole: bool = False
@@ -141,7 +179,8 @@ class Model(Record, extra="allow"):
 
     @property
     def stored_in(self) -> Quantization | None:
-        """Where the checkpoint is quantized in a way that can be trained on as it is."""
+        """The checkpoint's quantization, where the checkpoint is quantized in a way that can be
+        trained on as it is."""
         return _STORED_IN.get(self.stored_as)
 
 

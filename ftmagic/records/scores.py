@@ -1,5 +1,9 @@
 """How a run is scored, and what came of it."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
 from ftmagic.messages import Occurrences, Record
@@ -18,9 +22,11 @@ METRIC_SCALES = {
 }
 """ftmagic's own metrics. `tasks/metrics.py` computes them."""
 
+_BINS = 10
+
 
 def scale_of(metric: str) -> Scale:
-    """Of a loss, of one of ftmagic's metrics, or else of a function of the user's."""
+    """The scale of a loss, of one of ftmagic's metrics, or else of a function of the user's."""
     return METRIC_SCALES.get(metric) or Scale(is_share=False, higher_is_better=metric != "loss")
 
 
@@ -40,12 +46,15 @@ class Scoring(Record):
     """What is measured as a run goes, and what chooses its weights."""
 
     metric: str = "loss"
-    """Its name among an evaluation's metrics."""
+    """The main metric's name among an evaluation's metrics."""
     is_share: bool = False
     rows: int = 0
     """The evaluation rows that the model answers."""
     every: int = 0
-    """They are answered at each evaluation of this many. With 0, only once training has ended."""
+    """The rows are answered at each evaluation of this many.
+
+    With 0, only once training has ended.
+    """
     steps_worth: float = 0
     """The optimizer steps that would take as long as all evaluating and answering."""
     keeps_best: bool = False
@@ -53,7 +62,7 @@ class Scoring(Record):
 
 
 class Score(Record):
-    """With its 95% interval."""
+    """A score with its 95% interval."""
 
     value: float
     low: float
@@ -64,7 +73,7 @@ class Summary(Record):
     answers: str
     rows: int
     scores: dict[str, dict[str, Score]]
-    """Under `tuned`, `base` and perhaps `baseline`, by metric. The main one is first."""
+    """The scores under `tuned`, `base` and perhaps `baseline`, by metric. The main one is first."""
     shares: list[str]
     """The metrics that read as percentages."""
     outcomes: dict[str, Outcome]
@@ -99,3 +108,26 @@ class Scores(Record):
     def is_as_served(self) -> bool:
         """Whether its answers are `predict`'s. Rows without an id were answered freely."""
         return all(row.id for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    rows: int
+    confidence: float
+    accuracy: float
+    error: float
+    """The expected calibration error, over ten bins of equal width."""
+
+    @classmethod
+    def of(cls, confidences: Sequence[float], are_right: Sequence[bool]) -> "Calibration":
+        gaps = defaultdict[int, float](float)
+        for confidence, is_right in zip(confidences, are_right, strict=True):
+            gaps[min(int(confidence * _BINS), _BINS - 1)] += confidence - is_right
+        error = sum(map(abs, gaps.values())) / len(confidences)
+        return cls(len(confidences), fmean(confidences), fmean(are_right), error)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.confidence:.0%} on average on {self.rows:,} evaluation rows, of which "
+            f"{self.accuracy:.0%} were right. Its calibration error is {self.error:.1%}"
+        )

@@ -103,7 +103,7 @@ class OwnTrainer(Record):
     has_own_loss: bool = False
     """Whether code that is not a library's computes the loss."""
     method: str = "sft"
-    """It is `sft` also for a trainer that is of no known method."""
+    """The method's name, which is `sft` also for a trainer that is of no known method."""
     recomputes_some: bool = False
     """Whether its options choose layers or operators to recompute, and not all."""
     deepspeed_stage: int | None = None
@@ -114,7 +114,8 @@ class OwnTrainer(Record):
     resumes_from: SavedCheckpoint | None = None
     mlflow: MlflowUse | None = None
     steps_taken: int = 0
-    """By an earlier `train()` that did not finish, where this one does not resume."""
+    """The steps taken by an earlier `train()` that did not finish, where this one does not
+    resume."""
 
 
 class Targets(Record):
@@ -130,16 +131,16 @@ class Targets(Record):
 
 
 class LossScale(Record):
-    """Of an optimizer step whose micro-batches are all the same."""
+    """The scale of the loss of an optimizer step whose micro-batches are all the same."""
 
     accumulation: int
     by_accumulation: float
     """The gradient's size, over its size without accumulation."""
     gradient: float | None = None
     loss: float | None = None
-    """This and `gradient` are over those of the stock loss."""
+    """The loss and the `gradient`, divided by those of the stock loss."""
     tokens: int = 0
-    """That a micro-batch trains."""
+    """The tokens that a micro-batch trains."""
 
 
 class ObservedLoss(Record):

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from ftmagic.messages import FtmagicError
 from ftmagic.recipe.recipe import Recipe, join_keys
-from ftmagic.records.files import write_once
-from ftmagic.records.folder import Manifest
-from ftmagic.records.model_files import (
+from ftmagic.records.checkpoints import (
     CODE_FILES,
     CONFIG_FILES,
     TOKENIZER_FILES,
@@ -18,6 +16,8 @@ from ftmagic.records.model_files import (
     digest_of_files,
     model_folder,
 )
+from ftmagic.records.files import write_once
+from ftmagic.records.folder import Manifest
 from ftmagic.runs import migration
 from ftmagic.runs.history import History
 

@@ -42,7 +42,8 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def digest_of_code(function: object) -> str:
-    """Of its source, and of the functions and the plain values that it names."""
+    """A digest of the function's source, and of the functions and the plain values that it
+    names."""
     try:
         return _Digests(parts_of, with_data=False).of(function)
     except RecursionError:
@@ -59,7 +60,8 @@ def values_read_by(function: object, parts: Parts | None = None) -> dict[str, st
 
 
 def _is_written_by_the_user(function: FunctionType) -> bool:
-    """Not by a library, and not by Python, as the methods of a dataclass are."""
+    """Whether the user wrote the function: not a library, and not by Python, as the methods of a
+    dataclass are."""
     file = getattr(inspect.unwrap(function), "__code__", function.__code__).co_filename
     is_generated = file == "<string>" and function.__name__.startswith("__")
     return _is_the_users(function) and not (is_generated or _is_installed(file))
@@ -80,7 +82,7 @@ class _Digests:
         return self._known[id(value)][1]
 
     def _contents(self, value: object) -> Iterator[str]:
-        """In order where Python's `==` minds the order."""
+        """The digests of the value's contents, in order where Python's `==` minds the order."""
         yield type(value).__name__
         is_code = isinstance(value, _CODE) or _is_the_users(type(value))
         if not self._with_data and (isinstance(value, _MUTABLE) or not is_code):
@@ -162,7 +164,8 @@ def _of_a_function(function: FunctionType) -> dict[str, object]:
 
 
 def _of_a_librarys_object(value: Any) -> dict[str, Any]:
-    """Its data where it offers that, else its public attributes: private ones are often caches."""
+    """An object's data where it offers that, else its public attributes: private ones are often
+    caches."""
     kind = type(value)
     parts = {"class": kind}
     if hasattr(kind, "detach"):  # a tensor, which may be on a GPU or in bf16

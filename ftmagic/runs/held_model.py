@@ -24,7 +24,7 @@ def held_model(run: Watch) -> "TunedModel":
 
 
 def take_model(run: Watch) -> "TunedModel":
-    """For a caller that changes the model, as a merge does. It is no longer held."""
+    """The model, for a caller that changes it, as a merge does. It is no longer held."""
     tuned = held_model(run)
     release_held_model()
     return tuned

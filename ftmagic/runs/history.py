@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ftmagic.data.evaluation_set import StoredSplit
+from ftmagic.data.splitting import StoredSplit
 from ftmagic.messages import Record
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
@@ -41,7 +41,7 @@ class History:
         self._trained: tuple[Facts | None, Facts | None] = None, None
         # Listed before the events are read, so that these cannot be ahead of them.
         self._saves = [Checkpoint(folder.adapter), *checkpoints_of(folder)]
-        self._saves = [each for each in self._saves if each.is_whole()]
+        self._saves = [each for each in self._saves if each.is_complete()]
         self._numbers_at_first = folder.attempt_numbers()
         self._has_gaps = False
         self.was_incomplete = False
@@ -162,7 +162,7 @@ class History:
             place = self.folder.path if each.path == self.folder.adapter else each.path
             with suppress(OSError, ValueError):
                 saved = SavedHistory.model_validate_json((place / HISTORY_FILE).read_bytes())
-                if place == self.folder.path or each.is_whole(thoroughly=True):
+                if place == self.folder.path or each.is_complete(thoroughly=True):
                     return saved
         # Without a copy, the report of a worker that was not killed has its facts.
         for number in reversed(self._numbers_at_first if self._saves else ()):

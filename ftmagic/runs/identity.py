@@ -1,18 +1,27 @@
-"""What makes two requests the same run: the experiment keys, the model and the rows."""
+"""Which run a recipe has already: its fingerprint, and putting back what a copy has lost."""
 
+import filecmp
 import hashlib
 import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from ftmagic.data.snapshot import holds_the_same_rows
+from ftmagic.messages import Finding, FtmagicError, code, fixed
 from ftmagic.recipe.derived import eval_sources
-from ftmagic.recipe.recipe import Recipe, split_keys
+from ftmagic.recipe.recipe import Recipe, join_keys, split_keys
+from ftmagic.records.checkpoints import Checkpoint, model_folder
 from ftmagic.records.data import HARMFUL_FAULTS
-from ftmagic.records.folder import RunFolder, Start
-from ftmagic.records.model_files import model_folder
+from ftmagic.records.files import copy_once, files_under
+from ftmagic.records.folder import Manifest, RunFolder, Start, weights_in
 from ftmagic.runs import migration
 from ftmagic.runs.base import is_base_of, model_digest
-from ftmagic.runs.template_file import template_on_disk
-from ftmagic.runs.user_code import Contents, PackedCode
+from ftmagic.runs.user_code import Contents, PackedCode, template_on_disk
+from ftmagic.runs.watch import Watch
+
+ID_CHARACTERS = 10
 
 
 def experiment_of(recipe: Recipe) -> dict[str, Any]:
@@ -72,3 +81,107 @@ def _fingerprint(
     digest = contents.rows + contents.code.digest + contents.template
     parts = [keys, digest, base_digest, start and start.digest]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def find_existing(
+    runs: Path,
+    wanted: Manifest,
+    packed: PackedCode,
+    is_wanted: Callable[[RunFolder], bool],
+    notes: list[Finding],
+) -> Watch | None:
+    """`wanted` is what a new run would get. Work that is passed over is noted."""
+    alike, with_other_rows = [], []
+    for folder in map(RunFolder, runs.glob("*")):
+        has_work = bool(folder.attempt_numbers()) or folder.adapter.exists()
+        if has_work and folder.path.name.startswith(wanted.fingerprint[:ID_CHARACTERS]):
+            if not folder.exists:
+                folder.write_manifest(wanted)
+                notes.append(fixed("run-restored", "Wrote the run's lost `run.json` again."))
+            folder.manifest()  # which says why, if it cannot be read
+        with suppress(FtmagicError):
+            manifest = migration.manifest_of(folder)
+            if has_work and is_wanted(folder):
+                alike.append((manifest.created, folder))
+            elif has_work and not folder.adapter.exists() and _differs_in_rows(manifest, wanted):
+                with_other_rows.append((manifest.created, folder.label))
+    folders = [folder for _, folder in sorted(alike, key=lambda each: each[0], reverse=True)]
+    changed = {each: changed_values(each, packed) for each in folders}
+    if not (newest := next((each for each in folders if not changed[each]), None)):
+        notes += [_other_values(each, changed[each]) for each in folders[:1]]
+        notes += [_other_rows(max(with_other_rows)[1])] if with_other_rows and not folders else []
+        return None
+    try:
+        watch = Watch(newest)
+    except FtmagicError:
+        if any(newest.attempt(number).had_a_worker for number in newest.attempt_numbers()):
+            raise
+        return None  # its kernel died as it was starting it
+    if watch.state.status == "finished" and (
+        not weights_in(newest.adapter) or Checkpoint(newest.adapter).damaged_files()
+    ):
+        message = f"The adapter of `{newest.label}` is missing or damaged, so this is a new run."
+        notes.append(Finding(id="adapter-damaged", level="warning", message=message))
+        return None
+    return watch
+
+
+def restore(watch: Watch, staged: RunFolder) -> list[Finding]:
+    """The files that the kernel has just made anew take the place of lost or damaged ones."""
+    folder, notes = watch.folder, []
+    if watch.was_incomplete:
+        message = "Some of the run's records were missing, and were read from its last save."
+        notes.append(fixed("run-restored", message))
+    if staged.reward_values() and not folder.reward_values():
+        notes.append(_unknown_values(folder))
+    else:
+        notes += migration.forget_foreign_bytecode(folder, staged)
+    for path in files_under(staged.path):
+        kept = folder.path / path.relative_to(staged.path)
+        is_rows = path.suffix == ".jsonl"
+        is_whole = kept.exists() and (path.parent != staged.images or filecmp.cmp(kept, path))
+        if holds_the_same_rows(kept, path) if is_rows else is_whole:
+            continue
+        with suppress(OSError):  # a run that is only shown may be read-only
+            kept.unlink(missing_ok=True)
+            copy_once(path.parent, kept.parent, [path.name])
+            if is_rows:
+                message = f"The run's copy of its rows, `{kept.name}`, was missing or damaged."
+                notes.append(fixed("run-restored", f"{message} It was made again from the source."))
+    return notes
+
+
+def _differs_in_rows(earlier: Manifest, wanted: Manifest) -> bool:
+    """Whether the same cell made it. Keys that it did not store count as unset."""
+    then, now = (join_keys(each.experiment, {"trainer": {}}) for each in (earlier, wanted))
+    is_same_model = (earlier.model_digest, earlier.start) == (wanted.model_digest, wanted.start)
+    return is_same_model and then.model_dump(mode="json") == now.model_dump(mode="json")
+
+
+def _other_rows(label: str) -> Finding:
+    return fixed(
+        "rows-changed",
+        f"This is a new run, because what the recipe names now reads otherwise than for the "
+        f"unfinished `{label}`: it has changed, or that release of ftmagic misread it.",
+    )
+
+
+def _other_values(folder: RunFolder, names: list[str]) -> Finding:
+    return Finding(
+        id="reward-values-changed",
+        level="fixed",
+        message=f"This is a new run, because the rewards read other values than in "
+        f"`{folder.label}`: {code(names)}.",
+        fix="To go on with that run, put them back. If they are only a log or a cache, delete its "
+        "`reward-values.json`.",
+    )
+
+
+def _unknown_values(folder: RunFolder) -> Finding:
+    return Finding(
+        id="reward-values-changed",
+        level="warning",
+        message=f"`{folder.label}` has no record of the lists, dicts and objects that its rewards "
+        "read. It is taken to have had the present ones.",
+        fix="If you have changed one since, start anew with `--fresh`.",
+    )

@@ -7,15 +7,16 @@ from pathlib import Path
 
 from platformdirs import user_state_path
 
-from ftmagic.host.runtime import detect_runtime, read_signals
 from ftmagic.host.storage import default_output
+from ftmagic.host.survey import detect_runtime, read_signals
 from ftmagic.messages import Finding, FtmagicError, code, did_you_mean, shortened
 from ftmagic.records.folder import RunFolder
 from ftmagic.runs.watch import Watch
 
 
 def remember_output(output: Path) -> None:
-    """For this working directory, so that one project's `run` is not another's."""
+    """Note an output folder for this working directory, so that one project's `run` is not
+    another's."""
     with suppress(OSError):  # a read-only home costs only the lookup by name
         _notes().mkdir(parents=True, exist_ok=True)
         (_notes() / _digest(output)).write_bytes(os.fsencode(output))

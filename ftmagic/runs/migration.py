@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ftmagic.data.evaluation_set import Digests, Mask, StoredSplit, choose_evaluation_set
 from ftmagic.data.snapshot import all_rows, digest_of_rows, shared_by_all
+from ftmagic.data.splitting import Digests, Mask, StoredSplit, choose_evaluation_set
 from ftmagic.data.statistics import prompt_and_answer
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.recipe.derived import eval_sources, method_of
@@ -28,8 +28,14 @@ from ftmagic.records.facts import Facts
 from ftmagic.records.folder import EarlierRun, Manifest, Request, RunFolder, Start
 from ftmagic.records.model import Layout, Model
 from ftmagic.runs.code_digests import codes_in, compiled_parts_of
-from ftmagic.runs.template_file import digest_of_template, template_on_disk
-from ftmagic.runs.user_code import SOURCE, Contents, PackedCode, values_of
+from ftmagic.runs.user_code import (
+    SOURCE,
+    Contents,
+    PackedCode,
+    digest_of_template,
+    template_on_disk,
+    values_of,
+)
 
 WithLayout = TypeVar("WithLayout", Model, EarlierRun)
 
@@ -61,7 +67,7 @@ def manifest_of(folder: RunFolder) -> Manifest:
 
 
 def stated(folder: RunFolder, recipe: Recipe) -> Recipe:
-    """With what the run's release took for granted, written out."""
+    """The recipe with what the run's release took for granted, written out."""
     if not is_old(folder):
         return recipe
     keys: dict[str, object] = {"ignore": tuple(dict.fromkeys((*recipe.ignore, *_WERE_WARNINGS)))}
@@ -85,7 +91,8 @@ def _evaluation_fields(trainer: dict[str, Any]) -> dict[str, Any]:
 
 
 def facts_of(folder: RunFolder, facts: Facts) -> Facts:
-    """With the model's layout, and with the system prompt and the tools that all rows share."""
+    """The facts with the model's layout, and with the system prompt and the tools that all rows
+    share."""
     model, data = facts.model, facts.data
     if not (model and data) or "layout" in model.model_fields_set or not is_old(folder):
         return facts

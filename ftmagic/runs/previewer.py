@@ -12,7 +12,7 @@ from ftmagic.data.prepare import prepare
 from ftmagic.data.snapshot import write_snapshot
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.folder import EarlierRun, RunFolder
-from ftmagic.runs.template_file import copy_template
+from ftmagic.runs.user_code import copy_template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 def _tokenizer_of(model: str, revision: str | None) -> "tuple[PreTrainedTokenizerBase, list[int]]":
     # Without torch transformers imports in a third of the time, and no GPU is touched.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    from ftmagic.models.hub import fetch_description
-    from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
+    from ftmagic.models.hub import fetch_description, load_tokenizer, model_stop_ids
 
     files = fetch_description(model, revision, None, is_trusted=False)
     return load_tokenizer(files), model_stop_ids(files)

@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 import yaml
 
-from ftmagic.data.earlier import NO_KEYS, Keys, earlier_keys, training_keys
 from ftmagic.data.examples import has_reasoning, training_examples
+from ftmagic.data.splitting import NO_KEYS, Keys, earlier_keys, training_keys
 from ftmagic.messages import FtmagicError
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import EarlierRun, RunFolder
-from ftmagic.records.model import USUAL_LAYOUT
-from ftmagic.records.tokenizer import TokenizerChanges
+from ftmagic.records.model import USUAL_LAYOUT, TokenizerChanges
 from ftmagic.runs.history import History
 from ftmagic.serving.task import Task
-from ftmagic.tasks.inferring import infer_task
+from ftmagic.tasks.kinds import infer_task
 
 PROMPT_KEYS: dict[str, object] = {"system": None, "template_options": {}}
 """The keys that shape each prompt, with the value that switches each off."""

@@ -1,11 +1,13 @@
-"""From a recipe to a run that is under way: a new one, or the one that this recipe already has."""
+"""From a recipe to a run that is under way: a new one, a continued one, or the one it has."""
 
 import hashlib
+import json
 import os
 import platform
 import tempfile
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,38 +17,130 @@ from typing import Any
 
 from filelock import FileLock
 
-from ftmagic.data.snapshot import write_snapshot
-from ftmagic.host.processes import identify
-from ftmagic.host.scratch import code_in, make_scratch
-from ftmagic.host.subprocesses import child_environment
+from ftmagic.data.snapshot import read_snapshot, write_snapshot
+from ftmagic.data.splitting import Keys
+from ftmagic.host.helper import child_environment
+from ftmagic.host.scratch import code_in, identify, make_scratch
+from ftmagic.host.storage import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writing
 from ftmagic.host.variables import KEEPING_FREED_MEMORY
-from ftmagic.host.writing import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writing
-from ftmagic.messages import numbered, recipe_error
+from ftmagic.messages import Finding, mistake, numbered, recipe_error
 from ftmagic.preflight.panel import preflight_of
+from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, lines_of
+from ftmagic.recipe.writing import write_value
+from ftmagic.records.checkpoints import Checkpoint, model_folder
 from ftmagic.records.events import Goal, RunState, Stage
-from ftmagic.records.files import copy_once, remove_folder
+from ftmagic.records.files import copy_once, digest_of, remove_folder, write_once
 from ftmagic.records.folder import (
     ADAPTER_WEIGHTS,
     WHOLE_WEIGHTS,
+    EarlierRun,
     Manifest,
     Request,
     RunFolder,
     Start,
+    weights_in,
 )
-from ftmagic.records.model_files import model_folder
-from ftmagic.runs.base import model_digest, note_base
-from ftmagic.runs.continuing import TAKEN_OVER, StartingPoint, starting_point, with_its_prompt
-from ftmagic.runs.existing import ID_CHARACTERS, find_existing, restore
-from ftmagic.runs.follow import Show, ask_to_stop, follow
-from ftmagic.runs.identity import experiment_of, fingerprint, is_run_of
-from ftmagic.runs.launch import start_worker
+from ftmagic.runs.base import model_digest, note_base, recipe_on_its_base
+from ftmagic.runs.identity import (
+    ID_CHARACTERS,
+    experiment_of,
+    find_existing,
+    fingerprint,
+    is_run_of,
+    restore,
+)
+from ftmagic.runs.launch import distribute, start_worker
 from ftmagic.runs.migration import execution_of
-from ftmagic.runs.spark import distribute
-from ftmagic.runs.stages import PROMPT_KEYS
-from ftmagic.runs.template_file import copy_template
-from ftmagic.runs.user_code import Contents, PackedCode
-from ftmagic.runs.watch import Watch
+from ftmagic.runs.stages import PROMPT_KEYS, stages_before, stages_through
+from ftmagic.runs.user_code import Contents, PackedCode, copy_template
+from ftmagic.runs.watch import Show, Watch, ask_to_stop, follow
+
+# The adapter fits only the base that it was trained on, and keeps its shape.
+_FIXED = ("revision", "lora", "quantization")
+_INHERITED = (*_FIXED, "hub_endpoint", "trust_remote_code")
+TAKEN_OVER = "continued-without-key"
+_TO_CHANGE_IT = "Remove it. Or export that run as `merged`, and name that folder as the `model`."
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    adapter: Path
+    start: Start
+    stages: list[EarlierRun]
+    rows: Keys
+
+    def write_stages(self, folder: RunFolder) -> None:
+        folder.write_earlier_runs(self.stages)
+        write_once(folder.earlier_rows, self.rows.tobytes())
+
+
+def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
+    """Where `model` is a run: the recipe with that run's base in its place."""
+    if not (path := model_folder(recipe.model)) or not (folder := RunFolder(Path(path))).exists:
+        return recipe, None
+    watch = Watch(folder)
+    earlier = recipe_on_its_base(watch)
+    if mistakes := [
+        mistake(key, f"`{key}` differs from that of the run in `model`.", _TO_CHANGE_IT)
+        for key in _FIXED
+        if (key in recipe.model_fields_set and getattr(recipe, key) != getattr(earlier, key))
+        or any(swept.startswith(f"{key}.") for swept in recipe.sweep or ())
+    ]:
+        raise recipe_error(locate(mistakes, lines_of(recipe)))
+    base = watch.state.trained and watch.state.trained.model
+    keys = {key: getattr(earlier, key) for key in _INHERITED if key not in recipe.model_fields_set}
+    keys |= {"model": earlier.model, "revision": base.commit if base else earlier.revision}
+    return recipe.model_copy(update=keys), watch
+
+
+def with_its_prompt(
+    recipe: Recipe, parent: Watch, staged: RunFolder
+) -> tuple[Recipe, list[Finding]]:
+    """The recipe with the `system` and `template_options` of the run that it continues, unless it
+    has its own.
+
+    A system prompt that none of the rows in `staged` would get is not taken over.
+    """
+    before, data = parent.recipe, parent.trained and parent.trained.data
+    keys = {"system": data.system if data else before.system}
+    conversations = (
+        row["messages"] for row in read_snapshot(staged.rows("train")) if "messages" in row
+    )
+    if not any(turns and turns[0]["role"] != "system" for turns in conversations):
+        keys["system"] = None
+    both = keys | {"template_options": before.template_options}
+    taken = {key: each for key, each in both.items() if each and key not in recipe.model_fields_set}
+    notes = [
+        Finding(
+            id=TAKEN_OVER,
+            level="fixed",
+            message=f"`{key}` is taken over from `{parent.folder.label}`, which learnt with it.",
+            fix=f"To train without it, write `{key}: {json.dumps(PROMPT_KEYS[key])}`.",
+            evidence=f"{key}: {write_value(each, key)}",
+        )
+        for key, each in taken.items()
+    ]
+    return recipe.model_copy(update=taken), notes
+
+
+def starting_point(
+    parent: Watch, recipe: Recipe, name: str, is_run: Callable[[RunFolder, Start], bool]
+) -> StartingPoint:
+    """`is_run` tells whether a folder holds this recipe's run from that start."""
+    made, state = parent.manifest, parent.state
+    # A cell with `model: $run` binds `run` anew, so on a rerun it names its own result.
+    start = made.start if made.name == name else None
+    if start and is_run(parent.folder, start):
+        return StartingPoint(parent.folder.starting_adapter, start, *stages_before(parent))
+    saved = state.ended and state.ended.adapter
+    if not saved or not (weights := weights_in(parent.folder.path / saved)):
+        cause = f"The run in `model` has no adapter to continue from: its status is {state.status}."
+        problem = mistake("model", cause, "Wait for it, or run the cell that made it again.")
+        raise recipe_error(locate([problem], lines_of(recipe)))
+    Checkpoint(weights.parent).refuse_damage()
+    start = Start(run=parent.folder.label, digest=digest_of(weights))
+    return StartingPoint(weights.parent, start, *stages_through(parent))
 
 
 @dataclass(frozen=True)
@@ -119,7 +213,8 @@ def resume_run(order: Submission, watch: Watch, state: RunState) -> Watch:
 
 
 def _refuse_lost_text(state: RunState) -> None:
-    """Only for a new run, since the cell of one that was trained so must still find it."""
+    """Refuse a recipe that YAML has cut, but only for a new run, since the cell of one that was
+    trained so must still find it."""
     if lost := [each for each in state.notes if each.id == "recipe-text-lost"]:
         raise recipe_error([each.model_copy(update={"level": "error"}) for each in lost])
 
@@ -203,7 +298,7 @@ def _launch(order: Submission, folder: RunFolder, number: int, state: RunState) 
     has_ranks = order.goal != "plan" and bool(order.recipe.devices != 1 or order.distributor)
     environ = child_environment(order.recipe.hub_endpoint, all_gpus=has_ranks)
     environ = ({} if state.facts.host.gpus else KEEPING_FREED_MEMORY) | environ
-    module = "ftmagic.runs.worker" + ".supervisor" * has_ranks
+    module = "ftmagic.runs.worker" + (".supervisor" if has_ranks else "")
     worker = start_worker(attempt, scratch, environ, module)
     if order.distributor:
         distribute(order.distributor, attempt, worker, environ, order.code.pickled)
@@ -211,7 +306,7 @@ def _launch(order: Submission, folder: RunFolder, number: int, state: RunState) 
 
 
 def _alone(order: Submission) -> AbstractContextManager[object]:
-    """Among this machine's kernels. The lock is on local disk, since mounts have none."""
+    """A lock among this machine's kernels. It is on local disk, since mounts have none."""
     if order.goal != "train":
         return nullcontext()
     name = hashlib.sha256(os.fsencode(f"{Path.home()} {order.output.resolve()}"))

@@ -1,6 +1,7 @@
-"""Rewards, metrics and callbacks in the kernel: finding, telling apart and packing them."""
+"""What a recipe only names: the user's functions and chat template, packed and digested."""
 
 import hashlib
+import os
 import pickle
 import pkgutil
 import runpy
@@ -13,22 +14,32 @@ from ftmagic.messages import RecipeError, mistake, numbered, recipe_error, short
 from ftmagic.recipe.derived import code_under
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, lines_of
-from ftmagic.recipe.rewards import CODE_KEYS, Reward
+from ftmagic.recipe.sources import why_absent
+from ftmagic.recipe.values import CODE_KEYS, Reward
+from ftmagic.records.checkpoints import model_folder
+from ftmagic.records.files import write_once
+from ftmagic.records.folder import RunFolder
+from ftmagic.records.model import TEMPLATE_ENDINGS
 from ftmagic.runs.code_digests import Parts, digest_of_code, parts_of, values_read_by
 
 SOURCE = "their source"
 """Among the values, the digest of all the code together."""
+
+_MOST_CHARACTERS = 200_000
 
 
 @dataclass(frozen=True)
 class PackedCode:
     pickled: bytes = b""
     digest: str = ""
-    """Of the code and the plain values that it names. It is a part of the run's fingerprint."""
+    """The digest of the code and the plain values that it names.
+
+    It is a part of the run's fingerprint.
+    """
     values: dict[str, str] = field(default_factory=dict)
     """A digest of each thing that the code reads. A run is the same only where these are too."""
     functions: list[tuple[str, str, object]] = field(default_factory=list)
-    """Each after its recipe key and its name."""
+    """Each function after its recipe key and its name."""
 
 
 def pack_code(recipe: Recipe) -> PackedCode:
@@ -126,3 +137,47 @@ class Contents:
     rows: str
     code: PackedCode
     template: str
+
+
+def template_on_disk(recipe: Recipe) -> Path | None:
+    """A file, or a model's folder."""
+    name = recipe.chat_template
+    is_file = name.lower().endswith(TEMPLATE_ENDINGS)
+    is_local = is_file or (name not in ("auto", "chatml") and model_folder(name))
+    return Path(os.path.expanduser(name)).absolute() if is_local else None  # noqa: PTH111
+
+
+def copy_template(recipe: Recipe, run: RunFolder) -> str:
+    """Returns its digest, which is empty for a template that is not on disk."""
+    if (path := template_on_disk(recipe)) and path.suffix.lower() in TEMPLATE_ENDINGS:
+        write_once(run.chat_template, _text(path, recipe).encode())
+    return digest_of_template(recipe, run)
+
+
+def digest_of_template(recipe: Recipe, run: RunFolder) -> str:
+    if not (path := template_on_disk(recipe)):
+        return ""
+    if run.chat_template.exists():
+        content = run.chat_template.read_bytes()
+    else:
+        holders = sorted([*path.glob("chat_template.*"), *path.glob("tokenizer_config.json")])
+        content = b"".join(map(Path.read_bytes, holders))
+    return hashlib.sha256(content).hexdigest()
+
+
+def _text(path: Path, recipe: Recipe) -> str:
+    name = recipe.chat_template
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS + 1)
+    except FileNotFoundError:
+        problem = why_absent(name)
+    except OSError as error:
+        problem = f"`{name}` cannot be read: {error.strerror}.", "Check the file."
+    except UnicodeDecodeError:
+        problem = f"`{name}` is not in UTF-8.", "Save it as UTF-8."
+    else:
+        if len(text) <= _MOST_CHARACTERS:
+            return text
+        problem = f"`{name}` has over {_MOST_CHARACTERS:,} characters.", "Give only the template."
+    raise recipe_error(locate([mistake("chat_template", *problem)], lines_of(recipe)))

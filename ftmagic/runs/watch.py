@@ -1,8 +1,9 @@
-"""A run as it stands now: its state, with a dead worker shown as dead, and what it has trained."""
+"""A run as it stands now, with a dead worker shown as dead; following it, and stopping it."""
 
 import platform
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,25 +12,31 @@ import psutil
 
 from ftmagic.host.diagnosis.explain import diagnose
 from ftmagic.host.diagnosis.memory import LESS_MEMORY
-from ftmagic.host.processes import is_orphaned, living
-from ftmagic.host.scratch import deliver_unsent, keep_log_and_clean_up
+from ftmagic.host.scratch import deliver_unsent, is_orphaned, keep_log_and_clean_up, living
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.preflight.checks.watchdog import notices
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.event_files import EventWriter
-from ftmagic.records.events import PULSE_SECONDS, Ended, RunState
+from ftmagic.records.events import HEARTBEAT_SECONDS, Ended, RunState
 from ftmagic.records.facts import Planned
 from ftmagic.records.folder import RunFolder, weights_in
 from ftmagic.runs.history import History
 from ftmagic.runs.stages import task_of
 from ftmagic.serving.task import Task
 
-SILENCE_SECONDS = 4 * PULSE_SECONDS
+SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
 # From a kernel's request to its worker's start.
 _LAUNCH_SECONDS = 30
 _SIGKILL = 9
 _RESUME = "Run the cell again to go on from the last checkpoint."
+
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 20
+# A second stop loses the steps since the last save, so a double tap is not one.
+_DOUBLE_TAP_SECONDS = 2
+
+Show = Callable[[RunState], None]
 
 
 class Watch(History):
@@ -79,7 +86,7 @@ class Watch(History):
 
     @property
     def facts(self) -> Planned:
-        """Those that the run was trained with."""
+        """The facts that the run was trained with."""
         self.latest()
         if not ((facts := self.trained) and facts.plan):
             raise self.folder.damaged("the record of how it was trained is lost")
@@ -156,14 +163,14 @@ class Watch(History):
             log = log or self.attempt.log.read_text(encoding="utf-8")
         is_child = self._child and known and self._child.pid == known.pid
         code = self._child.wait() if self._child and is_child else None
-        whole = next((each for each in checkpoints_of(self.folder) if each.is_whole()), None)
+        whole = next((each for each in checkpoints_of(self.folder) if each.is_complete()), None)
         is_asked = self.attempt.stop_requested
         ended = Ended(
             status="stopped" if is_asked else "failed",
             failures=[] if is_asked else [_death(code, log)],
             adapter=whole.path.relative_to(self.folder.path).as_posix() if whole else None,
         )
-        if Checkpoint(self.folder.adapter).is_whole():
+        if Checkpoint(self.folder.adapter).is_complete():
             ended = Ended(status="finished", adapter=self.folder.adapter.name)  # bar its last word
         self.state.apply(ended)
         self._presumed = not is_child
@@ -186,3 +193,55 @@ def _death(exit_code: int | None, log: str) -> Finding:
         message = f"The worker exited with code {exit_code} before it could report."
         fix = "Its last output is in the evidence. `%finetune doctor` tries the installation."
     return Finding(id="worker-failed", level="error", message=message, fix=fix, evidence=evidence)
+
+
+def follow(watch: Watch, show: Show, *, interrupt_stops: bool) -> bool:
+    """Returns whether the user interrupted.
+
+    With `interrupt_stops`, the first interrupt lets the step finish and a checkpoint be saved.
+    Before training has begun, or again after a moment, it ends the worker at once.
+    """
+    interrupted = False
+    while True:
+        try:
+            watch.refresh()
+            while not watch.state.ended:
+                show(watch.state)
+                time.sleep(_POLL_SECONDS)
+                watch.refresh()
+            _await_exit(watch)
+            return interrupted
+        except KeyboardInterrupt:
+            if not interrupt_stops or watch.state.ended:
+                return True
+            interrupted = True
+            if time.monotonic() - watch.state.stopping_since < _DOUBLE_TAP_SECONDS:
+                continue
+            if watch.state.is_stopping and not watch.is_here:
+                return True  # it has been asked, and cannot be killed from here
+            ask_to_stop(watch, at_once=watch.state.is_stopping)
+
+
+def ask_to_stop(watch: Watch, *, at_once: bool = False) -> None:
+    with suppress(OSError):  # on a full disk, a signal still reaches it
+        watch.attempt.request_stop()
+    if not watch.state.is_stopping:
+        watch.state.is_stopping, watch.state.stopping_since = True, time.monotonic()
+    if worker := watch.worker():
+        with suppress(psutil.NoSuchProcess):
+            if at_once or not watch.state.training_began:
+                worker.kill()
+            elif not watch.attempt.stop_requested:
+                worker.terminate()
+
+
+def _await_exit(watch: Watch) -> None:
+    """The worker's memory is free only then."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while worker := watch.worker():
+        if time.monotonic() > deadline:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+        time.sleep(_POLL_SECONDS / 2)
+    if psutil.WINDOWS and watch.is_its_own_attempt:  # where it cannot delete its open files
+        keep_log_and_clean_up(Path(watch.request.scratch), watch.attempt.log)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ftmagic.messages import Record, counted
-from ftmagic.serving.turns import PLACE, Message, Tool, message, pictures_in, with_system
+from ftmagic.serving.turns import PLACE, Message, Tool, images_in, message, with_system
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -77,11 +77,11 @@ class ChatFormat:
             raise TemplateRejects(str(error)) from None
         if not self.vision:
             return text
-        pictures, (text, *rest) = pictures_in(messages), text.split(self.vision.marker)
-        if len(rest) != len(pictures):
+        images, (text, *rest) = images_in(messages), text.split(self.vision.marker)
+        if len(rest) != len(images):
             written = f"`{self.vision.marker}` stands {counted(len(rest), 'time')} in the row"
-            raise TemplateRejects(f"{written}, which has {counted(len(pictures), 'image')}.")
-        expansions = (self.vision.expansion(each).text for each in pictures)
+            raise TemplateRejects(f"{written}, which has {counted(len(images), 'image')}.")
+        expansions = (self.vision.expansion(each).text for each in images)
         return text + "".join(map(str.__add__, expansions, rest))
 
     def prompt(self, messages: Sequence[Message], tools: list[Tool] | None = None) -> str:
@@ -118,8 +118,8 @@ class Encoded(NamedTuple):
     """A prompt as the model gets it."""
 
     ids: tuple[int, ...]
-    pictures: tuple[str, ...]
+    images: tuple[str, ...]
 
     @classmethod
-    def of(cls, ids: Iterable[int], pictures: Iterable[str] = ()) -> Self:
-        return cls(tuple(ids), tuple(pictures))
+    def of(cls, ids: Iterable[int], images: Iterable[str] = ()) -> Self:
+        return cls(tuple(ids), tuple(images))

@@ -43,7 +43,7 @@ class DecoderPredictor(Predictor):
     """Whether the model reasons freely before the answer that is held to the output."""
     max_new_tokens: int | None = None
     known: dict[Encoded, Prediction] | None = None
-    """Where it is set, the predictions that need no pass. New ones are added to it."""
+    """Where this is set, the predictions that need no pass. New ones are added to it."""
 
     def accepts(self, example: Example) -> bool:
         return isinstance(self._encoded(example), Encoded)
@@ -92,7 +92,7 @@ class DecoderPredictor(Predictor):
         return self.max_new_tokens or self.model.format.max_new_tokens
 
     def _encoded(self, example: Example) -> Encoded | str:
-        """Or why it cannot be."""
+        """The example's prompt as tokens, or why it cannot be encoded."""
         try:
             return example.problem or self.model.encode(example.prompt, example.tools)
         except DataError as error:
@@ -151,7 +151,7 @@ class DecoderPredictor(Predictor):
                             first.max_new_tokens,
                             tokens,
                             confidence=share,
-                            pictures=first.pictures,
+                            images=first.images,
                         )
                         for tokens, share in each.branches
                         if share > least
@@ -189,7 +189,7 @@ class DecoderPredictor(Predictor):
 
     @cached_property
     def _labels_below(self) -> dict[tuple[int, ...], list[str]]:
-        """By each start of their tokens."""
+        """The labels, by each start of their tokens."""
         below = defaultdict(list)
         for tokens, label in self._labels.items():
             for end in range(len(tokens) + 1):
@@ -204,7 +204,7 @@ class DecoderPredictor(Predictor):
 
     @cached_property
     def _labels(self) -> dict[tuple[int, ...], str]:
-        """Each by its tokens as they were trained, with the stop token."""
+        """Each label by its tokens as they were trained, with the stop token."""
         written = {label: self._as_written(label) for label in self.output.labels}
         stop = self.model.stop_ids[0]
         return {(*ids[len(self._opening) :], stop): label for label, ids in written.items()}

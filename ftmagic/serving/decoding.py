@@ -26,7 +26,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|ST
 
 
 def choose_cuda_attention(capability: int, precision: str) -> None:
-    """For the rest of a process, which must be ftmagic's own."""
+    """Choose the attention kernels for the rest of a process, which must be ftmagic's own."""
     # cuDNN keeps a graph for each shape, and rows here have every length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Only FlashAttention takes grouped heads. Without it, torch would keep every score.
@@ -53,7 +53,7 @@ class BatchLimits:
     widest: int
     """Up to this many places, padding between a row's tokens changes nothing for the model."""
     rows: int
-    """It shrinks when the memory runs out, and stays so."""
+    """The rows of a batch. This shrinks when the memory runs out, and stays so."""
     tokens: int = 32_768
 
     @classmethod
@@ -95,7 +95,7 @@ class Decoder:
         while left:
             progress(total - len(left), total)
             fitting = self.limits.tokens // (len(left[0].prompt) + left[0].max_new_tokens)
-            if left[0].pictures and not (self.reuses_features and self.limits.widest):
+            if left[0].images and not (self.reuses_features and self.limits.widest):
                 fitting = min(fitting, _IMAGES_AT_ONCE)
             batch = left[: min(self.limits.rows, fitting) or 1]
             try:
@@ -108,13 +108,16 @@ class Decoder:
             left = [each for each in batch if each.is_open] + left[len(batch) :]
 
     def _shared_by(self, generations: list[Generation]) -> list[int]:
-        """Each row keeps a token of its own, whose logits it needs."""
+        """The prefix that all rows share.
+
+        Each row keeps a token of its own, whose logits it needs.
+        """
         if len(generations) < 2:
             return []
         shared: Any = os.path.commonprefix([each.ids[:-1] for each in generations])  # noqa: RUF071
-        for picture in (each for generation in generations for each in generation.pictures[:1]):
+        for image in (each for generation in generations for each in generation.images[:1]):
             assert self.images
-            own = set(self.images.vision.expansion(picture).ids)
+            own = set(self.images.vision.expansion(image).ids)
             shared = list(takewhile(lambda token: token not in own, shared))  # noqa: B023
         return list(shared) if _SHORTEST_PREFIX <= len(shared) < self.limits.widest else []
 
@@ -127,10 +130,10 @@ class Decoder:
         """Each pass reads all that a row has gained, and a finished row leaves the batch."""
         # Generations that begin alike are one row in the first pass.
         firsts: dict[tuple[tuple[Any, ...], ...], int] = {}
-        starts = ((tuple(each.ids[shared:]), tuple(each.pictures)) for each in generations)
+        starts = ((tuple(each.ids[shared:]), tuple(each.images)) for each in generations)
         rows = [firsts.setdefault(each, len(firsts)) for each in starts]
         caches, gained = copy.deepcopy(of_the_prefix), [list(ids) for ids, _ in firsts]
-        pictures = [each for _, own in firsts for each in own]
+        images = [each for _, own in firsts for each in own]
         mask = self._tensor([[1] * shared] * len(gained))
         for cache in caches.values():
             cache.batch_repeat_interleave(len(gained))
@@ -138,9 +141,9 @@ class Decoder:
             ids, own = self._padded(gained)
             if (mask := torch.cat([mask, own], 1)).shape[1] > self.limits.widest:
                 return
-            with self._shown(ids, pictures, self.reuses_features) as images:
-                logits, caches = self._forward(ids, mask, caches | images)
-            pictures = []
+            with self._shown(ids, images, self.reuses_features) as shown:
+                logits, caches = self._forward(ids, mask, caches | shown)
+            images = []
             read = {each: len(each.tokens) for each in generations}
             self._extend(generations, logits if len(logits) == len(generations) else logits[rows])
             rows = [row for row, each in zip(rows, generations, strict=True) if each.is_open]
@@ -153,11 +156,9 @@ class Decoder:
             gained = [each.tokens[read[each] :] for each in generations]
 
     def _shown(
-        self, ids: torch.Tensor, pictures: list[Any], once: bool
+        self, ids: torch.Tensor, images: list[Any], once: bool
     ) -> AbstractContextManager[dict[str, Any]]:
-        return (
-            self.images.shown(self.model, ids, pictures, once) if self.images else nullcontext({})
-        )
+        return self.images.shown(self.model, ids, images, once) if self.images else nullcontext({})
 
     def _forward(
         self, ids: torch.Tensor, mask: torch.Tensor, caches: Caches
@@ -202,7 +203,7 @@ class Decoder:
 
         steering = LogitsProcessorList([dictate])
         options = {"attention_mask": mask, "max_new_tokens": most, "logits_processor": steering}
-        with self._shown(ids, [p for each in generations for p in each.pictures], False) as images:
+        with self._shown(ids, [p for each in generations for p in each.images], False) as images:
             self.model.generate(input_ids=ids, **options, **images)
 
     def _extend(self, generations: list[Generation], logits: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Images in rows: from whatever a cell holds to a `Picture` in its turn. Nothing is fetched."""
+"""Images in rows: from whatever a cell holds to a `RowImage` in its turn. Nothing is fetched."""
 
 import base64
 import hashlib
@@ -30,24 +30,25 @@ def names_an_image(cell: object) -> bool:
 
 
 def is_an_image(cell: object) -> bool:
-    """By its type or its name alone. A dict is one of `datasets`."""
+    """Whether a cell is an image, by its type or its name alone. A dict is one of `datasets`."""
     is_stored = isinstance(cell, dict) and cell.keys() - {"path"} == {"bytes"}
     return is_stored or isinstance(cell, bytes | bytearray | Image.Image) or names_an_image(cell)
 
 
-class Picture(str):
-    """Its text is its path from a run's rows, `images/DIGEST-WIDTHxHEIGHT.png`."""
+class RowImage(str):
+    """An image of a row. The string is its path from a run's rows, `images/DIGEST-
+    WIDTHxHEIGHT.png`."""
 
     _source: Path | bytes
 
     def __new__(cls, name: str, source: Path | bytes = b"") -> Self:
-        picture = super().__new__(cls, name)
-        picture._source = source
-        return picture
+        image = super().__new__(cls, name)
+        image._source = source
+        return image
 
     @property
     def size(self) -> tuple[int, int]:
-        """Once it is turned upright."""
+        """The image's size once it is turned upright."""
         width, height = re.findall(r"\d+", self.rpartition("-")[2])
         return int(width), int(height)
 
@@ -60,7 +61,7 @@ class Picture(str):
 
     @property
     def inline(self) -> str:
-        """For a message to another process."""
+        """The image as a `data:` address, for a message to another process."""
         return f"data:;base64,{base64.b64encode(self.content).decode()}"
 
     def open(self) -> Image.Image:
@@ -92,7 +93,7 @@ def as_viewed(image: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """As a viewer does, it passes over a profile that it cannot use."""
+    """The image in sRGB. As in a viewer, a profile that cannot be used is passed over."""
     from PIL import ImageCms
 
     try:
@@ -102,7 +103,7 @@ def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
         return image
 
 
-def with_pictures(
+def with_images(
     turns: list[Message], cell: Any = None, folder: Path = Path(), *, is_asked: bool = False
 ) -> list[Message]:
     """The `cell` fills the parts that have no image of their own, or else each `<image>` in a text.
@@ -127,12 +128,12 @@ def with_pictures(
         if turn["role"] == "assistant":
             raise BadRow("an answer holds an image.", "A model writes text alone: remove it.")
         values = [given.pop(0) if each is None else each for each in turn["images"]]
-        turn["images"] = [read_picture(each, folder) for each in values]
+        turn["images"] = [read_image(each, folder) for each in values]
     return turns
 
 
-def read_picture(value: Any, folder: Path) -> Picture:
-    if isinstance(value, Picture):
+def read_image(value: Any, folder: Path) -> RowImage:
+    if isinstance(value, RowImage):
         return value
     source = _source_of(value, folder)
     what = f"`{shortened(str(source), 200)}`" if isinstance(source, Path) else "the image"
@@ -154,7 +155,7 @@ def read_picture(value: Any, folder: Path) -> Picture:
         raise BadRow(f"{what} is damaged, or is no image that ftmagic reads.", fix) from None
     sides = f"{height}x{width}" if is_turned and kind != "tiff" else f"{width}x{height}"
     ending = {"mpo": "jpeg"}.get(kind, kind)
-    return Picture(f"images/{hashlib.sha256(content).hexdigest()[:32]}-{sides}.{ending}", source)
+    return RowImage(f"images/{hashlib.sha256(content).hexdigest()[:32]}-{sides}.{ending}", source)
 
 
 def _read(path: Path, what: str) -> bytes:

@@ -14,14 +14,14 @@ from ftmagic.messages import DataError, Record
 from ftmagic.serving.cells import BadRow
 from ftmagic.serving.chat import ChatFormat, Encoded, Template, TemplateRejects, opening_ids
 from ftmagic.serving.decoding import BatchLimits, Decoder, device_for_inputs
-from ftmagic.serving.images import with_pictures
+from ftmagic.serving.images import with_images
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.samplers import (
     Generation,
     Greedy,
     refuse_broken,
 )
-from ftmagic.serving.turns import Message, Tool, message, pictures_in, read_turns
+from ftmagic.serving.turns import Message, Tool, images_in, message, read_turns
 from ftmagic.serving.vision import ImageInputs
 
 Prompt = str | Sequence[Mapping[str, object]]
@@ -49,7 +49,7 @@ class LanguageModel:
     """Whether training has shown that an image's features can be kept."""
     progress: Callable[[int, int], None] = lambda done, total: None
     backend: Callable[[list[Generation], Greedy], None] | None = None
-    """It finishes the generations, where another program holds the weights."""
+    """Finishes the generations, where another program holds the weights."""
 
     @property
     def stop_ids(self) -> list[int]:
@@ -78,7 +78,7 @@ class LanguageModel:
         ids, most = [*prompt.ids, *opening], most or self.format.max_new_tokens
         context = self.format.context
         return Generation(
-            ids, min(most, context - len(ids)) if context else most, pictures=prompt.pictures
+            ids, min(most, context - len(ids)) if context else most, images=prompt.images
         )
 
     def finish(
@@ -99,10 +99,10 @@ class LanguageModel:
         prompt = self.encode(example.prompt, example.tools)
         ids = torch.tensor([prompt.ids], device=device_for_inputs(self.model))
         options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-        pictures: Any = prompt.pictures
-        shown = self.images and self.images.shown(self.model, ids, pictures, False)
-        with shown or nullcontext({}) as images:
-            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **images}
+        images: Any = prompt.images
+        shown = self.images and self.images.shown(self.model, ids, images, False)
+        with shown or nullcontext({}) as pixels:
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pixels}
             output = self.model.generate(**inputs, **options)
         logits: torch.Tensor = output.logits[0][0].float().cpu()
         return logits
@@ -118,11 +118,11 @@ class LanguageModel:
             try:
                 is_text = isinstance(prompt, str)
                 turns = [message("user", str(prompt))] if is_text else read_turns(prompt, "it")
-                if pictures_in(turns) and not vision:
+                if images_in(turns) and not vision:
                     cause = "it holds an image, and this run was trained on none."
                     raise BadRow(cause, "Remove it.")
                 offered = self.format.tools if tools is None else tools
-                text, opening = chat.prompt(with_pictures(turns), offered or None), []
+                text, opening = chat.prompt(with_images(turns), offered or None), []
             except BadRow as fault:
                 raise DataError(f"{name}: {fault.cause}", fault.fix) from None
             except TemplateRejects as error:
@@ -135,7 +135,7 @@ class LanguageModel:
         if (context := self.format.context) and len(ids) >= context:
             cause = f"{name} has {len(ids):,} tokens, and the model reads {context:,}."
             raise DataError(cause, "Shorten it.")
-        return Encoded.of(ids or [self.tokenizer.eos_token_id], pictures_in(turns))
+        return Encoded.of(ids or [self.tokenizer.eos_token_id], images_in(turns))
 
     def decode(self, ids: list[int]) -> str:
         own = list(takewhile(lambda token: token not in self.stop_ids, ids))

@@ -35,7 +35,10 @@ class Settings(Record):
     task: Task
     format: PromptFormat
     chat_template: str | dict[str, str] | None
-    """As it was trained. The one in the weights' folder also adds the system prompt."""
+    """The template as it was trained.
+
+    The one in the weights' folder also adds the system prompt.
+    """
     auto_class: str
     loading: dict[str, Any]
     dtype: str
@@ -46,7 +49,7 @@ class Settings(Record):
 
 
 class TableModel(mlflow.pyfunc.PythonModel):
-    """It takes the run's columns, and gives those that `predict` adds."""
+    """A model that takes the run's columns, and gives those that `predict` adds."""
 
     _skip_type_hint_validation = True  # the model is saved with a signature of its own
 
@@ -96,7 +99,7 @@ class TableModel(mlflow.pyfunc.PythonModel):
 
 
 class ChatModel(TableModel):
-    """It takes and gives OpenAI's chat format. Without a temperature, it is greedy."""
+    """A model that takes and gives OpenAI's chat format. Without a temperature, it is greedy."""
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
         requests = (

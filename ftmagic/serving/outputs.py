@@ -90,7 +90,7 @@ class JsonOutput(Output):
 
 
 def output_of(task: Task, constrain: bool | None = None) -> Output:
-    """Unless `constrain` says otherwise, it is the one that the run is scored and served with."""
+    """Unless `constrain` says otherwise, the output that the run is scored and served with."""
     if not (task.is_constrained if constrain is None else constrain and task.columns.is_chat):
         return Output()
     if task.label_counts:

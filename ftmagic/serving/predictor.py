@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ftmagic.messages import FtmagicError
-from ftmagic.serving.images import Picture
-from ftmagic.serving.turns import PLACE, Function, Message, Tool, pictures_in
+from ftmagic.serving.images import RowImage
+from ftmagic.serving.turns import PLACE, Function, Message, Tool, images_in
 
 END_OF_REASONING = "</think>"
 EMPTY_PROMPT = "The prompt is empty."
@@ -21,9 +21,9 @@ class Example:
     reference: str | None = None
     tools: list[Tool] | None = None
     calls: tuple[Function, ...] = ()
-    """Those that the reference makes."""
+    """The tool calls that the reference makes."""
     id: str = ""
-    """Where its row stands in its source."""
+    """Where the example's row stands in its source."""
     problem: str | None = None
     """Why its row makes no prompt."""
 
@@ -32,19 +32,19 @@ class Example:
         """The same for prompts that differ only in case and spacing."""
         turns = [] if isinstance(self.prompt, str) else self.prompt
         texts = [turn["content"] for turn in turns] or [self.shown]
-        return " ".join(" ".join([*texts, *self.pictures]).casefold().split())
+        return " ".join(" ".join([*texts, *self.images]).casefold().split())
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [] if isinstance(self.prompt, str) else pictures_in(self.prompt)
+    def images(self) -> list[RowImage]:
+        return [] if isinstance(self.prompt, str) else images_in(self.prompt)
 
     @property
     def shown(self) -> str:
         if isinstance(self.prompt, str):
             return self.prompt
         text = str(self.prompt[-1]["content"])
-        for picture in self.prompt[-1].get("images", ()):
-            text = text.replace(PLACE, f"[{picture}] ", 1).rstrip()
+        for image in self.prompt[-1].get("images", ()):
+            text = text.replace(PLACE, f"[{image}] ", 1).rstrip()
         return text
 
 
@@ -61,7 +61,7 @@ class Prediction:
     reason: str | None = None
     """Why there is no text, or why it is incomplete."""
     probabilities: Mapping[str, float] | None = None
-    """Of every label, where they were asked for."""
+    """The probability of every label, where that was asked for."""
 
 
 class Predictor(ABC):
@@ -69,7 +69,10 @@ class Predictor(ABC):
 
     @abstractmethod
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
-        """One for each example, in their order. No example's failure stops the others."""
+        """One prediction for each example, in their order.
+
+        No example's failure stops the others.
+        """
 
     def accepts(self, example: Example) -> bool:
         """Whether the model can take this prompt at all."""

@@ -19,7 +19,7 @@ from ftmagic.serving.cells import (
     is_bookkeeping,
     plain,
 )
-from ftmagic.serving.images import IMAGE_TAG, with_pictures
+from ftmagic.serving.images import IMAGE_TAG, with_images
 from ftmagic.serving.predictor import EMPTY_PROMPT, Example
 from ftmagic.serving.turns import (
     PLACE,
@@ -76,7 +76,7 @@ def conversation_of(cells: Cells, messages: list[Message]) -> Row:
         messages = [message("system", system), *messages]
     is_asked = "image" in cells.columns
     cell = cells.get("image" if is_asked else "images") if is_asked or _has_room(messages) else None
-    messages = with_pictures(messages, cell, cells.folder, is_asked=is_asked)
+    messages = with_images(messages, cell, cells.folder, is_asked=is_asked)
     if is_asked and not any(turn["content"] for turn in messages if turn["role"] == "user"):
         raise BadRow(
             f"`{cells.columns['image']}` is empty.", "Give it an image, or remove the row."
@@ -205,7 +205,7 @@ class PromptBuilder:
             row |= {str(roles["system"]): system["content"]} if "system" in roles else {}
         *earlier, last = turns
         if "image" in roles:
-            row[str(roles["image"])] = next((each.content for each in example.pictures), None)
+            row[str(roles["image"])] = next((each.content for each in example.images), None)
         text, columns = last["content"].replace(PLACE, ""), roles.get("prompt")
         if earlier and "history" in roles:
             row[str(roles["history"])] = json.dumps(earlier)
@@ -216,7 +216,7 @@ class PromptBuilder:
         return (cells := _split_prompt(text, columns)) and row | cells
 
     def columns_among(self, names: Sequence[str]) -> list[str]:
-        """Those that a question is made from."""
+        """The columns that a prompt is made from."""
         wanted = column_names(self.roles.values())
         return list(dict.fromkeys(column_named(names, name) or name for name in wanted))
 
@@ -258,7 +258,7 @@ class PromptColumns:
     """The training tables' columns that were no part of the prompt."""
 
     def used(self, names: Sequence[str]) -> list[str]:
-        """Those that make the prompt by their names. A header is known by these."""
+        """The columns that make the prompt by their names. A header is known by these."""
         builder = self.fitting(names)
         return builder.columns_among(names) if builder else []
 
@@ -277,7 +277,7 @@ class PromptColumns:
         if all("image" in each for each in self.choices):
             others = [{"messages": "messages"}, {"image": "image", "prompt": "prompt"}]
             others += [{"image": names[0]}] if takes_a_lone_column else []
-        for choice in [*self.choices, *others * (not self.are_named)]:
+        for choice in [*self.choices, *([] if self.are_named else others)]:
             found = {
                 "prompt" if role == "text" else role: columns
                 for role, wanted in choice.items()

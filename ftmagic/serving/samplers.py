@@ -39,7 +39,7 @@ class Generation:
     """What the sampler keeps for this sequence."""
     branches: list[tuple[list[int], float]] = field(default_factory=list)
     """Among labels: each start of a label that was passed by, with its probability."""
-    pictures: Sequence[Any] = ()
+    images: Sequence[Any] = ()
 
     @property
     def ids(self) -> list[int]:
@@ -59,7 +59,10 @@ class LogitsNotFinite(FtmagicError):
 
 
 def are_finite(logits: torch.Tensor) -> torch.Tensor:
-    """For each row. A model may rule some tokens out with minus infinity, but not all."""
+    """For each row, whether its logits can be chosen from.
+
+    A model may rule some tokens out with minus infinity, but not all.
+    """
     return logits.amax(-1).isfinite()
 
 
@@ -73,10 +76,10 @@ class Greedy:
         self.stop_ids = stop_ids
 
     def begin(self, generation: Generation) -> None:
-        """It may add tokens that need no choice."""
+        """Start a generation, with any tokens that need no choice."""
 
     def extend(self, generations: Sequence[Generation], logits: torch.Tensor) -> None:
-        """Each by the token that is chosen, and by any that must follow it."""
+        """Extend each generation by the token that is chosen, and by any that must follow it."""
         for generation, token in zip(
             generations, self.choose(generations, logits).tolist(), strict=True
         ):

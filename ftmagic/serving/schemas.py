@@ -19,7 +19,7 @@ _ESCAPES = "json_allow_general_unicode_escapes"
 
 
 def parsed(text: str) -> Structure | None:
-    """Where the whole text is one JSON object or array."""
+    """The text's value, where all of it is one JSON object or array."""
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text, parse_constant=refuse_constant), dict | list):
             return value

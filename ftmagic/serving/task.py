@@ -46,9 +46,9 @@ class Task:
     """`label`, `json`, `tool calls` or `text`."""
     columns: PromptColumns
     answer_columns: list[str] = field(default_factory=list)
-    """Those of the training table that held the answer."""
+    """The columns of the training table that held the answer."""
     column_types: dict[str, ColumnType] = field(default_factory=dict)
-    """Of the prompt's and the answer's columns, by their `folded` names."""
+    """The types of the prompt's and the answer's columns, by their `folded` names."""
     label_counts: dict[str, int] = field(default_factory=dict)
     """Each label as the model writes it, with its training rows in all stages."""
     label_type: ColumnType = "string"
@@ -56,7 +56,7 @@ class Task:
     """The JSON schema of the answers, for the kind `json`."""
     json_style: JsonStyle = JsonStyle()
     metrics: dict[str, Scale] = field(default_factory=dict)
-    """Those that `evaluate` takes by default, the main one first."""
+    """The metrics that `evaluate` takes by default, the main one first."""
     baseline: str = "nearest"
     """The simple model that the scores stand beside, by its name in `BASELINES`."""
     is_constrained: bool = False
@@ -67,14 +67,14 @@ class Task:
 
     @property
     def prompt_columns(self) -> list[str]:
-        """Those that a prompt is made from."""
+        """The columns that a prompt is made from."""
         return list(
             dict.fromkeys(n for each in self.columns.choices for n in column_names(each.values()))
         )
 
     @property
     def labels(self) -> list[Label]:
-        """In the type of the training table's column, for the kind `label`."""
+        """The labels in the type of the training table's column, for the kind `label`."""
         return [typed_label(text, self.label_type) for text in self.label_counts]
 
     def as_trained(self, reference: str | None) -> str | None:

@@ -59,18 +59,18 @@ class Message(TypedDict):
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCall]]
     images: NotRequired[list[Any]]
-    """A `Picture` for each `PLACE` in the text. Until they are read, whatever the row gave."""
+    """A `RowImage` for each `PLACE` in the text. Until they are read, whatever the row gave."""
     name: NotRequired[str]
     tool_call_id: NotRequired[str]
     weight: NotRequired[int]
-    """It is 0 for an answer that belongs to the prompt, and so carries no loss."""
+    """This is 0 for an answer that belongs to the prompt, and so carries no loss."""
 
 
 def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def pictures_in(messages: Sequence[Message]) -> list[Any]:
+def images_in(messages: Sequence[Message]) -> list[Any]:
     return [each for turn in messages for each in turn.get("images", ())]
 
 
@@ -168,7 +168,7 @@ def _read_turn(turn: Any, number: int) -> Message:
     images = turn["images"] if was_read else []
     if isinstance(content, list) and _are_parts(content):
         images = [_image_in(part) for part in content if is_image_part(part)]
-        content, thought, part_calls = _read_parts(content, number, PLACE * bool(images))
+        content, thought, part_calls = _read_parts(content, number, PLACE if images else "")
         reasoning, calls = reasoning or thought, calls + part_calls
     elif isinstance(content, list | dict):
         content = json.dumps(content, ensure_ascii=False)
@@ -251,7 +251,7 @@ class Row(TypedDict, total=False):
     extras: dict[str, float]
     """By role, the columns that only this method reads."""
     weight: float
-    """Its source's, where that is not 1."""
+    """The weight of the row's source, where that is not 1."""
     at: str
     """Where the row stands in its source."""
     unread_keys: list[str]

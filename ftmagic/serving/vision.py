@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from ftmagic.messages import FtmagicError
-from ftmagic.serving.images import Picture
+from ftmagic.serving.images import RowImage
 
 if TYPE_CHECKING:
     import torch
@@ -68,7 +68,10 @@ class Vision:
         return int(min(math.ceil(longest_side / _TILE) * _TILE, _LARGEST_AUTO, side))
 
     def limit_to(self, size: int | None) -> int | None:
-        """By the processor's own setting, so that an export can keep it. None where it has none."""
+        """Limit the images' size by the processor's own setting, so that an export can keep it.
+
+        None where it has none.
+        """
         if not size or "longest_edge" not in self._own:
             return None
         most = size**2 if self._is_by_area else size
@@ -79,20 +82,20 @@ class Vision:
         self._expansions.clear()
         return size
 
-    def shrinks(self, picture: Picture) -> bool:
+    def shrinks(self, image: RowImage) -> bool:
         """Whether the model gets fewer pixels of the image than it has."""
         (width, height), size = (
-            picture.size,
+            image.size,
             cast("dict[str, int]", self.settings.get("size", self._own)),
         )
         if self._is_by_area:
             return width * height > size["longest_edge"]
         return max(width, height) > max(size.values(), default=_LARGEST_AUTO)
 
-    def expansion(self, picture: Picture) -> Expansion:
-        """It goes by the size alone."""
-        if picture.size not in self._expansions:
-            found = self._process([Image.new("RGB", picture.size)])
+    def expansion(self, image: RowImage) -> Expansion:
+        """The tokens that stand for an image, which follow from its size alone."""
+        if image.size not in self._expansions:
+            found = self._process([Image.new("RGB", image.size)])
             ids = found["input_ids"][0].tolist()
             for name in found.keys() & TOKEN_TYPES:
                 marked = zip(ids, found[name][0].tolist(), strict=True)
@@ -100,17 +103,21 @@ class Vision:
                 if typed := {token for token, kind in marked if kind}:
                     self._typed.setdefault(name, set()).update(typed)
             text = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            self._expansions[picture.size] = Expansion(text, ids, found["pixel_values"].numel())
-        return self._expansions[picture.size]
+            self._expansions[image.size] = Expansion(text, ids, found["pixel_values"].numel())
+        return self._expansions[image.size]
 
-    def pixels(self, pictures: Sequence[Picture]) -> "dict[str, torch.Tensor]":
-        """As of one row that has them all. The model hands features out to tokens in order."""
-        found = self._process([each.open() for each in pictures])
+    def pixels(self, images: Sequence[RowImage]) -> "dict[str, torch.Tensor]":
+        """The images' tensors, as of one row that has them all.
+
+        The model hands features out to tokens in order.
+        """
+        found = self._process([each.open() for each in images])
         return {k: found[k] for k in found.keys() - {"input_ids", "attention_mask", *TOKEN_TYPES}}
 
-    def token_types(self, ids: "torch.Tensor", pictures: Sequence[Picture]) -> dict[str, Any]:
-        """For a model that lets an image's tokens see each other, or counts them in a grid."""
-        for each in pictures:
+    def token_types(self, ids: "torch.Tensor", images: Sequence[RowImage]) -> dict[str, Any]:
+        """The tokens' types, for a model that lets an image's tokens see each other, or counts them
+        in a grid."""
+        for each in images:
             self.expansion(each)
         return {name: sum(ids == token for token in typed) for name, typed in self._typed.items()}
 
@@ -132,11 +139,11 @@ class ImageInputs:
 
     @contextmanager
     def shown(
-        self, model: Any, ids: "torch.Tensor", pictures: Sequence[Picture], reuses_features: bool
+        self, model: Any, ids: "torch.Tensor", images: Sequence[RowImage], reuses_features: bool
     ) -> Iterator[dict[str, Any]]:
         """What the model takes beside `ids`. Only a subclass can reuse an image's features."""
-        if not pictures:
+        if not images:
             yield {}
             return
-        pixels = {name: each.to(ids.device) for name, each in self.vision.pixels(pictures).items()}
-        yield pixels | self.vision.token_types(ids, pictures)
+        pixels = {name: each.to(ids.device) for name, each in self.vision.pixels(images).items()}
+        yield pixels | self.vision.token_types(ids, images)

@@ -27,7 +27,7 @@ class Baseline(Predictor):
     @property
     def description(self) -> str:
         rows = counted(len(self.training), "training row")
-        if any(each.pictures for each in self.training):
+        if any(each.images for each in self.training):
             rows += " and their images' pixels"
         return f"{self.title}, from {rows}"
 
@@ -69,7 +69,7 @@ def _features(training: Sequence[Example], examples: Sequence[Example]) -> tuple
     )
     known, asked = ([_text(each) for each in part] for part in (training, examples))
     of_texts = vectors.fit_transform(known), vectors.transform(asked)
-    if not any(each.pictures for each in training):
+    if not any(each.images for each in training):
         return of_texts
     pixels = [np.stack(list(map(_pixels, part))) for part in (training, examples)]
     mean = pixels[0].mean(0)
@@ -81,7 +81,7 @@ def _features(training: Sequence[Example], examples: Sequence[Example]) -> tuple
 
 def _pixels(example: Example) -> Any:
     """A thumbnail of the example's first image, as one vector."""
-    image = example.pictures[0].open() if example.pictures else Image.new("RGB", _THUMBNAIL)
+    image = example.images[0].open() if example.images else Image.new("RGB", _THUMBNAIL)
     return np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX), np.float32).ravel()
 
 

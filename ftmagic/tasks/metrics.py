@@ -14,7 +14,7 @@ from pydantic import JsonValue
 from sacrebleu.metrics.chrf import CHRF
 
 from ftmagic.host import internals
-from ftmagic.host.handed_code import code_failure
+from ftmagic.host.scratch import code_failure
 from ftmagic.messages import FtmagicError, code, counted, did_you_mean, numbered
 from ftmagic.records.scores import METRIC_SCALES
 from ftmagic.serving.predictor import Example
@@ -56,7 +56,10 @@ def tools_named(text: str, offered: list[str]) -> set[str]:
 
 
 def has_arguments(text: str, call: Function) -> bool:
-    """As a JSON object. Where a template writes no JSON, as each name followed by its value."""
+    """Whether the text has the call's arguments as a JSON object.
+
+    Where a template writes no JSON, as each name followed by its value.
+    """
     expected, wanted = call["arguments"], fields_of(call["arguments"])
     if objects := [each for each in structures_in(text) if isinstance(each, dict)]:
         return any(fields_of(each) == wanted for each in objects)
@@ -106,7 +109,7 @@ def _is_same_record(answer: str, example: Example) -> bool:
 
 
 def _calls_the_tool(answer: str, example: Example) -> bool:
-    """Where no call is due, that is calling none."""
+    """Whether the answer calls the tools that are due, and none where none is."""
     due = {call["name"] for call in example.calls}
     offered = [str(tool["function"]["name"]) for tool in example.tools or ()]
     return tools_named(answer, [*due, *offered]) == due
@@ -118,7 +121,7 @@ def _passes_the_arguments(answer: str, example: Example) -> bool:
 
 
 def right_fields(answer: str, example: Example) -> dict[tuple[str, ...], bool]:
-    """For each field of the reference."""
+    """For each field of the reference, whether the answer has it right."""
     ours, theirs = parsed(answer), parsed(example.reference or "")
     found = {} if ours is None else fields_of(ours)
     return {} if theirs is None else {k: found.get(k) == v for k, v in fields_of(theirs).items()}

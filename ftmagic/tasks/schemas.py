@@ -48,7 +48,7 @@ def union(first: Schema, second: Schema) -> Schema:
 
 
 def separators_of(text: str, value: object) -> set[tuple[str, str]]:
-    """Those with which `value` is written as `text`."""
+    """The separators with which `value` is written as `text`."""
     return {
         each
         for each in SEPARATORS

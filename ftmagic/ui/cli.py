@@ -11,19 +11,17 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from ftmagic.api.environment import environment
-from ftmagic.api.exported import ModelExport
+from ftmagic.api.exporting import ModelExport
 from ftmagic.api.finetune import carry_out, check
 from ftmagic.api.listing import delete_run, show_runs, stop_runs
-from ftmagic.api.report import Report, failure_report
+from ftmagic.api.reports import Report, environment, failure_report
 from ftmagic.api.run import Interrupted, Run, RunError, follow_run, open_run
-from ftmagic.api.views.data import describe_source
+from ftmagic.api.views.front_end import LineView
 from ftmagic.api.views.imported import verdict_of, with_its_notes
-from ftmagic.api.views.lines import LineView
+from ftmagic.api.views.panel import describe_source
 from ftmagic.api.views.rendering import printable, verdict_text
 from ftmagic.data.guessing import UnclearColumns
-from ftmagic.data.rows import SourceRows
-from ftmagic.data.snapshot import encoded
+from ftmagic.data.snapshot import SourceRows, encoded
 from ftmagic.importers.draft import Options
 from ftmagic.importers.importer import import_file
 from ftmagic.messages import FtmagicError
@@ -184,7 +182,7 @@ def _doctor(arguments: argparse.Namespace) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from ftmagic.ui.demo.show import show_demo
+    from ftmagic.ui.demo import show_demo
 
     show_demo(arguments.output)
 

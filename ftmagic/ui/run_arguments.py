@@ -11,7 +11,10 @@ from ftmagic.runs.index import find_runs, known_outputs
 
 
 def one_run(argument: str, variables: Mapping[str, object], model: str | None = None) -> Run:
-    """Of several runs with a name, it is the one that the variable of that name holds."""
+    """The run that is meant.
+
+    Of several with a name, that is the one that the variable of that name holds.
+    """
     held = _held(argument, variables)
     return held if held and not model else open_run(held or argument, model=model)
 

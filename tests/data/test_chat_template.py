@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
-from ftmagic.runs.previews import Previewer
+from ftmagic.ui.form.token_preview import Previewer
 from tests.models.test_added_tokens import answer, findings
 from tests.support.labels import TEMPLATES, changed, label, tokenizer_for, trained
 from tests.support.rows import WITH_TOOLS, chat

@@ -6,8 +6,8 @@ import pytest
 
 import ftmagic
 from ftmagic import DataError
-from ftmagic.data.mixing import sampled, times_in_an_epoch
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.data.sources import sampled, times_in_an_epoch
+from ftmagic.records.data import NO_LOSS
 from tests.support.labels import label
 from tests.support.reports import finding
 from tests.support.rows import chat, read

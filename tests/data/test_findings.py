@@ -12,9 +12,9 @@ import torch
 import trl
 
 import ftmagic
-from ftmagic.data.evaluation_set import choose_evaluation_set
+from ftmagic.data.splitting import choose_evaluation_set
 from ftmagic.data.tokens import Tokenized
-from ftmagic.models.portable import edited
+from ftmagic.models.saving import edited
 from ftmagic.runs.worker.job import Job
 from ftmagic.ui.cli import main
 from tests.support.labels import tokenizer_for

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from ftmagic import DataError
-from ftmagic.data.peek import peek
+from ftmagic.data.guessing import peek
 from ftmagic.methods.sft.method import Sft
 from ftmagic.recipe.sources import Source
 from tests.support.rows import read

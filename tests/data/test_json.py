@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from ftmagic import DataError
-from ftmagic.data.readers import json_values
+from ftmagic.data.readers import text
 from ftmagic.data.table import MAX_ROW_CHARACTERS
 from ftmagic.serving.cells import MAX_DEPTH
 from tests.support.rows import pairs, read
@@ -73,10 +73,10 @@ def test_a_bad_file_is_refused_by_line_and_cause(content, words):
 
 
 def test_rows_and_their_lines_are_right_wherever_a_chunk_ends(monkeypatch):
-    monkeypatch.setattr(json_values, "MAX_ROW_CHARACTERS", 120)
+    monkeypatch.setattr(text, "MAX_ROW_CHARACTERS", 120)
     rng = random.Random(0)
     for chunk in range(1, 60):
-        monkeypatch.setattr(json_values, "_CHUNK", chunk)
+        monkeypatch.setattr(text, "_CHUNK", chunk)
         texts = ["".join(rng.choices('a]},"\n\\[{', k=rng.randint(1, 30))) + "." for _ in range(40)]
         records = [{"text": text} for text in texts]
         for content in (json.dumps(records, indent=1), "\n".join(map(json.dumps, records))):

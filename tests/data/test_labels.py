@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.data import NO_LOSS
 from tests.support.labels import KINDS, label, tokenizer_for, trained
 from tests.support.rows import WITH_TOOLS, chat
 from tests.support.tiny import make_tokenizer

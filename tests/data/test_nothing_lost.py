@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.data import NO_LOSS
 from tests.support.labels import TEMPLATES, label, tokenizer_for, trained
 from tests.support.rows import CALL, WITH_TOOLS, chat
 

@@ -58,7 +58,7 @@ def test_a_large_table_is_sampled_or_streamed(spark, monkeypatch):
         "string(id % 40) AS prompt", "float(id % 40 / 10) AS completion"
     )
     whole = pairs(frame)
-    monkeypatch.setattr("ftmagic.data.readers.spark.MOST_COLLECTED", 12)
+    monkeypatch.setattr("ftmagic.data.readers.objects.MOST_COLLECTED", 12)
     to_arrow, collected = type(frame).toArrow, []
     monkeypatch.setattr(
         type(frame), "toArrow", lambda it: collected.append(len(rows := to_arrow(it))) or rows

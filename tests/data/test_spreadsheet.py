@@ -5,7 +5,7 @@ import openpyxl
 import pytest
 
 from ftmagic import DataError
-from ftmagic.data.readers import workbook
+from ftmagic.data.readers import spreadsheet
 from tests.support.rows import pairs, read
 
 HEADER = ["Question", "Answer"]
@@ -63,6 +63,6 @@ def test_what_is_no_workbook_or_too_large_is_refused(monkeypatch):
     Path("fake.xlsx").write_text("prompt,completion\n")
     with pytest.raises(DataError, match="not a workbook"):
         read("fake.xlsx")
-    monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(spreadsheet, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(DataError, match="unpacks to more"):
         read(saved(Data=[HEADER, ["a", "b"]]))

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ftmagic import DataError
-from ftmagic.data.readers import workbook
+from ftmagic.data.readers import spreadsheet
 from tests.support.rows import chat, pairs, read
 
 
@@ -135,7 +135,7 @@ def test_cells_that_have_only_a_format_are_never_parsed(monkeypatch):
         sheet[cell].number_format = "0.00"
     sheet.parent.save("rows.xlsx")
     assert b"XFD2" in zipfile.ZipFile("rows.xlsx").read("xl/worksheets/sheet1.xml")
-    monkeypatch.setattr(workbook, "_CHUNK_BYTES", 500)
+    monkeypatch.setattr(spreadsheet, "_CHUNK_BYTES", 500)
     rows, summary = read("rows.xlsx")
     assert (rows, summary.skipped, summary.unused_columns) == (
         [{"messages": chat("q", "a")}],

@@ -8,9 +8,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ftmagic.engine.fastpath.attention import attend, attend_by_kernel
+from ftmagic.engine.fastpath.attention import Scoring, attend, attend_by_kernel, attend_in_tiles
 from ftmagic.engine.fastpath.packing import Layout
-from ftmagic.engine.fastpath.tiles import Scoring, attend_in_tiles
 from ftmagic.engine.fastpath.varlen import attend_varlen
 from ftmagic.host.operators import EfficientAttention, FlashAttention
 from tests.support.plain_attention import PlainKernel
@@ -18,7 +17,7 @@ from tests.support.plain_attention import PlainKernel
 
 def row_by_row(query, key, value, layout, scale):
     results, at = [], 0
-    for prefix, lengths in layout.families:
+    for prefix, lengths in layout.prefix_groups:
         shared = [*range(at, at := at + prefix)]
         for index, length in enumerate(lengths):
             whole = [*shared, *range(at, at := at + length)]
@@ -41,7 +40,7 @@ def cases(device, width=8):
                 for _ in range(rng.randint(1, 3))
             ]
         )
-        tokens = sum(prefix + sum(lengths) for prefix, lengths in layout.families)
+        tokens = sum(prefix + sum(lengths) for prefix, lengths in layout.prefix_groups)
         states = [
             torch.randn(1, tokens, heads, width, device=device).transpose(1, 2).requires_grad_()
             for heads in (4, *[rng.choice([1, 2, 4])] * 2)
@@ -61,7 +60,7 @@ def in_tiles(query, key, value, layout, scale):
 
 def by_the_formula(query, key, value, sinks, layout, window, cap):
     results, at = [], 0
-    for prefix, lengths in layout.families:
+    for prefix, lengths in layout.prefix_groups:
         shared = [*range(at, at := at + prefix)]
         for index, length in enumerate(lengths):
             whole = [*shared, *range(at, at := at + length)]

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import ftmagic
-from ftmagic.engine.checkpointing import checkpoint_layers
+from ftmagic.engine.batches import labelled_pass
 from ftmagic.engine.fastpath import head, packing
-from ftmagic.engine.fastpath.switch import use_techniques
-from ftmagic.engine.forward import labelled_pass
 from ftmagic.engine.schedule import shape_of
+from ftmagic.engine.switches import checkpoint_layers, use_techniques
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.hub import ModelFiles
 from ftmagic.models.loading import attach_adapters, load_base
@@ -146,7 +145,7 @@ def test_rows_that_would_see_each_other_are_caught_by_the_trial(recipe, monkeypa
 
 @pytest.mark.usefixtures("in_process")
 def test_what_is_shown_as_observed_is_what_ran(recipe, monkeypatch):
-    monkeypatch.setattr("ftmagic.engine.fastpath.switch.fusable_layers", lambda model: ())
+    monkeypatch.setattr("ftmagic.engine.switches.fusable_layers", lambda model: ())
     setting = ftmagic.check(recipe(system="Name the colour of it.")).settings["fast_path"]
     assert (setting.planned, setting.observed) == ("on", "3 techniques")
     assert setting.detail.startswith("ran logits only at labels, no padding and a shared prefix")

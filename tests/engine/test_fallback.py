@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import ftmagic
-from ftmagic.engine.fastpath import attention, head, norms, swiglu, switch
+from ftmagic.engine import switches
+from ftmagic.engine.fastpath import attention, fused, head
 from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host import internals
 from ftmagic.preflight.planning import techniques
 from ftmagic.records.costs import ON_PACKED_ROWS, SPEEDUPS
-from ftmagic.runs.worker import flow, timing, verify
+from ftmagic.runs.worker import flow, verify
 from tests.support.plain_attention import PlainKernel
 from tests.support.reports import finding
 from tests.support.runs import failing
@@ -25,9 +26,9 @@ pytestmark = pytest.mark.usefixtures("in_process")
 KEYS = {"system": "Name the colour of it.", "learning_rate": 1e-3, "max_steps": 3}
 # Where each technique computes.
 PLACES = {
-    "fused_lora": (switch, "fused_forward"),
-    "fused_norms": (norms, "_normalize"),
-    "fused_swiglu": (swiglu, "_through"),
+    "fused_lora": (switches, "fused_forward"),
+    "fused_norms": (fused, "_normalize"),
+    "fused_swiglu": (fused, "_through"),
     "labelled_head": (head._CrossEntropy, "apply"),
     "packing": (attention, "attend_varlen"),
     "varlen_attention": (attention, "attend_varlen"),
@@ -49,7 +50,7 @@ def spoil(monkeypatch, technique, moment, is_due):
     """Only while the trainer uses that technique."""
     in_use = set()
 
-    def use(model, asked, *others, usual=switch.use_techniques):
+    def use(model, asked, *others, usual=switches.use_techniques):
         in_use.clear()
         in_use.update(asked)
         usual(model, asked, *others)
@@ -97,7 +98,7 @@ def all_techniques(monkeypatch):
     for module in ("preflight.planning.decide", "runs.worker.flow"):
         monkeypatch.setattr(f"ftmagic.{module}.choose_techniques", choose)
     monkeypatch.setattr(attention, "kernel_for", lambda *_: PlainKernel(pads=False))
-    monkeypatch.setattr(switch, "cuda_kernels", lambda: SWIGLU)
+    monkeypatch.setattr(switches, "cuda_kernels", lambda: SWIGLU)
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +210,7 @@ def test_a_rival_that_fails_in_the_timing_only_loses_the_race(recipe, monkeypatc
         return usual(trainer, *arguments)
 
     monkeypatch.setattr(BaseTrainer, "training_step", step)
-    monkeypatch.setattr(timing, "expected_seconds", lambda facts: 10**6)
+    monkeypatch.setattr(verify, "expected_seconds", lambda facts: 10**6)
     plan = ftmagic.check(recipe()).to_dict()["plan"]
     assert (plan["timing"]["gain"], plan["left_out"]) == (None, {})
 

@@ -97,7 +97,7 @@ def spoil_attention(monkeypatch, change):
 
 def test_a_prefix_whose_keys_get_no_gradient_is_refused(gate, monkeypatch):
     def change(query, key, value, layout):
-        return query, without_gradient(key, range(layout.families[0][0])), value
+        return query, without_gradient(key, range(layout.prefix_groups[0][0])), value
 
     spoil_attention(monkeypatch, change)
     assert list(compare_with_stock(*gate).refused) == ["shared_prefix"]

@@ -13,12 +13,12 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import sdpa_attention
 
 import ftmagic
+from ftmagic.engine.restoring import copied_trainer
 from ftmagic.engine.trainer import BaseTrainer
-from ftmagic.engine.trainer_copy import copied_trainer
 from ftmagic.export.mlflow_model import endpoint_for
 from ftmagic.host.survey import host_memory
 from ftmagic.models import libraries
-from ftmagic.models.portable import edited
+from ftmagic.models.saving import edited
 from ftmagic.runs.worker.job import Job
 from ftmagic.serving.decoding import BatchLimits, Decoder, choose_cuda_attention
 from ftmagic.serving.samplers import Generation, Greedy

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ftmagic
-from ftmagic.engine.sharding import sharding_fields
+from ftmagic.engine.distributed import sharding_fields
 from ftmagic.models.architecture import empty_architecture
 from ftmagic.models.hub import ModelFiles
 

@@ -13,16 +13,16 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import ftmagic
-from ftmagic.engine.fastpath import attention, swiglu, switch
-from ftmagic.engine.fastpath.packing import pack
-from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.engine import switches
+from ftmagic.engine.fastpath import attention, fused
+from ftmagic.engine.fastpath.packing import RAN, pack
 from ftmagic.engine.tracing import with_layer_costs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host import internals, operators
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.description import summarize
 from ftmagic.preflight.planning import techniques
-from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
+from ftmagic.preflight.planning.memory import Footprint, MicroBatch
 from ftmagic.records.costs import TECHNIQUES
 from tests.support.plain_attention import PlainKernel
 from tests.support.reports import errors, finding
@@ -52,7 +52,7 @@ def rows_behind(prefix, rows, length):
 )
 def test_what_is_kept_at_8b_is_what_was_planned(families, is_varlen, monkeypatch):
     monkeypatch.setattr(attention, "kernel_for", lambda *_: operators.FlashAttention)
-    monkeypatch.setattr(switch, "cuda_kernels", lambda: swiglu.ALLOCATING)
+    monkeypatch.setattr(switches, "cuda_kernels", lambda: fused.ALLOCATING)
     monkeypatch.setattr(
         "torch.autocast", lambda device_type, *a, usual=torch.autocast, **k: usual("cpu", *a, **k)
     )
@@ -61,7 +61,7 @@ def test_what_is_kept_at_8b_is_what_was_planned(families, is_varlen, monkeypatch
     model, kept = llama_8b().to("meta"), {}
     facts = with_layer_costs(summarize(model, "8B"), llama_8b(), "bf16", "none", used)
     parts = architecture_of(model)
-    switch.use_techniques(parts.base, used)
+    switches.use_techniques(parts.base, used)
     inputs = pack(*(rows_behind(*each) for each in families), is_varlen=is_varlen)
     weights = {each.untyped_storage() for each in model.parameters()}
 
@@ -126,7 +126,7 @@ def compiled_swiglu(tmp_path_factory):
         pytest.skip("needs a C++ compiler")
     library = tmp_path_factory.mktemp("swiglu") / "kernels.so"
     source = f"""#include <math.h>
-        {swiglu.FORWARD} {swiglu.BACKWARD}
+        {fused.FORWARD} {fused.BACKWARD}
         extern "C" void forward(long n, float* a, float* b, float* c) {{
             while (n--) swiglu(a[n], b[n], c[n]);
         }}
@@ -143,14 +143,14 @@ def compiled_swiglu(tmp_path_factory):
         getattr(ctypes.CDLL(library), name)(ctypes.c_long(inputs[0].numel()), *pointers)
         return [each.to(tensors[0].dtype) for each in results]
 
-    return swiglu.Kernels(
+    return fused.Kernels(
         lambda *inputs: launch("forward", 1, *inputs)[0],
         lambda *inputs: launch("backward", 2, *inputs),
     )
 
 
 def test_jiterator_reads_both_kernels():
-    assert [each.kernel_name for each in swiglu.cuda_kernels()] == ["swiglu", "swiglu_back"]
+    assert [each.kernel_name for each in fused.cuda_kernels()] == ["swiglu", "swiglu_back"]
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def cudas_techniques(monkeypatch):
 @pytest.mark.usefixtures("cudas_techniques")
 def test_cudas_techniques_give_the_stock_losses(recipe, compiled_swiglu, monkeypatch):
     monkeypatch.setattr(attention, "kernel_for", lambda *_: PlainKernel(pads=False))
-    monkeypatch.setattr(switch, "cuda_kernels", lambda: compiled_swiglu)
+    monkeypatch.setattr(switches, "cuda_kernels", lambda: compiled_swiglu)
     keys = {"system": "Name the colour of it.", "learning_rate": 1e-3, "max_steps": 3}
     fast, stock = (
         ftmagic.train(recipe(**keys, fast_path=path), fresh=True) for path in ("auto", "off")
@@ -258,7 +258,7 @@ def test_a_step_keeps_to_its_budget_of_operations_and_syncs(recipe, tmp_path, mo
 
     monkeypatch.setattr("ftmagic.runs.worker.flow.verify_plan", lambda *_: None)
     monkeypatch.setattr(attention, "kernel_for", lambda *_: OneCall)
-    monkeypatch.setattr(switch, "cuda_kernels", lambda: swiglu.ALLOCATING)
+    monkeypatch.setattr(switches, "cuda_kernels", lambda: fused.ALLOCATING)
     few, deep, wide = counts_of(1, 4), counts_of(3, 4), counts_of(3, 16)
 
     assert deep == wide

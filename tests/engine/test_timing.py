@@ -5,11 +5,11 @@ import math
 import pytest
 
 import ftmagic
-from ftmagic.preflight.planning.resume import plan_again
+from ftmagic.preflight.planning.decide import plan_again
 from ftmagic.records.costs import Timing
 from ftmagic.runs.worker import verify
 from ftmagic.runs.worker.job import Job
-from ftmagic.runs.worker.timing import find_fastest
+from ftmagic.runs.worker.verify import find_fastest
 from tests.support import recorded
 from tests.support.tiny import things
 

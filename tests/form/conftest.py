@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from ftmagic.runs.previews import PREVIEWER
+from ftmagic.ui.form.token_preview import PREVIEWER
 from tests.support.tiny import colour_rows
 
 

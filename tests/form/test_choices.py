@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from ftmagic import DataError
-from ftmagic.data.peek import peek
+from ftmagic.data.guessing import peek
 from ftmagic.methods.sft.method import Sft
 from ftmagic.recipe.sources import Source
 from ftmagic.recipe.writing import read_values

@@ -8,9 +8,9 @@ import pytest
 
 import ftmagic
 from ftmagic import Recipe
-from ftmagic.preflight.planning.suggestions import suggest_models
-from ftmagic.runs.previews import PREVIEWER
+from ftmagic.preflight.planning.cards import suggest_models
 from ftmagic.ui.form.fields import schema_fields
+from ftmagic.ui.form.token_preview import PREVIEWER
 from tests.support.forks import pause_before_step
 from tests.support.forms import User, descendants, words_in
 from tests.support.kernels import wait_until

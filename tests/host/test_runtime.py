@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 import ftmagic
-from ftmagic.host.runtime import Signals, detect_runtime
 from ftmagic.host.storage import default_output
+from ftmagic.host.survey import Signals, detect_runtime
 
 DBR = "DATABRICKS_RUNTIME_VERSION"
 

@@ -10,8 +10,8 @@ from filelock import FileLock
 
 import ftmagic
 from ftmagic.host import storage
+from ftmagic.host.helper import child_environment
 from ftmagic.host.scratch import keep_log_and_clean_up, make_scratch, note_download
-from ftmagic.host.subprocesses import child_environment
 from ftmagic.preflight.checks import run_checks
 from ftmagic.records.files import files_under
 from ftmagic.records.host import Runtime

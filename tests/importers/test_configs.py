@@ -9,7 +9,7 @@ import yaml
 import ftmagic
 from ftmagic.api.views.imported import ImportView, with_its_notes
 from ftmagic.importers import axolotl, llamafactory, trl
-from ftmagic.importers.known import known
+from ftmagic.importers.source_keys import known
 from ftmagic.methods import METHODS
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, OWNED_FIELDS
 from ftmagic.ui.cli import main

@@ -13,7 +13,7 @@ from packaging.version import Version
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ftmagic import FtmagicError
-from ftmagic.models.decoding import widest_padding
+from ftmagic.models.description import widest_padding
 from ftmagic.serving.decoding import BatchLimits, Decoder
 from ftmagic.serving.samplers import AmongLabels, ByGrammar, Generation, Greedy, Sampling
 from ftmagic.serving.schemas import grammar_of

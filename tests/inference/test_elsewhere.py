@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import ftmagic
-from ftmagic.export.published import keep_published_files
-from ftmagic.models.portable import add_older_names
+from ftmagic.export.weights import keep_published_files
+from ftmagic.models.saving import add_older_names
 from tests.support.tiny import make_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
-from ftmagic.api.exported import ModelExport
+from ftmagic.api.exporting import ModelExport
 from tests.support.tiny import MAY_LEAK, colour_rows, make_model
 
 pytestmark = pytest.mark.usefixtures("in_process")

@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
 from ftmagic.data.chat import study_template
-from ftmagic.export import merging, ollama
+from ftmagic.export import ollama
 from ftmagic.export.templates import for_ollama, with_its_defaults
+from ftmagic.models import merging
 from ftmagic.runs.held_model import held_model
 from ftmagic.runs.worker.job import Job
 from ftmagic.serving.chat import ChatFormat

@@ -55,7 +55,7 @@ def assert_as_on_pandas(predicted, table, expected):
 def test_a_clusters_executors_give_the_predictions_of_pandas(router, table, frame, monkeypatch):
     expected = router.predict(table)
     monkeypatch.setattr(
-        "ftmagic.api.prediction_job.held_model", lambda _: pytest.fail("the driver loaded it")
+        "ftmagic.api.predicting.held_model", lambda _: pytest.fail("the driver loaded it")
     )
     assert_as_on_pandas(router.predict(frame, columns={"prompt": ODD_NAMES[0]}), table, expected)
 
@@ -95,7 +95,7 @@ def test_executors_get_the_hub_token(recipe, hub, tiny_model, spark, monkeypatch
     run = ftmagic.train(recipe(model=model, data=things(40, 0), metrics="none"))
     shutil.rmtree(Path(constants.HF_HUB_CACHE, "models--tests--gated-base"))
     monkeypatch.setattr(
-        "ftmagic.api.prediction_job.held_model", lambda _: pytest.fail("the driver loaded it")
+        "ftmagic.api.predicting.held_model", lambda _: pytest.fail("the driver loaded it")
     )
     (row,) = run.predict(spark.createDataFrame([("sky?",)], "prompt string")).collect()
     assert row.prediction

@@ -17,7 +17,7 @@ from datasets import Dataset
 from openpyxl import Workbook, load_workbook
 
 import ftmagic
-from ftmagic.api.prediction_job import PredictionJob
+from ftmagic.api.predicting import PredictionJob
 from ftmagic.data.writers import could_run
 from ftmagic.serving.outputs import LabelOutput
 from ftmagic.serving.predictor import Prediction

@@ -12,7 +12,7 @@ import torch
 
 import ftmagic
 from ftmagic.data.writers import writer_for
-from ftmagic.inference.calibration import Calibration
+from ftmagic.records.scores import Calibration
 from ftmagic.runs.held_model import held_model
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.predictor import Example

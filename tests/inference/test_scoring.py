@@ -11,8 +11,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import accuracy_score, f1_score
 
 import ftmagic
-from ftmagic.inference.evaluator import Evaluator
-from ftmagic.inference.intervals import difference, score_of
+from ftmagic.inference.evaluator import Evaluator, difference, score_of
 from ftmagic.serving.predictor import Example, without_reasoning
 from ftmagic.serving.task import Scale
 from ftmagic.serving.turns import message

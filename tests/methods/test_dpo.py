@@ -7,7 +7,7 @@ import pytest
 from safetensors import safe_open
 
 import ftmagic
-from ftmagic.methods import preference_trainer
+from ftmagic.methods import trainers
 from ftmagic.recipe.derived import lora_of
 from tests.support.reports import complaints, errors, finding
 from tests.support.tiny import OF_METHOD, colour_pairs
@@ -36,7 +36,7 @@ def test_it_starts_at_ln_2_raises_the_margin_and_evaluates_while_recomputing(pai
 
 
 def test_trl_alone_would_lose_the_choice_of_layers(pairs, monkeypatch):
-    monkeypatch.setattr(preference_trainer, "checkpointing_hidden", nullcontext)
+    monkeypatch.setattr(trainers, "checkpointing_hidden", nullcontext)
     # With transformers 4 it also comes back as the reentrant kind.
     assert errors(ftmagic.check(pairs(checkpointing=[0, 2]))) in (
         ["gc-silently-off"],

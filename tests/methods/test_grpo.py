@@ -138,7 +138,7 @@ def test_dequantized_weights_give_the_same_completions(rewarded, tmp_path, monke
     run = ftmagic.train(asked)
     assert run.report.to_dict()["plan"]["dequantizes_to_sample"]
     monkeypatch.setattr(
-        "ftmagic.methods.grpo.decoding.readied_for_decoding", lambda *_: nullcontext()
+        "ftmagic.methods.grpo.sampling.readied_for_decoding", lambda *_: nullcontext()
     )
     assert ftmagic.train(asked, fresh=True).history.reward.equals(run.history.reward)
 

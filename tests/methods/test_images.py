@@ -119,9 +119,9 @@ def test_it_learns_scores_predicts_and_exports(seeing, kind, tmp_path, monkeypat
 def test_each_images_features_are_computed_once_and_a_resumed_run_is_the_same(seeing, monkeypatch):
     opened, recipe = [], seeing(max_steps=6, batch_size=5, learning_rate=1e-3)
 
-    def noting(self, pictures, usual=Vision.pixels):
-        opened.extend(pictures)
-        return usual(self, pictures)
+    def noting(self, images, usual=Vision.pixels):
+        opened.extend(images)
+        return usual(self, images)
 
     with monkeypatch.context() as patch:
         patch.setattr(Vision, "pixels", noting)

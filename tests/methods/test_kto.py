@@ -10,7 +10,7 @@ from trl import KTOConfig, KTOTrainer
 
 import ftmagic
 from ftmagic.engine.schedule import Schedule
-from ftmagic.runs.worker.progress import Progress
+from ftmagic.runs.worker.training import Progress
 from tests.support import forks
 from tests.support.reports import errors, finding
 from tests.support.rows import read

@@ -89,7 +89,7 @@ def test_evaluation_does_not_change_training(recipe, monkeypatch):
     assert losses(evaluated) == expected
     if libraries.import_bitsandbytes().functional.has_avx512bf16():
         # The fault, on CPUs that have it: the first evaluation repacks the frozen weights.
-        monkeypatch.setattr("ftmagic.models.quantizing.keep_4bit_layout", lambda model: None)
+        monkeypatch.setattr("ftmagic.models.loading.keep_4bit_layout", lambda model: None)
         assert losses(evaluated)[-1] != pytest.approx(expected[-1], abs=1e-2)
 
 

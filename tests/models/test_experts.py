@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import ftmagic
+from ftmagic.models.experts import pack_mxfp4
 from ftmagic.models.hub import ModelFiles
 from ftmagic.models.loading import attach_adapters, load_base
-from ftmagic.models.mxfp4 import pack_mxfp4
 from ftmagic.records.model import LoraSpec
 from tests.models.test_families import (
     IDS,

@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from ftmagic.ui.notebook.misplaced_magic import mend
+from ftmagic.ui.notebook.lines import mend
 from tests.support.tiny import colour_rows
 
 BODY = "model: $model\ndata: $table\nmax_steps: 1\nprecision: fp32\n"

@@ -10,9 +10,8 @@ from ftmagic.preflight.checks import CHECKS, run_checks
 from ftmagic.records.data import SourceSummary
 from ftmagic.records.facts import Facts, Memory, Resume, Sampled
 from ftmagic.records.host import Runtime
-from ftmagic.records.model import Tower
+from ftmagic.records.model import TokenizerChanges, Tower, TrainedToken
 from ftmagic.records.scores import Answers
-from ftmagic.records.tokenizer import TokenizerChanges, TrainedToken
 from ftmagic.records.trainer import (
     Evaluation,
     LossScale,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ftmagic.preflight.planning.defaults import learning_rate
+from ftmagic.preflight.planning.decide import learning_rate
 from tests.support.recorded import LLAMA_7B, healthy_facts, notable, recipe
 
 MANUAL = Path(__file__).parents[2] / "docs" / "defaults.md"

@@ -4,7 +4,7 @@ import pytest
 
 from ftmagic.preflight.planning.cards import CARDS, card_named
 from ftmagic.preflight.planning.decide import decide
-from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
+from ftmagic.preflight.planning.memory import Footprint, MicroBatch
 from ftmagic.records.costs import TECHNIQUES, StepShape
 from tests.support.recorded import DATA, GIB, H100, LLAMA_7B, T4, healthy_facts, notable, recipe
 

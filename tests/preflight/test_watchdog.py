@@ -5,7 +5,7 @@ import pytest
 import ftmagic
 from ftmagic.preflight.checks.watchdog import Watchdog, notices
 from ftmagic.preflight.panel import preflight_of
-from ftmagic.preflight.planning.resume import plan_again
+from ftmagic.preflight.planning.decide import plan_again
 from ftmagic.records.events import Began, Evaluated, RunState, Stage, Step
 from tests.support import recorded
 from tests.support.reports import complaints, errors

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ftmagic.records import delivery, files
-from ftmagic.records.delivery import Delivery
+from ftmagic.records import files
+from ftmagic.records.files import Delivery
 
 CONTENTS = {"config.json": b"{}", "model.safetensors": b"weights" * 9, "inner/code.py": b"pass"}
 
@@ -48,7 +48,7 @@ def cut_off(place, staged, monkeypatch, at, *, is_killed, can_rename):
         patch.setattr(shutil.os, "rename", move)
         if is_killed:  # so that nothing is cleaned up
             patch.setattr(Delivery, "_clear", lambda self: None)
-            patch.setattr(delivery, "remove_empty_folders", lambda folder: None)
+            patch.setattr(files, "remove_empty_folders", lambda folder: None)
         try:
             place.deliver(staged)
         except (OSError, KeyboardInterrupt):

@@ -16,7 +16,7 @@ from ftmagic.records.folder import Process
 from ftmagic.runs.migration import _fingerprint
 from ftmagic.runs.user_code import Contents, PackedCode
 from ftmagic.ui.cli import main
-from ftmagic.ui.form.opening import open_draft
+from ftmagic.ui.form.draft import open_draft
 from tests.support import forks
 from tests.support.reports import complaints, errors, finding
 from tests.support.runs import failing, outcome, paused, whole_steps

@@ -4,9 +4,9 @@ import threading
 from pathlib import Path
 
 import ftmagic
-from ftmagic.api.views.overlay import held_out_score
 from ftmagic.api.views.panel import panel_view
 from ftmagic.api.views.progress import progress_view
+from ftmagic.api.views.runs import held_out_score
 from ftmagic.records.events import Began, Ended, Evaluated, Step
 from tests.support.kernels import wait_until
 from tests.support.recorded import healthy_facts

@@ -15,7 +15,7 @@ import pytest
 
 import ftmagic
 from ftmagic.records.folder import Attempt
-from ftmagic.runs.spark import distribute
+from ftmagic.runs.launch import distribute
 from ftmagic.runs.worker.flow import work
 from ftmagic.runs.worker.job import Job
 from tests.support.kernels import wait_until
@@ -174,11 +174,11 @@ def test_fsdp_gives_the_losses_of_one_process_and_resumes(recipe, alone, keys):
 
 
 def test_spark_needs_a_session(recipe, monkeypatch):
-    monkeypatch.setattr("ftmagic.runs.spark.active_session", lambda: None)
+    monkeypatch.setattr("ftmagic.runs.launch.active_session", lambda: None)
     with pytest.raises(ftmagic.FtmagicError, match="needs a Spark session"):
         ftmagic.train(recipe(devices=2, launcher="spark"))
     monkeypatch.setitem(sys.modules, "pyspark", None)
-    monkeypatch.setattr("ftmagic.data.readers.spark.active_session", lambda: None)
+    monkeypatch.setattr("ftmagic.data.readers.objects.active_session", lambda: None)
     for keys in ({"devices": 2, "launcher": "spark"}, {"data": "table:main.default.tickets"}):
         with pytest.raises(ftmagic.FtmagicError, match="pip install pyspark"):
             ftmagic.train(recipe(**keys))

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import ftmagic
 from ftmagic.runs.held_model import held_model
 from ftmagic.serving.cells import BadRow
-from ftmagic.serving.images import read_picture
+from ftmagic.serving.images import read_image
 from ftmagic.serving.turns import message
 from tests.support.reports import complaints, errors, finding
 from tests.support.rows import TOOL, chat
@@ -130,4 +130,4 @@ def test_a_huge_file_that_is_named_like_an_image_is_not_read(monkeypatch):
     monkeypatch.setattr(Path, "read_bytes", lambda path: pytest.fail(f"{path} was read"))
     for name, words in {"huge.png": "limit of 256", "large.png": "no image"}.items():
         with pytest.raises(BadRow, match=words):
-            read_picture(name, Path())
+            read_image(name, Path())

@@ -10,7 +10,7 @@ import pytest
 
 import ftmagic
 from ftmagic.export.mlflow_model import registry_for
-from ftmagic.runs.mlflow_record import Unreachable, ping
+from ftmagic.runs.tracking import Unreachable, ping
 from tests.support import forks
 from tests.support.kernels import launcher_variables, wait_until
 from tests.support.reports import complaints, finding

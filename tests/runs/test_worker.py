@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import ftmagic
-from ftmagic.host.subprocesses import child_environment
+from ftmagic.host.helper import child_environment
 from tests.support.kernels import events_hold, launcher_variables, wait_until, write_recipe
 from tests.support.mock_hub import MockHub
 from tests.support.reports import errors, finding

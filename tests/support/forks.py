@@ -13,8 +13,7 @@ from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
-from ftmagic.host.processes import identify
-from ftmagic.host.scratch import log_in
+from ftmagic.host.scratch import identify, log_in
 from ftmagic.methods import METHODS
 
 MOMENTS = ("backward", "local save", "copy", "list", "prune", "event", "adapter")
@@ -107,7 +106,7 @@ def kill_at(moment, nth):
 
 def pause_before_step(step, until):
     """Hold the worker in that step until the file `until` exists."""
-    from ftmagic.runs.worker.progress import Progress
+    from ftmagic.runs.worker.training import Progress
 
     def wait(call, progress, args, state, *others):
         Path(f"{until}.reached").touch()

@@ -5,8 +5,8 @@ import re
 
 import ipywidgets as widgets
 
+from ftmagic.ui.form.draft import open_draft
 from ftmagic.ui.form.form import Form
-from ftmagic.ui.form.opening import open_draft
 from tests.support.kernels import wait_until
 
 

@@ -11,7 +11,7 @@ from ftmagic.data.chat import study_template
 from ftmagic.data.tokenizer_changes import change_tokenizer
 from ftmagic.data.tokens import Labeller
 from ftmagic.recipe.recipe import PartialRecipe
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.data import NO_LOSS
 from ftmagic.records.folder import RunFolder
 from ftmagic.serving.chat import ChatFormat
 from tests.support.tiny import make_tokenizer

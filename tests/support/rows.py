@@ -1,5 +1,4 @@
-from ftmagic.data.rows import SourceRows
-from ftmagic.data.snapshot import encoded
+from ftmagic.data.snapshot import SourceRows, encoded
 from ftmagic.recipe.recipe import PartialRecipe
 
 

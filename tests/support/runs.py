@@ -23,7 +23,7 @@ def failing(asked, **options):
 
 
 def whole_steps(run):
-    return [each.step for each in checkpoints_of(RunFolder(run.path)) if each.is_whole()]
+    return [each.step for each in checkpoints_of(RunFolder(run.path)) if each.is_complete()]
 
 
 def paused(forked, asked, step=5, until="go"):

@@ -16,7 +16,7 @@ from torch.autograd.functional import vjp
 from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils import _device, checkpoint
 
-from ftmagic.engine.fastpath.swiglu import Kernels
+from ftmagic.engine.fastpath.fused import Kernels
 from ftmagic.host import operators
 from ftmagic.models.libraries import import_bitsandbytes
 from ftmagic.preflight.planning.cards import card_named

@@ -3,7 +3,7 @@
 from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.turns import message
-from ftmagic.tasks.inferring import infer_task
+from ftmagic.tasks.kinds import infer_task
 
 
 def asked(references):

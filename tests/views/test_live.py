@@ -7,12 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from ftmagic.api.views import front_end, lines, live, monitor
+from ftmagic.api.views import front_end, live, widgets
 from ftmagic.api.views.chart import build_chart, training_curve
-from ftmagic.api.views.lines import LineView
-from ftmagic.api.views.outputs import NotebookView
+from ftmagic.api.views.front_end import LineView, NotebookView
 from ftmagic.api.views.progress import progress_view
-from ftmagic.records.events import Began, Ended, Evaluated, Pulse, Saved, Stage, Step
+from ftmagic.records.events import Began, Ended, Evaluated, Heartbeat, Saved, Stage, Step
 from tests.support.recorded import GIB, healthy_facts, recipe
 from tests.support.reports import both_forms, state_of
 
@@ -28,9 +27,9 @@ def step(number, loss, seconds=0.0):
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    for module in (live, lines, monitor):
+    for module in (live, front_end, widgets):
         monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(monitor, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(widgets, "_POLL_SECONDS", 0)
     return clock
 
 
@@ -96,7 +95,12 @@ def test_progress_says_everything_in_words_and_then_what_to_do_next():
     state = state_of(healthy_facts(), stage=Stage(name="training"), began_after=0)
     for number in range(1, 76):
         state.apply(step(number, 3 / number, 30 + 2 * number))
-    for event in (Evaluated(step=70, loss=0.5), Pulse(at=100), Saved(step=60), Pulse(at=130)):
+    for event in (
+        Evaluated(step=70, loss=0.5),
+        Heartbeat(at=100),
+        Saved(step=60),
+        Heartbeat(at=130),
+    ):
         state.apply(event)
     for form in both_forms(progress_view(state, Path("kept"), "interrupt").bundle):
         for words in (

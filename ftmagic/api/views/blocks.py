@@ -31,7 +31,7 @@ LEVEL_WORDS = {
 
 @dataclass(frozen=True)
 class Table:
-    """Its cells are the user's own text, and are shown as they are."""
+    """A table whose cells are the user's own text, and are shown as they are."""
 
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -98,7 +98,7 @@ class MemoryBar:
 @dataclass(frozen=True)
 class Lengths:
     bars: list[Bar]
-    """Those past the cut are marked."""
+    """The bars past the cut are marked."""
     cut_before: int | None
     """The index of the first bar that holds a cut row."""
     caption: str
@@ -148,7 +148,7 @@ Part = str | Small | Verbatim | Code | Previews | Images | Lengths | Strip | Mem
 @dataclass(frozen=True)
 class Rows:
     rows: Sequence[tuple[str, Part | list[Part]]]
-    """Each a label, and what stands beside it."""
+    """Each row is a label, and what stands beside it."""
 
     @property
     def parts(self) -> list[tuple[str, list[Part]]]:

@@ -15,7 +15,7 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Curve:
-    """In steps and losses."""
+    """A curve, in steps and losses."""
 
     label: str
     style: int
@@ -75,7 +75,7 @@ def build_chart(
     if not points:
         return None
     reached, losses = max(update for update, _ in points), [loss for _, loss in points]
-    losses += [0] * from_zero
+    losses += [0] if from_zero else []
     # The axis doubles as a long run goes on, or its first hour would be a sliver.
     last = max(planned_steps, reached, 1)
     while last / 2 >= max(reached, 50):

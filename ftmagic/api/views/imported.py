@@ -5,8 +5,8 @@ from typing import get_args
 
 from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.rendering import printable, render, verdict_text
+from ftmagic.importers.draft import Fate, Imported, KeyNote
 from ftmagic.messages import code
-from ftmagic.records.imports import Fate, Imported, KeyNote
 
 _TITLES: dict[Fate, str] = {
     "to fill in": "To fill in",
@@ -22,7 +22,7 @@ _TO_READ: tuple[Fate, ...] = ("to fill in", "not supported", "not a key")
 
 
 @dataclass(frozen=True)
-class ProcessGroup:
+class NoteGroup:
     title: str
     notes: list[KeyNote]
     is_to_read: bool
@@ -71,9 +71,9 @@ def with_its_notes(imported: Imported) -> str:
     return "\n".join([imported.recipe, *comments])
 
 
-def _groups(imported: Imported) -> list[ProcessGroup]:
+def _groups(imported: Imported) -> list[NoteGroup]:
     by_fate = {fate: [n for n in imported.notes if n.fate == fate] for fate in get_args(Fate)}
-    return [ProcessGroup(_TITLES[f], notes, f in _TO_READ) for f, notes in by_fate.items() if notes]
+    return [NoteGroup(_TITLES[f], notes, f in _TO_READ) for f, notes in by_fate.items() if notes]
 
 
 def _one_line(note: KeyNote) -> str:

@@ -1,24 +1,42 @@
-"""What the preflight panel says."""
+"""The preflight panel: what it says of the host, the data, the settings and the findings."""
+
+from collections.abc import Iterator
 
 from ftmagic.api.views.blocks import (
+    Bar,
     Caption,
     Checks,
     Fold,
+    Lengths,
     MemoryBar,
+    Part,
+    Previews,
     Rows,
     SettingRow,
     Settings,
+    Small,
     Strip,
     Tone,
     Verdict,
+    shares,
 )
-from ftmagic.api.views.data import data_rows, lengths_of
-from ftmagic.api.views.host import doctor_rows, runtime_words
 from ftmagic.api.views.rendering import View
-from ftmagic.messages import Finding, Level, counted, listing, magnitude, roughly, size
-from ftmagic.records.events import RunState, Setting, Stage
+from ftmagic.messages import (
+    Finding,
+    Level,
+    code,
+    counted,
+    listing,
+    magnitude,
+    roughly,
+    shortened,
+    size,
+)
+from ftmagic.preflight.planning.precision import best_precision
+from ftmagic.records.data import Data, SourceSummary
+from ftmagic.records.events import RunState, Setting, Stage, expected_seconds, passed
 from ftmagic.records.facts import Facts
-from ftmagic.records.report import expected_seconds, passed
+from ftmagic.records.host import Host, Runtime
 
 _BEYOND_A_TRIAL = "batch_size max_length image_size learning_rate epochs answers keep".split()  # noqa: SIM905
 _STAGE_WORDS = {
@@ -42,6 +60,115 @@ _SETTING_WORDS = {
     "lora": "Adapters",
     "device_map": "Device",
 }
+
+
+def runtime_words(runtime: Runtime) -> str:
+    if runtime.name == "local":
+        return "local"
+    mode = {True: "job", False: "interactive", None: None}[runtime.job]
+    name = " ".join(filter(None, (runtime.name.capitalize(), runtime.version)))
+    details = ", ".join(filter(None, (runtime.variant, mode)))
+    return f"{name} ({details})" if details else name
+
+
+def doctor_rows(facts: Facts) -> list[tuple[str, str]]:
+    """What its findings do not already say."""
+    rows = [row for row in host_rows(facts.host) if row[0] in ("Machine", "Hub", "Versions")]
+    if device := facts.device:
+        precision, reason = best_precision(device)
+        free = f"{size(device.free_bytes)} of {size(device.total_bytes)} free"
+        rows[1:1] = [("Device", f"{device.name}, {free}"), ("Precision", f"{precision}: {reason}")]
+    return rows
+
+
+def host_rows(host: Host) -> list[tuple[str, str]]:
+    variables = [f"{name}={value}" for name, value in host.launcher_variables.items()]
+    libraries = (f"{name} {version or 'missing'}" for name, version in host.versions.items())
+    return [
+        ("Runtime", runtime_words(host.runtime)),
+        ("Evidence", "; ".join(host.runtime.evidence)),
+        ("Machine", f"{host.system}, {counted(host.cores, 'core')}, {size(host.memory_bytes)}"),
+        ("NVIDIA GPUs", listing(host.gpus) or "none listed by `nvidia-smi`"),
+        ("Launcher", f"{code(variables)}: hidden from runs" if variables else "no variables set"),
+        ("Autologging", "on: kept away from runs" if host.autologging else "off"),
+        ("Hub", host.hub_endpoint or "huggingface.co"),
+        ("Versions", f"Python {host.python}, {', '.join(libraries)}"),
+    ]
+
+
+def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
+    notes, data = [describe_source(source) for source in facts.sources], facts.data
+    if data is None:
+        if facts.sources:
+            rows = sum(source.rows for source in facts.sources)
+            yield "Data", [f"{counted(rows, 'row')} read", *map(Small, notes)]
+        return
+    counts = [f"{counted(data.rows, 'pair' if data.kind == 'pairs' else 'row')} to train on"]
+    counts += [f"{data.rows_dropped:,} left out"] if data.rows_dropped else []
+    counts += [f"{data.eval_rows:,} to evaluate on" if data.eval_rows else "no evaluation set"]
+    share = f" ({data.trained_tokens / data.tokens:.0%})" if data.tokens else ""
+    learnt = f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
+    if data.kind == "prompts":
+        learnt = "They are prompts: what carries loss is what the model samples after them."
+    headline = f"{', '.join(counts)} ({data.eval_reason}). {learnt}"
+    if data.rows_split:
+        notes.append(
+            f"{counted(data.rows_split, 'row')} became {data.split_into:,} sequences, each counted "
+            "as a row to train on. A long document is split, and an answer stands alone where the "
+            "template would rewrite it once another turn follows."
+        )
+    if data.examined:
+        notes.append(f"Tokens, lengths and faults are those of {counted(data.examined, 'row')}.")
+    if data.system and data.conversations:
+        notes.append(f"`{shortened(data.system)}` is the system prompt in use too.")
+    if data.tools:
+        notes.append(f"In use, a prompt is offered the rows' {counted(len(data.tools), 'tool')}.")
+    if options := data.template.options:
+        pairs = code(f"{name}: {value}" for name, value in options.items())
+        notes.append(f"The template gets {pairs}, in training and in `generate`.")
+    yield "Data", [headline, *map(Small, notes)]
+    if images := data.images:
+        fewest, most = images.fewest_tokens, images.most_tokens
+        each = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+        caption = f"{counted(images.count, 'image')} of {each} tokens each, which carry no loss."
+        yield "Images", [caption, images]
+    if data.previews:
+        yield "Rows", Previews(data.previews)
+
+
+def describe_source(source: SourceSummary) -> str:
+    held_out = "evaluation " if source.held_out else ""
+    parts = [f"{counted(source.rows, held_out + 'row')}, as {source.shape}"]
+    parts += [f"{role} from `{name}`" for role, name in source.columns.items() if role != name]
+    if source.sampled_from:
+        parts.append(f"sampled from {source.sampled_from:,}")
+    if source.weight:
+        parts.append(f"weight {source.weight:g}, so an epoch takes each row that often")
+    if source.unused_columns:
+        parts.append(f"not used: {code(source.unused_columns, most=8)}")
+    if source.encodings:
+        parts.append(f"read as {listing(source.encodings)} (set `encoding` if that is wrong)")
+    if source.skipped:
+        parts.append(f"skipped {listing(counted(n, kind) for kind, n in source.skipped.items())}")
+    part = f" ({source.part})" if source.part else ""
+    return f"`{source.name}`{part}: {'; '.join(parts)}."
+
+
+def lengths_of(data: Data | None) -> Lengths | None:
+    if not (data and (histogram := data.histogram)):
+        return None
+    bars = []
+    for index, share in enumerate(shares(histogram.counts)):
+        low = histogram.first + index * histogram.width
+        high = min(low + histogram.width - 1, data.longest)
+        span = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+        label = f"{counted(histogram.counts[index], 'row')} of {span} tokens"
+        bars.append(Bar(share, label, marked=high > data.max_length))
+    cut_before = next((index for index, bar in enumerate(bars) if bar.marked), None)
+    is_cut = cut_before is not None or data.having("cut")
+    cut = f"cut at {data.max_length:,}" if is_cut else "none is cut"
+    caption = f"{histogram.first:,} to {data.longest:,} tokens a row, median {data.median:,}; {cut}"
+    return Lengths(bars, cut_before, caption)
 
 
 def panel_view(state: RunState) -> View:
@@ -128,7 +255,7 @@ def _verdict(state: RunState) -> Verdict:
         learners = "adapters" if facts.model and facts.model.adapter_parameters else "weights"
         is_still = facts.observed.unmoved.count == facts.observed.trainable_tensors
         word = "Ready"
-        sentence = f"Two trial steps ran, and the {learners} {'do not ' * is_still}learn."
+        sentence = f"Two trial steps ran, and the {learners} {'do not ' if is_still else ''}learn."
         if seconds := expected_seconds(facts):
             sentence += f" Training should take {roughly(seconds)}."
     elif facts.plan and facts.plan.setbacks:
@@ -183,7 +310,9 @@ def _memory(facts: Facts) -> MemoryBar | None:
         return None
     memory, seen = facts.plan.memory, facts.observed
     predicted, limit = memory.predicted_bytes, memory.limit_bytes
-    headline = f"{'roughly ' * memory.is_rough}{size(predicted)} predicted, of {size(limit)}"
+    headline = (
+        f"{'roughly ' if memory.is_rough else ''}{size(predicted)} predicted, of {size(limit)}"
+    )
     if seen:
         headline += f"; the trial took {size(seen.peak_bytes)} ({seen.peak_method})"
     scale = max(predicted, limit, seen.peak_bytes if seen else 0, 1)

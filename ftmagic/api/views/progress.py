@@ -1,11 +1,12 @@
-"""What is said while a run trains, and once it has ended."""
+"""What is shown while a run trains and once it has ended, with its sweep and its next steps."""
 
+import json
 import re
 import shlex
 import time
 from itertools import starmap
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ftmagic.api.views.blocks import (
     Bar,
@@ -14,24 +15,120 @@ from ftmagic.api.views.blocks import (
     Part,
     Plot,
     Rows,
+    Table,
     Verbatim,
     Verdict,
     shares,
 )
-from ftmagic.api.views.chart import Chart, build_chart, evaluation_curve, means, training_curve
-from ftmagic.api.views.next_steps import next_steps
+from ftmagic.api.views.chart import (
+    Chart,
+    Curve,
+    build_chart,
+    evaluation_curve,
+    means,
+    training_curve,
+)
 from ftmagic.api.views.rendering import View, verdict_text
 from ftmagic.api.views.scores import figure, scores_table, scores_verdict
-from ftmagic.api.views.sweep import candidate_label, sweep_chart, sweep_table
+from ftmagic.host.survey import current_shell
 from ftmagic.messages import counted, duration, shortened, size
 from ftmagic.methods import method_of_run
-from ftmagic.records.events import Figure, RunState, loss_of_source, ranked, score_of
+from ftmagic.recipe.writing import write_value
+from ftmagic.records.events import (
+    Candidate,
+    Evaluated,
+    Figure,
+    RunState,
+    loss_of_source,
+    ranked,
+    score_of,
+)
+from ftmagic.runs.index import address_of
+
+STYLES = 6
+"""The styles of curves, as many as there are dashes to tell curves apart by."""
+
+_EXPORT = "a model that needs no ftmagic"
 
 _SKETCH_BARS = 40
 _PAUSES = {"evaluating": "scoring the evaluation set", "checkpointing": "saving a checkpoint"}
 
 Control = Literal["interrupt", "button", "none"]
 """How the reader stops what is shown. With none, this is a snapshot that no one redraws."""
+
+
+def candidate_label(candidate: Candidate) -> str:
+    return ", ".join(f"{key}: {write_value(each, key)}" for key, each in candidate.keys.items())
+
+
+def sweep_chart(state: RunState) -> Chart | None:
+    return build_chart(
+        [
+            Curve(candidate_label(each), index % STYLES, each.curve, dots=each.curve[-1:])
+            for index, each in enumerate(state.candidates.values())
+        ]
+    )
+
+
+def sweep_table(state: RunState) -> Table | None:
+    if not (candidates := list(state.candidates.values())):
+        return None
+    metric, rounds = method_of_run(state).judged_by, max(len(each.rounds) for each in candidates)
+
+    def end(point: Evaluated) -> str:
+        guessing = ", guessing" if point.plateau is not None else ""
+        return f"{score_of(point, metric):.3f} after {counted(point.step, 'step')}{guessing}"
+
+    def row(each: Candidate) -> list[str]:
+        ends = list(map(end, each.rounds))
+        status = "waiting" if each.status == "training" and state.ended else each.status
+        values = [write_value(value, key) for key, value in each.keys.items()]
+        return [*values, *ends, *[""] * (rounds - len(ends)), duration(each.seconds), status]
+
+    headings = [*candidates[0].keys, *(f"Round {n + 1}" for n in range(rounds)), "Time", "Outcome"]
+    title = f"The sweep: the evaluation {metric} of short runs"
+    return Table(headings, list(map(row, candidates)), title=title)
+
+
+def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
+    """Each line of code, and what it does."""
+    shell, address = current_shell(), address_of(folder)
+    command, word = "%finetune" if shell else "ftmagic", shlex.quote(address)
+    variable = _variable_holding(folder, shell.user_ns, state.name) if shell else None
+    run = variable or f"ftmagic.open_run({json.dumps(address, ensure_ascii=False)})"
+    if not state.ended:
+        steps = [
+            (f"{command} attach {word}", "see how it stands now, or how it ended"),
+            (f"{command} stop {word}", "save a checkpoint and stop"),
+        ]
+        if shell:
+            steps.append((f"{run}.wait()", "in a job: wait, and raise if it fails"))
+        return steps
+    if not state.ended.adapter:
+        return []
+    if not shell:
+        return [(f"ftmagic export {word} merged FOLDER", _EXPORT)]
+    return [
+        *([(f"{run}.scores", "where it goes wrong")] if state.scored else []),
+        (f'{run}.evaluate("unseen.csv")', "scores on other rows, beside the base's"),
+        (f"{run}.compare()", "answers before and after, side by side"),
+        (f"{run}.predict(table)", "its rows, each with a prediction"),
+        (f'{run}.generate(["your prompt"])', f"or %finetune chat {word}"),
+        # By its id, since this output stays in the notebook when a later cell takes the variable.
+        (f"%finetune export {word} merged my-model", _EXPORT),
+    ]
+
+
+def _variable_holding(folder: Path, variables: dict[str, Any], preferred: str) -> str | None:
+    names = [
+        name
+        for name, value in list(variables.items())
+        if not name.startswith("_")
+        and (type(value).__module__, type(value).__name__) == ("ftmagic.api.run", "Run")
+        and value.path == folder
+        and not value._is_deleted  # noqa: SLF001  # `status` would read events from this thread
+    ]
+    return preferred if preferred in names else next(iter(names), None)
 
 
 def progress_view(state: RunState, folder: Path, control: Control = "none") -> View:
@@ -66,7 +163,7 @@ def progress_view(state: RunState, folder: Path, control: Control = "none") -> V
 
 
 def progress_line(state: RunState) -> str:
-    """For a log."""
+    """The progress in one line, for a log."""
     figures = (f"{each.label.lower()} {each.value}" for each in _figures(state))
     verdict = verdict_text(_verdict(state, _total(state), "interrupt"))
     return " · ".join((verdict, *figures, *(each.message for each in state.notices)))
@@ -107,7 +204,7 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
     done, seconds = (steps[-1].step, steps[-1].seconds) if steps else (0, 0.0)
     where = f"step {done:,} of {total:,}"
     if state.status == "finished":
-        early = f" It stopped early, with {total - done:,} to go." * (0 < done < total)
+        early = f" It stopped early, with {total - done:,} to go." if 0 < done < total else ""
         return Verdict("ok", "Finished", f"{counted(done, 'step')} in {duration(seconds)}.{early}")
     if state.candidates and not steps and not state.errors and state.stage.name != "training":
         return _sweeping(state)
@@ -130,7 +227,11 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
     share = done / total if total else None
     if state.is_stopping:
         unsaved = counted(done - (state.saved_step or 0), "unsaved step")
-        again = f" Interrupt again to stop at once, and lose {unsaved}." * (control == "interrupt")
+        again = (
+            f" Interrupt again to stop at once, and lose {unsaved}."
+            if control == "interrupt"
+            else ""
+        )
         return Verdict("busy", "Stopping", f"Finishing this step, then saving.{again}", share)
     if state.stage.name == "saving":
         return Verdict("busy", "Saving", "Writing the adapter…", share)
@@ -167,14 +268,16 @@ def _figures(state: RunState) -> list[Figure]:
         if series:
             first, now = score_of(series[0], score), score_of(series[-1], score)
             detail = (
-                f"from {first:.3f}" * (len(series) > 1) if series[-1].step else "before training"
+                (f"from {first:.3f}" if len(series) > 1 else "")
+                if series[-1].step
+                else "before training"
             )
             figures.append(Figure(label, f"{now:.3f}", detail))
     scoring = (state.trained or state.facts).scoring
     if scoring and scoring.metric != score and (points := ranked(kept, scoring.metric)):
         latest, best = max(points, key=lambda each: each.step), points[0]
         shown = [figure(each.metrics[scoring.metric], scoring.is_share) for each in (latest, best)]
-        detail = f"{shown[1]} at step {best.step:,}" * (best is not latest)
+        detail = f"{shown[1]} at step {best.step:,}" if best is not latest else ""
         figures.append(Figure(f"Evaluation {scoring.metric}", shown[0], detail))
     for number, source in enumerate(state.facts.sources if kept else (), 1):
         first, now = (score_of(kept[at], loss_of_source(number)) for at in (0, -1))
@@ -193,7 +296,7 @@ def _figures(state: RunState) -> list[Figure]:
         detail = limit if facts.plan.device.startswith("cuda") else "the whole process"
         figures.append(Figure("Memory", size(last.memory_bytes), detail))
     if state.saved_step and state.status != "finished":
-        ago = f"{duration(state.heard_at - state.saved_at)} ago" * (not state.ended)
+        ago = f"{duration(state.heard_at - state.saved_at)} ago" if not state.ended else ""
         figures.append(Figure("Last save", f"step {state.saved_step:,}", ago))
     elif not state.ended:
         every = state.execution.get("save_every", "")
@@ -213,13 +316,13 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, Pa
     if winner := state.winner:
         is_tied = any(each.plateau is not None for each in winner.rounds[-1:])
         why = ". Of those that still guessed the label, its rate is the nearest to the usual"
-        remarks.append(("Winner", f"`{candidate_label(winner)}`{why * is_tied}"))
+        remarks.append(("Winner", f"`{candidate_label(winner)}`{why if is_tied else ''}"))
     if (
         (scoring := (state.trained or state.facts).scoring)
         and scoring.keeps_best
         and state.kept_step
     ):
-        which = "the last and " * (state.kept_step == state.last_step)
+        which = "the last and " if state.kept_step == state.last_step else ""
         by = f"{which}the best by the evaluation {scoring.metric}"
         remarks.append(("Kept", f"step {state.kept_step:,}, {by}"))
     remarks += (

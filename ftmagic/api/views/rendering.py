@@ -200,7 +200,7 @@ def _preview(row: Preview) -> str:
 
 
 def _table(table: Table) -> list[str]:
-    """In columns where they fit, else as one record after another."""
+    """The table in columns where they fit, else as one record after another."""
     cells = [table.headings, *([" ".join(cell.split()) for cell in row] for row in table.cells)]
     if _width_of(cells) <= 1.5 * _WIDTH:
         return _columns(cells, 2 * _WIDTH)

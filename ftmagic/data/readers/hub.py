@@ -7,8 +7,7 @@ follows `hub_endpoint`, and leaves the notebook as it was.
 from contextlib import closing
 
 from ftmagic.data.table import Records, Table
-from ftmagic.host.helper import Helper, HelperDied
-from ftmagic.host.subprocesses import child_environment
+from ftmagic.host.helper import Helper, HelperDied, child_environment
 from ftmagic.messages import DataError
 from ftmagic.serving.cells import Unreadable
 

@@ -10,7 +10,7 @@ import datasets
 from ftmagic.data.readers.arrow import dataset_records
 from ftmagic.messages import DataError, code
 from ftmagic.serving.cells import BadRow, plain
-from ftmagic.serving.images import Picture, read_picture
+from ftmagic.serving.images import RowImage, read_image
 
 
 def replies(name: str, **options: Any) -> Iterator[object]:
@@ -26,15 +26,16 @@ def replies(name: str, **options: Any) -> Iterator[object]:
 
 
 def _with_images_inline(value: object) -> object:
-    """As `data:` addresses in a map, so that one is never taken for a text."""
+    """The value with its images as `data:` addresses in a map, so that one is never taken for a
+    text."""
     if isinstance(value, list):
         return list(map(_with_images_inline, value))
     if hasattr(value, "getpixel"):
-        return {"url": read_picture(value, Path()).inline}
+        return {"url": read_image(value, Path()).inline}
     if not isinstance(value, dict):
         return value
     if isinstance(content := value.get("bytes"), bytes):
-        return {"url": Picture("", content).inline}
+        return {"url": RowImage("", content).inline}
     return {key: _with_images_inline(each) for key, each in value.items()}
 
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.engine.fastpath.packing import RAN
 from ftmagic.models.architecture import Architecture
+from ftmagic.models.embeddings import frozen_and_trained
 from ftmagic.models.libraries import linear
-from ftmagic.models.token_rows import frozen_and_trained
 from ftmagic.records.costs import head_slice_tokens
-from ftmagic.records.examples import NO_LOSS
+from ftmagic.records.data import NO_LOSS
 
 _FP16_ERROR = 256
 
@@ -24,7 +24,7 @@ class _Shaping(NamedTuple):
 def token_losses(
     model: Architecture, hidden: torch.Tensor, targets: torch.Tensor, temperature: float = 1
 ) -> torch.Tensor:
-    """One for each label. The model's head is frozen, but for the rows of added tokens."""
+    """One loss for each label. The model's head is frozen, but for the rows of added tokens."""
     RAN.add("labelled_head")
     (head, trained), is_labelled = frozen_and_trained(model.head), targets != NO_LOSS
     cap = getattr(model.text_config, "final_logit_softcapping", None)

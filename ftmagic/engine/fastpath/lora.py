@@ -10,7 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
-from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.engine.fastpath.packing import RAN
 from ftmagic.models.libraries import laid_out_for_products, linear
 
 _ADAPTER = "default"
@@ -68,7 +68,7 @@ def _frozen_product(base: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def _weight_of(base: Any, dtype: torch.dtype) -> torch.Tensor:
-    """With a row for each output."""
+    """The layer's weight, with a row for each output."""
     weight: Any = base.weight
     if state := getattr(weight, "quant_state", None):
         from bitsandbytes.functional import dequantize_4bit

@@ -1,4 +1,4 @@
-"""Rows end to end without padding, and what they start with alike only once."""
+"""Rows end to end without padding, with a shared prefix once; and which techniques ran."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 
-from ftmagic.records.examples import NO_LOSS, TokenRow
+from ftmagic.records.costs import Technique
+from ftmagic.records.data import NO_LOSS, TokenRow
+
+RAN: set[Technique] = set()
+"""The techniques that have run since this was last cleared."""
 
 Inputs = dict[str, Any]
 """A micro-batch as the model or the loss takes it: tensors, and for packed rows their `Layout`."""
 
-Family = tuple[Sequence[TokenRow], int]
+PrefixGroup = tuple[Sequence[TokenRow], int]
 """Rows, and how many tokens they start with alike. Those must predict nothing that is learnt."""
 
 
@@ -28,7 +32,7 @@ class Block:
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
     def within(self, window: int | None) -> "Block":
-        """Without the context that lies before the sliding window of its first token."""
+        """The block without the context that lies before the sliding window of its first token."""
         if not window:
             return self
         context, room = list[slice](), window - 1
@@ -48,14 +52,15 @@ class Block:
 
 @dataclass
 class Layout:
-    families: list[tuple[int, list[int]]]
-    """Each is a prefix, and the lengths of the rows that follow it."""
+    prefix_groups: list[tuple[int, list[int]]]
+    """Each group is a prefix, and the lengths of the rows that follow it."""
     is_varlen: bool = False
     """Whether attention takes all rows in one call."""
     block_tokens: int | None = None
-    """In the place of the usual size, so that short rows too can fill several blocks."""
+    """A block size in the place of the usual one, so that short rows too can fill several
+    blocks."""
     calls: list[Any] = field(default_factory=list)
-    """On CUDA, what the first layer has worked out for all of them."""
+    """On CUDA, the kernel calls that the first layer has worked out for all of them."""
     has_window: bool = False
     """Whether any layer has told of a sliding window."""
     _masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
@@ -63,10 +68,10 @@ class Layout:
     def blocks(self, most: int, *, cuts_rows: bool) -> Iterator[Block]:
         """Short rows share a block of up to `most` tokens. A longer one is cut, or goes alone."""
         at, most = 0, self.block_tokens or most
-        for prefix, lengths in self.families:
+        for prefix, lengths in self.prefix_groups:
             shared = slice(at, at + prefix)
             for index, rows in enumerate([[prefix], *_gathered(lengths, most)]):
-                end, before = at + sum(rows), (shared,) * (index > 0)
+                end, before = at + sum(rows), ((shared,) if index > 0 else ())
                 if cuts_rows and end - at > most:
                     for start in range(at, end, most):
                         own = slice(start, min(start + most, end))
@@ -77,17 +82,17 @@ class Layout:
 
     @property
     def longest(self) -> int:
-        return max(prefix + max(lengths) for prefix, lengths in self.families)
+        return max(prefix + max(lengths) for prefix, lengths in self.prefix_groups)
 
     def copies(self) -> torch.Tensor:
         """For each token, how many rows have it."""
-        parts = ([len(rows)] * prefix + [1] * sum(rows) for prefix, rows in self.families)
+        parts = ([len(rows)] * prefix + [1] * sum(rows) for prefix, rows in self.prefix_groups)
         return torch.tensor([[count for part in parts for count in part]])
 
     def mask(
         self, lengths: tuple[int, ...], context: int, like: torch.Tensor, window: int | None = None
     ) -> torch.Tensor:
-        """To add to a block's scores. All layers share it."""
+        """The mask to add to a block's scores. All layers share it."""
         if (key := (lengths, context, like.dtype, window)) not in self._masks:
             ones = (torch.ones(n, n, dtype=torch.bool, device=like.device) for n in lengths)
             own = torch.block_diag(*ones).tril_()
@@ -112,12 +117,12 @@ def _gathered(lengths: list[int], most: int) -> list[list[int]]:
     return blocks
 
 
-def pack(*families: Family, is_varlen: bool = False) -> Inputs:
+def pack(*prefix_groups: PrefixGroup, is_varlen: bool = False) -> Inputs:
     ids: list[int] = []
     positions: list[int] = []
     targets: list[int] = []
     layout = Layout([], is_varlen)
-    for rows, alike in families:
+    for rows, alike in prefix_groups:
         prefix = alike if len(rows) > 1 else 0
         ids += rows[0]["input_ids"][:prefix]
         positions += range(prefix)
@@ -126,7 +131,7 @@ def pack(*families: Family, is_varlen: bool = False) -> Inputs:
             ids += row["input_ids"][prefix:]
             positions += range(prefix, len(row["input_ids"]))
             targets += [*row["labels"][prefix + 1 :], NO_LOSS]
-        layout.families.append((prefix, [len(row["input_ids"]) - prefix for row in rows]))
+        layout.prefix_groups.append((prefix, [len(row["input_ids"]) - prefix for row in rows]))
     return {
         "input_ids": torch.tensor([ids]),
         "position_ids": torch.tensor([positions]),

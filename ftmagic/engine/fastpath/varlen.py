@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch.backends import cuda
 
-from ftmagic.engine.fastpath.packing import Layout
-from ftmagic.engine.fastpath.usage import RAN
+from ftmagic.engine.fastpath.packing import RAN, Layout
 from ftmagic.host import operators
 
 Kernel = type[operators.FlashAttention] | type[operators.EfficientAttention]
@@ -48,9 +47,11 @@ class Call:
 
 
 def calls_for(layout: Layout, device: torch.device) -> list[Call]:
-    own = Segments([n for prefix, rows in layout.families for n in (prefix, *rows) if n], device)
+    own = Segments(
+        [n for prefix, rows in layout.prefix_groups for n in (prefix, *rows) if n], device
+    )
     prefixes, followers, at = [], [], 0
-    for prefix, lengths in layout.families:
+    for prefix, lengths in layout.prefix_groups:
         start, at = at, at + prefix + sum(lengths)
         if prefix:
             prefixes.append(torch.arange(start, start + prefix))
@@ -100,7 +101,7 @@ def _taken(indices: torch.Tensor | None, *tensors: torch.Tensor) -> list[torch.T
 
 
 class _Attention(torch.autograd.Function):
-    """Over tensors of tokens by heads by width."""
+    """Attention over tensors of tokens by heads by width."""
 
     @staticmethod
     def forward(

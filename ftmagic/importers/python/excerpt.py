@@ -1,16 +1,31 @@
-"""The statements of a script that its rows and rewards need, for the user to read and run."""
+"""What a recipe takes from the script's own code, and those statements, for the user to run."""
 
 import ast
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from ftmagic.host.secrets import scrubbed
-from ftmagic.importers.python.values import Call, Settings, Step, is_call, is_unsloths
-from ftmagic.importers.source_keys import is_plain, is_secret
+from ftmagic.importers.draft import Draft
+from ftmagic.importers.python.values import (
+    Call,
+    Function,
+    Settings,
+    Step,
+    Symbol,
+    is_call,
+    is_unsloths,
+)
+from ftmagic.importers.source_keys import Keys, is_plain, is_secret
+from ftmagic.recipe.writing import Variable
 
 _CHANGING = ("append", "extend", "insert", "update", "add", "setdefault", "remove", "pop", "sort")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*_DEFINITIONS, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+_TEXT_COLUMN = re.compile(r"""["']text["']\s*(:|\]\s*=)""")
 
 
 def excerpt(steps: Sequence[Step], ending: Sequence[str], names: set[str], model: object) -> str:
@@ -41,7 +56,8 @@ def _slice(steps: Sequence[Step], names: set[str]) -> list[Step]:
 
 
 def _standing_alone(step: Step, model: object) -> Iterator[Step]:
-    """Without a command line, and without loading the model for its tokenizer's sake."""
+    """The statement without a command line, and without loading the model for its tokenizer's
+    sake."""
     node, value = step.node, step.value
     value = value[0] if isinstance(value, list) and value else value
     names = list(_binds(node))
@@ -123,3 +139,71 @@ def _reads(node: ast.AST) -> set[str]:
         name for each in ast.walk(node) if isinstance(each, ast.Global) for name in each.names
     }
     return read - {name for child in children for name in _binds(child)} | shared
+
+
+@dataclass
+class Needs:
+    """What a recipe needs of the script.
+
+    In a notebook these are variables. A recipe file finds them through the file of code.
+    """
+
+    draft: Draft
+    trainer: Call
+    _names: set[str] = field(default_factory=set)
+    _assignments: list[str] = field(default_factory=list)
+    _saving: list[str] = field(default_factory=list)
+
+    def rows(self, keys: Keys, key: str, to: str, code: str) -> None:
+        if not code:
+            keys.leave_open(key, to)
+            return
+        name = self._named(code, "train_rows" if to == "data" else "eval_rows")
+        source: str | Variable = Variable(name)
+        if file := self.draft.options.code_file:
+            source = f"{Path(file).with_suffix('')}.{to}.jsonl"
+            self._saving.append(f"    {name}.to_json({source!r})")
+        why = f"Run `{file}` once, to write it." if file else "Run the script's code first."
+        keys.say(key, "translated", f"{self.draft.set(to, source)}. {why}")
+
+    def rewards(self, keys: Keys) -> None:
+        entry = keys.entry("reward_funcs")
+        if not entry:
+            self.draft.leave_open("rewards", "The script names no reward function.")
+            return
+        is_list = isinstance(entry.value, list)
+        labels: list[str | Variable] = []
+        for index, function in enumerate(entry.value if is_list else [entry.value]):
+            if isinstance(function, Symbol) and function.path.startswith("trl."):
+                labels.append(":".join(function.path.rsplit(".", 1)))
+                continue
+            if isinstance(function, str) or not entry.code:
+                keys.leave_open("reward_funcs", "rewards", "A reward is a named function here.")
+                return
+            own = getattr(function.node, "name", "") if isinstance(function, Function) else ""
+            is_in_reach = own and any(each.node is function.node for each in self.trainer.before)
+            code = own if is_in_reach else _element(entry.code, index) if is_list else entry.code
+            name, file = self._named(code, f"reward_{index + 1}"), self.draft.options.code_file
+            labels.append(f"{file}:{name}" if file else Variable(name))
+        keys.say("reward_funcs", "translated", f"{self.draft.set('rewards', labels)}.")
+
+    def makes_a_text_column(self) -> bool:
+        return bool(_TEXT_COLUMN.search(self.code()))
+
+    def code(self) -> str:
+        code = excerpt(self.trainer.before, self._assignments, self._names, self.draft.get("model"))
+        saving = ['\nif __name__ == "__main__":', *self._saving] if self._saving else []
+        return "\n".join([code, *saving])
+
+    def _named(self, code: str, otherwise: str) -> str:
+        name = code if code.isidentifier() else otherwise
+        self._names.add(name)
+        if name != code:
+            self._assignments.append(f"{name} = {code}")
+        return name
+
+
+def _element(code: str, index: int) -> str:
+    listed = ast.parse(code, mode="eval").body
+    is_written_out = isinstance(listed, ast.List | ast.Tuple)
+    return ast.unparse(listed.elts[index]) if is_written_out else f"({code})[{index}]"  # type: ignore[attr-defined]

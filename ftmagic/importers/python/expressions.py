@@ -1,22 +1,65 @@
-"""Expressions, as far as they can be known without running anything."""
+"""A script's expressions and its command line's defaults, as far as they can be known."""
 
 import ast
 from typing import Any
 
-from ftmagic.importers.python import arithmetic, parsers
-from ftmagic.importers.python.cells import Cell
 from ftmagic.importers.python.values import (
+    FUNCTIONS,
+    TEXT_METHODS,
     UNKNOWN,
     Call,
+    Cell,
     Function,
     Part,
     Settings,
     Symbol,
+    apply,
+    bounded,
+    is_call,
+    name_of,
+    operate,
 )
 from ftmagic.importers.source_keys import STARRED, Entry, is_plain
 
 _MOST_STEPS = 200_000
 _READING = ("get", "items", "keys", "values", "copy", "index", "count")
+
+
+def outcome(call: Call, earlier: list[Call]) -> Any:
+    """None for a call that parses nothing."""
+    if call.name == "SimpleNamespace":
+        return Settings({name: each.value for name, each in call.keywords.items()})
+    if call.name == "parse_args_into_dataclasses" and is_call(call.owner, "HfArgumentParser"):
+        kinds = call.owner.value("dataclass_types")
+        return [
+            Settings(dict(each.fields), is_parsed=True) if isinstance(each, Settings) else UNKNOWN
+            for each in (kinds if isinstance(kinds, list) else [kinds])
+        ]
+    if call.name in ("parse_args", "parse_known_args") and is_call(call.owner, "ArgumentParser"):
+        added = (each for each in earlier if each.name == "add_argument")
+        parsed = Settings(dict(map(_option, added)), is_parsed=True)
+        return parsed if call.name == "parse_args" else [parsed, []]
+    return None
+
+
+def field_default(value: Any) -> Any:
+    """The default of what a class's body assigns."""
+    if not is_call(value, "field"):
+        return value
+    return value.value("default") if "default" in value.keywords else UNKNOWN
+
+
+def _option(added: Call) -> tuple[str, Any]:
+    flags = [str(each.value) for each in added.arguments] or [""]
+    flag = next((each for each in flags if each.startswith("--")), flags[0])
+    named = {name: each.value for name, each in added.keywords.items()}
+    name = str(named.get("dest") or flag.lstrip("-").replace("-", "_"))
+    if "default" in named:
+        is_converted = isinstance(named["default"], str) and name_of(named.get("type")) != "str"
+        return name, UNKNOWN if is_converted and "type" in named else named["default"]
+    if named.get("action") in ("store_true", "store_false"):
+        return name, named["action"] == "store_false"
+    return name, UNKNOWN if named.get("required") or not flag.startswith("-") else None
 
 
 class TooLong(Exception):
@@ -50,7 +93,7 @@ class Expressions:
             case None:
                 return None
             case ast.Constant(constant):
-                return arithmetic.bounded(constant)
+                return bounded(constant)
             case ast.Name(name):
                 return next((s[name] for s in reversed(self.scopes) if name in s), Symbol(name))
             case ast.List(items) | ast.Tuple(items) | ast.Set(items):
@@ -70,9 +113,9 @@ class Expressions:
     def _computed(self, node: ast.expr) -> Any:
         match node:
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
-                return arithmetic.operate(sign, self.value(left), self.value(right))
+                return operate(sign, self.value(left), self.value(right))
             case ast.UnaryOp(unary, operand):
-                return arithmetic.operate(unary, self.value(operand))
+                return operate(unary, self.value(operand))
             case ast.BoolOp(joint, [*others, last]):
                 for each in map(self.value, others):
                     if not is_plain(each) or bool(each) == isinstance(joint, ast.Or):
@@ -84,9 +127,9 @@ class Expressions:
                     self.value(when_true if holds else when_false) if is_plain(holds) else UNKNOWN
                 )
             case ast.JoinedStr(parts):
-                return arithmetic.apply(lambda *each: "".join(each), *map(self.value, parts))
+                return apply(lambda *each: "".join(each), *map(self.value, parts))
             case ast.FormattedValue(inner, -1, None):
-                return arithmetic.apply(str, self.value(inner))
+                return apply(str, self.value(inner))
         return UNKNOWN
 
     def _map(self, keys: list[ast.expr | None], values: list[ast.expr]) -> Any:
@@ -119,13 +162,13 @@ class Expressions:
                 return Settings(fields | dict(zip(fields, given, strict=False)) | named)
             case Symbol("dict") if not given:
                 return named
-            case Symbol(path) if path in arithmetic.FUNCTIONS and not named:
-                return arithmetic.apply(arithmetic.FUNCTIONS[path], *given)
-            case Part(str(text), name) if name in arithmetic.TEXT_METHODS and not named:
-                return arithmetic.apply(getattr(text, name), *given)
+            case Symbol(path) if path in FUNCTIONS and not named:
+                return apply(FUNCTIONS[path], *given)
+            case Part(str(text), name) if name in TEXT_METHODS and not named:
+                return apply(getattr(text, name), *given)
             case Part(dict() | list() as held, str(name)):
                 return self._method(held, name, given, named)
-        return parsers.outcome(call, self.calls) or self.record(call)
+        return outcome(call, self.calls) or self.record(call)
 
     def _method(self, held: object, name: str, given: list[Any], named: dict[str, object]) -> Any:
         match held, name, given:

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ftmagic.importers import training, weights
+from ftmagic.importers import common
 from ftmagic.importers.draft import Draft, lacking
-from ftmagic.importers.known import known
 from ftmagic.importers.python.values import Call, Part, is_call, is_unsloths, name_of
-from ftmagic.importers.source_keys import Entry, Keys, entries_of, reading
+from ftmagic.importers.source_keys import Entry, Keys, entries_of, known, reading
 
 _PASSING_IT_ON = ("to", "cuda", "half", "bfloat16", "float", "train", "eval", "merge_and_unload")
 _PREPARING = ("prepare_model_for_kbit_training", "prepare_model_for_int8_training")
@@ -25,14 +24,17 @@ def translate_model(trainer: Keys, calls: Sequence[Call]) -> None:
     if loader and name_of(loader.owner).startswith("AutoPeft"):
         draft.note("not supported", name_of(loader.owner), _ADAPTER_FIRST)
     entries = _loading(trainer, loader, entry)
-    groups = ["transformers.from_pretrained", *["unsloth.from_pretrained"] * is_unsloths(loader)]
+    groups = [
+        "transformers.from_pretrained",
+        *(["unsloth.from_pretrained"] if is_unsloths(loader) else []),
+    ]
     with reading(draft, entries, known(*groups)) as keys:
-        weights.translate_model(keys, keys.first(_NAME, "model_name"), "revision")
+        common.translate_model(keys, keys.first(_NAME, "model_name"), "revision")
         adapting = next((each for each in chain if is_call(each, "get_peft_model")), None)
         if not keys.get("full_finetuning") and _adapters(trainer, adapting, calls):
             _bits(keys)
         elif isinstance(chain[-1], str) or loader:
-            weights.tune_every_weight(keys, "full_finetuning")
+            common.tune_every_weight(keys, "full_finetuning")
         else:
             draft.leave_open("lora", "How the model is made is known only when the script runs.")
         if is_unsloths(loader) and draft.method != "grpo":
@@ -42,12 +44,12 @@ def translate_model(trainer: Keys, calls: Sequence[Call]) -> None:
         "model model_init_kwargs quantization_config", "translated", "Its parts are listed."
     )
     trainer.say("ref_model", "no effect", "The reference is the model that the run begins with.")
-    weights.refuse_remote_code(trainer)
+    common.refuse_remote_code(trainer)
     _checkpointing(trainer, chain, calls)
 
 
 def _chain(draft: Draft, model: Any) -> list[Any]:
-    """It, and each thing that it was made from."""
+    """The model, and each thing that it was made from."""
     chain = [model]
     while True:
         if (isinstance(model, Part) and model.key == 0) or is_call(model, *_PASSING_IT_ON):
@@ -95,7 +97,7 @@ def _adapters(trainer: Keys, adapting: Call | None, calls: Sequence[Call]) -> bo
         groups.clear()
     if groups:
         with reading(trainer.draft, entries, known(*groups)) as keys:
-            weights.translate_adapters(keys, "r", "target_modules")
+            common.translate_adapters(keys, "r", "target_modules")
             keys.say("model", "translated", "It gets the adapters.")
             _tower(keys, adapting)
             _recomputing(keys)
@@ -118,14 +120,14 @@ def _bits(keys: Keys) -> None:
     config = keys.get("quantization_config")
     if is_call(config, "BitsAndBytesConfig"):
         with reading(keys.draft, config.entries(), known("transformers.BitsAndBytesConfig")) as its:
-            weights.translate_bits(its)
+            common.translate_bits(its)
         keys.say("quantization_config", "translated", "Its parts are listed.")
     elif config is not None:
         keys.leave_open("quantization_config", "quantization")
     elif keys.get("load_in_16bit"):
         keys.translate("load_in_16bit", "quantization", "none")
     else:
-        weights.translate_bits(keys)
+        common.translate_bits(keys)
 
 
 def _recomputing(keys: Keys) -> None:
@@ -149,4 +151,4 @@ def _checkpointing(trainer: Keys, chain: list[Any], calls: Sequence[Call]) -> No
         why = "Checkpointing is set on the model itself."
         trainer.say("gradient_checkpointing activation_checkpointing", "no effect", why)
     else:
-        training.translate_checkpointing(trainer)
+        common.translate_checkpointing(trainer)

@@ -1,20 +1,53 @@
-"""A script's rows: as a source where `load_dataset` alone makes them, and else by its own code."""
+"""A script's rows: as a source or as its own code, and whether they hold more than text."""
 
 import ast
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ftmagic.importers.python.needs import Needs
-from ftmagic.importers.python.values import Call, Function, Part, is_call
-from ftmagic.importers.rows import SourceValues, set_sources, sources_of
-from ftmagic.importers.source_keys import Keys, is_count, is_plain
+from ftmagic.importers.common import SourceValues, set_sources, sources_of
+from ftmagic.importers.draft import lacking
+from ftmagic.importers.python.excerpt import Needs
+from ftmagic.importers.python.values import Call, Function, Part, is_call, name_of
+from ftmagic.importers.source_keys import Entry, Keys, is_count, is_plain
+
+_OF_AUDIO = re.compile(r"(input_)?audios?|input_features|sampling_rate", re.IGNORECASE)
+_OF_VISION = ("UnslothVisionDataCollator", "DataCollatorForVisionLanguageModeling")
+_SEEING = ("Vision", "ImageText", "VL")
 
 _LOADING = ("path", "name", "split", "data_files")
 _INERT = ("token", "use_auth_token", "cache_dir", "num_proc", "trust_remote_code", "streaming")
 _SAME_ROWS = ("shuffle", "with_format", "flatten_indices")
 _STANDARDIZING = ("standardize_sharegpt", "standardize_data_formats")
 _OF_A_TEMPLATE = ("apply_chat_template", "removeprefix")
+
+
+def takes_images(trainer: Call, collator: Entry | None, calls: Sequence[Call]) -> bool:
+    """Audio is refused. Without a collator of its own, a script cannot train on any."""
+    own = collator.value if collator else None
+    in_collator = set(_words(own.node)) if isinstance(own, Function) else set()
+    parts = {kind for step in trainer.before for kind in _kinds_of_parts(step.node)}
+    has_audio = any(map(_OF_AUDIO.fullmatch, in_collator | parts))
+    if collator and (has_audio or any(is_call(each, "Audio") for each in calls)):
+        raise lacking(f"training on audio (`data_collator={collator.code}`)")
+    loaders = (name_of(each.owner) for each in calls if each.name == "from_pretrained")
+    sees = any(kind in name for name in loaders for kind in _SEEING)
+    return is_call(own, *_OF_VISION) or "images" in in_collator or (sees and "image" in parts)
+
+
+def _words(node: ast.AST) -> Iterator[str]:
+    for each in ast.walk(node):
+        if isinstance(each, ast.keyword | ast.Constant):
+            yield str(each.arg if isinstance(each, ast.keyword) else each.value)
+
+
+def _kinds_of_parts(node: ast.AST) -> Iterator[str]:
+    """Each `"type"` in a dict that is written out."""
+    for each in (each for each in ast.walk(node) if isinstance(each, ast.Dict)):
+        for key, value in zip(each.keys, each.values, strict=True):
+            if getattr(key, "value", None) == "type" and isinstance(value, ast.Constant):
+                yield str(value.value)
 
 
 @dataclass
@@ -57,9 +90,8 @@ def _what_is_learnt(
 ) -> None:
     draft = keys.draft
     masks = [each.name for each in calls if each.name == "train_on_responses_only"]
-    masks += ["data_collator"] * is_call(
-        keys.get("data_collator"), "DataCollatorForCompletionOnlyLM"
-    )
+    if is_call(keys.get("data_collator"), "DataCollatorForCompletionOnlyLM"):
+        masks.append("data_collator")
     field = keys.get("dataset_text_field")
     if draft.has_images:
         why = "The rows' conversations are written by the model's processor."
@@ -71,7 +103,7 @@ def _what_is_learnt(
         keys.say("formatting_func dataset_text_field", "translated", why)
         line = draft.set("train_on", "answers" if masks else "everything")
         draft.note("translated", next(iter(masks), "apply_chat_template"), f"{line}.")
-        keys.say("data_collator" * bool(masks), "translated", f"{line}.")
+        keys.say("data_collator" if masks else "", "translated", f"{line}.")
         return
     if is_formatted or (not field and needs.makes_a_text_column()):
         line = draft.set("columns", {"text": "text"})
@@ -86,13 +118,15 @@ def _what_is_learnt(
 def _formatted(rows: str, function: Any) -> str:
     """Older TRL gave the function a batch, over which it had to loop."""
     body = ast.walk(function.value.node) if isinstance(function.value, Function) else ()
-    batched = ", batched=True" * any(isinstance(each, ast.For | ast.ListComp) for each in body)
+    batched = (
+        ", batched=True" if any(isinstance(each, ast.For | ast.ListComp) for each in body) else ""
+    )
     call = function.code if function.code.isidentifier() else f"({function.code})"
     return rows and function.code and f"({rows}).map(lambda row: {{'text': {call}(row)}}{batched})"
 
 
 def _loaded(rows: Any) -> _Loaded | None:
-    """From the trainer back, through the steps that a recipe can say."""
+    """How the rows were loaded, from the trainer back through the steps that a recipe can say."""
     split = limit = held_out = conversations = None
     while not is_call(rows, "load_dataset"):
         if isinstance(rows, Part) and isinstance(rows.key, str) and not split:

@@ -6,16 +6,13 @@ from pathlib import Path
 from ftmagic.importers import trl
 from ftmagic.importers.draft import Draft, Options, lacking
 from ftmagic.importers.files import unreadable
-from ftmagic.importers.known import known
-from ftmagic.importers.python.cells import read_cells
+from ftmagic.importers.python.excerpt import Needs
 from ftmagic.importers.python.expressions import TooLong
-from ftmagic.importers.python.media import takes_images
 from ftmagic.importers.python.model import translate_model
-from ftmagic.importers.python.needs import Needs
-from ftmagic.importers.python.rows import translate_rows
+from ftmagic.importers.python.rows import takes_images, translate_rows
 from ftmagic.importers.python.statements import Walk
-from ftmagic.importers.python.values import Call, Settings, is_call
-from ftmagic.importers.source_keys import STARRED, Entry, Keys, is_count, reading
+from ftmagic.importers.python.values import Call, Settings, is_call, read_cells
+from ftmagic.importers.source_keys import STARRED, Entry, Keys, is_count, known, reading
 from ftmagic.messages import FtmagicError
 
 _METHODS = {
@@ -81,7 +78,7 @@ def _translate(draft: Draft, trainer: Call, calls: Sequence[Call]) -> None:
     if draft.has_images and method != "sft":
         raise lacking(f"{method.upper()} on images")
     groups = (*trl.groups_of(method), "transformers.Trainer")
-    vocabulary = known(*groups, *["unsloth.config"] * (draft.tool == "Unsloth"))
+    vocabulary = known(*groups, *(["unsloth.config"] if draft.tool == "Unsloth" else []))
     if is_call(config, "TrainingArguments"):
         vocabulary.defaults["learning_rate"] = known(groups[0]).defaults["learning_rate"]
     needs = Needs(draft, trainer)

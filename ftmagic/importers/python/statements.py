@@ -4,10 +4,18 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from ftmagic.importers.python import arithmetic, parsers
-from ftmagic.importers.python.cells import Cell
+from ftmagic.importers.python import expressions
 from ftmagic.importers.python.expressions import Expressions, item
-from ftmagic.importers.python.values import UNKNOWN, Call, Function, Settings, Step, Symbol
+from ftmagic.importers.python.values import (
+    UNKNOWN,
+    Call,
+    Cell,
+    Function,
+    Settings,
+    Step,
+    Symbol,
+    operate,
+)
 from ftmagic.importers.source_keys import STARRED, Entry, is_plain
 
 _DEEPEST_CALL = 5
@@ -91,7 +99,7 @@ class Walk(Expressions):
             case ast.AnnAssign(target, _, default):
                 self._assign(target, self.value(default) if default else UNKNOWN)
             case ast.AugAssign(target, sign, operand):
-                changed = arithmetic.operate(sign, self.value(target), self.value(operand))
+                changed = operate(sign, self.value(target), self.value(operand))
                 self._assign(target, changed)
             case ast.Expr(expression):
                 self.value(expression)
@@ -173,7 +181,7 @@ class Walk(Expressions):
         self.scopes = [*outside, body]
         self._block(node.body)
         self.scopes = outside
-        fields = {name: parsers.field_default(value) for name, value in body.items()}
+        fields = {name: expressions.field_default(value) for name, value in body.items()}
         if bases and isinstance(bases[0], Symbol) and bases[0].path.endswith("Trainer"):
             outside[-1][node.name] = Symbol(f"{node.name}.{bases[0].path}")
             self.record(Call(Symbol("class"), [Entry(node.name)], {}, self.cell.place(node)))

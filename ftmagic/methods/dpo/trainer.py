@@ -8,14 +8,14 @@ from trl import DPOTrainer
 
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.host import internals
-from ftmagic.methods.preference_trainer import PreferenceTrainer
-from ftmagic.records.examples import TokenRow
+from ftmagic.methods.trainers import PreferenceTrainer
+from ftmagic.records.data import TokenRow
 
 _METRICS = {"margin": "rewards/margins", "accuracy": "rewards/accuracies"}
 
 
 class MethodTrainer(PreferenceTrainer, DPOTrainer):
-    def families(self, rows: Sequence[TokenRow]) -> list[list[int]]:
+    def prefix_groups(self, rows: Sequence[TokenRow]) -> list[list[int]]:
         return [[chosen, chosen + len(rows) // 2] for chosen in range(len(rows) // 2)]
 
     def micro_batch(self, rows: Sequence[TokenRow], prefix: int) -> Inputs:

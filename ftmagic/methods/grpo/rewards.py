@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ftmagic.host.handed_code import code_failure, receive_code
+from ftmagic.host.scratch import code_failure, receive_code
 from ftmagic.host.secrets import scrubbed
 from ftmagic.messages import FtmagicError, code, counted, did_you_mean, shortened
 from ftmagic.serving.turns import Row

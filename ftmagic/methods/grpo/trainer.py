@@ -15,25 +15,26 @@ from transformers import PreTrainedModel, TrainingArguments
 from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head, pad
 
-from ftmagic.engine.checkpointing import checkpointing_hidden
+from ftmagic.engine.distributed import ProcessGroup
 from ftmagic.engine.fastpath.packing import Inputs
-from ftmagic.engine.group import ProcessGroup
-from ftmagic.engine.rng import rng_state_kept
+from ftmagic.engine.restoring import rng_state_kept
+from ftmagic.engine.switches import checkpointing_hidden
 from ftmagic.engine.trainer import Setup, Share, StepBatch
 from ftmagic.host import internals
-from ftmagic.methods.grpo.decoding import can_decode, decode
 from ftmagic.methods.grpo.rewards import receive_rewards
 from ftmagic.methods.grpo.sampling import (
     MOST_GROUPS,
     SampledGroup,
+    can_decode,
+    decode,
     examples_of,
     last_groups,
     sample_until_told_apart,
 )
-from ftmagic.methods.policy_trainer import PolicyTrainer
+from ftmagic.methods.trainers import PolicyTrainer
 from ftmagic.models.architecture import architecture_of
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import NO_LOSS, TokenRow
+from ftmagic.records.data import NO_LOSS, TokenRow
 from ftmagic.records.facts import Sampled
 from ftmagic.serving.samplers import LogitsNotFinite, are_finite
 from ftmagic.serving.turns import with_system
@@ -69,7 +70,7 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
         return scored, last_groups(self, scored, size)
 
     def complete(self, prompt_ids: list[list[int]], generate: Callable[[Any], Any]) -> Any:
-        """In eval mode, as many at a time as the plan has room for."""
+        """Sample completions in eval mode, as many at a time as the plan has room for."""
         if self.use_vllm:
             return generate(prompt_ids)
         with self.decoding(self.techniques):
@@ -81,7 +82,7 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
             with self.architecture.head.register_forward_hook(_refuse_unless_finite):
                 return [ids for each in parts for ids in generate(each)[0]], None, None
 
-    def families(self, rows: Sequence[TokenRow]) -> list[list[int]]:
+    def prefix_groups(self, rows: Sequence[TokenRow]) -> list[list[int]]:
         by_prompt = defaultdict(list)
         for position, row in enumerate(rows):
             by_prompt[tuple(row["input_ids"][: row["labels"].count(NO_LOSS)])].append(position)
@@ -93,7 +94,10 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
     def completion_log_probs(
         self, model: object, compute: Callable[..., Any], *inputs: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        """Without gradients it is a whole step's, such as the reference's, and so is split here."""
+        """The completions' log-probabilities.
+
+        Without gradients they are a whole step's, such as the reference's, and so is split here.
+        """
         (ids, mask, kept), is_fast = inputs, self.is_fast and model is not self.ref_model
         if torch.is_grad_enabled():
             log_probs, entropy, balance = compute(self.policy if is_fast else model, *inputs)
@@ -109,7 +113,10 @@ class MethodTrainer(internals.OwnSampling, PolicyTrainer, GRPOTrainer):
     def _shape_of(
         self, prompts: torch.Tensor, asked: torch.Tensor, answered: torch.Tensor, is_fast: bool
     ) -> StepShape:
-        """From TRL's padded batch. Its own pass pads every prompt to the longest."""
+        """The step's shape, from TRL's padded batch.
+
+        TRL's own pass pads every prompt to the longest.
+        """
         before, after = asked.sum(1).tolist(), answered.sum(1).tolist()
         numbers: dict[tuple[int, ...], int] = {}
         groups = [

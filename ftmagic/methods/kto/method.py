@@ -1,12 +1,14 @@
-"""KTO's rows, defaults and figures."""
+"""KTO's rows, defaults, figures and checks."""
 
 from collections.abc import Iterator, Mapping
 
 from pydantic import JsonValue
 
-from ftmagic.messages import Finding, mistake
-from ftmagic.methods.reference import PreferenceMethod
-from ftmagic.methods.rows import ExtraColumn, Rows
+from ftmagic.messages import Finding, counted, mistake
+from ftmagic.methods.method import ExtraColumn, Rows
+from ftmagic.methods.reference import PreferenceMethod, run_starts_at_its_reference
+from ftmagic.records.checks import Findings, check, found
+from ftmagic.records.data import Data
 from ftmagic.records.events import Figure
 
 _UP = ("true", "1", "1.0", "+1", "yes", "up", "thumbs up", "thumbs_up", "good", "👍")
@@ -19,6 +21,9 @@ LABEL = ExtraColumn(
     read=lambda text: 1.0 if text.lower() in _UP else 0.0 if text.lower() in _DOWN else None,
     expects="`true` or 1 for a good answer, and `false` or 0 for a bad one",
 )
+
+# The KTO paper advises that the good rows weigh 1 to 4/3 times as much as the bad ones.
+_LEAST_RATIO, _MOST_RATIO = 2 / 3, 2
 
 
 class Kto(PreferenceMethod):
@@ -58,3 +63,31 @@ class Kto(PreferenceMethod):
     @classmethod
     def figures(cls, metrics: Mapping[str, float]) -> list[Figure]:
         return [Figure("Margin", f"{metrics['margin']:.3f}", f"KL {metrics['kl']:.3f}")]
+
+
+@check("kto-labels-unbalanced", "recipe", of=Kto)
+def both_labels_count(method: Kto, data: Data) -> Findings:
+    """Whether good and bad answers weigh about the same in KTO's loss."""
+    up = round(data.extra_totals.get("label", 0))
+    down, weights = data.rows - up, [method.option(f"{p}desirable_weight") for p in ("", "un")]
+    if not data.rows or not all(isinstance(each, int | float) for each in weights):
+        return
+    counts = f"There are {counted(up, 'good answer')} and {counted(down, 'bad one')}"
+    if not up or not down:
+        fix = (
+            "Check the column of labels. For good answers alone, supervised fine-tuning is better."
+        )
+        yield found("warning", f"{counts}, so KTO has nothing to tell apart.", fix, key="data")
+    elif _LEAST_RATIO * down * weights[1] <= up * weights[0] <= _MOST_RATIO * down * weights[1]:
+        yield found("ok", f"{counts}, and they weigh about the same.")
+    else:
+        good, bad = (f"{max(up, down) / count:.3g}" for count in (up, down))
+        yield found(
+            "warning",
+            f"{counts}, so with the present weights one kind outweighs the other in the loss.",
+            f"Add `trainer: {{desirable_weight: {good}, undesirable_weight: {bad}}}`.",
+            key="trainer",
+        )
+
+
+check("kto-reference", of=Kto)(run_starts_at_its_reference)

@@ -12,13 +12,13 @@ from transformers import PreTrainedModel
 from trl import KTOTrainer
 
 from ftmagic.engine.batches import steps_in
+from ftmagic.engine.distributed import ProcessGroup
 from ftmagic.engine.fastpath.packing import Inputs
-from ftmagic.engine.group import ProcessGroup
 from ftmagic.engine.schedule import shape_of
 from ftmagic.engine.trainer import Setup, Share, StepBatch
 from ftmagic.host import internals
-from ftmagic.methods.preference_trainer import PreferenceTrainer
-from ftmagic.records.examples import NO_LOSS, TokenRow
+from ftmagic.methods.trainers import PreferenceTrainer
+from ftmagic.records.data import NO_LOSS, TokenRow
 
 
 class MethodTrainer(PreferenceTrainer, KTOTrainer):
@@ -88,7 +88,7 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
         for own in self.as_many_as_any_rank([*self.micro_batches(rows)], group):
             part = own or [self.train_dataset[0]]
             logs = self.log_probs(
-                self.laid_out((part, shape_of(part).as_computed(self.techniques).prefix))
+                self.collate((part, shape_of(part).as_computed(self.techniques).prefix))
             )
             ratio = logs.double().sum() - self.reference_log_probs(part).double().sum()
             total += float(ratio) * bool(own)

@@ -2,8 +2,7 @@
 
 from pydantic import JsonValue
 
-from ftmagic.methods.method import Method
-from ftmagic.methods.rows import Rows
+from ftmagic.methods.method import Method, Rows
 from ftmagic.records.costs import Technique
 
 

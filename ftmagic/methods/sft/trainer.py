@@ -7,11 +7,11 @@ import torch
 from transformers import PreTrainedModel
 from trl import SFTTrainer
 
-from ftmagic.engine.batches import pictures_of
+from ftmagic.engine.batches import images_of
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.records.costs import StepShape
-from ftmagic.records.examples import NO_LOSS, TokenRow
+from ftmagic.records.data import NO_LOSS, TokenRow
 from ftmagic.serving.chat import Encoded
 
 
@@ -22,9 +22,9 @@ class MethodTrainer(BaseTrainer, SFTTrainer):
     def micro_batch(self, rows: Sequence[TokenRow], prefix: int) -> Inputs:
         packs, self._rows = "packing" in self.techniques, rows
         return (
-            self.laid_out((rows, prefix))
+            self.collate((rows, prefix))
             if packs
-            else {**self.data_collator(rows), **pictures_of(rows)}
+            else {**self.data_collator(rows), **images_of(rows)}
         )
 
     def compute_loss(

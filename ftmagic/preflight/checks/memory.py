@@ -2,7 +2,7 @@
 
 from ftmagic.messages import Level, counted, listing, size
 from ftmagic.preflight.planning.decide import USABLE_SHARE
-from ftmagic.preflight.planning.reproducibility import accumulation_effects
+from ftmagic.preflight.planning.techniques import accumulation_effects
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checks import Findings, check, found
 from ftmagic.records.data import Data
@@ -35,7 +35,9 @@ def weights_fit(plan: Plan) -> Findings:
 def step_fits(plan: Plan) -> Findings:
     """Whether the heaviest step is predicted to fit, with a tenth to spare."""
     needed, limit = plan.memory.predicted_bytes, plan.memory.limit_bytes
-    needs = f"At its leanest a step needs {'roughly ' * plan.memory.is_rough}{size(needed)}"
+    needs = (
+        f"At its leanest a step needs {'roughly ' if plan.memory.is_rough else ''}{size(needed)}"
+    )
     if needed <= USABLE_SHARE * limit:
         yield found("ok", f"A step is predicted to take {size(needed)} of {size(limit)}.")
     elif needed <= limit:

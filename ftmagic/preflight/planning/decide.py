@@ -1,4 +1,4 @@
-"""Resolve every `auto`. The rest is planned as asked, and the checks refuse the impossible."""
+"""Resolve every `auto` into a plan. A resumed run keeps its stored plan wherever that fits."""
 
 import math
 from collections.abc import Mapping
@@ -6,24 +6,70 @@ from dataclasses import replace
 
 from ftmagic.engine.schedule import Schedule
 from ftmagic.messages import counted, size
-from ftmagic.preflight.planning.defaults import learning_rate, total_steps, warmup_steps
-from ftmagic.preflight.planning.fit import Fit, computed_share, fastest_fit, step_shapes
-from ftmagic.preflight.planning.footprint import Footprint
-from ftmagic.preflight.planning.memory import ADAMW_BYTES, bytes_per_value, optimizer_bytes
-from ftmagic.preflight.planning.precision import best_precision, decide_quantization
-from ftmagic.preflight.planning.remedies import what_would_fit
+from ftmagic.preflight.planning.fit import (
+    Fit,
+    computed_share,
+    fastest_fit,
+    step_shapes,
+    what_would_fit,
+)
+from ftmagic.preflight.planning.memory import (
+    ADAMW_BYTES,
+    Footprint,
+    bytes_per_value,
+    optimizer_bytes,
+)
+from ftmagic.preflight.planning.precision import best_precision, can_run, decide_quantization
 from ftmagic.preflight.planning.techniques import choose_techniques
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.recipe.values import bytes_in
-from ftmagic.records.costs import Technique
+from ftmagic.records.costs import Technique, Timing
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Device, Memory, Plan
 from ftmagic.records.model import Model, Precision
 
+_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS, _ENOUGH_STEPS = 3, 6, 60, 2000
+_STEPS_PER_WARMUP_STEP = 10
+
 USABLE_SHARE = 0.9
 """The rest is for what no shape tells: fragments, and kernels' workspaces."""
+
+
+def total_steps(recipe: Recipe, rows: int) -> int:
+    per_epoch = Schedule(rows, method_of(recipe).rows_per_step, recipe.seed).updates_per_epoch
+    epochs = _usual_epochs(recipe, per_epoch) if recipe.epochs == "auto" else recipe.epochs
+    # Rounded first, or 1.1 epochs of 10 steps would be 12.
+    return recipe.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6)))
+
+
+def _usual_epochs(recipe: Recipe, per_epoch: int) -> int:
+    if not per_epoch:
+        return _USUAL_EPOCHS
+    if per_epoch * _USUAL_EPOCHS < _FEWEST_STEPS and method_of(recipe).is_supervised:
+        return min(math.ceil(_FEWEST_STEPS / per_epoch), _MOST_EPOCHS)
+    return min(math.ceil(_ENOUGH_STEPS / per_epoch), _USUAL_EPOCHS)
+
+
+def learning_rate(recipe: Recipe, model: Model, steps: int) -> float:
+    if recipe.learning_rate != "auto":
+        return recipe.learning_rate
+    # The first steps move the model by the rate times alpha, whatever the rank.
+    alpha = lora.alpha * math.sqrt(lora.r) ** lora.use_rslora if (lora := lora_of(recipe)) else 1
+    return method_of(recipe).usual_rate(model.hidden_size, steps, alpha)
+
+
+def warmup_steps(recipe: Recipe, steps: int) -> int:
+    fields = recipe.trainer
+    asked = fields.get("warmup_steps", fields.get("warmup_ratio"))
+    if fields.get("lr_scheduler_type") == "constant":
+        return 0
+    if asked is None:
+        return steps // _STEPS_PER_WARMUP_STEP
+    if not isinstance(asked, int | float) or not 0 < asked < math.inf:
+        return 0
+    return math.ceil(asked * steps) if asked < 1 else int(asked)
 
 
 def decide_precision(recipe: Recipe, device: Device, model: Model | None) -> tuple[Precision, str]:
@@ -133,7 +179,7 @@ def _why_accumulated(recipe: Recipe, fit: Fit) -> str:
     if MICRO_BATCH_FIELD in recipe.trainer:
         rows = fit.batcher.most_rows
         return f"{what}, by gradient accumulation over micro-batches of {rows}, as asked"
-    alike = ", of rows of similar lengths" * (fit.batcher.most_padding is not None)
+    alike = ", of rows of similar lengths" if fit.batcher.most_padding is not None else ""
     return f"{what}, in micro-batches of up to {counted(fit.batcher.most_tokens, 'token')}{alike}"
 
 
@@ -147,3 +193,54 @@ def _why_checkpointed(recipe: Recipe, footprint: Footprint, fit: Fit, room: floa
     without = replace(fit, by_component=footprint.by_component(fit.batch, [], False))
     least = "the least that fits" if fit.bytes <= room else "the most that can be saved"
     return f"{least}; with none a step would need {size(without.bytes)}"
+
+
+def as_begun(recipe: Recipe, device: Device, stored: Plan) -> Recipe:
+    """What `auto` chose then is part of the experiment now."""
+    kept: dict[str, object] = {"learning_rate": stored.learning_rate, "max_steps": stored.updates}
+    kept["trainer"] = recipe.trainer | {"warmup_steps": stored.warmup_updates}
+    if can_run(stored.precision, device):
+        kept["precision"] = stored.precision
+    return recipe.model_copy(update=kept)
+
+
+def timing_on(device: Device, stored: Plan | None) -> Timing | None:
+    return (
+        stored.timing if stored and stored.timing and stored.timing.device == device.name else None
+    )
+
+
+def decide_as_timed(
+    recipe: Recipe, device: Device, model: Model, data: Data, stored: Plan | None, continues: bool
+) -> Plan:
+    """What was slower on a device of this kind stays out."""
+    timing = timing_on(device, stored) if recipe.fast_path != "off" else None
+    plan = decide(recipe, device, model, data, timing.slower if timing else {}, continues=continues)
+    return plan.model_copy(update={"timing": timing})
+
+
+def plan_again(
+    recipe: Recipe, device: Device, model: Model, data: Data, stored: Plan, is_asked_alike: bool
+) -> tuple[Plan, str | None]:
+    """The plan, and why it is not the stored one. Another split would round differently."""
+    keeps_precision = can_run(stored.precision, device) or recipe.precision != "auto"
+    limit = memory_limit(recipe, device)
+    if not is_asked_alike:
+        why = "the recipe asks for another"
+    elif not keeps_precision:
+        why = f"this device does not run {stored.precision}"
+    elif stored.device.partition(":")[0] != device.kind:  # each rank has an index of its own
+        why = f"the stored one was for {stored.device}"
+    elif stored.memory.predicted_bytes > limit:
+        why = "the stored one no longer fits"
+    else:
+        memory = stored.memory.model_copy(update={"limit_bytes": limit})
+        reasons = stored.reasons | dict.fromkeys(
+            ("precision", "checkpointing"), "as this run began"
+        )
+        own = {"memory": memory, "reasons": reasons, "device": device.torch_name}
+        return stored.model_copy(update=own), None
+    begun, continues = as_begun(recipe, device, stored), stored.reference == "start"
+    plan = decide_as_timed(begun, device, model, data, stored, continues)
+    reasons = plan.reasons | ({"precision": "as this run began"} if keeps_precision else {})
+    return plan.model_copy(update={"reasons": reasons}), why

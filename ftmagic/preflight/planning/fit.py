@@ -1,20 +1,26 @@
-"""The fastest way to compute a step that fits in memory. Each keeps the step's rows."""
+"""The fastest way to compute a step that fits in memory, and what would fit where none does."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from ftmagic.engine.schedule import MicroBatcher
-from ftmagic.preflight.planning.footprint import Footprint, MicroBatch
+from ftmagic.messages import size
+from ftmagic.preflight.planning.cards import CARDS
+from ftmagic.preflight.planning.memory import Footprint, MicroBatch
 from ftmagic.recipe.derived import checkpointing_of, method_of
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.schema import Lora
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.records.costs import StepShape, Technique
 from ftmagic.records.data import Data
+from ftmagic.records.facts import Device
 
 # Tokens in a micro-batch: above the first a device gains nothing, and below the second it is
 # idle enough that recomputing costs less. Only the CPU's are measured.
 _BUDGETS = {"cpu": (1024, 128), "mps": (2048, 512), "cuda": (16_384, 1024)}
+
+_SHORTEST_USEFUL = 64
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Fit:
 
 
 def fastest_fit(recipe: Recipe, footprint: Footprint, data: Data, room: float) -> Fit:
-    """Where none fits, the leanest."""
+    """The fastest plan that fits, or where none fits, the leanest."""
     tried = []
     for fit in _fastest_first(recipe, footprint, data):
         if fit.bytes <= room:
@@ -52,7 +58,7 @@ def computed_share(fit: Fit, updates: Sequence[StepShape]) -> float:
 
 
 def stored_steps(recipe: Recipe, data: Data) -> list[StepShape]:
-    """Where none were sampled, the worst that there could be."""
+    """The shapes of heavy steps, or where none were sampled, the worst that there could be."""
     lengths = [min(data.longest, data.max_length)] * max(
         min(method_of(recipe).rows_per_step, data.rows), 1
     )
@@ -123,3 +129,71 @@ def _ways_to_checkpoint(recipe: Recipe, footprint: Footprint) -> Iterator[tuple[
         yield from ((every[:count], False) for count in range(len(every) + 1))
         if footprint.device == "cuda":
             yield every, True
+
+
+def what_would_fit(
+    recipe: Recipe, footprint: Footprint, data: Data, limit: int, device: Device, usable: float
+) -> list[str]:
+    """Changes that would fit.
+
+    Each is enough alone. Those that leave the experiment as it is come first.
+    """
+    needed = fastest_fit(recipe, footprint, data, 0).bytes / usable
+    fields = {name: value for name, value in recipe.trainer.items() if name != MICRO_BATCH_FIELD}
+    free_hand = recipe.model_copy(update={"checkpointing": "auto", "trainer": fields})
+
+    def fits(footprint: Footprint = footprint, data: Data = data) -> bool:
+        return fastest_fit(free_hand, footprint, data, 0).bytes <= usable * limit
+
+    def remedies() -> Iterator[str]:
+        if needed <= device.free_bytes:
+            yield f"a `memory_limit` above {size(needed)}"
+        if fits():
+            pinned = ["`checkpointing: auto`"] if recipe.checkpointing != "auto" else []
+            if fields != recipe.trainer:
+                pinned.append(f"no `{MICRO_BATCH_FIELD}`")
+            yield " with ".join(pinned)
+            return
+        if footprint.model.is_tuned_whole:
+            if fits(_with_lora(footprint)):
+                yield "QLoRA (remove `lora: none`)"
+        elif footprint.quantization != "4bit" and fits(replace(footprint, quantization="4bit")):
+            yield "`quantization: 4bit`"
+        if (share := footprint.beside.get("vLLM")) and fits(
+            replace(footprint, beside=footprint.beside | {"vLLM": share // 2})
+        ):
+            yield "half the `vllm_gpu_memory_utilization`"
+        lengths = (2**power for power in range(20, 0, -1) if 2**power >= _SHORTEST_USEFUL)
+        shorter = (length for length in lengths if length < min(data.longest, data.max_length))
+        if length := next((n for n in shorter if fits(data=_cut(recipe, data, n))), None):
+            yield f"`max_length: {length}`"
+        if needed > device.free_bytes and device.kind == "cuda":
+            cards = sorted(CARDS.values(), key=lambda card: card.free_bytes)
+            if card := next((card for card in cards if card.free_bytes >= needed), None):
+                yield f"a larger GPU, such as the {card.name}"
+
+    return list(remedies())
+
+
+def _with_lora(footprint: Footprint) -> Footprint:
+    """The footprint with LoRA at the usual rank, on layers that have about as many inputs as
+    outputs."""
+    model = footprint.model
+    adapters = 2 * Lora().r * model.layer_width * model.layers
+    changes = {"is_tuned_whole": False, "adapter_parameters": adapters, "layer_costs": []}
+    return replace(footprint, model=model.model_copy(update=changes), quantization="4bit")
+
+
+def _cut(recipe: Recipe, data: Data, length: int) -> Data:
+    def cut(counts: list[int]) -> list[int]:
+        return [min(count, length) for count in counts]
+
+    updates = [
+        StepShape(
+            lengths=cut(u.lengths),
+            trained=cut(u.trained),
+            pairs=[(0, min(first, length), min(second, length)) for _, first, second in u.pairs],
+        )
+        for u in stored_steps(recipe, data)
+    ]
+    return data.model_copy(update={"max_length": length, "heavy_updates": updates})

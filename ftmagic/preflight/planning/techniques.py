@@ -1,4 +1,4 @@
-"""Which techniques of the fast path are known beforehand not to be exact here, and why."""
+"""Which techniques of the fast path, and which gradient accumulation, would not be exact here."""
 
 from collections.abc import Mapping
 
@@ -22,7 +22,10 @@ _OWN_LOSS = (
 def choose_techniques(
     recipe: Recipe, device: Device, model: Model, data: Data, refused: Mapping[Technique, str]
 ) -> tuple[list[Technique], dict[Technique, str]]:
-    """Those to use, and those left out with the reason. One that has no use here is in neither."""
+    """The techniques to use, and those left out with the reason.
+
+    One that has no use here is in neither.
+    """
     on_cuda = {
         "fused_norms": model.has_rms_norms,
         "fused_swiglu": model.has_swiglu,
@@ -80,3 +83,14 @@ def with_dependents(left_out: dict[Technique, str]) -> dict[Technique, str]:
     if "packing" not in left_out:
         return left_out
     return left_out | dict.fromkeys(ON_PACKED_ROWS, left_out["packing"])
+
+
+def accumulation_effects(recipe: Recipe, model: Model) -> list[str]:
+    lora = lora_of(recipe)
+    causes = {
+        "8-bit layers scale by the batch": decide_quantization(recipe, model) == "8bit",
+        "dropout draws other masks": model.has_dropout or (lora and lora.dropout),
+        "NEFTune draws other noise": recipe.trainer.get("neftune_noise_alpha"),
+        "the router's balancing loss is taken over each micro-batch": model.has_router,
+    }
+    return [*method_of(recipe).accumulation_effects(), *(c for c, holds in causes.items() if holds)]

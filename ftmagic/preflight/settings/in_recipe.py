@@ -23,7 +23,7 @@ def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
         decide_precision(recipe, facts.device, facts.model) if facts.device else (None, "")
     )
     layers, offload = checkpointing_of(recipe)
-    offloading = "; their inputs go to host memory" * bool(facts.plan and facts.plan.offload)
+    offloading = "; their inputs go to host memory" if facts.plan and facts.plan.offload else ""
     quantized = "QLoRA keeps the frozen linear layers in NF4, a quarter of 16 bits"
     if facts.model and facts.model.stored_in:
         quantized = f"the weights stay as they are published, in {facts.model.stored_as}"
@@ -36,7 +36,7 @@ def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
         ),
         "checkpointing": Setting(
             asked=(layers if isinstance(layers, str) else layers_word(layers, None))
-            + ", offload" * offload,
+            + (", offload" if offload else ""),
             reason=reasons.get("checkpointing", "") + offloading,
         ),
         "quantization": Setting(
@@ -59,14 +59,15 @@ def _of_the_scores(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
     settings = {}
     if answers := facts.answers:
         how = answers.reason if recipe.answers == "auto" else "as asked"
-        how += f"; scored by {listing(answers.metrics)}" * bool(answers.metrics)
+        if answers.metrics:
+            how += f"; scored by {listing(answers.metrics)}"
         settings["answers"] = Setting(asked=recipe.answers, planned=answers.kind, reason=how)
     if scoring := facts.scoring:
         stops = f"; stops after {counted(recipe.patience or 0, 'evaluation')} without a new best"
         settings["keep"] = Setting(
             asked=recipe.keep,
             planned="best" if scoring.keeps_best else "last",
-            reason=scoring.reason + stops * bool(recipe.patience),
+            reason=scoring.reason + (stops if recipe.patience else ""),
         )
     return settings
 
@@ -77,14 +78,18 @@ def _lora(recipe: Recipe, facts: Facts) -> Setting:
         asked = f"r {lora.r}, alpha {lora.alpha:g}"
         where = f"on {'every linear layer' if lora.all_linear else listing(lora.targets)}"
         if facts.model and not facts.model.layout.is_flat:
-            where += " of the language model" * bool(
-                lora.all_linear and facts.model.idle_parameters
-            )
+            if lora.all_linear and facts.model.idle_parameters:
+                where += " of the language model"
             experts = ", and the experts" if lora.experts else ", but not the experts or the router"
-            where += experts * (facts.model.has_experts and (lora.all_linear or lora.experts))
-        where += f", dropout {lora.dropout:g}" * bool(lora.dropout)
-        where += ", as DoRA" * lora.use_dora + ", rank-stabilized" * lora.use_rslora
-        where += f", and {listing(lora.modules_to_save)} in full" * bool(lora.modules_to_save)
+            if facts.model.has_experts and (lora.all_linear or lora.experts):
+                where += experts
+        if lora.dropout:
+            where += f", dropout {lora.dropout:g}"
+        where += (", as DoRA" if lora.use_dora else "") + (
+            ", rank-stabilized" if lora.use_rslora else ""
+        )
+        if lora.modules_to_save:
+            where += f", and {listing(lora.modules_to_save)} in full"
     return Setting(
         asked=asked,
         planned=facts.model and f"{magnitude(facts.model.trained_parameters)} in fp32",
@@ -109,15 +114,16 @@ def _where(facts: Facts) -> str:
         return ""
     plan = facts.plan
     what = "the whole model" if not plan or plan.strategy in ("ddp", "zero2") else "a shard"
-    where = f"{what} on {'each rank, as on ' * bool(plan and plan.processes > 1)}{device.name}"
-    where += ", which is not here" * device.is_imagined
-    return where + "; no GPU is usable" * (device.kind == "cpu")
+    where = f"{what} on {'each rank, as on ' if plan and plan.processes > 1 else ''}{device.name}"
+    if device.is_imagined:
+        where += ", which is not here"
+    return where + ("; no GPU is usable" if device.kind == "cpu" else "")
 
 
 def _distribution(recipe: Recipe, facts: Facts) -> Setting:
     if recipe.devices != 1:
         by = "torchrun" if recipe.launcher == "local" else "Spark's TorchDistributor"
-        untested = "; sharding is tested on CPUs alone" * (recipe.strategy != "ddp")
+        untested = "; sharding is tested on CPUs alone" if recipe.strategy != "ddp" else ""
         return Setting(
             asked=counted(recipe.devices, "device") if recipe.devices != "all" else "all",
             planned=facts.plan and counted(facts.plan.processes, "process", "processes"),
@@ -153,12 +159,13 @@ def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
     asked = recipe.learning_rate
     schedule = recipe.trainer.get("lr_scheduler_type", "linear")
     usual = f"the usual rate for {'LoRA' if lora_of(recipe) else 'full tuning'}"
-    usual += f" in {recipe.method.upper()}" * (not method_of(recipe).is_supervised)
+    if not method_of(recipe).is_supervised:
+        usual += f" in {recipe.method.upper()}"
     if facts.model and facts.plan and method_of(recipe).narrow_rate:
         length = counted(facts.plan.updates, "step")
         usual += f" over {length} at a width of {facts.model.hidden_size:,}"
     steps = facts.plan.warmup_updates if facts.plan else 0
-    how = f"{schedule} schedule" + f", after {counted(steps, 'step')} of warm-up" * bool(steps)
+    how = f"{schedule} schedule" + (f", after {counted(steps, 'step')} of warm-up" if steps else "")
     if recipe.sweep == "auto" or "learning_rate" in (recipe.sweep or ()):
         return Setting(asked="sweep", reason=f"a candidate's, and in the end the winner's; {how}")
     return Setting(

@@ -1,5 +1,6 @@
-"""From a run's tokenized rows and a plan to a trainer."""
+"""From a run's tokenized rows and a plan to its starting model and its trainer."""
 
+import dataclasses
 import gc
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -12,33 +13,83 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ftmagic.data.prepare import Prepared
-from ftmagic.engine.group import ProcessGroup
+from ftmagic.engine.distributed import ProcessGroup
 from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.engine.schedule import Schedule, heavy_updates, shape_of
 from ftmagic.engine.trackers import log_to_the_run
 from ftmagic.engine.trainer import BaseTrainer, Setup
 from ftmagic.host.scratch import note_download
-from ftmagic.models import hub
+from ftmagic.models import hub, loading
+from ftmagic.models.embeddings import inspect_embeddings, start_embeddings
+from ftmagic.models.hub import ModelFiles
+from ftmagic.models.saving import edited
 from ftmagic.preflight.arguments import build_config
-from ftmagic.preflight.planning.defaults import total_steps
+from ftmagic.preflight.planning.decide import total_steps
 from ftmagic.recipe.derived import eval_sources, lora_of, method_of
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan
+from ftmagic.records.files import copy_once, remove_folder, write_once
+from ftmagic.records.model import TrainedToken, vocabulary_for
 from ftmagic.runs.worker.job import Job
-from ftmagic.runs.worker.starting_model import starting_model
-from ftmagic.serving.images import Picture
+from ftmagic.serving.images import RowImage
+
+
+def starting_model(
+    job: Job, files: ModelFiles, plan: Plan, data: Data, loaded: PreTrainedModel | None = None
+) -> PreTrainedModel:
+    """`loaded` is a base that has served another of a sweep's candidates."""
+    changes, lora = job.facts.model.tokenizer_changes, lora_of(job.recipe)
+    start, is_sharded = _local_start(job) if job.manifest.start else None, plan.strategy != "ddp"
+    if start and not lora:
+        _add_config(start, files.folder, changes.tokens[: changes.inherited])
+    base = loaded or loading.load_base(
+        dataclasses.replace(files, folder=start) if start and not lora else files,
+        device=None if is_sharded else plan.device,
+        precision=loading.stored_precision(lora, plan.precision),
+        quantization=plan.quantization,
+        progress=job.events.progress("loading"),
+    )
+    started = start_embeddings(base, changes.tokens if lora else changes.own_tokens)
+    trained = [token.id for token in changes.tokens]
+    frozen = {index: text for index, text in data.special_tokens.items() if index not in trained}
+    stay_frozen = lora and not is_sharded and not lora.trains(job.facts.model.tables[0])
+    embeddings = inspect_embeddings(base, frozen if stay_frozen else {})
+    job.add_facts(embeddings=embeddings.model_copy(update={"started": started}))
+    model = loading.attach_adapters(base, lora, job.recipe.seed, files, trained)
+    if start and lora:
+        loading.load_trained_weights(model, start, adds_tokens=bool(changes.own_tokens))
+    return model
+
+
+def _local_start(job: Job) -> Path:
+    run, local = job.storage.attempt.run, job.scratch / "start"
+    if not run.has_its_start():
+        cure = "Copy the folder again, or give the earlier run as `model` and run the cell."
+        raise run.damaged("the weights that it continues from, in `start`, are damaged", cure)
+    remove_folder(local)
+    copy_once(run.starting_adapter, local)
+    return local
+
+
+def _add_config(start: Path, base: Path, added: list[TrainedToken]) -> None:
+    """Whole weights load as a model, because only transformers knows how it has renamed them."""
+    for path in (*base.glob("*config.json"), *base.glob("*.py")):
+        write_once(start / path.name, path.read_bytes())
+    with edited(start / "config.json") as config:
+        if added and "vocab_size" in (text := config.get("text_config") or config):
+            text["vocab_size"] = vocabulary_for(added, text["vocab_size"])
 
 
 @dataclass
 class Builder:
-    """It follows the job's recipe, which a sweep changes."""
+    """Builds trainers from the job's recipe, which a sweep changes."""
 
     job: Job
     files: hub.ModelFiles
     tokenizer: PreTrainedTokenizerBase
     rows: Prepared
     group: ProcessGroup
-    seeing: ImageFeatures | None
+    image_features: ImageFeatures | None
     _base: PreTrainedModel | None = None
 
     @property
@@ -47,7 +98,7 @@ class Builder:
         return Schedule(len(self.rows.train), method_of(recipe).rows_per_step, recipe.seed)
 
     def heavy_steps(self) -> tuple[list[list[int]], Data]:
-        """Their rows, and the data's facts with their shapes."""
+        """The heaviest steps' rows, and the data's facts with their shapes."""
         rows, total = self.rows, total_steps(self.job.recipe, len(self.rows.train))
         updates = heavy_updates(self._schedule, total, rows.lengths[rows.train])
         stored = Dataset.from_file(str(rows.path))
@@ -76,9 +127,9 @@ class Builder:
             stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
         )
         again = partial(starting_model, job, self.files, plan, rows.facts, None)
-        about = rows.facts, recipe.system, self.group, job.scratch, again, self.seeing
+        about = rows.facts, recipe.system, self.group, job.scratch, again, self.image_features
         return method_of(recipe).trainer_class()(
-            Setup(plan, self._schedule, *about, self._picture, self._eval_sources()),
+            Setup(plan, self._schedule, *about, self._image, self._eval_sources()),
             model=model,
             args=config,
             processing_class=self.tokenizer,
@@ -95,8 +146,8 @@ class Builder:
             self._base = trainer.without_adapters()
         trainer.dismantle()
 
-    def _picture(self, name: str) -> Picture:
-        return Picture(name, self.job.storage.attempt.run.images.parent / name)
+    def _image(self, name: str) -> RowImage:
+        return RowImage(name, self.job.storage.attempt.run.images.parent / name)
 
     def _eval_sources(self) -> list[int]:
         """Only supervised tuning scores a row alike whatever rows share its step."""

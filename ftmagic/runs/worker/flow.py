@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ftmagic.data.chat import pin_date
 from ftmagic.data.prepare import Prepared, prepare
 from ftmagic.data.tokenizer_changes import apply_changes, change_tokenizer
-from ftmagic.engine.group import SINGLE_PROCESS, PeerLost, ProcessGroup
+from ftmagic.engine.distributed import SINGLE_PROCESS, PeerLost, ProcessGroup
 from ftmagic.engine.image_features import ImageFeatures
 from ftmagic.engine.tracing import with_layer_costs
 from ftmagic.engine.trainer import BaseTrainer
@@ -19,13 +19,12 @@ from ftmagic.messages import FtmagicError, listing
 from ftmagic.models import hub
 from ftmagic.models.description import describe_model, with_tokenizer_changes
 from ftmagic.models.device import find_device, hold_to
+from ftmagic.models.hub import load_tokenizer, model_stop_ids
 from ftmagic.models.libraries import forget_mixed_precision
-from ftmagic.models.tokenizer import load_tokenizer, model_stop_ids
 from ftmagic.preflight.arguments import review_options
 from ftmagic.preflight.planning.cards import card_named
-from ftmagic.preflight.planning.decide import decide_precision
+from ftmagic.preflight.planning.decide import decide_precision, timing_on
 from ftmagic.preflight.planning.precision import best_precision, decide_quantization
-from ftmagic.preflight.planning.resume import timing_on
 from ftmagic.preflight.planning.scoring import decide_scoring
 from ftmagic.preflight.planning.techniques import choose_techniques
 from ftmagic.recipe.derived import lora_of
@@ -33,14 +32,11 @@ from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.events import Ended
 from ftmagic.records.facts import Device
 from ftmagic.records.model import Model
+from ftmagic.runs.worker.attempts import close, plan_attempt
 from ftmagic.runs.worker.building import Builder
-from ftmagic.runs.worker.ending import close
-from ftmagic.runs.worker.fallback import try_triton_head
-from ftmagic.runs.worker.job import Job, Refused, StopRequested
-from ftmagic.runs.worker.planner import Planner
-from ftmagic.runs.worker.resuming import plan_attempt
+from ftmagic.runs.worker.job import Job, Refused, StopRequested, Superseded
+from ftmagic.runs.worker.planner import Planner, try_triton_head
 from ftmagic.runs.worker.scorer import Scorer
-from ftmagic.runs.worker.storage import Superseded
 from ftmagic.runs.worker.sweep import Sweep
 from ftmagic.runs.worker.training import train
 from ftmagic.runs.worker.verify import Fp16Overflow, verify_plan
@@ -105,10 +101,13 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     rows = _tokenize(job, files, model, tokenizer, vision)
     if not rows.facts.rows:
         job.add_facts(model=model, data=rows.facts)  # which a check refuses
-    seeing = (
+    image_features = (
         ImageFeatures(vision, host_memory()[1] // 4 // group.on_this_machine) if vision else None
     )
-    builder, scorer = Builder(job, files, tokenizer, rows, group, seeing), Scorer(job, rows.facts)
+    builder, scorer = (
+        Builder(job, files, tokenizer, rows, group, image_features),
+        Scorer(job, rows.facts),
+    )
     is_undecided = recipe.sweep and not job.state.winner
     if sweep := Sweep(job, model, len(rows.train)) if is_undecided else None:
         job.recipe = sweep.largest()

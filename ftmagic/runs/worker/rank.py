@@ -16,15 +16,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ftmagic.host.processes import living
-from ftmagic.host.scratch import code_in, keep_log_and_clean_up, log_in
+from ftmagic.host.scratch import code_in, keep_log_and_clean_up, living, log_in
 from ftmagic.host.variables import launcher_variables, visible_gpus
 from ftmagic.messages import Finding
 from ftmagic.recipe.derived import code_under
-from ftmagic.recipe.rewards import CODE_KEYS
+from ftmagic.recipe.values import CODE_KEYS
+from ftmagic.records.event_files import Outcome, outcomes, rank_log, write_outcome
 from ftmagic.records.events import Ended
 from ftmagic.records.folder import Attempt
-from ftmagic.records.ranks import Outcome, outcomes, rank_log, write_outcome
 from ftmagic.runs.worker.job import Job
 
 _POLL_SECONDS = 1
@@ -33,7 +32,8 @@ _GRACE_SECONDS = 15
 
 
 def serve(attempt_path: str, code: bytes = b"") -> None:
-    """It returns, since under Spark a rank that does not would have the others killed."""
+    """Run this rank. It always returns, since under Spark a rank that does not would have the
+    others killed."""
     rank, size, local, neighbours = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
@@ -47,7 +47,7 @@ def serve(attempt_path: str, code: bytes = b"") -> None:
         own = str(local) if visible is None else "".join(visible[local : local + 1])
         os.environ["CUDA_VISIBLE_DEVICES"] = own
     gc.disable()
-    from ftmagic.engine.group import PeerLost, ProcessGroup
+    from ftmagic.engine.distributed import PeerLost, ProcessGroup
     from ftmagic.runs.worker.flow import ending_of
 
     gc.freeze()
@@ -80,7 +80,8 @@ def _set_up(job: Job, code: bytes) -> None:
 
 
 def _watch(job: Job, rank: int) -> None:
-    """In a thread, since the main one may be waiting inside an exchange, where no handler runs."""
+    """Watch for a stop in a thread, since the main one may be waiting inside an exchange, where no
+    handler runs."""
     attempt, (heard, told) = job.storage.attempt, socket.socketpair()
     told.setblocking(False)
     signal.signal(signal.SIGTERM, lambda *_: None)

@@ -9,15 +9,15 @@ from functools import partial
 import numpy as np
 
 from ftmagic.data.examples import evaluation_examples, some_of, training_sample
-from ftmagic.engine.rng import rng_state_kept
+from ftmagic.engine.restoring import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import explain_failure
-from ftmagic.host.handed_code import receive_code
+from ftmagic.host.scratch import receive_code
 from ftmagic.inference.evaluator import Evaluator, summary_of
 from ftmagic.inference.tuned_model import TunedModel, model_to_answer, prompt_format
 from ftmagic.messages import Finding, FtmagicError
-from ftmagic.models.decoding import widest_padding
-from ftmagic.models.unpacking import unpacked
+from ftmagic.models.description import widest_padding
+from ftmagic.models.merging import unpacked
 from ftmagic.recipe.derived import method_of
 from ftmagic.records.data import Data
 from ftmagic.records.events import Evaluated, Scored
@@ -67,7 +67,7 @@ class Scorer:
         self._tuned = TunedModel(
             *(model, tokenizer, prompt_format(facts.data, context)),
             BatchLimits(widest_padding(model, context, bool(facts.data.images)), ANSWERED_AT_ONCE),
-            images=trainer.setup.seeing,
+            images=trainer.setup.image_features,
             data=facts.data,
             load_base=partial(model_to_answer, job.recipe, facts, tokenizer),
         )

@@ -11,14 +11,13 @@ import time
 from pathlib import Path
 
 from ftmagic.host.diagnosis.memory import LESS_MEMORY
-from ftmagic.host.processes import living
-from ftmagic.host.scratch import keep_log_and_clean_up, log_in, rank_scratch
+from ftmagic.host.scratch import keep_log_and_clean_up, living, log_in, rank_scratch
 from ftmagic.host.secrets import scrubbed
 from ftmagic.messages import Finding
+from ftmagic.records.event_files import Outcome, launcher_note, outcomes, rank_log
 from ftmagic.records.events import Ended
 from ftmagic.records.folder import Attempt, Request
-from ftmagic.records.ranks import Outcome, launcher_note, outcomes, rank_log
-from ftmagic.runs.worker.ending import close
+from ftmagic.runs.worker.attempts import close
 from ftmagic.runs.worker.job import Job
 
 _POLL_SECONDS = 0.2

@@ -15,24 +15,23 @@ from transformers import TrainerCallback
 
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.methods.method import FALL_WITH_STEPS
-from ftmagic.preflight.planning.decide import decide
-from ftmagic.preflight.planning.defaults import learning_rate, total_steps
+from ftmagic.preflight.planning.decide import decide, learning_rate, total_steps
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe, varied
-from ftmagic.recipe.sweep import combinations
+from ftmagic.recipe.values import combinations
+from ftmagic.records.data import NO_LOSS, TokenRow
 from ftmagic.records.events import Began, Candidate, Evaluated, sort_key
-from ftmagic.records.examples import NO_LOSS, TokenRow
 from ftmagic.records.facts import Plan
 from ftmagic.records.model import Model
 from ftmagic.runs.worker.building import Builder
-from ftmagic.runs.worker.fallback import LeftOut, failed_techniques, with_fallback
 from ftmagic.runs.worker.job import Job
+from ftmagic.runs.worker.planner import LeftOut, failed_techniques, with_fallback
 
 _FACTORS = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
 _FIRST_SHARE, _FINAL_SHARE, _ONE_IN, _FEWEST_FINALISTS = 0.15, 0.35, 3, 2
 _POINTS = 15
 _PLATEAU = (0.9, 1.25)
-"""As shares of the loss of a guess."""
+"""The bounds of the plateau, as shares of the loss of a guess."""
 
 
 def loss_of_a_guess(rows: Iterable[TokenRow]) -> float:

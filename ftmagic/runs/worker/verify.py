@@ -1,13 +1,15 @@
-"""Trying a plan before training: the fast path against the stock one, and then the trial step."""
+"""Trying a plan before training: the fast path's exactness, the trial step, and timing."""
 
 import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from PIL.ImageOps import invert, mirror
 
+from ftmagic.engine.distributed import SINGLE_PROCESS
 from ftmagic.engine.exactness import compare_with_stock
-from ftmagic.engine.group import SINGLE_PROCESS
 from ftmagic.engine.trainer import BaseTrainer, StepBatch
 from ftmagic.engine.trial import STEPS, run_trial
 from ftmagic.host.diagnosis.explain import is_out_of_memory
@@ -15,15 +17,59 @@ from ftmagic.messages import size
 from ftmagic.models.device import forget_peak
 from ftmagic.preflight.planning.fit import step_shapes
 from ftmagic.recipe.derived import method_of
-from ftmagic.records.examples import NO_LOSS, TokenRow
-from ftmagic.records.facts import Observed
+from ftmagic.records.costs import Technique, Timing
+from ftmagic.records.data import NO_LOSS, TokenRow
+from ftmagic.records.events import expected_seconds
+from ftmagic.records.facts import Facts, Observed
 from ftmagic.records.trainer import NoTrial
-from ftmagic.runs.worker.fallback import LeftOut
 from ftmagic.runs.worker.job import Job
-from ftmagic.runs.worker.planner import Planner
-from ftmagic.runs.worker.timing import find_fastest
-from ftmagic.serving.images import read_picture
+from ftmagic.runs.worker.planner import LeftOut, Planner
+from ftmagic.serving.images import read_image
 from ftmagic.serving.samplers import LogitsNotFinite
+
+_SHORTEST_RUN_SECONDS, _SHARE_OF_THE_RUN = 60, 0.1
+# A candidate's trial is taken to last this many of the fast path's.
+_SLOWER = 2
+# Less than this is within the noise of one step.
+_LEAST_GAIN = 0.05
+# Each has a rival on a GPU, such as TRL's Triton head. The others only spare work.
+_CONTESTED: tuple[Technique, ...] = (
+    "labelled_head",
+    "varlen_attention",
+    "fused_swiglu",
+    "fused_lora",
+    "fused_norms",
+)
+
+
+def find_fastest(facts: Facts, seconds_without: Callable[[LeftOut], float]) -> Timing | None:
+    """None where the run is too short to repay it. What fails takes infinite seconds."""
+    plan, seen, device, run = facts.plan, facts.observed, facts.device, expected_seconds(facts)
+    assert plan and seen and device  # noqa: PT018
+    if not plan.techniques or plan.timing or not run or run < _SHORTEST_RUN_SECONDS:
+        return None
+    last_start = time.monotonic() + _SHARE_OF_THE_RUN * run - _SLOWER * seen.seconds
+    if time.monotonic() > last_start:
+        return None
+    everything = dict.fromkeys(plan.techniques, "stock TRL is faster on this device")
+    stock, best, slower = seconds_without(everything), seen.step_seconds, dict[Technique, str]()
+
+    def beats_the_best(seconds: float) -> bool:
+        nonlocal best
+        if seconds < best * (1 - _LEAST_GAIN):  # which may have met a busy moment
+            best = min(best, seconds_without(slower))
+        return seconds < best * (1 - _LEAST_GAIN)
+
+    for each in _CONTESTED if device.kind != "cpu" else ():
+        if each in plan.techniques and time.monotonic() < last_start:
+            seconds = seconds_without(slower | {each: ""})
+            if beats_the_best(seconds):
+                slower[each] = f"it is {best / seconds - 1:.0%} slower on this device"
+                best = seconds
+    if beats_the_best(stock):
+        slower, best = everything, stock
+    gain = stock / best if math.isfinite(stock) else None
+    return Timing(device=device.name, gain=gain, slower=slower)
 
 
 class Fp16Overflow(Exception):
@@ -117,7 +163,8 @@ class _Trial:
             trainer.follow(self.planner.plan)
 
     def _seconds(self, batch: StepBatch, left_out: LeftOut) -> float:
-        """Under the plan that they would get, which may split the rows or checkpoint more."""
+        """A step's time under the plan without these techniques, which may split the rows or
+        checkpoint more."""
         plan = self.planner.without(left_out)[1]
         if plan.memory.predicted_bytes > plan.memory.limit_bytes:
             return math.inf
@@ -134,28 +181,28 @@ class _Trial:
         longest = max(trainer.train_dataset[self.steps[0]]["input_ids"], key=len)
         data = trainer.setup.data
         is_windowed = bool(model.window and min(data.longest, data.max_length) > model.window)
-        picture = None
+        image = None
         if row := self._row_with_an_image():
-            picture = trainer.setup.picture_of(row["pictures"][0])
+            image = trainer.setup.image_of(row["pictures"][0])
             longest = row["input_ids"][: row["text_before"]] + [
                 label for label in row["labels"] if label != NO_LOSS
             ]
         comparison = compare_with_stock(
-            trainer, trainer.plan, longest, is_windowed=is_windowed, picture=picture
+            trainer, trainer.plan, longest, is_windowed=is_windowed, image=image
         )
         model, plan = self.planner.without(comparison.refused)
         self.job.add_facts(comparison=comparison, model=model, plan=plan)
 
     def _row_with_an_image(self) -> TokenRow | None:
-        rows = self.trainer.train_dataset if self.trainer.setup.seeing else ()
+        rows = self.trainer.train_dataset if self.trainer.setup.image_features else ()
         return next((row for row in rows if row["pictures"]), None)
 
     def _losses_by_image(self) -> tuple[float, float] | None:
         """The other is its mirrored negative, which has its size and so its tokens."""
         if not (row := self._row_with_an_image()):
             return None
-        pictures = map(self.trainer.setup.picture_of, row["pictures"])
-        others = [read_picture(invert(mirror(each.open())), Path()) for each in pictures]
+        images = map(self.trainer.setup.image_of, row["pictures"])
+        others = [read_image(invert(mirror(each.open())), Path()) for each in images]
         own, other = (
             self.trainer.score([{"rows": [each]}], SINGLE_PROCESS)["loss"]
             for each in (row, row | {"pictures": others})

@@ -1,6 +1,10 @@
-"""A field for each recipe key, made from the schema alone."""
+"""A field for each recipe key, made from the schema, with the rare ones folded away in tabs.
 
-from collections.abc import Iterator, Sequence
+It is made of buttons, because no key opens an `Accordion`.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Literal, get_origin
 
@@ -9,8 +13,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from ftmagic.api.views.rendering import snippet
-from ftmagic.api.views.widgets import class_if
-from ftmagic.messages import Finding
+from ftmagic.api.views.widgets import class_if, show_if
+from ftmagic.messages import Finding, counted
 from ftmagic.recipe.mistakes import key_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.schema import Lora
@@ -24,6 +28,20 @@ FIRST = ("system", "rewards", "epochs", "learning_rate")
 
 _SECTIONS: dict[str, type[BaseModel]] = {"data": Source, "lora": Lora}
 _SPELLINGS = {"Lora": "LoRA", "Eval data": "Evaluation set", "System": "System prompt"}
+
+_ABOUT_ROWS = (
+    "data",
+    "eval_data",
+    "columns",
+    "chat_template",
+    "template_options",
+    "special_tokens",
+    "train_on",
+    "max_length",
+    "long_rows",
+    "image_size",
+)
+_TABS = ("Learning", "Rows", "Running")
 
 
 class Row:
@@ -67,7 +85,8 @@ class Field(Row):
         # A number or a name needs no example, until it is wrong.
         has_example = path not in FIRST and not self._is_list and "such as" in self.key.expects
         super().__init__(
-            self.control, help=self.key.help + f" Takes {self.key.expects}." * has_example
+            self.control,
+            help=self.key.help + (f" Takes {self.key.expects}." if has_example else ""),
         )
 
     def refresh(self) -> None:
@@ -102,3 +121,59 @@ def _default(path: str, schema: FieldInfo) -> str:
     if isinstance(value, tuple):
         return ", ".join(value)
     return "" if value is None or value == {} else write_value(value, path)
+
+
+class Folded:
+    def __init__(self, fields: Sequence[Field], draft: Draft, editor: Editor) -> None:
+        self._fields, self._draft = fields, draft
+        self._wrong: set[Field] = set()
+        self._is_open, self._tab = False, _TABS[0]
+        self._header = widgets.Button().add_class("ftm-header")
+        self._header.on_click(lambda _: editor.apply(partial(self._show, None)))
+        self._tabs = {tab: widgets.Button() for tab in _TABS}
+        for tab, button in self._tabs.items():
+            button.on_click(lambda _, tab=tab: editor.apply(partial(self._show, tab)))
+        self._pages = {
+            tab: widgets.VBox([field.box for field in fields if _tab_of(field) == tab])
+            for tab in _TABS
+        }
+        bar = widgets.HBox(list(self._tabs.values())).add_class("ftm-tabs")
+        self._body = widgets.VBox([bar, *self._pages.values()])
+        self.box = widgets.VBox([self._header, self._body]).add_class("ftm-more")
+
+    def refresh(self, wrong: Collection[object]) -> None:
+        """Unfold to show a new mistake, and say where each one is."""
+        now = [field for field in self._fields if field in wrong]
+        if new := next((field for field in now if field not in self._wrong), None):
+            self._show(_tab_of(new))
+        self._wrong = set(now)
+        paths = (field.path for field in self._fields if field.path != "columns")
+        changed = sum(
+            self._draft.get(path) is not None and not self._draft.is_overridden(path)
+            for path in paths
+        )
+        _tab_label(
+            self._header, "More settings" + (f" ({changed} set)" if changed else ""), len(now)
+        )
+        self._header.icon = "caret-down" if self._is_open else "caret-right"
+        show_if(self._body, self._is_open)
+        mistakes = Counter(map(_tab_of, now))
+        for tab, button in self._tabs.items():
+            _tab_label(button, tab, mistakes[tab])
+            class_if(button, "ftm-current", tab == self._tab)
+            show_if(self._pages[tab], tab == self._tab)
+
+    def _show(self, tab: str | None) -> None:
+        """Show a tab. Without one, fold or unfold."""
+        self._is_open, self._tab = bool(tab) or not self._is_open, tab or self._tab
+
+
+def _tab_label(button: widgets.Button, title: str, mistakes: int) -> None:
+    button.description = f"{title} · {counted(mistakes, 'mistake')}" if mistakes else title
+    class_if(button, "ftm-wrong", mistakes)
+
+
+def _tab_of(field: Field) -> str:
+    if field.path.partition(".")[0] in _ABOUT_ROWS:
+        return "Rows"
+    return "Learning" if field.key.kind == "experiment" else "Running"

@@ -1,19 +1,75 @@
-"""The first row as the model will see it, kept up with the form."""
+"""The first row as the model will see it, from a process of its own, kept up with the form."""
+
+import threading
 
 import ipywidgets as widgets
 
 from ftmagic.api.views.rendering import snippet
 from ftmagic.api.views.widgets import show_if
-from ftmagic.data.peek import Peek
-from ftmagic.messages import RecipeError
+from ftmagic.data.guessing import Peek
+from ftmagic.data.snapshot import SourceRows
+from ftmagic.host.helper import Helper, HelperDied, child_environment
+from ftmagic.messages import FtmagicError, RecipeError
+from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
+from ftmagic.records.checkpoints import model_folder
 from ftmagic.records.data import Preview
-from ftmagic.runs.previews import PREVIEWER, TOKEN_KEYS
-from ftmagic.ui.form.background import BackgroundTask
+from ftmagic.runs.stages import tokenizer_changes_of
+from ftmagic.runs.start import resolve_parent
+from ftmagic.runs.user_code import template_on_disk
 from ftmagic.ui.form.draft import Draft
-from ftmagic.ui.form.editor import Editor
+from ftmagic.ui.form.editor import BackgroundTask, Editor
+
+TOKEN_KEYS = {
+    "method",
+    "model",
+    "revision",
+    "system",
+    "chat_template",
+    "special_tokens",
+    "template_options",
+    "train_on",
+    "max_length",
+    "long_rows",
+}
+"""Beside the rows, the only keys that decide the tokens."""
 
 _KEYS = (*sorted(TOKEN_KEYS), "data", "columns", "rewards", "batch_size", "trainer")
+
+
+class Previewer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._helper: Helper | None = None
+
+    def previews(self, recipe: Recipe) -> list[Preview]:
+        """The previews of all of the recipe's rows, so give it few."""
+        recipe, parent = resolve_parent(recipe)
+        request = recipe.model_dump(mode="json", include=TOKEN_KEYS)
+        request["model"] = model_folder(recipe.model) or recipe.model
+        request["chat_template"] = str(template_on_disk(recipe) or recipe.chat_template)
+        request["earlier"] = tokenizer_changes_of(parent).model_dump() if parent else {}
+        request["data"] = [row for _, row in SourceRows(recipe.data[0], recipe)]
+        for turn in (turn for row in request["data"] for turn in row.get("messages", ())):
+            if "images" in turn:
+                turn["images"] = [each.inline for each in turn["images"]]
+        with self._lock:
+            environ, helper = child_environment(None), self._helper
+            if not helper or helper.process.poll() is not None or helper.environ != environ:
+                self.close()
+                helper = self._helper = Helper("ftmagic.runs.previewer", environ, stays=True)
+            try:
+                return [Preview(**each) for each in helper.ask(**request)]
+            except HelperDied:
+                raise FtmagicError("These rows could not be tokenized.", "Plan says why.") from None
+
+    def close(self) -> None:
+        if helper := self._helper:
+            self._helper = None
+            helper.close()
+
+
+PREVIEWER = Previewer()
 
 
 class TokenPreview:

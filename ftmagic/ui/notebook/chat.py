@@ -53,7 +53,7 @@ class Chat:
         verdict = (
             Verdict("error", "Not sent", trouble) if trouble else Verdict("quiet", "Chat", sentence)
         )
-        return Note(verdict, tables=[Table(("Who", "Said"), rows)] * bool(rows))
+        return Note(verdict, tables=[Table(("Who", "Said"), rows)] if rows else [])
 
 
 def chat(run: Run, message: str, options: Mapping[str, Any]) -> object:

@@ -16,7 +16,8 @@ _WORD = re.compile(r"[^\s,\[\]{}]*$")
 
 
 def register(shell: InteractiveShell) -> None:
-    """In place of any earlier one, which `%reload_ext` would otherwise double."""
+    """Register the matcher in place of any earlier one, which `%reload_ext` would otherwise
+    double."""
     unregister(shell)
     make = _matcher if hasattr(completer, "context_matcher") else _matcher_before_ipython_8_6
     shell.Completer.custom_matchers.append(make(shell))
@@ -34,7 +35,7 @@ def complete(before: str, variables: dict[str, object]) -> list[str] | None:
     if above and first[:1] == ["%%finetune"]:
         if {"--python", "explain", "chat"} & set(first):
             return None
-        from ftmagic.ui.notebook.recipe_words import recipe_words
+        from ftmagic.ui.notebook.suggestions import recipe_words
 
         word, candidates = recipe_words(above[1:], line, variables)
     elif re.match(r"\s*%?%finetune\s", line):
@@ -51,10 +52,10 @@ def _last_word(line: str) -> str:
 
 
 def _line_words(words: list[str], variables: dict[str, object]) -> Iterable[str]:
-    from ftmagic.ui.notebook import names
+    from ftmagic.ui.notebook import suggestions
 
     if words[-1] == "--ignore":
-        return names.finding_ids(variables)
+        return suggestions.finding_ids(variables)
     if words[-1] == "--gpu":
         from ftmagic.preflight.planning.cards import CARDS
 
@@ -73,7 +74,7 @@ def _line_words(words: list[str], variables: dict[str, object]) -> Iterable[str]
     due = flags[words[-1]] if words[-1] in takes_a_value else None
     due = due or next(iter(places[-1:] if is_open_ended else places[given:]), None)
     if due and (due.suggests or due.is_a_flag):
-        return getattr(names, due.suggests)(variables) if due.suggests else ()
+        return getattr(suggestions, due.suggests)(variables) if due.suggests else ()
     return (due and due.options.get("choices")) or [each for each in flags if each not in words]
 
 

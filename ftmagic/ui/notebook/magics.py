@@ -13,8 +13,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 
 from ftmagic.export import FORMATS
 from ftmagic.ui.commands import commands_in, export_options, help_in_a_notebook, predict_options
-from ftmagic.ui.notebook.lines import read_cell_line, read_chat_flags, read_command
-from ftmagic.ui.notebook.misplaced_magic import is_python
+from ftmagic.ui.notebook.lines import is_python, read_cell_line, read_chat_flags, read_command
 
 
 @magics_class
@@ -121,8 +120,8 @@ class FinetuneMagics(Magics):
         if not has_front_end():
             print("The form needs a notebook. Here, write a cell:\n")
             return self._print_help()
+        from ftmagic.ui.form.draft import open_draft
         from ftmagic.ui.form.form import Form
-        from ftmagic.ui.form.opening import open_draft
 
         # A cell that is run again replaces its form, and the new one takes over the name.
         cell = self.shell.kernel.get_parent().get("metadata", {}).get("cellId") or object()
@@ -153,7 +152,7 @@ class FinetuneMagics(Magics):
         return view
 
     def _env(self, arguments: argparse.Namespace) -> object:
-        from ftmagic.api.environment import environment
+        from ftmagic.api.reports import environment
 
         return environment()
 
@@ -211,7 +210,7 @@ class FinetuneMagics(Magics):
 
     def _bound(self, name: str) -> Any:
         """The run, bound to its name unless that variable holds something else."""
-        from ftmagic.api.report import Report
+        from ftmagic.api.reports import Report
         from ftmagic.api.run import Run, variable_for
 
         run = self._named(name)
@@ -282,7 +281,7 @@ class FinetuneMagics(Magics):
 
     def _only_run(self) -> str:
         from ftmagic.messages import code
-        from ftmagic.ui.notebook.names import holding
+        from ftmagic.ui.notebook.suggestions import holding
 
         names = [f"${name}" for name in holding("Run", self.shell.user_ns)]
         if len(names) > 1 and "$run" not in names:

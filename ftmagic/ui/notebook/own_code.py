@@ -20,7 +20,8 @@ _notebook_guard: Guard | None = None
 def run_guarded(
     shell: "InteractiveShell", cell: str, name: str | None, ignore: Iterable[str]
 ) -> Any:
-    """As the cell would run without the magic, down to showing its last value."""
+    """Run the cell under a guard, as it would run without the magic, down to showing its last
+    value."""
     __tracebackhide__ = True
     # Behind the magic's line and the empty ones that IPython strips, so that numbers stay.
     source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)

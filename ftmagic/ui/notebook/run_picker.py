@@ -7,8 +7,8 @@ from html import escape
 import ipywidgets as widgets
 
 from ftmagic.api.views.live import NOTHING, Bundle
-from ftmagic.api.views.overlay import build_overlay, labels_of
 from ftmagic.api.views.rendering import snippet
+from ftmagic.api.views.runs import build_overlay, labels_of
 from ftmagic.api.views.widgets import Stage
 from ftmagic.runs.watch import Watch
 

@@ -1,0 +1,137 @@
+"""The results that the API returns for reading: `Report`, `Evaluation` and `Environment`."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from ftmagic.api.views.blocks import (
+    Rows,
+)
+from ftmagic.api.views.panel import host_rows, panel_view
+from ftmagic.api.views.rendering import Displayed, View
+from ftmagic.api.views.scores import evaluation_note
+from ftmagic.host.survey import survey_host
+from ftmagic.messages import Finding, FtmagicError
+from ftmagic.records.events import Ended, Preflight, RunState, Setting, passed, report_dict
+from ftmagic.records.facts import Facts
+from ftmagic.records.host import Host, RuntimeName
+from ftmagic.records.scores import Scores
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Report(Displayed):
+    """What was asked, planned and observed, and what the checks found."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+
+    @property
+    def ok(self) -> bool:
+        """Whether the checks ran to their end without an error."""
+        return passed(self._state)
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        """Each setting as `asked`, `planned` and `observed`, with its `reason`."""
+        return dict(self._state.preflight.settings)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Each finding with its `id`, `level`, `message`, `evidence`, `fix` and the recipe's
+        `line`."""
+        return self._state.findings
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the command line prints with `--json`."""
+        return report_dict(self._state)
+
+    def _view(self) -> View:
+        return panel_view(self._state)
+
+
+def failure_report(error: FtmagicError) -> Report:
+    """The report for a recipe or data that was refused before there was a run to report on."""
+    preflight = Preflight(facts=Facts(host=survey_host()), settings={}, findings=[])
+    ended = Ended(status="failed", failures=error.findings)
+    return Report(RunState("", "plan", "", preflight, ended=ended))
+
+
+class Evaluation(Displayed):
+    """Scores with their 95% intervals. Displayed, it says whether the tuning helped."""
+
+    def __init__(self, scores: Scores) -> None:
+        self._rows, self._summary = scores.rows, scores.summary
+        self._note = evaluation_note(scores)
+
+    @property
+    def rows(self) -> "pd.DataFrame":
+        """Each row's `input` and `reference`, the three answers, and `right`, or for text
+        `score`."""
+        import pandas as pd
+
+        return pd.DataFrame(
+            {"input": row.input, "reference": row.reference, **row.answers}
+            | ({"score": row.score} if row.right is None else {"right": row.right})
+            for row in self._rows
+        )
+
+    @property
+    def scores(self) -> "pd.DataFrame":
+        """A row for each metric. `tuned_low` and `tuned_high` bound `tuned`, and so on."""
+        import pandas as pd
+
+        columns = {
+            side + ending: {name: getattr(score, part) for name, score in scores.items()}
+            for part, ending in (("value", ""), ("low", "_low"), ("high", "_high"))
+            for side, scores in self._summary.scores.items()
+        }
+        return pd.DataFrame(columns).rename_axis("metric")
+
+    def to_dict(self) -> dict[str, Any]:
+        """`answers`, `rows`, `metric`, `summary`, and under `tuned`, `base` and `baseline` each
+        metric's `value`, `low` and `high`."""
+        summary = self._summary
+        sides = {
+            side: {
+                name: {key: None if math.isnan(n) else n for key, n in score}
+                for name, score in summary.scores.get(side, {}).items()
+            }
+            for side in ("tuned", "base", "baseline")
+        }
+        about = {"answers": summary.answers, "rows": summary.rows, "metric": summary.metric}
+        return about | {"summary": self._note.verdict.sentence} | sides
+
+    def _view(self) -> View:
+        return self._note
+
+
+class Environment(Displayed):
+    """Displayed, it is what `%finetune env` shows."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    @property
+    def runtime(self) -> RuntimeName:
+        """`databricks`, `colab`, `kaggle` or `local`."""
+        return self._host.runtime.name
+
+    @property
+    def evidence(self) -> list[str]:
+        """What `runtime` was told from."""
+        return list(self._host.runtime.evidence)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The runtime, its evidence, the GPUs, the versions and what the host has set."""
+        host = self._host.model_dump(mode="json")
+        runtime = host.pop("runtime")
+        return {"runtime": runtime.pop("name"), **runtime, **host}
+
+    def _view(self) -> View:
+        return View(Rows(host_rows(self._host)))
+
+
+def environment() -> Environment:
+    """The notebook service and machine that this code runs on."""
+    return Environment(survey_host())

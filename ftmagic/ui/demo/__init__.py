@@ -1,1 +1,0 @@
-"""The bundled example behind `ftmagic demo`."""

@@ -72,13 +72,13 @@ def score(size: str, task: str, variant: str, seed: int, banking77: Path) -> flo
 
 
 def score_alone(run: ftmagic.Run, task: str, unseen: Rows) -> float:
-    """Without the base's answers, which take the longest."""
-    predictor = held_model(run._watch)
-    predictor.batch.rows, most = 96, predictor.data.longest_answer + 4
-    answers = predictor.generate([row["prompt"] for row in unseen], most)
+    """The score of free answers, without the base's, which take the longest."""
+    model = held_model(run._watch)
+    model.limits.rows, most = 96, model.data.longest_answer + 4
+    answers = model.generate([row["prompt"] for row in unseen], most)
     metric = METRICS[TASKS[task]]
     counts = metric.count(answers, [Example(row["prompt"], row["completion"]) for row in unseen])
-    return metric.score(counts.sum(0)) * (100 if metric.is_share else 1)
+    return metric.score(counts.sum(0)) * (100 if metric.scale.is_share else 1)
 
 
 def main() -> None:

@@ -18,8 +18,6 @@ from tasks import task_named
 
 import ftmagic
 from ftmagic.runs.worker.scorer import Scorer
-from ftmagic.serving.predictor import Example
-from ftmagic.tasks.metrics import METRICS
 
 FIRST_DEFAULTS = {
     "learning_rate": 2e-4,
@@ -81,11 +79,6 @@ def extraction(output: str, banking77: Path, seeds: list[int]) -> None:
         run, seconds = timed(output, **keys, seed=seeds[0])
     print(f"The main metric took {sum(scoring) / seconds:.0%} of {seconds:.0f} s.")
     print(run.evaluate(unseen), end="\n\n")
-    answers = run.predict(unseen).prediction.fillna("").tolist()
-    questions = [Example(row["prompt"], row["completion"]) for row in unseen]
-    for name in ("json_valid", "field_accuracy"):
-        counts = METRICS[name].count(answers, questions).sum(0)
-        print(f"Through `predict`, {name} is {METRICS[name].score(counts):.1%}.")
 
 
 def sweep(output: str, banking77: Path, seeds: list[int]) -> None:

@@ -1,7 +1,8 @@
-"""What users may rely on. `surface.txt` gains a line with each new name, and never loses one."""
+"""What users may rely on: the names that the docs show, as `surface.txt` lists them."""
 
 import argparse
 import inspect
+import re
 from pathlib import Path
 
 import ftmagic
@@ -13,11 +14,20 @@ from ftmagic.messages import Finding
 from ftmagic.preflight.checks import CHECKS
 from ftmagic.recipe.mistakes import key_of, section_in
 from ftmagic.records.events import Setting
+from ftmagic.serving.task import Task
 from ftmagic.ui import cli
 from ftmagic.ui.commands import commands_in
 from ftmagic.ui.notebook.lines import CELL_FLAGS, command_parser
 
-RETURNED = (Finding, Setting, Guard, ModelExport, ScriptExport, ImportView)
+RETURNED = (Finding, Setting, Guard, ModelExport, ScriptExport, ImportView, Task)
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def shown_in(pages, lines):
+    """The lines whose last name stands in these pages as code."""
+    text = "".join((DOCS / f"{page}.md").read_text() for page in pages)
+    names = set(re.findall(r"[`.](\w+)\b", text))
+    return (line for line in lines if re.split("[. ]", line)[-1] in names)
 
 
 def of_python(name, thing):
@@ -65,13 +75,15 @@ def surface():
     for name in ftmagic.__all__:
         yield from of_python(f"ftmagic.{name}", getattr(ftmagic, name))
     for kind in RETURNED:
-        yield from of_python(f"<{kind.__name__}>", kind)
+        members = of_python(f"<{kind.__name__}>", kind)
+        yield from shown_in(("reference", "results", "importing", "own-code"), members)
     yield from of_a_section("", ftmagic.Recipe)
     yield from of_a_parser("$ ftmagic", cli._parser())
     yield from (f"%%finetune {flag}" for flag in CELL_FLAGS)
     for command in commands_in("notebook"):
         yield from of_a_parser(f"%finetune {command}", command_parser(command))
-    yield from (f"report {key}" for key in failure_report(ftmagic.FtmagicError("")).to_dict())
+    report = failure_report(ftmagic.FtmagicError("")).to_dict()
+    yield from shown_in(["usage"], (f"report {key}" for key in report))
     yield from (f"finding {check.id}" for check in CHECKS)
 
 

@@ -77,7 +77,7 @@ class Method:
     learns_from: ClassVar[str]
     rows: ClassVar[Rows]
     lora_rate: ClassVar[float] = 1e-5
-    """The default learning rate as first released, whatever the model."""
+    """The default learning rate of LoRA where no `narrow_rate` was studied."""
     narrow_rate: ClassVar[float | None] = None
     """The default learning rate of LoRA in a short run on a narrow model, where it was studied."""
     fall_with_width: ClassVar[float] = 0.85

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ftmagic
-from ftmagic.runs.held_model import held_model
+from tests.support.runs import model_of
 from tests.support.tiny import colour_rows, make_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -35,7 +35,7 @@ def test_a_run_learns_and_plain_peft_gives_its_answers(recipe):
     assert run.generate([[{"role": "user", "content": PROMPTS[1]}]]) == [ANSWERS[1]]
     assert run.generate([PROMPTS[0]], max_new_tokens=1) == ["blue"]
     assert run.generate([]) == []
-    with held_model(run._watch).model.disable_adapter():
+    with model_of(run).model.disable_adapter():
         assert not set(run.generate(PROMPTS)) & set(ANSWERS)
 
     nf4 = BitsAndBytesConfig(
@@ -89,7 +89,7 @@ def test_prompts_that_cannot_be_used_say_why(recipe):
 def test_the_held_model_is_released_before_the_next_run(recipe):
     run = ftmagic.train(recipe())
     run.generate(["a"], max_new_tokens=1)
-    held = weakref.ref(held_model(run._watch).model)
+    held = weakref.ref(model_of(run).model)
     gc.collect()
     assert held() is not None
     ftmagic.plan(recipe())
@@ -101,7 +101,7 @@ def test_a_loaded_model_is_the_users_own(recipe):
     model, _ = run.load()
     assert not model.training
     assert model.generation_config.use_cache
-    assert held_model(run._watch).model is not model
+    assert model_of(run).model is not model
 
 
 def test_a_relative_model_is_found_from_anywhere(recipe, tiny_model, tmp_path, monkeypatch):

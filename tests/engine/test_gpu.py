@@ -15,6 +15,7 @@ from ftmagic.runs.worker.job import Job
 from tests.inference.test_script import losses_in
 from tests.support.families import FAMILIES, make_family
 from tests.support.reports import complaints, errors, finding
+from tests.support.runs import state_of
 from tests.support.seeing import make_seeing, painted
 from tests.support.tiny import MAY_LEAK, OF_METHOD, colour_pairs, colour_rows, make_model
 
@@ -92,7 +93,7 @@ def test_a_run_in_bf16_answers_and_resumes_on_a_card_without_it(
     assert stopped.report.settings["precision"].observed == "bf16"
     assert stopped.predict(["sky?"]).prediction.notna().all()
     resumed = ftmagic.train(asked, "moved")
-    assert (resumed._state.began_after, len(resumed.history)) == (3, 4)
+    assert (state_of(resumed).began_after, len(resumed.history)) == (3, 4)
     assert resumed.report.settings["precision"].observed == "fp32"
 
 

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
 from ftmagic.api.exporting import ModelExport
+from tests.support.runs import state_of
 from tests.support.tiny import MAY_LEAK, colour_rows, make_model
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -139,7 +140,7 @@ def test_compare_and_chat(recipe, shell):
     table = run.compare()
     assert table.reference.tolist() == [row["completion"] for row in held_out]
     assert table.attrs["exact_match"] == {"base": 0, "tuned": 0.75}
-    assert table.attrs["held_out_loss"]["before"] == run._state.held_out[0].loss
+    assert table.attrs["held_out_loss"]["before"] == state_of(run).held_out[0].loss
     assert "0 of 4 before, 3 of 4 after" in repr(table)
     assert "&lt;script&gt;{{ x }}" in table._repr_html_()
     assert type(table[~table.tuned_exact]) is pd.DataFrame

@@ -18,11 +18,11 @@ from ftmagic.data.chat import study_template
 from ftmagic.export import ollama
 from ftmagic.export.templates import for_ollama, with_its_defaults
 from ftmagic.models import merging
-from ftmagic.runs.held_model import held_model
 from ftmagic.runs.worker.job import Job
 from ftmagic.serving.chat import ChatFormat
 from ftmagic.serving.turns import message
 from tests.support.mock_hub import MAY_WRITE
+from tests.support.runs import model_of
 from tests.support.tiny import CHATML, MAY_LEAK, colour_rows, make_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -175,7 +175,7 @@ def test_ollama_and_llama_server_answer_as_the_trained_model(recipe, tmp_path, m
         export = run.export("ollama", "colours", quantization="f16")
         assert (export.program, export.same_tokens, export.score) == ("Ollama", 8, 1)
         turns = [message("user", "sky?"), message("assistant", "blue"), message("user", "snow?")]
-        like = held_model(run._watch)
+        like = model_of(run)
         for asked in (turns, [message("system", "Other."), *turns]):
             order = {"model": "colours", "messages": asked, "_debug_render_only": True}
             told = server.ask("/api/chat", order | {"stream": False})["_debug_info"]

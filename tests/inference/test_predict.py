@@ -13,10 +13,10 @@ import torch
 import ftmagic
 from ftmagic.data.writers import writer_for
 from ftmagic.records.scores import Calibration
-from ftmagic.runs.held_model import held_model
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.predictor import Example
 from ftmagic.ui.cli import main
+from tests.support.runs import model_of
 from tests.support.tiny import CHATML, COLOURS, make_model, make_tokenizer, things
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -62,12 +62,12 @@ def test_rows_keep_their_order_and_index_and_a_bad_one_stops_no_other(router, ca
 
 def test_unconstrained_it_answers_as_generate_and_leaves_the_model_as_it_was(router):
     prompts = pd.Series(["snow?", "xyz", "?" * 40, *tickets(9, 2).text], range(5, 17))
-    logits = held_model(router._watch).next_logits(Example("snow?"))
+    logits = model_of(router).next_logits(Example("snow?"))
     free = router.predict(prompts, constrain=False, max_new_tokens=6)
     assert free.prediction.tolist() == router.generate(prompts, max_new_tokens=6)
     assert ([*free.columns], [*free.index]) == (["prompt", "prediction", "reason"], [*range(5, 17)])
-    assert held_model(router._watch).next_logits(Example("snow?")).equal(logits)
-    assert not any("forward" in vars(each) for each in held_model(router._watch).model.modules())
+    assert model_of(router).next_logits(Example("snow?")).equal(logits)
+    assert not any("forward" in vars(each) for each in model_of(router).model.modules())
     assert "cut after 1 token" in router.predict(["sky?"], False, max_new_tokens=1).reason[0]
 
 
@@ -205,7 +205,7 @@ def test_generate_samples_streams_and_offers_tools(router, shell, monkeypatch):
         with pytest.raises(ftmagic.FtmagicError):
             router.generate(["a", "b"], **options)
 
-    tokenizer = held_model(router._watch).tokenizer
+    tokenizer = model_of(router).tokenizer
     telling = "{{ raise_exception(tools[0].function.name) if tools }}" + CHATML
     monkeypatch.setattr(tokenizer, "chat_template", telling)
     shell.user_ns |= {"router": router, "tools": [{"name": "look_up"}]}
@@ -230,9 +230,9 @@ def not_a_number_after(predictor, word):
 @pytest.mark.parametrize("loop", ["ftmagic's", "transformers'"])
 def test_logits_that_are_not_finite_give_no_answer(router, monkeypatch, loop):
     if loop == "transformers'":
-        monkeypatch.setattr(held_model(router._watch).limits, "widest", 0)
+        monkeypatch.setattr(model_of(router).limits, "widest", 0)
     prompts, schema = ["1 2 snow?", "1 2 snow!", "3 4 grass?"], {"type": "boolean"}
-    with not_a_number_after(held_model(router._watch), "!"):
+    with not_a_number_after(model_of(router), "!"):
         for options in ({}, {"constrain": False}, {"schema": schema}):
             result = router.predict(prompts, **options)
             assert result.prediction.isna().tolist() == [False, True, False]

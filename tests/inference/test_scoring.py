@@ -19,6 +19,7 @@ from ftmagic.tasks.kinds import KINDS
 from ftmagic.tasks.metrics import METRICS, by_row, metrics_named
 from ftmagic.ui.cli import main
 from tests.support.reports import both_forms, finding
+from tests.support.runs import state_of
 from tests.support.tasks import asked, task_of
 from tests.support.tiny import MAY_LEAK, OF_METHOD, colour_rows, things
 
@@ -232,7 +233,7 @@ class TestARun:
         keys["ignore"] = [*keys.get("ignore", ()), *MAY_LEAK["ignore"]]
         steps = 2 if method == "grpo" else 20
         run = ftmagic.train(recipe(**keys, eval_data=keys["data"], max_steps=steps))
-        result, kept = run.scores.to_dict(), run._state.kept_step
+        result, kept = run.scores.to_dict(), state_of(run).kept_step
         assert (result["metric"], result["rows"]) == (metric, len(keys["data"]))
         seen = run.history.set_index("step")[f"eval_{metric.removeprefix('preference_')}"]
         assert result["tuned"][metric]["value"] == pytest.approx(seen[kept]) == seen.max()

@@ -10,7 +10,7 @@ import pytest
 
 import ftmagic
 from ftmagic.export.mlflow_model import mlflow_server
-from ftmagic.runs.held_model import held_model
+from tests.support.runs import model_of
 from tests.support.tiny import COLOURS, things
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -177,7 +177,7 @@ def test_a_schema_in_another_order_gives_the_same_records(recipe):
 
 def test_a_first_prediction_asks_the_model_for_its_own_rows_alone(router):
     rows = []
-    embeddings = held_model(router._watch).model.get_input_embeddings()
+    embeddings = model_of(router).model.get_input_embeddings()
     with embeddings.register_forward_pre_hook(lambda _, ids: rows.append(len(ids[0]))):
         result = router.predict(tickets(1, 4), max_new_tokens=None)
     assert (max(rows), result.attrs["calibration"]["rows"]) == (1, 30)

@@ -14,7 +14,7 @@ from ftmagic.runs.worker.training import Progress
 from tests.support import forks
 from tests.support.reports import errors, finding
 from tests.support.rows import read
-from tests.support.runs import failing, outcome
+from tests.support.runs import failing, outcome, state_of
 from tests.support.tiny import OF_METHOD, colour_feedback, colour_pairs
 
 ROWS = colour_feedback()
@@ -119,7 +119,7 @@ def test_it_resumes_after_a_kill(rated, forked):
     forked.faults = [(forks.kill_at, "backward", 8)]
     killed = failing(asked)
     run = ftmagic.train(asked)
-    assert (run.path, run._state.began_after) == (killed.path, 4)
+    assert (run.path, state_of(run).began_after) == (killed.path, 4)
     assert outcome(run) == outcome(ftmagic.train(asked, "unbroken"))
 
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
 from tests.inference.test_script import losses_in
+from tests.support.runs import state_of
 from tests.support.tiny import OF_METHOD, colour_rows, make_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -69,10 +70,10 @@ def test_the_fast_path_trains_them_as_peft_does(recipe, tmp_path, kind, config):
         ftmagic.train(recipe(**QUICKLY, model=base, fast_path=way, max_steps=3), name=way)
         for way in ("auto", "off")
     )
-    assert "labelled_head" in fast._state.facts.observed.techniques
+    assert "labelled_head" in state_of(fast).facts.observed.techniques
     assert fast.history.loss.tolist() == pytest.approx(stock.history.loss.tolist(), rel=1e-4)
     torch.testing.assert_close(rows_in(fast.adapter), rows_in(stock.adapter), atol=2e-4, rtol=0)
-    facts = fast._state.facts
+    facts = state_of(fast).facts
     assert facts.model.adapter_parameters == facts.observed.trainable_parameters
     assert facts.model.vocabulary == config.get("vocab_size", 336)  # 329 and two, in eights
 
@@ -109,8 +110,8 @@ def test_the_reference_of_a_later_stage_has_the_trained_embeddings(recipe, metho
     keys["data"] = [row | {"prompt": f"<c>{row['prompt']}"} for row in keys["data"]]
     keys["trainer"] = keys.get("trainer", {}) | {"beta": 0.1}
     second = ftmagic.train(recipe(**keys, model=first, max_steps=2, learning_rate=1e-3))
-    assert second._state.facts.plan.reference == "start"
-    assert (second._state.facts.observed.first_drift or 0) < 1e-5
+    assert state_of(second).facts.plan.reference == "start"
+    assert (state_of(second).facts.observed.first_drift or 0) < 1e-5
     before, after = rows_in(first.adapter), rows_in(second.adapter)
     assert all(0 < (after[name] - before[name]).abs().max() < 0.05 for name in before)
 
@@ -134,7 +135,7 @@ def test_the_line_that_the_refusal_gives_trains_tokens_that_a_base_never_learnt(
     line = refusal.fix.split("`")[1]
     tokens = ftmagic.Recipe.from_yaml(f"model: a/b\ndata: a/b\n{line}").special_tokens
     run = ftmagic.train(recipe(model=base, special_tokens=tokens, max_steps=1))
-    assert run._state.facts.model.vocabulary == len(make_tokenizer())
+    assert state_of(run).facts.model.vocabulary == len(make_tokenizer())
     assert all(rows.norm(dim=1).min() > 0.02 for rows in rows_in(run.adapter).values())
 
 

@@ -23,6 +23,7 @@ from tests.models.test_families import (
 )
 from tests.support.families import make_family
 from tests.support.reports import complaints, errors, finding
+from tests.support.runs import state_of
 from tests.support.tiny import OF_METHOD, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -53,10 +54,10 @@ def test_adapters_on_experts(recipe, tmp_path, kind):
     on_experts = [each for key, each in tensors_in(run.adapter).items() if ".experts." in key]
     assert len(on_experts) >= 8
     assert all(each.any() for each in on_experts)
-    facts = run._state.facts
+    facts = state_of(run).facts
     assert facts.model.adapter_parameters == facts.observed.trainable_parameters
     later = ftmagic.train(recipe(**OF_METHOD["dpo"], model=run, max_steps=1), "later")
-    assert later._state.facts.observed.first_drift < 1e-5
+    assert state_of(later).facts.observed.first_drift < 1e-5
     assert_merged_is_the_trained_model(run, kind, keys["model"])
     unquantized = ftmagic.train(recipe(**keys, quantization="none", max_steps=2), "unquantized")
     assert_plain_peft_gives_the_trained_model(unquantized, kind, keys["model"])
@@ -189,12 +190,12 @@ def test_loras_variants(recipe, tmp_path, kind, lora):
     assert complaints(run.report) == []
     config = json.loads((run.adapter / "adapter_config.json").read_text())
     assert all(config[name] for name in lora)
-    facts = run._state.facts
+    facts = state_of(run).facts
     assert facts.model.adapter_parameters == facts.observed.trainable_parameters
     before = logits_of(run.load()[0])
     assert_merged_is_the_trained_model(run, kind, keys["model"])
     later = ftmagic.train(recipe(**OF_METHOD["dpo"], model=run, max_steps=1), "later")
-    assert later._state.facts.observed.first_drift < 1e-5
+    assert state_of(later).facts.observed.first_drift < 1e-5
     assert not torch.equal(logits_of(later.load()[0]), before)
 
 

@@ -19,7 +19,7 @@ from tests.inference.test_script import losses_in
 from tests.support import forks
 from tests.support.families import FAMILIES, make_family, published_class, table_row
 from tests.support.reports import complaints
-from tests.support.runs import failing
+from tests.support.runs import failing, state_of
 from tests.support.tiny import OF_METHOD, colour_rows
 
 ROWS = [row | {"prompt": row["prompt"] * 3} for row in colour_rows()]  # longer than the windows
@@ -78,7 +78,7 @@ def assert_plain_peft_gives_the_trained_model(run, kind, published):
 @pytest.mark.usefixtures("in_process")
 def test_the_default_recipe(recipe, kind, published):
     run, family = ftmagic.train(recipe(**KEYS, model=published)), FAMILIES[kind]
-    report, facts = run.report.to_dict(), run._state.facts
+    report, facts = run.report.to_dict(), state_of(run).facts
     assert complaints(run.report) == []
     assert run.history.loss.iloc[-1] < 0.97 * run.history.loss.iloc[0]
     assert facts.comparison.difference < 1e-4
@@ -136,7 +136,7 @@ def test_it_resumes_to_the_same_bits(recipe, kind, published, forked):
     forked.faults = [(forks.kill_at, "local save", 4)]
     failing(asked)
     resumed = ftmagic.train(asked)
-    assert resumed._state.began_after == 2
+    assert state_of(resumed).began_after == 2
     torch.testing.assert_close(tensors_in(resumed.adapter), expected, atol=0, rtol=0)
 
 
@@ -157,7 +157,7 @@ def test_the_script_repeats_it(recipe, kind, published):
 def test_full_fine_tuning_leaves_the_tower_alone(recipe, kind, published):
     run = ftmagic.train(recipe(**KEYS | {"learning_rate": 1e-3}, model=published, lora="none"))
     assert complaints(run.report) == []
-    facts = run._state.facts
+    facts = state_of(run).facts
     assert facts.model.trained_parameters == facts.observed.trainable_parameters
     assert_merged_is_the_trained_model(run, kind, published)
 
@@ -239,4 +239,7 @@ def test_a_run_of_0_2_keeps_its_adapters_on_granites_mamba(recipe, tmp_path, mon
         with pytest.raises(KeyboardInterrupt):
             ftmagic.train(asked)
     resumed = ftmagic.train(asked)
-    assert (resumed._state.began_after, "out_proj" in str(tensors_in(resumed.adapter))) == (3, True)
+    assert (state_of(resumed).began_after, "out_proj" in str(tensors_in(resumed.adapter))) == (
+        3,
+        True,
+    )

@@ -14,6 +14,7 @@ from tests.support import forks
 from tests.support.kernels import wait_until
 from tests.support.mock_hub import FINE_GRAINED, WITHOUT_TERMS, MockHub
 from tests.support.reports import errors, finding
+from tests.support.runs import state_of
 from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -205,6 +206,6 @@ def test_a_download_that_is_stopped_strands_nothing(recipe, hub, tiny_model, for
 
     forked.faults = [(forks.hang_in_a_download,)]
     run = ftmagic.train(recipe(model=hub.add("tests/large", tiny_model)), background=True)
-    wait_until(lambda: run._state.stage.name == "downloading" and partial())
+    wait_until(lambda: state_of(run).stage.name == "downloading" and partial())
     assert run.stop().status == "stopped"
     assert [each for each in partial() if len(each.suffixes) > 1] == []  # the others are resumed

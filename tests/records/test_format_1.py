@@ -10,6 +10,7 @@ import torch
 import ftmagic
 from ftmagic.ui.cli import main
 from tests.support.reports import complaints
+from tests.support.runs import state_of
 
 STORED = Path(__file__).with_name("format_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -65,7 +66,7 @@ def test_a_stopped_one_resumes_without_its_records(lost):
         with pytest.raises(ftmagic.FtmagicError, match="how it was trained is lost"):
             ftmagic.open_run(folder).export("adapter")
     run = ftmagic.train(ftmagic.Recipe.from_yaml("recipe.yaml"), "stopped")
-    assert (run.path, run._state.began_after) == (folder.absolute(), 3)
+    assert (run.path, state_of(run).began_after) == (folder.absolute(), 3)
     assert run.history.loss.iloc[-1] == pytest.approx(EXPECTED["losses"][-1], abs=1e-4)
     assert ("resume-stale-run" in complaints(run.report)) == ("report.json" in lost)
 
@@ -77,7 +78,11 @@ def test_one_that_left_all_on_auto_resumes_with_what_that_then_meant(stated):
     then, (folder,) = json.loads(Path("expected.json").read_text()), Path("runs/stopped").iterdir()
     recipe = ftmagic.Recipe.from_yaml(Path("recipe.yaml").read_text() + stated)
     run = ftmagic.train(recipe, "stopped")
-    assert (run.path, run._state.began_after, run._state.adapter_step) == (folder.absolute(), 2, 15)
+    assert (run.path, state_of(run).began_after, state_of(run).adapter_step) == (
+        folder.absolute(),
+        2,
+        15,
+    )
     assert run.history.learning_rate.tolist() == pytest.approx(then["rates"])
     assert run.history.loss.tolist() == pytest.approx(then["losses"], abs=1e-4)
     assert ftmagic.train(recipe, "stopped").path == run.path

@@ -13,6 +13,7 @@ from ftmagic.records.files import files_under
 from ftmagic.records.folder import RunFolder
 from ftmagic.runs.history import History
 from tests.records import test_format_1
+from tests.support.runs import state_of
 
 STORED = Path(__file__).with_name("release_0_2")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -43,10 +44,10 @@ def test_a_finished_sweep_opens_whole_and_its_recipe_finds_it():
 def test_a_stopped_run_is_found_and_resumed(name):
     (folder,), then = Path("runs", name).iterdir(), EXPECTED[name]
     run = ftmagic.train(ftmagic.Recipe.from_yaml(f"{name}.yaml"), name)
-    assert (run.path, run._state.began_after) == (folder.absolute(), 3)
+    assert (run.path, state_of(run).began_after) == (folder.absolute(), 3)
     assert run.history.learning_rate.tolist() == pytest.approx(then["rates"])
     assert run.history.loss.tolist() == pytest.approx(then["losses"], abs=1e-3)
-    assert run._state.adapter_step == then["kept"]
+    assert state_of(run).adapter_step == then["kept"]
 
 
 @pytest.mark.full_stack

@@ -12,9 +12,9 @@ import pytest
 
 import ftmagic
 from ftmagic.runs import migration
-from ftmagic.runs.held_model import held_model
 from tests.records import test_format_1
 from tests.support.reports import complaints
+from tests.support.runs import model_of, state_of
 
 STORED = Path(__file__).with_name("release_0_2_warned")
 LOSSES = json.loads((STORED / "expected.json").read_text())
@@ -38,14 +38,14 @@ def cell(name, *edit):
 @pytest.mark.parametrize("name", ["warned", "stage"])
 def test_it_is_found_and_resumes_as_it_began(name):
     (folder,), run = Path("runs", name).iterdir(), cell(name)
-    assert (run.path, run._state.began_after) == (folder.absolute(), 3)
+    assert (run.path, state_of(run).began_after) == (folder.absolute(), 3)
     assert run.history.loss.tolist() == pytest.approx(LOSSES[name], abs=1e-3)
     assert cell(name).path == run.path
     assert name == "stage" or run.history.dropna(subset="eval_loss").step.tolist() == [2, 4, 6]
 
 
 def test_in_use_it_gets_the_system_prompt_that_its_rows_shared():
-    tuned = held_model(ftmagic.open_run("runs/warned")._watch)
+    tuned = model_of(ftmagic.open_run("runs/warned"))
     assert "Name the colour." in tuned.tokenizer.decode(tuned.encode("sky?", None).ids)
 
 
@@ -71,6 +71,9 @@ def test_under_another_python_it_is_found_and_then_known_by_its_source(monkeypat
 
     assert not is_found_after("MOST = 5", "MOST = 50")
     run = is_found_after("", "")
-    assert (run._state.began_after, "reward-values-changed" in complaints(run.report)) == (3, True)
+    assert (state_of(run).began_after, "reward-values-changed" in complaints(run.report)) == (
+        3,
+        True,
+    )
     assert cell("warned").path == run.path
     assert not is_found_after("<= MOST", "> MOST")

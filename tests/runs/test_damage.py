@@ -19,7 +19,7 @@ from ftmagic.ui.cli import main
 from ftmagic.ui.form.draft import open_draft
 from tests.support import forks
 from tests.support.reports import complaints, errors, finding
-from tests.support.runs import failing, outcome, paused, whole_steps
+from tests.support.runs import failing, outcome, paused, state_of, whole_steps
 
 KEYS = {"max_steps": 7, "batch_size": 3, "learning_rate": 3e-3, "eval_data": 0.25, "save_every": 2}
 WEIGHTS = "adapter_model.safetensors"
@@ -59,7 +59,7 @@ def test_a_killed_run_resumes_whatever_a_copy_lost(recipe, forked, monkeypatch):
         for harm, pattern in damage:
             harm(first, pattern)
         run = ftmagic.train(recipe(**KEYS))
-        assert (run.path, run._state.began_after, outcome(run)) == (first.path, 4, unbroken)
+        assert (run.path, state_of(run).began_after, outcome(run)) == (first.path, 4, unbroken)
         assert finding(run.report, "run-restored").level == "fixed"
 
 
@@ -73,7 +73,7 @@ def test_a_run_whose_events_cannot_be_read_is_not_begun_again(recipe, forked, ca
     assert main(["runs"]) == 0
     assert segment.name in capsys.readouterr().out
     segment.unlink()
-    assert ftmagic.train(recipe(**KEYS))._state.began_after == 4
+    assert state_of(ftmagic.train(recipe(**KEYS))).began_after == 4
 
 
 @pytest.mark.usefixtures("in_process")
@@ -186,7 +186,7 @@ def test_a_base_is_the_same_wherever_it_lies(recipe, forked, tiny_model, monkeyp
     assert ftmagic.open_run("run").generate(["a"], max_new_tokens=1)
     Path("elsewhere").rename("again")
     run = ftmagic.train(recipe(**KEYS, model="again"))
-    assert (run.path.name, run._state.began_after) == (first.path.name, 4)
+    assert (run.path.name, state_of(run).began_after) == (first.path.name, 4)
 
 
 @pytest.mark.parametrize("most_bytes", [2_000, 100_000, 400_000])

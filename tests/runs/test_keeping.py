@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 import ftmagic
 from tests.support import forks
 from tests.support.reports import finding
-from tests.support.runs import failing, outcome, paused, whole_steps
+from tests.support.runs import failing, outcome, paused, state_of, watch_of, whole_steps
 from tests.support.tiny import COLOURS, things
 
 
@@ -28,7 +28,7 @@ OVERFITS |= {"max_steps": 60, "save_every": 4, "trainer": {"eval_steps": 6}}
 
 def test_an_overfitted_run_ends_with_its_best_weights_also_after_a_kill(recipe, forked):
     run = ftmagic.train(recipe(**OVERFITS), "unbroken")
-    accuracy, kept = run.history.set_index("step").eval_accuracy, run._state.kept_step
+    accuracy, kept = run.history.set_index("step").eval_accuracy, state_of(run).kept_step
     assert accuracy[kept] == accuracy.max() > accuracy[60]
     assert f"step {kept}, the best by the evaluation accuracy" in repr(run)
     assert run.evaluate(OVERFITS["eval_data"]).scores.tuned.accuracy == accuracy.max()
@@ -43,12 +43,12 @@ def test_an_overfitted_run_ends_with_its_best_weights_also_after_a_kill(recipe, 
 def test_patience_counts_across_a_stop_at_a_step_that_is_evaluated(recipe, forked):
     asked = recipe(**OVERFITS, patience=2)
     run = ftmagic.train(asked, "unbroken")
-    kept = run._state.kept_step
+    kept = state_of(run).kept_step
     assert len(run.history) == kept + 2 * 6 < 60
     assert "stopped early" in repr(run)
 
     stopped = paused(forked, asked, kept)
-    stopped._watch.attempt.request_stop()
+    watch_of(stopped).attempt.request_stop()
     Path("go").touch()
     assert (stopped.stop().status, max(whole_steps(stopped))) == ("stopped", kept)
     assert outcome(ftmagic.train(asked)) == outcome(run)
@@ -65,7 +65,11 @@ def test_keep_last_and_a_callback_that_stops_the_run(recipe):
                 print(state.global_step, "eval_accuracy" in metrics, file=file)
 
     run = ftmagic.train(recipe(**OVERFITS, keep="last", callbacks=[Stopper]))
-    assert (len(run.history), run._state.adapter_step, run.scores.to_dict()["rows"]) == (5, 5, 40)
+    assert (len(run.history), state_of(run).adapter_step, run.scores.to_dict()["rows"]) == (
+        5,
+        5,
+        40,
+    )
     assert Path("heard").read_text() == "0 False\n5 True\n"
 
 

@@ -20,6 +20,7 @@ from ftmagic.runs.worker.flow import work
 from ftmagic.runs.worker.job import Job
 from tests.support.kernels import wait_until
 from tests.support.reports import complaints, errors, finding
+from tests.support.runs import watch_of
 from tests.support.tiny import OF_METHOD
 
 # The last step of an epoch has one row, and so leaves a rank without any.
@@ -109,7 +110,7 @@ def test_a_stop_saves_and_a_killed_supervisor_takes_its_ranks_along(recipe):
 
     saved, run = len(run.history), ftmagic.train(asked, background=True)
     wait_until(lambda: len(run.history) > saved, 120)
-    os.kill(run._watch.attempt.worker().pid, signal.SIGKILL)
+    os.kill(watch_of(run).attempt.worker().pid, signal.SIGKILL)
     wait_until(lambda: not processes_of(run), 60)
     assert run.status == "failed"
 

@@ -21,7 +21,7 @@ from ftmagic.runs.worker.job import Job
 from tests.support import forks
 from tests.support.kernels import wait_until
 from tests.support.reports import errors, finding
-from tests.support.runs import failing, outcome, paused, whole_steps
+from tests.support.runs import failing, outcome, paused, state_of, whole_steps
 from tests.support.tiny import OF_METHOD, colour_rows, things
 
 # Four steps an epoch, so that resuming meets both the middle and the end of one.
@@ -54,7 +54,7 @@ def test_after_a_kill(recipe, forked, unbroken, moment):
     assert "was killed" in finding(killed.report, "worker-failed").message
     newest = max(whole_steps(killed), default=None)
     run = ftmagic.train(recipe(**KEYS))
-    assert (run.path, run._state.began_after or None) == (killed.path, newest)
+    assert (run.path, state_of(run).began_after or None) == (killed.path, newest)
     assert outcome(run) == unbroken
     assert killed.status == "finished"
     assert not list(run.path.glob("attempts/*/checkpoints/*"))
@@ -116,7 +116,7 @@ def test_a_checkpoint_that_the_mount_damaged_is_passed_over(recipe, forked, unbr
     (file,) = killed.path.glob(f"attempts/*/checkpoints/*{newest}/optimizer.pt")
     file.write_bytes(bytes(file.stat().st_size))
     run = ftmagic.train(recipe(**KEYS))
-    assert (run._state.began_after, outcome(run)) == (before, unbroken)
+    assert (state_of(run).began_after, outcome(run)) == (before, unbroken)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_intact(recipe, forked, unbroken):
@@ -223,7 +223,7 @@ def test_a_run_whose_kernel_has_gone_is_resumed_and_not_joined(recipe, forked, u
     request.write_text(json.dumps(fields | gone))
     threading.Timer(1, Path("go").touch).start()
     run = ftmagic.train(recipe(**KEYS))
-    assert (run._state.began_after, outcome(run)) == (5, unbroken)
+    assert (state_of(run).began_after, outcome(run)) == (5, unbroken)
 
 
 def test_a_worker_whose_folder_was_deleted_exits_and_leaves_a_new_run_alone(recipe, forked):
@@ -260,7 +260,7 @@ def test_another_machine_waits_out_a_silence_and_the_old_worker_gives_way(
     old = forked.started[-1]
     monkeypatch.setattr("platform.node", lambda: "another-machine")
     assert ftmagic.open_run("run").status == "running"
-    heard = time.time() - ftmagic.open_run("run")._state.heard_at
+    heard = time.time() - state_of(ftmagic.open_run("run")).heard_at
     monkeypatch.setattr("ftmagic.runs.watch.SILENCE_SECONDS", heard + 2)
     run = ftmagic.train(recipe(**KEYS))
     Path("go").touch()
@@ -327,7 +327,7 @@ class TestWhichRunARecipeHas:
         )
         shell.run_cell(cell).raise_error()
         second = shell.user_ns["run"]
-        assert second._state.held_out[0].loss == first._state.held_out[-1].loss
+        assert state_of(second).held_out[0].loss == state_of(first).held_out[-1].loss
         assert second.report.settings["lora"].asked.startswith("r 4")
         shell.run_cell(cell).raise_error()
         assert shell.user_ns["run"].path == second.path != first.path

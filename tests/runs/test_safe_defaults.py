@@ -8,12 +8,12 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 import ftmagic
-from ftmagic.runs.held_model import held_model
 from ftmagic.serving.cells import BadRow
 from ftmagic.serving.images import read_image
 from ftmagic.serving.turns import message
 from tests.support.reports import complaints, errors, finding
 from tests.support.rows import TOOL, chat
+from tests.support.runs import model_of, state_of
 from tests.support.seeing import make_seeing
 from tests.support.tiny import CHATML, make_model, make_tokenizer, things
 
@@ -27,7 +27,7 @@ def test_what_every_row_shares_is_given_to_a_bare_prompt_and_to_every_export(rec
     model = make_model(tmp_path / "base", tokenizer=make_tokenizer(template))
     rows = [{"messages": chat(*row.values(), system=SYSTEM), "tools": [TOOL]} for row in ROWS]
     run = ftmagic.train(recipe(model=model, data=rows, max_steps=1))
-    tuned = held_model(run._watch)
+    tuned = model_of(run)
     prompt = tuned.tokenizer.decode(tuned.encode("sky?", None).ids)
     assert prompt.startswith(f"weather<|im_start|>system\n{SYSTEM}")
     assert tuned.encode("sky?", []).ids < tuned.encode("sky?", None).ids
@@ -69,7 +69,7 @@ def test_a_long_conversation_keeps_the_answers_that_are_whole(recipe):
 def test_no_evaluation_row_trains_the_model_or_the_baseline(recipe):
     again = [row | {"prompt": row["prompt"].upper()} for row in ROWS[:12]]
     run = ftmagic.train(recipe(data=ROWS, eval_data=again, max_steps=1))
-    data, remarks = run.report.to_dict()["data"], dict(run._state.scored.summary.remarks)
+    data, remarks = run.report.to_dict()["data"], dict(state_of(run).scored.summary.remarks)
     assert (data["rows"], data["eval_rows"], data["rows_dropped"]) == (28, 12, 12)
     assert ("from 28 training rows" in remarks["Baseline"], "Seen before" in remarks) == (
         True,

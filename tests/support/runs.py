@@ -7,8 +7,24 @@ import pytest
 import ftmagic
 from ftmagic.records.checkpoints import checkpoints_of
 from ftmagic.records.folder import RunFolder
+from ftmagic.runs.held_model import held_model
+from ftmagic.runs.watch import Watch
 from tests.support import forks
 from tests.support.kernels import wait_until
+
+
+def watch_of(run):
+    return Watch(RunFolder(run.path))
+
+
+def state_of(run):
+    """What the events in the run's folder add up to."""
+    return watch_of(run).state
+
+
+def model_of(run):
+    """The loaded model with which the run answers."""
+    return held_model(watch_of(run))
 
 
 def outcome(run):

@@ -23,7 +23,7 @@ from ftmagic.methods import METHODS
 from ftmagic.preflight.planning.decide import total_steps
 from ftmagic.runs.held_model import held_model
 from ftmagic.runs.worker import flow
-from ftmagic.serving.predictor import Example
+from ftmagic.serving.predictor import Example, Prediction
 from ftmagic.tasks.metrics import METRICS
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
@@ -77,8 +77,9 @@ def score_alone(run: ftmagic.Run, task: str, unseen: Rows) -> float:
     model.limits.rows, most = 96, model.data.longest_answer + 4
     answers = model.generate([row["prompt"] for row in unseen], most)
     metric = METRICS[TASKS[task]]
-    counts = metric.count(answers, [Example(row["prompt"], row["completion"]) for row in unseen])
-    return metric.score(counts.sum(0)) * (100 if metric.scale.is_share else 1)
+    examples = [Example(row["prompt"], row["completion"]) for row in unseen]
+    counts = metric.count(run.task, list(map(Prediction, answers)), examples)
+    return metric.of(counts) * (100 if metric.scale.is_share else 1)
 
 
 def main() -> None:

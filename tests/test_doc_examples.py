@@ -96,9 +96,12 @@ def names_in(pairs):
 def test_it_runs(page, notebook):
     if page == "results":
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{Path('mlflow.db').absolute()}"
-    if page in ("methods", "results", "importing", "predicting"):
+    if page in ("methods", "results", "importing", "predicting", "scores"):
         run = ftmagic.train(ftmagic.Recipe(model=MODEL, data="rows.jsonl", max_steps=2))
         notebook.push({"run": run, "helper": run, "adapter": run.adapter})
+    if page == "scores":
+        unseen = pd.DataFrame(colour_rows()[8:]).set_axis(["text", "category"], axis=1)
+        notebook.push({"tickets": unseen.assign(old_system="red")})
     for language, text in EXAMPLES[page]:
         if language == "sh":
             for line in text.splitlines():

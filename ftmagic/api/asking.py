@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,22 +22,36 @@ from ftmagic.runs.watch import Watch
 from ftmagic.serving.cells import is_blank
 from ftmagic.serving.images import is_an_image
 from ftmagic.serving.predictor import Example
+from ftmagic.serving.turns import Row
 
 _WORDS_IN_A_NAME = 3
+_WHOLE_ROWS = {"messages", "text"}
 
 
-def examples_for(run: Watch, data: object, limit: int | None = None) -> list[Example]:
-    """A source is read with the run's columns."""
+def examples_for(
+    run: Watch, data: object, limit: int | None = None, columns: Mapping[str, object] | None = None
+) -> list[Example]:
     if (prompts := as_prompts(data)) is not None:
         for number in (n for n, each in enumerate(prompts) if not isinstance(each, str | list)):
             raise DataError(f"Prompt {number} is {prompts[number]!r}, and no text.", "Remove it.")
         return [Example(prompt) for prompt in prompts[:limit]]
+    return examples_in(islice(rows_for(run, data, columns), limit), method_of(run.recipe).rows)
+
+
+def rows_for(
+    run: Watch,
+    data: object,
+    columns: Mapping[str, object] | None,
+    beside: Mapping[str, str] | None = None,
+) -> Iterator[Row]:
+    """A source is read with the run's columns, but for the roles that `columns` names."""
     trained = run.recipe
-    columns = trained.data[0].columns or trained.columns
     like_the_run = {"method": trained.method, "hub_endpoint": trained.hub_endpoint}
-    recipe = PartialRecipe(data=data, columns=columns, **like_the_run)
-    rows = (row for source in recipe.data for _, row in SourceRows(source, recipe))
-    return examples_in(islice(rows, limit), method_of(recipe).rows)
+    own = trained.data[0].columns or trained.columns
+    recipe = PartialRecipe(data=data, columns=columns or own, **like_the_run)
+    if columns and own and recipe.columns and not recipe.columns.by_role().keys() & _WHOLE_ROWS:
+        recipe = PartialRecipe(data=data, columns=own.by_role() | {**columns}, **like_the_run)
+    return (row for source in recipe.data for _, row in SourceRows(source, recipe, beside))
 
 
 def as_images(data: Any) -> list[Any] | None:

@@ -1,142 +1,177 @@
-"""`run.evaluate()` and `run.compare()`: the tuned model beside its base and a baseline."""
+"""`run.evaluate()`: the tuned model beside its base and a baseline, or against another system."""
 
 import operator
-import sys
-from statistics import median
-from typing import Any
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import chain
 
-import pandas as pd
-
-from ftmagic.api.asking import as_prompts, examples_for
+from ftmagic.api.asking import as_prompts, examples_for, rows_for
 from ftmagic.api.reports import Evaluation
-from ftmagic.api.views.blocks import Table, Verdict
 from ftmagic.api.views.front_end import working
-from ftmagic.api.views.rendering import Note
-from ftmagic.data.examples import evaluation_examples, examples_of_run, training_sample
-from ftmagic.inference.evaluator import Evaluator, answers_of, as_scored
+from ftmagic.data.examples import (
+    evaluation_examples,
+    examples_in,
+    training_rows,
+    training_sample,
+    validation_examples,
+)
+from ftmagic.data.splitting import prompt_digest
+from ftmagic.inference.evaluator import Evaluator, Remarks, answers_of
 from ftmagic.messages import FtmagicError, counted
-from ftmagic.methods import evaluation_change, method_of_run
+from ftmagic.methods.method import Rows
 from ftmagic.recipe.derived import method_of
+from ftmagic.records.scores import Scores
+from ftmagic.runs.closing import complete_scores
 from ftmagic.runs.held_model import held_model
+from ftmagic.runs.stages import stages_before
+from ftmagic.runs.user_code import PackedCode
 from ftmagic.runs.watch import Watch
-from ftmagic.serving.predictor import Example
-from ftmagic.tasks.metrics import metrics_named
+from ftmagic.serving.predictor import Example, Prediction, Recorded
+from ftmagic.tasks.metrics import Metric, metrics_named, why_unfit
 
-# Longer answers can be right in many wordings.
-_SHORT_CHARACTERS = 80
-_ROWS_SHOWN = 20
+Columns = Mapping[str, object] | None
+Metrics = Mapping[str, Metric] | None
 
 
-def evaluate(run: Watch, data: object, metrics: object) -> Evaluation:
+def closing_scores(run: Watch, code: PackedCode | None = None) -> Scores | None:
+    """The stored scores. Where a stop or a kill cut them off, they are taken now."""
+    if not run.latest().lacks_scores:
+        return run.folder.scores()
+    with working("Evaluating", "Taking the scores that the run ended without…"):
+        return complete_scores(run, code or PackedCode())
+
+
+def evaluate(
+    run: Watch, data: object, metrics: object, columns: Columns, against: Watch | str | None
+) -> Evaluation:
     asked = None if metrics is None else metrics_named(metrics)
     run.adapter()  # which says why, if nothing was trained
-    folder, facts, rows = run.folder, run.facts, method_of(run.recipe).rows
-    stored = folder.scores() if data is None and metrics is None else None
-    if stored and stored.is_as_served and stored.summary.rows == facts.data.eval_rows:
+    if data is None and (columns or isinstance(against, str)):
+        which = "`columns` names" if columns else "`against` names one of"
+        raise FtmagicError(f"{which} a table's columns, and there is no table.", "Give `data`.")
+    if against is not None:
+        return Evaluation(_against(run, data, asked, columns, against))
+    stored = closing_scores(run) if data is None and metrics is None else None
+    if stored and stored.is_as_served and stored.summary.rows == run.facts.data.test_rows:
         return Evaluation(stored)
-    examples = evaluation_examples(folder, facts, rows) if data is None else examples_for(run, data)
-    if not examples:
+    examples = _examples(run, data, columns)
+    with working("Evaluating", f"Asking both models {counted(len(examples), 'question')}…"):
+        evaluator, tuned = _evaluator(run, examples, asked), held_model(run)
+        chose = {each.key for each in validation_examples(run.folder, run.facts, _rows_of(run))}
+        if data is not None and (count := sum(each.key in chose for each in evaluator.examples)):
+            remark = f"{count:,} of these rows chose the run's weights, unlike those of `.scores`"
+            evaluator.remarks.append(("Rows", remark))
+        models = tuned.predictor(run.task), tuned.base_predictor(run.task)
+        return Evaluation(evaluator.scores(*models, _training(run)))
+
+
+def _rows_of(run: Watch) -> Rows:
+    return method_of(run.recipe).rows
+
+
+def _training(run: Watch) -> list[Example]:
+    return training_sample(run.folder, run.facts, _rows_of(run))
+
+
+def _examples(run: Watch, data: object, columns: Columns) -> list[Example]:
+    if data is not None:
+        return examples_for(run, data, columns=columns)
+    if not (examples := evaluation_examples(run.folder, run.facts, _rows_of(run))):
         raise FtmagicError(
             "This run has no evaluation set, and training rows would flatter it.",
             'Give rows that it has not seen, as in `evaluate("test.csv")`.',
         )
-    with working("Evaluating", f"Asking both models {counted(len(examples), 'question')}…"):
-        task, tuned = run.task, held_model(run)
-        evaluator = Evaluator.of(task, examples, tuned.plain_predictor(), asked)
-        training = training_sample(folder, facts, rows)
-        return Evaluation(
-            evaluator.scores(tuned.predictor(task), tuned.base_predictor(task), training)
+    return examples
+
+
+def _evaluator(run: Watch, examples: list[Example], metrics: Metrics) -> Evaluator:
+    if unfit := why_unfit(metrics or (), run.task, examples):
+        raise FtmagicError(unfit[0], "Leave it out of `metrics`.", id="metric-unfit")
+    return Evaluator.of(run.task, examples, held_model(run).plain_predictor(), metrics)
+
+
+def _against(
+    run: Watch, data: object, metrics: Metrics, columns: Columns, other: Watch | str
+) -> Scores:
+    """`other` is a run, or the name of a column of answers."""
+    if isinstance(other, str):
+        if as_prompts(data) is not None:
+            raise FtmagicError(
+                "`against` names a column, and these are bare prompts.", "Give a table."
+            )
+        rows = list(rows_for(run, data, columns, {"against": other}))
+        found = [(it, row["against"]) for row in rows for it in examples_in([row], _rows_of(run))]
+        ours, texts = [each for each, _ in found], [text for _, text in found]
+    else:
+        other.adapter()
+        ours = _examples(run, data, columns)
+        theirs = _as_the_other_reads_them(run, other, data, columns) or ours
+    is_spent, remarks = _spent(run, ours)
+    if not isinstance(other, str):
+        also, more = _spent(other, theirs)
+        is_spent, remarks = list(map(operator.or_, is_spent, also)), remarks + more
+    unseen = [replace(each, id=str(n)) for n, each in enumerate(ours) if not is_spent[n]]
+    if not unseen:
+        raise FtmagicError(
+            "Each of these rows has trained one of the runs, or has chosen its weights.",
+            "Give rows that neither has seen.",
         )
-
-
-class Comparison(pd.DataFrame):
-    """`attrs` has the evaluation losses and the shares of exact matches. A slice is plain."""
-
-    _metadata = ["note", "as_made"]
-    note: Note
-    as_made: pd.DataFrame
-
-    @property
-    def _shown(self) -> Any:
-        return self.note if self.equals(self.as_made) else pd.DataFrame(self)
-
-    def __repr__(self) -> str:
-        return repr(self._shown)
-
-    def _repr_html_(self) -> Any:
-        return self._shown._repr_html_()
-
-
-def compare(run: Watch, data: object, limit: int | None) -> pd.DataFrame:
-    if limit is not None and limit < 1:
-        raise FtmagicError("`limit` must be 1 or more.", "For every row, give `None`.")
-    examples, origin = _examples(run, data, limit or sys.maxsize)
-    with working("Comparing", f"Asking both models {counted(len(examples), 'question')}…"):
-        task, tuned = run.task, held_model(run)
-        if data is not None:  # so that a prompt which cannot be asked is refused with its cause
-            for number, each in enumerate(examples):
-                tuned.encode(each.prompt, each.tools, f"Prompt {number}")
-        examples = list(filter(tuned.plain_predictor().accepts, examples))
-        with tuned.predictor(task) as predictor:
-            after = answers_of(predictor, examples)
-        with tuned.untuned() as base:
-            before = answers_of(base.plain_predictor(), examples)
-    references = [each.reference for each in examples]
-    scored = [as_scored(task, each).reference for each in examples]
-    frame = Comparison(
-        {
-            "prompt": [q.shown for q in examples],
-            "base": [each.text or "" for each in before[0]],
-            "tuned": [each.text or "" for each in after[0]],
-            "reference": references,
-        }
+    if spent := sum(is_spent):
+        remarks.append(
+            ("Left out", f"{counted(spent, 'row')} that trained a run or chose its weights")
+        )
+    with working("Evaluating", f"Asking both {counted(len(unseen), 'question')}…"):
+        evaluator = _evaluator(run, unseen, metrics)
+        numbers = [int(each.id) for each in evaluator.examples]
+        with held_model(run).predictor(run.task) as predictor:
+            own = Recorded(answers_of(predictor, evaluator.examples))
+        del predictor  # since two models may not fit
+        if isinstance(other, str):
+            answers = [Prediction(texts[number] or None) for number in numbers]
+        else:
+            with held_model(other).predictor(other.task) as predictor:
+                answers = answers_of(predictor, [theirs[number] for number in numbers])
+        if blanks := sum(each.text is None for each in answers):
+            remarks.append(("Unanswered", f"{counted(blanks, 'row')} by the other, as wrong"))
+        answers = [replace(it, text=it.text and run.task.as_trained(it.text)) for it in answers]
+        evaluator.remarks.extend(remarks)
+        scores = evaluator.scores(nullcontext(own), None, _training(run), answers)
+    name = other if isinstance(other, str) else other.folder.label
+    return scores.model_copy(
+        update={"summary": scores.summary.model_copy(update={"against": name})}
     )
-    known = [each for each in scored if each is not None]
-    rows = []
-    if losses := evaluation_change(run.latest()):
-        score, change = (
-            method_of_run(run.latest()).score,
-            f"{losses[0]:.3f} before this run, {losses[1]:.3f} after",
-        )
-        frame.attrs[f"held_out_{score}"] = {"before": losses[0], "after": losses[1]}
-        rows.append((f"Evaluation {score}", change))
-    if known and median(map(len, known)) <= _SHORT_CHARACTERS:
-        for side, (_, answers) in (("base", before), ("tuned", after)):
-            frame[f"{side}_exact"] = list(map(operator.eq, answers, scored))
-        right = {side: int(frame[f"{side}_exact"].sum()) for side in ("base", "tuned")}
-        frame.attrs["exact_match"] = {side: count / len(known) for side, count in right.items()}
-        shares = f"{right['base']} of {len(known)} before, {right['tuned']} of {len(known)} after"
-        rows.append(("Exactly right", shares))
-    verdict = Verdict("fixed", "Compared", f"{counted(len(frame), origin[0])}{origin[1]}.")
-    frame.as_made = frame.copy()
-    frame.note = Note(verdict, rows=rows, tables=[_table(frame, bool(known))])
-    return frame
 
 
-def _examples(run: Watch, data: object, limit: int) -> tuple[list[Example], tuple[str, str]]:
+def _as_the_other_reads_them(
+    run: Watch, other: Watch, data: object, columns: Columns
+) -> list[Example] | None:
+    """None where both runs make the same prompt of a row."""
+    if columns or other.task.columns.choices == run.task.columns.choices:
+        return None
     if data is None:
-        run.adapter()  # which says why, if nothing was trained
-        examples, is_held_out = examples_of_run(run.folder, run.facts, limit)
-        flattering = (
-            "training row",
-            ", for want of an evaluation set. They flatter the tuned model",
+        raise FtmagicError(
+            "These runs make their prompts from different columns.",
+            "Give a table that has the columns of both.",
         )
-        return examples, ("evaluation row", "") if is_held_out else flattering
-    return examples_for(run, data, limit), ("row" if as_prompts(data) is None else "prompt", "")
+    return examples_for(other, data)
 
 
-def _table(frame: pd.DataFrame, has_references: bool) -> Table:
-    def cell(row: Any, name: str) -> str:
-        is_exact = row.get(f"{name}_exact")
-        return ("" if is_exact is None else "✓\u00a0" if is_exact else "✗\u00a0") + (
-            row[name] or ""
-        )
+def _spent(run: Watch, examples: list[Example]) -> tuple[list[bool], Remarks]:
+    """For each example, whether the run or an earlier stage has learnt anything from its prompt."""
+    asked, (stages, earlier) = {each.key for each in examples}, stages_before(run)
+    trained = (each for row in training_rows(run.folder, run.facts) for each in examples_in([row]))
+    watched = evaluation_examples if _chose_by_all(run) else validation_examples
+    known = chain(trained, watched(run.folder, run.facts, _rows_of(run)))
+    seen, before = asked.intersection(each.key for each in known), set(earlier[:, 0].tolist())
+    unknown = [each.run for each in stages if not each.rows_are_known]
+    remarks = [("Not checked", f"whether `{name}` trained on these rows") for name in unknown]
+    return [each.key in seen or prompt_digest(each) in before for each in examples], remarks
 
-    names = ["prompt", "base", "tuned", *(["reference"] if has_references else [])]
-    shown = frame.head(_ROWS_SHOWN).fillna("").to_dict("records")
-    more = len(frame) - len(shown)
-    return Table(
-        [name.capitalize() for name in names],
-        [[cell(row, name) for name in names] for row in shown],
-        f"and {counted(more, 'more row')}, in this DataFrame" if more else "",
+
+def _chose_by_all(run: Watch) -> bool:
+    """Whether no evaluation rows were kept out of the choice of its weights."""
+    scoring, data = run.facts.scoring, run.facts.data
+    return not data.validation_numbers and bool(
+        run.state.candidates or (scoring and scoring.keeps_best)
     )

@@ -90,7 +90,7 @@ class ModelExport(Export, Outcome):
 
     def _measures(self) -> Iterator[tuple[str, str]]:
         if self.metric:
-            form = ".0%" if self._scale.is_share else ".1f"
+            form = ".0%" if self._scale.is_share else ".3g"
             scores = f"{self.score:{form}} there and {self.trained_score:{form}} as trained"
             yield "Score", f"`{self.metric}` is {scores}, on {counted(self.rows, 'evaluation row')}"
         if self._free_score is not None:

@@ -26,7 +26,8 @@ from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.launch import distributor_for, with_its_devices
 from ftmagic.runs.start import Submission, resolve_parent, resume_run, start_run
-from ftmagic.runs.user_code import pack_code
+from ftmagic.runs.user_code import PackedCode, pack_code
+from ftmagic.runs.watch import Watch
 
 
 def plan(recipe: Recipe, *, gpu: str | None = None) -> Report:
@@ -135,6 +136,8 @@ def carry_out(
             if background and not watch.state.ended:
                 tracked.leave(view)
                 return run
+        if watch.state.was_found and watch.state.lacks_scores:
+            _take_lost_scores(watch, code)
         was_running = watch.state.was_found and not watch.state.ended
         interrupted = tracked.follow(view, interrupt_stops=True)
         if was_running and watch.went_silent and not interrupted:
@@ -147,6 +150,17 @@ def carry_out(
     if state.errors:
         raise RunError(result)
     return result
+
+
+def _take_lost_scores(watch: Watch, code: PackedCode) -> None:
+    from ftmagic.api.evaluating import closing_scores  # which imports scikit-learn
+
+    try:
+        closing_scores(watch, code)
+    except FtmagicError as error:  # the run is finished all the same
+        told = {"id": "scoring-failed", "level": "warning"}
+        watch.state.notes.append(error.findings[0].model_copy(update=told))
+    release_held_model()
 
 
 def _refuse_bad_arguments(recipe: object, name: str) -> None:

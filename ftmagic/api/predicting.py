@@ -71,7 +71,7 @@ def predictions_note(
 ) -> Note:
     """`troubles` counts the rows by whether they are null, and why."""
     rows = [("Answers", output.description)]
-    if output.labels:
+    if isinstance(output, LabelOutput):
         unknown = "not checked, since the run has no evaluation set"
         rows.append(("Confidence", str(calibration or unknown)))
     alike, first = Counter[tuple[bool, str]](), dict[tuple[bool, str], str]()
@@ -153,7 +153,8 @@ class PredictionJob:
         self._within_chunk = lambda done, total: None
 
     def close(self, *rows: tuple[str, str]) -> Calibration | None:
-        calibration = self._calibration() if self.output.labels and self.done else None
+        is_label = isinstance(self.output, LabelOutput)
+        calibration = self._calibration() if is_label and self.done else None
         seconds = time.monotonic() - self.began
         more = [*self.notes, *rows]
         announce(
@@ -238,7 +239,7 @@ def _output(task: Task, constrain: Any, schema: Any, probabilities: bool) -> Out
         fix = 'Pass `"auto"`, `True` or `False`. A schema of your own goes in `schema`.'
         raise FtmagicError(f"`constrain` cannot be a {type(constrain).__name__} like this.", fix)
     if schema is None:
-        output = output_of(task, None if constrain == "auto" else constrain)
+        output = output_of(task, None if constrain == "auto" else constrain, probabilities)
     elif not constrain:
         raise FtmagicError("`constrain=False` turns the `schema` off.", "Pass one of the two.")
     elif isinstance(schema, type) and issubclass(schema, BaseModel):
@@ -249,12 +250,14 @@ def _output(task: Task, constrain: Any, schema: Any, probabilities: bool) -> Out
         message = f"`schema` is a {type(schema).__name__}."
         raise FtmagicError(message, "Give a JSON schema as a dict, or a pydantic model.")
     if constrain is True and not output.is_constrained:
-        message = "This run's answers are neither labels nor JSON, so nothing constrains them."
+        message = "This run's answers are free text, so nothing constrains them."
         raise FtmagicError(message, "Leave `constrain` out, or give a `schema`.")
-    if probabilities and not output.labels:
-        message = f"Only labels have probabilities, and these answers are {output.description}."
+    if probabilities and not output.with_probabilities:
+        message = (
+            f"Only labels and tags have probabilities, and these answers are {output.description}."
+        )
         raise FtmagicError(message, "Leave `probabilities` out.")
-    return LabelOutput(task, with_probabilities=True) if probabilities else output
+    return output
 
 
 def _on_spark(job: PredictionJob, frame: Any, builder: PromptBuilder) -> Any:

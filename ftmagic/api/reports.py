@@ -8,13 +8,13 @@ from ftmagic.api.views.blocks import (
 )
 from ftmagic.api.views.panel import host_rows, panel_view
 from ftmagic.api.views.rendering import Displayed, View
-from ftmagic.api.views.scores import evaluation_note
+from ftmagic.api.views.scores import by_part, evaluation_note
 from ftmagic.host.survey import survey_host
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.records.events import Ended, Preflight, RunState, Setting, passed, report_dict
 from ftmagic.records.facts import Facts
 from ftmagic.records.host import Host, RuntimeName
-from ftmagic.records.scores import Scores
+from ftmagic.records.scores import Score, Scores
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,20 +61,47 @@ class Evaluation(Displayed):
     """Scores with their 95% intervals. Displayed, it says whether the tuning helped."""
 
     def __init__(self, scores: Scores) -> None:
-        self._rows, self._summary = scores.rows, scores.summary
+        self._scores, self._rows, self._summary = scores, scores.rows, scores.summary
         self._note = evaluation_note(scores)
 
     @property
     def rows(self) -> "pd.DataFrame":
-        """Each row's `input` and `reference`, the three answers, and `right`, or for text
-        `score`."""
+        """Each row's `input` and `reference`, each model's answer, and `right`, or for text and
+        numbers `score`. With `against`, `gain` says by how much the row got better."""
         import pandas as pd
 
         return pd.DataFrame(
             {"input": row.input, "reference": row.reference, **row.answers}
             | ({"score": row.score} if row.right is None else {"right": row.right})
+            | ({"gain": row.gain} if self._summary.difference else {})
             for row in self._rows
         )
+
+    @property
+    def by_label(self) -> "pd.DataFrame":
+        """For each label or tag, its `rows`, the tuned model's `precision`, `recall` and `f1`, and
+        the others' as `base_f1` and so on."""
+        return self._by_part("label", ("label", "tags"))
+
+    @property
+    def by_field(self) -> "pd.DataFrame":
+        """The same for each field of JSON answers, over the rows in which it is filled."""
+        return self._by_part("field", ("json",))
+
+    def _by_part(self, noun: str, kinds: tuple[str, ...]) -> "pd.DataFrame":
+        import pandas as pd
+
+        sides = self._rows[0].answers if self._rows and self._summary.answers in kinds else {}
+        parts = {side: by_part(self._scores, side) for side in sides}
+        own = parts.pop("tuned", {})
+        table = pd.DataFrame(
+            [(each.due, each.precision, each.recall, each.f1) for each in own.values()],
+            pd.Index(list(own), name=noun),
+            ["rows", "precision", "recall", "f1"],
+        )
+        for side, theirs in parts.items():
+            table[f"{side}_f1"] = [theirs[name].f1 if name in theirs else 0.0 for name in own]
+        return table
 
     @property
     def scores(self) -> "pd.DataFrame":
@@ -89,16 +116,21 @@ class Evaluation(Displayed):
         return pd.DataFrame(columns).rename_axis("metric")
 
     def to_dict(self) -> dict[str, Any]:
-        """`answers`, `rows`, `metric`, `summary`, and under `tuned`, `base` and `baseline` each
-        metric's `value`, `low` and `high`."""
+        """`answers`, `rows`, `metric`, `summary`, and under `tuned`, `base`, `baseline` and
+        `constant` each metric's `value`, `low` and `high`. So has `against`, beside its `name` and
+        the main metric's `difference`, `low` and `high`."""
+
+        def plain(score: Score) -> dict[str, float | None]:
+            return {key: None if math.isnan(n) else n for key, n in score}
+
         summary = self._summary
-        sides = {
-            side: {
-                name: {key: None if math.isnan(n) else n for key, n in score}
-                for name, score in summary.scores.get(side, {}).items()
-            }
-            for side in ("tuned", "base", "baseline")
+        sides: dict[str, dict[str, object]] = {
+            side: {name: plain(score) for name, score in summary.scores.get(side, {}).items()}
+            for side in ("tuned", "base", "baseline", *summary.scores)
         }
+        if summary.difference:
+            gap = plain(summary.difference)
+            sides["against"] |= {"name": summary.against, "difference": gap.pop("value"), **gap}
         about = {"answers": summary.answers, "rows": summary.rows, "metric": summary.metric}
         return about | {"summary": self._note.verdict.sentence} | sides
 

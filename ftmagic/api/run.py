@@ -102,11 +102,16 @@ class Run(Displayed):
     def scores(self) -> Evaluation | None:
         """The scores that the run ended with.
 
-        None where it has no evaluation set, or has not ended.
+        None where it has no evaluation set, or has not ended. If a stop or a kill cut them off,
+        they are taken now.
         """
-        self._watch.refuse_deleted()
-        stored = self._watch.folder.scores()
-        return Evaluation(stored) if stored else None
+        if self._watch.latest().lacks_scores:
+            from ftmagic.api.evaluating import closing_scores  # which imports scikit-learn
+
+            scores = closing_scores(self._watch)
+        else:
+            scores = self._watch.folder.scores()
+        return Evaluation(scores) if scores else None
 
     @property
     def candidates(self) -> "pd.DataFrame":
@@ -227,20 +232,32 @@ class Run(Displayed):
         continued from its middle. Short answers also get `base_exact` and `tuned_exact`. `attrs`
         holds `exact_match` and `held_out_loss`.
         """
-        from ftmagic.api.evaluating import compare  # which imports pandas
+        from ftmagic.api.comparing import compare  # which imports pandas
 
         return compare(self._watch, data, limit)
 
-    def evaluate(self, data: object = None, metrics: object = None) -> Evaluation:
-        """Scores with their intervals, beside the base's and a cheap baseline's.
+    def evaluate(
+        self,
+        data: object = None,
+        metrics: object = None,
+        *,
+        columns: Mapping[str, object] | None = None,
+        against: "Run | str | None" = None,
+    ) -> Evaluation:
+        """Scores with their intervals, beside the base's, a baseline's and a constant answer's.
 
-        `data` is a source as in a recipe, and by default `eval_data`, or up to 1,000 of the rows
-        that were set aside. `metrics` lists names and functions, the main one first. Left out, they
-        follow from the kind of answers.
+        `data` is a source as in a recipe, and by default the evaluation rows that chose nothing.
+        `columns` names those of its columns that differ from the run's. `metrics` lists names and
+        functions, the main one first. Left out, they follow from the kind of answers. `against` is
+        another run, or a column with another system's answers, which takes the base's place.
         """
         from ftmagic.api.evaluating import evaluate  # which imports scikit-learn
 
-        return evaluate(self._watch, data, metrics)
+        if not isinstance(against, Run | str | None):
+            message = f"`against` is a {type(against).__name__}."
+            raise FtmagicError(message, "Give a run, or the name of a column of `data`.")
+        other = against._watch if isinstance(against, Run) else against
+        return evaluate(self._watch, data, metrics, columns, other)
 
     def load(self) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
@@ -36,8 +36,20 @@ def examples_of_run(folder: RunFolder, facts: Planned, limit: int) -> tuple[list
 
 
 def evaluation_examples(folder: RunFolder, facts: Facts, of_method: Rows) -> list[Example]:
-    """The rows of `eval_data`, or up to a thousand of those that were set aside."""
-    return _ready_to_score(_of_the_run(folder, facts, held_out=True), of_method)
+    """The evaluation rows that chose nothing: all of `eval_data`'s, or up to 2,000 set aside."""
+    assert facts.data
+    noted, chose = set(facts.data.held_out_numbers), set(facts.data.validation_numbers)
+    rows = _rows_where(
+        folder, facts, lambda n, row: ("eval" in row or n in noted) and n not in chose
+    )
+    return _ready_to_score(rows, of_method)
+
+
+def validation_examples(folder: RunFolder, facts: Facts, of_method: Rows) -> list[Example]:
+    """The evaluation rows that choose the step or the candidate."""
+    assert facts.data
+    chose = set(facts.data.validation_numbers)
+    return _ready_to_score(_rows_where(folder, facts, lambda n, _: n in chose), of_method)
 
 
 def some_of(items: Sequence[T], most: int) -> list[T]:
@@ -48,7 +60,7 @@ def some_of(items: Sequence[T], most: int) -> list[T]:
 
 def training_examples(folder: RunFolder, facts: Facts, of_method: Rows) -> Iterator[Example]:
     """Every training row that has a good answer, as it is read."""
-    for row in _of_the_run(folder, facts, held_out=False):
+    for row in training_rows(folder, facts):
         yield from (
             each for each in _ready_to_score([row], of_method) if each.reference is not None
         )
@@ -66,7 +78,7 @@ def training_sample(folder: RunFolder, facts: Facts, of_method: Rows) -> list[Ex
 
 def has_reasoning(folder: RunFolder, facts: Facts) -> bool:
     """Whether the run has learnt to reason before it answers."""
-    rows = islice(_of_the_run(folder, facts, held_out=False), _MOST_TRAINING_ROWS)
+    rows = islice(training_rows(folder, facts), _MOST_TRAINING_ROWS)
     last_turns = (turn for row in rows for turn in row.get("chosen", row.get("messages", []))[-1:])
     return any(t.get("reasoning_content") or END_OF_REASONING in t["content"] for t in last_turns)
 
@@ -78,12 +90,19 @@ def _ready_to_score(rows: Iterable[Row], of_method: Rows) -> list[Example]:
     ]
 
 
-def _of_the_run(folder: RunFolder, facts: Facts, *, held_out: bool) -> Iterator[Row]:
+def training_rows(folder: RunFolder, facts: Facts) -> Iterator[Row]:
+    assert facts.data
+    stored = folder.eval_rows()
+    held_out = set(stored.all if stored else facts.data.held_out_numbers)
+    return _rows_where(folder, facts, lambda n, row: "eval" not in row and n not in held_out)
+
+
+def _rows_where(
+    folder: RunFolder, facts: Facts, holds: Callable[[int, Row], bool]
+) -> Iterator[Row]:
     assert facts.data
     refuse_missing_rows(folder, facts.sources)
-    noted = set(facts.data.held_out_numbers)
-    rows = _used_rows(folder, facts.data)
-    return (row for number, row in rows if ("eval" in row or number in noted) == held_out)
+    return (row for number, row in _used_rows(folder, facts.data) if holds(number, row))
 
 
 def _used_rows(folder: RunFolder, data: Data) -> Iterator[tuple[int, Row]]:
@@ -97,6 +116,7 @@ def examples_in(rows: Iterable[Row], of_method: Rows = DEFAULT_METHOD.rows) -> l
             example,
             reference=example.reference if of_method.has_good_answer(row) else None,
             id=row.get("at", ""),
+            group=row.get("group", ""),
         )
         for row in rows
         if (example := example_of(row))

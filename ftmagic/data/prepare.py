@@ -4,8 +4,8 @@ Rows stream through. What stays in memory is a few numbers for each.
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,16 +16,17 @@ from pydantic import JsonValue
 
 from ftmagic.data.chat import study_template, template_source
 from ftmagic.data.examples import some_of
+from ftmagic.data.holding_out import Digests
 from ftmagic.data.preview import boxes_on_shrunk_images, histogram, study_images
 from ftmagic.data.snapshot import all_rows, shared_by_all
 from ftmagic.data.sources import times_in_an_epoch
 from ftmagic.data.splitting import StoredSplit, split_rows
-from ftmagic.data.statistics import Indices, RowStatistics
+from ftmagic.data.statistics import Indices, RowStatistics, digest_of
 from ftmagic.data.tokens import Labeller, Tokenized
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe, faults_left_out
 from ftmagic.records.data import Data, TokenRow
-from ftmagic.records.folder import RunFolder
+from ftmagic.records.folder import EvalRows, RunFolder
 from ftmagic.serving.chat import ChatFormat
 from ftmagic.serving.turns import Row
 
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 
 _BATCH_ROWS = 500
-_HELD_OUT_NOTED = 1000
+_HELD_OUT_NOTED = 2000
 _BATCH_CHARACTERS = 1_000_000
 _TOKENS = pa.list_(pa.int32())
 _ANSWERS = {"input_ids": _TOKENS, "labels": _TOKENS}
@@ -56,9 +57,32 @@ class Prepared:
     train: Indices
     """A sequence stands here as often as its source's `weight` says."""
     held_out: Indices
-    held_out_numbers: Indices
-    """For each held-out sequence, its row's number in the snapshot."""
+    """The sequences that are evaluated as training goes."""
+    test: Indices
+    """The sequences that are kept for the closing score alone."""
+    row_numbers: Indices
+    """For each sequence, its row's number in the snapshot."""
+    answers: Digests
+    trained: NDArray[np.int32]
+    """For each sequence, the digest of its row's answer, and its tokens that carry loss."""
     facts: Data
+
+    def decided(self) -> EvalRows:
+        numbers = np.unique(self.row_numbers[np.concatenate([self.held_out, self.test])])
+        return EvalRows(all=numbers.tolist(), validation=self.facts.validation_numbers)
+
+    def oversampled(self, weights: Mapping[str, float], seed: int) -> "Prepared":
+        """The rows, with those of each label repeated as its weight says."""
+        each = np.ones(len(self.train))
+        for label, weight in weights.items():
+            each[self.answers[self.train] == np.uint64(digest_of(label))] = weight
+        train = np.repeat(self.train, times_in_an_epoch(each, seed))
+        sizes = {
+            "rows": len(train),
+            "tokens": int(self.lengths[train].sum(dtype=np.int64)),
+            "trained_tokens": int(self.trained[train].sum(dtype=np.int64)),
+        }
+        return replace(self, train=train, facts=self.facts.model_copy(update=sizes))
 
 
 def prepare(
@@ -97,15 +121,14 @@ def prepare(
             progress(len(statistics.full_lengths))
     sides = split_rows(recipe, folder, statistics, split)
     owners = np.frombuffer(statistics.owners, np.int32)
-    held_out, row_numbers = (
-        np.flatnonzero(sides.evaluates),
-        np.array(statistics.row_numbers, np.intp),
-    )
+    row_numbers, trained = np.array(statistics.row_numbers, np.intp), np.array(statistics.trained)
+    validation = row_numbers[sides.validates].tolist()
+    noted = some_of(row_numbers[sides.evaluates & ~sides.validates].tolist(), _HELD_OUT_NOTED)
     used = row_numbers[sides.trains | sides.evaluates]
     dropped = np.setdiff1d(np.arange(len(statistics.full_lengths)), used)
     times = times_in_an_epoch(np.frombuffer(statistics.weights) * sides.trains, recipe.seed)
     train, sizes = np.repeat(np.arange(len(owners)), times[owners]), np.bincount(owners)
-    digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)[sides.trains]
+    digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)
     faults = statistics.faults()
     if vision and (boxes := boxes_on_shrunk_images(folder, vision)):
         faults["pixel_boxes"] = boxes
@@ -119,12 +142,13 @@ def prepare(
         rows=len(train),
         kind=method.rows.kind,
         conversations=statistics.conversations,
-        eval_rows=len(held_out),
+        eval_rows=int(sides.evaluates.sum()),
         eval_reason=sides.reason,
-        held_out_numbers=some_of([statistics.row_numbers[n] for n in held_out], _HELD_OUT_NOTED),
+        held_out_numbers=sorted(noted + validation),
+        validation_numbers=validation,
         earlier_rows_unknown=folder.starting_adapter.exists() and not are_known,
         tokens=int(lengths[train].sum(dtype=np.int64)),
-        trained_tokens=int(np.frombuffer(statistics.trained, np.int32)[train].sum(dtype=np.int64)),
+        trained_tokens=int(trained[train].sum(dtype=np.int64)),
         longest=longest,
         median=int(np.median(full_lengths)),
         longest_answer=statistics.longest_answer or method.option("max_completion_length") or 0,
@@ -138,8 +162,8 @@ def prepare(
         template=chat.template,
         system=system,
         tools=tools,
-        distinct_prompts=len(np.unique(digests[:, 0])),
-        distinct_answers=len(np.unique(digests[:, 1])),
+        distinct_prompts=len(np.unique(digests[sides.trains, 0])),
+        distinct_answers=len(np.unique(digests[sides.trains, 1])),
         rows_dropped=len(dropped),
         left_out_for=sorted(left_out),
         left_out_numbers=dropped.tolist(),
@@ -153,8 +177,10 @@ def prepare(
         previews=statistics.previews(),
         images=images,
     )
-    evaluated = np.flatnonzero(sides.evaluates[owners])
-    return Prepared(path, lengths, train, evaluated, row_numbers[owners[evaluated]], facts)
+    watched = sides.validates if validation else sides.evaluates
+    held_out, test = (np.flatnonzero(it[owners]) for it in (watched, sides.evaluates & ~watched))
+    about = row_numbers[owners], digests[owners, 1], trained
+    return Prepared(path, lengths, train, held_out, test, *about, facts)
 
 
 def _stored(row: Row, tokens: Tokenized) -> TokenRow:

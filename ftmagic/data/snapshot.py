@@ -11,12 +11,13 @@ from pathlib import Path
 
 from ftmagic.data.guessing import RECORDS_SEEN, unclear
 from ftmagic.data.shapes import Layout, find_layout
+from ftmagic.data.side_columns import GroupFinder, SideColumns, named_like_groups
 from ftmagic.data.sources import Line, Lines, sampled
 from ftmagic.data.table import DOCUMENT, MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG, Table
 from ftmagic.messages import DataError, FtmagicError, code, columns_line, occurrences
 from ftmagic.methods import DEFAULT_METHOD, method_for
 from ftmagic.methods.method import Method
-from ftmagic.recipe.derived import eval_sources, method_of
+from ftmagic.recipe.derived import eval_sources, method_of, split_columns
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.data import SourceSummary
@@ -36,8 +37,12 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 class SourceRows:
     """Iterate once for `(place, row)`; `summary()` then says what was read."""
 
-    def __init__(self, source: Source, recipe: Recipe) -> None:
+    def __init__(
+        self, source: Source, recipe: Recipe, beside: Mapping[str, str] | None = None
+    ) -> None:
+        """`beside` names more columns to read, by their key in a `Row`."""
         self._source, self._recipe = source, recipe
+        self._beside, self._groups = SideColumns(beside or {}), GroupFinder()
         self._rows = method_of(recipe).rows
         asked = source.columns or recipe.columns
         self._joining = Joining(asked.by_role() if asked else {})
@@ -71,7 +76,8 @@ class SourceRows:
 
     def summary(self, held_out: bool = False) -> SourceSummary:
         assert self._first
-        used = [*self._columns.values(), *self._joining.sources(list(self._names))]
+        names = list(self._names)
+        used = [*self._columns.values(), *self._joining.sources(names), *self._beside.among(names)]
         return SourceSummary(
             name=self._source.label,
             held_out=held_out,
@@ -91,12 +97,14 @@ class SourceRows:
             if self._source.sample
             else None,
             weight=self._source.weight,
+            likely_groups=self._groups.likely(),
         )
 
     def _used_columns(self, names: Sequence[str]) -> list[str]:
         if not (layout := find_layout(self._joining.names(names), self._asked, self._rows)):
             return []
         used = [*layout.columns.values(), *self._joining.sources(names)]
+        used += [*self._beside.among(names), *named_like_groups(names)]
         return [name for name in dict.fromkeys(used) if name in names]
 
     def _all_rows(self) -> Iterator[tuple[str, Row]]:
@@ -127,6 +135,8 @@ class SourceRows:
                         used = (*layout.columns.values(), *joined)
                         self._types = dict.fromkeys(used) | self._types
                 row = layout.convert(record, table.folder)
+                self._beside.add_to(row, record, table, is_first=not self._read)
+                self._groups.add(record, layout.columns)
                 for name, kind in self._types.items():
                     self._types[name] = common_type(kind, record.get(name))
             except BadRow as fault:
@@ -198,7 +208,7 @@ def write_snapshot(
             for source in sources:
                 if held_out and source.weight:
                     raise DataError("`weight` has no meaning in `eval_data`.", "Remove it.")
-                rows = SourceRows(source, recipe)
+                rows = SourceRows(source, recipe, split_columns(recipe))
                 for place, row in rows:
                     if ("chosen" in row) != (method.rows.kind == "pairs"):
                         raise _of_another_method(place, method, rows.summary())

@@ -9,67 +9,30 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ftmagic.data.examples import examples_in
+from ftmagic.data.examples import example_of, examples_in
+from ftmagic.data.holding_out import Digests, Mask, Rows, size_for, units_of
+from ftmagic.data.near_duplicates import near_duplicates
 from ftmagic.data.snapshot import all_rows, read_snapshot
 from ftmagic.data.statistics import RowStatistics, digest_of, row_digest
+from ftmagic.recipe.derived import chooses_by_evaluation
 from ftmagic.recipe.recipe import Recipe, faults_left_out
+from ftmagic.recipe.sources import ByColumn
 from ftmagic.records.data import Data
 from ftmagic.records.folder import RunFolder
+from ftmagic.records.scores import affordable_rows
+from ftmagic.serving.predictor import Example
 from ftmagic.serving.turns import Row
 
-Digests = NDArray[np.uint64]
-Mask = NDArray[np.bool_]
-StoredSplit = Callable[[NDArray[np.intp], Digests], Mask]
-"""Which rows a run has set aside, given the usable rows' numbers and digests."""
+StoredSplit = Callable[[NDArray[np.intp], Digests], tuple[Mask, Mask]]
+"""Which rows a run has set aside, and which of those validate, given the usable rows' numbers and
+digests."""
 
-AUTO_FROM, AUTO_MOST = 100, 200
-_AUTO_SHARE, _AUTO_FEWEST, _LARGEST_SHARE = 0.1, 30, 0.2
+_MOST_VALIDATION = 200
 
 Keys = NDArray[np.uint64]
 """For each row a digest of its prompt, and one of prompt and answer, or 0 without an answer."""
 
 NO_KEYS: Keys = np.zeros((0, 2), np.uint64)
-
-
-def choose_evaluation_set(
-    prompts: Digests, answers: Digests, asked: str | float, seed: int, is_spent: Mask | None = None
-) -> tuple[Mask, str]:
-    """A mask over the rows, and the reason. Rows with one prompt stay together, and answers that
-    repeat keep their proportions. A row that `is_spent` has been trained on already."""
-    distinct, firsts, sizes = np.unique(prompts, return_index=True, return_counts=True)
-    total = len(distinct)
-    usual = min(max(_AUTO_SHARE * total, _AUTO_FEWEST), _LARGEST_SHARE * total, AUTO_MOST)
-    rule = (
-        f"{_AUTO_SHARE:.0%} of the prompts, at least {_AUTO_FEWEST} or a fifth, at most {AUTO_MOST}"
-    )
-    count, reason = _count(total, asked, round(usual), rule)
-    _, strata, members = np.unique(answers[firsts], return_inverse=True, return_counts=True)
-    draw = np.random.RandomState(seed)
-    order = np.lexsort((draw.permutation(total), draw.permutation(len(members))[strata]))
-    if is_spent is not None:
-        order = order[~np.isin(distinct, prompts[is_spent])[order]]
-        if len(order) < count:
-            count, reason = len(order), "the prompts that no earlier stage trained on"
-    # A label's only prompt is needed in training, and a very common prompt would swamp the rest.
-    is_needed = (members[strata] == 1) & (2 * len(members) <= total)
-    free = order[(~is_needed & (sizes <= max(count, np.median(sizes) if total else 0)))[order]]
-    free = free if len(free) >= count else order
-    chosen = free[((np.arange(count) + 0.5) * len(free) / max(count, 1)).astype(int)]
-    return np.isin(prompts, distinct[chosen]), reason
-
-
-def _count(total: int, asked: str | float, usual: int, rule: str) -> tuple[int, str]:
-    if asked == "none":
-        return 0, "as asked"
-    if isinstance(asked, float):
-        count = min(max(1, round(asked * total)), max(total - 1, 0))
-        return count, f"{asked * 100:g}% of the prompts"
-    if isinstance(asked, int):
-        fits = asked < total
-        return asked * fits, "as asked" if fits else f"{asked:,} would leave no row to train on"
-    if total < AUTO_FROM:
-        return 0, f"fewer than {AUTO_FROM} different prompts, so none is spared"
-    return usual, rule
 
 
 def training_keys(
@@ -81,7 +44,7 @@ def training_keys(
     if isinstance(recipe.eval_data, tuple) or not data.eval_rows:
         return keys[is_used]
     digests = np.fromiter(map(row_digest, all_rows(folder)), np.uint64)
-    if not split or (is_held := split(numbers, digests)).sum() != data.eval_rows:
+    if not split or (is_held := split(numbers, digests)[0]).sum() != data.eval_rows:
         return None
     return keys[is_used & ~is_held]
 
@@ -106,21 +69,28 @@ def _keys(rows: Iterable[Row]) -> Keys:
 
 def _key(row: Row) -> tuple[int, int]:
     for example in examples_in([row]):
-        asked = example.prompt
-        prompt = (
-            asked
-            if isinstance(asked, str)
-            else [t["content"] for t in asked if t["role"] != "system"] + example.images
-        )
-        answer = example.reference
+        prompt, answer = _said(example), example.reference
         return digest_of(prompt), 0 if answer is None else digest_of([prompt, answer])
     return 0, 0
+
+
+def prompt_digest(example: Example) -> int:
+    """The first of the example's `Keys`."""
+    return digest_of(_said(example))
+
+
+def _said(example: Example) -> str | list[str]:
+    if isinstance(asked := example.prompt, str):
+        return asked
+    return [turn["content"] for turn in asked if turn["role"] != "system"] + [*example.images]
 
 
 @dataclass(frozen=True)
 class Split:
     trains: Mask
     evaluates: Mask
+    validates: Mask
+    """The evaluation rows that choose the step or the candidate. The others give the score."""
     reason: str
 
 
@@ -131,22 +101,26 @@ def split_rows(
 
     Leaks and repeats are noted in `statistics`.
     """
-    left_out = faults_left_out(recipe)
+    left_out, numbers = faults_left_out(recipe), np.array(statistics.row_numbers, np.intp)
     prompts, answers = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2).T
-    is_spent = np.zeros(len(prompts), np.bool_)
+    is_spent = validates = np.zeros(len(prompts), np.bool_)
     if folder.earlier_rows.exists():
-        is_spent = seen_before(folder)[np.frombuffer(statistics.row_numbers, np.int32)]
-    if isinstance(asked := recipe.eval_data, tuple):
-        evaluates, reason = np.frombuffer(statistics.from_eval, np.bool_), "from `eval_data`"
-    elif stored:
-        numbers, digests = np.array(statistics.row_numbers), np.array(statistics.digests, np.uint64)
-        evaluates, reason = stored(numbers, digests), "as this run began"
+        is_spent = seen_before(folder)[numbers]
+    evaluates, reason = np.frombuffer(statistics.from_eval, np.bool_), "from `eval_data`"
+    is_given, rows = isinstance(recipe.eval_data, tuple), None
+    if stored:
+        held, validates = stored(numbers, np.array(statistics.digests, np.uint64))
+        evaluates, reason = (evaluates, reason) if is_given else (held, "as this run began")
+    elif is_given:
+        rows = _deciding(recipe, folder, statistics)
     else:
-        avoided = is_spent if "seen_before" in left_out else None
-        evaluates, reason = choose_evaluation_set(prompts, answers, asked, recipe.seed, avoided)
+        avoided = is_spent & ("seen_before" in left_out)
+        evaluates, reason, rows = _set_aside(recipe, folder, statistics, avoided)
     trains, is_seen = ~evaluates, evaluates & is_spent
     if "seen_before" in left_out:
         evaluates = evaluates & ~is_seen
+    if rows and chooses_by_evaluation(recipe, int(evaluates.sum())):
+        validates = validation_among(rows, evaluates, recipe.seed)
     pairs = prompts * np.uint64(3) + answers  # a digest of both, since it wraps around
     is_leaked = trains & np.isin(pairs, pairs[evaluates])
     if "leaked" in left_out:
@@ -159,4 +133,68 @@ def split_rows(
         },
         all_rows(folder),
     )
-    return Split(trains, evaluates, reason)
+    return Split(trains, evaluates, validates & evaluates, reason)
+
+
+def _set_aside(
+    recipe: Recipe, folder: RunFolder, statistics: RowStatistics, is_spent: Mask
+) -> tuple[Mask, str, Rows | None]:
+    """A row that `is_spent` has been trained on by an earlier stage."""
+    prompts, answers = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2).T
+    asked, total = recipe.eval_data, max(len(prompts), 1)
+    assert not isinstance(asked, tuple)
+    read, written = sum(statistics.lengths) / total, sum(statistics.trained) / total
+    most = affordable_rows(read - written, written)
+    size = asked.size if isinstance(asked, ByColumn) else asked
+    count, reason = size_for(size, prompts, answers, most)
+    if not count:
+        return np.zeros(len(prompts), np.bool_), reason, None
+    rows = _deciding(recipe, folder, statistics)
+    is_free = ~np.isin(rows.units, rows.units[is_spent])
+    if is_spent.any() and len(np.unique(prompts[is_free])) <= count:
+        return is_free, "the prompts that no earlier stage trained on", rows
+    if isinstance(asked, ByColumn):
+        how = (
+            f"whole groups of `{asked.group}`" if asked.group else f"the latest by `{asked.latest}`"
+        )
+        reason = f"{how}; {reason}"
+    return rows.choose(count, recipe.seed, is_free), reason, rows
+
+
+def validation_among(rows: Rows, evaluates: Mask, seed: int) -> Mask:
+    """Half of the evaluation rows, or fewer of very many. Of dated ones, the earlier."""
+    total = len(np.unique(rows.prompts[evaluates]))
+    count = min(total // 2, _MOST_VALIDATION)
+    if rows.moments is not None:
+        tests = rows.choose(total - count, seed, evaluates)
+        if tests.any():
+            return evaluates & ~tests
+    return Rows(rows.prompts, rows.answers, rows.units).choose(count, seed, evaluates)
+
+
+def _deciding(recipe: Recipe, folder: RunFolder, statistics: RowStatistics) -> Rows:
+    """Reads the usable rows again, for their words, their groups and their dates."""
+    prompts, answers = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2).T
+    places = np.full(len(statistics.full_lengths), -1)
+    places[np.array(statistics.row_numbers, np.intp)] = np.arange(len(prompts))
+    groups, moments = prompts.copy(), np.zeros(len(prompts))
+
+    def texts() -> Iterable[str]:
+        for place, row in zip(places.tolist(), all_rows(folder), strict=True):
+            if place >= 0:
+                moments[place] = row.get("latest", 0)
+                if "group" in row:
+                    groups[place] = digest_of(["group", row["group"]])
+                yield _words_of(row)
+
+    alike, asked = near_duplicates(texts()), recipe.eval_data
+    by_column = asked if isinstance(asked, ByColumn) else None
+    units = units_of(prompts, alike, groups if by_column and by_column.group else None)
+    return Rows(prompts, answers, units, moments if by_column and by_column.latest else None)
+
+
+def _words_of(row: Row) -> str:
+    """Nothing where there are images, since one question may be asked of them all."""
+    if "text" in row or not (example := example_of(row)):
+        return row.get("text", "")
+    return "" if example.images else "\n".join(_said(example))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate.utils.memory import clear_device_cache
+from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PrinterCallback, Trainer
 
@@ -62,6 +63,8 @@ class Setup:
     image_of: Callable[[str], RowImage]
     eval_sources: Sequence[int] = ()
     """For each evaluation row its source's number, where each source gets a loss of its own."""
+    test_dataset: Dataset | None = None
+    """Evaluation rows that choose nothing, where the method's own score closes the run."""
 
 
 @dataclass(frozen=True)
@@ -256,6 +259,10 @@ class BaseTrainer(Trainer):
         self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    @property
+    def evaluated_datasets(self) -> list[Dataset]:
+        return list(filter(None, [self.eval_dataset, self.setup.test_dataset]))
 
     def _score_by_source(self) -> dict[str, float]:
         group, sources = self.setup.group, self.setup.eval_sources

@@ -52,6 +52,9 @@ def without_places(keys: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
+_QUOTING_ROWS = ("Constant", "Missing", "Unanswered")
+
+
 def model_card(format: ModelFormat) -> str:
     run, recipe, facts = format.run, recipe_on_its_base(format.run), format.run.facts
     state, manifest = run.state, run.manifest
@@ -118,7 +121,8 @@ def _scores(summary: Summary | None) -> list[str]:
         [name, *(f"{own[name].value:.3g}" for own in sides.values())] for name in sides["tuned"]
     ]
     lines = [["Metric", *map(str.capitalize, sides)], ["---"] * (len(sides) + 1), *rows]
-    remarks = "".join(f" {label}: {text}." for label, text in summary.remarks)
+    shown = (each for each in summary.remarks if each[0] not in _QUOTING_ROWS)
+    remarks = "".join(f" {label}: {text}." for label, text in shown)
     table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
     return [table, f"On {counted(summary.rows, 'evaluation row')}.{remarks}"]
 

@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import pandas as pd
+import pyarrow as pa
 import torch
 
 from ftmagic.export.format import Arguments, ModelFormat, Publish
@@ -131,7 +132,7 @@ class MlflowTable(ModelFormat):
 
         task = self.run.task
         added = output_of(task).columns(task.prompt_columns)
-        outputs = Schema([ColSpec(_MLFLOW_TYPES[str(each.type)], each.name) for each in added])
+        outputs = Schema([ColSpec(_mlflow_type(each.type), each.name) for each in added])
         length = ParamSchema([ParamSpec("max_new_tokens", "long", tuned.format.max_new_tokens)])
         return {"signature": ModelSignature(_input_schema(task), outputs, length)}
 
@@ -228,6 +229,13 @@ def _quiet_mlflow() -> Iterator[None]:
         yield
 
 
+def _mlflow_type(kind: pa.DataType) -> Any:
+    from mlflow.types.schema import Array
+
+    is_list = pa.types.is_list(kind)
+    return Array(_mlflow_type(kind.value_type)) if is_list else _MLFLOW_TYPES[str(kind)]
+
+
 def _input_schema(task: Task) -> Any:
     """A column is required where no other can stand in for it."""
     from mlflow.types.schema import AnyType, ColSpec, Schema
@@ -282,12 +290,12 @@ class _Loaded(Backend):
     def __init__(self, tuned: TunedModel, task: Task, loaded: Any) -> None:
         super().__init__(tuned)
         self._task, self._loaded, self._inner = task, loaded, loaded.unwrap_python_model()
-        self._texts = dict(zip(task.labels, task.label_counts, strict=True))
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         params = {"max_new_tokens": self.max_new_tokens} if self.max_new_tokens else None
         values = self._loaded.predict(self._table(examples), params=params).iloc[:, 0]
-        return [Prediction(None if pd.isna(it) else self._texts.get(it, it)) for it in values]
+        text_of = self._inner.output.text_of
+        return [Prediction(None if pd.isna(it) is True else text_of(it)) for it in values]
 
     def reads_as(self, example: Example, trained: Encoded) -> bool:
         (own,) = self._inner.examples_in(self._table([example]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ftmagic.records.scores import scale_of
 from ftmagic.serving.task import Scale
 
-_ALLOWED_LOSS = 0.02
+_ALLOWED_LOSS, _ERROR_TO_SHARE = 0.02, 2.5
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -35,7 +35,8 @@ class Outcome:
         """Whether the export was tried, and answers as the trained model does."""
         due = self.trained_score if self._free_score is None else self._free_score
         # A lower score than this has no room to show a loss.
-        has_room = due is not None and due > 2 * self._allowed_loss
+        is_an_error = not self._scale.higher_is_better
+        has_room = due is not None and (is_an_error or due > 2 * self._allowed_loss)
         fewest_alike = 1 if has_room else self.prompts // 2 + 1
         is_alike = self.same_answers >= fewest_alike and self.same_tokens == self.prompts
         is_far = self.logit_difference > self.adapter_effect / 2
@@ -49,7 +50,10 @@ class Outcome:
     @property
     def _allowed_loss(self) -> float:
         """The loss of score that passes. One row that tips is rounding, however few there are."""
-        return max(_ALLOWED_LOSS, 1 / max(self.rows, 1)) * (1 if self._scale.is_share else 100)
+        share = max(_ALLOWED_LOSS, 1 / max(self.rows, 1))
+        if not self._scale.higher_is_better:  # an error is in the answers' own unit
+            return _ERROR_TO_SHARE * share * (self.trained_score or 0)
+        return share * (1 if self._scale.is_bounded else 100)
 
     @property
     def _scale(self) -> Scale:

@@ -53,7 +53,7 @@ def write_inputs(history: Watch, recipe: Recipe, facts: Planned, to: Path) -> No
         path=to.with_name("rows.arrow"),
         progress=lambda done: None,
         split=history.split(),
-    )
+    ).oversampled(history.task.label_weights, recipe.seed)
     counts = ("rows", "tokens", "trained_tokens")
     if any(getattr(rows.facts, name) != getattr(data, name) for name in counts):
         raise FtmagicError(

@@ -13,10 +13,10 @@ from ftmagic.inference.evaluator import Evaluator, answers_of
 from ftmagic.inference.tuned_model import TunedModel
 from ftmagic.serving.chat import ChatFormat, Encoded
 from ftmagic.serving.predictor import Example, Prediction, Predictor, without_reasoning
-from ftmagic.serving.task import Task
+from ftmagic.serving.task import Task, number_in
 from ftmagic.serving.turns import Message, message
 
-_NEW_TOKENS = 32
+_NEW_TOKENS, _ROUNDING = 32, 0.02
 _OF_OPENAI = ("role", "content", "name", "tool_call_id")
 
 
@@ -87,13 +87,15 @@ class Trial:
         self._tokens = [tuned.encode(each.prompt, each.tools) for each in self._tried]
         scored = list(filter(free.accepts, scored))
         self._evaluator = Evaluator.of(task, scored, free) if scored else None
+        points = list(map(float, task.label_counts)) if task.kind == "number" else []
+        self._spread = max(points, default=0) - min(points, default=0)
         self._is_free = task.is_constrained and not constrains
         self._most = None if task.is_constrained and constrains else _NEW_TOKENS
         with tuned.predictor(task) as served:
             self._trained_score = self._score(served)
             self._free_score = self._score(free) if self._is_free else None
             alike = tuned.plain_predictor(self._most) if self._most else served
-            self._answers = [each.text for each in answers_of(alike, self._tried)[0]]
+            self._answers = [each.text for each in answers_of(alike, self._tried)]
         self._logits = Backend(tuned).logits(self._tried)
         with tuned.untuned() as base:
             self._effect = _distance(self._logits, Backend(base).logits(self._tried))
@@ -109,12 +111,12 @@ class Trial:
     def _outcome(self, program: Backend) -> Outcome:
         evaluator, score = self._evaluator, self._score(program)
         program.max_new_tokens = self._most
-        pairs = zip(self._answers, program.predict(self._tried), strict=True)
+        pairs = zip(self._answers, answers_of(program, self._tried), strict=True)
         return Outcome(
             adapter_effect=self._effect,
             program=program.name,
             prompts=len(self._tried),
-            same_answers=sum(text == each.text for text, each in pairs),
+            same_answers=sum(self._are_alike(text, each.text) for text, each in pairs),
             same_tokens=sum(map(program.reads_as, self._tried, self._tokens)),
             logit_difference=_distance(self._logits, program.logits(self._tried)),
             metric=next(iter(evaluator.metrics)) if evaluator else None,
@@ -123,6 +125,13 @@ class Trial:
             trained_score=self._trained_score,
             _free_score=self._free_score,
         )
+
+    def _are_alike(self, first: str | None, second: str | None) -> bool:
+        """A mean over a scale moves a little as the weights are rounded."""
+        ours, theirs = (number_in(each or "") for each in (first, second))
+        if self._spread and ours is not None and theirs is not None:
+            return abs(ours - theirs) <= _ROUNDING * self._spread
+        return first == second
 
     def _score(self, predictor: Predictor) -> float | None:
         return self._evaluator.main_score(predictor) if self._evaluator else None

@@ -99,7 +99,7 @@ class _Completions:
         for generation in generations:
             sampler.begin(generation)
         while generations := [each for each in generations if each.is_open]:
-            for allowed, alike in _grouped(generations, lambda generation: tuple(generation.state)):
+            for allowed, alike in _grouped(generations, lambda each: tuple(each.state.children)):
                 order: dict[str, object] = {"allowed_token_ids": allowed, "max_tokens": 1}
                 order |= {"logprobs": len(allowed), "return_tokens_as_token_ids": True}
                 for generation, reply in self._ask(alike, order):

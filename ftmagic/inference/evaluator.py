@@ -4,83 +4,27 @@ It serves training, the closing score, `evaluate`, `compare` and the trial of an
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
-import numpy as np
-from scipy.stats import binomtest
-
-from ftmagic.messages import FtmagicError, counted
-from ftmagic.records.scores import FEWEST_ROWS, Outcome, Score, ScoredRow, Scores, Summary
+from ftmagic.inference.intervals import by_group, difference, outcome_of, score_of
+from ftmagic.messages import Finding, FtmagicError, counted, shortened
+from ftmagic.records.scores import ScoredRow, Scores, Summary
 from ftmagic.serving.predictor import Example, Prediction, Predictor, without_reasoning
 from ftmagic.serving.task import Task
-from ftmagic.tasks.baselines import BASELINES
+from ftmagic.tasks.baselines import Baseline, baselines_for
 from ftmagic.tasks.kinds import KINDS
-from ftmagic.tasks.metrics import METRICS, Counts, Metric, right_fields
-
-_RESAMPLES, _Z = 1000, 1.959964
-
-# Where the interval of a difference reaches further than this, the rows tell too little.
-_WIDEST_GAP = 0.15
+from ftmagic.tasks.metrics import METRICS, Counts, Metric
 
 Remarks = list[tuple[str, str]]
+Answers = Sequence[Prediction]
 
-
-def _score(value: float, low: float, high: float) -> Score:
-    return Score(value=value, low=low, high=high)
-
-
-def score_of(metric: Metric, counts: Counts) -> Score:
-    value = metric.score(counts.sum(0))
-    if _is_right_or_wrong(metric, counts) or (metric.scale.is_share and value in (0, 1)):
-        return _score(value, *_wilson(value, len(counts)))
-    return _score(value, *_middle(_resampled(metric, counts), value))
-
-
-def difference(metric: Metric, first: Counts, second: Counts) -> Score:
-    """The gap between two scores.
-
-    Both are resampled alike, so what makes a row hard for both does not count as noise.
-    """
-    value = metric.score(first.sum(0)) - metric.score(second.sum(0))
-    if _is_right_or_wrong(metric, first):
-        return _score(value, *_adjusted_wald(first[:, 0] - second[:, 0]))
-    return _score(value, *_middle(_resampled(metric, first) - _resampled(metric, second), value))
-
-
-def _is_right_or_wrong(metric: Metric, counts: Counts) -> bool:
-    """Resampling would call ten right out of ten a certainty."""
-    return metric.scale.is_share and counts.shape[1] == 2 and bool((counts[:, 1] == 1).all())
-
-
-def _wilson(share: float, rows: int) -> tuple[float, float]:
-    interval = binomtest(round(share * rows), rows).proportion_ci(method="wilson")
-    return min(float(interval.low), share), max(float(interval.high), share)
-
-
-def _adjusted_wald(gains: Counts) -> tuple[float, float]:
-    """Bonett and Price's interval for paired shares, which adds one row won and one row lost."""
-    rows = len(gains) + 2
-    won, lost = (float((gains * side > 0).sum() + 1) / rows for side in (1, -1))
-    spread = _Z * math.sqrt((won + lost - (won - lost) ** 2) / rows)
-    return max(won - lost - spread, -1), min(won - lost + spread, 1)
-
-
-def _resampled(metric: Metric, counts: Counts) -> Counts:
-    draw, rows = np.random.RandomState(0), len(counts)
-    weights = (
-        np.bincount(draw.randint(rows, size=rows), minlength=rows) for _ in range(_RESAMPLES)
-    )
-    return np.array([metric.score(each @ counts) for each in weights])
-
-
-def _middle(scores: Counts, value: float) -> tuple[float, float]:
-    if not len(known := scores[~np.isnan(scores)]):
-        return value, value
-    low, high = np.quantile(known, [0.025, 0.975])
-    return min(float(low), value), max(float(high), value)
+_MODELS = ("tuned", "against", "base", "baseline")
+_FEWEST_TO_CHOOSE, _MOST_TO_CHOOSE = 40, 4000
 
 
 @dataclass(frozen=True)
@@ -90,6 +34,10 @@ class Evaluator:
     metrics: Mapping[str, Metric]
     """The first is the main one."""
     remarks: Remarks
+    fallback: Mapping[str, Metric] = field(default_factory=dict)
+    """The metrics that are taken where all of `metrics` fail."""
+    failures: list[Finding] = field(default_factory=list)
+    """What went wrong with a metric, the base or the baseline, without costing the rest."""
 
     @classmethod
     def of(
@@ -121,93 +69,187 @@ class Evaluator:
         return cls(task, taken, metrics, remarks)
 
     def main_score(self, predictor: Predictor) -> float:
-        metric, answers = next(iter(self.metrics.values())), answers_of(predictor, self.examples)[1]
-        return metric.score(metric.count(answers, self.examples).sum(0))
+        metric = next(iter(self.metrics.values()))
+        return metric.of(self._count(metric, answers_of(predictor, self.examples)))
 
     def scores(
         self,
         tuned: AbstractContextManager[Predictor],
-        base: AbstractContextManager[Predictor],
+        base: AbstractContextManager[Predictor] | None,
         training: Sequence[Example],
+        against: Answers | None = None,
     ) -> Scores:
         """The models are opened in turn, since two may not fit. `training` fits the baseline."""
-        task, kind, remarks = self.task, KINDS[self.task.kind], list(self.remarks)
+        task, kind, title = self.task, KINDS[self.task.kind], ""
         with tuned as predictor:
-            predictions, own = answers_of(predictor, self.examples)
-        answers = {"tuned": own}
-        if failed := [each.reason for each in predictions if each.text is None]:
-            remarks.append(("Unanswered", f"{counted(len(failed), 'row')}, as wrong. {failed[0]}"))
-        with base as predictor:
-            told = ((kind.for_the_base(task, each), each) for each in self.examples)
-            asked = [each if predictor.accepts(each) else plain for each, plain in told]
-            answers["base"] = answers_of(predictor, asked)[1]
-        if kind.instruction(task):
+            answers = {"tuned": answers_of(predictor, self.examples)}
+        if failed := [each.reason for each in answers["tuned"] if each.text is None]:
+            self._remark("Unanswered", f"{counted(len(failed), 'row')}, as wrong. {failed[0]}")
+        if against is not None:
+            answers["against"] = list(against)
+        if base:
+            with self._optional("The base"), base as predictor:
+                told = ((kind.for_the_base(task, each), each) for each in self.examples)
+                asked = [each if predictor.accepts(each) else plain for each, plain in told]
+                answers["base"] = answers_of(predictor, asked)
+        if "base" in answers and kind.instruction(task):
             held = ", and held to it as the tuned model is" if task.is_constrained else ""
-            remarks.append(("Base", f"told the form of the answer{held}"))
-        baseline = BASELINES[task.baseline](training)
+            self._remark("Base", f"told the form of the answer{held}")
         if training:
-            answers["baseline"] = answers_of(baseline, self.examples)[1]
-            remarks.append(("Baseline", baseline.description))
+            with self._optional("The baseline"):
+                baseline = self._best_baseline(training)
+                answers["baseline"], title = answers_of(baseline, self.examples), baseline.title
+                self._remark("Baseline", baseline.description)
         seen = {each.key for each in training}
         if repeats := sum(each.key in seen for each in self.examples):
             flatters = "which flatters the tuned model and the baseline"
-            remarks.append(("Seen before", f"training had {repeats:,} of the prompts, {flatters}"))
-        scores = self.scores_of(answers, [each.confidence for each in predictions])
-        summary = scores.summary.model_copy(update={"remarks": remarks})
-        return scores.model_copy(update={"summary": summary})
+            self._remark("Seen before", f"training had {repeats:,} of the prompts, {flatters}")
+        return self.scores_of(answers, title)
 
-    def scores_of(
-        self, answers: Mapping[str, list[str]], confidences: Sequence[float | None] = ()
-    ) -> Scores:
-        """`answers` are under `tuned`, and perhaps `base` and `baseline`."""
-        kind, examples, metrics = KINDS[self.task.kind], self.examples, self.metrics
-        counts = {
-            side: {name: each.count(given, examples) for name, each in metrics.items()}
-            for side, given in answers.items()
+    def scores_of(self, given: Mapping[str, Answers], baseline: str = "") -> Scores:
+        """The answers are under `tuned`, and perhaps `against`, `base` and `baseline`."""
+        task, examples, kind = self.task, self.examples, KINDS[self.task.kind]
+        constant = self._best_constant(given["tuned"])
+        answers = {**given, "constant": [Prediction(constant)] * len(examples)}
+        for side, texts in kind.other_trivial_answers(task, examples).items():
+            if set(texts) != {constant}:
+                answers[side] = list(map(Prediction, texts))
+        counts = self._counts(answers, self.metrics) or self._counts(answers, self.fallback)
+        if not counts:
+            cause = self.failures[-1]
+            raise FtmagicError(cause.message, cause.fix, id=cause.id)
+        groups = [each.group for each in examples]
+        grouped = {
+            name: {side: by_group(each, groups) for side, each in sides.items()}
+            for name, sides in counts.items()
         }
-        summary, tuned = summary_of(kind.name, metrics, counts), answers["tuned"]
-        main, outcomes, guess = metrics[summary.metric], summary.outcomes, ""
-        by_row = [main.score(row) for row in counts["tuned"][summary.metric]]
+        main, metrics = next(iter(counts)), {**METRICS, **self.metrics}
+        summary, tuned = summary_of(kind.name, metrics, grouped), answers["tuned"]
+        outcomes = dict(summary.outcomes)
+        if main == "macro_f1":  # by which guessing at random beats any one answer
+            shuffled = self._count(metrics[main], random.Random(0).sample(tuned, len(tuned)))
+            ours, theirs = grouped[main]["tuned"], by_group(shuffled, groups)
+            outcomes["chance"] = outcome_of(metrics[main], ours, theirs)
+        if any(groups) and (units := grouped[main]["tuned"].shape[0]) < len(examples):
+            self._remark("Groups", f"the intervals count {counted(units, 'group')}, and not rows")
+        self._remark("Constant", kind.about_the_constant(task, constant))
+        rows = (
+            len(examples) if metrics[main].needs_references else counts[main]["tuned"][:, 1].sum()
+        )
+        about = {"rows": int(rows), "outcomes": outcomes, "guess": constant}
+        about |= {"baseline": baseline, "remarks": self.remarks, "positive": task.positive}
+        summary = summary.model_copy(update=about | {"separator": task.tag_style.separator})
+        return Scores(summary=summary, rows=self._rows(answers, metrics[main], counts[main]))
+
+    def _count(self, metric: Metric, answers: Answers) -> Counts:
+        return metric.count(self.task, answers, self.examples)
+
+    def _remark(self, label: str, text: str) -> None:
+        self.remarks.append((label, text))
+
+    @contextmanager
+    def _optional(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except (FtmagicError, MemoryError, RuntimeError, ValueError) as error:
+            cause = f"{subject} failed: {type(error).__name__}: {shortened(str(error), 200)}"
+            own = Finding(id="scoring-failed", level="warning", message=cause)
+            self.failures.append(error.findings[0] if isinstance(error, FtmagicError) else own)
+            self._remark("Missing", self.failures[-1].message.rstrip("."))
+
+    def _counts(
+        self, answers: Mapping[str, Answers], metrics: Mapping[str, Metric]
+    ) -> dict[str, dict[str, Counts]]:
+        """By metric and side. A metric that fails is left out."""
+        counts: dict[str, dict[str, Counts]] = {}
+        for name, metric in metrics.items():
+            with self._optional(f"The metric `{name}`"):
+                counts[name] = {side: self._count(metric, each) for side, each in answers.items()}
+                if not metric.needs_references:
+                    self._remark_on_gaps(name, int(counts[name]["tuned"][:, 1].sum()))
+        return counts
+
+    def _remark_on_gaps(self, name: str, scored: int) -> None:
+        if scored < len(self.examples):
+            rows = f"{scored:,} of {counted(len(self.examples), 'row')}"
+            self._remark("Passed over", f"`{name}` gave a number for only {rows}")
+
+    def _judge(self) -> Metric:
+        """The main metric, unless that is the user's, which may be dear to call."""
+        own = (each for each in self.metrics.values() if each.needs_references)
+        return next(own, METRICS[KINDS[self.task.kind].metrics_for(self.task)[0]])
+
+    def _best_constant(self, tuned: Answers) -> str:
+        """Chosen on these very rows, so that no model which gives one answer can beat it."""
+        commonest = Counter(each.text or "" for each in tuned).most_common(1)[0][0]
+        if not next(iter(self.metrics.values())).needs_references:
+            return commonest
+        metric, references = self._judge(), [each.reference or "" for each in self.examples]
+        own = KINDS[self.task.kind].constant_answers(self.task, references)
+        return max(
+            dict.fromkeys([*own, commonest]),
+            key=lambda it: _merit(metric, self._count(metric, [Prediction(it)] * len(tuned))),
+        )
+
+    def _best_baseline(self, training: Sequence[Example]) -> Baseline:
+        """Chosen on a quarter of the training rows."""
+        first, *others = kinds = baselines_for(self.task)
+        if others and len(training) >= _FEWEST_TO_CHOOSE:
+            rows = random.Random(0).sample(training, min(len(training), _MOST_TO_CHOOSE))
+            tried, fitted, metric = (
+                rows[::4],
+                [*chain(*(rows[n::4] for n in (1, 2, 3)))],
+                self._judge(),
+            )
+            answers = {kind: kind(self.task, fitted).predict(tried) for kind in kinds}
+            first = max(
+                kinds, key=lambda k: _merit(metric, metric.count(self.task, answers[k], tried))
+            )
+        return first(self.task, training)
+
+    def _rows(
+        self, answers: Mapping[str, Answers], main: Metric, counts: Mapping[str, Counts]
+    ) -> list[ScoredRow]:
+        examples, kind = self.examples, KINDS[self.task.kind]
+        sides = [side for side in ("tuned", "against") if side in answers]
         are_right: Sequence[bool | None] = [None] * len(examples)
         if kind.judges_rows and all(each.reference is not None for each in examples):
-            judge = METRICS[kind.judges_rows]
-            ours = judge.count(tuned, examples)
-            are_right = [bool(row[0]) for row in ours]
-            by_row = list(ours[:, 0]) if main is METRICS["macro_f1"] else by_row
-            # A model that has learnt only which label is commonest can still beat its base.
-            if main.needs_references and (guess := kind.blind_guess(self.task)):
-                blind = judge.count([guess] * len(tuned), examples)
-                outcomes = outcomes | {"guess": _outcome(judge, ours, blind)}
-        rows = [
+            are_right = [
+                bool(n) for n, _ in self._count(METRICS[kind.judges_rows], answers["tuned"])
+            ]
+        if not main.scores_a_row:
+            main = METRICS[kind.judges_rows or kind.metrics[0]]
+            counts = {side: self._count(main, answers[side]) for side in sides}
+        by_row = {side: list(map(main.score, counts[side])) for side in sides}
+        if main is METRICS["field_f1"] or main is METRICS["micro_f1"]:  # nothing due, nothing given
+            by_row = {side: [1 if math.isnan(n) else n for n in by_row[side]] for side in sides}
+        return [
             ScoredRow(
                 id=example.id,
                 input=example.shown,
                 reference=example.reference,
-                answers={side: given[index] for side, given in answers.items()},
-                score=by_row[index],
+                answers={it: answers[it][index].text or "" for it in _MODELS if it in answers},
+                score=by_row["tuned"][index],
                 right=are_right[index],
-                confidence=confidences[index] if confidences else None,
+                confidence=answers["tuned"][index].confidence,
+                gain=main.scale.sign * (by_row["tuned"][index] - by_row[sides[-1]][index]),
             )
             for index, example in enumerate(examples)
         ]
-        about = {"outcomes": outcomes, "guess": guess}
-        return Scores(
-            summary=summary.model_copy(
-                update=about | {"baseline": BASELINES[self.task.baseline].title}
-            ),
-            rows=rows,
-            fields=_by_field(examples, answers) if self.task.schema is not None else {},
-        )
 
 
-def answers_of(
-    predictor: Predictor, examples: Sequence[Example]
-) -> tuple[list[Prediction], list[str]]:
-    """The predictions, and the text by which each is scored."""
+def _merit(metric: Metric, counts: Counts) -> float:
+    return -math.inf if math.isnan(score := metric.of(counts)) else metric.scale.sign * score
+
+
+def answers_of(predictor: Predictor, examples: Sequence[Example]) -> list[Prediction]:
+    """The predictions, each with the text by which it is scored."""
     predictions = predictor.predict(examples)
     if predictions and all(each.text is None for each in predictions):
         predictor.refuse(predictions[0])
-    return predictions, [predictor.final_answer(each.text or "") for each in predictions]
+    return [
+        replace(each, text=each.text and predictor.final_answer(each.text)) for each in predictions
+    ]
 
 
 def as_scored(task: Task, example: Example) -> Example:
@@ -219,41 +261,17 @@ def as_scored(task: Task, example: Example) -> Example:
 def summary_of(
     kind: str, metrics: Mapping[str, Metric], counts: Mapping[str, Mapping[str, Counts]]
 ) -> Summary:
-    """`counts` are by side and then by metric, of which the first is the main one."""
-    main, ours = next(iter(counts["tuned"].items()))
+    """`counts` are by metric, of which the first is the main one, and then by side."""
+    name, sides = next(iter(counts.items()))
+    main, ours = metrics[name], sides["tuned"]
     return Summary(
         answers=kind,
-        rows=len(ours),
+        rows=ours.shape[0],
         scores={
-            side: {name: score_of(metrics[name], each) for name, each in own.items()}
-            for side, own in counts.items()
+            side: {name: score_of(metrics[name], each[side]) for name, each in counts.items()}
+            for side in sides
         },
-        shares=[name for name, each in metrics.items() if each.scale.is_share],
-        outcomes={
-            side: _outcome(metrics[main], ours, own[main])
-            for side, own in counts.items()
-            if side != "tuned"
-        },
+        shares=[name for name in counts if metrics[name].scale.is_share],
+        outcomes={it: outcome_of(main, ours, sides[it]) for it in sides if it != "tuned"},
+        difference=difference(main, ours, sides["against"]) if "against" in sides else None,
     )
-
-
-def _outcome(metric: Metric, ours: Counts, theirs: Counts) -> Outcome:
-    if len(ours) < FEWEST_ROWS:
-        return "unclear"
-    higher, lower = (ours, theirs) if metric.scale.higher_is_better else (theirs, ours)
-    gain = difference(metric, higher, lower)
-    if gain.low > 0 or gain.high < 0:
-        return "better" if gain.low > 0 else "worse"
-    unit = 1 if metric.scale.is_share else abs(metric.score(theirs.sum(0)))
-    return "alike" if gain.high <= _WIDEST_GAP * unit else "unclear"
-
-
-def _by_field(
-    examples: Sequence[Example], answers: Mapping[str, list[str]]
-) -> dict[str, list[float]]:
-    right: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
-    for side, given in answers.items():
-        for row in map(right_fields, given, examples):
-            for path, is_right in row.items():
-                right[".".join(path)][side].append(is_right)
-    return {path: [sum(it) / len(it) for it in sides.values()] for path, sides in right.items()}

@@ -72,7 +72,7 @@ class PreferenceTrainer(internals.PreparedRows, PolicyTrainer):
 
     def rows_to_precompute(self) -> Iterator[Sequence[TokenRow]]:
         reached = {row for each in self.setup.schedule.updates(self.plan.updates) for row in each}
-        parts = [self.train_dataset.select(sorted(reached)), *filter(None, [self.eval_dataset])]
+        parts = [self.train_dataset.select(sorted(reached)), *self.evaluated_datasets]
         return (each["rows"] for part in parts for each in steps_in(part, self.plan.batch_size))
 
     def trial_batch(self, rows: Sequence[TokenRow], positions: list[int], prefix: int) -> StepBatch:

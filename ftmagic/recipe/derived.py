@@ -6,10 +6,10 @@ from ftmagic.messages import Finding, code, counted, mistake
 from ftmagic.methods import METHODS
 from ftmagic.methods.method import Method
 from ftmagic.recipe.schema import RecipeKeys
-from ftmagic.recipe.sources import Source
+from ftmagic.recipe.sources import ByColumn, Source
 from ftmagic.recipe.values import Reward, seconds_in
 from ftmagic.records.model import LoraSpec
-from ftmagic.records.scores import METRIC_SCALES
+from ftmagic.records.scores import FEWEST_ROWS, METRIC_SCALES
 
 
 def lora_of(recipe: RecipeKeys) -> LoraSpec | None:
@@ -29,6 +29,14 @@ def eval_sources(recipe: RecipeKeys) -> tuple[Source, ...]:
     return recipe.eval_data if isinstance(recipe.eval_data, tuple) else ()
 
 
+def split_columns(recipe: RecipeKeys) -> dict[str, str]:
+    """The column that decides the evaluation set, if one does, as `group` or `latest`."""
+    asked = recipe.eval_data
+    return (
+        asked.model_dump(exclude={"size"}, exclude_none=True) if isinstance(asked, ByColumn) else {}
+    )
+
+
 def code_under(recipe: RecipeKeys, key: str) -> list[Reward]:
     """The user's own functions or callbacks, of one of the `CODE_KEYS`."""
     listed = getattr(recipe, key)
@@ -44,6 +52,14 @@ def keys_that_evaluate(recipe: RecipeKeys) -> list[str]:
         "sweep": recipe.sweep,
     }
     return [key for key, is_set in keys.items() if is_set]
+
+
+def chooses_by_evaluation(recipe: RecipeKeys, eval_rows: int) -> bool:
+    """Whether evaluation rows choose the run's weights, its length or its candidate."""
+    if recipe.trainer.get("eval_strategy") in ("no", False):
+        return False
+    can_keep = recipe.keep == "auto" and eval_rows >= 2 * FEWEST_ROWS and not is_sharded(recipe)
+    return bool(can_keep or recipe.keep == "best" or recipe.patience or recipe.sweep)
 
 
 def trackers_of(tracking: str | Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from ftmagic.messages import Finding, code, did_you_mean, mistake, shortened
+from ftmagic.recipe.sources import BY_COLUMN, ByColumn
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
 from ftmagic.recipe.values import Key
 from ftmagic.recipe.writing import write_value
@@ -202,7 +203,9 @@ def _explain_one(
         is_last = index == len(details["loc"]) - 1
         if section and details["type"] == "extra_forbidden" and is_last:
             return _unknown_key([*path, str(part)], section, schema, keys)
-        if section and isinstance(part, int):
+        if part == BY_COLUMN:
+            section = ByColumn
+        elif section and isinstance(part, int):
             path.append(str(part))
         elif section and part in section.model_fields:
             field = section.model_fields[str(part)]

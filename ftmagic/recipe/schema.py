@@ -1,5 +1,6 @@
 """Every recipe key: its type, its default, its help, and whether it is experiment or execution."""
 
+import json
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import (
@@ -63,6 +64,11 @@ def _names_a_template(name: str) -> str:
     if "{{" in name or "{%" in name:
         raise ValueError("must name a template, and not hold one. Save it as a `.jinja` file.")
     return word if (word := name.strip().lower()) in ("auto", "chatml") else name
+
+
+def _label_as_text(label: object) -> object:
+    label = label.item() if hasattr(label, "item") else label  # one of numpy's, as from a column
+    return json.dumps(label) if isinstance(label, int | float) else label
 
 
 def _each_once(tokens: tuple[str, ...]) -> tuple[str, ...]:
@@ -153,9 +159,10 @@ class RecipeKeys(Section):
         EvalData,
         Key(
             "experiment",
-            "`auto`, `none`, a share between 0 and 1, a number of rows, or a source as in `data`",
-            "The evaluation set. `auto` is a tenth of `data`, from 20 to 200 prompts, and none "
-            "below 100.",
+            "`auto`, `none`, a share between 0 and 1, a number of rows, `{group: COLUMN}`, "
+            "`{latest: COLUMN}`, or a source as in `data`",
+            "The evaluation set. `auto` is a tenth to a fifth of `data`, by its labels and the "
+            "cost of predicting, and none below 100 prompts.",
         ),
     ] = "auto"
     columns: Annotated[
@@ -246,12 +253,22 @@ class RecipeKeys(Section):
         ),
     ] = ()
     answers: Annotated[
-        Literal["auto", "label", "json", "text"],
-        spelling(label=("labels",)),
+        Literal["auto", "label", "tags", "number", "json", "text"],
+        spelling(label=("labels",), number=("numbers",)),
         _choice(
             "experiment",
             "What kind of thing the answers are, which chooses the metrics and the baseline.",
-            *("auto", "label", "json", "text"),
+            *("auto", "label", "tags", "number", "json", "text"),
+        ),
+    ] = "auto"
+    positive: Annotated[
+        Text,
+        BeforeValidator(_label_as_text),
+        Key(
+            "experiment",
+            "`auto` or a label",
+            "Of two labels, the one that matters, whose F1 is then the main metric. `auto` is "
+            "the rarer.",
         ),
     ] = "auto"
     metrics: Annotated[
@@ -267,7 +284,7 @@ class RecipeKeys(Section):
         spelling(),
         _choice(
             "experiment",
-            "The weights that the run ends with. `auto` is the best, given 10 evaluation rows.",
+            "The weights that the run ends with. `auto` is the best, given 20 evaluation rows.",
             *("auto", "best", "last"),
         ),
     ] = "auto"

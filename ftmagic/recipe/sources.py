@@ -7,7 +7,7 @@ import glob
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,7 @@ from pydantic import (
     create_model,
     field_serializer,
     field_validator,
+    model_validator,
 )
 
 from ftmagic.messages import Finding, did_you_mean, mistake, shortened
@@ -42,6 +43,7 @@ _ROLES = (
 _FIELDS: dict[str, Any] = dict.fromkeys(_ROLES, (Column, None))
 
 TABLE_PREFIX = "table:"
+BY_COLUMN = "<by column>"
 
 # A dot and letters at the end make a file's name; a Hub id may end in a version, such as `v1.5`.
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
@@ -144,6 +146,41 @@ class Source(Section):
         return self.label
 
 
+def _as_size(value: object) -> object:
+    return as_held_out(value) if isinstance(value, str) else value
+
+
+class ByColumn(Section):
+    """An evaluation set that a column of `data` decides."""
+
+    group: Annotated[
+        Text | None,
+        Key("experiment", "a column's name", "Rows with one value of it stay on one side."),
+    ] = None
+    latest: Annotated[
+        Text | None,
+        Key("experiment", "a column's name", "The rows with its latest dates are set aside."),
+    ] = None
+    size: Annotated[
+        Literal["auto"]
+        | Annotated[int, Field(strict=True, gt=0)]
+        | Annotated[float, Field(gt=0, lt=1)],
+        BeforeValidator(_as_size),
+        Key("experiment", "`auto`, a share between 0 and 1, or a number of rows", "Its size."),
+    ] = "auto"
+
+    @model_validator(mode="after")
+    def _names_one_column(self) -> Self:
+        if (self.group is None) == (self.latest is None):
+            raise ValueError("must name one column, as `{group: COLUMN}` or `{latest: COLUMN}`.")
+        return self
+
+
+def is_by_column(value: object) -> bool:
+    is_a_map = type(value) is dict and "source" not in value
+    return isinstance(value, ByColumn) or (is_a_map and bool({*value} & {*ByColumn.model_fields}))  # type: ignore[misc]
+
+
 def as_sources(value: object) -> list[object]:
     items = value if isinstance(value, list | tuple) and not _holds_rows(value) else [value]
     # A DatasetDict is a dict too, so only a plain one is read as options.
@@ -184,6 +221,8 @@ def as_held_out(value: object) -> object:
 def _held_out_kind(value: object) -> str:
     if isinstance(value, str) and value in ("auto", "none"):
         return "<word>"
+    if is_by_column(value):
+        return BY_COLUMN
     if isinstance(value, int):
         return "<count>"
     return "<share>" if isinstance(value, float) else "<sources>"
@@ -195,7 +234,8 @@ EvalData = Annotated[
     # Ahead of the share, or pydantic 2.8 writes a count as a float.
     | Annotated[int, Field(strict=True, gt=0), Tag("<count>")]
     | Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
-    | Annotated[Sources, Tag("<sources>")],
+    | Annotated[Sources, Tag("<sources>")]
+    | Annotated[ByColumn, Tag(BY_COLUMN)],
     Discriminator(_held_out_kind),
     BeforeValidator(as_held_out),
 ]

@@ -27,6 +27,9 @@ HARMFUL_FAULTS: dict[Fault, str] = {
 }
 """A row with one of these would teach or score wrongly. Each has the id of its finding."""
 
+IMBALANCED = "labels-imbalanced"
+"""The id of the finding under which rare labels are repeated, unless `ignore` lists it."""
+
 NO_LOSS = -100
 
 
@@ -52,6 +55,8 @@ class SourceSummary(Record):
     """Lines that were read as rows of their own, though a quote would have joined them."""
     sampled_from: int | None = None
     weight: float | None = None
+    likely_groups: dict[str, int] = {}
+    """Columns whose values repeat as a customer's or a product's would, with how many they have."""
 
 
 class Piece(Record):
@@ -110,8 +115,10 @@ class Data(Record):
     eval_rows: int = 0
     eval_reason: str = ""
     held_out_numbers: list[int] = []
-    """The numbers of up to a thousand evaluation rows, counted through the snapshot's training and
-    then evaluation rows."""
+    """The numbers of the evaluation rows, or of a few thousand of them, counted through the
+    snapshot's training and then evaluation rows."""
+    validation_numbers: list[int] = []
+    """The evaluation rows that choose the step or the candidate, and so give no closing score."""
     earlier_rows_unknown: bool = False
     """Whether it continues a run of which it is not known what it trained on."""
     tokens: int
@@ -153,6 +160,16 @@ class Data(Record):
     @property
     def rows_seen(self) -> int:
         return self.examined or self.rows + self.eval_rows
+
+    @property
+    def watched_rows(self) -> int:
+        """How many rows are evaluated as training goes."""
+        return len(self.validation_numbers) or self.eval_rows
+
+    @property
+    def test_rows(self) -> int:
+        """How many rows are left for the closing score."""
+        return self.eval_rows - len(self.validation_numbers)
 
     def having(self, fault: Fault) -> Occurrences:
         return self.faults.get(fault, Occurrences())

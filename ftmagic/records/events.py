@@ -84,6 +84,8 @@ class Evaluated(Record):
     """In GRPO, the reward of each prompt."""
     plateau: float | None = None
     """In a sweep, the loss of guessing the label, where this one is about as high."""
+    test: "Evaluated | None" = None
+    """The method's figures on the rows that choose nothing. Only the closing score reads them."""
 
 
 def loss_of_source(number: int) -> str:
@@ -276,6 +278,14 @@ class RunState:
         if self.status == "finished" and self.trained and self.trained.plan:
             return self.kept_step or self.trained.plan.updates
         return int(name) if name.isdecimal() else self.last_step
+
+    @property
+    def lacks_scores(self) -> bool:
+        """Whether it has finished without the scores that were due, as after a stop or a kill."""
+        facts = self.trained
+        if self.status != "finished" or self.scored or not (facts and facts.scoring):
+            return False
+        return bool(facts.scoring.rows or facts.scoring.test_rows)
 
     @property
     def winner(self) -> Candidate | None:

@@ -49,6 +49,14 @@ class Start(Record):
     digest: str
 
 
+class EvalRows(Record):
+    """The rows that were set aside, by their numbers in the snapshot, from 0."""
+
+    all: list[int]
+    validation: list[int]
+    """Those that choose the step or the candidate."""
+
+
 class EarlierRun(Record, extra="allow"):
     """A stage that a continued run builds on."""
 
@@ -112,7 +120,7 @@ class Request(Record):
 
 _REQUEST, _SCORES, _TASK = TypeAdapter(Request), TypeAdapter(Scores), TypeAdapter(Task)
 _EARLIER_RUNS, _REWARD_VALUES = TypeAdapter(list[EarlierRun]), TypeAdapter(dict[str, str])
-_NUMBERS = TypeAdapter(list[int])
+_EVAL_ROWS = TypeAdapter(EvalRows)
 
 
 def _read(kind: TypeAdapter[T], path: Path) -> T | None:
@@ -191,13 +199,12 @@ class RunFolder:
         (self.path / "task.json").unlink(missing_ok=True)  # which was cut off
         write_once(self.path / "task.json", _TASK.dump_json(task, indent=1))
 
-    def eval_rows(self) -> list[int] | None:
-        """The numbers of the rows that were set aside, from 0."""
-        return _read(_NUMBERS, self.path / "data" / "eval-rows.json")
+    def eval_rows(self) -> EvalRows | None:
+        return _read(_EVAL_ROWS, self.path / "data" / "eval-rows.json")
 
-    def write_eval_rows(self, numbers: list[int]) -> None:
+    def write_eval_rows(self, rows: EvalRows) -> None:
         (path := self.path / "data" / "eval-rows.json").unlink(missing_ok=True)  # as above
-        write_once(path, _NUMBERS.dump_json(numbers))
+        write_once(path, rows.model_dump_json().encode())
 
     def scores(self) -> Scores | None:
         return _read(_SCORES, self.path / "scores.json")

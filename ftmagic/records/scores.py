@@ -15,19 +15,31 @@ FEWEST_ROWS = 10
 """Fewer tell nothing, so they give no verdict and choose no weights unasked."""
 ANSWERED_AT_ONCE = 32
 METRIC_SCALES = {
-    **dict.fromkeys(("accuracy", "macro_f1", "json_valid", "field_accuracy"), Scale()),
-    "exact_match": Scale(),
+    **dict.fromkeys(("accuracy", "macro_f1", "micro_f1"), Scale()),
+    **dict.fromkeys(("f1", "precision", "recall", "average_precision"), Scale()),
+    **dict.fromkeys(("mae", "rmse"), Scale(is_share=False, higher_is_better=False)),
+    "pearson": Scale(is_share=False, is_correlation=True),
+    **dict.fromkeys(("field_f1", "field_accuracy", "json_valid", "exact_match"), Scale()),
     "chrf": Scale(is_share=False),
     **dict.fromkeys(("right_tool", "right_arguments"), Scale()),
 }
 """ftmagic's own metrics. `tasks/metrics.py` computes them."""
 
 _BINS = 10
+# Writing a token takes a pass, in which many could be read.
+_TOKEN_BUDGET, _COST_OF_WRITING = 300_000, 16
+_FEWEST_AFFORDED, _MOST_AFFORDED = 200, 2000
 
 
 def scale_of(metric: str) -> Scale:
     """The scale of a loss, of one of ftmagic's metrics, or else of a function of the user's."""
     return METRIC_SCALES.get(metric) or Scale(is_share=False, higher_is_better=metric != "loss")
+
+
+def affordable_rows(prompt_tokens: float, answer_tokens: float) -> int:
+    """How many rows of these mean lengths a run predicts unasked."""
+    cost = max(prompt_tokens + _COST_OF_WRITING * answer_tokens, 1)
+    return min(max(int(_TOKEN_BUDGET / cost), _FEWEST_AFFORDED), _MOST_AFFORDED)
 
 
 class Answers(Record):
@@ -40,6 +52,12 @@ class Answers(Record):
     conflicting: Occurrences = Occurrences()
     near_duplicates: Occurrences = Occurrences()
     rare: Occurrences = Occurrences()
+    commonest_share: float = 0
+    """Where the labels are imbalanced, the share of the rows that the commonest has."""
+    rare_weight: float = 1
+    """How often an epoch then takes a row of another label."""
+    unfit: list[str] = []
+    """Why metrics that were asked for cannot score these answers."""
 
 
 class Scoring(Record):
@@ -49,7 +67,9 @@ class Scoring(Record):
     """The main metric's name among an evaluation's metrics."""
     is_share: bool = False
     rows: int = 0
-    """The evaluation rows that the model answers."""
+    """The evaluation rows that the model answers as training goes."""
+    test_rows: int = 0
+    """The rows of the closing score."""
     every: int = 0
     """The rows are answered at each evaluation of this many.
 
@@ -73,13 +93,21 @@ class Summary(Record):
     answers: str
     rows: int
     scores: dict[str, dict[str, Score]]
-    """The scores under `tuned`, `base` and perhaps `baseline`, by metric. The main one is first."""
+    """By side, such as `tuned`, `base`, `baseline` and `constant`, and then by metric, of which the
+    main one is first."""
     shares: list[str]
     """The metrics that read as percentages."""
     outcomes: dict[str, Outcome]
-    """How the tuned model stands to `base`, and perhaps to `baseline` and `guess`."""
+    """How the tuned model stands to each other side."""
     baseline: str = ""
     guess: str = ""
+    """The best constant answer."""
+    against: str = ""
+    difference: Score | None = None
+    """The other run or column, if there is one, and the main metric less that one's."""
+    positive: str | None = None
+    separator: str = ", "
+    """What parts the tags of an answer that is no list."""
     remarks: list[tuple[str, str]] = []
 
     @property
@@ -96,13 +124,13 @@ class ScoredRow(Record):
     score: float
     right: bool | None
     confidence: float | None = None
+    gain: float = 0
+    """How much better the row scores than under `against`."""
 
 
 class Scores(Record):
     summary: Summary
     rows: list[ScoredRow] = []
-    fields: dict[str, list[float]] = {}
-    """Of JSON answers: for each field its accuracy, in the order of the sides."""
 
     @property
     def is_as_served(self) -> bool:

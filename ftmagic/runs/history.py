@@ -94,7 +94,7 @@ class History:
     def split(self) -> StoredSplit | None:
         """None until the rows have been split."""
         if (stored := self.folder.eval_rows()) is not None:
-            return lambda numbers, _: np.isin(numbers, stored)
+            return lambda rows, _: (np.isin(rows, stored.all), np.isin(rows, stored.validation))
         return migration.split_of(self.folder, self.state.trained)
 
     @property

@@ -13,7 +13,7 @@ from ftmagic.messages import Finding, FtmagicError, code, fixed
 from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.recipe import Recipe, join_keys, split_keys
 from ftmagic.records.checkpoints import Checkpoint, model_folder
-from ftmagic.records.data import HARMFUL_FAULTS
+from ftmagic.records.data import HARMFUL_FAULTS, IMBALANCED
 from ftmagic.records.files import copy_once, files_under
 from ftmagic.records.folder import Manifest, RunFolder, Start, weights_in
 from ftmagic.runs import migration
@@ -76,7 +76,7 @@ def _fingerprint(
     about_sources |= {"chat_template"} if template_on_disk(recipe) else set()
     keys = {name: stated[name] for name in (stated.keys() & experiment.keys()) - about_sources}
     keys |= {"model": model, "trainer": experiment["trainer"]}
-    if kept := set(recipe.ignore) & set(HARMFUL_FAULTS.values()):  # which decide the rows
+    if kept := set(recipe.ignore) & {*HARMFUL_FAULTS.values(), IMBALANCED}:  # which decide the rows
         keys["ignore"] = sorted(kept)
     digest = contents.rows + contents.code.digest + contents.template
     parts = [keys, digest, base_digest, start and start.digest]

@@ -17,8 +17,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ftmagic.data.holding_out import Digests, Mask
 from ftmagic.data.snapshot import all_rows, digest_of_rows, shared_by_all
-from ftmagic.data.splitting import Digests, Mask, StoredSplit, choose_evaluation_set
+from ftmagic.data.splitting import StoredSplit
 from ftmagic.data.statistics import prompt_and_answer
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.recipe.derived import eval_sources, method_of
@@ -44,7 +45,14 @@ _LAYOUTS = {1: Layout(is_flat=True), 2: Layout(mamba_classes="[MZ]amba.*Mixer")}
 _WERE_WARNINGS = (
     *HARMFUL_FAULTS.values(), "columns-swapped", "ephemeral-output", "images-unused",
     "labels-near-duplicate", "pixel-boxes", "prompt-prefix-mismatch", "system-prompt-unused",
+    "labels-imbalanced", "metric-unfit",
 )  # fmt: skip
+_KINDS = {
+    "tool calls": ("right_arguments", "right_tool"),
+    "json": ("field_accuracy", "json_valid", "exact_match"),
+    "label": ("accuracy", "macro_f1"),
+    "text": ("chrf",),
+}
 _WERE_EXECUTION_FIELDS = ("eval_delay", "eval_on_start", "eval_steps", "eval_strategy")
 _COUNTED_BY_0_1 = (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".py")
 _MOST_PARTS = 500
@@ -117,28 +125,52 @@ def split_of(folder: RunFolder, facts: Facts | None) -> StoredSplit | None:
     """Format 1 noted up to a thousand of the rows that were set aside."""
     data, keys = facts and facts.data, folder.manifest().experiment
     if data and len(noted := data.held_out_numbers) == data.eval_rows:
-        return lambda numbers, _: np.isin(numbers, noted)
-    if _is_of_0_1(folder):
-        return lambda _, digests: _split_as_0_1(digests, keys["eval_data"], keys["seed"])
+        return lambda rows, _: (np.isin(rows, noted), np.isin(rows, data.validation_numbers))
     if not is_old(folder):
         return None
 
-    def as_0_2(numbers: Any, _: Digests) -> Mask:
-        both = np.array([*map(prompt_and_answer, all_rows(folder))], np.uint64)[numbers]
-        return choose_evaluation_set(both[:, 0], both[:, 1], keys["eval_data"], keys["seed"])[0]
+    def split(rows: Any, digests: Digests) -> tuple[Mask, Mask]:
+        if _is_of_0_1(folder):
+            held = _split_as_0_1(digests, keys["eval_data"], keys["seed"])
+        else:
+            both = np.array([*map(prompt_and_answer, all_rows(folder))], np.uint64)[rows]
+            held = _split_as_0_2(both[:, 0], both[:, 1], keys["eval_data"], keys["seed"])
+        return held, np.zeros_like(held)
 
-    return as_0_2
+    return split
+
+
+def _split_as_0_2(prompts: Digests, answers: Digests, asked: str | float, seed: int) -> Mask:
+    distinct, firsts, sizes = np.unique(prompts, return_index=True, return_counts=True)
+    total = len(distinct)
+    count = _count(total, asked, round(min(max(0.1 * total, 30), 0.2 * total, 200)))
+    _, strata, members = np.unique(answers[firsts], return_inverse=True, return_counts=True)
+    draw = np.random.RandomState(seed)
+    order = np.lexsort((draw.permutation(total), draw.permutation(len(members))[strata]))
+    is_needed = (members[strata] == 1) & (2 * len(members) <= total)
+    free = order[(~is_needed & (sizes <= max(count, np.median(sizes) if total else 0)))[order]]
+    free = free if len(free) >= count else order
+    chosen = free[((np.arange(count) + 0.5) * len(free) / max(count, 1)).astype(int)]
+    return np.isin(prompts, distinct[chosen])
 
 
 def _split_as_0_1(rows: Digests, asked: str | float, seed: int) -> Mask:
     total = len(distinct := np.unique(rows))
-    if isinstance(asked, float):
-        count = min(max(1, round(asked * total)), max(total - 1, 0))
-    elif isinstance(asked, int):
-        count = asked if asked < total else 0
-    else:
-        count = min(200, round(0.05 * total)) if asked == "auto" and total >= 100 else 0
+    count = _count(total, asked, min(200, round(0.05 * total)))
     return np.isin(rows, distinct[np.random.RandomState(seed).permutation(total)[:count]])
+
+
+def _count(total: int, asked: str | float, usual: int) -> int:
+    if isinstance(asked, float):
+        return min(max(1, round(asked * total)), max(total - 1, 0))
+    if isinstance(asked, int):
+        return asked if asked < total else 0
+    return usual if asked == "auto" and total >= 100 else 0
+
+
+def kinds_of(folder: RunFolder) -> dict[str, tuple[str, ...]] | None:
+    """The kinds of task that the run's release knew, with their metrics."""
+    return _KINDS if is_old(folder) else None
 
 
 def base_files(manifest: Manifest, own: list[Path], others: list[Path]) -> Iterator[list[Path]]:

@@ -17,9 +17,10 @@ from ftmagic.recipe.recipe import join_keys
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import EarlierRun, RunFolder
 from ftmagic.records.model import USUAL_LAYOUT, TokenizerChanges
+from ftmagic.runs import migration
 from ftmagic.runs.history import History
 from ftmagic.serving.task import Task
-from ftmagic.tasks.kinds import infer_task
+from ftmagic.tasks.inferring import infer_task
 
 PROMPT_KEYS: dict[str, object] = {"system": None, "template_options": {}}
 """The keys that shape each prompt, with the value that switches each off."""
@@ -67,12 +68,13 @@ def task_of(run: History, facts: Facts) -> Task:
     if stored := run.folder.task():
         return stored
     assert facts.data
-    recipe, is_chat = (
-        join_keys(run.experiment, run.request.execution),
-        bool(facts.data.conversations),
-    )
+    recipe = run.as_trained(join_keys(run.experiment, run.request.execution))
+    is_chat, kinds = bool(facts.data.conversations), migration.kinds_of(run.folder)
     examples = training_examples(run.folder, facts, method_of(recipe).rows)
-    task = infer_task(recipe, facts.sources, examples, is_chat=is_chat, earlier=_earlier_task(run))
+    earlier = _earlier_task(run)
+    task = infer_task(
+        recipe, facts.sources, examples, is_chat=is_chat, earlier=earlier, kinds=kinds
+    )
     return replace(task, reasons_first=is_chat and has_reasoning(run.folder, facts))
 
 

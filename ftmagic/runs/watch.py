@@ -18,7 +18,7 @@ from ftmagic.preflight.checks.watchdog import notices
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.records.checkpoints import Checkpoint, checkpoints_of
 from ftmagic.records.event_files import EventWriter
-from ftmagic.records.events import HEARTBEAT_SECONDS, Ended, RunState
+from ftmagic.records.events import HEARTBEAT_SECONDS, Ended, RunState, Scored
 from ftmagic.records.facts import Planned
 from ftmagic.records.folder import RunFolder, weights_in
 from ftmagic.runs.history import History
@@ -145,6 +145,8 @@ class Watch(History):
             self.catch_up()  # whatever it wrote just before it went
             if not self.state.ended and self.attempt == attempt:
                 self._record_death()
+        if self.state.lacks_scores and (scores := self.folder.scores()):  # which were taken later
+            self.state.apply(Scored(summary=scores.summary, at=self.state.heard_at))
         self.state.notices = notices(self.state, time.time())
 
     def _is_alive(self) -> bool:

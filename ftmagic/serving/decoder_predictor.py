@@ -1,16 +1,18 @@
 """A language model as a `Predictor`: its answers are held to the labels or the schema."""
 
+import operator
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
 
 from ftmagic.messages import DataError, counted
 from ftmagic.serving.chat import MARK, ChatFormat, Encoded
+from ftmagic.serving.choices import Answer, Choices, Growth, Tokens
 from ftmagic.serving.language_model import LanguageModel
-from ftmagic.serving.outputs import Output
+from ftmagic.serving.outputs import ClosedOutput, LabelOutput, Output
 from ftmagic.serving.predictor import (
     END_OF_REASONING,
     Example,
@@ -29,8 +31,6 @@ from ftmagic.serving.samplers import (
 from ftmagic.serving.turns import message
 
 _TOKENS_TO_CLOSE = 1000
-# A branch of labels with less probability than this shares it evenly among them.
-_LEAST_EXPLORED = 1e-4
 
 
 @dataclass
@@ -70,22 +70,21 @@ class DecoderPredictor(Predictor):
 
         Greedy decoding can give no other, and a label above one half is the likeliest.
         """
-        self.known = {}
+        self.known, output = {}, self.output
+        is_label = isinstance(output, LabelOutput)
+        labels = {ids: each[0] for each, ids in self._choices.answers.items()} if is_label else {}
         for prompt, (tokens, probability) in answers.items():
-            own = tokens[len(self._opening) :] if self.output.is_constrained else tokens
-            if not self.output.is_constrained:
+            own = tokens[len(self._opening) :] if output.is_constrained else tokens
+            if not output.is_constrained:
                 is_due = len(tokens) <= self._most
             elif self.reasons_first or tokens[: len(self._opening)] != self._opening:
                 is_due = False
             elif isinstance(self._sampler, ByGrammar):
                 is_due = len(own) <= self._most and self._sampler.allows(own[:-1])
             else:
-                is_due = probability > 0.5 and tuple(own) in self._labels
+                is_due = probability > 0.5 and tuple(own) in labels
             if is_due:
-                text = (
-                    self._labels.get(tuple(own)) if self.output.labels else self.model.decode(own)
-                )
-                self.known[prompt] = Prediction(text)
+                self.known[prompt] = Prediction(labels.get(tuple(own)) or self.model.decode(own))
 
     @property
     def _most(self) -> int:
@@ -114,7 +113,9 @@ class DecoderPredictor(Predictor):
         return predictions
 
     def _constrained(self, prompts: list[Encoded]) -> list[Prediction]:
-        most = max(map(len, self._labels), default=self._most + _TOKENS_TO_CLOSE) + 1
+        most = self._most + _TOKENS_TO_CLOSE + 1
+        if self.output.labels:
+            most = self._closed.most * (max(map(len, self._choices.answers.values())) + 2)
         openings: list[list[int] | str] = [self._opening] * len(prompts)
         if self.reasons_first:
             openings = list(map(self._reasoning_of, self._generated(prompts)))
@@ -124,7 +125,7 @@ class DecoderPredictor(Predictor):
         ]
         due = [each for each in rows if isinstance(each, Generation) and each.max_new_tokens > 0]
         self.model.finish(due, self._sampler)
-        found = self._explore([each for each in due if each.is_complete]) if self._labels else {}
+        found = self._explore([each for each in due if each.is_complete and self.output.labels])
         return [
             Prediction(reason=each) if isinstance(each, str) else self._read(each, found.get(each))
             for each in rows
@@ -143,7 +144,7 @@ class DecoderPredictor(Predictor):
             started = []
             for first, own in found.items():
                 best = max(each.confidence for each in own if each.is_complete)
-                least = min(best, _LEAST_EXPLORED) if self.output.with_probabilities else best
+                least = self._closed.least_explored(best)
                 for each in own[:]:
                     new = [
                         Generation(
@@ -176,38 +177,56 @@ class DecoderPredictor(Predictor):
         best = max(
             (each for each in explored if each.is_complete), key=lambda each: each.confidence
         )
-        shares = self._probabilities(explored) if self.output.with_probabilities else None
-        return Prediction(self._labels[tuple(best.tokens)], best.confidence, probabilities=shares)
+        answer = next(iter(best.state.answers))
+        return self._closed.prediction(answer, best.confidence, self._shares(explored))
 
-    def _probabilities(self, explored: list[Generation]) -> dict[str, float]:
-        shares = dict.fromkeys(self.output.labels, 0.0)
+    def _shares(self, explored: list[Generation]) -> dict[str, float]:
+        """Each label's probability of being in the answer."""
+        shares, output = defaultdict[str, float](float), self._closed
+        if isinstance(output, LabelOutput) and not output.with_probabilities:
+            return shares
         for each in explored:
             for start, share in [(each.tokens, each.confidence), *each.branches]:
-                below = self._labels_below[tuple(start)]
-                shares |= {label: shares[label] + share / len(below) for label in below}
+                below = self._choices.after(start).answers
+                total = sum(map(output.prior, below))
+                for answer in below:
+                    for label in answer:
+                        shares[label] += share * output.prior(answer) / total
         return shares
 
-    @cached_property
-    def _labels_below(self) -> dict[tuple[int, ...], list[str]]:
-        """The labels, by each start of their tokens."""
-        below = defaultdict(list)
-        for tokens, label in self._labels.items():
-            for end in range(len(tokens) + 1):
-                below[tokens[:end]].append(label)
-        return below
+    @property
+    def _closed(self) -> ClosedOutput:
+        assert isinstance(self.output, ClosedOutput)
+        return self.output
 
     @cached_property
     def _sampler(self) -> Greedy:
-        if self._labels:
-            return AmongLabels(list(self._labels))
+        if self.output.labels:
+            return AmongLabels(self._choices)
         return ByGrammar(self.model.tokenizer, self.model.stop_ids, self.output.grammar, self._most)
 
     @cached_property
-    def _labels(self) -> dict[tuple[int, ...], str]:
-        """Each label by its tokens as they were trained, with the stop token."""
-        written = {label: self._as_written(label) for label in self.output.labels}
-        stop = self.model.stop_ids[0]
-        return {(*ids[len(self._opening) :], stop): label for label, ids in written.items()}
+    def _choices(self) -> Choices:
+        """The answers by their tokens as they were trained, with the stop token."""
+        output = self._closed
+
+        def tokens_of(answer: Answer) -> Tokens:
+            ids = self._as_written(output.write(answer))
+            return (*ids[len(self._opening) :], self.model.stop_ids[0])
+
+        def longer(answer: Answer) -> dict[Answer, Tokens]:
+            others = output.labels if len(answer) < output.most else ()
+            answers = ((*answer, tag) for tag in others if tag not in answer)
+            return {each: tokens_of(each) for each in answers}
+
+        @cache
+        def closing(tag: str) -> int:
+            alone = tokens_of((tag,))
+            shared = takewhile(bool, map(operator.eq, alone, tokens_of((tag, tag))))
+            return len(alone) - sum(shared)
+
+        growth = Growth(longer, lambda answer: closing(answer[-1])) if output.most > 1 else None
+        return Choices({each: tokens_of(each) for each in output.first_answers()}, growth)
 
     @cached_property
     def _opening(self) -> list[int]:

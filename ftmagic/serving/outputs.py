@@ -1,26 +1,33 @@
 """What an answer is held to, and the columns that a prediction becomes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
+from ftmagic.serving.choices import Answer
 from ftmagic.serving.predictor import Prediction
-from ftmagic.serving.schemas import choices_of, grammar_of, in_trained_order
-from ftmagic.serving.task import Schema, Task
+from ftmagic.serving.schemas import choices_of, grammar_of, in_trained_order, number_grammar
+from ftmagic.serving.task import Schema, Task, number_in, tags_in
 
 _ARROW_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+# A branch of the tree with less probability is not followed. Each that is takes a pass.
+_LEAST_EXPLORED, _LEAST_PROBABILITY = 0.1, 1e-4
 
 
 class Output:
     """Free text."""
 
-    description = "free text"
     labels: Sequence[str] = ()
     grammar = ""
     with_probabilities = False
+
+    @property
+    def description(self) -> str:
+        return "free text"
 
     @property
     def is_constrained(self) -> bool:
@@ -40,6 +47,10 @@ class Output:
         rows = [[*self._cells(each), each.reason] for each in predictions]
         return pa.table([[row[n] for row in rows] for n in range(len(columns))], columns)
 
+    def text_of(self, cell: Any) -> str:
+        """The text from which this cell of `prediction` was made."""
+        return str(cell)
+
     def _columns(self) -> list[tuple[str, pa.DataType]]:
         return [("prediction", pa.string())]
 
@@ -47,28 +58,134 @@ class Output:
         return [prediction.text]
 
 
-class LabelOutput(Output):
+class ClosedOutput(Output):
+    """Answers that are made of the task's labels, so that each has a probability."""
+
+    most = 1
+    """The most labels in one answer."""
+
     def __init__(self, task: Task, with_probabilities: bool = False) -> None:
         self.labels, self.with_probabilities = tuple(task.label_counts), with_probabilities
-        self.description = f"one of the {len(self.labels):,} trained labels"
-        self._values = dict(zip(self.labels, task.labels, strict=True))
-        self._type = _ARROW_TYPES.get(task.label_type, pa.string())
+        self._task, self._type = task, _ARROW_TYPES.get(task.label_type, pa.string())
+        self._values = dict(zip(self.labels, task.labels, strict=False))
+
+    def first_answers(self) -> list[Answer]:
+        return [(label,) for label in self.labels]
+
+    def write(self, answer: Answer) -> str:
+        return answer[0]
+
+    def prior(self, answer: Answer) -> int:
+        """The weight with which an answer shares in a branch that was not followed."""
+        return self._task.label_counts[answer[-1]] if answer else 1
+
+    def least_explored(self, best: float) -> float:
+        """The probability above which a branch is followed, given that of the best answer.
+
+        Lists of tags are too many to follow each that could be the likeliest.
+        """
+        return _LEAST_EXPLORED
+
+    def prediction(self, best: Answer, chance: float, shares: Mapping[str, float]) -> Prediction:
+        """`shares` gives each label's probability of being in the answer."""
+        raise NotImplementedError
+
+    def _probability_columns(self) -> list[tuple[str, pa.DataType]]:
+        asked = self.labels if self.with_probabilities else ()
+        return [(f"probability_{label}", pa.float64()) for label in asked]
+
+    def _probabilities(self, prediction: Prediction) -> list[object]:
+        known = prediction.probabilities or {}
+        return list(map(known.get, self.labels)) if self.with_probabilities else []
+
+
+class LabelOutput(ClosedOutput):
+    @property
+    def description(self) -> str:
+        return f"one of the {len(self.labels):,} trained labels"
+
+    def least_explored(self, best: float) -> float:
+        return min(best, _LEAST_PROBABILITY) if self.with_probabilities else best
+
+    def prediction(self, best: Answer, chance: float, shares: Mapping[str, float]) -> Prediction:
+        every = {label: shares.get(label, 0) for label in self.labels if self.with_probabilities}
+        return Prediction(best[0], chance, probabilities=every or None)
+
+    def text_of(self, cell: Any) -> str:
+        return next(text for text, value in self._values.items() if value == cell)
 
     def _columns(self) -> list[tuple[str, pa.DataType]]:
-        each = [f"probability_{label}" for label in self.labels if self.with_probabilities]
-        return [("prediction", self._type), *((n, pa.float64()) for n in ("confidence", *each))]
+        own = [("prediction", self._type), ("confidence", pa.float64())]
+        return own + self._probability_columns()
 
     def _cells(self, prediction: Prediction) -> list[object]:
-        known = prediction.probabilities or {}
-        each = [known.get(label) for label in self.labels if self.with_probabilities]
         value = None if prediction.text is None else self._values[prediction.text]
-        return [value, prediction.confidence, *each]
+        return [value, prediction.confidence, *self._probabilities(prediction)]
+
+
+class TagsOutput(ClosedOutput):
+    """`prediction` is a list of tags, and `confidence` a list of their probabilities."""
+
+    def __init__(self, task: Task, with_probabilities: bool = False) -> None:
+        super().__init__(task, with_probabilities)
+        self.most = task.tags_a_row[1]
+
+    @property
+    def description(self) -> str:
+        return f"up to {self.most:,} of the {len(self.labels):,} trained tags"
+
+    def first_answers(self) -> list[Answer]:
+        return super().first_answers() + ([] if self._task.tags_a_row[0] else [()])
+
+    def write(self, answer: Answer) -> str:
+        return self._task.tag_style.write(answer)
+
+    def prediction(self, best: Answer, chance: float, shares: Mapping[str, float]) -> Prediction:
+        wanted = self.labels if self.with_probabilities else best
+        every = {tag: min(shares.get(tag, 0), 1) for tag in wanted}
+        return Prediction(self.write(best), probabilities=every)
+
+    def text_of(self, cell: Any) -> str:
+        return self.write(tuple(map(str, cell)))
+
+    def _columns(self) -> list[tuple[str, pa.DataType]]:
+        own = [("prediction", pa.list_(self._type)), ("confidence", pa.list_(pa.float64()))]
+        return own + self._probability_columns()
+
+    def _cells(self, prediction: Prediction) -> list[object]:
+        if prediction.text is None:
+            return [None, None, *self._probabilities(prediction)]
+        tags = tags_in(prediction.text, self._task.tag_style.separator)
+        chances = [(prediction.probabilities or {})[tag] for tag in tags]
+        return [[self._values[tag] for tag in tags], chances, *self._probabilities(prediction)]
+
+
+class NumberOutput(Output):
+    grammar = number_grammar()
+
+    @property
+    def description(self) -> str:
+        return "a number"
+
+    def _columns(self) -> list[tuple[str, pa.DataType]]:
+        return [("prediction", pa.float64())]
+
+    def _cells(self, prediction: Prediction) -> list[object]:
+        return [number_in(prediction.text or "")]
+
+
+class ScaleOutput(ClosedOutput, NumberOutput):
+    """The mean of a scale's points by their probabilities, which errs less than the likeliest."""
+
+    grammar = ""
+
+    def prediction(self, best: Answer, chance: float, shares: Mapping[str, float]) -> Prediction:
+        mean = sum(float(point) * share for point, share in shares.items()) / sum(shares.values())
+        return Prediction(f"{mean:.6g}" if abs(mean) < 1000 else f"{mean:.3f}")
 
 
 class JsonOutput(Output):
     """A field that is nested, or of several types, is a column of JSON text."""
-
-    description = "JSON that fits the schema"
 
     def __init__(self, task: Task, schema: Schema | None = None) -> None:
         stated = task.schema or {} if schema is None else in_trained_order(schema, task.schema)
@@ -80,6 +197,10 @@ class JsonOutput(Output):
                 only = kinds.pop() if len(kinds) == 1 else ""
                 self._fields[key] = _ARROW_TYPES.get(only, pa.string())
 
+    @property
+    def description(self) -> str:
+        return "JSON that fits the schema"
+
     def _columns(self) -> list[tuple[str, pa.DataType]]:
         return [("prediction", pa.string()), *self._fields.items()]
 
@@ -89,19 +210,23 @@ class JsonOutput(Output):
         return [prediction.text, *(_cell(record.get(k), kind) for k, kind in self._fields.items())]
 
 
-def output_of(task: Task, constrain: bool | None = None) -> Output:
+def output_of(task: Task, constrain: bool | None = None, probabilities: bool = False) -> Output:
     """Unless `constrain` says otherwise, the output that the run is scored and served with."""
     if not (task.is_constrained if constrain is None else constrain and task.columns.is_chat):
         return Output()
+    if task.kind == "number":
+        return ScaleOutput(task) if task.label_counts else NumberOutput()
     if task.label_counts:
-        return LabelOutput(task)
+        return (TagsOutput if task.kind == "tags" else LabelOutput)(task, probabilities)
     return JsonOutput(task) if task.schema else Output()
 
 
 def in_pandas(table: pa.Table) -> pd.DataFrame:
-    """Whole numbers and booleans stay what they are beside a null."""
+    """Whole numbers and booleans stay what they are beside a null, and lists stay lists."""
     nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
     frame: pd.DataFrame = table.to_pandas(types_mapper=nullable.get)
+    for name in (each.name for each in table.schema if pa.types.is_list(each.type)):
+        frame[name] = pd.Series(table[name].to_pylist(), dtype=object)
     return frame
 
 

@@ -26,6 +26,8 @@ class Example:
     """Where the example's row stands in its source."""
     problem: str | None = None
     """Why its row makes no prompt."""
+    group: str = ""
+    """Examples of one group are not independent of each other."""
 
     @property
     def key(self) -> str:
@@ -85,3 +87,16 @@ class Predictor(ABC):
     def refuse(self, failed: Prediction) -> None:
         """Raise the error for a model that has answered no example at all."""
         raise FtmagicError(f"The model gave no answer. {failed.reason}")
+
+
+@dataclass
+class Recorded(Predictor):
+    """The predictions that a model has given already, for the same examples."""
+
+    predictions: list[Prediction]
+
+    def predict(self, examples: Sequence[Example]) -> list[Prediction]:
+        return self.predictions
+
+    def refuse(self, failed: Prediction) -> None:
+        """The model itself has refused, if that was due."""

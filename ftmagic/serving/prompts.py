@@ -213,7 +213,7 @@ class PromptBuilder:
             return row | {columns: turns} if isinstance(columns, str) else None
         if columns is None or isinstance(columns, str):
             return row | ({columns: text} if columns else {})
-        return (cells := _split_prompt(text, columns)) and row | cells
+        return (cells := split_prompt(text, columns)) and row | cells
 
     def columns_among(self, names: Sequence[str]) -> list[str]:
         """The columns that a prompt is made from."""
@@ -233,7 +233,7 @@ class PromptBuilder:
         return Example(row["messages"], None, row.get("tools"))
 
 
-def _split_prompt(text: str, names: Sequence[str]) -> dict[str, object] | None:
+def split_prompt(text: str, names: Sequence[str]) -> dict[str, object] | None:
     """The reverse of `_as_prompt`."""
     lines = "".join(f"(?:(?:^|\n){re.escape(name)}: (.*?))?" for name in names)
     found = re.fullmatch(lines, text, re.DOTALL)

@@ -3,8 +3,6 @@
 import random
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import llguidance
@@ -13,10 +11,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ftmagic.messages import FtmagicError
+from ftmagic.serving.choices import Choices
 
 NOT_FINITE = "The model's logits hold NaN or infinity."
-
-Tree = dict[int, "Tree"]
 
 # Within a string all of these are text, and only the first ends it.
 _CLOSING = ('"', "}", "]", ",", ":", "0")
@@ -130,23 +127,19 @@ class AmongLabels(Greedy):
     A label's probability is the product of its shares at those places.
     """
 
-    def __init__(self, labels: Sequence[Sequence[int]]) -> None:
-        self._tree: Tree = {}
-        for label in labels:
-            node = self._tree
-            for token in label:
-                node = node.setdefault(token, {})
-        self._tokens = sorted({token for label in labels for token in label})
-        self._places = {token: place for place, token in enumerate(self._tokens)}
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
 
     def begin(self, generation: Generation) -> None:
         """A generation may start with the tokens of a branch."""
-        self._follow(generation, reduce(getitem, generation.tokens, self._tree))
+        self._follow(generation, self._choices.after(generation.tokens))
 
     def extend(self, generations: Sequence[Generation], logits: torch.Tensor) -> None:
-        for generation, row in zip(generations, logits[:, self._tokens].float().cpu(), strict=True):
-            tokens = list(generation.state)
-            shares = row[[self._places[token] for token in tokens]].softmax(0)
+        allowed = sorted({token for each in generations for token in each.state.children})
+        places = {token: place for place, token in enumerate(allowed)}
+        for generation, row in zip(generations, logits[:, allowed].float().cpu(), strict=True):
+            tokens = list(generation.state.children)
+            shares = row[[places[token] for token in tokens]].softmax(0)
             self.take(generation, dict(zip(tokens, shares.tolist(), strict=True)))
 
     def take(self, generation: Generation, shares: dict[int, float]) -> None:
@@ -158,13 +151,13 @@ class AmongLabels(Greedy):
         ]
         generation.tokens.append(best)
         generation.confidence *= shares[best]
-        self._follow(generation, generation.state[best])
+        self._follow(generation, generation.state.children[best])
 
-    def _follow(self, generation: Generation, node: Tree) -> None:
-        while len(node) == 1:
-            ((token, node),) = node.items()
+    def _follow(self, generation: Generation, node: Choices) -> None:
+        while len(node.children) == 1:
+            ((token, node),) = node.children.items()
             generation.tokens.append(token)
-        generation.state, generation.is_complete = node, not node
+        generation.state, generation.is_complete = node, not node.children
 
 
 class ByGrammar(Greedy):

@@ -11,7 +11,7 @@ import llguidance
 from pydantic import JsonValue
 
 from ftmagic.messages import FtmagicError
-from ftmagic.serving.task import JsonStyle, Schema
+from ftmagic.serving.task import NUMBER, JsonStyle, Schema
 
 Structure = dict[str, JsonValue] | list[JsonValue]
 
@@ -60,6 +60,10 @@ def grammar_of(schema: Schema, style: JsonStyle) -> str:
         f"The schema cannot be enforced: {problem.splitlines()[0][:300]}",
         "Give a JSON schema without that part, as a dict or as a pydantic model.",
     )
+
+
+def number_grammar() -> str:
+    return str(llguidance.LLMatcher.grammar_from_lark(f'start: " "? /{NUMBER}/'))
 
 
 def in_trained_order(schema: Schema, trained: Schema | None) -> Schema:

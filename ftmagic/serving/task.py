@@ -1,7 +1,11 @@
 """`Task`: what a run predicts. It is decided once, from all training rows, and stored."""
 
+import ast
+import json
 import math
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,9 +14,11 @@ from typing import Any, Literal
 from ftmagic.serving.cells import ColumnType
 from ftmagic.serving.prompts import PromptColumns, column_names
 
-Kind = Literal["label", "json", "tool calls", "text"]
+Kind = Literal["label", "tags", "number", "json", "tool calls", "text"]
 Label = str | int | float | bool
 Schema = Mapping[str, Any]
+
+NUMBER = r"-?[0-9]{1,15}(\.[0-9]{1,20})?([eE][-+]?[0-9]{1,2})?"
 
 
 @dataclass(frozen=True)
@@ -25,12 +31,42 @@ class JsonStyle:
 
 
 @dataclass(frozen=True)
+class TagStyle:
+    """How the training answers write their tags."""
+
+    separator: str = ", "
+    quote: str | None = None
+    """What stands around each tag of a list in brackets. None for delimited text."""
+    escapes_unicode: bool = False
+
+    def write(self, tags: Iterable[str]) -> str:
+        if self.quote == '"':
+            tags = (json.dumps(tag, ensure_ascii=self.escapes_unicode) for tag in tags)
+        joined = self.separator.join(map(repr, tags) if self.quote == "'" else tags)
+        return joined if self.quote is None else f"[{joined}]"
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """What the training answers are like, for the kind `number`."""
+
+    mean: float = 0
+    median: float = 0
+
+
+@dataclass(frozen=True)
 class Scale:
     """How a metric's value is read."""
 
     is_share: bool = True
     """Whether it lies between 0 and 1, and reads as a percentage."""
     higher_is_better: bool = True
+    is_correlation: bool = False
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it is at most 1, whatever the answers' unit."""
+        return self.is_share or self.is_correlation
 
     @property
     def sign(self) -> int:
@@ -43,22 +79,31 @@ class Task:
     """What a run predicts: its `kind`, its columns, and its `labels` or its `schema`."""
 
     kind: Kind
-    """`label`, `json`, `tool calls` or `text`."""
+    """`label`, `tags`, `number`, `json`, `tool calls` or `text`."""
     columns: PromptColumns
     answer_columns: list[str] = field(default_factory=list)
     """The columns of the training table that held the answer."""
     column_types: dict[str, ColumnType] = field(default_factory=dict)
     """The types of the prompt's and the answer's columns, by their `folded` names."""
     label_counts: dict[str, int] = field(default_factory=dict)
-    """Each label as the model writes it, with its training rows in all stages."""
+    """Each label or tag as the model writes it, with its training rows in all stages. For numbers,
+    the points of their scale, if they have one."""
     label_type: ColumnType = "string"
+    positive: str | None = None
+    """Of two labels, the one that matters."""
+    label_weights: dict[str, float] = field(default_factory=dict)
+    """How often an epoch takes a row of each label that is too rare to be learnt otherwise."""
+    tag_style: TagStyle = TagStyle()
+    tags_a_row: tuple[int, int] = (1, 1)
+    """The fewest and the most."""
+    numbers: Numbers = Numbers()
     schema: Schema | None = None
     """The JSON schema of the answers, for the kind `json`."""
     json_style: JsonStyle = JsonStyle()
     metrics: dict[str, Scale] = field(default_factory=dict)
     """The metrics that `evaluate` takes by default, the main one first."""
-    baseline: str = "nearest"
-    """The simple model that the scores stand beside, by its name in `BASELINES`."""
+    baselines: tuple[str, ...] = ("nearest",)
+    """Simple models, by their names in `BASELINES`. The scores stand beside the best of them."""
     is_constrained: bool = False
     """Whether an answer is held to the labels or the schema, unless the caller says otherwise."""
     reasons_first: bool = False
@@ -74,14 +119,17 @@ class Task:
 
     @property
     def labels(self) -> list[Label]:
-        """The labels in the type of the training table's column, for the kind `label`."""
-        return [typed_label(text, self.label_type) for text in self.label_counts]
+        """The labels or the tags, in the type of the training table's column."""
+        texts = () if self.kind == "number" else self.label_counts
+        return [typed_label(text, self.label_type) for text in texts]
 
     def as_trained(self, reference: str | None) -> str | None:
         """An answer from any table in the training table's spelling, where `1.0` may be `1`."""
         if reference is None or not (reference.strip() or self.allows_blank):
             return None
-        if reference in self.label_counts:
+        if self.kind == "number" and number_in(reference) is None:
+            return None
+        if self.kind != "label" or reference in self.label_counts:
             return reference
         return self._labels_by_value.get(_value_of(reference), reference)
 
@@ -96,6 +144,32 @@ def typed_label(text: str, kind: ColumnType) -> Label:
     if kind == "boolean":
         return bool(["false", "true"].index(text.lower()))
     return int(text) if kind == "integer" else float(text) if kind == "number" else text
+
+
+def number_in(text: str) -> float | None:
+    """The text's value, where all of it is one number."""
+    return float(text) if re.fullmatch(rf"\s*(\+?{NUMBER}|-?\.[0-9]+)\s*", text) else None
+
+
+def listed_tags(text: str) -> list[str] | None:
+    """The items of a list of texts or whole numbers, as JSON or Python writes it."""
+    if not (text := text.strip()).startswith("["):
+        return None
+    for parse in (json.loads, ast.literal_eval):
+        with (
+            suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),  # about escapes that Python does not know
+        ):
+            if isinstance(items := parse(text), list) and {*map(type, items)} <= {str, int}:
+                return list(map(str, items))
+    return None
+
+
+def tags_in(text: str, separator: str) -> list[str]:
+    """The tags of a list, or else of delimited text."""
+    if (listed := listed_tags(text)) is not None:
+        return listed
+    return list(filter(None, map(str.strip, text.split(separator.strip()))))
 
 
 def _value_of(text: str) -> object:

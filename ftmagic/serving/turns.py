@@ -252,6 +252,11 @@ class Row(TypedDict, total=False):
     """By role, the columns that only this method reads."""
     weight: float
     """The weight of the row's source, where that is not 1."""
+    group: str
+    latest: float
+    """The value of the column that decides the evaluation set. A date is in seconds."""
+    against: str
+    """Another system's answer, in a table that is being scored."""
     at: str
     """Where the row stands in its source."""
     unread_keys: list[str]

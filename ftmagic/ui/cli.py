@@ -30,6 +30,7 @@ from ftmagic.ui.commands import (
     SOURCE_OPTIONS,
     columns_in,
     commands_in,
+    evaluate_options,
     export_options,
     predict_options,
 )
@@ -97,7 +98,7 @@ def _export(arguments: argparse.Namespace) -> None:
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     data = arguments.data and {"source": arguments.data}
-    evaluation = open_run(arguments.run).evaluate(data)
+    evaluation = open_run(arguments.run).evaluate(data, **evaluate_options(arguments, open_run))
     print(json.dumps(evaluation.to_dict(), indent=2) if arguments.json else evaluation)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -78,12 +79,13 @@ IGNORE = Argument(
     "--ignore", "findings to let pass", only="notebook", suggests="finding_ids", metavar="ID,...",
     action="extend", default=[], type=lambda ids: ids.split(","),
 )  # fmt: skip
+_COLUMN = Argument(
+    "--column", "as `columns` in a recipe; a role that is given again joins its columns",
+    metavar="ROLE=NAME", action="append", default=[], type=_role_and_name,
+)  # fmt: skip
 _SOURCE = (
     Argument("source", "a file, a folder or a Hub id", metavar="DATA", suggests="table_variables"),
-    Argument(
-        "--column", "as `columns` in a recipe; a role that is given again joins its columns",
-        metavar="ROLE=NAME", action="append", default=[], type=_role_and_name,
-    ),
+    _COLUMN,
     *(Argument(f"--{it}", "as in a recipe's `data`", only="shell") for it in SOURCE_OPTIONS),
 )  # fmt: skip
 _TO = "a new .csv, .tsv, .jsonl, .parquet or .xlsx"
@@ -134,6 +136,9 @@ COMMANDS = {
         (
             _RUN,
             Argument("data", "default: its evaluation rows", nargs="?", suggests="table_variables"),
+            _COLUMN,
+            Argument("--against", "another run, on the same rows", metavar="RUN", suggests="runs"),
+            Argument("--against-column", "of another system's answers", metavar="NAME"),
             _JSON,
         ),
     ),
@@ -233,6 +238,16 @@ def predict_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(arguments, name) for name in names}
     constrain = False if arguments.unconstrained else "auto"
     return options | {"constrain": constrain, "schema": schema, "columns": columns_in(arguments)}
+
+
+def evaluate_options(arguments: argparse.Namespace, named: Callable[[str], Any]) -> dict[str, Any]:
+    """`named` finds a run."""
+    from ftmagic.messages import FtmagicError
+
+    if arguments.against and arguments.against_column:
+        raise FtmagicError("A run is scored against one other.", "Give only one of the two.")
+    against = named(arguments.against) if arguments.against else arguments.against_column
+    return {"columns": columns_in(arguments), "against": against}
 
 
 def columns_in(arguments: argparse.Namespace) -> dict[str, object] | None:

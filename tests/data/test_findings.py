@@ -1,18 +1,15 @@
 """From faulty rows, through a worker, to what the report and the panel say of them."""
 
 import json
-import random
 from contextlib import suppress
 from html.parser import HTMLParser
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import trl
 
 import ftmagic
-from ftmagic.data.splitting import choose_evaluation_set
 from ftmagic.data.tokens import Tokenized
 from ftmagic.models.saving import edited
 from ftmagic.runs.worker.job import Job
@@ -113,30 +110,6 @@ def test_special_tokens_that_were_never_trained_are_caught(recipe, tmp_path, how
     report = ftmagic.check(recipe(model=make_model(tmp_path / "base", change=untrain)))
     assert errors(report) == ["untrained-special-tokens"]
     assert "`<|im_end|>`," in finding(report, "untrained-special-tokens").message
-
-
-def test_equal_rows_never_straddle_the_evaluation_split():
-    rng = random.Random(0)
-    for _ in range(200):
-        digests = np.array([rng.randrange(300) for _ in range(rng.randint(1, 400))], np.uint64)
-        asked, seed = rng.choice(["auto", 0.01, 0.5, 0.99, 1, 50]), rng.randrange(100)
-        answers = digests % np.uint64(rng.choice([1, 3, 40, 1000]))
-        held_out = choose_evaluation_set(digests, answers, asked, seed)[0]
-        assert not set(digests[held_out]) & set(digests[~held_out])
-        assert not held_out.all()
-        assert (held_out == choose_evaluation_set(digests, answers, asked, seed)[0]).all()
-    sizes = (np.arange(count, dtype=np.uint64) for count in (99, 100, 200, 320, 10_000))
-    held = [choose_evaluation_set(each, each, "auto", 0)[0].sum() for each in sizes]
-    assert held == [0, 20, 30, 32, 200]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_evaluation_set_has_each_label_in_its_proportion(seed):
-    labels = np.repeat(np.arange(5, dtype=np.uint64), [250, 100, 30, 19, 1])
-    held_out = choose_evaluation_set(np.arange(400, dtype=np.uint64), labels, "auto", seed)[0]
-    counts = np.bincount(labels[held_out].astype(int), minlength=5)
-    assert np.abs(counts - [25, 10, 3, 2, 0]).max() <= 1
-    assert (counts.sum(), counts[-1]) == (40, 0)
 
 
 def test_faulty_labels_are_named_and_no_prompt_is_on_both_sides(recipe):

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ftmagic import FtmagicError
 from ftmagic.models.description import widest_padding
+from ftmagic.serving.choices import Choices
 from ftmagic.serving.decoding import BatchLimits, Decoder
 from ftmagic.serving.samplers import AmongLabels, ByGrammar, Generation, Greedy, Sampling
 from ftmagic.serving.schemas import grammar_of
@@ -26,6 +27,10 @@ from tests.support.tiny import make_model, make_tokenizer
 STOPS = [0, *range(100, 130)]
 QUICK = ("llama", "gemma2", "lfm2")
 KINDS = [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES]
+
+
+def among(labels):
+    return AmongLabels(Choices({(str(each),): tuple(each) for each in labels}))
 
 
 def loaded(folder, kind="llama"):
@@ -76,7 +81,7 @@ def test_every_family_answers_in_a_batch_as_it_does_alone(kind, tmp_path):
     generations = finished(model, Greedy(STOPS), asked)
     assert [each.ids for each in generations] == [alone(model, each) for each in asked]
     labels = [[5, 6, 7, 8, 0], [5, 6, 7, 9, 0], [10, 0], [10, 11, 12, 0], [13, 14, 0]]
-    generations = finished(model, AmongLabels(labels), asked)
+    generations = finished(model, among(labels), asked)
     assert [(d.tokens, d.confidence) for d in generations] == [
         walked(model, p, labels) for p in asked
     ]
@@ -88,7 +93,7 @@ def test_the_prefix_is_read_once_and_neither_finished_rows_nor_forced_tokens_tak
     model, shapes = loaded(tiny_model), []
     embeddings = model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
-    finished(model, AmongLabels([[5, 6, 7, 8, 0], [9, 10, 11, 0]]), prompts(8, 40, 1))
+    finished(model, among([[5, 6, 7, 8, 0], [9, 10, 11, 0]]), prompts(8, 40, 1))
     assert shapes == [(1, 40), (4, 1), (4, 1)]
     shapes.clear()
     generations = finished(model, Greedy(STOPS), prompts(8, 40), max_new_tokens=30, rows=8)

@@ -33,7 +33,7 @@ def tickets(count, seed):
 @pytest.fixture(scope="module")
 def router(train_once):
     keys = {"columns": {"prompt": "text", "completion": "team"}, "system": SYSTEM, "eval_data": 20}
-    keys |= {"quantization": "4bit", "trainer": {"eval_steps": 90}}
+    keys |= {"quantization": "4bit", "trainer": {"eval_steps": 90}, "keep": "last"}
     return train_once(data=tickets(150, 0), **LEARNS | keys)
 
 

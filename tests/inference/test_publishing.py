@@ -111,6 +111,7 @@ def test_a_pushed_model_names_no_path_source_or_row(recipe, hub, monkeypatch, tm
     assert "source: $data" in pushed[0].read_text()
 
 
+@pytest.mark.full_stack
 def test_one_that_differs_is_not_pushed_or_registered_and_fails_the_job(
     differing, hub, monkeypatch
 ):

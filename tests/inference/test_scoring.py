@@ -1,4 +1,4 @@
-"""Metrics against their references, intervals against their promise, and the verdicts."""
+"""Intervals against their promise, the verdicts, and the scores of real runs."""
 
 import json
 import random
@@ -6,55 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import sacrebleu
-from scipy.stats import binomtest
-from sklearn.metrics import accuracy_score, f1_score
 
 import ftmagic
-from ftmagic.inference.evaluator import Evaluator, difference, score_of
-from ftmagic.serving.predictor import Example, without_reasoning
+from ftmagic.inference.intervals import difference
+from ftmagic.serving.predictor import without_reasoning
 from ftmagic.serving.task import Scale
-from ftmagic.serving.turns import message
 from ftmagic.tasks.kinds import KINDS
-from ftmagic.tasks.metrics import METRICS, by_row, metrics_named
+from ftmagic.tasks.metrics import METRICS, by_row
 from ftmagic.ui.cli import main
 from tests.support.reports import both_forms, finding
-from tests.support.runs import state_of
-from tests.support.tasks import asked, task_of
+from tests.support.tasks import asked, scored, shown, task_of
 from tests.support.tiny import MAY_LEAK, OF_METHOD, colour_rows, things
-
-
-def scored(name, answers, references):
-    return score_of(METRICS[name], METRICS[name].count(answers, asked(references)))
-
-
-def shown(references, metrics=None, **answers):
-    task = task_of(examples := asked(references))
-    evaluator = Evaluator(task, examples, metrics or metrics_named([*task.metrics]), [])
-    return ftmagic.Evaluation(evaluator.scores_of(answers))
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_metrics_equal_scikit_learns_and_sacrebleus(seed):
-    rng = random.Random(seed)
-    references = rng.choices("abcde", [9, 5, 2, 1, 1], k=rng.randint(5, 80))
-    answers = [each if rng.random() < 0.6 else rng.choice("abcx") for each in references]
-    accuracy, labels = scored("accuracy", answers, references), sorted(set(references))
-    assert accuracy.value == pytest.approx(accuracy_score(references, answers))
-    wilson = binomtest(round(accuracy.value * len(answers)), len(answers)).proportion_ci(
-        0.95, "wilson"
-    )
-    assert (accuracy.low, accuracy.high) == pytest.approx(tuple(wilson), abs=1e-6)
-    f1 = f1_score(references, answers, labels=labels, average="macro", zero_division=0)
-    assert scored("macro_f1", answers, references).value == pytest.approx(f1)
-
-    words = ["the", "card", "arrived", "漢字", "late", ""]
-    texts, others = (
-        [" ".join(rng.choices(words, k=rng.randint(1, 9))) for _ in answers] for _ in "ab"
-    )
-    chrf = scored("chrf", texts, others)
-    assert chrf.value == pytest.approx(sacrebleu.corpus_chrf(texts, [others]).score)
-    assert chrf.low < chrf.value < chrf.high
 
 
 def test_a_few_rows_that_are_all_right_are_no_certainty():
@@ -71,56 +33,6 @@ def test_the_interval_of_a_difference_holds_the_truth_19_times_in_20(rows):
         gap = difference(METRICS["accuracy"], *sides)
         held.append(gap.low <= 0.2 <= gap.high)
     assert 0.92 < np.mean(held) < 1
-
-
-def test_json_is_scored_by_its_values_and_not_by_its_spelling():
-    reference = '{"total": 4, "tags": ["a"], "shop": {"name": "A", "open": true}, "note": null}'
-    answers = [
-        '{"note":null,"shop":{"open":true,"name":"A"},"tags":["a"],"total":4.0}',
-        '{"total": 4, "tags": ["a"], "shop": {"name": "A", "open": 1}}',
-        "```json\n" + reference + "\n```",
-        '{"total": NaN}',
-        "[" * 100_000,
-    ]
-    names = ("json_valid", "exact_match", "field_accuracy")
-    values = [scored(name, answers, [reference] * 5).value for name in names]
-    assert values == pytest.approx([2 / 5, 1 / 5, 8 / 25])
-
-
-@pytest.mark.parametrize(
-    ("answer", "tool", "arguments"),
-    [
-        ('<tool_call>{"name": "tide", "arguments": {"port": "Oslo", "days": 2}}</tool_call>', 1, 1),
-        ('to=functions.tide<|channel|>commentary json<|message|>{"days":2,"port":"Oslo"}', 1, 1),
-        ("<function=tide><parameter=port>\nOslo\n</parameter><parameter=days>\n2\n", 1, 1),
-        ("<function=tide><parameter=port>\nOslo\n</parameter><parameter=days>\n25\n", 1, 0),
-        ('{"name": "tide", "parameters": {"port": "Oslo", "days": 2, "more": 1}}', 1, 0),
-        ('{"name": "tide_table", "arguments": {"port": "Oslo", "days": 2}}', 0, 0),
-    ],
-)
-def test_a_call_is_recognised_however_the_template_writes_it(answer, tool, arguments):
-    tools = [{"function": {"name": name}} for name in ("tide", "tide_table")]
-    call = {"name": "tide", "arguments": {"port": "Oslo", "days": 2}}
-    question = Example([message("user", "?")], "", tools, (call,))
-    counts = [
-        METRICS[name].count([answer], [question])[0, 0]
-        for name in ("right_tool", "right_arguments")
-    ]
-    assert (counts, task_of([question]).kind) == ([tool, arguments], "tool calls")
-
-
-@pytest.mark.parametrize(
-    ("references", "kind"),
-    [
-        (["spam", "ham"] * 5, "label"),
-        (["1", "2", "3"] * 4, "label"),
-        ([json.dumps({"a": number % 2}) for number in range(10)], "json"),
-        ([f"answer {number}" for number in range(10)], "text"),
-        (["a long sentence " * 9] * 10, "text"),
-    ],
-)
-def test_the_kind_of_answers_is_told_from_the_training_rows(references, kind):
-    assert task_of(asked(references)).kind == kind
 
 
 def test_the_base_is_told_the_form():
@@ -156,7 +68,7 @@ def test_the_verdict(rows, shares, words):
 
 def test_where_lower_is_better_the_lower_score_wins():
     references = list("abcd") * 50
-    errors = {"errors": replace(by_row(lambda a, q: a != q.reference), scale=Scale(True, False))}
+    errors = {"errors": replace(by_row(lambda _, a, q: a != q.reference), scale=Scale(True, False))}
     errors["errors"] = replace(errors["errors"], needs_references=False)
     good, poor = references, ["a"] * 200
     assert "Tuning helped" in repr(shown(references, errors, tuned=good, base=poor))
@@ -185,8 +97,8 @@ def test_the_rows_own_text_stays_text(labels):
 @pytest.mark.usefixtures("in_process")
 class TestARun:
     def test_it_is_scored_on_its_evaluation_set_or_any_table(self, recipe, shell, capsys):
-        keys = {"eval_data": 30, "learning_rate": 5e-3, "max_steps": 50}
-        run = ftmagic.train(recipe(data=things(150, 0), **keys))
+        keys = {"eval_data": 60, "learning_rate": 4e-3, "max_steps": 90}
+        run = ftmagic.train(recipe(data=things(180, 0), **keys))
         result = (evaluation := run.evaluate()).to_dict()
         assert (result["answers"], result["rows"], result["metric"]) == ("label", 30, "accuracy")
         assert result["tuned"]["accuracy"]["value"] == evaluation.rows.right.mean() > 0.9
@@ -197,7 +109,7 @@ class TestARun:
         # The worker's answers, most of which it never generated, are those of the saved adapter.
         assert run.evaluate(metrics=["accuracy", "macro_f1"]).rows.equals(run.scores.rows)
         assert run.history.eval_accuracy.count() == 5
-        assert run.history.eval_accuracy.max() == result["tuned"]["accuracy"]["value"]
+        assert "30 others chose the step" in repr(evaluation)
         for form in both_forms({"text/plain": repr(run), "text/html": run._repr_html_()}):
             assert "tuning helped" in form
             assert "the best by the evaluation accuracy" in form
@@ -221,7 +133,9 @@ class TestARun:
         rows = things(400, 0)
         labels = random.Random(0).sample([row["completion"] for row in rows], len(rows))
         rows = [row | {"completion": label} for row, label in zip(rows, labels, strict=True)]
-        run = ftmagic.train(recipe(data=rows, eval_data=200, learning_rate=5e-3, max_steps=25))
+        run = ftmagic.train(
+            recipe(data=rows, eval_data=200, keep="last", learning_rate=5e-3, max_steps=25)
+        )
         assert "Tuning did not help" in repr(run)
 
     @pytest.mark.parametrize(
@@ -232,11 +146,11 @@ class TestARun:
         keys = {"data": colour_rows(), "learning_rate": 3e-3} | OF_METHOD[method]
         keys["ignore"] = [*keys.get("ignore", ()), *MAY_LEAK["ignore"]]
         steps = 2 if method == "grpo" else 20
-        run = ftmagic.train(recipe(**keys, eval_data=keys["data"], max_steps=steps))
-        result, kept = run.scores.to_dict(), state_of(run).kept_step
+        run = ftmagic.train(recipe(**keys, eval_data=keys["data"], keep="last", max_steps=steps))
+        result = run.scores.to_dict()
         assert (result["metric"], result["rows"]) == (metric, len(keys["data"]))
-        seen = run.history.set_index("step")[f"eval_{metric.removeprefix('preference_')}"]
-        assert result["tuned"][metric]["value"] == pytest.approx(seen[kept]) == seen.max()
+        seen = run.history[f"eval_{metric.removeprefix('preference_')}"]
+        assert result["tuned"][metric]["value"] == pytest.approx(seen.iloc[-1])
         assert method == "grpo" or "Tuning helped" in result["summary"]
         assert run.evaluate().to_dict() == result
 
@@ -255,7 +169,7 @@ class TestARun:
         refused = ftmagic.check(recipe(**keys, metrics=[lambda completions: 1 / 0]))
         assert "ZeroDivisionError" in finding(refused, "metric-failed").message
         run = ftmagic.train(recipe(**keys, metrics=[fussy]))
-        assert (run.status, run.scores) == ("finished", None)
+        assert (run.status, [*run.scores.scores.index]) == ("finished", ["accuracy", "macro_f1"])
         assert "The metric `fussy` failed" in repr(run)
         assert ftmagic.train(recipe(**keys, metrics="none")).scores is None
 
@@ -268,7 +182,7 @@ class TestARun:
         run = ftmagic.train(recipe(data=rows, columns=columns, **keys))
         scores = run.scores.scores
         assert (scores.tuned.json_valid, scores.base.exact_match) == (1, 0)
-        assert "Accuracy by field" in repr(run.scores)
+        assert "By field" in repr(run.scores)
         assert run.evaluate(rows[:3]).rows.reference[0] == f'{{"c": "{rows[0]["c"]}", "n": 1}}'
 
     def test_what_cannot_be_scored_is_refused_with_the_cure(self, recipe):

@@ -16,7 +16,7 @@ from tests.support.tiny import COLOURS, things
 pytestmark = pytest.mark.usefixtures("in_process")
 
 LEARNS = {"learning_rate": 3e-3, "max_steps": 90, "quantization": "none"}
-LEARNS |= {"trainer": {"eval_steps": 90}}
+LEARNS |= {"trainer": {"eval_steps": 90}, "keep": "last"}
 TWO_COLUMNS = {"prompt": ["subject", "body"], "completion": "team"}
 ADDED = ["prediction", "confidence", "reason"]
 
@@ -76,7 +76,7 @@ def test_the_mlflow_model_has_confidences_and_nulls_and_invents_no_label(router,
     odd = ["zzz", "?" * 40, "12345", "漢字", "sky " * 300, None, " "]
     table = pd.DataFrame({"subject": None, "body": odd}, index=[*"gfedcba"])
     served = mlflow.pyfunc.load_model(str(exported)).predict(table)
-    assert ([*served.columns], [*served.index]) == (ADDED, [*table.index])
+    assert ([*served.columns], len(served)) == (ADDED, len(table))
     assert {*served.prediction[:4]} <= {*router.task.labels}
     assert served.confidence[:4].between(0, 1).all()
     assert served.prediction[4:].isna().all()
@@ -85,7 +85,7 @@ def test_the_mlflow_model_has_confidences_and_nulls_and_invents_no_label(router,
 
 def test_a_weak_model_scores_what_it_predicts(recipe):
     rows, unseen = things(60, 0), things(40, 1)
-    run = ftmagic.train(recipe(data=rows, eval_data=unseen, max_steps=1))
+    run = ftmagic.train(recipe(data=rows, eval_data=unseen, keep="last", max_steps=1))
     assert not {*run.generate([each["prompt"] for each in unseen])} & {*run.task.labels}
     predicted = run.predict(unseen)
     share = (predicted.prediction == predicted.completion).mean()
@@ -116,7 +116,7 @@ def test_labels_and_the_baseline_come_from_all_rows(recipe):
     ]
     rows[12_345]["completion"] = "once"
     unseen = [{"prompt": f"{w} x{n}", "completion": c} for n in range(6) for c, w in words.items()]
-    run = ftmagic.train(recipe(data=rows, eval_data=unseen, max_steps=1))
+    run = ftmagic.train(recipe(data=rows, eval_data=unseen, keep="last", max_steps=1))
     assert run.task.labels == ["blue", "green", "once"]
     assert run.scores.scores.baseline.accuracy == 1
 
@@ -159,7 +159,7 @@ def test_a_label_is_the_likeliest_one_and_each_has_its_probability(recipe):
     assert (row["prediction"], row["confidence"]) == ("cash", pytest.approx(found["cash"]))
     assert sum(found.values()) == pytest.approx(1)
     assert run.predict(["sky?"]).prediction[0] == "cash"
-    with pytest.raises(ftmagic.FtmagicError, match="Only labels have probabilities"):
+    with pytest.raises(ftmagic.FtmagicError, match="Only labels and tags have probabilities"):
         run.predict(["sky?"], constrain=False, probabilities=True)
 
 

@@ -1,6 +1,7 @@
 """Which weights a run ends with, when it stops early, and the user's callbacks and trackers."""
 
 import random
+import time
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from transformers import TrainerCallback
 
 import ftmagic
 from tests.support import forks
+from tests.support.kernels import wait_until
 from tests.support.reports import finding
 from tests.support.runs import failing, outcome, paused, state_of, watch_of, whole_steps
 from tests.support.tiny import COLOURS, things
@@ -31,7 +33,10 @@ def test_an_overfitted_run_ends_with_its_best_weights_also_after_a_kill(recipe, 
     accuracy, kept = run.history.set_index("step").eval_accuracy, state_of(run).kept_step
     assert accuracy[kept] == accuracy.max() > accuracy[60]
     assert f"step {kept}, the best by the evaluation accuracy" in repr(run)
-    assert run.evaluate(OVERFITS["eval_data"]).scores.tuned.accuracy == accuracy.max()
+    chose = [OVERFITS["eval_data"][n - 24] for n in state_of(run).facts.data.validation_numbers]
+    again = run.evaluate(chose)
+    assert again.scores.tuned.accuracy == accuracy.max()
+    assert "20 of these rows chose" in repr(again)
 
     forked.faults = [(forks.kill_at, "backward", 59)]
     assert min(whole_steps(failing(recipe(**OVERFITS)))) > kept
@@ -108,3 +113,16 @@ def test_mistakes(lines, words):
             f"model: m\ndata: $rows\n{lines}", {"rows": things(2, 0), "print": print}
         )
     assert words in str(caught.value)
+
+
+def test_a_metric_that_hangs_does_not_hold_up_a_stop(recipe, forked):
+    def judge(completions):
+        if len(completions) > 2:  # past its trial
+            Path("asked").touch()
+            time.sleep(600)
+        return [1] * len(completions)
+
+    keys = {"data": things(40, 0), "eval_data": 12, "max_steps": 20, "metrics": [judge]}
+    run = ftmagic.train(recipe(**keys, trainer={"eval_steps": 2}), background=True)
+    wait_until(Path("asked").exists)
+    assert (run.stop().status, state_of(run).adapter_step) == ("stopped", 3)

@@ -12,7 +12,7 @@ from tests.support.reports import both_forms
 from tests.support.runs import failing, outcome
 from tests.support.tiny import OF_METHOD, things
 
-KEYS = {"data": things(80, 0), "eval_data": 16, "max_steps": 20}
+KEYS = {"data": things(84, 0), "eval_data": 20, "max_steps": 20}
 SWEEP = {"learning_rate": [1e-6, 5e-3, 1e-4], "lora": {"r": [2, 8]}}
 
 
@@ -29,7 +29,7 @@ def test_the_winner_is_bound_and_equals_a_run_of_its_own(recipe):
     assert outcome(run) == outcome(alone)
     for form in both_forms({"text/plain": repr(run), "text/html": run._repr_html_()}):
         assert form.count("dropped") == 5
-        assert "these rows also chose the candidate" in form
+        assert "10 others chose the candidate" in form
     config = json.loads((run.export("adapter").path / "adapter_config.json").read_text())
     assert config["r"] == winner["lora.r"]
     assert ftmagic.train(recipe(**KEYS, sweep=SWEEP)).path == run.path
@@ -40,15 +40,15 @@ def test_the_winner_is_bound_and_equals_a_run_of_its_own(recipe):
 def test_a_short_run_takes_a_rate_that_is_raised_for_its_length(recipe):
     run = ftmagic.train(recipe(**KEYS, sweep={"learning_rate": [1e-6, 1e-3, 1e-5]}))
     dropped = run.candidates.iloc[0]
-    keys = KEYS | {"max_steps": 7, "learning_rate": 1e-3 / 0.35 ** (1 / 3), "keep": "last"}
+    keys = KEYS | {"max_steps": 7, "learning_rate": 1e-3 / 0.35 ** (1 / 3)}
     alone = ftmagic.train(recipe(**keys), "alone").history.eval_loss.iloc[-1]
     assert (dropped.steps, run.candidates.eval_loss[1]) == (3, pytest.approx(alone, abs=1e-4))
 
 
 @pytest.mark.usefixtures("in_process")
 def test_of_candidates_that_still_guess_the_label_the_usual_rate_wins(recipe):
-    rows = [{"prompt": f"{n}?", "completion": ("red", "blue")[n // 7 % 2]} for n in range(80)]
-    keys = {"data": rows, "eval_data": 16, "max_steps": 60, "metrics": "none"}
+    rows = [{"prompt": f"{n}?", "completion": ("red", "blue")[n // 7 % 2]} for n in range(96)]
+    keys = {"data": rows, "eval_data": 32, "max_steps": 60, "metrics": "none"}
     for own in (rates := [2e-3, 3e-3]):  # whichever of them has the lower loss
         run = ftmagic.train(recipe(**keys, learning_rate=own, sweep={"learning_rate": rates}))
         assert (run.recipe.learning_rate, repr(run).count(", guessing")) == (own, 2)

@@ -106,6 +106,10 @@ def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
     counts = [f"{counted(data.rows, 'pair' if data.kind == 'pairs' else 'row')} to train on"]
     counts += [f"{data.rows_dropped:,} left out"] if data.rows_dropped else []
     counts += [f"{data.eval_rows:,} to evaluate on" if data.eval_rows else "no evaluation set"]
+    if chosen := len(data.validation_numbers):
+        notes.append(
+            f"Of the evaluation rows, {chosen:,} choose and {data.test_rows:,} give the score."
+        )
     share = f" ({data.trained_tokens / data.tokens:.0%})" if data.tokens else ""
     learnt = f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
     if data.kind == "prompts":

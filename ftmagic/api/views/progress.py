@@ -90,6 +90,9 @@ def sweep_table(state: RunState) -> Table | None:
     return Table(headings, list(map(row, candidates)), title=title)
 
 
+_SCORE_REMARKS = ("Rows", "Constant", "Passed over")
+
+
 def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
     """Each line of code, and what it does."""
     shell, address = current_shell(), address_of(folder)
@@ -109,7 +112,7 @@ def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
     if not shell:
         return [(f"ftmagic export {word} merged FOLDER", _EXPORT)]
     return [
-        *([(f"{run}.scores", "where it goes wrong")] if state.scored else []),
+        *([(f"{run}.scores", "where it goes wrong")] if state.scored or state.lacks_scores else []),
         (f'{run}.evaluate("unseen.csv")', "scores on other rows, beside the base's"),
         (f"{run}.compare()", "answers before and after, side by side"),
         (f"{run}.predict(table)", "its rows, each with a prediction"),
@@ -325,11 +328,12 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, Pa
         which = "the last and " if state.kept_step == state.last_step else ""
         by = f"{which}the best by the evaluation {scoring.metric}"
         remarks.append(("Kept", f"step {state.kept_step:,}, {by}"))
-    remarks += (
-        [each for each in state.scored.summary.remarks if each[0] == "Optimistic"]
-        if state.scored
-        else []
-    )
+    if state.scored:
+        remarks += [it for it in state.scored.summary.remarks if it[0] in _SCORE_REMARKS]
+    elif state.lacks_scores:
+        remarks.append(
+            ("Scores", "not taken yet. Running the cell again, or `.scores`, takes them.")
+        )
     if samples := state.samples:
         best, worst = samples.completions
         remarks.append(("Prompt", Verbatim(best.prompt)))

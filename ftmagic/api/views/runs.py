@@ -44,6 +44,10 @@ def build_overlay(chosen: Sequence[History]) -> View:
     sentence = f"They differ in {counted(len(differing), 'setting')}." if len(runs) > 1 else ""
     if more := len(chosen) - len(runs):
         sentence += f" At most {MOST_OVERLAID} are overlaid, so {more:,} more are left out."
+    if sum(bool(run.state.scored) for run in runs) > 1:
+        sentence += (
+            " Each is scored on its own rows: `evaluate(against=)` compares two on the same."
+        )
     rows = [*differing, *_rows([dict(_outcome(run)) for run in runs])]
     table = Table(["", *(run.folder.label for run in runs)], rows)
     return View(

@@ -1,12 +1,20 @@
 """Scores as they are shown: the verdict, the table, and where the model goes wrong."""
 
+import json
 import math
+import operator
+from bisect import bisect_right
 from collections import Counter, defaultdict
+from itertools import groupby
+from statistics import fmean
 
 from ftmagic.api.views.blocks import Table, Verdict
 from ftmagic.api.views.rendering import Note
 from ftmagic.messages import counted, listing, shortened
-from ftmagic.records.scores import Score, Scores, Summary
+from ftmagic.records.scores import Score, ScoredRow, Scores, Summary, scale_of
+from ftmagic.serving.schemas import parsed
+from ftmagic.serving.task import number_in
+from ftmagic.tasks.parts import PartScore, filled_fields, scores_by_part
 
 _BASELINE_STANDS = {
     "better": "is worse",
@@ -14,6 +22,13 @@ _BASELINE_STANDS = {
     "alike": "is as good",
     "unclear": "may be as good",
 }
+_MODELS = ("tuned", "against", "base", "baseline")
+_TRIVIAL = {
+    "copy": "repeating the prompt",
+    "mean": "predicting the mean",
+    "chance": "guessing at random",
+}
+PART_NOUNS = {"label": "label", "tags": "tag", "json": "field"}
 
 _WORST_ROWS, _MOST_LISTED = 8, 15
 
@@ -21,21 +36,40 @@ _WORST_ROWS, _MOST_LISTED = 8, 15
 def figure(value: float, is_share: bool) -> str:
     if math.isnan(value):
         return "unknown"
-    return f"{value:.1%}" if is_share else f"{value:.3g}"
+    return f"{value:.1%}" if is_share else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _main_figures(summary: Summary) -> dict[str, str]:
+    main, sides = summary.metric, summary.scores
+    return {side: figure(own[main].value, main in summary.shares) for side, own in sides.items()}
+
+
+def _main_name(summary: Summary) -> str:
+    is_of_one = summary.metric in ("f1", "precision", "recall", "average_precision")
+    return f"`{summary.metric}`" + (
+        f" of `{shortened(summary.positive or '')}`" if is_of_one else ""
+    )
 
 
 def scores_verdict(summary: Summary) -> Verdict:
-    main, outcomes = summary.metric, summary.outcomes
-    shown = {
-        side: figure(own[main].value, main in summary.shares)
-        for side, own in summary.scores.items()
-    }
-    figures, outcome = (
-        f"`{main}` is {shown['tuned']}, and the base's {shown['base']}",
-        outcomes["base"],
-    )
-    if outcome == "better" and (outcome := outcomes.get("guess", outcome)) != "better":
-        figures += f", but always answering `{shortened(summary.guess)}` does about as well"
+    """Tuning has helped where it beats the base, and every answer that needs no model."""
+    shown, outcomes = _main_figures(summary), summary.outcomes
+    if summary.difference:
+        return _verdict_against(summary, summary.difference)
+    figures = f"{_main_name(summary)} is {shown['tuned']}"
+    if "base" not in outcomes:
+        return Verdict("warning", "Unclear", f"The base was not scored. {figures}.")
+    figures, outcome = f"{figures}, and the base's {shown['base']}", outcomes["base"]
+    unbeaten = [side for side, it in outcomes.items() if side not in _MODELS and it != "better"]
+    if unbeaten and outcome in ("better", "unclear"):
+        side = min(unbeaten, key=lambda side: outcomes[side] == "unclear")
+        constant = (
+            f"always answering `{shortened(summary.guess)}`" if summary.guess else "no answer"
+        )
+        if outcome == "better" or outcomes[side] != "unclear":
+            outcome = outcomes[side]
+            does = "does better" if outcome == "worse" else "does about as well"
+            figures += f", but {_TRIVIAL.get(side, constant)} {does}"
     baseline = ""
     if stands := outcomes.get("baseline"):
         baseline = f"; {summary.baseline} {_BASELINE_STANDS[stands]}, at {shown['baseline']}"
@@ -51,21 +85,59 @@ def scores_verdict(summary: Summary) -> Verdict:
     return Verdict("error", "No gain", f"Tuning did not help: {figures}{baseline}.")
 
 
-def scores_table(summary: Summary) -> Table:
-    def cell(name: str, score: Score) -> str:
-        value, low, high = (figure(each, name in summary.shares) for _, each in score)
-        return f"{value} ({low} to {high})"
+def _verdict_against(summary: Summary, gap: Score) -> Verdict:
+    shown, other = _main_figures(summary), f"`{shortened(summary.against)}`"
+    is_share = summary.metric in summary.shares
+    value, low, high = (f"{100 * n:+.1f}" if is_share else f"{n:+.3g}" for _, n in gap)
+    figures = (
+        f"on the same {counted(summary.rows, 'row')}, {_main_name(summary)} is {shown['tuned']} "
+        f"against {shown['against']}, a difference of {value}{' points' if is_share else ''} "
+        f"({low} to {high})."
+    )
+    match summary.outcomes["against"]:
+        case "better":
+            return Verdict("ok", "Better", f"This run is better than {other}: {figures}")
+        case "worse":
+            return Verdict("error", "Worse", f"This run is worse than {other}: {figures}")
+        case "alike":
+            return Verdict("warning", "Alike", f"The rows show no gain over {other}: {figures}")
+    return Verdict(
+        "warning", "Unclear", f"There are too few rows to tell it from {other}: {figures}"
+    )
 
-    sides = summary.scores
+
+def scores_table(summary: Summary) -> Table:
+    def cell(side: str, name: str) -> str:
+        score = summary.scores[side][name]
+        value, low, high = (figure(each, name in summary.shares) for _, each in score)
+        return (
+            value if side not in _MODELS or math.isnan(score.low) else f"{value} ({low} to {high})"
+        )
+
+    sides, names = summary.scores, summary.scores["tuned"]
+    errors = [name for name in names if not scale_of(name).higher_is_better]
     return Table(
         ["Metric", *map(str.capitalize, sides)],
-        [[name, *(cell(name, own[name]) for own in sides.values())] for name in sides["tuned"]],
+        [[name, *(cell(side, name) for side in sides)] for name in names],
+        f"For {listing(errors)}, lower is better." if errors else "",
         title=f"Scores on {counted(summary.rows, 'row')}, with 95% intervals",
     )
 
 
+def by_part(scores: Scores, side: str) -> dict[str, PartScore]:
+    """That side's score for each label, tag or field. Other kinds of answers have no parts."""
+    summary = scores.summary
+    rows = scores.rows if summary.answers in PART_NOUNS else []
+    pairs = ((row.answers[side], row.reference) for row in rows if row.reference is not None)
+    return scores_by_part(pairs, summary.answers, summary.separator)
+
+
 def evaluation_note(scores: Scores) -> Note:
-    summary, details = scores.summary, (_confusion(scores), _fields(scores), _worst(scores))
+    summary = scores.summary
+    if summary.difference:
+        details = [_parts_that_fell(scores), *_changed(scores)]
+    else:
+        details = [_confusion(scores) or _parts(scores), _errors(scores), _worst(scores)]
     return Note(
         scores_verdict(summary),
         rows=[("Answers", summary.answers), *summary.remarks],
@@ -118,22 +190,93 @@ def _mistaken_for(given: Counter[str], label: str) -> str:
     return listing(f"{shortened(answer)} ({count})" for answer, count in wrong[:3])
 
 
-def _fields(scores: Scores) -> Table | None:
-    weakest = sorted(scores.fields.items(), key=lambda each: each[1][0])[:_MOST_LISTED]
-    rows = [[path or "(whole)", *(f"{n:.0%}" for n in shares)] for path, shares in weakest]
-    more = len(scores.fields) - len(weakest)
-    headings = ["Field", *map(str.capitalize, scores.summary.scores)]
-    footer = f"and {counted(more, 'better field')}" if more else ""
-    return Table(headings, rows, footer, title="Accuracy by field") if rows else None
+def _parts(scores: Scores) -> Table | None:
+    """The commonest tags or fields first."""
+    if not (ours := by_part(scores, "tuned")):
+        return None
+    noun = PART_NOUNS[scores.summary.answers]
+    others = {it: by_part(scores, it) for it in ("base", "baseline") if it in scores.summary.scores}
+    rows = []
+    for name in sorted(ours, key=lambda name: -ours[name].due)[:_MOST_LISTED]:
+        own, theirs = ours[name], [it[name].f1 if name in it else 0 for it in others.values()]
+        shares = (f"{each:.0%}" for each in (own.precision, own.recall, own.f1, *theirs))
+        rows.append([name or "(whole)", f"{own.due:,}", *shares])
+    headings = ["Rows", "Precision", "Recall", "F1", *(f"{it.capitalize()}'s F1" for it in others)]
+    table = "by_field" if noun == "field" else "by_label"
+    more = len(ours) - len(rows)
+    footer = f"and {counted(more, f'rarer {noun}')} in its .{table} table" if more else ""
+    return Table([noun.capitalize(), *headings], rows, footer, title=f"By {noun}")
+
+
+def _errors(scores: Scores) -> Table | None:
+    """Whether low numbers are predicted too high, and high ones too low."""
+    if scores.summary.answers != "number":
+        return None
+    texts = ((row.reference, row.answers["tuned"]) for row in scores.rows)
+    pairs = sorted(
+        (float(due), float(it)) for due, it in texts if due and number_in(it) is not None
+    )
+    edges = sorted({pairs[len(pairs) * fifth // 5][0] for fifth in range(1, 5)}) if pairs else []
+    rows = []
+    for _, part in groupby(pairs, lambda pair: bisect_right(edges, pair[0])):
+        due, given = zip(*part, strict=True)
+        means = fmean(due), fmean(given), fmean(map(abs, map(operator.sub, due, given)))
+        bounds = " to ".join(dict.fromkeys(figure(each, False) for each in (due[0], due[-1])))
+        rows.append([bounds, f"{len(due):,}", *(figure(each, False) for each in means)])
+    headings = ["Reference", "Rows", "Mean reference", "Mean prediction", "MAE"]
+    return Table(headings, rows, title="By the size of the reference") if rows else None
+
+
+def _parts_that_fell(scores: Scores) -> Table | None:
+    ours, theirs = by_part(scores, "tuned"), by_part(scores, "against")
+    falls = {name: theirs[name].f1 - own.f1 for name, own in ours.items() if name in theirs}
+    if not (fallen := sorted((it for it in falls if falls[it] > 0), key=lambda it: -falls[it])):
+        return None
+    noun = PART_NOUNS[scores.summary.answers]
+    rows = [
+        [name, f"{ours[name].due:,}", f"{theirs[name].f1:.0%}", f"{ours[name].f1:.0%}"]
+        for name in fallen[:_MOST_LISTED]
+    ]
+    title = f"{len(fallen):,} of {counted(len(ours), noun)} got worse"
+    return Table([noun.capitalize(), "Rows", "F1 before", "F1 now"], rows, title=title)
+
+
+def _changed(scores: Scores) -> list[Table]:
+    tables = []
+    for sign, word in ((-1, "worse"), (1, "better")):
+        changed = [row for row in scores.rows if sign * row.gain > 0]
+        shown = sorted(changed, key=lambda row: -abs(row.gain))[:_WORST_ROWS]
+        rows = [[row.input, *_answers(scores, row, "against", "tuned")] for row in shown]
+        title = f"{counted(len(changed), 'row')} got {word}"
+        headings = ["Input", "Reference", "Before", "Now"]
+        tables.append(Table(headings, rows, _more(len(changed) - len(shown)), title=title))
+    return [each for each in tables if each.rows]
 
 
 def _worst(scores: Scores) -> Table | None:
     differing = (row for row in scores.rows if row.answers["tuned"] != row.reference)
     if not (poor := [row for row in differing if not (row.right or math.isnan(row.score))]):
         return None
-    shown = sorted(poor, key=lambda row: row.score)[:_WORST_ROWS]
-    rows = [[row.input, row.reference or "", row.answers["tuned"]] for row in shown]
-    more = len(poor) - len(shown)
-    footer = f"and {counted(more, 'more row')} in its .rows table" if more else ""
+    summary = scores.summary
+    sign = -1 if summary.metric == "pearson" else scale_of(summary.metric).sign
+    shown = sorted(poor, key=lambda row: sign * row.score)[:_WORST_ROWS]
+    rows = [[row.input, *_answers(scores, row, "tuned")] for row in shown]
     title = "The worst rows" if poor[0].right is None else "Wrong answers"
-    return Table(["Input", "Reference", "Tuned"], rows, footer, title=title)
+    return Table(["Input", "Reference", "Tuned"], rows, _more(len(poor) - len(shown)), title=title)
+
+
+def _answers(scores: Scores, row: ScoredRow, *sides: str) -> list[str]:
+    """The reference and those sides' answers. Of records, the fields in which they differ."""
+    texts = [row.reference or "", *(row.answers[side] for side in sides)]
+    if scores.summary.answers != "json" or not all(isinstance(parsed(it), dict) for it in texts):
+        return texts
+    records = [filled_fields(each) for each in texts]
+    shared = set.intersection(*(set(each.items()) for each in records))
+    differing = (
+        {k: json.loads(v) for k, v in it.items() if (k, v) not in shared} for it in records
+    )
+    return [json.dumps(each, ensure_ascii=False)[1:-1] or "–" for each in differing]
+
+
+def _more(rows: int) -> str:
+    return f"and {counted(rows, 'more row')} in its .rows table" if rows else ""

@@ -32,8 +32,10 @@ class MethodTrainer(PreferenceTrainer, KTOTrainer):
         yield from super().rows_to_precompute()
         for rows in self.setup.schedule.updates(self.plan.updates):
             yield self._mismatched([self.train_dataset[row] for row in rows])
-        for step in steps_in(self.eval_dataset, self.plan.batch_size) if self.eval_dataset else ():
-            yield self._mismatched(step["rows"])
+        for dataset in self.evaluated_datasets:
+            yield from (
+                self._mismatched(s["rows"]) for s in steps_in(dataset, self.plan.batch_size)
+            )
 
     def trial_batch(self, rows: Sequence[TokenRow], positions: list[int], prefix: int) -> StepBatch:
         batch = super().trial_batch(rows, positions, prefix)

@@ -3,8 +3,9 @@
 from ftmagic.messages import code, columns_line, counted
 from ftmagic.recipe.derived import keys_that_evaluate
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.sources import ByColumn
 from ftmagic.records.checks import Findings, check, found, harmful_rows
-from ftmagic.records.data import Data, SourceSummary
+from ftmagic.records.data import IMBALANCED, Data, SourceSummary
 from ftmagic.records.facts import Route
 from ftmagic.records.model import Model
 from ftmagic.records.scores import Answers
@@ -50,6 +51,49 @@ def labels_are_frequent_enough(answers: Answers | None = None) -> Findings:
             "Add rows, or merge such labels into others.",
             evidence=labels,
             key="data",
+        )
+
+
+@check(IMBALANCED, "recipe")
+def labels_are_balanced(answers: Answers | None = None) -> Findings:
+    """Whether one label has so many of the rows that a model could give it everywhere."""
+    if not (answers and answers.commonest_share):
+        return
+    cause = (
+        f"The labels are imbalanced: the commonest has {answers.commonest_share:.0%} of the rows"
+    )
+    main = "".join(f" The main metric is `{name}`." for name in answers.metrics[:1])
+    if answers.rare_weight > 1:
+        yield found(
+            "fixed",
+            f"{cause}. An epoch takes each other row {answers.rare_weight:g} times.{main}",
+            f"To take each row once, add `ignore: [{IMBALANCED}]`.",
+        )
+    else:
+        message = f"{cause}, and the model may give it everywhere.{main}"
+        yield found("warning", message, "Add rows of the other labels, or weigh them.", key="data")
+
+
+@check("metric-unfit", "recipe")
+def metrics_fit_the_answers(answers: Answers | None = None) -> Findings:
+    """Whether each of `metrics` can score this kind of answers."""
+    for cause in answers.unfit if answers else ():
+        yield found("error", cause, "Remove it from `metrics`, or set `answers`.", key="metrics")
+
+
+@check("eval-groups-split", "recipe")
+def groups_stay_together(recipe: Recipe, sources: list[SourceSummary], data: Data) -> Findings:
+    """Whether a column holds groups, such as customers, that lie on both sides of the split."""
+    if not data.eval_rows or isinstance(recipe.eval_data, tuple | ByColumn):
+        return
+    if groups := {name: n for each in sources for name, n in each.likely_groups.items()}:
+        name = max(groups, key=groups.__getitem__)
+        yield found(
+            "warning",
+            f"`{name}` looks like a group: the rows share its {counted(groups[name], 'value')}, "
+            "so the model is scored on ones that it has trained on.",
+            f"If it will meet new ones, set `eval_data: {{group: {name}}}`.",
+            key="eval_data",
         )
 
 

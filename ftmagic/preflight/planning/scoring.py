@@ -9,7 +9,14 @@ from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan
-from ftmagic.records.scores import ANSWERED_AT_ONCE, FEWEST_ROWS, Answers, Scoring, scale_of
+from ftmagic.records.scores import (
+    ANSWERED_AT_ONCE,
+    FEWEST_ROWS,
+    Answers,
+    Scoring,
+    affordable_rows,
+    scale_of,
+)
 
 _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 5, 20
 _SHARE_OF_TIME, _MOST_BATCHES, _MOST_ROWS = 0.1, 7, 200
@@ -33,7 +40,7 @@ def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | No
         "as asked": recipe.keep == "last",
         "sharded weights cannot be set aside": is_sharded,
         "too few evaluation rows to choose by": recipe.keep == "auto"
-        and data.eval_rows < FEWEST_ROWS,
+        and data.watched_rows < (1 if data.validation_numbers else 2 * FEWEST_ROWS),
     }
     reason = next((why for why, holds in why_not.items() if holds), "")
     evaluations = _evaluations(recipe, plan)
@@ -41,18 +48,21 @@ def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | No
         metric=method.judged_by,
         is_share=method.judged_by == "accuracy",
         keeps_best=not reason,
-        steps_worth=(evaluations + 1) * _FORWARD_SHARE * data.eval_rows / plan.batch_size,
+        test_rows=0 if method.is_supervised or recipe.metrics == "none" else data.test_rows,
+        steps_worth=(evaluations + 1) * _FORWARD_SHARE * data.watched_rows / plan.batch_size,
     )
     if answers and answers.metrics and not is_sharded:
         rows, every = _within_its_share(plan, data, answers)
         is_asked = recipe.patience or recipe.keep == "best" or "eval_steps" in recipe.trainer
         every, main = 1 if is_asked else every, answers.metrics[0]
         watched = {"metric": main, "is_share": scale_of(main).is_share} if every else {}
-        # The base answers too, once.
-        times = 1 + (math.ceil(evaluations / every) if every and answers.kind != "label" else 1)
-        batches = times * math.ceil(rows / ANSWERED_AT_ONCE)
+        read, written = (data.tokens - data.trained_tokens), data.trained_tokens
+        test_rows = min(data.test_rows, affordable_rows(read / data.rows, written / data.rows))
+        times = math.ceil(evaluations / every) if every and answers.kind != "label" else 0
+        # The test rows are answered by the tuned model and by the base.
+        batches = math.ceil((times * rows + 2 * test_rows) / ANSWERED_AT_ONCE)
         worth = scoring.steps_worth + _FORWARD_SHARE * batches * _batch_in_steps(plan, data, rows)
-        answered = {"rows": rows, "every": every, "steps_worth": worth}
+        answered = {"rows": rows, "test_rows": test_rows, "every": every, "steps_worth": worth}
         scoring = scoring.model_copy(update=answered | watched)
     by = f"by the evaluation {scoring.metric}"
     if scoring.rows and not scoring.every:
@@ -78,13 +88,12 @@ def _batch_in_steps(plan: Plan, data: Data, rows: int) -> float:
 
 def _within_its_share(plan: Plan, data: Data, answers: Answers) -> tuple[int, int]:
     """The rows to answer, and at each evaluation of how many."""
-    rows = min(data.eval_rows, _MOST_ROWS)
+    rows = min(data.watched_rows, _MOST_ROWS)
     if answers.kind == "label" and data.longest_answer <= _SHORT_ANSWER:
         return rows, 1  # the pass that gives the loss settles most of them
     allowed, batch = _SHARE_OF_TIME * 3 * plan.updates, _batch_in_steps(plan, data, rows)
     batches = min(max(int(allowed / batch / _FEWEST_EVALUATIONS), 1), _MOST_BATCHES)
     rows = min(rows, batches * ANSWERED_AT_ONCE)
-    # The last evaluation's answers are also the closing score's, so they are not counted.
     times = 1 + int(allowed / batch / math.ceil(rows / ANSWERED_AT_ONCE))
     evaluations = math.ceil(plan.updates / steps_between_evaluations(plan))
     return rows, math.ceil(evaluations / times) if times > 1 else 0

@@ -123,13 +123,17 @@ class Builder:
             config.report_to = []
         model, self._base = starting_model(job, self.files, plan, rows.facts, self._base), None
         stored = Dataset.from_file(str(rows.path))
-        train, held_out = (
-            stored.select(each, keep_in_memory=True) for each in (rows.train, rows.held_out)
+        # A supervised run's closing score is of its answers, which the scorer gets.
+        parts = (
+            rows.train,
+            rows.held_out,
+            rows.test[:0] if method_of(recipe).is_supervised else rows.test,
         )
+        train, held_out, test = (stored.select(each, keep_in_memory=True) for each in parts)
         again = partial(starting_model, job, self.files, plan, rows.facts, None)
         about = rows.facts, recipe.system, self.group, job.scratch, again, self.image_features
         return method_of(recipe).trainer_class()(
-            Setup(plan, self._schedule, *about, self._image, self._eval_sources()),
+            Setup(plan, self._schedule, *about, self._image, self._eval_sources(), test or None),
             model=model,
             args=config,
             processing_class=self.tokenizer,
@@ -155,4 +159,4 @@ class Builder:
         if len(eval_sources(recipe) or recipe.data) == 1 or not method_of(recipe).is_supervised:
             return []
         ends = list(accumulate(source.rows for source in self.job.facts.sources))
-        return [bisect_right(ends, number) + 1 for number in self.rows.held_out_numbers]
+        return [bisect_right(ends, n) + 1 for n in self.rows.row_numbers[self.rows.held_out]]

@@ -104,10 +104,9 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     image_features = (
         ImageFeatures(vision, host_memory()[1] // 4 // group.on_this_machine) if vision else None
     )
-    builder, scorer = (
-        Builder(job, files, tokenizer, rows, group, image_features),
-        Scorer(job, rows.facts),
-    )
+    scorer = Scorer(job, rows.facts)
+    rows = rows.oversampled(scorer.task.label_weights, recipe.seed)
+    builder = Builder(job, files, tokenizer, rows, group, image_features)
     is_undecided = recipe.sweep and not job.state.winner
     if sweep := Sweep(job, model, len(rows.train)) if is_undecided else None:
         job.recipe = sweep.largest()
@@ -120,7 +119,7 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
         trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=True)
         assert trainer
     if group.rank == 0:
-        job.storage.save_decisions(scorer.task, sorted(set(rows.held_out_numbers.tolist())))
+        job.storage.save_decisions(scorer.task, rows.decided())
     return train(job, trainer, checkpoint, scorer)
 
 

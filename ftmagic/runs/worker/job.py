@@ -26,7 +26,7 @@ from ftmagic.records.events import (
 )
 from ftmagic.records.facts import Planned
 from ftmagic.records.files import remove_folder, write_once
-from ftmagic.records.folder import Attempt, RunFolder
+from ftmagic.records.folder import Attempt, EvalRows, RunFolder
 from ftmagic.runs.history import HISTORY_FILE, History, SavedHistory
 from ftmagic.serving.task import Task
 
@@ -61,7 +61,7 @@ class RunStorage:
         if not self.has_its_folder or os.path.exists(self.attempt.following.path):  # noqa: PTH110
             raise Superseded
 
-    def save_decisions(self, task: Task, eval_rows: list[int]) -> None:
+    def save_decisions(self, task: Task, eval_rows: EvalRows) -> None:
         """Store the task and the split, once, before the first step.
 
         A later attempt goes on with these.

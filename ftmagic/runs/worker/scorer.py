@@ -1,37 +1,44 @@
 """Scoring in the worker: the main metric as training goes, and all scores once it has ended."""
 
 import math
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from ftmagic.data.examples import evaluation_examples, some_of, training_sample
+from ftmagic.data.examples import (
+    evaluation_examples,
+    some_of,
+    training_sample,
+    validation_examples,
+)
 from ftmagic.engine.restoring import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.scratch import receive_code
-from ftmagic.inference.evaluator import Evaluator, summary_of
+from ftmagic.inference.evaluator import Evaluator
 from ftmagic.inference.tuned_model import TunedModel, model_to_answer, prompt_format
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.models.description import widest_padding
 from ftmagic.models.merging import unpacked
 from ftmagic.recipe.derived import method_of
 from ftmagic.records.data import Data
-from ftmagic.records.events import Evaluated, Scored
-from ftmagic.records.scores import ANSWERED_AT_ONCE, Answers, Scores, scale_of
+from ftmagic.records.events import Scored
+from ftmagic.records.scores import ANSWERED_AT_ONCE, Answers, Scores
+from ftmagic.runs.closing import as_closing, scores_of_the_method
 from ftmagic.runs.stages import task_of
 from ftmagic.runs.worker.job import Job, StopRequested
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.decoding import BatchLimits
 from ftmagic.serving.outputs import output_of
-from ftmagic.serving.predictor import Predictor
-from ftmagic.tasks.kinds import KINDS
-from ftmagic.tasks.metrics import METRICS, Metric, metric_of
+from ftmagic.serving.predictor import Prediction, Predictor
+from ftmagic.tasks.kinds import KINDS, is_imbalanced
+from ftmagic.tasks.metrics import METRICS, Counts, Metric, metric_of, why_unfit
 
-_ROWS_TRIED = 2
+_ROWS_TRIED, _POLL_SECONDS = 2, 0.2
 
 
 class Scorer:
@@ -46,15 +53,44 @@ class Scorer:
         is_answering = method_of(recipe).is_supervised and data.conversations
         if not (is_answering or isinstance(recipe.metrics, tuple) or recipe.answers != "auto"):
             return
-        self._training = training_sample(folder, facts, method_of(recipe).rows)
+        sample = training_sample(folder, facts, method_of(recipe).rows)
         if isinstance(recipe.metrics, tuple):
             own = iter(receive_code(job.scratch, "metrics").items())
             for label in (each.label for each in recipe.metrics):
                 name, function = (label, None) if label in METRICS else next(own)
-                self._metrics[name] = metric_of(function, name) if function else METRICS[name]
+                self._metrics[name] = self._own(function, name) if function else METRICS[name]
         elif recipe.metrics == "auto":
             self._metrics = {name: METRICS[name] for name in self.task.metrics}
-        self.answers = KINDS[self.task.kind].faults(self.task, self._training, list(self._metrics))
+        answers, counts = (
+            KINDS[self.task.kind].faults(self.task, sample, [*self._metrics]),
+            self.task.label_counts,
+        )
+        more: dict[str, object] = {"unfit": why_unfit(self._metrics, self.task, sample)}
+        if self.task.kind == "label" and is_imbalanced(counts):
+            more["commonest_share"] = max(counts.values()) / sum(counts.values())
+            more["rare_weight"] = max(self.task.label_weights.values(), default=1)
+        self.answers = answers.model_copy(update=more)
+
+    def _own(self, function: Callable[..., list[float | None]], name: str) -> Metric:
+        """The user's function runs in a thread, so that one which hangs cannot hold up a stop."""
+        metric = metric_of(function, name)
+
+        def count(*arguments: object) -> Counts:
+            result = Future[Counts]()
+
+            def call() -> None:
+                try:
+                    result.set_result(metric.count(*arguments))  # type: ignore[arg-type]
+                except BaseException as error:
+                    result.set_exception(error)
+
+            threading.Thread(target=call, daemon=True).start()
+            while wait([result], _POLL_SECONDS).not_done:
+                if self._job.should_stop:
+                    raise StopRequested
+            return result.result()
+
+        return replace(metric, count=count)
 
     def prepare(self, trainer: BaseTrainer) -> None:
         """A metric that fails does so here, before any step."""
@@ -71,7 +107,8 @@ class Scorer:
             data=facts.data,
             load_base=partial(model_to_answer, job.recipe, facts, tokenizer),
         )
-        every = evaluation_examples(job.storage.attempt.run, facts, method_of(job.recipe).rows)
+        watched = validation_examples if facts.data.validation_numbers else evaluation_examples
+        every = watched(job.storage.attempt.run, facts, method_of(job.recipe).rows)
         asked = some_of(every, facts.scoring.rows)
         with self._guarded():
             self._predictor = DecoderPredictor(
@@ -81,7 +118,9 @@ class Scorer:
         tried = self._evaluator.examples[:_ROWS_TRIED] if self._evaluator else []
         with rng_state_kept(trainer.args.device):
             for metric in self._metrics.values() if tried else ():
-                metric.count([each.reference or "An answer." for each in tried], tried)
+                metric.count(
+                    self.task, [Prediction(it.reference or "An answer.") for it in tried], tried
+                )
 
     def let_go(self) -> None:
         """Forget a model that is given up before training, and what went wrong with it."""
@@ -101,37 +140,42 @@ class Scorer:
         is_last = step == trainer.state.max_steps or trainer.control.should_training_stop
         is_due = step and every and (is_last or not is_by_steps or self.is_due(step, every))
         if is_due and self._evaluator:
-            with self._guarded(), self._decoding():
-                self._predictor.remember(trainer.greedy_answers)
+            # After a stop the trainer goes on to the end of a step, where it saves.
+            with suppress(StopRequested), self._guarded(), self._decoding():
+                needs_chances = self._scoring.metric == "average_precision"
+                self._predictor.remember({} if needs_chances else trainer.greedy_answers)
                 self._answered_at = step
                 scores = {self._scoring.metric: self._evaluator.main_score(self._predictor)}
         return trainer.setup.group.broadcast(scores)
 
     def close(self) -> None:
-        """The adapter is saved by now, so a stop only leaves the run without scores."""
-        job, state = self._job, self._job.state
+        """The adapter is saved by now. After a stop, whoever asks for the scores takes them."""
+        job = self._job
         with suppress(StopRequested), self._guarded():
-            if not (scores := self._of_the_answers() or self._of_the_method()):
-                return
-            if state.candidates or self._scoring.keeps_best:
-                chosen = "candidate" if state.candidates else "step"
-                why = f"these rows also chose the {chosen}, so unseen ones may score a little lower"
-                remarks = [*scores.summary.remarks, ("Optimistic", why)]
-                summary = scores.summary.model_copy(update={"remarks": remarks})
-                scores = scores.model_copy(update={"summary": summary})
-            job.storage.write(lambda: job.storage.attempt.run.write_scores(scores))
-            job.events.record(Scored(summary=scores.summary, at=time.time()))
+            if scores := self._of_the_answers() or scores_of_the_method(job.state, job.recipe):
+                scores = as_closing(scores, job.state)
+                job.storage.write(lambda: job.storage.attempt.run.write_scores(scores))
+                job.events.record(Scored(summary=scores.summary, at=time.time()))
 
     def _of_the_answers(self) -> Scores | None:
         if not self._evaluator:
             return None
-        trainer, base = self._trainer, self._tuned.base_predictor(self.task)
-        self._job.begin("answering")
+        job, trainer, base = self._job, self._trainer, self._tuned.base_predictor(self.task)
+        job.begin("answering")
         trainer.optimizer = trainer.lr_scheduler = None
         trainer.release_memory()
-        self._tuned.progress = self._job.stoppable("answering")
+        self._tuned.progress = job.stoppable("answering")
+        about = job.history.folder, job.facts, method_of(job.recipe).rows
+        asked = some_of(evaluation_examples(*about), self._scoring.test_rows or self._scoring.rows)
+        # Should each function of the user's fail, the task's own metrics still score the rows.
+        has_references = any(each.reference is not None for each in asked)
+        usual = {name: METRICS[name] for name in self.task.metrics if has_references}
+        evaluator = Evaluator.of(self.task, asked, self._predictor, self._metrics)
+        evaluator = replace(evaluator, fallback=usual)
         with self._decoding():
-            return self._evaluator.scores(self._closing_predictor(), base, self._training)
+            scores = evaluator.scores(self._closing_predictor(), base, training_sample(*about))
+        self._note(evaluator.failures)
+        return scores
 
     @contextmanager
     def _closing_predictor(self) -> Iterator[Predictor]:
@@ -145,27 +189,6 @@ class Scorer:
             else nullcontext()
         ):
             yield self._predictor
-
-    def _of_the_method(self) -> Scores | None:
-        state, method = self._job.state, method_of(self._job.recipe)
-        points, data = {each.step: each for each in state.held_out}, self._job.facts.data
-        if method.is_supervised or self._job.recipe.metrics == "none":
-            return None
-        steps = {"tuned": state.kept_step, "base": 0}
-        sides: dict[str, Evaluated] = {side: points[n] for side, n in steps.items() if n in points}
-        if len(sides) < len(steps):
-            return None
-        metric = Metric(lambda *_: np.empty(0), scale=scale_of(method.judged_by))
-        counts = {
-            side: {
-                method.metric: np.array(
-                    [(n, 1) for n in method.row_scores(at, data.eval_rows)], float
-                )
-            }
-            for side, at in sides.items()
-        }
-        summary = summary_of(method.learns_from, {method.metric: metric}, counts)
-        return Scores(summary=summary.model_copy(update={"remarks": [("Base", method.base_words)]}))
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -183,10 +206,10 @@ class Scorer:
             raise
         except Exception as error:
             known = error.findings if isinstance(error, FtmagicError) else []
-            cause = known[0] if known else explain_failure(error, in_recipe=True)
-            told = {
-                "id": "scoring-failed",
-                "level": "warning",
-                "message": f"Training went on, but a score is missing. {cause.message}",
-            }
+            self._note(known or [explain_failure(error, in_recipe=True)])
+
+    def _note(self, causes: list[Finding]) -> None:
+        for cause in causes[:1]:
+            message = f"Training went on, but a score is missing. {cause.message}"
+            told = {"id": "scoring-failed", "level": "warning", "message": message}
             self.failures = self.failures or [cause.model_copy(update=told)]

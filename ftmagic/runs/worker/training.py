@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ftmagic.engine.batches import steps_in
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.scratch import receive_code
 from ftmagic.messages import FtmagicError
@@ -72,7 +73,7 @@ class BestCheckpoint:
 
 class Progress(TrainerCallback):
     def __init__(self, trainer: BaseTrainer, job: Job, best_checkpoint: BestCheckpoint) -> None:
-        self._keeper = best_checkpoint
+        self._best = best_checkpoint
         self._trainer, self._job, self._group = trainer, job, trainer.setup.group
         self._watchdog, self._sampled_at = (
             Watchdog(may_idle=method_of(job.recipe).samples),
@@ -179,12 +180,19 @@ class Progress(TrainerCallback):
         own = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         loss = own.pop("loss", None)
         step, rewards = state.global_step, self._trainer.last_rewards[:_MOST_REWARDS]
-        self._job.events.record(
-            Evaluated(step=step, loss=loss, metrics=own, rewards=rewards, at=time.time())
-        )
-        if self._keeper.note_evaluation():
+        point = Evaluated(step=step, loss=loss, metrics=own, rewards=rewards, at=time.time())
+        self._job.events.record(point.model_copy(update={"test": self._on_the_test_rows(step)}))
+        if self._best.note_evaluation():
             control.should_training_stop, control.should_save = True, False
         self._job.begin("training")
+
+    def _on_the_test_rows(self, step: int) -> Evaluated | None:
+        """Taken at each evaluation, since the weights of the start and the best are not kept."""
+        trainer = self._trainer
+        if not (rows := trainer.setup.test_dataset):
+            return None
+        metrics = trainer.score(steps_in(rows, trainer.plan.batch_size))
+        return Evaluated(step=step, metrics=metrics, rewards=trainer.last_rewards[:_MOST_REWARDS])
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
@@ -197,7 +205,7 @@ class Progress(TrainerCallback):
         job.storage.assert_still_in_charge()
         # Written at once, so that the history up to a checkpoint is never lost with a worker.
         job.begin("checkpointing")
-        self._keeper.add_to(staged)
+        self._best.add_to(staged)
         job.storage.save_checkpoint(staged, state.global_step)
         shutil.rmtree(staged)
         self._saved_at = time.monotonic()

@@ -12,7 +12,13 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from ftmagic.export import FORMATS
-from ftmagic.ui.commands import commands_in, export_options, help_in_a_notebook, predict_options
+from ftmagic.ui.commands import (
+    commands_in,
+    evaluate_options,
+    export_options,
+    help_in_a_notebook,
+    predict_options,
+)
 from ftmagic.ui.notebook.lines import is_python, read_cell_line, read_chat_flags, read_command
 
 
@@ -234,7 +240,7 @@ class FinetuneMagics(Magics):
 
     def _evaluate(self, arguments: argparse.Namespace) -> object:
         data = arguments.data and self._data(arguments.data)
-        return self._named(arguments.run).evaluate(data)
+        return self._named(arguments.run).evaluate(data, **evaluate_options(arguments, self._named))
 
     def _predict(self, arguments: argparse.Namespace) -> object:
         run = self._named(arguments.run, arguments.model)

@@ -1,0 +1,104 @@
+"""Columns that are no part of a prompt or an answer: a row's group, its date, another's answer."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from ftmagic.data.table import Table
+from ftmagic.messages import DataError, code, did_you_mean, shortened
+from ftmagic.serving.cells import BadRow, Shown, column_named, folded, is_blank
+from ftmagic.serving.prompts import Cells
+from ftmagic.serving.task import number_in
+from ftmagic.serving.turns import Row
+
+_GROUP_NAME = re.compile(
+    r"(.*_)(id|key|name)|(customer|user|author|account|patient|session|thread|group|product)(id)?"
+)
+_MOST_ROWS, _MOST_COLUMNS, _LONGEST_VALUE = 20_000, 30, 200
+# A column with fewer values, or one that has much of the table, is a category.
+_FEWEST_GROUPS, _LARGEST_SHARE = 15, 0.25
+
+
+class SideColumns:
+    def __init__(self, asked: Mapping[str, str]) -> None:
+        """`asked` has a column's name under `group`, `latest` or `against`."""
+        self._asked = asked
+
+    def among(self, names: Sequence[str]) -> list[str]:
+        return list(filter(None, (column_named(names, name) for name in self._asked.values())))
+
+    def add_to(self, row: Row, record: Mapping[str, object], table: Table, is_first: bool) -> None:
+        """A key that a later JSON row leaves out is an empty cell."""
+        for key, wanted in self._asked.items():
+            if not (name := column_named(list(record), wanted)) and is_first:
+                names = [*record, *table.unread_columns]
+                raise DataError(
+                    f"{table.name} has no column `{wanted}`, which `{key}` names.",
+                    did_you_mean(wanted, names) or f"It has {code(names, most=30)}.",
+                    id="columns",
+                )
+            cells = Cells(record, {key: name} if name else {})
+            if key == "latest":
+                row["latest"] = _moment(cells, wanted)
+            elif key == "against":
+                row["against"] = cells.turns(key, "assistant")[-1]["content"].strip()
+            elif group := cells.text(key).strip():
+                row["group"] = group.removesuffix(".0")  # as pandas holds ids beside a gap
+
+
+def _moment(cells: Cells, name: str) -> float:
+    value = cells.get("latest")
+    text = Cells({name: value.value if isinstance(value, Shown) else value}, {"": name}).text("")
+    if (number := number_in(text)) is not None:
+        return number
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(re.sub(r"^(\d{4}-\d\d)$", r"\1-01", text.strip()))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if not text.strip():
+        raise BadRow(f"`{name}` is empty.", "Give the row its date, or remove it.")
+    raise BadRow(
+        f"`{name}` holds `{shortened(text)}`, which is no number and no date like 2024-03-31.",
+        "Convert the column, as `pandas.to_datetime` does with a `format`.",
+    )
+
+
+def named_like_groups(names: Sequence[str]) -> list[str]:
+    """The columns that are worth fetching from a columnar source, to see whether they repeat."""
+    return [name for name in names if _GROUP_NAME.fullmatch(folded(name))][:_MOST_COLUMNS]
+
+
+class GroupFinder:
+    """Counts the values of the first rows, to tell which columns hold groups of them."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._values: dict[str, Counter[object]] = defaultdict(Counter)
+        self._with_answers: dict[str, set[int]] = defaultdict(set)
+        self._answers: set[int] = set()
+
+    def add(self, record: Mapping[str, object], roles: Mapping[str, str]) -> None:
+        if self._rows == _MOST_ROWS:
+            return
+        self._rows += 1
+        self._answers.add(answer := hash(str(record.get(roles.get("completion", "")))))
+        for name, value in list(record.items())[:_MOST_COLUMNS]:
+            is_short = isinstance(value, str) and len(value) <= _LONGEST_VALUE
+            if name in roles.values() or is_blank(value) or not (is_short or type(value) is int):
+                continue
+            # Amounts and dates repeat too, so digits count only under the name of an id.
+            if re.search(r"[^\W\d_T]", str(value)) or _GROUP_NAME.fullmatch(folded(name)):
+                self._values[name][value] += 1
+                self._with_answers[name].add(hash((value, answer)))
+
+    def likely(self) -> dict[str, int]:
+        found = {}
+        for name, counts in self._values.items():
+            repeated = sum(count for count in counts.values() if count > 1)
+            is_the_answer = len(counts) == len(self._with_answers[name]) == len(self._answers)
+            is_spread = max(counts.values()) <= _LARGEST_SHARE * self._rows
+            is_many = len(counts) >= _FEWEST_GROUPS and 2 * repeated >= self._rows
+            if is_many and is_spread and not is_the_answer:
+                found[name] = len(counts)
+        return found

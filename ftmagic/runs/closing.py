@@ -1,0 +1,79 @@
+"""The scores that a run closes with, also where its worker did not live to take them."""
+
+from contextlib import suppress
+from typing import Any, cast
+
+import numpy as np
+
+from ftmagic.data.examples import evaluation_examples, some_of, training_sample
+from ftmagic.inference.evaluator import Evaluator, summary_of
+from ftmagic.messages import counted
+from ftmagic.recipe.derived import method_of
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.events import RunState
+from ftmagic.records.scores import Scores, scale_of
+from ftmagic.runs.held_model import held_model
+from ftmagic.runs.user_code import PackedCode
+from ftmagic.runs.watch import Watch
+from ftmagic.tasks.metrics import METRICS, Metric, metric_of
+
+
+def scores_of_the_method(state: RunState, recipe: Recipe) -> Scores | None:
+    """Preference accuracy or reward, as the evaluations of the start and the kept step had it."""
+    method, points = method_of(recipe), {each.step: each.test or each for each in state.held_out}
+    steps, data = {"tuned": state.kept_step or 0, "base": 0}, state.trained and state.trained.data
+    if method.is_supervised or recipe.metrics == "none" or not data:
+        return None
+    if not (state.kept_step and {*steps.values()} <= points.keys()):
+        return None
+    counts = {
+        side: np.array([(n, 1) for n in method.row_scores(points[step], data.test_rows)], float)
+        for side, step in steps.items()
+    }
+    metric = Metric(lambda *_: np.empty(0), scale=scale_of(method.judged_by))
+    summary = summary_of(method.learns_from, {method.metric: metric}, {method.metric: counts})
+    return Scores(summary=summary.model_copy(update={"remarks": [("Base", method.base_words)]}))
+
+
+def as_closing(scores: Scores, state: RunState) -> Scores:
+    """The scores with a remark on which rows they are of."""
+    facts = state.trained or state.facts
+    if not (facts.data and facts.scoring and (state.candidates or facts.scoring.keeps_best)):
+        return scores
+    chosen = "the candidate" if state.candidates else "the step"
+    if others := len(facts.data.validation_numbers):
+        remark = f"these chose nothing; {counted(others, 'other')} chose {chosen}"
+    else:
+        remark = f"these also chose {chosen}, so unseen ones may score lower"
+    remarks = [("Rows", remark), *scores.summary.remarks]
+    return scores.model_copy(
+        update={"summary": scores.summary.model_copy(update={"remarks": remarks})}
+    )
+
+
+def complete_scores(run: Watch, code: PackedCode) -> Scores | None:
+    """Take and store the scores of a finished run. Its folder keeps none of the user's `code`."""
+    facts, scores = run.facts, scores_of_the_method(run.state, run.recipe)
+    if (scoring := facts.scoring) and scoring.rows:
+        own = iter([(name, it) for key, name, it in code.functions if key == "metrics"])
+        metrics: dict[str, Metric] = {}
+        for each in () if isinstance(run.recipe.metrics, str) else run.recipe.metrics:
+            if each.label in METRICS:
+                metrics[each.label] = METRICS[each.label]
+            elif named := next(own, None):
+                metrics[named[0]] = metric_of(cast(Any, named[1]), named[0])
+        about, task, tuned = (
+            (run.folder, facts, method_of(run.recipe).rows),
+            run.task,
+            held_model(run),
+        )
+        examples = some_of(evaluation_examples(*about), scoring.test_rows or scoring.rows)
+        if metrics or any(each.reference is not None for each in examples):
+            evaluator = Evaluator.of(task, examples, tuned.plain_predictor(), metrics)
+            models = tuned.predictor(task), tuned.base_predictor(task)
+            scores = evaluator.scores(*models, training_sample(*about))
+    if scores:
+        scores = as_closing(scores, run.state)
+        with suppress(OSError):  # its folder may be read-only
+            run.folder.write_scores(scores)
+    return scores

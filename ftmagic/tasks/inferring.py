@@ -1,0 +1,149 @@
+"""Deciding a run's `Task` from its recipe and every training row."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ftmagic.messages import code, did_you_mean, mistake, recipe_error, shortened
+from ftmagic.recipe.derived import method_of
+from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import IMBALANCED, SourceSummary
+from ftmagic.records.scores import METRIC_SCALES
+from ftmagic.serving.cells import ColumnType, folded
+from ftmagic.serving.predictor import Example
+from ftmagic.serving.prompts import PROMPT_ROLES, PromptColumns, Roles, column_names
+from ftmagic.serving.task import Task, typed_label
+from ftmagic.tasks.kinds import KINDS, TextKind, is_imbalanced
+from ftmagic.tasks.tally import Tally
+
+_ANSWER_ROLES = ("completion", "chosen")
+_YES, _NO = ("true", "yes", "1", "1.0", "positive", "on"), ("false", "no", "0", "0.0", "off")
+# Rare labels are repeated until they have a row for every two of the commonest's.
+_RARE_TO_COMMON, _MOST_REPEATS = 0.5, 20
+
+
+def infer_task(
+    recipe: Recipe,
+    sources: Sequence[SourceSummary],
+    examples: Iterable[Example],
+    *,
+    is_chat: bool,
+    earlier: Task | None = None,
+    kinds: Mapping[str, Sequence[str]] | None = None,
+) -> Task:
+    """`examples` are read once. `earlier` is the task of the run that this one continues.
+
+    `kinds` allows only some kinds, and gives each its metrics.
+    """
+    is_asked, is_supervised = recipe.answers != "auto", method_of(recipe).is_supervised
+    tally = Tally.of(examples if is_chat or is_asked else (), recipe.answers)
+    kind = _kind_of(recipe, tally, earlier if is_chat else None, kinds or KINDS)
+    earlier = earlier if earlier and earlier.kind == kind.name else None
+    task = _with_columns(recipe, sources, is_chat)
+    task = replace(task, kind=kind.name, allows_blank=bool(tally.blanks) and kind.name != "number")
+    task = kind.completed(task, tally, earlier)
+    task = replace(task, positive=_positive(recipe, task, earlier))
+    listed = [each.label for each in recipe.metrics] if isinstance(recipe.metrics, tuple) else []
+    usual = kind.metrics_for(task, has_positive=recipe.positive != "auto")
+    metrics = [it for it in listed if it in METRIC_SCALES] or (kinds or {}).get(kind.name, usual)
+    # What DPO's better answers happen to look like is nothing that the model was taught to keep to.
+    is_taught = is_supervised or is_asked or (tally.rows and earlier and earlier.is_constrained)
+    has_a_form = task.label_counts or task.schema or kind.name == "number"
+    is_weighed = kind.name == "label" and is_supervised and IMBALANCED not in recipe.ignore
+    return replace(
+        task,
+        metrics={name: METRIC_SCALES[name] for name in metrics},
+        baselines=(kind.baseline, *(["similarity"] if _may_be_pairs(task, kind) else [])),
+        label_type=_label_type(task, earlier),
+        label_weights=_label_weights(recipe, tally) if is_weighed else {},
+        is_constrained=bool(is_chat and is_taught and has_a_form),
+    )
+
+
+def _kind_of(recipe: Recipe, tally: Tally, earlier: Task | None, names: Iterable[str]) -> TextKind:
+    if recipe.answers == "number" and tally.no_number is not None:
+        message = f"`answers` is `number`, and one answer is `{shortened(tally.no_number)}`."
+        fix = "Write each as digits with a decimal point, and without a unit."
+        raise recipe_error([mistake("answers", message, fix)])
+    if recipe.answers != "auto":
+        return KINDS[recipe.answers]
+    if not tally.rows:
+        return KINDS[earlier.kind if earlier else "text"]
+    return next(kind for name, kind in KINDS.items() if name in names and kind.fits(tally, earlier))
+
+
+def _positive(recipe: Recipe, task: Task, earlier: Task | None) -> str | None:
+    counts, asked = task.label_counts, recipe.positive
+    if task.kind != "label" or len(counts) != 2:
+        if asked == "auto":
+            return None
+        about = KINDS[task.kind].description(task)
+        message = f"`positive` names one of two labels, and these answers are {about}."
+        raise recipe_error([mistake("positive", message, "Remove it.")])
+    if asked == "auto" and earlier and earlier.positive in counts:
+        return earlier.positive
+    if asked == "auto":
+        says_yes = [label for label in counts if label.casefold() in _YES]
+        rarer = min(counts, key=counts.__getitem__)
+        return says_yes[0] if says_yes and not is_imbalanced(counts) else rarer
+    # YAML may have read `yes` as true.
+    words = next((each for each in (_YES, _NO) if asked in ("true", "false") and asked in each), ())
+    alike = [task.as_trained(asked), *(it for it in counts if it.casefold() in (asked, *words))]
+    if not (found := next((each for each in alike if each in counts), None)):
+        fix = did_you_mean(asked, counts) or f"The labels are {code(counts)}."
+        raise recipe_error([mistake("positive", f"`{shortened(asked)}` is not a label.", fix)])
+    return found
+
+
+def _label_weights(recipe: Recipe, tally: Tally) -> dict[str, float]:
+    """None where the user has weighed the sources."""
+    counts = tally.labels or Counter()
+    if not is_imbalanced(counts) or any(source.weight for source in recipe.data):
+        return {}
+    (commonest, most), *_ = counts.most_common(1)
+    weight = round(min(_RARE_TO_COMMON * most / (counts.total() - most), _MOST_REPEATS), 1)
+    return {label: weight for label in sorted(counts) if label != commonest}
+
+
+def _may_be_pairs(task: Task, kind: TextKind) -> bool:
+    prompt = task.columns.choices[0].get("prompt", "") if task.columns.choices else ""
+    return kind.baseline == "tfidf" and not isinstance(prompt, str) and len(prompt) > 1
+
+
+def _with_columns(recipe: Recipe, sources: Sequence[SourceSummary], is_chat: bool) -> Task:
+    choices: list[Roles] = []
+    others: list[str] = []
+    answers: list[str] = []
+    types: dict[str, ColumnType] = {}
+    for source, summary in zip(recipe.data, sources, strict=False):
+        named = source.columns or recipe.columns
+        roles: Roles = {**summary.columns, **(named.by_role() if named else {})}
+        if (prompt := {role: roles[role] for role in roles if role in PROMPT_ROLES}) not in choices:
+            choices.append(prompt)
+        others += summary.unused_columns
+        others += column_names(roles[role] for role in roles if role not in PROMPT_ROLES)
+        answers += column_names(roles[role] for role in _ANSWER_ROLES if role in roles)
+        for name, kind in summary.column_types.items():
+            types[folded(name)] = kind if types.get(folded(name), kind) == kind else "other"
+    columns = PromptColumns(choices, is_chat, others=list(map(folded, others)))
+    return Task("text", columns, list(dict.fromkeys(answers)), types)
+
+
+def _label_type(task: Task, earlier: Task | None) -> ColumnType:
+    """The type of the answers' column, where it keeps every label apart from the others."""
+    if task.kind == "tags":
+        are_ids = task.tag_style.quote == "" and all(map(str.isdecimal, task.label_counts))
+        return (
+            "integer" if are_ids and max(map(len, task.label_counts), default=0) < 19 else "string"
+        )
+    kinds = {task.column_types.get(folded(name)) for name in task.answer_columns}
+    kinds = kinds or {earlier.label_type if earlier else None}
+    kind = "number" if kinds == {"integer", "number"} else kinds.pop() if len(kinds) == 1 else None
+    labels = task.label_counts
+    with suppress(ValueError):
+        if kind in ("integer", "number", "boolean") and labels:
+            values = {typed_label(text, kind) for text in labels}
+            fits = all(abs(float(each)) < 2**63 for each in values)
+            return kind if fits and len(values) == len(labels) else "string"
+    return "string"

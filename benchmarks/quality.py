@@ -1,4 +1,4 @@
-"""What the defaults score on ten intents of BANKING77 and on JSON, and what sweeping costs."""
+"""What the defaults score on ten intents of BANKING77, and what sweeping costs."""
 
 import argparse
 import contextlib
@@ -18,15 +18,6 @@ from tasks import task_named
 
 import ftmagic
 from ftmagic.runs.worker.scorer import Scorer
-
-FIRST_DEFAULTS = {
-    "learning_rate": 2e-4,
-    "epochs": 3,
-    "eval_data": 0.05,
-    "metrics": "none",
-    "keep": "last",
-    "trainer": {"warmup_steps": 0},
-}
 
 
 def timed(output: str, **keys: Any) -> tuple[ftmagic.Run, float]:
@@ -67,18 +58,8 @@ def intents(output: str, banking77: Path, seeds: list[int]) -> None:
         return [*cells, f"{seconds:.0f}"]
 
     rows = [row(f"Seed {seed}", seed=seed) for seed in seeds]
-    first = row("At 2e-4, with no scores", seed=seeds[0], **FIRST_DEFAULTS)
-    print_table(["Run", "Tuned", "Base", "Baseline", "Main metric", "Seconds"], [*rows, first])
-    accuracy, seconds = (fmean(float(each[column]) for each in rows) for column in (1, -1))
-    print(f"A mean of {accuracy:.1f}, in {seconds / float(first[-1]):.2f} times the time.\n")
-
-
-def extraction(output: str, banking77: Path, seeds: list[int]) -> None:
-    keys, unseen = task_named("bookings", banking77, 120)
-    with scoring_timed() as scoring:
-        run, seconds = timed(output, **keys, seed=seeds[0])
-    print(f"The main metric took {sum(scoring) / seconds:.0%} of {seconds:.0f} s.")
-    print(run.evaluate(unseen), end="\n\n")
+    print_table(["Run", "Tuned", "Base", "Baseline", "Main metric", "Seconds"], rows)
+    print(f"A mean of {fmean(float(each[1]) for each in rows):.1f}.\n")
 
 
 def sweep(output: str, banking77: Path, seeds: list[int]) -> None:
@@ -100,7 +81,7 @@ def sweep(output: str, banking77: Path, seeds: list[int]) -> None:
 
 
 def main() -> None:
-    parts = {"intents": intents, "extraction": extraction, "sweep": sweep}
+    parts = {"intents": intents, "sweep": sweep}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("banking77", type=Path, help="a folder with train.csv, test.csv, ten_*")
     parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])

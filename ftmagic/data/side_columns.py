@@ -1,6 +1,7 @@
 """Columns that are no part of a prompt or an answer: a row's group, its date, another's answer."""
 
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -53,15 +54,29 @@ def _moment(cells: Cells, name: str) -> float:
     text = Cells({name: value.value if isinstance(value, Shown) else value}, {"": name}).text("")
     if (number := number_in(text)) is not None:
         return number
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(re.sub(r"^(\d{4}-\d\d)$", r"\1-01", text.strip()))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     if not text.strip():
         raise BadRow(f"`{name}` is empty.", "Give the row its date, or remove it.")
-    raise BadRow(
-        f"`{name}` holds `{shortened(text)}`, which is no number and no date like 2024-03-31.",
-        "Convert the column, as `pandas.to_datetime` does with a `format`.",
-    )
+    if len(readings := _readings(text.strip())) != 1:
+        why = "whose day and month could be either way round" if readings else "which is no date"
+        raise BadRow(
+            f"`{name}` holds `{shortened(text)}`, {why}.",
+            "Write dates like 2024-03-31, or convert them with `pandas.to_datetime`.",
+        )
+    return readings.pop()
+
+
+def _readings(text: str) -> set[float]:
+    """The moments that the text may stand for, in seconds."""
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text)
+        return {moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()}
+    import pandas as pd
+
+    orders = (False,) if re.match(r"\d{4}", text) else (False, True)
+    with suppress(ValueError, OverflowError), warnings.catch_warnings(action="ignore"):
+        if re.search(r"\d{4}", text):
+            return {pd.to_datetime(text, dayfirst=each, utc=True).timestamp() for each in orders}
+    return set()
 
 
 def named_like_groups(names: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ from ftmagic.data.tokens import Tokenized
 from ftmagic.messages import EXAMPLES_KEPT, Occurrences, shortened
 from ftmagic.methods.method import Rows
 from ftmagic.records.data import Fault, Preview
-from ftmagic.serving.predictor import Example
+from ftmagic.serving.predictor import Example, without_reasoning
 from ftmagic.serving.turns import Row
 
 if TYPE_CHECKING:
@@ -155,7 +155,9 @@ def prompt_and_answer(row: Row) -> tuple[int, int]:
     """The digests of the row's prompt and of its answer. A plain text is its own prompt."""
     if "text" in row or not (example := example_of(row)):
         return digest_of(Example(row.get("text", "")).key), 0
-    return digest_of(example.key), digest_of(example.reference)
+    return digest_of(example.key), digest_of(
+        example.reference and without_reasoning(example.reference)
+    )
 
 
 def digest_of(value: object) -> int:

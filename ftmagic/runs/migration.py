@@ -17,10 +17,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ftmagic.data.examples import example_of
 from ftmagic.data.holding_out import Digests, Mask
 from ftmagic.data.snapshot import all_rows, digest_of_rows, shared_by_all
 from ftmagic.data.splitting import StoredSplit
-from ftmagic.data.statistics import prompt_and_answer
+from ftmagic.data.statistics import digest_of, prompt_and_answer
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.recipe.derived import eval_sources, method_of
 from ftmagic.recipe.recipe import Recipe, join_keys, split_keys
@@ -37,6 +38,7 @@ from ftmagic.runs.user_code import (
     template_on_disk,
     values_of,
 )
+from ftmagic.serving.turns import Row
 
 WithLayout = TypeVar("WithLayout", Model, EarlierRun)
 
@@ -133,11 +135,16 @@ def split_of(folder: RunFolder, facts: Facts | None) -> StoredSplit | None:
         if _is_of_0_1(folder):
             held = _split_as_0_1(digests, keys["eval_data"], keys["seed"])
         else:
-            both = np.array([*map(prompt_and_answer, all_rows(folder))], np.uint64)[rows]
+            both = np.array([*map(_digests_as_0_2, all_rows(folder))], np.uint64)[rows]
             held = _split_as_0_2(both[:, 0], both[:, 1], keys["eval_data"], keys["seed"])
         return held, np.zeros_like(held)
 
     return split
+
+
+def _digests_as_0_2(row: Row) -> tuple[int, int]:
+    example = None if "text" in row else example_of(row)
+    return prompt_and_answer(row)[0], digest_of(example.reference) if example else 0
 
 
 def _split_as_0_2(prompts: Digests, answers: Digests, asked: str | float, seed: int) -> Mask:

@@ -22,6 +22,7 @@ Caches = dict[str, Cache]
 
 _SHORTEST_PREFIX = 8
 _IMAGES_AT_ONCE = 4
+_LEAST_FILLED, _FEWEST_ROWS = 0.8, 16
 _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|STATUS_ALLOC_FAILED")
 
 
@@ -84,7 +85,12 @@ class Decoder:
         left = sorted(
             (each for each in generations if each.is_open), key=lambda each: -len(each.ids)
         )
-        with attention_chosen_for(self.model):
+        # The head gets a slice of the last positions, which torch would multiply row by row.
+        head = self.model.get_output_embeddings()
+        with (
+            attention_chosen_for(self.model),
+            head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous()),
+        ):
             self._in_batches(left, len(generations), progress)
 
     def _in_batches(
@@ -97,7 +103,7 @@ class Decoder:
             fitting = self.limits.tokens // (len(left[0].prompt) + left[0].max_new_tokens)
             if left[0].images and not (self.reuses_features and self.limits.widest):
                 fitting = min(fitting, _IMAGES_AT_ONCE)
-            batch = left[: min(self.limits.rows, fitting) or 1]
+            batch = self._of_like_length(left[: min(self.limits.rows, fitting) or 1], len(prefix))
             try:
                 self._on_one_cache(batch, len(prefix), caches)
                 self._by_generate([each for each in batch if each.is_open])
@@ -106,6 +112,13 @@ class Decoder:
                     raise
                 self.limits.rows = len(batch) // 2
             left = [each for each in batch if each.is_open] + left[len(batch) :]
+
+    def _of_like_length(self, batch: list[Generation], shared: int) -> list[Generation]:
+        """A CPU takes as long for padding as for tokens, so much shorter rows wait."""
+        if self.model.device.type != "cpu":
+            return batch
+        least = shared + _LEAST_FILLED * (len(batch[0].ids) - shared)
+        return batch[: max(sum(len(each.ids) >= least for each in batch), _FEWEST_ROWS)]
 
     def _shared_by(self, generations: list[Generation]) -> list[int]:
         """The prefix that all rows share.

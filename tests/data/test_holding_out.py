@@ -110,6 +110,14 @@ def test_groups_and_dates_decide_the_sides(recipe, source):
     assert len(validation | test) == 60
 
 
+def test_a_date_is_read_unless_its_day_and_month_could_be_swapped(recipe):
+    days = ["2024/04/02", "31.03.2024", "1 Mar 2024", "2024-02", "2024-04-01T23:00:00-05:00"]
+    table, latest = pd.DataFrame(things(5, 0)).assign(day=days), {"latest": "day", "size": 2}
+    assert sides(recipe, data=table, eval_data=latest)[2] == {0, 4}
+    report = ftmagic.plan(recipe(data=table.assign(day="03/04/2024"), eval_data=latest))
+    assert "either way round" in repr(report)
+
+
 def test_a_column_that_looks_like_a_group_is_named(recipe):
     table = visits().assign(again=lambda it: it.completion.str.upper())
     assert "{group: restaurant}" in finding(sides(recipe, data=table)[0], "eval-groups-split").fix
@@ -124,7 +132,7 @@ def test_a_column_that_looks_like_a_group_is_named(recipe):
     ("eval_data", "words"),
     [
         ("{group: restuarant}", "Did you mean `restaurant`"),
-        ("{latest: restaurant}", "row 0: `restaurant` holds `Inn 0`, which is no number"),
+        ("{latest: restaurant}", "row 0: `restaurant` holds `Inn 0`, which is no date"),
         ("{group: a, latest: b}", "must name one column"),
         ("{group: a, size: 1.5}", "`eval_data.size` must be"),
         ("{group: a, szie: 5}", "Did you mean `size`"),

@@ -108,7 +108,7 @@ def test_a_rare_label_is_repeated_and_pairs_get_a_baseline_of_their_own(recipe):
     rng = random.Random(0)
     names = [f"kit {rng.randrange(10**5)}x" for _ in range(600)]
     rows = [
-        (it, names[n + 300 * bool(n % 10)], "no" if n % 10 else "yes")
+        (it, names[n + 300 * bool(n % 10)], "no" if n % 10 else "yes ")
         for n, it in enumerate(names[:300])
     ]
     columns = {"prompt": ["a", "b"], "completion": "same"}
@@ -215,3 +215,15 @@ def test_scores_that_were_cut_off_are_taken_later(recipe, monkeypatch, again):
         assert "brevity" in repr(ftmagic.train(asked))
     assert run.scores.rows.equals(whole.rows)
     assert "not taken yet" not in repr(ftmagic.open_run(run.path))
+
+
+@pytest.mark.slow
+@pytest.mark.full_stack
+def test_tags_on_spark_by_predict_and_by_mlflows_udf(recipe, spark):
+    run = ftmagic.train(recipe(data=table_of([[1], [2, 3], [3, 1], []], 200, 0), **LEARNS))
+    frame = spark.createDataFrame([("1 2 sky?",), ("3 4 snow?",), (None,)], "prompt string")
+    due = run.predict(frame.toPandas()).prediction.tolist()
+    udf = mlflow.pyfunc.spark_udf(spark, str(run.export("mlflow", Path("served"))))
+    by_udf = frame.coalesce(1).select(udf("prompt").alias("added")).select("added.*")
+    for result in (run.predict(frame), by_udf):
+        assert [row.prediction for row in result.collect()] == due

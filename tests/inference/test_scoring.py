@@ -108,7 +108,7 @@ class TestARun:
         assert "from 120 training rows" in repr(evaluation)
         # The worker's answers, most of which it never generated, are those of the saved adapter.
         assert run.evaluate(metrics=["accuracy", "macro_f1"]).rows.equals(run.scores.rows)
-        assert run.history.eval_accuracy.count() == 5
+        assert run.history.eval_accuracy.count() == 6
         assert "30 others chose the step" in repr(evaluation)
         for form in both_forms({"text/plain": repr(run), "text/html": run._repr_html_()}):
             assert "tuning helped" in form

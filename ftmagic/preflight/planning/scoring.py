@@ -11,7 +11,6 @@ from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan
 from ftmagic.records.scores import (
     ANSWERED_AT_ONCE,
-    FEWEST_ROWS,
     Answers,
     Scoring,
     affordable_rows,
@@ -40,7 +39,7 @@ def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | No
         "as asked": recipe.keep == "last",
         "sharded weights cannot be set aside": is_sharded,
         "too few evaluation rows to choose by": recipe.keep == "auto"
-        and data.watched_rows < (1 if data.validation_numbers else 2 * FEWEST_ROWS),
+        and not data.validation_numbers,
     }
     reason = next((why for why, holds in why_not.items() if holds), "")
     evaluations = _evaluations(recipe, plan)

@@ -83,9 +83,9 @@ class TunedModel(LanguageModel):
             )
 
     @contextmanager
-    def base_predictor(self, task: Task) -> Iterator[DecoderPredictor]:
+    def base_predictor(self, task: Task, *, unpacks: bool = True) -> Iterator[DecoderPredictor]:
         """The base, held to the labels or the schema as the tuned model is."""
-        with self.untuned() as base:
+        with self.untuned() as base, unpacked(base.model) if unpacks else nullcontext():
             yield DecoderPredictor(base, output_of(task), task.reasons_first)
 
 

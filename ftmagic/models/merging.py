@@ -28,12 +28,12 @@ from ftmagic.models.libraries import import_bitsandbytes, linear
 
 @torch.no_grad()
 def merged_weight(module: Any) -> torch.Tensor:
-    """The layer's weight with its adapter added, in fp32.
+    """The layer's weight in fp32, with its adapter added unless that is switched off.
 
     `module` is a linear layer, with or without LoRA around it.
     """
     weight = _dequantized(_bare(module)).float()
-    if isinstance(module, LoraLayer):
+    if isinstance(module, LoraLayer) and not module.disable_adapters:
         weight = weight + module.get_delta_weight("default")
         if module.use_dora["default"]:
             weight *= (module.lora_magnitude_vector["default"].weight / weight.norm(dim=1))[:, None]

@@ -37,6 +37,14 @@ def router(train_once):
     return train_once(data=tickets(150, 0), **LEARNS | keys)
 
 
+def test_the_base_is_scored_without_the_adapter_also_on_dequantized_weights(router):
+    tuned, examples, answers = model_of(router), [Example("1 2 sky?"), Example("3 4 snow?")], []
+    for unpacks in (True, False):
+        with tuned.base_predictor(router.task, unpacks=unpacks) as base:
+            answers.append([each.confidence for each in base.predict(examples)])
+    assert answers[0] == pytest.approx(answers[1], abs=1e-4)
+
+
 def test_rows_keep_their_order_and_index_and_a_bad_one_stops_no_other(router, capsys):
     table = tickets(12, 1).set_axis([*"zzyxwvutsrqp"]).assign(reason="theirs").astype(object)
     table.iloc[[1, 2, 3, 4, 5], 0] = [" ", None, "sky " * 300, ["a list"], "half \ud83d"]

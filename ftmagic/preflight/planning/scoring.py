@@ -22,6 +22,8 @@ _SHARE_OF_TIME, _MOST_BATCHES, _MOST_ROWS = 0.1, 7, 200
 # A pass takes about as long for one token as for this many.
 _LEAST_PASS_ON_CPU, _LEAST_PASS = 128, 1024
 _SHORT_ANSWER = 32
+# Each likely branch of a row's tags or number reads its prompt again.
+_BRANCHES = 3
 # Of a step's time. Frozen weights take no gradient, so the backward pass is hardly longer.
 _FORWARD_SHARE = 0.45
 
@@ -60,7 +62,9 @@ def decide_scoring(recipe: Recipe, plan: Plan, data: Data, answers: Answers | No
         times = math.ceil(evaluations / every) if every and answers.kind != "label" else 0
         # The test rows are answered by the tuned model and by the base.
         batches = math.ceil((times * rows + 2 * test_rows) / ANSWERED_AT_ONCE)
-        worth = scoring.steps_worth + _FORWARD_SHARE * batches * _batch_in_steps(plan, data, rows)
+        worth = scoring.steps_worth + _FORWARD_SHARE * batches * _batch_in_steps(
+            plan, data, rows, answers
+        )
         answered = {"rows": rows, "test_rows": test_rows, "every": every, "steps_worth": worth}
         scoring = scoring.model_copy(update=answered | watched)
     by = f"by the evaluation {scoring.metric}"
@@ -77,12 +81,13 @@ def _evaluations(recipe: Recipe, plan: Plan) -> int:
     return math.ceil((1 if steps < 1 else plan.updates) / (steps or 1))
 
 
-def _batch_in_steps(plan: Plan, data: Data, rows: int) -> float:
+def _batch_in_steps(plan: Plan, data: Data, rows: int, answers: Answers) -> float:
     """Answering one batch, as a multiple of a step's forward pass."""
     least = _LEAST_PASS_ON_CPU if plan.device == "cpu" else _LEAST_PASS
     step = max(data.tokens / plan.updates_per_epoch / plan.processes, least)
     prompt = (data.tokens - data.trained_tokens) / data.rows
-    return (min(rows, ANSWERED_AT_ONCE) * prompt + data.longest_answer * least) / step
+    times = _BRANCHES if answers.kind in ("tags", "number") else 1
+    return times * (min(rows, ANSWERED_AT_ONCE) * prompt + data.longest_answer * least) / step
 
 
 def _within_its_share(plan: Plan, data: Data, answers: Answers) -> tuple[int, int]:
@@ -90,7 +95,7 @@ def _within_its_share(plan: Plan, data: Data, answers: Answers) -> tuple[int, in
     rows = min(data.watched_rows, _MOST_ROWS)
     if answers.kind == "label" and data.longest_answer <= _SHORT_ANSWER:
         return rows, 1  # the pass that gives the loss settles most of them
-    allowed, batch = _SHARE_OF_TIME * 3 * plan.updates, _batch_in_steps(plan, data, rows)
+    allowed, batch = _SHARE_OF_TIME * 3 * plan.updates, _batch_in_steps(plan, data, rows, answers)
     batches = min(max(int(allowed / batch / _FEWEST_EVALUATIONS), 1), _MOST_BATCHES)
     rows = min(rows, batches * ANSWERED_AT_ONCE)
     times = 1 + int(allowed / batch / math.ceil(rows / ANSWERED_AT_ONCE))

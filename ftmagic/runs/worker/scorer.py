@@ -160,7 +160,8 @@ class Scorer:
     def _of_the_answers(self) -> Scores | None:
         if not self._evaluator:
             return None
-        job, trainer, base = self._job, self._trainer, self._tuned.base_predictor(self.task)
+        job, trainer = self._job, self._trainer
+        base = self._tuned.base_predictor(self.task, unpacks=self._may_unpack)
         job.begin("answering")
         trainer.optimizer = trainer.lr_scheduler = None
         trainer.release_memory()
@@ -182,13 +183,13 @@ class Scorer:
         """`predict`'s own. A label is asked again, since its confidence is stored."""
         is_known = self._answered_at == self._job.state.kept_step and not self.task.label_counts
         self._predictor.known = self._predictor.known if is_known else None
-        # Merged weights would not stay within a limit that the user has set.
-        with (
-            unpacked(self._tuned.model)
-            if self._job.recipe.memory_limit == "auto"
-            else nullcontext()
-        ):
+        with unpacked(self._tuned.model) if self._may_unpack else nullcontext():
             yield self._predictor
+
+    @property
+    def _may_unpack(self) -> bool:
+        """Dequantized weights would not stay within a limit that the user has set."""
+        return self._job.recipe.memory_limit == "auto"
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:

@@ -115,7 +115,7 @@ def test_a_date_is_read_unless_its_day_and_month_could_be_swapped(recipe):
     table, latest = pd.DataFrame(things(5, 0)).assign(day=days), {"latest": "day", "size": 2}
     assert sides(recipe, data=table, eval_data=latest)[2] == {0, 4}
     report = ftmagic.plan(recipe(data=table.assign(day="03/04/2024"), eval_data=latest))
-    assert "either way round" in repr(report)
+    assert "either way round" in " ".join(repr(report).split())
 
 
 def test_a_column_that_looks_like_a_group_is_named(recipe):

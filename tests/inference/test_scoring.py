@@ -117,7 +117,7 @@ class TestARun:
         def length(completions):
             return [len(each) for each in completions]
 
-        other = [*things(7, 1), *things(150, 0)[:5], {"prompt": "sky " * 300, "completion": "blue"}]
+        other = [*things(7, 1), *things(180, 0)[:5], {"prompt": "sky " * 300, "completion": "blue"}]
         own = run.evaluate(other, metrics=[length, "accuracy"])
         assert own.to_dict()["tuned"]["length"]["value"] == own.rows.tuned.str.len().mean()
         assert "1 row that the model or its template cannot take" in repr(own)

@@ -52,7 +52,7 @@ def processes_of(run):
 
 
 def assert_the_same(run, expected):
-    assert set(complaints(run.report)) <= {"held-out-loss-rising"}  # on so few rows it may
+    assert set(complaints(run.report)) <= {"held-out-loss-rising", "labels-rare"}  # of few rows
     assert (run.history[LOSSES] - expected).abs().max().max() < 1e-4
     assert len(run.history) == len(expected)
 

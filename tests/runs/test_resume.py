@@ -360,7 +360,7 @@ def test_a_run_goes_on_with_what_was_decided_when_the_rules_have_changed(recipe,
         patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 2))
         with pytest.raises(KeyboardInterrupt):
             ftmagic.train(asked, "stopped")
-    monkeypatch.setattr("ftmagic.data.splitting._LARGEST_SHARE", 0.1)
+    monkeypatch.setattr("ftmagic.data.holding_out._LARGEST_SHARE", 0.1)
     monkeypatch.setattr("ftmagic.preflight.planning.decide._MOST_EPOCHS", 2)
     monkeypatch.setattr("ftmagic.preflight.planning.decide._STEPS_PER_WARMUP_STEP", 2)
     replanned = asked.model_copy(update={"checkpointing": "on"})

@@ -49,7 +49,7 @@ def test_a_short_run_takes_a_rate_that_is_raised_for_its_length(recipe):
 def test_of_candidates_that_still_guess_the_label_the_usual_rate_wins(recipe):
     rows = [{"prompt": f"{n}?", "completion": ("red", "blue")[n % 2]} for n in range(96)]
     rows = [row | {"prompt": f"{n // 2}?"} for n, row in enumerate(rows)]  # so each has both
-    keys = {"data": rows, "eval_data": 16, "max_steps": 60, "metrics": "none"}
+    keys = {"data": rows, "eval_data": 16, "max_steps": 120, "metrics": "none"}
     for own in (rates := [2e-3, 3e-3]):  # whichever of them has the lower loss
         run = ftmagic.train(recipe(**keys, learning_rate=own, sweep={"learning_rate": rates}))
         assert (run.recipe.learning_rate, repr(run).count(", guessing")) == (own, 2)

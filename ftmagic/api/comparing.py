@@ -15,7 +15,7 @@ from ftmagic.data.examples import examples_of_run
 from ftmagic.inference.evaluator import as_scored
 from ftmagic.messages import FtmagicError, counted
 from ftmagic.methods import evaluation_change, method_of_run
-from ftmagic.runs.held_model import held_model
+from ftmagic.runs.held_model import held_decoder, refuse_a_classifier
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.predictor import Example, Predictor
 
@@ -45,9 +45,10 @@ class Comparison(pd.DataFrame):
 def compare(run: Watch, data: object, limit: int | None) -> pd.DataFrame:
     if limit is not None and limit < 1:
         raise FtmagicError("`limit` must be 1 or more.", "For every row, give `None`.")
+    refuse_a_classifier(run, "`compare`")
     examples, origin = _examples(run, data, limit or sys.maxsize)
     with working("Comparing", f"Asking both models {counted(len(examples), 'question')}…"):
-        task, tuned = run.task, held_model(run)
+        task, tuned = run.task, held_decoder(run, "`compare`")
         if data is not None:  # so that a prompt which cannot be asked is refused with its cause
             for number, each in enumerate(examples):
                 tuned.encode(each.prompt, each.tools, f"Prompt {number}")

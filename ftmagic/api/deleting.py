@@ -19,7 +19,8 @@ _OWN_FILES = (
     "start/adapter_config.json", f"start/{ADAPTER_WEIGHTS}", f"start/{WHOLE_WEIGHTS}",
     f"bases/{_HEX * 16}", f"mlflow/{_HEX * 12}-*", "tensorboard/**/events.out.tfevents.*",
     "chat_template.jinja", "earlier-runs.json", "reward-values.json", "history.json", "scores.json",
-    "task.json", "data/eval-rows.json", "attempts/[0-9][0-9][0-9]*/**/*", "run.json",
+    "task.json", "data/eval-rows.json", "attempts/[0-9][0-9][0-9]*/**/*",
+    "rungs/[0-9][0-9]/*", "run.json",
 )  # fmt: skip
 
 

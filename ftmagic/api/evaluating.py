@@ -56,14 +56,14 @@ def evaluate(
     if stored and stored.is_as_served and stored.summary.rows == run.facts.data.test_rows:
         return Evaluation(stored)
     examples = _examples(run, data, columns)
-    with working("Evaluating", f"Asking both models {counted(len(examples), 'question')}…"):
+    with working("Evaluating", f"Asking the models {counted(len(examples), 'question')}…"):
         evaluator, tuned = _evaluator(run, examples, asked), held_model(run)
         chose = {each.key for each in validation_examples(run.folder, run.facts, _rows_of(run))}
         if data is not None and (count := sum(each.key in chose for each in evaluator.examples)):
             remark = f"{count:,} of these rows chose the run's weights, unlike those of `.scores`"
             evaluator.remarks.append(("Rows", remark))
         models = tuned.predictor(run.task), tuned.base_predictor(run.task)
-        return Evaluation(evaluator.scores(*models, _training(run)))
+        return Evaluation(evaluator.scores(*models, _training(run), None, run.recipe.hub_endpoint))
 
 
 def _rows_of(run: Watch) -> Rows:
@@ -136,7 +136,9 @@ def _against(
             remarks.append(("Unanswered", f"{counted(blanks, 'row')} by the other, as wrong"))
         answers = [replace(it, text=it.text and run.task.as_trained(it.text)) for it in answers]
         evaluator.remarks.extend(remarks)
-        scores = evaluator.scores(nullcontext(own), None, _training(run), answers)
+        scores = evaluator.scores(
+            nullcontext(own), None, _training(run), answers, run.recipe.hub_endpoint
+        )
     name = other if isinstance(other, str) else other.folder.label
     return scores.model_copy(
         update={"summary": scores.summary.model_copy(update={"against": name})}

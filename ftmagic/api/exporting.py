@@ -14,7 +14,7 @@ from ftmagic.api.views.blocks import (
 from ftmagic.api.views.front_end import working
 from ftmagic.api.views.rendering import Displayed, Note
 from ftmagic.data.examples import evaluation_examples, examples_of_run, some_of
-from ftmagic.export import FORMATS
+from ftmagic.export import ALL_FORMATS, CLASSIFIER_FORMATS, FORMATS
 from ftmagic.export.card import model_card
 from ftmagic.export.format import (
     Arguments,
@@ -103,7 +103,7 @@ class ModelExport(Export, Outcome):
                 f"{others} of {self.prompts} prompts are tokenized differently than in training."
             )
             yield "Tokens", f"{differ} {self._kind.tokens_hint}".rstrip()
-        elif self.prompts:
+        elif self.prompts and not math.isnan(self.adapter_effect):
             yield "Tokens", "a bare question gets the prompt that was trained"
         if not math.isnan(self.logit_difference):
             moved = f"the tuning moved them by up to {self.adapter_effect:.2g}"
@@ -129,11 +129,19 @@ class NotPublished(FtmagicError):
 
 
 def export(run: Watch, name: str, arguments: Arguments) -> Export:
-    if name not in list(FORMATS):
+    if name not in ALL_FORMATS:
         order = f"The format comes before the folder, as in `merged {name}`"
-        fix = did_you_mean(str(name), FORMATS) or f"{order}. The formats are {code(FORMATS)}."
+        known = f"{order}. The formats are {code(ALL_FORMATS)}."
+        fix = did_you_mean(str(name), ALL_FORMATS) or known
         raise FtmagicError(f"`{name}` is not a format of export.", fix)
-    format: Any = pkgutil.resolve_name(f"ftmagic.export.{FORMATS[name]}")(run, arguments)
+    is_classifier = bool((facts := run.latest().trained) and facts.is_classifier)
+    if name not in (formats := CLASSIFIER_FORMATS if is_classifier else FORMATS):
+        ours, its = ("a classifier", "a decoder") if is_classifier else ("a decoder", "an encoder")
+        message = f"`{name}` is a format for {its}, and this run's model is {ours}."
+        raise FtmagicError(message, f"Export {code(formats, 'or')}.")
+    if is_classifier:
+        run.adapter()  # which says why, if there is none
+    format: Any = pkgutil.resolve_name(f"ftmagic.export.{formats[name]}")(run, arguments)
     if isinstance(format, ModelFormat):
         return _export_model(name, format)
     with working("Exporting", "Tokenizing the rows…"):
@@ -176,6 +184,8 @@ def _write_and_try(format: ModelFormat, staged: Path) -> Outcome:
     from ftmagic.export.trial import Trial
     from ftmagic.export.weights import quietly, refuse_without_memory
 
+    if tried_itself := format.write_and_try(staged):
+        return tried_itself
     run, facts, method = format.run, format.run.facts, method_of(format.run.recipe)
     refuse_without_memory(run.recipe, facts)
     tried, scored = examples_of_run(run.folder, facts, _PROMPTS_TRIED)[0], []

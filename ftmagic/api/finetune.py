@@ -18,6 +18,7 @@ from ftmagic.host.survey import survey_host
 from ftmagic.messages import DataError, FtmagicError, recipe_error
 from ftmagic.preflight.panel import explained_by_notes, first_notes, preflight_of
 from ftmagic.preflight.planning.cards import card_named
+from ftmagic.recipe.derived import model_of
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, all_mistakes, lines_of
 from ftmagic.records.events import Goal, RunState
@@ -116,7 +117,7 @@ def carry_out(
     distributor = distributor_for(recipe, host) if uses_spark else None
     output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()
     facts = Facts(host=host, storage=survey_storage(output, host.runtime.name))
-    waiting = RunState(name, goal, recipe.model, preflight_of(recipe, facts))
+    waiting = RunState(name, goal, model_of(recipe), preflight_of(recipe, facts))
     waiting.notes = first_notes(recipe, facts, background=background)
     with ExitStack() as stack:
         if goal != "train":

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, TypedDict
 
 from ftmagic.messages import FtmagicError
-from ftmagic.runs.held_model import held_model
+from ftmagic.runs.held_model import held_decoder
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.cells import BadRow
 from ftmagic.serving.turns import Tool, read_tools
@@ -44,7 +44,7 @@ def generate(
     tell = partial(print, end="", flush=True) if stream is True else stream or None
     from ftmagic.serving.samplers import Sampling  # which imports torch
 
-    tuned = held_model(run)
+    tuned = held_decoder(run, "`generate`")
     sampler = Sampling(tuned.stop_ids, *sampling) if temperature else None
     answers = tuned.generate(listed, max_new_tokens, offered, sampler, tell)
     if stream is True:

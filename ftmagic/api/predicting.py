@@ -41,7 +41,7 @@ from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.records.scores import Calibration
 from ftmagic.runs.base import recipe_on_its_base
-from ftmagic.runs.held_model import held_model, take_model
+from ftmagic.runs.held_model import held_model, refuse_a_classifier, take_model
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.outputs import JsonOutput, LabelOutput, Output, in_pandas, output_of
 from ftmagic.serving.predictor import Example, Prediction, Predictor
@@ -207,7 +207,10 @@ def predict(
     facts = run.facts
     if facts.data.images and engine == "vllm":
         raise FtmagicError("Images are predicted without vLLM.", "Leave `engine` out.")
-    engine = "transformers" if facts.data.images else engine
+    unfit = {"schema": schema, "max_new_tokens": max_new_tokens, 'engine="vllm"': engine == "vllm"}
+    for name in (name for name, given in unfit.items() if given):
+        refuse_a_classifier(run, f"`{name}`")
+    engine = "transformers" if facts.data.images or facts.is_classifier else engine
     task = run.task
     output = _output(task, constrain, schema, probabilities)
     index = data.index if isinstance(data, pd.Series) else None

@@ -5,12 +5,12 @@ from ftmagic.host.storage import survey_storage
 from ftmagic.host.survey import survey_host
 from ftmagic.messages import FtmagicError, code
 from ftmagic.preflight.panel import first_notes, preflight_of
-from ftmagic.recipe.derived import code_under
+from ftmagic.recipe.derived import code_under, model_of
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.recipe.values import CODE_KEYS
 from ftmagic.records.events import RunState
 from ftmagic.records.facts import Facts
-from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.base import model_as_asked
 from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.identity import changed_values, is_run_of
 from ftmagic.runs.index import remember_output
@@ -25,7 +25,7 @@ def resumed(watch: Watch, *, background: bool) -> Watch:
     if watch.state.status in ("running", "finished"):
         return watch
     folder, host, sources = watch.folder, survey_host(), watch.request.preflight.facts.sources
-    output, model = folder.path.parent.parent, recipe_on_its_base(watch).model
+    output, model = folder.path.parent.parent, model_as_asked(watch)
     recipe = join_keys(watch.manifest.experiment | {"model": model}, watch.request.execution)
     refuse_missing_rows(folder, sources)
     if not folder.has_its_start():
@@ -34,7 +34,7 @@ def resumed(watch: Watch, *, background: bool) -> Watch:
     recipe = with_its_devices(recipe.model_copy(update={"output": str(output)}), host, "train")
     distributor = distributor_for(recipe, host) if recipe.launcher != "local" else None
     facts = Facts(host=host, storage=survey_storage(output, host.runtime.name), sources=sources)
-    state = RunState(watch.manifest.name, "train", recipe.model, preflight_of(recipe, facts))
+    state = RunState(watch.manifest.name, "train", model_of(recipe), preflight_of(recipe, facts))
     state.notes = first_notes(recipe, facts, background=background)
     release_held_model()
     remember_output(output)

@@ -64,7 +64,8 @@ class Run(Displayed):
 
     @property
     def recipe(self) -> Recipe:
-        """The one that made it, with a sweep's winner in place. Variables stand by their names."""
+        """The one that made it, with the chosen model and a sweep's winner in place. Variables
+        stand by their names."""
         return self._watch.recipe
 
     @property
@@ -115,9 +116,16 @@ class Run(Displayed):
 
     @property
     def candidates(self) -> "pd.DataFrame":
-        """A row for each of a sweep's: its keys, and how its longest short run ended."""
+        """A row for each of a sweep's: its keys, and how its longest short run ended.
+
+        After `model: auto` or a list, a row for each `model`, with its `status`, its `score` by the
+        main `metric`, its `seconds` and `rows_per_second`, and the `reason` if it was left out.
+        """
         import pandas as pd
 
+        if not (state := self._state).candidates and state.rungs:
+            names = ["model", "status", "metric", "score", "seconds", "rows_per_second", "reason"]
+            return pd.DataFrame([each.model_dump() for each in state.rungs.values()])[names]
         rows = []
         for each in self._state.candidates.values():
             last = each.rounds[-1] if each.rounds else Evaluated(step=0)
@@ -261,6 +269,10 @@ class Run(Displayed):
 
     def load(self) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""
+        if (adapter := self.adapter) and self._watch.facts.is_classifier:
+            from ftmagic.inference.tuned_model import stock_classifier  # which imports torch
+
+            return stock_classifier(adapter, self.recipe)
         tuned = take_model(self._watch)
         return tuned.model, tuned.tokenizer
 
@@ -299,9 +311,11 @@ class Run(Displayed):
     ) -> Export:
         """Write the model as `adapter`, `merged`, `gguf`, `mlflow` or `mlflow-chat`, or put it into
         `ollama` or on the `hub`, and try the result. `script` repeats the run in plain TRL.
+        An encoder exports `merged`, `mlflow`, `hub` and `onnx`, and TF-IDF `mlflow`.
 
         `to` is a new or empty folder, by default in the run's. The `name` in MLflow's registry, in
-        Ollama or on the Hub may stand in its place. A GGUF's `quantization` is `q8_0` by default.
+        Ollama or on the Hub may stand in its place. A GGUF's `quantization` is `q8_0` by default,
+        and `onnx` takes `int8`.
         `overwrite` replaces a model that is there. An export that fails its trial raises, and is
         not pushed, registered or left in Ollama, unless `force` is set.
         """

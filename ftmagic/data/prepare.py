@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +20,12 @@ from ftmagic.data.holding_out import Digests
 from ftmagic.data.preview import boxes_on_shrunk_images, histogram, study_images
 from ftmagic.data.snapshot import all_rows, shared_by_all
 from ftmagic.data.sources import times_in_an_epoch
-from ftmagic.data.splitting import StoredSplit, split_rows
+from ftmagic.data.splitting import Split, StoredSplit, split_rows
 from ftmagic.data.statistics import Indices, RowStatistics, digest_of
 from ftmagic.data.tokens import Labeller, Tokenized
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe, faults_left_out
-from ftmagic.records.data import Data, TokenRow
+from ftmagic.records.data import Data, Fault, TokenRow
 from ftmagic.records.folder import EvalRows, RunFolder
 from ftmagic.serving.chat import ChatFormat
 from ftmagic.serving.turns import Row
@@ -122,10 +122,6 @@ def prepare(
     sides = split_rows(recipe, folder, statistics, split)
     owners = np.frombuffer(statistics.owners, np.int32)
     row_numbers, trained = np.array(statistics.row_numbers, np.intp), np.array(statistics.trained)
-    validation = row_numbers[sides.validates].tolist()
-    noted = some_of(row_numbers[sides.evaluates & ~sides.validates].tolist(), _HELD_OUT_NOTED)
-    used = row_numbers[sides.trains | sides.evaluates]
-    dropped = np.setdiff1d(np.arange(len(statistics.full_lengths)), used)
     times = times_in_an_epoch(np.frombuffer(statistics.weights) * sides.trains, recipe.seed)
     train, sizes = np.repeat(np.arange(len(owners)), times[owners]), np.bincount(owners)
     digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)
@@ -139,13 +135,9 @@ def prepare(
     full_lengths = full_lengths[full_lengths > 0] if full_lengths.any() else full_lengths
     longest = int(full_lengths.max())
     facts = Data(
+        **split_facts(statistics, sides, left_out),
         rows=len(train),
         kind=method.rows.kind,
-        conversations=statistics.conversations,
-        eval_rows=int(sides.evaluates.sum()),
-        eval_reason=sides.reason,
-        held_out_numbers=sorted(noted + validation),
-        validation_numbers=validation,
         earlier_rows_unknown=folder.starting_adapter.exists() and not are_known,
         tokens=int(lengths[train].sum(dtype=np.int64)),
         trained_tokens=int(trained[train].sum(dtype=np.int64)),
@@ -162,11 +154,6 @@ def prepare(
         template=chat.template,
         system=system,
         tools=tools,
-        distinct_prompts=len(np.unique(digests[sides.trains, 0])),
-        distinct_answers=len(np.unique(digests[sides.trains, 1])),
-        rows_dropped=len(dropped),
-        left_out_for=sorted(left_out),
-        left_out_numbers=dropped.tolist(),
         rows_split=int((sizes > 1).sum()),
         split_into=int(sizes[sizes > 1].sum()),
         extra_totals={
@@ -177,10 +164,32 @@ def prepare(
         previews=statistics.previews(),
         images=images,
     )
-    watched = sides.validates if validation else sides.evaluates
+    watched = sides.validates if sides.validates.any() else sides.evaluates
     held_out, test = (np.flatnonzero(it[owners]) for it in (watched, sides.evaluates & ~watched))
     about = row_numbers[owners], digests[owners, 1], trained
     return Prepared(path, lengths, train, held_out, test, *about, facts)
+
+
+def split_facts(statistics: RowStatistics, sides: Split, left_out: set[Fault]) -> dict[str, Any]:
+    """The fields of `Data` that say which rows are on which side."""
+    numbers = np.array(statistics.row_numbers, np.intp)
+    validation = numbers[sides.validates].tolist()
+    noted = some_of(numbers[sides.evaluates & ~sides.validates].tolist(), _HELD_OUT_NOTED)
+    used = numbers[sides.trains | sides.evaluates]
+    dropped = np.setdiff1d(np.arange(len(statistics.full_lengths)), used)
+    digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)
+    return {
+        "conversations": statistics.conversations,
+        "eval_rows": int(sides.evaluates.sum()),
+        "eval_reason": sides.reason,
+        "held_out_numbers": sorted(noted + validation),
+        "validation_numbers": validation,
+        "distinct_prompts": len(np.unique(digests[sides.trains, 0])),
+        "distinct_answers": len(np.unique(digests[sides.trains, 1])),
+        "rows_dropped": len(dropped),
+        "left_out_for": sorted(left_out),
+        "left_out_numbers": dropped.tolist(),
+    }
 
 
 def _stored(row: Row, tokens: Tokenized) -> TokenRow:

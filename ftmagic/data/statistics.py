@@ -34,10 +34,10 @@ _FIRST_PREVIEWS = 2
 
 class RowStatistics:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", rows: Rows, left_out: set[Fault]
+        self, tokenizer: "PreTrainedTokenizerBase | None", rows: Rows, left_out: set[Fault]
     ) -> None:
         self._tokenizer, self._rows, self._left_out = tokenizer, rows, left_out
-        self.controls = added_tokens(tokenizer)
+        self.controls = added_tokens(tokenizer) if tokenizer else {}
         self.token_ids: set[int] = set()
         self.conversations = 0
         self.longest_answer = 0

@@ -25,7 +25,7 @@ from ftmagic.preflight.checks import run_checks
 from ftmagic.preflight.planning.decide import decide
 from ftmagic.preflight.planning.memory import ADAMW_BYTES, Footprint, MicroBatch, optimizer_bytes
 from ftmagic.preflight.settings.observed import quantization_of
-from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.derived import lora_of, model_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Device, Facts, Memory, Plan, Reference
@@ -196,7 +196,7 @@ def load_for_training(
 ) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
     device = find_device(gpu)
     files = hub.fetch_description(
-        recipe.model, recipe.revision, recipe.hub_endpoint, recipe.trust_remote_code
+        model_of(recipe), recipe.revision, recipe.hub_endpoint, recipe.trust_remote_code
     )
     model, _ = describe_model(files, lora_of(recipe))
     plan = decide(recipe, device, model, _ANY_ROWS)

@@ -10,4 +10,12 @@ FORMATS = {
     "hub": "folders:Hub",
     "script": "script:Script",
 }
-"""Each format's class. Its module imports torch."""
+"""The class of each of a decoder's formats. Its module imports torch."""
+
+CLASSIFIER_FORMATS = {
+    "merged": "classifiers:Merged",
+    "mlflow": "classifiers:ClassifierMlflow",
+    "hub": "classifiers:ClassifierHub",
+    "onnx": "classifiers:Onnx",
+}
+ALL_FORMATS = [*FORMATS | CLASSIFIER_FORMATS]

@@ -10,10 +10,11 @@ import yaml
 from ftmagic.export.format import ModelFormat
 from ftmagic.messages import code, counted, numbered
 from ftmagic.methods import METHODS, evaluation_change, method_of_run
-from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.derived import lora_of, model_of
 from ftmagic.recipe.mistakes import key_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.values import CODE_KEYS
+from ftmagic.records.ladder import ModelName
 from ftmagic.records.scores import Summary
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.stages import stage_recipes
@@ -39,8 +40,10 @@ def without_places(keys: dict[str, Any]) -> dict[str, Any]:
     for key in kept.keys() & CODE_KEYS:
         if isinstance(labels := kept[key], list):
             kept[key] = [re.sub(r".*:", "$", label) for label in labels]
-    if Path(kept.get("model", "")).is_absolute():
-        kept["model"] = "$model"
+    if isinstance(named := kept.get("model"), list):
+        kept["model"] = list(map(_without_folder, named))
+    elif named:
+        kept["model"] = _without_folder(named)
     if kept.get("chat_template", "chatml") != "chatml":
         kept["chat_template"] = "$chat_template"
     if "trainer" in kept:
@@ -52,6 +55,10 @@ def without_places(keys: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def _without_folder(model: str) -> str:
+    return "$model" if Path(ModelName.of(model).base).is_absolute() else model
+
+
 _QUOTING_ROWS = ("Constant", "Missing", "Unanswered")
 
 
@@ -59,7 +66,7 @@ def model_card(format: ModelFormat) -> str:
     run, recipe, facts = format.run, recipe_on_its_base(format.run), format.run.facts
     state, manifest = run.state, run.manifest
     header = {"library_name": format.library}
-    header |= {"base_model": recipe.model} if facts.model.commit else {}
+    header |= {"base_model": model_of(recipe)} if facts.model.commit else {}
     stored, how = _STORED[facts.plan.quantization], "with LoRA" if lora_of(recipe) else "in full"
     stored = (
         f"in {facts.model.stored_as}"
@@ -71,7 +78,9 @@ def model_card(format: ModelFormat) -> str:
     score = method_of_run(state).score
     versions = ", ".join(f"{name} {v}" for name, v in facts.host.versions.items() if v)
     commit = facts.model.commit
-    base = f"`{recipe.model}` at `{commit}`" if commit else f"A local `{facts.model.architecture}`"
+    base = (
+        f"`{model_of(recipe)}` at `{commit}`" if commit else f"A local `{facts.model.architecture}`"
+    )
     lines = [
         f"---\n{yaml.safe_dump(header | {'pipeline_tag': 'text-generation'})}---",
         f"# {state.name}",
@@ -109,6 +118,35 @@ def model_card(format: ModelFormat) -> str:
         "## Recipe",
         *_recipe_blocks(stage_recipes(run, without_places)),
         f"## Versions\n\nPython {facts.host.python}, {versions}.",
+    ]
+    return "\n\n".join(filter(None, lines)) + "\n"
+
+
+def classifier_card(format: ModelFormat) -> str:
+    run, facts = format.run, format.run.facts
+    model, state, columns = facts.model, run.state, run.task.joined_columns
+    header = {"library_name": format.library, "pipeline_tag": "text-classification"}
+    base = (
+        f"`{model.name}` at `{model.commit}`" if model.commit else f"A local `{model.architecture}`"
+    )
+    how = {
+        "encoder": f"{base}, tuned with a linear head",
+        "frozen": f"{base}, frozen, with a linear head that was fitted",
+        "linear": f"{model.architecture}, with a linear head that was fitted",
+    }
+    pair = 'Give a pair as `{"text": FIRST, "text_pair": SECOND}`.'
+    joined = "Write a row as a line `COLUMN: TEXT` for each column that is not empty."
+    lines = [
+        f"---\n{yaml.safe_dump(header | ({'base_model': model.name} if model.commit else {}))}---",
+        f"# {state.name}",
+        f"{how[model.kind]} on {counted(facts.data.rows, 'row')}. The base's licence applies.",
+        *_scores(state.scored.summary if state.scored else None),
+        "## Use",
+        f"{format.usage.rstrip('.')}.",
+        "" if format.has_columns else facts.data.reading,
+        "" if format.has_columns or not columns else pair if len(columns) == 2 else joined,
+        "## Recipe",
+        *_recipe_blocks(stage_recipes(run, without_places)),
     ]
     return "\n\n".join(filter(None, lines)) + "\n"
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from ftmagic.export.outcome import Outcome
 from ftmagic.host.storage import IN_ANOTHER_TEMPORARY, survey_storage, writing
 from ftmagic.host.survey import detect_runtime, read_signals
 from ftmagic.messages import FtmagicError, numbered, size
+from ftmagic.recipe.derived import model_of
 from ftmagic.records.checkpoints import REPLACED_FILES, checkpoints_of
 from ftmagic.records.files import Delivery
 from ftmagic.runs.base import recipe_on_its_base
@@ -62,7 +64,7 @@ class Format:
             raise FtmagicError(message, "Leave `name` out.")
         if arguments.quantization is not None and not self.is_quantized:
             raise FtmagicError(
-                "Only `gguf` and `ollama` are quantized.", "Leave `quantization` out."
+                "Only `gguf`, `ollama` and `onnx` are quantized.", "Leave `quantization` out."
             )
         if not (arguments.private or self.can_be_public):
             raise FtmagicError("Only a model on the Hub can be public.", "Leave that out.")
@@ -86,6 +88,8 @@ class ModelFormat(Format):
     of_the_base: ClassVar[str] = "The base was {base} in training."
     constrains: ClassVar[bool] = False
     """Whether it holds answers to the labels or the schema, as `predict` does."""
+    has_columns: ClassVar[bool] = False
+    """Whether it takes a table with the run's columns, and not texts."""
     rounds_weights: ClassVar[bool] = True
     tokens_hint: ClassVar[str] = ""
     """What may help where its prompts are tokenized differently."""
@@ -107,6 +111,10 @@ class ModelFormat(Format):
         Returns what opens the export in its program.
         """
         raise NotImplementedError
+
+    def write_and_try(self, folder: Path) -> Outcome | None:
+        """A format that is not a decoder's writes and tries its export by itself."""
+        return None
 
     def path_in(self, folder: Path) -> Path:
         return folder
@@ -153,7 +161,7 @@ def destination_of(
 
 
 def _needed_by(run: Watch) -> set[Path]:
-    folder, base = run.folder, recipe_on_its_base(run).model
+    folder, base = run.folder, model_of(recipe_on_its_base(run))
     checkpoints = (each.path for each in checkpoints_of(folder))
     paths = folder.path, folder.adapter, folder.starting_adapter, *checkpoints, Path(base)
     return {path.resolve() for path in paths}

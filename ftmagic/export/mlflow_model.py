@@ -41,9 +41,8 @@ from ftmagic.serving.predictor import Example, Prediction
 from ftmagic.serving.prompts import PromptBuilder, column_names
 from ftmagic.serving.task import Task
 
-_PINNED = ("torch", "transformers", "llguidance")
 # MLflow adds itself at its own version, and limits these. The host's may lie outside its limits.
-_UNPINNED = ("jinja2", "pandas", "pillow", "psutil", "pyarrow", "pydantic")
+_UNPINNED = ("pandas", "pillow", "pyarrow", "pydantic")
 _MLFLOW_TYPES = {"string": "string", "int64": "long", "double": "double", "bool": "boolean"}
 _UNITY_CATALOG = "databricks-uc"
 # Databricks' workload types on AWS, with the GB that each copy of the model gets.
@@ -57,7 +56,7 @@ class MlflowTable(ModelFormat):
         "`mlflow.pyfunc.load_model(PATH).predict(table)` takes the columns that the run was "
         "trained on, and gives those that `run.predict` adds."
     )
-    _model_class = "TableModel"
+    has_columns, _model_class = True, "TableModel"
 
     def __init__(self, run: Watch, arguments: Arguments) -> None:
         super().__init__(run, arguments)
@@ -72,11 +71,9 @@ class MlflowTable(ModelFormat):
         return self._log_and_register if is_logged else None
 
     def can_be_asked(self, example: Example) -> bool:
-        return _row_of(self.run.task, example) is not None
+        return row_of(self.run.task, example) is not None
 
     def write(self, tuned: TunedModel, folder: Path) -> AbstractContextManager[Backend]:
-        import mlflow
-
         from ftmagic.serving.mlflow_model import Settings
 
         run, facts, merged = self.run, self.run.facts, folder.with_name("model")
@@ -86,6 +83,7 @@ class MlflowTable(ModelFormat):
         files = ModelFiles("the export", merged, is_trusted=run.recipe.trust_remote_code)
         if chooses_experts_by_device(empty_architecture(files).model):
             loading["experts_implementation"] = "grouped_mm"
+        has_torchvision = tuned.images and installed_version("torchvision")
         settings = Settings(
             name=run.manifest.name,
             task=run.task,
@@ -102,22 +100,14 @@ class MlflowTable(ModelFormat):
         (stored := folder.with_name("settings.json")).write_text(
             settings.model_dump_json(), "utf-8"
         )
-        package = _carried_code(folder.parent)
-        (script := folder.with_name("model.py")).write_text(
-            f"import mlflow\n\nfrom {package.name}.serving.mlflow_model import {self._model_class}"
-            f"\n\nmlflow.models.set_model({self._model_class}())\n"
+        save_pyfunc(
+            folder,
+            f"mlflow_model:{self._model_class}",
+            {"model": merged, "settings": stored},
+            ["torch", "transformers", "llguidance"],
+            ["jinja2", "psutil", *(["torchvision"] if has_torchvision else [])],
+            **self._interface(tuned),
         )
-        with _quiet_mlflow():
-            sys.path.insert(0, str(package.parent))  # MLflow runs the script before it copies code
-            mlflow.pyfunc.save_model(
-                str(folder),
-                python_model=str(script),
-                code_paths=[str(package)],
-                artifacts={"model": str(merged), "settings": str(stored)},
-                pip_requirements=_requirements(bool(tuned.images)),
-                **self._interface(tuned),
-            )
-        shutil.rmtree(merged)
         return self._opened(tuned, folder)
 
     def places(self, path: Path, total: int, uri: str | None) -> list[tuple[str, str]]:
@@ -126,21 +116,26 @@ class MlflowTable(ModelFormat):
     def loading(self, uri: str | None) -> str:
         return f"mlflow.pyfunc.load_model({repr(uri) if uri else 'PATH'})"
 
-    def _interface(self, tuned: TunedModel) -> dict[str, object]:
+    def signature(self, params: object = None) -> Any:
         from mlflow.models import ModelSignature
-        from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+        from mlflow.types import ColSpec, Schema
 
         task = self.run.task
         added = output_of(task).columns(task.prompt_columns)
         outputs = Schema([ColSpec(_mlflow_type(each.type), each.name) for each in added])
+        return ModelSignature(_input_schema(task), outputs, params)
+
+    def _interface(self, tuned: TunedModel) -> dict[str, object]:
+        from mlflow.types import ParamSchema, ParamSpec
+
         length = ParamSchema([ParamSpec("max_new_tokens", "long", tuned.format.max_new_tokens)])
-        return {"signature": ModelSignature(_input_schema(task), outputs, length)}
+        return {"signature": self.signature(length)}
 
     @contextmanager
     def _opened(self, tuned: TunedModel, folder: Path) -> Iterator[Backend]:
         import mlflow
 
-        with _quiet_mlflow():
+        with quiet_mlflow():
             loaded = mlflow.pyfunc.load_model(str(folder))
         try:
             yield _Loaded(tuned, self.run.task, loaded)
@@ -209,15 +204,39 @@ def _carried_code(parent: Path) -> Path:
     return package
 
 
-def _requirements(has_images: bool) -> list[str]:
-    """The model's requirements, without a build's tag, such as `+cpu`, which no index has."""
-    pinned = [f"{name}=={version(name).partition('+')[0]}" for name in _PINNED]
-    for_images = ["torchvision"] if has_images and installed_version("torchvision") else []
-    return [*pinned, *_UNPINNED, *for_images]
+def save_pyfunc(
+    folder: Path,
+    model_class: str,
+    artifacts: dict[str, Path],
+    pinned: list[str],
+    unpinned: list[str],
+    **interface: object,
+) -> None:
+    """`model_class` is `MODULE:NAME` in `serving`. The artifact `model` is moved, not copied."""
+    import mlflow
+
+    package, (module, name) = _carried_code(folder.parent), model_class.split(":")
+    (script := folder.with_name("model.py")).write_text(
+        f"import mlflow\n\nfrom {package.name}.serving.{module} import {name}"
+        f"\n\nmlflow.models.set_model({name}())\n"
+    )
+    # Without a build's tag, such as `+cpu`, which no index has.
+    versions = [f"{each}=={version(each).partition('+')[0]}" for each in pinned]
+    with quiet_mlflow():
+        sys.path.insert(0, str(package.parent))  # MLflow runs the script before it copies code
+        mlflow.pyfunc.save_model(
+            str(folder),
+            python_model=str(script),
+            code_paths=[str(package)],
+            artifacts={key: str(path) for key, path in artifacts.items()},
+            pip_requirements=[*versions, *sorted([*_UNPINNED, *unpinned])],
+            **interface,
+        )
+    shutil.rmtree(artifacts["model"])
 
 
 @contextmanager
-def _quiet_mlflow() -> Iterator[None]:
+def quiet_mlflow() -> Iterator[None]:
     """Use MLflow without MLflow's advice and its progress bar, and with `sys.path` left as it
     was."""
     with (
@@ -272,7 +291,7 @@ def _takes_strings() -> bool:
     return True
 
 
-def _row_of(task: Task, example: Example) -> dict[str, object] | None:
+def row_of(task: Task, example: Example) -> dict[str, object] | None:
     """The cells of the run's own columns that make this example's prompt."""
     for choice in task.columns.choices:
         builder = task.columns.fitting(column_names(choice.values()))
@@ -306,7 +325,7 @@ class _Loaded(Backend):
         return torch.stack(list(map(self._inner.model.next_logits, own)))
 
     def _table(self, examples: Sequence[Example]) -> pd.DataFrame:
-        return pd.DataFrame(list(map(partial(_row_of, self._task), examples)), dtype=object)
+        return pd.DataFrame(list(map(partial(row_of, self._task), examples)), dtype=object)
 
 
 def mlflow_server(folder: Path) -> AbstractContextManager[Server]:

@@ -24,7 +24,7 @@ from ftmagic.models.hub import load_tokenizer, model_stop_ids
 from ftmagic.models.loading import bitsandbytes_fields, stored_precision
 from ftmagic.preflight.arguments import planned_fields
 from ftmagic.preflight.planning.techniques import accumulation_effects
-from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.derived import lora_of, method_of, model_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Plan, Planned
@@ -41,7 +41,7 @@ def write_inputs(history: Watch, recipe: Recipe, facts: Planned, to: Path) -> No
     model, data = facts.model, facts.data
     to.mkdir()
     stored = hub.fetch_description(
-        recipe.model, model.commit, recipe.hub_endpoint, recipe.trust_remote_code
+        model_of(recipe), model.commit, recipe.hub_endpoint, recipe.trust_remote_code
     )
     tokenizer = load_tokenizer(stored, model.vocabulary)
     apply_changes(tokenizer, model.tokenizer_changes)
@@ -86,7 +86,7 @@ def script_text(run: RunFolder, recipe: Recipe, facts: Planned, inputs: str) -> 
         DTYPES[stored_precision(lora, plan.precision)],
     )
     base = hub.describe_again(
-        recipe.model, model.commit, recipe.hub_endpoint, recipe.trust_remote_code
+        model_of(recipe), model.commit, recipe.hub_endpoint, recipe.trust_remote_code
     )
     empty = empty_architecture(replace(base, layout=model.layout))
     quantizes = plan.quantization != "none" and not model.stored_as

@@ -22,7 +22,7 @@ from ftmagic.models.device import DTYPES
 from ftmagic.models.libraries import silenced
 from ftmagic.models.merging import merged_copy
 from ftmagic.models.saving import add_older_names, edited, greedy_config
-from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.derived import lora_of, model_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.checkpoints import TOKENIZER_FILES
 from ftmagic.records.facts import Planned
@@ -177,11 +177,11 @@ def write_weights(
     with quietly():
         unloaded, commit = ignored_on_loading(tuned.model), facts.model.commit
         if adapter:
-            _write_adapter(adapter, recipe.model, commit, folder)
+            _write_adapter(adapter, model_of(recipe), commit, folder)
         else:
             _write_merged(tuned, recipe, facts, folder)
         tuned.tokenizer.save_pretrained(folder)
-        files = hub.describe_again(recipe.model, commit, recipe.hub_endpoint, False).folder
+        files = hub.describe_again(model_of(recipe), commit, recipe.hub_endpoint, False).folder
         if is_whole and not facts.model.layout.is_flat:
             keep_unloaded_weights(files, folder, unloaded)
         keep_published_files(files, folder, tuned.tokenizer, trusted=recipe.trust_remote_code)

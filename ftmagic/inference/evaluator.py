@@ -9,14 +9,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import chain
 
 from ftmagic.inference.intervals import by_group, difference, outcome_of, score_of
 from ftmagic.messages import Finding, FtmagicError, counted, shortened
 from ftmagic.records.scores import ScoredRow, Scores, Summary
 from ftmagic.serving.predictor import Example, Prediction, Predictor, without_reasoning
 from ftmagic.serving.task import Task
-from ftmagic.tasks.baselines import Baseline, baselines_for
+from ftmagic.tasks.baselines import BASELINES, Baseline
 from ftmagic.tasks.kinds import KINDS
 from ftmagic.tasks.metrics import METRICS, Counts, Metric
 
@@ -68,9 +67,16 @@ class Evaluator:
         remarks = [("Left out", f"{counted(n, 'row')} {why}") for why, n in left_out.items() if n]
         return cls(task, taken, metrics, remarks)
 
+    @property
+    def main(self) -> Metric:
+        return next(iter(self.metrics.values()))
+
     def main_score(self, predictor: Predictor) -> float:
-        metric = next(iter(self.metrics.values()))
-        return metric.of(self._count(metric, answers_of(predictor, self.examples)))
+        return self.main.of(self._count(self.main, answers_of(predictor, self.examples)))
+
+    def merit(self, metric: Metric, answers: Answers, rows: Sequence[Example]) -> float:
+        """A score of other rows that is higher where it is better."""
+        return _merit(metric, metric.count(self.task, answers, rows))
 
     def scores(
         self,
@@ -78,11 +84,13 @@ class Evaluator:
         base: AbstractContextManager[Predictor] | None,
         training: Sequence[Example],
         against: Answers | None = None,
+        hub_endpoint: str | None = None,
     ) -> Scores:
         """The models are opened in turn, since two may not fit. `training` fits the baseline."""
         task, kind, title = self.task, KINDS[self.task.kind], ""
         with tuned as predictor:
             answers = {"tuned": answers_of(predictor, self.examples)}
+            names = [name for name in task.baselines if name != predictor.baseline_name]
         if failed := [each.reason for each in answers["tuned"] if each.text is None]:
             self._remark("Unanswered", f"{counted(len(failed), 'row')}, as wrong. {failed[0]}")
         if against is not None:
@@ -95,16 +103,18 @@ class Evaluator:
         if "base" in answers and kind.instruction(task):
             held = ", and held to it as the tuned model is" if task.is_constrained else ""
             self._remark("Base", f"told the form of the answer{held}")
-        if training:
+        if training and names:
             with self._optional("The baseline"):
-                baseline = self._best_baseline(training)
+                baseline = self._best_baseline(names, training, hub_endpoint)
                 answers["baseline"], title = answers_of(baseline, self.examples), baseline.title
                 self._remark("Baseline", baseline.description)
         seen = {each.key for each in training}
         if repeats := sum(each.key in seen for each in self.examples):
             flatters = "which flatters the tuned model and the baseline"
             self._remark("Seen before", f"training had {repeats:,} of the prompts, {flatters}")
-        return self.scores_of(answers, title)
+        scores = self.scores_of(answers, title)
+        summary = scores.summary.model_copy(update={"has_a_base": bool(base)})
+        return scores.model_copy(update={"summary": summary})
 
     def scores_of(self, given: Mapping[str, Answers], baseline: str = "") -> Scores:
         """The answers are under `tuned`, and perhaps `against`, `base` and `baseline`."""
@@ -174,7 +184,7 @@ class Evaluator:
             rows = f"{scored:,} of {counted(len(self.examples), 'row')}"
             self._remark("Passed over", f"`{name}` gave a number for only {rows}")
 
-    def _judge(self) -> Metric:
+    def judge(self) -> Metric:
         """The main metric, unless that is the user's, which may be dear to call."""
         own = (each for each in self.metrics.values() if each.needs_references)
         return next(own, METRICS[KINDS[self.task.kind].metrics_for(self.task)[0]])
@@ -182,30 +192,31 @@ class Evaluator:
     def _best_constant(self, tuned: Answers) -> str:
         """Chosen on these very rows, so that no model which gives one answer can beat it."""
         commonest = Counter(each.text or "" for each in tuned).most_common(1)[0][0]
-        if not next(iter(self.metrics.values())).needs_references:
+        if not self.main.needs_references:
             return commonest
-        metric, references = self._judge(), [each.reference or "" for each in self.examples]
+        metric, references = self.judge(), [each.reference or "" for each in self.examples]
         own = KINDS[self.task.kind].constant_answers(self.task, references)
         return max(
             dict.fromkeys([*own, commonest]),
             key=lambda it: _merit(metric, self._count(metric, [Prediction(it)] * len(tuned))),
         )
 
-    def _best_baseline(self, training: Sequence[Example]) -> Baseline:
-        """Chosen on a quarter of the training rows."""
-        first, *others = kinds = baselines_for(self.task)
-        if others and len(training) >= _FEWEST_TO_CHOOSE:
+    def _best_baseline(
+        self, names: list[str], training: Sequence[Example], hub_endpoint: str | None
+    ) -> Baseline:
+        """Chosen on a quarter of the training rows. An embedder cannot see images."""
+        has_images = any(each.images for each in training)
+        merits = {name: -math.inf for name in names if name != "embeddings" or not has_images}
+        if len(merits) > 1 and len(training) >= _FEWEST_TO_CHOOSE:
             rows = random.Random(0).sample(training, min(len(training), _MOST_TO_CHOOSE))
-            tried, fitted, metric = (
-                rows[::4],
-                [*chain(*(rows[n::4] for n in (1, 2, 3)))],
-                self._judge(),
-            )
-            answers = {kind: kind(self.task, fitted).predict(tried) for kind in kinds}
-            first = max(
-                kinds, key=lambda k: _merit(metric, metric.count(self.task, answers[k], tried))
-            )
-        return first(self.task, training)
+            tried, fitted, metric = rows[::4], [*rows[1::4], *rows[2::4], *rows[3::4]], self.judge()
+            for name in merits:
+                try:
+                    answers = BASELINES[name](self.task, fitted, hub_endpoint).predict(tried)
+                    merits[name] = self.merit(metric, answers, tried)
+                except FtmagicError:
+                    self._remark("Not tried", "frozen embeddings, whose model could not be fetched")
+        return BASELINES[max(merits, key=merits.__getitem__)](self.task, training, hub_endpoint)
 
     def _rows(
         self, answers: Mapping[str, Answers], main: Metric, counts: Mapping[str, Counts]

@@ -26,7 +26,7 @@ from ftmagic.serving.task import Task
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-    from ftmagic.inference.tuned_model import TunedModel
+    from ftmagic.inference.tuned_model import TunedClassifier, TunedModel
 
 MOST_ON_THE_DRIVER = 5_000_000
 """Different prompts. Their answers are broadcast, and Spark broadcasts at most 8 GB."""
@@ -34,7 +34,7 @@ _PROBE_ROWS = 4096
 _CHANGED = "The table changed after `predict` had read it."
 
 # Spark keeps a Python worker from one task to the next, and this with it.
-_held: "dict[tuple[Path, datetime], TunedModel]" = {}
+_held: "dict[tuple[Path, datetime], TunedModel | TunedClassifier]" = {}
 
 
 @dataclass(frozen=True)
@@ -168,12 +168,12 @@ class SparkJob:
     def _examples(self, batch: pa.RecordBatch) -> list[Example]:
         return list(map(self.builder.build, records_in(batch)))
 
-    def _model(self) -> "TunedModel":
-        from ftmagic.inference.tuned_model import load_tuned
+    def _model(self) -> "TunedModel | TunedClassifier":
+        from ftmagic.inference.tuned_model import load_saved
 
         if (key := (self.adapter, self.created)) not in _held:
             _held.clear()
-            _held[key] = load_tuned(self.adapter, self.recipe, self.facts, self.created)
+            _held[key] = load_saved(self.adapter, self.recipe, self.facts, self.created)
         return _held[key]
 
 

@@ -14,25 +14,31 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ftmagic.data.chat import pin_date
 from ftmagic.engine.image_features import ImageFeatures
+from ftmagic.host.internals import without_progress_bars
+from ftmagic.messages import FtmagicError
 from ftmagic.models import hub
 from ftmagic.models.architecture import architecture_of
 from ftmagic.models.description import values_per_token, widest_padding
 from ftmagic.models.device import find_device
 from ftmagic.models.embeddings import avoid_table_copies, start_embeddings
 from ftmagic.models.experts import unpack_by_layer
+from ftmagic.models.libraries import without_hub_kernels
 from ftmagic.models.loading import load_base, load_trained_weights
 from ftmagic.models.merging import unpacked
 from ftmagic.models.saving import greedy_config
+from ftmagic.models.sequence_classifier import as_sequence_classifier
 from ftmagic.preflight.planning.memory import resident_bytes
 from ftmagic.preflight.planning.precision import precision_to_predict
-from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.derived import lora_of, model_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import Data
 from ftmagic.records.facts import Planned
+from ftmagic.serving.classifier import Classifier
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.decoding import (
     BatchLimits,
 )
+from ftmagic.serving.encoder import Encoder
 from ftmagic.serving.language_model import LanguageModel, PromptFormat
 from ftmagic.serving.outputs import Output, output_of
 from ftmagic.serving.task import Task
@@ -89,6 +95,52 @@ class TunedModel(LanguageModel):
             yield DecoderPredictor(base, output_of(task), task.reasons_first)
 
 
+@dataclass
+class TunedClassifier:
+    """A classifier behind the calls by which a `TunedModel` is asked."""
+
+    classifier: Classifier
+    progress: Callable[[int, int], None] = lambda done, total: None
+
+    def plain_predictor(self) -> Classifier:
+        return self.classifier
+
+    @contextmanager
+    def predictor(
+        self, task: Task, output: Output | None = None, max_new_tokens: int | None = None
+    ) -> Iterator[Classifier]:
+        every = bool(output and output.with_probabilities)
+        yield replace(self.classifier, with_probabilities=every, progress=self.progress)
+
+    def base_predictor(self, task: Task) -> None:
+        return None
+
+
+def load_saved(
+    folder: Path, recipe: Recipe, facts: Planned, created: datetime
+) -> TunedModel | TunedClassifier:
+    """Whichever kind of model a run has saved there."""
+    if not facts.is_classifier:
+        return load_tuned(folder, recipe, facts, created)
+    with without_progress_bars(), without_hub_kernels(recipe.trust_remote_code):
+        return TunedClassifier(Classifier.load(folder, is_trusted=recipe.trust_remote_code))
+
+
+def in_full_precision(folder: Path, recipe: Recipe) -> Classifier:
+    with without_progress_bars(), without_hub_kernels(trusts := recipe.trust_remote_code):
+        return Classifier.load(folder, is_trusted=trusts, is_exact=True)
+
+
+def stock_classifier(
+    folder: Path, recipe: Recipe
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    classifier = in_full_precision(folder, recipe)
+    if not isinstance(encoder := classifier.features, Encoder) or encoder.reading.is_apart:
+        message = f"`load` gives a model of transformers', and `{recipe.model}` is none."
+        raise FtmagicError(message, "Call `predict`, or export `mlflow`.")
+    return as_sequence_classifier(classifier, recipe.trust_remote_code), encoder.tokenizer
+
+
 def prompt_format(data: Data, context: int | None) -> PromptFormat:
     longest = data.longest_answer
     return PromptFormat(
@@ -113,14 +165,14 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Planned, created: datetime)
         avoid_table_copies(model)
         unpack_by_layer(architecture_of(model).layers)
     else:
-        model = load(hub.ModelFiles(recipe.model, adapter, is_trusted=is_trusted))
+        model = load(hub.ModelFiles(model_of(recipe), adapter, is_trusted=is_trusted))
     widest = widest_padding(model, context, bool(data.images))
     limits = BatchLimits.within(find_device().free_bytes, model, values_per_token(model), widest)
     about = model.eval(), tokenizer, prompt_format(data, context), limits
     tuned = TunedModel(*about, data=data, load_base=load)
     if data.images:
         files = hub.describe_again(
-            recipe.model, facts.model.commit, recipe.hub_endpoint, is_trusted
+            model_of(recipe), facts.model.commit, recipe.hub_endpoint, is_trusted
         )
         tuned.images = ImageFeatures(Vision(files.folder, files.name, is_trusted), _KEPT_FEATURES)
         tuned.images.vision.limit_to(data.images.size)
@@ -137,7 +189,7 @@ def model_to_answer(
     """The run's base, or after full fine-tuning what is `tuned`."""
     device = find_device()
     files = tuned or hub.describe_again(
-        recipe.model, facts.model.commit, recipe.hub_endpoint, recipe.trust_remote_code
+        model_of(recipe), facts.model.commit, recipe.hub_endpoint, recipe.trust_remote_code
     )
     hub.fetch_weights(files)
     model = load_base(
@@ -153,7 +205,9 @@ def model_to_answer(
 
 def reach_base(recipe: Recipe, facts: Planned) -> None:
     """Raises where this process could not load the run's base. No weights are downloaded."""
-    files = hub.describe_again(recipe.model, facts.model.commit, recipe.hub_endpoint, False)
+    if facts.is_classifier:  # whose folder holds all of it
+        return
+    files = hub.describe_again(model_of(recipe), facts.model.commit, recipe.hub_endpoint, False)
     hub.weight_names(files)
 
 

@@ -2,16 +2,18 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ftmagic.host import internals
 from ftmagic.host.diagnosis.explain import error_text, explain_access
@@ -21,7 +23,11 @@ from ftmagic.host.versions import install_line
 from ftmagic.messages import FtmagicError
 from ftmagic.records.checkpoints import model_folder
 from ftmagic.records.model import USUAL_LAYOUT, Layout
+from ftmagic.serving.reading import Reading
 
+_POOLING = "1_Pooling/config.json"
+# These say only in their card that each text is to start so.
+_PROMPTS = {r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?": "query: "}
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py"]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _POLL_SECONDS = 0.3
@@ -71,7 +77,7 @@ def fetch_small_files(
             endpoint=endpoint,
             token=_token_for(endpoint),
             allow_patterns=_SMALL_FILES,
-            ignore_patterns=["*/*"],
+            ignore_patterns=["[!1]*/*", "1[!_]*/*"],  # every folder but that of the pooling
         )
     return ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint, is_trusted)
 
@@ -124,6 +130,12 @@ def fetch_weights(
                 progress(_bytes_under(files.repository) - before, total)
         for download in downloads:
             download.result()
+
+
+def bytes_to_download(files: ModelFiles) -> int:
+    missing = [name for name in weight_names(files) if not (files.folder / name).exists()]
+    with _explained(files.name, files.commit, files.endpoint):
+        return sum(_size(files, name) for name in missing if files.commit)
 
 
 def describe_again(
@@ -284,3 +296,27 @@ def model_stop_ids(files: ModelFiles) -> list[int]:
         return []
     ids = GenerationConfig.from_pretrained(files.folder).eos_token_id
     return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def is_encoder(files: ModelFiles) -> bool:
+    config = _json(files, "config.json")
+    writes = config.get("is_decoder") or config.get("is_encoder_decoder")
+    return str(config.get("model_type")) in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not writes
+
+
+def own_reading(files: ModelFiles, max_length: int) -> Reading:
+    """The pooling and the prompt that a sentence-transformers model states, or else the mean."""
+    pooling, stated = _json(files, _POOLING), _json(files, "config_sentence_transformers.json")
+    is_cls = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
+    prompts = {name.lower(): text for name, text in (stated.get("prompts") or {}).items()}
+    known = (text for name, text in _PROMPTS.items() if re.fullmatch(name, files.name))
+    default = prompts.get(str(stated.get("default_prompt_name")).lower()) or next(known, "")
+    prompt = prompts.get("classification") or default
+    mean = "weighted" if _json(files, "config.json").get("model_type") == "mpnet" else "mean"
+    return Reading(pooling="cls" if is_cls else mean, prompt=prompt, max_length=max_length)
+
+
+def _json(files: ModelFiles, name: str) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((files.folder / name).read_bytes()))
+    return {}

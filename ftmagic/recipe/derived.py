@@ -8,8 +8,43 @@ from ftmagic.methods.method import Method
 from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.recipe.sources import ByColumn, Source
 from ftmagic.recipe.values import Reward, seconds_in
+from ftmagic.records.ladder import AUTO, ModelName
 from ftmagic.records.model import LoraSpec
 from ftmagic.records.scores import FEWEST_ROWS, METRIC_SCALES
+
+DECODER_BATCH_SIZE = 8
+_OF_DECODERS = (
+    "method", "lora", "quantization", "chat_template", "special_tokens", "template_options",
+    "train_on", "long_rows", "image_size", "rewards", "callbacks", "devices", "strategy",
+    "launcher",
+)  # fmt: skip
+_OF_TUNING = ("sweep", "patience", "epochs", "max_steps", "learning_rate", "batch_size", "trainer")
+_ENCODERS_FIELDS = ("warmup_steps", "lr_scheduler_type", "weight_decay", "max_grad_norm")
+
+
+def model_of(recipe: RecipeKeys) -> str:
+    """The one model that the recipe names, or `auto` where one is yet to be chosen."""
+    return recipe.model if isinstance(recipe.model, str) else AUTO
+
+
+def batch_size_of(recipe: RecipeKeys) -> int:
+    """A decoder's."""
+    return DECODER_BATCH_SIZE if recipe.batch_size == "auto" else recipe.batch_size
+
+
+def keys_for_decoders(recipe: RecipeKeys) -> list[str]:
+    """The keys that are set, and that no classifier can follow."""
+    keys = [key for key in _stated(recipe, _OF_DECODERS) if getattr(recipe, key) != "none"]
+    keys += [f"trainer.{name}" for name in recipe.trainer if name not in _ENCODERS_FIELDS]
+    swept = recipe.sweep if isinstance(recipe.sweep, dict) else ()
+    taken = (*_OF_TUNING, *(f"trainer.{name}" for name in _ENCODERS_FIELDS))
+    keys += ["sweep"] if any(key not in taken for key in swept) else []
+    keys += ["checkpointing"] if recipe.checkpointing not in ("auto", "on", "off") else []
+    return keys + (["tracking"] if trackers_of(recipe.tracking) else [])
+
+
+def _stated(recipe: RecipeKeys, keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if getattr(recipe, key) != RecipeKeys.model_fields[key].default]
 
 
 def lora_of(recipe: RecipeKeys) -> LoraSpec | None:
@@ -18,7 +53,7 @@ def lora_of(recipe: RecipeKeys) -> LoraSpec | None:
 
 def method_of(recipe: RecipeKeys) -> Method:
     about = not isinstance(recipe.lora, str), len(recipe.rewards), is_sharded(recipe)
-    return METHODS[recipe.method](recipe.trainer, recipe.batch_size, *about)
+    return METHODS[recipe.method](recipe.trainer, batch_size_of(recipe), *about)
 
 
 def is_sharded(recipe: RecipeKeys) -> bool:
@@ -59,6 +94,7 @@ def chooses_by_evaluation(recipe: RecipeKeys, eval_rows: int) -> bool:
     if recipe.trainer.get("eval_strategy") in ("no", False):
         return False
     can_keep = recipe.keep == "auto" and eval_rows >= 2 * FEWEST_ROWS and not is_sharded(recipe)
+    can_keep |= model_of(recipe) == AUTO and eval_rows >= 2 * FEWEST_ROWS
     return bool(can_keep or recipe.keep == "best" or recipe.patience or recipe.sweep)
 
 
@@ -86,11 +122,29 @@ def contradictions(recipe: RecipeKeys) -> list[Finding]:
     method = method_of(recipe)
     return [
         *method.mistakes(),
+        *_of_the_choice(recipe),
         *_of_other_methods(recipe),
         *_of_the_weights(recipe),
         *_of_the_devices(recipe),
         *_of_the_scores(recipe),
     ]
+
+
+def _of_the_choice(recipe: RecipeKeys) -> Iterator[Finding]:
+    if (model := model_of(recipe)) != AUTO:
+        if recipe.budget != "auto":
+            message = "`budget` limits the choice of a model, and `model` names one."
+            yield mistake("budget", message, "Remove it. `max_steps` limits one model's training.")
+        for key in _stated(recipe, _OF_TUNING) if ModelName.of(model).is_cheap else ():
+            yield mistake(
+                key, f"`{model}` takes no steps, so `{key}` does not apply.", "Remove it."
+            )
+        return
+    for key in _stated(recipe, ["revision"]):
+        yield mistake(key, "`revision` is of one model, and none is named.", "Name the `model`.")
+    for key in _stated(recipe, ["sweep", "devices", "method"]) if recipe.model != AUTO else ():
+        message = f"`{key}` cannot be combined with a list of models."
+        yield mistake(key, message, "Find the model first, and then name it alone.")
 
 
 def _of_other_methods(recipe: RecipeKeys) -> Iterator[Finding]:

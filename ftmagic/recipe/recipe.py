@@ -17,13 +17,13 @@ from ftmagic.recipe.parser import parse, read_recipe_file
 from ftmagic.recipe.schema import RecipeKeys
 from ftmagic.recipe.sources import Sources, missing_paths
 from ftmagic.recipe.trainer_keys import EXECUTION_FIELDS, INERT_FIELDS
-from ftmagic.recipe.values import CODE_KEYS, Place, combinations
+from ftmagic.recipe.values import CODE_KEYS, combinations
 from ftmagic.records.data import HARMFUL_FAULTS, Fault
 from ftmagic.records.folder import with_keys
 
 
 class Recipe(RecipeKeys):
-    """What to train, on what, and how. Only `model` and `data` are required.
+    """What to train, on what, and how. Only `data` is required.
 
     Raises `RecipeError` with every mistake at once.
     """
@@ -70,7 +70,6 @@ class Recipe(RecipeKeys):
 class PartialRecipe(Recipe):
     """Some of a recipe's keys, checked as in a whole one: to read rows, or to load a model."""
 
-    model: Annotated[Place, key_of(Recipe.model_fields["model"])] = ""
     data: Annotated[Sources, key_of(Recipe.model_fields["data"])] = ()
 
 

@@ -18,12 +18,14 @@ from ftmagic.recipe.values import (
     OFF_WORDS,
     ON_WORDS,
     Address,
+    Budget,
     Callbacks,
     Count,
     Duration,
     Index,
     Key,
     Metrics,
+    Models,
     Names,
     Place,
     Positive,
@@ -34,6 +36,7 @@ from ftmagic.recipe.values import (
     spelling,
 )
 from ftmagic.records.facts import Strategy
+from ftmagic.records.ladder import AUTO
 
 _WHOLE = "a whole number above 0"
 _SWITCH = "`true` or `false`"
@@ -136,13 +139,23 @@ class RecipeKeys(Section):
         ),
     ] = DEFAULT_METHOD.name
     model: Annotated[
-        Place,
+        Models,
         Key(
             "experiment",
-            "a Hub id, a folder or a `$run`",
-            "The causal language model to tune, or a run whose adapter is tuned further.",
+            "`auto`, a Hub id, a folder, a `$run`, or a list of models",
+            "The language model or the encoder to tune, or a run whose adapter is tuned further. "
+            "`auto` finds the best model for the table, and a list the best of those.",
         ),
-    ]
+    ] = AUTO
+    budget: Annotated[
+        Budget,
+        Key(
+            "experiment",
+            "`auto` or a time such as `10min`",
+            "What `model: auto` or a list may spend. `auto` is 4 to 30 minutes by the rows on a "
+            "CPU, 30 on a GPU, and no limit for a list.",
+        ),
+    ] = "auto"
     revision: Annotated[
         Text | None, Key("experiment", "a branch, tag or commit", "The model's version on the Hub.")
     ] = None
@@ -349,13 +362,15 @@ class RecipeKeys(Section):
         ),
     ] = "auto"
     batch_size: Annotated[
-        Count,
+        Literal["auto"] | Count,
+        spelling(),
         Key(
             "experiment",
-            _WHOLE,
-            "Rows per optimizer step, over all devices and micro-batches. In GRPO, completions.",
+            "`auto` or a whole number above 0",
+            "Rows per optimizer step, over all devices and micro-batches. In GRPO, completions. "
+            "`auto` is 8, and for an encoder 16 or 32.",
         ),
-    ] = 8
+    ] = "auto"
     seed: Annotated[
         Index,
         Key(

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from ftmagic.messages import code, did_you_mean
+from ftmagic.records.ladder import AUTO, LINEAR_MODELS, ModelName
 from ftmagic.records.scores import METRIC_SCALES
 
 ON_WORDS = ("on", "true", "yes")
@@ -141,6 +142,36 @@ Address = Annotated[str, AfterValidator(_public_address)]
 SizeOrAuto = Annotated[str, AfterValidator(_size_or_auto)]
 Duration = Annotated[str, AfterValidator(_duration)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
+
+
+def _budget(value: object) -> str:
+    if (text := str(value).strip().lower()) != "auto" and not seconds_in(text):
+        raise ValueError("must be `auto`, or a time with its unit, such as `10min` or `1h`.")
+    return text
+
+
+def _model_name(value: object) -> str:
+    if not isinstance(text := _path_as_text(value), str) or not ModelName.of(text).base.strip():
+        raise ValueError("must be `auto`, a Hub id, a folder, a `$run`, or a list of models.")
+    word = text.strip().lower().replace("tf-idf", "tfidf")
+    return word if word in (AUTO, *LINEAR_MODELS) else text
+
+
+def _models(value: object) -> str | tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        return _model_name(value)
+    names = tuple(dict.fromkeys(map(_model_name, value)))
+    if not 0 < len(names) <= MOST_CANDIDATES or (AUTO in names and len(names) > 1):
+        raise ValueError(f"must list from 1 to {MOST_CANDIDATES} models, and `auto` is none.")
+    return names[0] if len(names) == 1 else names
+
+
+Budget = Annotated[str, PlainValidator(_budget)]
+Models = Annotated[
+    str | tuple[str, ...],
+    PlainValidator(_models),
+    PlainSerializer(lambda named: named if isinstance(named, str) else list(named)),
+]
 
 
 @dataclass

@@ -109,6 +109,10 @@ class Data(Record):
 
     rows: int
     kind: RowKind = "answers"
+    for_a_classifier: bool = False
+    """Then no token carries loss. Until an encoder reads the rows, the tokens are estimates."""
+    reading: str = ""
+    """How an encoder reads a row."""
     examined: int | None = None
     """Set where only this many of the rows were looked at. Tokens and faults are then theirs."""
     conversations: int = 0

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from ftmagic.messages import Finding, Record
 from ftmagic.records.facts import Completion, Facts
+from ftmagic.records.ladder import Rung
 from ftmagic.records.scores import Summary, scale_of
 
 HEARTBEAT_SECONDS = 30.0
@@ -20,7 +21,7 @@ Status = Literal["running", "finished", "stopped", "failed"]
 StageName = Literal[
     "reading", "starting", "inspecting", "tokenizing", "downloading", "loading", "trial",
     "training", "evaluating", "checkpointing", "saving", "examining", "collating", "trying",
-    "sampling", "scoring", "answering", "sweeping", "timing",
+    "sampling", "scoring", "answering", "sweeping", "timing", "embedding", "fitting",
 ]  # fmt: skip
 
 
@@ -186,6 +187,7 @@ Event = Annotated[
     | Heartbeat
     | Ended
     | Candidate
+    | Rung
     | Kept
     | Scored,
     Field(discriminator="kind"),
@@ -203,6 +205,7 @@ class RunState:
     held_out: list[Evaluated] = field(default_factory=list)
     samples: Samples | None = None
     candidates: dict[int, Candidate] = field(default_factory=dict)
+    rungs: dict[int, Rung] = field(default_factory=dict)
     kept_step: int | None = None
     scored: Scored | None = None
     ended: Ended | None = None
@@ -256,6 +259,8 @@ class RunState:
                 self.samples = event
             case Candidate():
                 self.candidates[event.number] = event
+            case Rung():
+                self.rungs[event.number] = event
             case Kept():
                 self.kept_step = event.step
             case Scored():
@@ -290,6 +295,15 @@ class RunState:
     @property
     def winner(self) -> Candidate | None:
         return next((each for each in self.candidates.values() if each.status == "won"), None)
+
+    @property
+    def chosen(self) -> Rung | None:
+        """The model that `model: auto` or a list came to."""
+        return next((each for each in self.rungs.values() if each.status == "won"), None)
+
+    @property
+    def is_choosing(self) -> bool:
+        return bool(self.rungs) and not self.chosen
 
     @property
     def last_step(self) -> int:
@@ -346,6 +360,9 @@ def report_dict(state: RunState) -> dict[str, Any]:
         "plan": _plain(facts.plan),
         "answers": _plain(facts.answers),
         "scoring": _plain(facts.scoring) | {"kept_step": state.kept_step},
+        "candidates": [
+            _plain(it.model_copy(update={"answers": []})) for it in state.rungs.values()
+        ],
         "sampled": _plain(facts.sampled),
         "expected_seconds": expected_seconds(facts),
         "data": _data(state),

@@ -242,6 +242,10 @@ class Facts(Record):
     no_trial: NoTrial | None = None
 
     @property
+    def is_classifier(self) -> bool:
+        return bool(self.data and self.data.for_a_classifier)
+
+    @property
     def planned(self) -> "Planned":
         """Raises `LookupError` until the run is planned."""
         if not (self.device and self.model and self.data and self.plan):

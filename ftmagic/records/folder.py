@@ -168,6 +168,10 @@ class RunFolder:
     def adapter(self) -> Path:
         return self.path / "adapter"
 
+    def rung(self, number: int) -> Path:
+        """Where the best candidate so far waits, until the choice is made."""
+        return self.path / "rungs" / f"{number:02d}"
+
     @property
     def starting_adapter(self) -> Path:
         return self.path / "start"

@@ -14,6 +14,11 @@ A few models have one for each purpose, such as `default` and `tool_use`.
 """
 
 Precision = Literal["bf16", "fp16", "fp32"]
+ModelKind = Literal["decoder", "encoder", "frozen", "linear"]
+"""A language model that writes, a tuned encoder, a frozen one, or TF-IDF and its like.
+
+All but the first are classifiers: features of the prompt, and a linear head.
+"""
 Quantization = Literal["4bit", "8bit", "none"]
 # Their activations pass fp16's largest number on ordinary text.
 _OVERFLOWING_FAMILIES = ("gemma3", "gemma4", "glm4_moe", "gpt_oss", "qwen3_5", "qwen3_moe")
@@ -102,6 +107,7 @@ class Model(Record, extra="allow"):
     """Read from the config, before any weights are downloaded."""
 
     name: str
+    kind: ModelKind = "decoder"
     commit: str | None = None
     layout: Layout = USUAL_LAYOUT
     architecture: str
@@ -117,7 +123,7 @@ class Model(Record, extra="allow"):
     has_experts: bool = False
     """Fused or not."""
     idle_parameters: int = 0
-    """The parameters that text does not pass through, such as a vision tower's."""
+    """The parameters that full tuning leaves alone: a vision tower's, or an encoder's table."""
     tower: Tower | None = None
     adapter_parameters: int
     layers: int
@@ -167,6 +173,10 @@ class Model(Record, extra="allow"):
     tokenizer_changes: TokenizerChanges = TokenizerChanges()
     """`vocabulary` and the counts of parameters include its tokens."""
     overflowed_in_trial: bool = False
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.kind != "decoder"
 
     @property
     def overflows_fp16(self) -> bool:

@@ -99,6 +99,8 @@ class Summary(Record):
     """The metrics that read as percentages."""
     outcomes: dict[str, Outcome]
     """How the tuned model stands to each other side."""
+    has_a_base: bool = True
+    """A classifier has none, since an encoder gives no answer before its head is fitted."""
     baseline: str = ""
     guess: str = ""
     """The best constant answer."""

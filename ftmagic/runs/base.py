@@ -18,19 +18,26 @@ from ftmagic.records.checkpoints import (
 )
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import Manifest
+from ftmagic.records.ladder import AUTO, ModelName
 from ftmagic.runs import migration
 from ftmagic.runs.history import History
 
 _MODEL_FILES = (*WEIGHT_FILES, *CONFIG_FILES, *TOKENIZER_FILES, *CODE_FILES)
 
 
+def folder_of(model: str) -> str | None:
+    """The folder that a value of `model` names. A word such as `auto` never does."""
+    name = ModelName.of(model)
+    return None if model == AUTO or name.is_linear else model_folder(name.base)
+
+
 def model_digest(model: str) -> str | None:
-    folder = model_folder(model)
+    folder = folder_of(model)
     return digest_of_files(_files_in(folder)[0]) if folder else None
 
 
 def is_base_of(manifest: Manifest, model: str) -> bool:
-    if not (folder := model_folder(model)):
+    if not (folder := folder_of(model)):
         return False
     own, others = _files_in(folder)
     choices = [own, *migration.base_files(manifest, own, others)]
@@ -38,9 +45,9 @@ def is_base_of(manifest: Manifest, model: str) -> bool:
 
 
 def recipe_on_its_base(run: History) -> Recipe:
-    """The run's recipe, with the base at the place where it lies now."""
-    manifest, model = run.manifest, run.manifest.experiment["model"]
-    if manifest.model_digest:
+    """The run's recipe, with the base where it lies now. A classifier holds its own."""
+    manifest, model, facts = run.manifest, run.experiment["model"], run.state.trained
+    if manifest.model_digest and not (facts and facts.is_classifier):
         places = dict.fromkeys(_candidates(run))
         if not (found := next((each for each in places if is_base_of(manifest, each)), None)):
             raise FtmagicError(
@@ -52,6 +59,14 @@ def recipe_on_its_base(run: History) -> Recipe:
             )
         model = found
     return join_keys(run.experiment | {"model": model}, run.request.execution)
+
+
+def model_as_asked(run: History) -> object:
+    """What its cell has under `model`, with a folder at the place where that lies now."""
+    named = run.manifest.experiment["model"]
+    if run.manifest.model_digest:
+        return recipe_on_its_base(run).model
+    return named if isinstance(named, str) else tuple(named)
 
 
 def point_at_base(run: History, model: str) -> None:
@@ -68,7 +83,8 @@ def point_at_base(run: History, model: str) -> None:
 
 
 def note_base(run: History, model: str) -> None:
-    if (folder := model_folder(model)) and folder != run.manifest.experiment["model"]:
+    folder = model_folder(model) if run.manifest.model_digest else None
+    if folder and folder != run.manifest.experiment["model"]:
         run.base_folder, place = folder, os.fsencode(folder)
         with suppress(OSError):  # it is noted already, or the run is read-only
             write_once(run.folder.path / "bases" / hashlib.sha256(place).hexdigest()[:16], place)

@@ -38,9 +38,12 @@ def scores_of_the_method(state: RunState, recipe: Recipe) -> Scores | None:
 def as_closing(scores: Scores, state: RunState) -> Scores:
     """The scores with a remark on which rows they are of."""
     facts = state.trained or state.facts
-    if not (facts.data and facts.scoring and (state.candidates or facts.scoring.keeps_best)):
+    had_rivals = state.candidates or sum(it.score is not None for it in state.rungs.values()) > 1
+    if not (facts.data and facts.scoring and (had_rivals or facts.scoring.keeps_best)):
         return scores
-    chosen = "the candidate" if state.candidates else "the step"
+    chosen = "the candidate" if had_rivals else "the step"
+    if facts.is_classifier and not facts.data.validation_numbers:  # cross-validation chose
+        return scores
     if others := len(facts.data.validation_numbers):
         remark = f"these chose nothing; {counted(others, 'other')} chose {chosen}"
     else:
@@ -71,7 +74,9 @@ def complete_scores(run: Watch, code: PackedCode) -> Scores | None:
         if metrics or any(each.reference is not None for each in examples):
             evaluator = Evaluator.of(task, examples, tuned.plain_predictor(), metrics)
             models = tuned.predictor(task), tuned.base_predictor(task)
-            scores = evaluator.scores(*models, training_sample(*about))
+            scores = evaluator.scores(
+                *models, training_sample(*about), None, run.recipe.hub_endpoint
+            )
     if scores:
         scores = as_closing(scores, run.state)
         with suppress(OSError):  # its folder may be read-only

@@ -2,30 +2,46 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from ftmagic.messages import FtmagicError
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.watch import Watch
 
 if TYPE_CHECKING:
-    from ftmagic.inference.tuned_model import TunedModel
+    from ftmagic.inference.tuned_model import TunedClassifier, TunedModel
 
-_held: "dict[Path, TunedModel]" = {}
+_held: "dict[Path, TunedModel | TunedClassifier]" = {}
 
 
-def held_model(run: Watch) -> "TunedModel":
+def held_model(run: Watch) -> "TunedModel | TunedClassifier":
     if (adapter := run.adapter()) not in _held:
-        from ftmagic.inference.tuned_model import load_tuned
+        from ftmagic.inference.tuned_model import load_saved
 
-        recipe = recipe_on_its_base(run)
+        about = recipe_on_its_base(run), run.facts
         release_held_model()
-        _held[adapter] = load_tuned(adapter, recipe, run.facts, run.manifest.created)
+        _held[adapter] = load_saved(adapter, *about, run.manifest.created)
     return _held[adapter]
 
 
+def refuse_a_classifier(run: Watch, what: str) -> None:
+    """`what` names a thing that only a decoder can do."""
+    run.adapter()  # which says why, if nothing was trained
+    if run.facts.is_classifier:
+        raise FtmagicError(
+            f"{what} is for a model that writes, and `{run.recipe.model}` is a classifier.",
+            "Call `predict` for its answers, and `evaluate` for its scores.",
+        )
+
+
+def held_decoder(run: Watch, what: str) -> "TunedModel":
+    refuse_a_classifier(run, what)
+    return cast("TunedModel", held_model(run))
+
+
 def take_model(run: Watch) -> "TunedModel":
-    """The model, for a caller that changes it, as a merge does. It is no longer held."""
-    tuned = held_model(run)
+    """The decoder, for a caller that changes it, as a merge does. It is no longer held."""
+    tuned = held_decoder(run, "This")
     release_held_model()
     return tuned
 

@@ -21,6 +21,7 @@ from ftmagic.records.events import Candidate, Evaluated, Preflight, RunState, St
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import Attempt, EarlierRun, Process, Request, RunFolder, with_keys
 from ftmagic.records.host import Host, Runtime
+from ftmagic.records.ladder import AUTO, Rung
 from ftmagic.runs import migration
 
 HISTORY_FILE = "history.json"
@@ -32,6 +33,7 @@ class SavedHistory(Record):
     steps: list[Step] = []
     held_out: list[Evaluated] = []
     candidates: dict[int, Candidate] = {}
+    rungs: dict[int, Rung] = {}
     kept_step: int | None = None
 
 
@@ -55,6 +57,7 @@ class History:
         else:
             raise folder.damaged("no attempt was started")
         name, model = self.manifest.name, self.manifest.experiment["model"]
+        model = model if isinstance(model, str) else AUTO
         self.state = RunState(name, self.request.goal, model, self.request.preflight)
         self._begin(self.attempt, self.request)
         self.catch_up()
@@ -73,9 +76,10 @@ class History:
 
     @property
     def experiment(self) -> dict[str, Any]:
-        """The keys that trained: after a sweep, with the winner's in their place."""
-        winner = self.state.winner
-        return with_keys(self.manifest.experiment, winner.keys if winner else {})
+        """The keys that trained: with a sweep's winner and the chosen model in their place."""
+        winner, chosen = self.state.winner, self.state.chosen
+        keys = (winner.keys if winner else {}) | ({"model": chosen.model} if chosen else {})
+        return with_keys(self.manifest.experiment, keys)
 
     @property
     def trained(self) -> Facts | None:
@@ -134,7 +138,7 @@ class History:
 
     def _fill_gaps(self) -> None:
         state, plan = self.state, self.state.trained and self.state.trained.plan
-        if not self._saves:
+        if not self._saves or (state.is_choosing and not self._has_gaps):
             return
         if plan and not self._has_gaps:
             is_finished = self._saves[0].path == self.folder.adapter
@@ -148,6 +152,7 @@ class History:
         is_more = len(steps) + len(scores) > len(state.steps) + len(state.held_out)
         self.was_incomplete |= is_more or not plan
         state.candidates |= saved.candidates
+        state.rungs = state.rungs if state.chosen else saved.rungs | state.rungs
         state.kept_step = state.kept_step or saved.kept_step
         state.steps = [steps[step] for step in sorted(steps)]
         state.held_out = [scores[step] for step in sorted(scores)]

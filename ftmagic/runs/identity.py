@@ -5,19 +5,21 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ftmagic.data.snapshot import holds_the_same_rows
 from ftmagic.messages import Finding, FtmagicError, code, fixed
-from ftmagic.recipe.derived import eval_sources
+from ftmagic.recipe.derived import eval_sources, model_of
 from ftmagic.recipe.recipe import Recipe, join_keys, split_keys
-from ftmagic.records.checkpoints import Checkpoint, model_folder
+from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.data import HARMFUL_FAULTS, IMBALANCED
 from ftmagic.records.files import copy_once, files_under
 from ftmagic.records.folder import Manifest, RunFolder, Start, weights_in
+from ftmagic.records.ladder import ModelName
 from ftmagic.runs import migration
-from ftmagic.runs.base import is_base_of, model_digest
+from ftmagic.runs.base import folder_of, is_base_of, model_digest
 from ftmagic.runs.user_code import Contents, PackedCode, template_on_disk
 from ftmagic.runs.watch import Watch
 
@@ -26,12 +28,24 @@ ID_CHARACTERS = 10
 
 def experiment_of(recipe: Recipe) -> dict[str, Any]:
     """The run must find its model from any working directory."""
-    return split_keys(recipe)[0] | {"model": model_folder(recipe.model) or recipe.model}
+    named = recipe.model
+    model = _absolute(named) if isinstance(named, str) else list(map(_absolute, named))
+    return split_keys(recipe)[0] | {"model": model}
+
+
+def _absolute(model: str) -> str:
+    folder = folder_of(model)
+    return str(replace(ModelName.of(model), base=folder)) if folder else model
+
+
+def _models_of(recipe: Recipe) -> object:
+    """A list's folders count by their files too, as a single one does through its digest."""
+    named = experiment_of(recipe)["model"]
+    return named if isinstance(named, str) else [[each, model_digest(each)] for each in named]
 
 
 def fingerprint(recipe: Recipe, contents: Contents, start: Start | None) -> str:
-    model = experiment_of(recipe)["model"]
-    return _fingerprint(recipe, contents, start, model, model_digest(model))
+    return _fingerprint(recipe, contents, start, _models_of(recipe), model_digest(model_of(recipe)))
 
 
 def is_run_of(
@@ -48,15 +62,18 @@ def is_run_of(
     """
     manifest = folder.manifest()
     is_local = manifest.model_digest is not None
-    if is_local != bool(model_folder(recipe.model)):
+    if is_local != bool(folder_of(named := model_of(recipe))):
+        return False
+    then = replace(ModelName.of(str(manifest.experiment["model"])), base="")
+    if is_local and then != replace(ModelName.of(named), base=""):
         return False
     if migration.is_old(folder):
         is_same = migration.has_the_fingerprint(folder, as_typed or recipe, contents, start)
     else:
-        model = manifest.experiment["model"] if is_local else recipe.model
+        model = manifest.experiment["model"] if is_local else _models_of(recipe)
         key = _fingerprint(recipe, contents, start, model, manifest.model_digest)
         is_same = key == manifest.fingerprint
-    return is_same and (not is_local or is_base_of(manifest, recipe.model))
+    return is_same and (not is_local or is_base_of(manifest, named))
 
 
 def changed_values(folder: RunFolder, code: PackedCode) -> list[str]:
@@ -66,7 +83,7 @@ def changed_values(folder: RunFolder, code: PackedCode) -> list[str]:
 
 
 def _fingerprint(
-    recipe: Recipe, contents: Contents, start: Start | None, model: str, base_digest: str | None
+    recipe: Recipe, contents: Contents, start: Start | None, model: object, base_digest: str | None
 ) -> str:
     # Keys at their default are left out, so that a release which adds one finds older runs.
     experiment = split_keys(recipe)[0]

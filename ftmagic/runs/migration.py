@@ -42,7 +42,7 @@ from ftmagic.serving.turns import Row
 
 WithLayout = TypeVar("WithLayout", Model, EarlierRun)
 
-_FIRST_EPOCHS = 3
+_FIRST_EPOCHS, _BATCH_SIZE = 3, 8
 _LAYOUTS = {1: Layout(is_flat=True), 2: Layout(mamba_classes="[MZ]amba.*Mixer")}
 _WERE_WARNINGS = (
     *HARMFUL_FAULTS.values(), "columns-swapped", "ephemeral-output", "images-unused",
@@ -73,6 +73,8 @@ def manifest_of(folder: RunFolder) -> Manifest:
     keys = {name: each for name, each in manifest.experiment.items() if name != "defaults"}
     if _is_of_0_1(folder) and keys["epochs"] == _FIRST_EPOCHS:
         keys["epochs"] = "auto"
+    if is_old(folder) and keys.get("batch_size") == _BATCH_SIZE:
+        keys["batch_size"] = "auto"
     return manifest.model_copy(update={"experiment": keys})
 
 
@@ -212,6 +214,7 @@ def _fingerprint(folder: RunFolder, recipe: Recipe, contents: Contents, start: S
     left_out = {"data", "columns", *(["eval_data"] if eval_sources(recipe) else [])}
     left_out |= {"chat_template"} if template_on_disk(recipe) else set()
     left_out |= {"epochs"} if _is_of_0_1(folder) and recipe.epochs == _FIRST_EPOCHS else set()
+    left_out |= {"batch_size"} if recipe.batch_size == _BATCH_SIZE else set()
     keys = {name: given[name] for name in (given.keys() & experiment.keys()) - left_out}
     fields = {k: v for k, v in experiment["trainer"].items() if k not in _WERE_EXECUTION_FIELDS}
     model = manifest.experiment["model"] if manifest.model_digest else recipe.model

@@ -8,35 +8,50 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ftmagic.data.examples import examples_in
+from ftmagic.data.labelled import encoder_preview
 from ftmagic.data.prepare import prepare
-from ftmagic.data.snapshot import write_snapshot
+from ftmagic.data.snapshot import all_rows, write_snapshot
+from ftmagic.recipe.derived import model_of
 from ftmagic.recipe.recipe import Recipe
+from ftmagic.records.data import Preview
 from ftmagic.records.folder import EarlierRun, RunFolder
 from ftmagic.runs.user_code import copy_template
+from ftmagic.serving.prompts import column_names
+from ftmagic.serving.reading import limited, tokenize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from ftmagic.models.hub import ModelFiles
+
+_LONGEST = 512
+
 
 @lru_cache(maxsize=1)
-def _tokenizer_of(model: str, revision: str | None) -> "tuple[PreTrainedTokenizerBase, list[int]]":
+def _tokenizer_of(model: str, revision: str | None) -> "tuple[PreTrainedTokenizerBase, ModelFiles]":
     # Without torch transformers imports in a third of the time, and no GPU is touched.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    from ftmagic.models.hub import fetch_description, load_tokenizer, model_stop_ids
+    from ftmagic.models.hub import fetch_description, load_tokenizer
 
     files = fetch_description(model, revision, None, is_trusted=False)
-    return load_tokenizer(files), model_stop_ids(files)
+    return load_tokenizer(files), files
 
 
 def replies(earlier: dict[str, object], **keys: object) -> Iterator[object]:
     recipe = Recipe(**keys, eval_data="none")
-    published, stop_ids = _tokenizer_of(recipe.model, recipe.revision)
+    published, files = _tokenizer_of(model_of(recipe), recipe.revision)
     from ftmagic.data.tokenizer_changes import change_tokenizer  # only now, since torch is hidden
+    from ftmagic.models import hub
 
     tokenizer = copy.deepcopy(published)
     with tempfile.TemporaryDirectory() as local:
         folder = RunFolder(Path(local))
         write_snapshot(recipe, folder, lambda rows: None)
+        if hub.is_encoder(files):
+            return (
+                each.model_dump() for each in _as_an_encoder_reads(recipe, folder, files, tokenizer)
+            )
         copy_template(recipe, folder)
         folder.write_earlier_runs([EarlierRun(run="", tokenizer_changes=earlier)])
         change_tokenizer(tokenizer, recipe, folder)
@@ -45,8 +60,21 @@ def replies(earlier: dict[str, object], **keys: object) -> Iterator[object]:
             folder,
             tokenizer,
             context=None,
-            model_stop_ids=stop_ids,
+            model_stop_ids=hub.model_stop_ids(files),
             path=folder.path / "rows.arrow",
             progress=lambda done: None,
         )
     return (each.model_dump() for each in rows.facts.previews)
+
+
+def _as_an_encoder_reads(
+    recipe: Recipe, folder: RunFolder, files: "ModelFiles", tokenizer: "PreTrainedTokenizerBase"
+) -> list[Preview]:
+    from ftmagic.models.hub import own_reading
+
+    columns = column_names([(recipe.columns.by_role() if recipe.columns else {}).get("prompt", [])])
+    limit = _LONGEST if recipe.max_length == "auto" else max(recipe.max_length, 8)
+    reading = own_reading(files, limit).model_copy(update={"pair": columns * (len(columns) == 2)})
+    examples = examples_in(all_rows(folder))
+    rows = tokenize(limited(tokenizer, limit), reading, examples)
+    return [encoder_preview(*each, tokenizer) for each in zip(examples, rows, strict=True)]

@@ -25,6 +25,7 @@ from ftmagic.host.storage import IN_ANOTHER_OUTPUT, IN_ANOTHER_TEMPORARY, writin
 from ftmagic.host.variables import KEEPING_FREED_MEMORY
 from ftmagic.messages import Finding, mistake, numbered, recipe_error
 from ftmagic.preflight.panel import preflight_of
+from ftmagic.recipe.derived import model_of
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.recipe.writing import write_value
@@ -41,7 +42,7 @@ from ftmagic.records.folder import (
     Start,
     weights_in,
 )
-from ftmagic.runs.base import model_digest, note_base, recipe_on_its_base
+from ftmagic.runs.base import folder_of, model_digest, note_base, recipe_on_its_base
 from ftmagic.runs.identity import (
     ID_CHARACTERS,
     experiment_of,
@@ -77,9 +78,16 @@ class StartingPoint:
 
 def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
     """Where `model` is a run: the recipe with that run's base in its place."""
-    if not (path := model_folder(recipe.model)) or not (folder := RunFolder(Path(path))).exists:
+    is_listed = isinstance(recipe.model, tuple)
+    paths = filter(None, map(folder_of, recipe.model if is_listed else [model_of(recipe)]))
+    if not (runs := [each for path in paths if (each := RunFolder(Path(path))).exists]):
         return recipe, None
-    watch = Watch(folder)
+    watch = Watch(runs[0])
+    facts = watch.state.trained
+    if is_listed or watch.state.is_choosing or (facts and facts.is_classifier):
+        message = "Only a decoder's run can be continued, and only as the one `model`."
+        fix = "Give `data` the earlier rows and the new ones, and train anew."
+        raise recipe_error(locate([mistake("model", message, fix)], lines_of(recipe)))
     earlier = recipe_on_its_base(watch)
     if mistakes := [
         mistake(key, f"`{key}` differs from that of the run in `model`.", _TO_CHANGE_IT)
@@ -194,7 +202,7 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
                     raise KeyboardInterrupt
             if any(existing.experiment[key] != getattr(recipe, key) for key in PROMPT_KEYS):
                 state.notes = [each for each in state.notes if each.id != TAKEN_OVER]
-            note_base(existing, recipe.model)
+            note_base(existing, model_of(recipe))
             state.notes += restore(existing, staged)
             if existing.state.status in ("running", "finished"):
                 existing.state.was_found, existing.state.notes = True, state.notes
@@ -239,7 +247,7 @@ def _manifest(recipe: Recipe, state: RunState, contents: Contents, start: Start 
         created=datetime.now(UTC),
         ftmagic_version=state.facts.host.versions["ftmagic"] or "unknown",
         experiment=experiment_of(recipe),
-        model_digest=model_digest(recipe.model),
+        model_digest=model_digest(model_of(recipe)),
         start=start,
     )
 
@@ -283,7 +291,7 @@ def _launch(order: Submission, folder: RunFolder, number: int, state: RunState) 
         background=order.background,
         gpu=order.gpu,
         scratch=str(scratch),
-        model=model_folder(order.recipe.model),
+        model=model_folder(named) if folder_of(named := model_of(order.recipe)) else None,
         notes=state.notes,
     )
     try:

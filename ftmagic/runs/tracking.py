@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from ftmagic.records.events import Evaluated, RunState, Step, report_dict
 from ftmagic.records.facts import Facts
 from ftmagic.records.files import write_once
 from ftmagic.records.folder import RunFolder
+from ftmagic.records.ladder import Rung
 from ftmagic.runs.history import History
 from ftmagic.runs.stages import stage_recipes
 from ftmagic.runs.watch import Watch
@@ -49,6 +50,8 @@ _LONGEST_WAIT = 600.0
 
 _trackers: dict[tuple[RunFolder, str], "Tracker"] = {}
 
+_Point = tuple[str, float, int, int]
+
 
 def without_rows(state: RunState) -> RunState:
     """A check's message gives counts, and its evidence the rows. Any other message may do both."""
@@ -65,9 +68,16 @@ def without_rows(state: RunState) -> RunState:
         ended=state.ended and state.ended.model_copy(update=failures),
         notes=list(map(_bare, state.notes)),
         notices=notices,
+        rungs={number: _without_answers(each) for number, each in state.rungs.items()},
         samples=None,
         scored=None,
     )
+
+
+def _without_answers(rung: Rung) -> Rung:
+    """The words of a failure may quote a row."""
+    reason = _IN_THE_RUN if rung.status == "dropped" else rung.reason
+    return rung.model_copy(update={"answers": [], "reason": reason})
 
 
 def _bare(finding: Finding) -> Finding:
@@ -124,14 +134,16 @@ class MlflowRecord:
         if self._client is None:
             self._connect(history)
         state, client, status = history.state, self._client, _STATUSES[history.state.status]
-        points = [*_points(state.steps[self._steps_logged :], state.held_out), *_scores(state)]
+        # Until a model is chosen, the steps are those of one candidate after another.
+        steps, held_out = ([], []) if state.is_choosing else (state.steps, state.held_out)
+        points = [*_points(steps[self._steps_logged :], held_out), *_scores(state)]
         missing = [point for point in points if point[3] not in self._logged[point[0]]]
         for start in range(0, len(missing), _BATCH):
             batch = missing[start : start + _BATCH]
             client.log_batch(self.run_id, [Metric(*point) for point in batch], synchronous=True)
             for name, _, _, step in batch:
                 self._logged[name].add(step)
-        self._steps_logged = len(state.steps)
+        self._steps_logged = len(steps)
         outcome = f"attempt {history.attempt.number} {state.status}"
         if state.ended and self._recorded != outcome:
             self._log_candidates(history)
@@ -205,24 +217,22 @@ class MlflowRecord:
         return str(current)
 
     def _log_candidates(self, history: History) -> None:
-        """A child run for each one that a sweep is done with."""
+        """A child run for each candidate that a sweep, or the choice of a model, is done with."""
         from mlflow.entities import Metric, Param, RunStatus
 
         client, state, parent = self._client, history.state, "mlflow.parentRunId"
-        decided = [each for each in state.candidates.values() if each.status in ("dropped", "won")]
-        if not decided:
+        if not (decided := list(_decided(state))):
             return
         experiment = client.get_run(self.run_id).info.experiment_id
         found = client.search_runs([experiment], f"tags.`{parent}` = '{self.run_id}'")
         children = {each.info.run_name: each for each in found}
-        for each in decided:
-            name = f"{state.name}-{each.number}"
-            tags = {parent: self.run_id, "ftmagic.outcome": each.status}
+        for number, status, keys, points in decided:
+            name, tags = f"{state.name}-{number}", {parent: self.run_id, "ftmagic.outcome": status}
             child = (children.get(name) or client.create_run(experiment, None, tags, name)).info
             if child.status != "FINISHED":
-                points = [Metric(*point) for point in _points([], each.rounds)]
-                keys = [Param(key, str(value)) for key, value in each.keys.items()]
-                client.log_batch(child.run_id, points, keys, synchronous=True)
+                metrics = [Metric(*point) for point in points]
+                parameters = [Param(key, str(value)) for key, value in keys.items()]
+                client.log_batch(child.run_id, metrics, parameters, synchronous=True)
                 finished = RunStatus.FINISHED, round(state.heard_at * 1000)
                 internals.store_of(client).update_run_info(child.run_id, *finished, None)
 
@@ -247,10 +257,23 @@ class MlflowRecord:
         # Tags, because a resumed run may be planned anew, and a parameter cannot change.
         seen = {name: s.observed or s.planned for name, s in state.preflight.settings.items()}
         tags = [RunTag(f"ftmagic.{name}", value) for name, value in seen.items() if value]
+        tags += [RunTag("ftmagic.model", state.chosen.model)] if state.chosen else []
         client.log_batch(self.run_id, tags=tags, synchronous=True)
 
 
-def _points(steps: list[Step], held_out: list[Evaluated]) -> Iterator[tuple[str, float, int, int]]:
+def _decided(state: RunState) -> Iterator[tuple[int, str, Mapping[str, object], list[_Point]]]:
+    for each in state.candidates.values():
+        if each.status in ("dropped", "won"):
+            yield each.number, each.status, each.keys, [*_points([], each.rounds)]
+    for rung in state.rungs.values() if state.chosen else ():
+        if rung.score is not None:
+            figures = {rung.metric: rung.score, "rows_per_second": rung.rows_per_second or 0}
+            at = round(state.heard_at * 1000)
+            points = [(name, n, at, 0) for name, n in (figures | {"seconds": rung.seconds}).items()]
+            yield rung.number, rung.status, {"model": rung.model}, points
+
+
+def _points(steps: list[Step], held_out: list[Evaluated]) -> Iterator[_Point]:
     """Name, value, time and step. With the event's own time, a repeat is the very same row."""
     for step in steps:
         for name, value in (step.model_dump(include=_METRICS) | step.metrics).items():
@@ -262,7 +285,7 @@ def _points(steps: list[Step], held_out: list[Evaluated]) -> Iterator[tuple[str,
                 yield f"eval_{name}", value, round(point.at * 1000), point.step
 
 
-def _scores(state: RunState) -> Iterator[tuple[str, float, int, int]]:
+def _scores(state: RunState) -> Iterator[_Point]:
     """The closing ones, such as `tuned_accuracy` and `base_accuracy`."""
     if scored := state.scored:
         for side, scores in scored.summary.scores.items():

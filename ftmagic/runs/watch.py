@@ -166,7 +166,7 @@ class Watch(History):
         is_child = self._child and known and self._child.pid == known.pid
         code = self._child.wait() if self._child and is_child else None
         whole = next((each for each in checkpoints_of(self.folder) if each.is_complete()), None)
-        is_asked = self.attempt.stop_requested
+        whole, is_asked = None if self.state.is_choosing else whole, self.attempt.stop_requested
         ended = Ended(
             status="stopped" if is_asked else "failed",
             failures=[] if is_asked else [_death(code, log)],

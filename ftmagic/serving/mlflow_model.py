@@ -1,27 +1,23 @@
-"""An exported MLflow model: `predict`'s own code, on the merged weights."""
+"""A decoder's exported MLflow model: `predict`'s own code, on the merged weights."""
 
 import re
-import sys
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import mlflow
-import numpy as np
 import pandas as pd
 import psutil
 import torch
 import transformers
 
 from ftmagic.messages import Record
-from ftmagic.serving.cells import is_blank, pandas_records
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.decoding import BatchLimits
 from ftmagic.serving.language_model import LanguageModel, PromptFormat
-from ftmagic.serving.outputs import in_pandas, output_of
-from ftmagic.serving.predictor import Example
+from ftmagic.serving.mlflow_tables import TablePyfunc
+from ftmagic.serving.outputs import output_of
 from ftmagic.serving.samplers import Greedy, Sampling, refuse_broken
 from ftmagic.serving.task import Task
 from ftmagic.serving.turns import read_tools
@@ -48,11 +44,7 @@ class Settings(Record):
     image_size: int | None
 
 
-class TableModel(mlflow.pyfunc.PythonModel):
-    """A model that takes the run's columns, and gives those that `predict` adds."""
-
-    _skip_type_hint_validation = True  # the model is saved with a signature of its own
-
+class TableModel(TablePyfunc):
     def load_context(self, context: Any) -> None:
         folder = Path(context.artifacts["model"])
         self.settings = settings = Settings.model_validate_json(
@@ -76,26 +68,11 @@ class TableModel(mlflow.pyfunc.PythonModel):
         if settings.has_images:
             self.model.images = ImageInputs(Vision(folder, settings.name, is_trusted))
             self.model.images.vision.limit_to(settings.image_size)
-        self.output = output_of(settings.task)
+        self.task, self.output = settings.task, output_of(settings.task)
 
-    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
-        task, table = self.settings.task, _one_row_each(pd.DataFrame(model_input))
-        most = int((params or {}).get("max_new_tokens") or 0) or None
-        predictor = DecoderPredictor(self.model, self.output, task.reasons_first, most)
-        predictions = predictor.predict(self.examples_in(table))
-        result = self.output.table(predictions, self.output.columns(task.prompt_columns))
-        if (spark := sys.modules.get("pyspark")) and spark.TaskContext.get():
-            return pd.DataFrame({name: _Nullable(result[name]) for name in result.column_names})
-        return in_pandas(result).set_axis(table.index)
-
-    def examples_in(self, table: pd.DataFrame) -> list[Example]:
-        """MLflow fills in the optional columns that a request leaves out, with nulls."""
-        columns, names = self.settings.task.columns, list(map(str, table.columns))
-        usual, examples = columns.builder(names, "The input"), []
-        for record in pandas_records(table):
-            filled = [name for name, cell in record.items() if not is_blank(cell)]
-            examples.append((columns.fitting(filled) or usual).build(record))
-        return examples
+    def predictor(self, params: dict[str, Any]) -> DecoderPredictor:
+        most = int(params.get("max_new_tokens") or 0) or None
+        return DecoderPredictor(self.model, self.output, self.task.reasons_first, most)
 
 
 class ChatModel(TableModel):
@@ -135,22 +112,6 @@ class ChatModel(TableModel):
             "choices": choices,
             "usage": usage | {"total_tokens": asked + written},
         }
-
-
-class _Nullable(pd.arrays.ArrowExtensionArray):
-    """MLflow's Spark UDF casts each column to a numpy type, which makes "None" of a null."""
-
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
-        return self
-
-
-def _one_row_each(table: pd.DataFrame) -> pd.DataFrame:
-    """MLflow takes `{"text": ["a", "b"]}` for one row whose cell is a list."""
-    cells = table.iloc[0].dropna().to_dict() if len(table) == 1 else {}
-    lists = [each for each in cells.values() if isinstance(each, list | np.ndarray)]
-    are_texts = all(isinstance(item, str) for each in lists for item in each)
-    is_by_column = len(lists) == len(cells) and len(set(map(len, lists))) == 1
-    return pd.DataFrame(cells) if are_texts and is_by_column else table
 
 
 def placement(needed: float, dtype: str) -> tuple[str, Any]:

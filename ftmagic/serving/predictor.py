@@ -76,6 +76,11 @@ class Predictor(ABC):
         No example's failure stops the others.
         """
 
+    @property
+    def baseline_name(self) -> str:
+        """The baseline that this model is, and so is not compared with."""
+        return ""
+
     def accepts(self, example: Example) -> bool:
         """Whether the model can take this prompt at all."""
         return not example.problem

@@ -118,6 +118,12 @@ class Task:
         )
 
     @property
+    def joined_columns(self) -> list[str]:
+        """The columns of a prompt that is made of several."""
+        prompt = self.columns.choices[0].get("prompt", "") if self.columns.choices else ""
+        return [] if isinstance(prompt, str) or len(prompt) < 2 else list(prompt)
+
+    @property
     def labels(self) -> list[Label]:
         """The labels or the tags, in the type of the training table's column."""
         texts = () if self.kind == "number" else self.label_counts

@@ -54,7 +54,7 @@ def infer_task(
     return replace(
         task,
         metrics={name: METRIC_SCALES[name] for name in metrics},
-        baselines=(kind.baseline, *(["similarity"] if _may_be_pairs(task, kind) else [])),
+        baselines=_baselines(task, kind),
         label_type=_label_type(task, earlier),
         label_weights=_label_weights(recipe, tally) if is_weighed else {},
         is_constrained=bool(is_chat and is_taught and has_a_form),
@@ -106,9 +106,10 @@ def _label_weights(recipe: Recipe, tally: Tally) -> dict[str, float]:
     return {label: weight for label in sorted(counts) if label != commonest}
 
 
-def _may_be_pairs(task: Task, kind: TextKind) -> bool:
-    prompt = task.columns.choices[0].get("prompt", "") if task.columns.choices else ""
-    return kind.baseline == "tfidf" and not isinstance(prompt, str) and len(prompt) > 1
+def _baselines(task: Task, kind: TextKind) -> tuple[str, ...]:
+    if kind.baseline != "tfidf":
+        return (kind.baseline,)
+    return ("tfidf", *(["similarity"] if task.joined_columns else []), "embeddings")
 
 
 def _with_columns(recipe: Recipe, sources: Sequence[SourceSummary], is_chat: bool) -> Task:

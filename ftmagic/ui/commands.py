@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ftmagic.export import FORMATS
+from ftmagic.export import ALL_FORMATS
 
 Front = Literal["shell", "notebook"]
 
@@ -162,10 +162,10 @@ COMMANDS = {
         "notebook",
     ),
     "export": Command(
-        f"write a run's model for use elsewhere: {', '.join(FORMATS)}",
+        f"write a run's model for use elsewhere: {', '.join(ALL_FORMATS)}",
         (
             _RUN,
-            Argument("format", "", only="shell", choices=list(FORMATS)),
+            Argument("format", "", only="shell", choices=list(ALL_FORMATS)),
             Argument("format", "", only="notebook", default="merged", suggests="export_formats"),
             Argument(
                 "to", "a new folder or file, or a name in MLflow, Ollama or the Hub", nargs="?"

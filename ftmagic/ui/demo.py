@@ -11,7 +11,7 @@ from ftmagic.api.run import Run
 from ftmagic.api.views.front_end import LineView
 from ftmagic.messages import shortened
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.runs.held_model import held_model
+from ftmagic.runs.held_model import held_decoder
 
 SYSTEM = "Write the ticket."
 
@@ -76,7 +76,7 @@ def show_demo(output: str | None) -> None:
 
     print("\nAsking about orders that it has not seen…\n", flush=True)
     after = run.generate(UNSEEN.keys(), max_new_tokens=_NEW_TOKENS)
-    with held_model(run._watch).model.disable_adapter():
+    with held_decoder(run._watch, "The demo").model.disable_adapter():
         before = run.generate(UNSEEN.keys(), max_new_tokens=_NEW_TOKENS)
     for (said, ticket), old, new in zip(UNSEEN.items(), before, after, strict=True):
         verdict = "right" if new == ticket else f"wrong: {ticket}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ftmagic.api.views.chart import Chart
+from ftmagic.api.views.chart import Chart, Scatter
 from ftmagic.messages import (
     Finding,
     Level,
@@ -176,6 +176,14 @@ class Plot:
 
 
 @dataclass(frozen=True)
+class Tradeoff:
+    """It is left out of text, where a table beside it has the same figures."""
+
+    title: str
+    scatter: Scatter
+
+
+@dataclass(frozen=True)
 class SideBySide:
     plots: list[Plot]
 
@@ -204,6 +212,7 @@ Block = (
     | Settings
     | Figures
     | Plot
+    | Tradeoff
     | SideBySide
     | Checks
     | Fold

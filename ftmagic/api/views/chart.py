@@ -1,4 +1,4 @@
-"""Loss curves as geometry, in a number of points that does not grow with the run."""
+"""Charts as geometry. A loss curve has a number of points that does not grow with the run."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ from ftmagic.records.events import Evaluated, Step, score_of
 
 _MOST_MEANS, _MOST_RANGES, _MOST_DOTS = 80, 240, 40
 _TICKS = 4
+# In pixels, but the width in hundredths of the chart.
+_HEIGHT, _LABEL_HEIGHT, _LABEL_WIDTH = 170, 13, 22
 
 Point = tuple[float, float]
 
@@ -42,6 +44,48 @@ class Chart:
 
     def path(self, points: Sequence[Point]) -> str:
         return " ".join(f"{self.left(update)},{self.top(loss)}" for update, loss in points)
+
+
+@dataclass(frozen=True)
+class Dot:
+    label: str
+    speed: float
+    score: float
+    is_marked: bool
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Scores against speeds, which are on a logarithmic axis."""
+
+    dots: Sequence[Dot]
+    is_share: bool
+
+    @property
+    def across(self) -> list[int]:
+        powers = [math.log10(max(each.speed, 1)) for each in self.dots]
+        return [10**n for n in range(math.floor(min(powers)), math.floor(max(powers)) + 2)]
+
+    @property
+    def up(self) -> list[float]:
+        return _ticks(min(it.score for it in self.dots), max(it.score for it in self.dots))
+
+    @property
+    def labelled(self) -> list[tuple[Dot, int]]:
+        """Each dot with the pixels by which its label moves down, to be clear of those above."""
+        placed: list[tuple[Dot, float]] = []
+        for dot in sorted(self.dots, key=lambda each: -each.score):
+            own, left = self.top(dot.score) * _HEIGHT / 100, self.left(dot.speed)
+            near = [top for it, top in placed if abs(self.left(it.speed) - left) < _LABEL_WIDTH]
+            placed.append((dot, max([own, *(top + _LABEL_HEIGHT for top in near)])))
+        return [(dot, round(top - self.top(dot.score) * _HEIGHT / 100)) for dot, top in placed]
+
+    def left(self, speed: float) -> float:
+        first, *_, last = self.across
+        return round(100 * math.log(max(speed, 1) / first) / math.log(last / first), 2)
+
+    def top(self, score: float) -> float:
+        return round(100 * (self.up[-1] - score) / (self.up[-1] - self.up[0]), 2)
 
 
 def training_curve(steps: Sequence[Step], score: str = "loss") -> Curve:

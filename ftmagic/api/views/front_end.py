@@ -36,7 +36,8 @@ class LineView(LiveView):
         gap = _GAP_SHARE * (time.monotonic() - self._began)
         self.gap_seconds = min(max(gap, _SHORTEST_GAP), _LONGEST_GAP)
         if state.training_began:
-            self._put_panel_once(state)
+            if not state.is_choosing:  # the panel is the winner's
+                self._put_panel_once(state)
             line = progress_line(state)
         else:
             line = verdict_text(panel_view(state).verdict)

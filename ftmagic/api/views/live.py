@@ -30,7 +30,8 @@ class LiveView:
 
     def show(self, state: RunState) -> None:
         now = time.monotonic()
-        stage = ("training", state.is_stopping) if state.training_began else state.stage.name
+        scored = sum(each.score is not None for each in state.rungs.values())
+        stage = (scored, state.is_stopping) if state.training_began else state.stage.name
         is_due = stage != self._drawn_stage or now - self._drawn_at >= self.gap_seconds
         if is_due and not state.ended:
             self._drawn_at, self._drawn_stage = now, stage

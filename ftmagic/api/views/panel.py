@@ -20,6 +20,7 @@ from ftmagic.api.views.blocks import (
     Verdict,
     shares,
 )
+from ftmagic.api.views.ladder import planned_ladder
 from ftmagic.api.views.rendering import View
 from ftmagic.messages import (
     Finding,
@@ -47,6 +48,7 @@ _STAGE_WORDS = {
     "downloading": "Downloading the weights",
     "loading": "Loading the model",
     "trial": "Running the trial step",
+    "embedding": "Embedding the rows, for the head's first fit",
     "timing": "Timing the fast path against stock TRL",
     "sampling": "Sampling groups, and calling the rewards",
     "scoring": "Computing the reference's log-probabilities",
@@ -114,7 +116,8 @@ def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
     learnt = f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
     if data.kind == "prompts":
         learnt = "They are prompts: what carries loss is what the model samples after them."
-    headline = f"{', '.join(counts)} ({data.eval_reason}). {learnt}"
+    learnt = data.reading if data.for_a_classifier else learnt
+    headline = f"{', '.join(counts)} ({data.eval_reason}). {learnt}".rstrip()
     if data.rows_split:
         notes.append(
             f"{counted(data.rows_split, 'row')} became {data.split_into:,} sequences, each counted "
@@ -188,9 +191,10 @@ def panel_view(state: RunState) -> View:
         Rows(doctor_rows(facts) if facts.route == "host" else []),
         *at("warning", "fixed"),
         Rows(list(data_rows(facts))),
+        planned_ladder(state),
         _settings(state, is_busy),
         Checks("ok", at("ok")),
-        Checks("not_checked", [] if is_busy else at("not_checked")),
+        Checks("not_checked", [] if is_busy or state.is_choosing else at("not_checked")),
     )
 
 
@@ -233,6 +237,8 @@ def _busy(stage: Stage) -> Verdict:
 
 
 def _verdict(state: RunState) -> Verdict:
+    if state.is_choosing and state.training_began and not state.ended:
+        return Verdict("ok", "Ready", "The rows are checked. Below is the candidate in training.")
     if errors := state.errors:
         if state.training_began:
             return Verdict("error", "Failed", "The checks passed, but training then failed.")
@@ -260,10 +266,15 @@ def _verdict(state: RunState) -> Verdict:
         is_still = facts.observed.unmoved.count == facts.observed.trainable_tensors
         word = "Ready"
         sentence = f"Two trial steps ran, and the {learners} {'do not ' if is_still else ''}learn."
-        if seconds := expected_seconds(facts):
+        if (seconds := expected_seconds(facts)) and not (state.chosen and facts.is_classifier):
             sentence += f" Training should take {roughly(seconds)}."
     elif facts.plan and facts.plan.setbacks:
         word, sentence = "Replanned", "The trial step passed on an earlier plan than this one."
+    elif facts.is_classifier and state.training_began:
+        word, sentence = "Ready", "The rows are checked."
+        sentence += (
+            "" if state.is_choosing else " Only a head is fitted, so there is no trial step."
+        )
     elif facts.installation:
         word, sentence = "Ready", "The libraries import, and a 4-bit product runs."
     elif facts.no_trial:
@@ -281,8 +292,12 @@ def _subject(state: RunState) -> str:
     model, device = state.facts.model, state.facts.device
     return _joined(
         state.facts.trainer.name if state.facts.trainer else None,
-        state.model,
-        f"{magnitude(model.parameters)} parameters" if model else None,
+        state.chosen.model
+        if state.chosen
+        else model.name
+        if model and state.rungs
+        else state.model,
+        f"{magnitude(model.parameters)} parameters" if model and model.parameters else None,
         device.name.removeprefix("the ") if device else None,
         runtime_words(state.facts.host.runtime),
     )
@@ -301,7 +316,7 @@ def _row(name: str, setting: Setting, is_busy: bool) -> SettingRow:
 def _strip(facts: Facts) -> Strip | None:
     if facts.observed:
         chosen, layers, kind = facts.observed.recomputed, facts.observed.layers, "observed"
-    elif facts.plan and facts.model:
+    elif facts.plan and facts.plan.updates and facts.model:
         chosen, layers, kind = facts.plan.checkpointed, facts.model.layers, "planned"
     else:
         return None
@@ -310,7 +325,7 @@ def _strip(facts: Facts) -> Strip | None:
 
 
 def _memory(facts: Facts) -> MemoryBar | None:
-    if not facts.plan:
+    if not facts.plan or (facts.is_classifier and not facts.plan.updates):
         return None
     memory, seen = facts.plan.memory, facts.observed
     predicted, limit = memory.predicted_bytes, memory.limit_bytes

@@ -28,6 +28,13 @@ from ftmagic.api.views.chart import (
     means,
     training_curve,
 )
+from ftmagic.api.views.ladder import (
+    choice_words,
+    choosing_verdict,
+    had_a_contest,
+    ladder_chart,
+    ladder_table,
+)
 from ftmagic.api.views.rendering import View, verdict_text
 from ftmagic.api.views.scores import figure, scores_table, scores_verdict
 from ftmagic.host.survey import current_shell
@@ -110,9 +117,20 @@ def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
     if not state.ended.adapter:
         return []
     if not shell:
-        return [(f"ftmagic export {word} merged FOLDER", _EXPORT)]
+        format = "mlflow ./FOLDER" if state.facts.is_classifier else "merged FOLDER"
+        return [(f"ftmagic export {word} {format}", _EXPORT)]
+    scores = (
+        [(f"{run}.scores", "where it goes wrong")] if state.scored or state.lacks_scores else []
+    )
+    if (facts := state.trained) and facts.is_classifier:
+        return [
+            *scores,
+            (f'{run}.evaluate("unseen.csv")', "scores on other rows"),
+            (f"{run}.predict(table)", "its rows, each with a prediction"),
+            (f"%finetune export {word} mlflow ./my-model", _EXPORT),
+        ]
     return [
-        *([(f"{run}.scores", "where it goes wrong")] if state.scored or state.lacks_scores else []),
+        *scores,
         (f'{run}.evaluate("unseen.csv")', "scores on other rows, beside the base's"),
         (f"{run}.compare()", "answers before and after, side by side"),
         (f"{run}.predict(table)", "its rows, each with a prediction"),
@@ -150,13 +168,17 @@ def progress_view(state: RunState, folder: Path, control: Control = "none") -> V
     chart = build_chart([training, evaluation_curve(state.held_out, score)], total)
     rows: list[tuple[str, Part | list[Part]]] = [*_remarks(state, folder, is_live)]
     if adapter:
-        rows.append(("Adapter", Code(str(folder / adapter))))
+        rows.append(
+            ("Folder" if state.facts.is_classifier else "Adapter", Code(str(folder / adapter)))
+        )
     if not is_live and (steps := next_steps(state, folder)):
         rows.append(("Next", [*starmap(Code, steps)]))
     summary = state.scored.summary if state.scored else None
     return View(
         verdict,
         *((scores_verdict(summary), scores_table(summary)) if summary else ()),
+        ladder_table(state),
+        ladder_chart(state),
         sweep_table(state),
         Figures(_figures(state)),
         Plot(f"{score.capitalize()} by step", chart, sketch) if chart else None,
@@ -206,11 +228,24 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
     steps = state.steps
     done, seconds = (steps[-1].step, steps[-1].seconds) if steps else (0, 0.0)
     where = f"step {done:,} of {total:,}"
+    if state.status == "finished" and had_a_contest(state):
+        tried = [each for each in state.rungs.values() if each.seconds]
+        spent = duration(sum(each.seconds for each in tried))
+        return Verdict("ok", "Finished", f"Tried {counted(len(tried), 'model')} in {spent}.")
+    if state.is_choosing and not (state.ended and state.errors):
+        return choosing_verdict(state)
+    if state.facts.is_classifier and state.training_began and not (total or state.errors):
+        if state.status == "running":
+            return Verdict("busy", "Fitting", "Fitting the head, and scoring it…")
+        if state.status == "finished":
+            return Verdict("ok", "Finished", "The head is fitted.")
     if state.status == "finished":
         early = f" It stopped early, with {total - done:,} to go." if 0 < done < total else ""
         return Verdict("ok", "Finished", f"{counted(done, 'step')} in {duration(seconds)}.{early}")
     if state.candidates and not steps and not state.errors and state.stage.name != "training":
         return _sweeping(state)
+    if state.ended and state.errors and not total and state.trained:
+        return Verdict("error", "Failed", state.errors[0].message)
     if state.ended and not state.trained:
         word = state.status.capitalize()
         return Verdict("error" if state.errors else "quiet", word, "Nothing was trained.")
@@ -237,9 +272,9 @@ def _verdict(state: RunState, total: int, control: Control) -> Verdict:
         )
         return Verdict("busy", "Stopping", f"Finishing this step, then saving.{again}", share)
     if state.stage.name == "saving":
-        return Verdict("busy", "Saving", "Writing the adapter…", share)
+        return Verdict("busy", "Saving", "Writing the weights…", share)
     if state.stage.name == "answering":
-        return Verdict("busy", "Scoring", "The adapter is saved. Asking it and the base…", share)
+        return Verdict("busy", "Scoring", "The model is saved. Taking its scores…", share)
     parts = [where.capitalize()]
     if rates := _rates(state):
         parts.append(f"about {duration((total - done) / rates[0])} left")
@@ -316,6 +351,8 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, Pa
     remarks: list[tuple[str, Part]] = [("Warning", notice.message) for notice in state.notices]
     if state.status == "finished" and state.ended:
         remarks += [("Warning", each.message) for each in state.ended.failures]
+    if choice := choice_words(state):
+        remarks.append(("Model", choice))
     if winner := state.winner:
         is_tied = any(each.plateau is not None for each in winner.rounds[-1:])
         why = ". Of those that still guessed the label, its rate is the nearest to the usual"
@@ -327,6 +364,8 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, Pa
     ):
         which = "the last and " if state.kept_step == state.last_step else ""
         by = f"{which}the best by the evaluation {scoring.metric}"
+        if which and state.facts.is_classifier:
+            by = "the last, since no earlier one was clearly better"
         remarks.append(("Kept", f"step {state.kept_step:,}, {by}"))
     if state.scored:
         remarks += [it for it in state.scored.summary.remarks if it[0] in _SCORE_REMARKS]

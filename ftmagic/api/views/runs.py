@@ -159,7 +159,7 @@ def _row(run: History, label: str) -> list[str]:
     return [
         label,
         state.status,
-        state.model,
+        state.chosen.model if state.chosen else state.model,
         f"{state.last_step:,} of {plan.updates:,}" if plan else "",
         f"{score_of(state.steps[-1], method_of_run(state).score):.3f}{unit}" if state.steps else "",
         held_out_score(state),

@@ -57,22 +57,19 @@ def scores_verdict(summary: Summary) -> Verdict:
     if summary.difference:
         return _verdict_against(summary, summary.difference)
     figures = f"{_main_name(summary)} is {shown['tuned']}"
+    if not summary.has_a_base:
+        return _verdict_of_a_classifier(summary, figures)
     if "base" not in outcomes:
         return Verdict("warning", "Unclear", f"The base was not scored. {figures}.")
     figures, outcome = f"{figures}, and the base's {shown['base']}", outcomes["base"]
     unbeaten = [side for side, it in outcomes.items() if side not in _MODELS and it != "better"]
     if unbeaten and outcome in ("better", "unclear"):
         side = min(unbeaten, key=lambda side: outcomes[side] == "unclear")
-        constant = (
-            f"always answering `{shortened(summary.guess)}`" if summary.guess else "no answer"
-        )
         if outcome == "better" or outcomes[side] != "unclear":
             outcome = outcomes[side]
             does = "does better" if outcome == "worse" else "does about as well"
-            figures += f", but {_TRIVIAL.get(side, constant)} {does}"
-    baseline = ""
-    if stands := outcomes.get("baseline"):
-        baseline = f"; {summary.baseline} {_BASELINE_STANDS[stands]}, at {shown['baseline']}"
+            figures += f", but {_trivial_words(summary, side)} {does}"
+    stands, baseline = outcomes.get("baseline"), _baseline_words(summary)
     if outcome == "better":
         wins, sentence = stands in (None, "better"), f"Tuning helped: {figures}{baseline}."
         return Verdict("ok" if wins else "warning", "Helped", sentence)
@@ -83,6 +80,37 @@ def scores_verdict(summary: Summary) -> Verdict:
         sentence = f"There are too few rows to tell whether tuning helped: on {rows}, {figures}."
         return Verdict("warning", "Unclear", sentence)
     return Verdict("error", "No gain", f"Tuning did not help: {figures}{baseline}.")
+
+
+def _trivial_words(summary: Summary, side: str) -> str:
+    constant = f"always answering `{shortened(summary.guess)}`" if summary.guess else "no answer"
+    return _TRIVIAL.get(side, constant)
+
+
+def _baseline_words(summary: Summary) -> str:
+    if not (stands := summary.outcomes.get("baseline")):
+        return ""
+    shown = _main_figures(summary)["baseline"]
+    return f"; {summary.baseline} {_BASELINE_STANDS[stands]}, at {shown}"
+
+
+def _verdict_of_a_classifier(summary: Summary, figures: str) -> Verdict:
+    """It has learnt where it beats every answer that needs no model."""
+    outcomes, baseline = summary.outcomes, _baseline_words(summary)
+    unbeaten = [side for side, it in outcomes.items() if side not in _MODELS and it != "better"]
+    if not unbeaten:
+        wins = outcomes.get("baseline", "better") == "better"
+        return Verdict("ok" if wins else "warning", "Learnt", f"The model's {figures}{baseline}.")
+    side = min(unbeaten, key=lambda side: outcomes[side] == "unclear")
+    if outcomes[side] == "unclear":
+        rows = counted(summary.rows, "row")
+        sentence = (
+            f"There are too few rows to tell what the model has learnt: on {rows}, {figures}."
+        )
+        return Verdict("warning", "Unclear", sentence)
+    does = "does better" if outcomes[side] == "worse" else "does about as well"
+    sentence = f"The model's {figures}, but {_trivial_words(summary, side)} {does}{baseline}."
+    return Verdict("error", "No gain", sentence)
 
 
 def _verdict_against(summary: Summary, gap: Score) -> Verdict:

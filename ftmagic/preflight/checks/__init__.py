@@ -15,6 +15,21 @@ from ftmagic.records.facts import Facts, Route
 for _subject in iter_modules(__path__):
     import_module(f"{__name__}.{_subject.name}")
 
+# The others are about templates, adapters, quantization and what else only a decoder has.
+_FOR_CLASSIFIERS = frozenset((
+    "adapter-frozen", "answers-conflict", "assistant-mask-empty", "bf16-on-old-gpu",
+    "checkpoint-incomplete", "checkpointing-impossible", "columns-swapped", "device-map-conflict",
+    "duplicate-rows", "empty-answers", "empty-prompts", "ephemeral-output", "eval-groups-split",
+    "eval-rows-in-training", "evaluation-set-needed", "files-not-read", "folklore-variables",
+    "fp16-needs-cuda", "fp16-overflow-nan", "gc-no-grads", "gc-silently-off",
+    "gpu-arch-unsupported", "gpu-unused", "ignore-unknown", "images-unused", "labels-imbalanced",
+    "labels-near-duplicate", "labels-rare", "max-length-beyond-model", "metric-unfit",
+    "mlflow-autologging", "no-rows-left", "oom-stale-notebook", "output-unwritable",
+    "pickle-weights", "plan-does-not-fit", "precision-differs", "stray-distributed-env",
+    "stray-quotes", "trainer-field", "truncation-removes-answer", "turn-keys-not-read",
+    "version-mismatch",
+))  # fmt: skip
+
 
 def run_checks(
     facts: Facts, recipe: Recipe | None = None, ignore: Collection[str] = ()
@@ -23,15 +38,23 @@ def run_checks(
     method = method_of(recipe) if recipe else facts.trainer and METHODS[facts.trainer.method]()
     known = {"recipe": recipe, "method": method, "ignore": ignore, **dict(facts)}
     findings = []
-    for each in (
-        each for each in CHECKS if facts.route in each.routes and isinstance(method, each.of)
-    ):
+    for each in (it for it in CHECKS if isinstance(method, it.of) and _applies(it, facts)):
         if any(known[name] is None for name in each.requires):
             findings.append(Finding(id=each.id, level="not_checked", message=each.question))
         else:
             drafts: Iterable[Draft] = each.function(*(known[name] for name in each.needs))
             findings += [_finished(draft, each, facts, ignore) for draft in drafts]
     return findings
+
+
+def _applies(each: Check, facts: Facts) -> bool:
+    if facts.route not in each.routes or not facts.is_classifier:
+        return facts.route in each.routes
+    kind = facts.model.kind if facts.model else None
+    # Only a tuned encoder takes steps, and TF-IDF has no tokens and no weights to load.
+    absent = {"frozen": {"observed"}, "linear": {"observed", "model", "plan"}}.get(kind or "", ())
+    is_of_the_output = each.id == "output-unwritable"
+    return each.id in _FOR_CLASSIFIERS and (is_of_the_output or each.requires.isdisjoint(absent))
 
 
 def _finished(draft: Draft, source: Check, facts: Facts, ignore: Collection[str]) -> Finding:

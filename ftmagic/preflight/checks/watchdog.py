@@ -90,7 +90,7 @@ def _skipping(state: RunState) -> Finding | None:
 
 def _rising(state: RunState) -> Finding | None:
     scores = [(point.loss, point.step) for point in state.held_out if point.loss is not None]
-    if not scores:
+    if not scores or state.facts.is_classifier:  # whose loss rises as it grows sure, also if right
         return None
     (best, best_step), (last, last_step) = min(scores), scores[-1]
     if last <= best * (1 + _RISE_SHARE) + _RISE_AMOUNT:

@@ -21,7 +21,7 @@ from ftmagic.preflight.planning.memory import (
 )
 from ftmagic.preflight.planning.precision import best_precision, can_run, decide_quantization
 from ftmagic.preflight.planning.techniques import choose_techniques
-from ftmagic.recipe.derived import lora_of, method_of
+from ftmagic.recipe.derived import batch_size_of, lora_of, method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import MICRO_BATCH_FIELD
 from ftmagic.recipe.values import bytes_in
@@ -121,7 +121,9 @@ def decide(
     share = computed_share(fit, step_shapes(recipe, data, techniques))
     is_tight = fit.bytes > USABLE_SHARE * limit
     # Each of a rank's prompts has its group of completions.
-    at_once = -(-method.rows_per_step // processes) * (recipe.batch_size // method.rows_per_step)
+    at_once = -(-method.rows_per_step // processes) * (
+        batch_size_of(recipe) // method.rows_per_step
+    )
     at_once *= method.samples
     by_component, dequantized = fit.by_component, 0
     if per_completion:
@@ -145,7 +147,7 @@ def decide(
         techniques=techniques,
         left_out=left_out,
         learning_rate=learning_rate(recipe, model, updates),
-        batch_size=recipe.batch_size,
+        batch_size=batch_size_of(recipe),
         updates=updates,
         warmup_updates=warmup_steps(recipe, updates),
         updates_per_epoch=per_epoch,

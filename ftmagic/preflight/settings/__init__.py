@@ -15,6 +15,8 @@ def describe_settings(recipe: Recipe | None, facts: Facts) -> dict[str, Setting]
     else:
         assert facts.trainer
         method, asked = METHODS[facts.trainer.method], as_a_trainer_asks(facts.trainer, facts)
+    if recipe and facts.is_classifier:
+        asked = in_recipe.of_a_classifier(recipe, facts, asked)
     planned, observed = as_planned(facts), as_observed(facts)
     for name, setting in asked.items():
         seen, detail = observed.get(name, (None, ""))

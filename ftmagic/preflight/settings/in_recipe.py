@@ -55,6 +55,26 @@ def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
     } | _of_the_scores(recipe, facts)
 
 
+def of_a_classifier(recipe: Recipe, facts: Facts, usual: dict[str, Setting]) -> dict[str, Setting]:
+    """The settings that apply, of those that a decoder has."""
+    model, names = facts.model, ["answers"]
+    if model and model.kind != "linear":
+        names = ["precision", "device_map", "max_length", *names]
+    if not model or model.kind != "encoder":
+        return {name: usual[name] for name in names if name in usual}
+    weights = Setting(
+        asked="auto",
+        planned=f"{magnitude(model.trained_parameters)} in fp32",
+        reason="all but the embedding table, with a head that starts from the frozen model's fit",
+    )
+    unfit = ("quantization", "fast_path")
+    return {
+        "weights" if name == "lora" else name: weights if name == "lora" else each
+        for name, each in usual.items()
+        if name not in unfit
+    }
+
+
 def _of_the_scores(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
     settings = {}
     if answers := facts.answers:
@@ -151,6 +171,7 @@ def _max_length(recipe: Recipe, facts: Facts) -> Setting:
     reason = "as asked"
     if recipe.max_length == "auto":
         fits = data.longest <= data.max_length
+        fits = fits and not data.for_a_classifier
         reason = "the longest row, so none is cut" if fits else "the most that the model can read"
     return Setting(asked=asked, planned=str(data.max_length), reason=reason)
 
@@ -159,6 +180,7 @@ def _learning_rate(recipe: Recipe, facts: Facts) -> Setting:
     asked = recipe.learning_rate
     schedule = recipe.trainer.get("lr_scheduler_type", "linear")
     usual = f"the usual rate for {'LoRA' if lora_of(recipe) else 'full tuning'}"
+    usual = "the usual rate for an encoder" if facts.is_classifier else usual
     if not method_of(recipe).is_supervised:
         usual += f" in {recipe.method.upper()}"
     if facts.model and facts.plan and method_of(recipe).narrow_rate:

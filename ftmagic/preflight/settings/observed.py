@@ -53,7 +53,7 @@ def as_observed(facts: Facts) -> dict[str, tuple[str | None, str]]:
         "precision": (observed_precision(seen), precision),
         "checkpointing": (layers_word(seen.recomputed, seen.layers), checkpointed),
         "quantization": (quantization_of(seen.stored_bytes), stored),
-        "lora": (trained, f"{moved} tensors moved"),
+        **dict.fromkeys(("lora", "weights"), (trained, f"{moved} tensors moved")),
         "fast_path": _fast_path(facts, facts.plan, seen),
         "device_map": (listing(seen.devices), ""),
         "distribution": processes,

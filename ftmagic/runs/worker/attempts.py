@@ -47,7 +47,7 @@ def plan_attempt(
         if checkpoint:
             lost = "the stored one was lost"
             return plan, Resume(step=checkpoint.step, torn=torn, replanned_because=lost), checkpoint
-        return plan, Resume(step=0, torn=torn) if before or torn else None, None
+        return plan, Resume(step=0, torn=torn) if stored or torn else None, None
     is_alike = _shaping(job.state.trained_execution) == _shaping(job.state.execution)
     plan, why = plan_again(job.recipe, device, model, data, before.plan, is_alike)
     if _sharding(plan) != _sharding(before.plan):
@@ -92,7 +92,7 @@ def close(job: Job, ended: Ended) -> None:
     run = job.storage.attempt.run
     if job.storage.is_cut_off and ended.status == "stopped":
         ended = ended.model_copy(update={"failures": [_CUT_OFF]})
-    if not ended.adapter and (whole := newest_complete(job)[0]):
+    if not (ended.adapter or job.state.is_choosing) and (whole := newest_complete(job)[0]):
         ended = ended.model_copy(update={"adapter": whole.path.relative_to(run.path).as_posix()})
     keep_log_and_clean_up(job.scratch, job.storage.attempt.log)
     job.state.apply(ended)

@@ -3,6 +3,7 @@
 import dataclasses
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ftmagic.data.chat import pin_date
@@ -27,17 +28,20 @@ from ftmagic.preflight.planning.decide import decide_precision, timing_on
 from ftmagic.preflight.planning.precision import best_precision, decide_quantization
 from ftmagic.preflight.planning.scoring import decide_scoring
 from ftmagic.preflight.planning.techniques import choose_techniques
-from ftmagic.recipe.derived import lora_of
+from ftmagic.recipe.derived import lora_of, model_of
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.events import Ended
 from ftmagic.records.facts import Device
+from ftmagic.records.ladder import AUTO, ModelName
 from ftmagic.records.model import Model
 from ftmagic.runs.worker.attempts import close, plan_attempt
 from ftmagic.runs.worker.building import Builder
+from ftmagic.runs.worker.classifiers import train_classifier
 from ftmagic.runs.worker.job import Job, Refused, StopRequested, Superseded
+from ftmagic.runs.worker.ladder import choose_model
 from ftmagic.runs.worker.planner import Planner, try_triton_head
-from ftmagic.runs.worker.scorer import Scorer
-from ftmagic.runs.worker.sweep import Sweep
+from ftmagic.runs.worker.scorer import DecoderScorer
+from ftmagic.runs.worker.sweep import Sweep, decoder_rate, decoder_short_run
 from ftmagic.runs.worker.training import train
 from ftmagic.runs.worker.verify import Fp16Overflow, verify_plan
 from ftmagic.serving.decoding import choose_cuda_attention
@@ -73,12 +77,49 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     job.begin("inspecting")
     device = card_named(gpu) if (gpu := job.request.gpu) else _least_device(job, group)
     job.add_facts(device=device, options=review_options(recipe, device, scratch))
+    is_open = model_of(recipe) == AUTO or job.state.chosen
+    if is_open and (ended := choose_model(job, device, partial(_as_a_candidate, job, device))):
+        return ended
+    if _names_a_classifier(job):
+        return train_classifier(job, device)
+    if not (trained := _tune_decoder(job, device, group)):
+        return Ended(status="finished")
+    folder, _, scorer = trained
+    if group.rank:
+        return Ended(status="finished", adapter=job.storage.attempt.run.adapter.name)
+    job.storage.save_adapter(folder)
+    return scorer.close()
 
+
+def _names_a_classifier(job: Job) -> bool:
+    recipe, begun = job.recipe, job.state.trained
+    if (name := ModelName.of(model_of(recipe))).is_cheap or name.is_apart:
+        return True
+    if begun and begun.model:
+        return begun.is_classifier
+    about = name.base, recipe.revision, recipe.hub_endpoint, recipe.trust_remote_code
+    return not job.manifest.start and hub.is_encoder(hub.fetch_description(*about))
+
+
+def _as_a_candidate(job: Job, device: Device) -> Path:
+    trained = _tune_decoder(job, device, SINGLE_PROCESS)
+    assert trained
+    folder, trainer, scorer = trained
+    scorer.let_go()
+    trainer.dismantle()
+    forget_mixed_precision()
+    return folder
+
+
+def _tune_decoder(
+    job: Job, device: Device, group: ProcessGroup
+) -> tuple[Path, BaseTrainer, DecoderScorer] | None:
+    """None where the goal is not to train."""
     # A branch may have moved on since the run began.
-    begun_on = job.history.trained and job.history.trained.model
+    recipe, begun_on = job.recipe, job.history.trained and job.history.trained.model
     revision = begun_on.commit if begun_on else recipe.revision
     files = hub.fetch_description(
-        recipe.model, revision, recipe.hub_endpoint, recipe.trust_remote_code
+        model_of(recipe), revision, recipe.hub_endpoint, recipe.trust_remote_code
     )
     if fitted := begun_on or next(reversed(job.history.earlier_runs()), None):
         files = dataclasses.replace(files, layout=fitted.layout)
@@ -104,28 +145,30 @@ def _carry_out(job: Job, group: ProcessGroup) -> Ended:
     image_features = (
         ImageFeatures(vision, host_memory()[1] // 4 // group.on_this_machine) if vision else None
     )
-    scorer = Scorer(job, rows.facts)
+    scorer = DecoderScorer(job, rows.facts)
     rows = rows.oversampled(scorer.task.label_weights, recipe.seed)
     builder = Builder(job, files, tokenizer, rows, group, image_features)
     is_undecided = recipe.sweep and not job.state.winner
-    if sweep := Sweep(job, model, len(rows.train)) if is_undecided else None:
+    rate_of = partial(decoder_rate, model=model, rows=len(rows.train))
+    if sweep := Sweep(job, rate_of) if is_undecided else None:
         job.recipe = sweep.largest()
     trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=not sweep)
     if not trainer or job.state.goal == "check":
-        return Ended(status="finished")
+        return None
     if sweep:
         builder.take_back(trainer)
-        job.recipe, model = sweep.winner(builder), job.state.facts.model or model
+        job.recipe = sweep.winner(partial(decoder_short_run, builder))
+        model = job.state.facts.model or model
         trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=True)
         assert trainer
     if group.rank == 0:
         job.storage.save_decisions(scorer.task, rows.decided())
-    return train(job, trainer, checkpoint, scorer)
+    return train(job, trainer, checkpoint, scorer), trainer, scorer
 
 
 def _make_ready(
     builder: Builder,
-    scorer: Scorer,
+    scorer: DecoderScorer,
     device: Device,
     model: Model,
     empty: "PreTrainedModel",

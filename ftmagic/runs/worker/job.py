@@ -76,6 +76,14 @@ class RunStorage:
         write_once(staged / HISTORY_FILE, self._saved_history())
         self.write(lambda: checkpoints.publish(staged, self.attempt, step))
 
+    def save_rung(self, staged: Path, number: int) -> None:
+        def write() -> None:
+            remove_folder(place := self.attempt.run.rung(number))  # which was cut off
+            checkpoints.copy_complete(staged, place)
+
+        write_once(staged / HISTORY_FILE, self._saved_history())
+        self.write(write)
+
     def save_adapter(self, staged: Path) -> None:
         def write() -> None:
             # No event names what is there already, so it was cut off as it was copied.
@@ -103,6 +111,7 @@ class RunStorage:
             steps=state.steps,
             held_out=state.held_out,
             candidates=state.candidates,
+            rungs=state.rungs,
             kept_step=state.kept_step,
         )
         return saved.model_dump_json().encode()

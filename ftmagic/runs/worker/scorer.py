@@ -5,9 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from ftmagic.data.examples import (
     evaluation_examples,
@@ -20,13 +21,13 @@ from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.scratch import receive_code
 from ftmagic.inference.evaluator import Evaluator
-from ftmagic.inference.tuned_model import TunedModel, model_to_answer, prompt_format
+from ftmagic.inference.tuned_model import TunedModel, load_saved, model_to_answer, prompt_format
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.models.description import widest_padding
 from ftmagic.models.merging import unpacked
 from ftmagic.recipe.derived import method_of
 from ftmagic.records.data import Data
-from ftmagic.records.events import Scored
+from ftmagic.records.events import Ended, Scored
 from ftmagic.records.scores import ANSWERED_AT_ONCE, Answers, Scores
 from ftmagic.runs.closing import as_closing, scores_of_the_method
 from ftmagic.runs.stages import task_of
@@ -44,10 +45,9 @@ _ROWS_TRIED, _POLL_SECONDS = 2, 0.2
 class Scorer:
     def __init__(self, job: Job, data: Data) -> None:
         self._job, recipe, folder = job, job.recipe, job.storage.attempt.run
-        self._metrics: dict[str, Metric] = {}
+        self.metrics: dict[str, Metric] = {}
         self.answers: Answers | None = None
         self.failures: list[Finding] = []
-        self._answered_at: int | None = None
         facts = job.state.facts.model_copy(update={"data": data})
         self.task = task_of(job.history, facts)
         is_answering = method_of(recipe).is_supervised and data.conversations
@@ -58,14 +58,14 @@ class Scorer:
             own = iter(receive_code(job.scratch, "metrics").items())
             for label in (each.label for each in recipe.metrics):
                 name, function = (label, None) if label in METRICS else next(own)
-                self._metrics[name] = self._own(function, name) if function else METRICS[name]
+                self.metrics[name] = self._own(function, name) if function else METRICS[name]
         elif recipe.metrics == "auto":
-            self._metrics = {name: METRICS[name] for name in self.task.metrics}
+            self.metrics = {name: METRICS[name] for name in self.task.metrics}
         answers, counts = (
-            KINDS[self.task.kind].faults(self.task, sample, [*self._metrics]),
+            KINDS[self.task.kind].faults(self.task, sample, [*self.metrics]),
             self.task.label_counts,
         )
-        more: dict[str, object] = {"unfit": why_unfit(self._metrics, self.task, sample)}
+        more: dict[str, object] = {"unfit": why_unfit(self.metrics, self.task, sample)}
         if self.task.kind == "label" and is_imbalanced(counts):
             more["commonest_share"] = max(counts.values()) / sum(counts.values())
             more["rare_weight"] = max(self.task.label_weights.values(), default=1)
@@ -92,12 +92,89 @@ class Scorer:
 
         return replace(metric, count=count)
 
+    def leave_out_embeddings(self) -> None:
+        """Frozen embeddings are no baseline for a run that is one, or that has tried them."""
+        kept = tuple(name for name in self.task.baselines if name != "embeddings")
+        self.task = replace(self.task, baselines=kept)
+
+    def finish_with(self, folder: Path) -> Ended:
+        """Store the model in this local folder as the run's, and score it as `predict` loads it."""
+
+        def scores() -> Scores | None:
+            if not (self.metrics and job.facts.data.test_rows):
+                return None
+            job.begin("answering")
+            saved = load_saved(folder, job.recipe, job.facts, job.manifest.created)
+            saved.progress = job.stoppable("answering")
+            models = saved.predictor(self.task), saved.base_predictor(self.task)
+            return self._closing_scores(saved.plain_predictor(), *models)
+
+        (job := self._job).begin("saving")
+        job.storage.assert_still_in_charge()
+        job.storage.save_adapter(folder)
+        return self._ended(scores)
+
+    def _ended(self, take_scores: Callable[[], Scores | None]) -> Ended:
+        """The model is saved by now. After a stop, whoever asks for the scores takes them."""
+        job = self._job
+        with suppress(StopRequested), self._guarded():
+            if taken := take_scores():
+                scores = as_closing(taken, job.state)
+                job.storage.write(lambda: job.storage.attempt.run.write_scores(scores))
+                job.events.record(Scored(summary=scores.summary, at=time.time()))
+        adapter = job.storage.attempt.run.adapter.name
+        return Ended(status="finished", adapter=adapter, failures=self.failures)
+
+    def _closing_scores(
+        self,
+        judge: Predictor,
+        tuned: AbstractContextManager[Predictor],
+        base: AbstractContextManager[Predictor] | None,
+    ) -> Scores:
+        """`judge` tells which rows the model can take."""
+        job, scoring = self._job, self._job.facts.scoring
+        assert scoring
+        about = job.history.folder, job.facts, method_of(job.recipe).rows
+        asked = some_of(evaluation_examples(*about), scoring.test_rows or scoring.rows)
+        # Should each function of the user's fail, the task's own metrics still score the rows.
+        has_references = any(each.reference is not None for each in asked)
+        usual = {name: METRICS[name] for name in self.task.metrics if has_references}
+        evaluator = replace(Evaluator.of(self.task, asked, judge, self.metrics), fallback=usual)
+        scores = evaluator.scores(
+            tuned, base, training_sample(*about), None, job.recipe.hub_endpoint
+        )
+        self._note(evaluator.failures)
+        return scores
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A score is never worth the run. The first failure is told once that has ended."""
+        try:
+            yield
+        except StopRequested:
+            raise
+        except Exception as error:
+            known = error.findings if isinstance(error, FtmagicError) else []
+            self._note(known or [explain_failure(error, in_recipe=True)])
+
+    def _note(self, causes: list[Finding]) -> None:
+        for cause in causes[:1]:
+            message = f"Training went on, but a score is missing. {cause.message}"
+            told = {"id": "scoring-failed", "level": "warning", "message": message}
+            self.failures = self.failures or [cause.model_copy(update=told)]
+
+
+class DecoderScorer(Scorer):
+    """Asks the model inside its trainer."""
+
+    _answered_at: int | None = None
+
     def prepare(self, trainer: BaseTrainer) -> None:
         """A metric that fails does so here, before any step."""
         job, facts = self._job, self._job.facts
         assert facts.scoring
         self._trainer, self._scoring, self._evaluator = trainer, facts.scoring, None
-        if not (facts.scoring.rows and self._metrics) or trainer.setup.group.rank:
+        if not (facts.scoring.rows and self.metrics) or trainer.setup.group.rank:
             return
         model, tokenizer, context = trainer.model, trainer.processing_class, facts.model.context
         self._tuned = TunedModel(
@@ -114,10 +191,10 @@ class Scorer:
             self._predictor = DecoderPredictor(
                 self._tuned, output_of(self.task), self.task.reasons_first
             )
-            self._evaluator = Evaluator.of(self.task, asked, self._predictor, self._metrics)
+            self._evaluator = Evaluator.of(self.task, asked, self._predictor, self.metrics)
         tried = self._evaluator.examples[:_ROWS_TRIED] if self._evaluator else []
         with rng_state_kept(trainer.args.device):
-            for metric in self._metrics.values() if tried else ():
+            for metric in self.metrics.values() if tried else ():
                 metric.count(
                     self.task, [Prediction(it.reference or "An answer.") for it in tried], tried
                 )
@@ -148,14 +225,11 @@ class Scorer:
                 scores = {self._scoring.metric: self._evaluator.main_score(self._predictor)}
         return trainer.setup.group.broadcast(scores)
 
-    def close(self) -> None:
-        """The adapter is saved by now. After a stop, whoever asks for the scores takes them."""
+    def close(self) -> Ended:
         job = self._job
-        with suppress(StopRequested), self._guarded():
-            if scores := self._of_the_answers() or scores_of_the_method(job.state, job.recipe):
-                scores = as_closing(scores, job.state)
-                job.storage.write(lambda: job.storage.attempt.run.write_scores(scores))
-                job.events.record(Scored(summary=scores.summary, at=time.time()))
+        return self._ended(
+            lambda: self._of_the_answers() or scores_of_the_method(job.state, job.recipe)
+        )
 
     def _of_the_answers(self) -> Scores | None:
         if not self._evaluator:
@@ -166,17 +240,8 @@ class Scorer:
         trainer.optimizer = trainer.lr_scheduler = None
         trainer.release_memory()
         self._tuned.progress = job.stoppable("answering")
-        about = job.history.folder, job.facts, method_of(job.recipe).rows
-        asked = some_of(evaluation_examples(*about), self._scoring.test_rows or self._scoring.rows)
-        # Should each function of the user's fail, the task's own metrics still score the rows.
-        has_references = any(each.reference is not None for each in asked)
-        usual = {name: METRICS[name] for name in self.task.metrics if has_references}
-        evaluator = Evaluator.of(self.task, asked, self._predictor, self._metrics)
-        evaluator = replace(evaluator, fallback=usual)
         with self._decoding():
-            scores = evaluator.scores(self._closing_predictor(), base, training_sample(*about))
-        self._note(evaluator.failures)
-        return scores
+            return self._closing_scores(self._predictor, self._closing_predictor(), base)
 
     @contextmanager
     def _closing_predictor(self) -> Iterator[Predictor]:
@@ -197,20 +262,3 @@ class Scorer:
         self._tuned.reuses_features = "image_features" in trainer.techniques
         with trainer.decoding(), rng_state_kept(trainer.args.device):
             yield
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """A score is never worth the run. The first failure is told once that has ended."""
-        try:
-            yield
-        except StopRequested:
-            raise
-        except Exception as error:
-            known = error.findings if isinstance(error, FtmagicError) else []
-            self._note(known or [explain_failure(error, in_recipe=True)])
-
-    def _note(self, causes: list[Finding]) -> None:
-        for cause in causes[:1]:
-            message = f"Training went on, but a score is missing. {cause.message}"
-            told = {"id": "scoring-failed", "level": "warning", "message": message}
-            self.failures = self.failures or [cause.model_copy(update=told)]

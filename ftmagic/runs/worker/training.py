@@ -20,10 +20,10 @@ from ftmagic.models.libraries import reading_any_numpy
 from ftmagic.preflight.checks.watchdog import Watchdog, too_few_applied
 from ftmagic.recipe.derived import lora_of, method_of, save_interval
 from ftmagic.records.checkpoints import Checkpoint
-from ftmagic.records.events import Began, Ended, Evaluated, Kept, Samples, Saved, Step, ranked
+from ftmagic.records.events import Began, Evaluated, Kept, Samples, Saved, Step, ranked
 from ftmagic.records.files import copy_once
 from ftmagic.runs.worker.job import Job, StopRequested
-from ftmagic.runs.worker.scorer import Scorer
+from ftmagic.runs.worker.scorer import DecoderScorer
 
 # Without its usual ending, by which a server would take it for a part of the model.
 _FILE = "best-weights"
@@ -213,7 +213,10 @@ class Progress(TrainerCallback):
         job.begin("training")
 
 
-def train(job: Job, trainer: BaseTrainer, checkpoint: Checkpoint | None, scorer: Scorer) -> Ended:
+def train(
+    job: Job, trainer: BaseTrainer, checkpoint: Checkpoint | None, scorer: DecoderScorer
+) -> Path:
+    """Gives the local folder of the trained weights. After a stop it raises `StopRequested`."""
     scratch, group = job.scratch, trainer.setup.group
     trainer.before_training(job.stoppable("scoring"))
     if group.broadcast(job.should_stop):
@@ -232,18 +235,15 @@ def train(job: Job, trainer: BaseTrainer, checkpoint: Checkpoint | None, scorer:
     with reading_any_numpy():
         trainer.train(resume_from_checkpoint=resumed and str(resumed))
     if progress.is_stopped:
-        return Ended(status="stopped")
+        raise StopRequested
 
     job.begin("saving")
     job.storage.assert_still_in_charge()
     job.events.record(Kept(step=best_checkpoint.restore()), at_once=True)
-    trainer.save_model(str(scratch / "adapter"))
     if group.rank == 0:
-        job.storage.save_adapter(scratch / "adapter")
-        scorer.close()
-    return Ended(
-        status="finished", adapter=job.storage.attempt.run.adapter.name, failures=scorer.failures
-    )
+        shutil.rmtree(job.scratch / "adapter", ignore_errors=True)  # another candidate's
+    trainer.save_model(str(scratch / "adapter"))
+    return scratch / "adapter"
 
 
 def _fetch(job: Job, trainer: BaseTrainer, checkpoint: Checkpoint) -> Path:

@@ -28,7 +28,7 @@ from ftmagic.recipe.sources import Section, Source, source_kind
 from ftmagic.recipe.values import CODE_KEYS, OFF_WORDS
 from ftmagic.recipe.writing import Variable, read_values, write_value, write_values
 from ftmagic.records.folder import RunFolder
-from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.base import model_as_asked
 from ftmagic.runs.identity import is_run_of
 from ftmagic.runs.user_code import Contents, PackedCode, digest_of_template, pack_code
 from ftmagic.runs.watch import Watch
@@ -291,7 +291,7 @@ def _draft_of_run(watch: Watch, name: str, variables: dict[str, object]) -> Draf
     manifest = watch.manifest
     recipe = join_keys(manifest.experiment, watch.request.execution)
     with suppress(FtmagicError):  # the form then shows that its base is gone
-        recipe = recipe.model_copy(update={"model": recipe_on_its_base(watch).model})
+        recipe = recipe.model_copy(update={"model": model_as_asked(watch)})
     values = _values_of(recipe, variables)
     if manifest.start:
         values["model"] = str(watch.folder.path.parent.parent / manifest.start.run)
@@ -322,7 +322,7 @@ def _has_the_runs_rows(draft: Draft, watch: Watch) -> bool:
             template = digest_of_template(recipe, watch.folder)
             contents = Contents(digest, pack_code(recipe) if is_at_hand else PackedCode(), template)
             asked = join_keys(watch.manifest.experiment, watch.request.execution)
-            asked = asked.model_copy(update={"model": recipe_on_its_base(watch).model})
+            asked = asked.model_copy(update={"model": model_as_asked(watch)})
             return is_run_of(watch.folder, asked, contents, watch.manifest.start)
     return False
 

@@ -19,6 +19,7 @@ from ftmagic.recipe.sources import TABLE_PREFIX, matching_paths, source_kind
 from ftmagic.recipe.values import rewards_among
 from ftmagic.recipe.writing import Variable
 from ftmagic.records.host import Host
+from ftmagic.records.ladder import AUTO
 from ftmagic.ui.form.draft import Draft, likeliest_table
 from ftmagic.ui.form.editor import BackgroundTask, Editor
 from ftmagic.ui.form.fields import Row
@@ -221,7 +222,11 @@ class ModelPicker:
         named = {
             f"{each.model.partition('/')[2]} · {each.remark}": each.model for each in suggested
         }
-        return named | {"Another Hub id, folder or run…": _OTHER}
+        self._help[AUTO] = "Tries TF-IDF, embedders and more in turn, and keeps the best."
+        return named | {
+            "Find the best for the table": AUTO,
+            "Another Hub id, folder or run…": _OTHER,
+        }
 
     def refresh(self, has_images: bool) -> None:
         is_other = self._list.value == _OTHER
@@ -231,4 +236,6 @@ class ModelPicker:
             self._list.value = _OTHER if is_other else next(iter(options.values()))
             self._choose(self._list.value)
         show_if(self._text, is_other)
-        self.row.help = self._help.get(self._list.value, "Any causal language model.")
+        self.row.help = self._help.get(
+            self._list.value, "Any causal language model, or an encoder."
+        )

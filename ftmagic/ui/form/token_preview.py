@@ -10,10 +10,12 @@ from ftmagic.data.guessing import Peek
 from ftmagic.data.snapshot import SourceRows
 from ftmagic.host.helper import Helper, HelperDied, child_environment
 from ftmagic.messages import FtmagicError, RecipeError
+from ftmagic.recipe.derived import model_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
 from ftmagic.records.checkpoints import model_folder
 from ftmagic.records.data import Preview
+from ftmagic.records.ladder import AUTO, ModelName
 from ftmagic.runs.stages import tokenizer_changes_of
 from ftmagic.runs.start import resolve_parent
 from ftmagic.runs.user_code import template_on_disk
@@ -46,7 +48,7 @@ class Previewer:
         """The previews of all of the recipe's rows, so give it few."""
         recipe, parent = resolve_parent(recipe)
         request = recipe.model_dump(mode="json", include=TOKEN_KEYS)
-        request["model"] = model_folder(recipe.model) or recipe.model
+        request["model"] = model_folder(model_of(recipe)) or model_of(recipe)
         request["chat_template"] = str(template_on_disk(recipe) or recipe.chat_template)
         request["earlier"] = tokenizer_changes_of(parent).model_dump() if parent else {}
         request["data"] = [row for _, row in SourceRows(recipe.data[0], recipe)]
@@ -99,6 +101,9 @@ class TokenPreview:
         try:
             recipe = self._draft.read(*_KEYS)
         except RecipeError:
+            return self.look.forget()
+        name = ModelName.of(model_of(recipe))
+        if name.base == AUTO or name.is_cheap or name.is_apart:  # which have no one way to read it
             return self.look.forget()
         first = Source(source=seen.records, columns=recipe.data[0].columns)
         first.name_after(recipe.data[0].label)

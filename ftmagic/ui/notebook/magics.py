@@ -11,7 +11,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from ftmagic.export import FORMATS
+from ftmagic.export import ALL_FORMATS
 from ftmagic.ui.commands import (
     commands_in,
     evaluate_options,
@@ -269,10 +269,10 @@ class FinetuneMagics(Magics):
     def _export(self, arguments: argparse.Namespace) -> object:
         from ftmagic.messages import code, did_you_mean
 
-        if (format := arguments.format) not in FORMATS and not arguments.to:
+        if (format := arguments.format) not in ALL_FORMATS and not arguments.to:
             line = f"%finetune export {arguments.run} merged {shlex.quote(format)}"
-            cure = did_you_mean(format, FORMATS) or f"For a folder, write `{line}`."
-            raise UsageError(f"`{format}` is not one of the formats, {code(FORMATS)}. {cure}")
+            cure = did_you_mean(format, ALL_FORMATS) or f"For a folder, write `{line}`."
+            raise UsageError(f"`{format}` is not one of the formats, {code(ALL_FORMATS)}. {cure}")
         return self._named(arguments.run, arguments.model).export(**export_options(arguments))
 
     def _named(self, name: str, model: str | None = None) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ftmagic.data.files import file_kind
 from ftmagic.data.readers.objects import column_names, tables_in
-from ftmagic.export import FORMATS
+from ftmagic.export import ALL_FORMATS
 from ftmagic.recipe.mistakes import key_of, section_in
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.values import rewards_among
@@ -72,7 +72,7 @@ def finding_ids(_: dict[str, object]) -> list[str]:
 
 
 def export_formats(_: dict[str, object]) -> list[str]:
-    return list(FORMATS)
+    return list(ALL_FORMATS)
 
 
 def _files(*endings: str) -> list[str]:

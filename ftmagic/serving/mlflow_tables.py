@@ -1,0 +1,70 @@
+"""An exported MLflow model that takes a table: reading its rows, and a classifier's answers."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import mlflow
+import numpy as np
+import pandas as pd
+
+from ftmagic.serving.cells import is_blank, pandas_records
+from ftmagic.serving.outputs import Output, in_pandas, output_of
+from ftmagic.serving.predictor import Example, Predictor
+from ftmagic.serving.task import Task
+
+
+class TablePyfunc(mlflow.pyfunc.PythonModel):
+    """A model that takes the run's columns, and gives those that `predict` adds."""
+
+    _skip_type_hint_validation = True  # the model is saved with a signature of its own
+    task: Task
+    output: Output
+
+    def predictor(self, params: dict[str, Any]) -> Predictor:
+        raise NotImplementedError
+
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+        table = _one_row_each(pd.DataFrame(model_input))
+        predictions = self.predictor(params or {}).predict(self.examples_in(table))
+        result = self.output.table(predictions, self.output.columns(self.task.prompt_columns))
+        if (spark := sys.modules.get("pyspark")) and spark.TaskContext.get():
+            return pd.DataFrame({name: _Nullable(result[name]) for name in result.column_names})
+        return in_pandas(result).set_axis(table.index)
+
+    def examples_in(self, table: pd.DataFrame) -> list[Example]:
+        """MLflow fills in the optional columns that a request leaves out, with nulls."""
+        columns, names = self.task.columns, list(map(str, table.columns))
+        usual, examples = columns.builder(names, "The input"), []
+        for record in pandas_records(table):
+            filled = [name for name, cell in record.items() if not is_blank(cell)]
+            examples.append((columns.fitting(filled) or usual).build(record))
+        return examples
+
+
+class ClassifierModel(TablePyfunc):
+    def load_context(self, context: Any) -> None:
+        from ftmagic.serving.classifier import Classifier  # a decoder's host has no scikit-learn
+
+        folder = Path(context.artifacts["model"])
+        self.model = Classifier.load(folder, is_trusted=context.model_config["trust_remote_code"])
+        self.task, self.output = self.model.task, output_of(self.model.task)
+
+    def predictor(self, params: dict[str, Any]) -> Predictor:
+        return self.model
+
+
+class _Nullable(pd.arrays.ArrowExtensionArray):
+    """MLflow's Spark UDF casts each column to a numpy type, which makes "None" of a null."""
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        return self
+
+
+def _one_row_each(table: pd.DataFrame) -> pd.DataFrame:
+    """MLflow takes `{"text": ["a", "b"]}` for one row whose cell is a list."""
+    cells = table.iloc[0].dropna().to_dict() if len(table) == 1 else {}
+    lists = [each for each in cells.values() if isinstance(each, list | np.ndarray)]
+    are_texts = all(isinstance(item, str) for each in lists for item in each)
+    is_by_column = len(lists) == len(cells) and len(set(map(len, lists))) == 1
+    return pd.DataFrame(cells) if are_texts and is_by_column else table

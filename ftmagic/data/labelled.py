@@ -20,8 +20,8 @@ from ftmagic.recipe.recipe import Recipe, faults_left_out
 from ftmagic.records.data import NO_LOSS, Data, Fault, Piece, Preview
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import EvalRows, RunFolder
-from ftmagic.serving.features import text_of
 from ftmagic.serving.predictor import Example, without_reasoning
+from ftmagic.serving.prompts import text_of
 from ftmagic.serving.turns import Row
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import normalize
 
 from ftmagic.serving.predictor import Example
-from ftmagic.serving.prompts import split_prompt
+from ftmagic.serving.prompts import cells_of, text_of
 
 Matrix = Any
 """A row of numbers for each prompt: an array, or a sparse one."""
@@ -31,19 +31,6 @@ _COUNTERS = (
     HashingVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **_HASHING),
     HashingVectorizer(analyzer="char_wb", ngram_range=(2, 5), **_HASHING),
 )
-
-
-def text_of(example: Example) -> str:
-    """The prompt without a system turn, which only a language model follows."""
-    turns = [] if isinstance(example.prompt, str) else example.prompt
-    said = "\n".join(turn["content"] for turn in turns if turn["role"] != "system")
-    return (said or example.shown).strip()
-
-
-def cells_of(example: Example, names: Sequence[str]) -> list[str]:
-    """The text of each prompt column. A prompt that was not made of them stands in the first."""
-    cells = split_prompt(example.shown, names) or {names[0]: example.shown}
-    return [str(cells.get(name) or "") for name in names]
 
 
 class Features(ABC):

@@ -240,6 +240,19 @@ def split_prompt(text: str, names: Sequence[str]) -> dict[str, object] | None:
     return dict(zip(names, found.groups(), strict=True)) if found else None
 
 
+def text_of(example: Example) -> str:
+    """The prompt without a system turn, which only a language model follows."""
+    turns = [] if isinstance(example.prompt, str) else example.prompt
+    said = "\n".join(turn["content"] for turn in turns if turn["role"] != "system")
+    return (said or example.shown).strip()
+
+
+def cells_of(example: Example, names: Sequence[str]) -> list[str]:
+    """The text of each prompt column. A prompt that was not made of them stands in the first."""
+    cells = split_prompt(example.shown, names) or {names[0]: example.shown}
+    return [str(cells.get(name) or "") for name in names]
+
+
 def _with_inline_images(turn: Message) -> Mapping[str, object]:
     return (
         {**turn, "images": [each.inline for each in turn["images"]]} if "images" in turn else turn

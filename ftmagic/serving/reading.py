@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 from tokenizers import Tokenizer
 
 from ftmagic.messages import Record
-from ftmagic.serving.features import cells_of, text_of
 from ftmagic.serving.predictor import Example
+from ftmagic.serving.prompts import cells_of, text_of
 
 # No token is longer, and tokenizing the rest of a huge cell would be wasted.
 _CHARACTERS_A_TOKEN = 30

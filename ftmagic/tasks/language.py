@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from ftmagic.data.examples import some_of
-from ftmagic.serving.features import text_of
 from ftmagic.serving.predictor import Example
+from ftmagic.serving.prompts import text_of
 
 _ENGLISH = re.compile(
     r"the|and|of|to|my|i|you|it|is|are|was|for|this|that|with|have|has|what|how|not|can|be|on|at"

@@ -12,6 +12,8 @@ import pytest
 import yaml
 
 import ftmagic
+from ftmagic.records.ladder import ENGLISH_EMBEDDER
+from tests.support.encoders import make_encoder
 from tests.support.importing import Import
 from tests.support.tiny import colour_feedback, colour_pairs, colour_rows, make_model
 
@@ -49,6 +51,8 @@ def half_trained(tiny_model, tmp_path_factory):
 def notebook(shell, hub, half_trained, in_process, monkeypatch):
     """With the variables and files that the examples take for granted."""
     hub.add(MODEL, half_trained)
+    monkeypatch.setattr(hub, "repositories", dict(hub.repositories))
+    hub.add(ENGLISH_EMBEDDER, make_encoder(Path("encoder").absolute()))
     rows = pd.DataFrame(colour_rows()[:8])
     for name in ("rows.jsonl", "tickets/a.jsonl", "set/en/train.jsonl"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)

@@ -73,7 +73,9 @@ def training_sample(folder: RunFolder, facts: Facts, of_method: Rows) -> list[Ex
     """
     rows = sum(each.rows for each in facts.sources if not each.held_out)
     draw, share = random.Random(0), _MOST_TRAINING_ROWS / max(rows, 1)
-    return [each for each in training_examples(folder, facts, of_method) if draw.random() < share]
+    sample = [each for each in training_examples(folder, facts, of_method) if draw.random() < share]
+    is_fitted = facts.data and facts.data.fits_validation
+    return sample + validation_examples(folder, facts, of_method) if is_fitted else sample
 
 
 def has_reasoning(folder: RunFolder, facts: Facts) -> bool:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from transformers import get_scheduler
 
 from ftmagic.engine.probes import PeakMemory, stored_bytes, watching
+from ftmagic.engine.switches import enable_checkpointing
 from ftmagic.messages import occurrences
 from ftmagic.models.device import dtype_name
 from ftmagic.models.encoders import frozen_parameters
@@ -31,6 +32,7 @@ _HEAD_RATE = 10
 # Rows are sorted by length among this many steps, which leaves little padding and enough chance.
 _STEPS_SORTED = 20
 _TRIAL_STEPS, _MOST_SKIPPED = 2, 24
+_LONGEST_UNFUSED = 512
 
 
 def batches(lengths: Sequence[int], batch_size: int, seed: int) -> Iterator[list[int]]:
@@ -67,9 +69,12 @@ class EncoderTrainer:
         for each in frozen_parameters(body):
             each.requires_grad_(False)
         if plan.checkpointed:
-            body.gradient_checkpointing_enable({"use_reentrant": False})
+            enable_checkpointing(body)
         if self.device.type == "cpu":
             _without_dropout(body)
+            # In 16 bits, the fused kernel's backward pass would take a quarter of a step.
+            if plan.precision != "fp32" and max(self._lengths) <= _LONGEST_UNFUSED:
+                body.set_attn_implementation("eager")
         self._targets = torch.as_tensor(targets)
         self._weights = torch.as_tensor(row_weights / row_weights.mean(), dtype=torch.float32)
         is_number = classifier.task.kind == "number"
@@ -231,7 +236,7 @@ class EncoderTrainer:
 
 
 def _without_dropout(body: torch.nn.Module) -> None:
-    """On a CPU, drawing its masks takes a large part of a step, and rules out fused attention."""
+    """On a CPU, drawing its masks takes a large part of a step."""
     for module in body.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0

@@ -123,6 +123,8 @@ class Data(Record):
     snapshot's training and then evaluation rows."""
     validation_numbers: list[int] = []
     """The evaluation rows that choose the step or the candidate, and so give no closing score."""
+    fits_validation: bool = False
+    """Whether a linear head is also fitted on those, since cross-validation has no need of them."""
     earlier_rows_unknown: bool = False
     """Whether it continues a run of which it is not known what it trained on."""
     tokens: int

@@ -266,10 +266,10 @@ def _decided(state: RunState) -> Iterator[tuple[int, str, Mapping[str, object], 
         if each.status in ("dropped", "won"):
             yield each.number, each.status, each.keys, [*_points([], each.rounds)]
     for rung in state.rungs.values() if state.chosen else ():
-        if rung.score is not None:
-            figures = {rung.metric: rung.score, "rows_per_second": rung.rows_per_second or 0}
-            at = round(state.heard_at * 1000)
-            points = [(name, n, at, 0) for name, n in (figures | {"seconds": rung.seconds}).items()]
+        if rung.status != "skipped":
+            figures = {rung.metric: rung.score, "rows_per_second": rung.rows_per_second}
+            figures, at = figures | {"seconds": rung.seconds}, round(state.heard_at * 1000)
+            points = [(name, n, at, 0) for name, n in figures.items() if n is not None]
             yield rung.number, rung.status, {"model": rung.model}, points
 
 

@@ -1,14 +1,17 @@
 """Fitting a linear head on fixed features, and predicting rows with heads that did not see them."""
 
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg, optimize, sparse
+from scipy.special import expit, logit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier
 from sklearn.model_selection import GroupKFold
+from threadpoolctl import threadpool_limits
 
 from ftmagic.serving.classifier import Head
 from ftmagic.serving.features import Matrix
@@ -23,6 +26,7 @@ _STRENGTHS = (USUAL_STRENGTH, 4, 100)
 # L-BFGS keeps some 30 copies of the weights of all labels, in 64 bits.
 _MOST_JOINT_WEIGHTS = 2_500_000
 _MOST_ROWS_IN_THE_DUAL, _ENOUGH_ROWS, _NEVER = 1500, 3000, -20.0
+_A_NAME = "the name of a label"
 
 Indices = Any
 Merit = Callable[[list[Prediction], list[Example]], float]
@@ -43,6 +47,19 @@ def targets_of(task: Task, examples: Sequence[Example]) -> Any:
     return truths
 
 
+def name_examples(task: Task) -> list[Example]:
+    """A row for each label or tag whose name has a word, such as "card arrival". With ten rows
+    to a label they are worth about a point."""
+    if task.kind == "number" or len(task.joined_columns) > 1:
+        return []
+    named = {label: re.sub(r"[\W_]+", " ", label).casefold() for label in task.label_counts}
+    return [
+        Example(words, task.tag_style.write([label]) if task.kind == "tags" else label, id=_A_NAME)
+        for label, words in named.items()
+        if re.search(r"[^\W\d]{3}", words)
+    ]
+
+
 class HeadFitter:
     """Fits heads on any of the rows whose `features` it has."""
 
@@ -59,13 +76,17 @@ class HeadFitter:
     def fit(self, strength: float = USUAL_STRENGTH, rows: Indices = slice(None)) -> Head:
         features, targets = self._own[rows], self._targets[rows]
         weights, bounds = strength * self._weights[rows], (0.0, 0.0)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        # numpy's and SciPy's pools of threads get in each other's way, several times over.
+        with (
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+            threadpool_limits(1),
+        ):
             if self._task.kind == "number":
                 ridge = Ridge(USUAL_STRENGTH / strength).fit(features, targets)
                 slopes, bias = ridge.coef_[:, None], np.array([ridge.intercept_])
                 bounds = float(targets.min()), float(targets.max())
             elif self._task.kind == "tags":
-                slopes, bias = _one_by_one(features, iter(targets.T), weights)
+                slopes, bias = _each_against_the_rest(features, targets, weights)
             else:
                 slopes, bias = _jointly(features, targets, len(self._task.label_counts), weights)
         slopes, bias = self._to_original(slopes, bias)
@@ -92,12 +113,16 @@ class HeadFitter:
         return best, *tried(best, enough)
 
     def _folds(self) -> list[tuple[Indices, Indices]]:
-        """Rows of one group, or with one prompt, share a fold."""
-        groups = np.unique([it.group or it.key[:200] for it in self._examples], return_inverse=True)
+        """Rows of one group, or with one prompt, share a fold. A label's name is always seen."""
+        is_row = np.array([each.id != _A_NAME for each in self._examples])
+        rows, names = np.flatnonzero(is_row), np.flatnonzero(~is_row)
+        keys = [self._examples[row].group or self._examples[row].key[:200] for row in rows]
+        groups = np.unique(keys, return_inverse=True)
         if (count := len(groups[0])) < 2:
             return []
         shuffled = np.random.RandomState(0).permutation(count)[groups[1]]
-        return list(GroupKFold(min(FOLDS, count)).split(shuffled, groups=shuffled))
+        folds = GroupKFold(min(FOLDS, count)).split(shuffled, groups=shuffled)
+        return [(np.concatenate([rows[seen], names]), rows[unseen]) for seen, unseen in folds]
 
     def _standardize(self) -> None:
         """The states of a model that was not made to embed lie close together."""
@@ -120,7 +145,7 @@ class HeadFitter:
 def _jointly(features: Matrix, targets: Any, labels: int, weights: Any) -> tuple[Any, Any]:
     present = np.unique(targets[targets >= 0])
     if not 1 < len(present) <= _MOST_JOINT_WEIGHTS / features.shape[1]:
-        return _one_by_one(features, (targets == each for each in range(labels)), weights)
+        return _each_against_the_rest(features, targets[:, None] == np.arange(labels), weights)
     known = targets >= 0
     model = LogisticRegression(max_iter=300).fit(features[known], targets[known], weights[known])
     slopes, bias = np.zeros((features.shape[1], labels)), np.full(labels, _NEVER)
@@ -129,19 +154,36 @@ def _jointly(features: Matrix, targets: Any, labels: int, weights: Any) -> tuple
     return slopes, bias
 
 
-def _one_by_one(features: Matrix, targets: Iterator[Any], weights: Any) -> tuple[Any, Any]:
-    """A logistic regression for each label against the rest, of which only the weights stay."""
-    slopes, offsets = [], []
-    for target in targets:
-        slope, offset = np.zeros(features.shape[1], np.float32), -_NEVER if target.all() else _NEVER
-        if target.any() and not target.all():
-            if sparse.issparse(features):
-                model = SGDClassifier(loss="log_loss", alpha=1 / weights.sum(), random_state=0)
-                model.set_params(max_iter=10, tol=None, average=True)
-                model.fit(features, target, sample_weight=weights / weights.mean())
-            else:
-                model = LogisticRegression(max_iter=300).fit(features, target, weights)
-            slope[:], offset = model.coef_[0], model.intercept_[0]
-        slopes.append(slope)
-        offsets.append(offset)
-    return np.stack(slopes, axis=1), np.array(offsets)
+def _each_against_the_rest(features: Matrix, truths: Any, weights: Any) -> tuple[Any, Any]:
+    """A logistic regression for each column of `truths`."""
+    slopes = np.zeros((features.shape[1], truths.shape[1]), np.float32)
+    bias = np.where(truths.all(0), -_NEVER, _NEVER)
+    varying = np.flatnonzero(truths.any(0) & ~truths.all(0))
+    if sparse.issparse(features):
+        for column in varying:
+            model = SGDClassifier(loss="log_loss", alpha=1 / weights.sum(), random_state=0)
+            model.set_params(max_iter=10, tol=None, average=True)
+            model.fit(features, truths[:, column], sample_weight=weights / weights.mean())
+            slopes[:, column], bias[column] = model.coef_[0], model.intercept_[0]
+    elif len(varying):
+        slopes[:, varying], bias[varying] = _all_at_once(features, truths[:, varying], weights)
+    return slopes, bias
+
+
+def _all_at_once(features: Matrix, truths: Any, weights: Any) -> tuple[Any, Any]:
+    """scikit-learn's objective for each column, summed. One product then serves them all."""
+    width, total = truths.shape[1], weights.sum()
+    shares, signs = np.float32(weights / total)[:, None], np.where(truths, *np.float32([1, -1]))
+
+    def objective(flat: Any) -> tuple[float, Any]:
+        slopes, bias = np.float32(flat[:-width]).reshape(-1, width), np.float32(flat[-width:])
+        margins = signs * (features @ slopes + bias)
+        errors = -shares * signs * expit(-margins)
+        loss = np.sum(shares * np.logaddexp(0, -margins), dtype=np.float64)
+        gradient = features.T @ errors + slopes / total, errors.sum(0, keepdims=True)
+        return loss + np.square(flat[:-width]).sum() / total / 2, np.vstack(gradient).ravel()
+
+    start = np.concatenate([np.zeros(features.shape[1] * width), logit(truths.mean(0))])
+    options = {"maxiter": 300, "gtol": 1e-4}
+    found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x
+    return found[:-width].reshape(-1, width), found[-width:]

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import mlflow
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -18,6 +19,7 @@ from ftmagic.runs.worker.job import Job
 from ftmagic.serving.predictor import Example, Prediction, Recorded
 from ftmagic.serving.prompts import PromptColumns
 from ftmagic.serving.task import Scale, Task
+from ftmagic.tasks.heads import HeadFitter, name_examples
 from ftmagic.tasks.language import languages_of
 from tests.support import forks
 from tests.support.encoders import PAIR_COLUMNS, make_encoder, pairs, tickets, weights_of
@@ -133,8 +135,9 @@ def test_a_tuned_winner_is_the_run_that_it_would_be_alone_also_after_a_stop(
     assert run.history.loss.tolist() == alone.history.loss.tolist()
     assert run.report.settings["precision"].observed == "fp32"
     assert "TF-IDF with logistic regression is worse" in run.scores.to_dict()["summary"]
-    chose = set(run._watch.facts.data.validation_numbers)
-    assert not chose & {int(each.split()[-1]) for each in run.scores.rows.id}
+    chose = {keys["data"][n]["prompt"] for n in run._watch.facts.data.validation_numbers}
+    assert chose
+    assert not chose & set(run.scores.rows.prompt)
 
 
 def test_a_kill_costs_only_the_candidate_in_training(auto, encoder, forked):
@@ -158,7 +161,7 @@ def test_a_decoder_is_a_candidate_like_any_other(auto, tiny_model):
 def test_one_that_is_clearly_behind_stops_early(auto, encoder):
     run = ftmagic.train(auto(model=["tfidf", encoder], **TUNES | {"learning_rate": 0.5}))
     assert statuses(run) == {"tfidf": "won", str(encoder): "dropped"}
-    assert "clearly behind `tfidf` after 40%" in run.candidates.reason[1]
+    assert "clearly behind `tfidf` after 50%" in run.candidates.reason[1]
 
 
 def test_one_that_cannot_fit_the_budget_is_skipped(auto, encoder):
@@ -278,7 +281,8 @@ def test_mlflow_gets_the_winners_curve_and_a_child_for_each_candidate(auto, enco
     ftmagic.train(auto(model=["tfidf", encoder], **TUNES), "router")
     runs = mlflow.search_runs([os.environ["MLFLOW_EXPERIMENT_ID"]]).set_index("tags.mlflow.runName")
     assert runs["tags.ftmagic.model"]["router"] == runs["params.model"]["router-1"] == "tfidf"
-    assert runs["metrics.accuracy"][["router-1", "router-2"]].notna().all()
+    assert runs["metrics.seconds"][["router-1", "router-2"]].notna().all()
+    assert runs["metrics.accuracy"]["router-1"] > 0.8
     assert "metrics.loss" not in runs
 
 
@@ -307,3 +311,28 @@ def test_few_validation_rows_seldom_hand_the_win_to_a_weaker_model():
     )
     assert shares.weaker < 0.1
     assert shares.stronger > 0.9
+
+
+def test_a_labels_name_teaches_the_head_and_is_never_scored(auto):
+    table = noisy().replace({"completion": {"white": "frozen_water"}})
+    run = ftmagic.train(auto(model="tfidf", data=table))
+    assert run.predict(["frozen water"]).prediction.tolist() == ["frozen_water"]
+    rows = [Example(f"row {n}", "blue") for n in range(10)] + name_examples(run.task)
+    scored = HeadFitter(run.task, np.eye(len(rows)), rows).cross_validate(lambda *_: 0)[2]
+    assert sorted(each.prompt for each in scored) == [each.prompt for each in rows[:10]]
+
+
+@pytest.mark.parametrize(("eval_data", "is_learnt"), [("auto", True), (60, False)])
+def test_a_head_also_fits_the_validation_rows_unless_the_user_set_them_aside(
+    auto, eval_data, is_learnt
+):
+    """Each answer can be learnt only by heart."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnop", k=12)) for _ in range(300)]
+    table = pd.DataFrame({"prompt": words, "completion": rng.choices("xyz", k=300)})
+    run = ftmagic.train(auto(model=["tfidf", "us/gone"], data=table, eval_data=eval_data))
+    chose = table.iloc[run._watch.facts.data.validation_numbers]
+    assert (run.predict(chose).prediction == chose.completion).all() == is_learnt
+    assert run.scores.scores.tuned.accuracy < 0.7
+    answers = [text for text, _ in run._state.chosen.answers]
+    assert (chose.completion == answers).mean() < 0.7

@@ -9,7 +9,7 @@ import pandas as pd
 from tests.support.tiny import COLOURS
 
 FAMILIES = ["bert", "mpnet", "distilbert", "xlm-roberta", "modernbert", "electra"]
-LEARNS = {"learning_rate": 2e-3, "max_steps": 30, "eval_data": 60}
+LEARNS = {"learning_rate": 2e-3, "max_steps": 60, "eval_data": 60}
 _FILLERS = ["the", "my", "is", "what", "this", "of", "old", "new", "big", "small"]
 
 

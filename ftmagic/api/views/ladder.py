@@ -30,9 +30,11 @@ def _score(rung: Rung) -> str:
     return "" if rung.score is None else figure(rung.score, scale_of(rung.metric).is_share)
 
 
-def _outcome(rung: Rung, state: RunState) -> str:
-    status = "waiting" if rung.status == "training" and state.ended else rung.status
-    return f"{status}: {rung.reason.replace('`', '')}" if rung.reason else status
+def _reason(rung: Rung, state: RunState) -> str:
+    reason = rung.reason
+    for each in state.rungs.values():
+        reason = reason.replace(f"`{each.model}`", short_name(each.model))
+    return reason.replace("`", "")
 
 
 def had_a_contest(state: RunState) -> bool:
@@ -45,11 +47,11 @@ def planned_ladder(state: RunState) -> Table | None:
         return None
     rows = [
         [
-            each.model,
+            short_name(each.model),
             _how(each),
             size(each.download_bytes) if each.download_bytes else "",
             roughly(each.expected_seconds) if each.expected_seconds else "",
-            _outcome(each, state) if each.reason else _condition(each),
+            "skip" if each.reason else "may try" if each.needs_lead else "try",
         ]
         for each in state.rungs.values()
     ]
@@ -59,10 +61,16 @@ def planned_ladder(state: RunState) -> Table | None:
     )
 
 
-def _condition(rung: Rung) -> str:
-    if not rung.needs_lead:
-        return "try"
-    return "try if {} beats {}".format(*map(short_name, rung.needs_lead))
+def reasons_table(state: RunState) -> Table | None:
+    """Why candidates were left out, and in a plan what one that may be tried waits for."""
+    rows = []
+    for each in state.rungs.values() if had_a_contest(state) else ():
+        if each.reason:
+            rows.append([short_name(each.model), _reason(each, state)])
+        elif each.needs_lead and state.goal != "train":
+            words = "unless {} beats {}".format(*map(short_name, each.needs_lead))
+            rows.append([short_name(each.model), words])
+    return Table(["Left out", "Why"], rows) if rows else None
 
 
 def ladder_table(state: RunState) -> Table | None:
@@ -75,9 +83,10 @@ def ladder_table(state: RunState) -> Table | None:
             _score(each),
             f"{each.rows_per_second:,.0f}" if each.rows_per_second else "",
             duration(each.seconds) if each.seconds else "",
-            _outcome(each, state),
+            "waiting" if each.status == "training" and state.ended else each.status,
         ]
         for each in state.rungs.values()
+        if each.status != "skipped"
     ]
     footer = (
         "These scores chose the model. They are cross-validated on the training rows, and a tuned "

@@ -20,7 +20,7 @@ from ftmagic.api.views.blocks import (
     Verdict,
     shares,
 )
-from ftmagic.api.views.ladder import planned_ladder
+from ftmagic.api.views.ladder import planned_ladder, reasons_table
 from ftmagic.api.views.rendering import View
 from ftmagic.messages import (
     Finding,
@@ -109,8 +109,9 @@ def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
     counts += [f"{data.rows_dropped:,} left out"] if data.rows_dropped else []
     counts += [f"{data.eval_rows:,} to evaluate on" if data.eval_rows else "no evaluation set"]
     if chosen := len(data.validation_numbers):
+        use = "also fit the head" if data.fits_validation else "choose"
         notes.append(
-            f"Of the evaluation rows, {chosen:,} choose and {data.test_rows:,} give the score."
+            f"Of the evaluation rows, {chosen:,} {use} and {data.test_rows:,} give the score."
         )
     share = f" ({data.trained_tokens / data.tokens:.0%})" if data.tokens else ""
     learnt = f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
@@ -192,6 +193,7 @@ def panel_view(state: RunState) -> View:
         *at("warning", "fixed"),
         Rows(list(data_rows(facts))),
         planned_ladder(state),
+        None if state.goal == "train" else reasons_table(state),
         _settings(state, is_busy),
         Checks("ok", at("ok")),
         Checks("not_checked", [] if is_busy or state.is_choosing else at("not_checked")),

@@ -34,6 +34,7 @@ from ftmagic.api.views.ladder import (
     had_a_contest,
     ladder_chart,
     ladder_table,
+    reasons_table,
 )
 from ftmagic.api.views.rendering import View, verdict_text
 from ftmagic.api.views.scores import figure, scores_table, scores_verdict
@@ -179,6 +180,7 @@ def progress_view(state: RunState, folder: Path, control: Control = "none") -> V
         *((scores_verdict(summary), scores_table(summary)) if summary else ()),
         ladder_table(state),
         ladder_chart(state),
+        reasons_table(state),
         sweep_table(state),
         Figures(_figures(state)),
         Plot(f"{score.capitalize()} by step", chart, sketch) if chart else None,

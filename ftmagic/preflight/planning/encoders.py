@@ -16,9 +16,9 @@ from ftmagic.records.facts import Device, Memory, Plan
 from ftmagic.records.model import Model
 from ftmagic.records.scores import Answers, Scoring, scale_of
 
-_SMALL_BATCH, _LARGE_BATCH, _MANY_ROWS = 16, 32, 3000
-_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS, _ENOUGH_STEPS = 4, 8, 200, 4000
-_NARROW_WIDTH, _NARROW_RATE, _FALL_WITH_WIDTH = 384, 1e-4, 1.3
+_SMALL_BATCH, _LARGE_BATCH, _MANY_ROWS = 16, 32, 1500
+_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS, _ENOUGH_STEPS = 3, 6, 200, 4000
+_NARROW_WIDTH, _NARROW_RATE, _FALL_WITH_WIDTH = 384, 1.5e-4, 1.3
 _TOKENS_ON_CPU, _TOKENS_ON_GPU = 2048, 16_384
 
 

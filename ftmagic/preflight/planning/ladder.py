@@ -83,11 +83,16 @@ def budget_seconds(recipe: Recipe, device: Device, data: Data) -> float:
     return by_rows if device.kind == "cpu" else _MOST_BUDGET
 
 
+def seconds_a_token(rung: Rung, device: Device, cores: int) -> float:
+    """Of a forward pass, from its operations alone."""
+    of_the_cpu = _OF_A_CORE * cores**0.7 * _BF16_GAIN**device.bf16_instructions
+    return float(2 * rung.parameters / (of_the_cpu if device.kind == "cpu" else _OF_A_GPU))
+
+
 def expected_seconds(rung: Rung, recipe: Recipe, device: Device, data: Data, cores: int) -> float:
-    """From the operations alone, so it may be off by half. Downloads are not counted."""
+    """It may be off by half. Downloads are not counted."""
     name, is_cpu = ModelName.of(rung.model), device.kind == "cpu"
-    speed = _OF_A_CORE * cores**0.7 * _BF16_GAIN**device.bf16_instructions if is_cpu else _OF_A_GPU
-    a_token, fitting = 2 * rung.parameters / speed, _FITTING_A_ROW * min(data.rows, 10_000)
+    a_token, fitting = seconds_a_token(rung, device, cores), _FITTING_A_ROW * min(data.rows, 10_000)
     if name.is_linear:
         return 1 + fitting + data.tokens / 1e5
     frozen = _LOADING_SECONDS + fitting + 1.2 * a_token * data.tokens

@@ -5,10 +5,11 @@ import math
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
+from scipy import sparse
 
 from ftmagic.data.examples import evaluation_examples, some_of, validation_examples
 from ftmagic.data.labelled import Labelled, as_encoded, epoch_of, prepare_labelled
@@ -40,12 +41,12 @@ from ftmagic.runs.worker.encoder_steps import EncoderSteps, IsBehind
 from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.scorer import Scorer
 from ftmagic.runs.worker.sweep import ShortRun, Sweep, averaged
-from ftmagic.serving.classifier import Classifier
+from ftmagic.serving.classifier import Classifier, Head
 from ftmagic.serving.encoder import Encoder
 from ftmagic.serving.features import Features, Matrix, Similarity, Tfidf
 from ftmagic.serving.predictor import Example, Prediction, Recorded
 from ftmagic.serving.reading import Reading, Tokens, limited, tokenize
-from ftmagic.tasks.heads import HeadFitter, targets_of
+from ftmagic.tasks.heads import HeadFitter, name_examples, targets_of
 from ftmagic.tasks.kinds import KINDS
 
 CLASSIFIED = ("label", "tags", "number")
@@ -58,6 +59,8 @@ class Fitted:
     """On local disk."""
     cross_validated: float | None = None
     """The main metric on training rows that were predicted by heads which had not seen them."""
+    answers: list[Prediction] | None = None
+    """For the validation rows, from a head that had not seen them."""
 
 
 @dataclass
@@ -162,7 +165,7 @@ class Classifiers:
     @cached_property
     def _sample(self) -> list[Example]:
         """The rows that a head is fitted on."""
-        return some_of(self.training, _MOST_FITTED)
+        return some_of(self.training, _MOST_FITTED) + name_examples(self.scorer.task)
 
     def _reading(self, files: hub.ModelFiles, model: Model, name: ModelName) -> Reading:
         asked, columns = self.job.recipe.max_length, self.scorer.task.joined_columns
@@ -179,9 +182,12 @@ class Classifiers:
             is_alike = job.state.trained_execution == job.state.execution
             plan = stored if is_alike else plan
         resume = Resume(step=checkpoint.step if checkpoint else 0, torn=torn)
+        is_spare = job.recipe.eval_data == "auto" and model.kind != "encoder"
         job.add_facts(
             model=model,
-            data=data,
+            data=data.model_copy(
+                update={"fits_validation": is_spare and bool(data.validation_numbers)}
+            ),
             plan=plan,
             answers=self.scorer.answers,
             scoring=scoring_of_a_classifier(job.recipe, model, data, self.scorer.answers),
@@ -209,20 +215,30 @@ class Classifiers:
             self._embedded[key] = np.concatenate(parts)
         return self._embedded[key]
 
+    @cached_property
+    def _judge(self) -> Evaluator:
+        return Evaluator.of(self.scorer.task, self._sample[:1], Recorded([]), self.scorer.metrics)
+
+    def _merit(self, answers: list[Prediction], rows: list[Example]) -> float:
+        return self._judge.merit(self._judge.judge(), answers, rows)
+
     def _with_a_head(self, features: Features, known: Matrix, folder: Path) -> Fitted:
         self.job.begin("fitting")
         task = self.scorer.task
-        evaluator = Evaluator.of(task, self._sample[:1], Recorded([]), self.scorer.metrics)
-
-        def merit(answers: list[Prediction], rows: list[Example]) -> float:
-            return evaluator.merit(evaluator.judge(), answers, rows)
-
-        fitter = HeadFitter(task, known, self._sample)
-        strength, answers, rows = fitter.cross_validate(merit)
+        watched = self.evaluator.examples if self.evaluator else []
+        spare = watched if self.job.facts.data.fits_validation else []
+        if spare:
+            own = features.of(spare)[0]
+            known = sparse.vstack([known, own]) if sparse.issparse(own) else np.vstack([known, own])
+        fitter, unseen = HeadFitter(task, known, self._sample + spare), None
+        strength, answers, rows = fitter.cross_validate(self._merit)
+        if spare:
+            head = fitter.fit(strength, slice(len(self._sample)))
+            unseen = head.predictions(task, head.logits(own))
         Classifier(task, features, fitter.fit(strength)).save(folder)
         self.job.events.record(Kept(step=0))
-        main = evaluator.main
-        return Fitted(folder, main.of(main.count(task, answers, rows)) if rows else None)
+        main = self._judge.main
+        return Fitted(folder, main.of(main.count(task, answers, rows)) if rows else None, unseen)
 
     def _tune(
         self,
@@ -236,12 +252,15 @@ class Classifiers:
         targets = targets_of(task, self.training)
         weights = np.array([task.label_weights.get(it.reference or "", 1) for it in self.training])
 
+        @cache
+        def frozen_head() -> Head:
+            known = self._embeddings(files, load_encoder(files, reading))
+            fitter = HeadFitter(task, known, self._sample)
+            return fitter.fit(fitter.cross_validate(self._merit)[0])
+
         def trainer_for(plan: Plan, saved: Path | None = None) -> EncoderTrainer:
+            head = Classifier.load_head(saved) if saved else frozen_head()
             encoder = load_encoder(replace(files, folder=saved or files.folder), reading)
-            if saved:
-                head = Classifier.load_head(saved)
-            else:
-                head = HeadFitter(task, self._embeddings(files, encoder), self._sample).fit()
             about = rows, targets, weights, plan, job.recipe.seed, job.recipe.trainer
             return EncoderTrainer(Classifier(task, encoder, head), *about)
 

@@ -23,6 +23,7 @@ from ftmagic.preflight.planning.ladder import (
     budget_seconds,
     decoders_for,
     expected_seconds,
+    seconds_a_token,
     usual_rungs,
 )
 from ftmagic.recipe.derived import keys_for_decoders
@@ -223,19 +224,26 @@ class _Ladder:
         return None
 
     def _over_budget(self, rung: Rung) -> str | None:
-        """The estimate is corrected by how this machine has done so far, on its like if any."""
-        is_cheap = ModelName.of(rung.model).is_cheap
-        timed = [each for each in self._tried if each.parameters]
-        timed = [it for it in timed if ModelName.of(it.model).is_cheap == is_cheap] or timed
-        pace = sum(it.seconds for it in timed) / sum(it.expected_seconds for it in timed or [rung])
-        paced = rung.model_copy(update={"expected_seconds": rung.expected_seconds * (pace or 1)})
+        paced = rung.model_copy(update={"expected_seconds": rung.expected_seconds * self._pace})
         return self._too_dear(paced, self._left) if self._leader else None
+
+    @property
+    def _pace(self) -> float:
+        """How much slower than expected this machine has trained, or else has embedded."""
+        networks = [each for each in self._tried if each.parameters and each.rows_per_second]
+        if tuned := [each for each in networks if not ModelName.of(each.model).is_cheap]:
+            return sum(it.seconds for it in tuned) / sum(it.expected_seconds for it in tuned)
+        device, length = self._classifiers.device, self._data.tokens / self._data.rows
+        if not networks or device.kind != "cpu":  # a GPU idles on the few rows that are timed
+            return 1
+        a_token = seconds_a_token(networks[-1], device, torch.get_num_threads())
+        return 1 / (a_token * length * (networks[-1].rows_per_second or 1))
 
     def _too_dear(self, rung: Rung, left: float) -> str | None:
         if rung.expected_seconds <= left:
             return None
         needed, left_over = roughly(rung.expected_seconds), duration(max(left, 0))
-        return f"it would take {needed}, and `budget` has {left_over} left"
+        return f"it needs {needed}, and `budget` has {left_over} left"
 
     @property
     def _left(self) -> float:
@@ -277,6 +285,7 @@ class _Ladder:
             answers = [] if rung.is_decoder else predictor.predict(rows)  # which also warms it up
             since, again = time.monotonic(), predictor.predict(timed)
             speed, answers = len(timed) / max(time.monotonic() - since, 1e-6), answers or again
+        answers = fitted.answers or answers
         score = fitted.cross_validated
         if score is None and validation:
             score = validation.estimate(answers, self._tried)

@@ -54,7 +54,7 @@ class FinetuneMagics(Magics):
           --python      the body is your own training code: run it guarded, with the panel first
           --ignore IDS  with --python, findings to let pass
 
-        The body is a recipe in YAML. Only `model` and `data` are required, and a whole value
+        The body is a recipe in YAML. Only `data` is required, and a whole value
         `$name` is that notebook variable. Tab completes keys and values. `%finetune` alone opens
         a form, and `%%finetune explain` explains a pasted error.
         """

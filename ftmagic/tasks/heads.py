@@ -116,7 +116,7 @@ class HeadFitter:
         """Rows of one group, or with one prompt, share a fold. A label's name is always seen."""
         is_row = np.array([each.id != _A_NAME for each in self._examples])
         rows, names = np.flatnonzero(is_row), np.flatnonzero(~is_row)
-        keys = [self._examples[row].group or self._examples[row].key[:200] for row in rows]
+        keys = [each.group or each.key[:200] for each in self._examples if each.id != _A_NAME]
         groups = np.unique(keys, return_inverse=True)
         if (count := len(groups[0])) < 2:
             return []
@@ -173,7 +173,7 @@ def _each_against_the_rest(features: Matrix, truths: Any, weights: Any) -> tuple
 def _all_at_once(features: Matrix, truths: Any, weights: Any) -> tuple[Any, Any]:
     """scikit-learn's objective for each column, summed. One product then serves them all."""
     width, total = truths.shape[1], weights.sum()
-    shares, signs = np.float32(weights / total)[:, None], np.where(truths, *np.float32([1, -1]))
+    shares, signs = (weights / total).astype(np.float32)[:, None], 2 * truths.astype(np.float32) - 1
 
     def objective(flat: Any) -> tuple[float, Any]:
         slopes, bias = np.float32(flat[:-width]).reshape(-1, width), np.float32(flat[-width:])

@@ -10,6 +10,7 @@ from tests.support.tiny import COLOURS
 
 FAMILIES = ["bert", "mpnet", "distilbert", "xlm-roberta", "modernbert", "electra"]
 LEARNS = {"learning_rate": 2e-3, "max_steps": 60, "eval_data": 60}
+_COLOURS = tuple(COLOURS.values())
 _FILLERS = ["the", "my", "is", "what", "this", "of", "old", "new", "big", "small"]
 
 
@@ -51,7 +52,7 @@ def make_encoder(folder, kind="bert", width=32, pooling=None, prompts=None, **co
     return folder
 
 
-def tickets(count=200, seed=0, answers=tuple(COLOURS.values())):
+def tickets(count=200, seed=0, answers=_COLOURS):
     """One word of each row decides its answer."""
     rng, rows = random.Random(seed), []
     for _ in range(count):

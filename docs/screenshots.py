@@ -1,6 +1,7 @@
 """Take the README's images in real JupyterLab, of a real run. Run it as `make screenshots`.
 
 With a folder as its argument it writes there instead, in both themes and at two widths.
+The variable `TICKETS` names a CSV with `text` and `category`, for the image of a choice of models.
 """
 
 import os
@@ -32,6 +33,10 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: $orders
 columns: {prompt: said, completion: size}
 sweep: auto"""
+CHOICE = """\
+%%finetune router
+data: $tickets
+columns: {prompt: text, completion: category}"""
 
 
 def take(folder, looks):
@@ -82,6 +87,12 @@ def take(folder, looks):
             lab.run(index)
         image("sweep", lab.output(1).locator("div.ftm").last)
         image("evaluation", lab.output(2).locator("div.ftm"))
+
+        if tickets := os.environ.get("TICKETS"):
+            lab.open([f"{DATA}\ntickets = pd.read_csv({tickets!r})", CHOICE], "choice.ipynb")
+            for index in range(2):
+                lab.run(index)
+            image("choice", lab.output(1).locator("div.ftm").last)
 
 
 if __name__ == "__main__":

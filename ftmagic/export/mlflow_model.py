@@ -42,6 +42,7 @@ from ftmagic.serving.prompts import PromptBuilder, column_names
 from ftmagic.serving.task import Task
 
 # MLflow adds itself at its own version, and limits these. The host's may lie outside its limits.
+_PACKAGE = "predictor_"
 _UNPINNED = ("pandas", "pillow", "pyarrow", "pydantic")
 _MLFLOW_TYPES = {"string": "string", "int64": "long", "double": "double", "bool": "boolean"}
 _UNITY_CATALOG = "databricks-uc"
@@ -195,7 +196,7 @@ def _carried_code(parent: Path) -> Path:
     paths = [root / "messages.py", *sorted(root.glob("serving/*.py"))]
     sources = {path.relative_to(root): path.read_text("utf-8") for path in paths}
     digest = hashlib.sha256("".join(sources.values()).encode()).hexdigest()
-    (package := parent / f"predictor_{digest[:12]}").joinpath("serving").mkdir(parents=True)
+    (package := parent / f"{_PACKAGE}{digest[:12]}").joinpath("serving").mkdir(parents=True)
     (package / "__init__.py").touch()
     for path, source in sources.items():
         (package / path).write_text(
@@ -239,13 +240,18 @@ def save_pyfunc(
 def quiet_mlflow() -> Iterator[None]:
     """Use MLflow without MLflow's advice and its progress bar, and with `sys.path` left as it
     was."""
+    imported = set(sys.modules)
     with (
         restored_environment(),
         warnings.catch_warnings(record=True),
         mock.patch.multiple(sys, path=list(sys.path), dont_write_bytecode=True),
     ):
         os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
-        yield
+        try:
+            yield
+        finally:  # the carried code's folder will move, and a later import would look there
+            for name in [it for it in {*sys.modules} - imported if it.startswith(_PACKAGE)]:
+                del sys.modules[name]
 
 
 def _mlflow_type(kind: pa.DataType) -> Any:

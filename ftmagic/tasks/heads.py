@@ -133,7 +133,8 @@ class HeadFitter:
 
     def _reduce(self) -> None:
         """A few rows span as few dimensions, and a fit within those is the same and far faster."""
-        products = (self._features @ self._features.T).toarray().astype(np.float64)
+        exact = self._features.astype(np.float64)
+        products = (exact @ exact.T).toarray()
         root = linalg.cholesky(products + 1e-4 * np.eye(len(products)), lower=True)
         self._own = root.astype(np.float32)
         self._to_original = lambda slopes, bias: (

@@ -15,7 +15,7 @@ from ftmagic.data.splitting import validation_among
 from ftmagic.inference.evaluator import Evaluator
 from ftmagic.serving.predictor import Example, Recorded
 from ftmagic.serving.turns import message
-from ftmagic.tasks import baselines
+from ftmagic.tasks import heads
 from ftmagic.tasks.metrics import METRICS, metrics_named
 from tests.support.tasks import asked, predicted, shown, task_of
 
@@ -139,14 +139,25 @@ def test_a_baseline_without_memory_leaves_the_other_scores(monkeypatch):
     def fit(*_):
         raise MemoryError
 
-    monkeypatch.setattr(baselines.LogisticRegression, "fit", fit)
+    monkeypatch.setattr(heads.LogisticRegression, "fit", fit)
     evaluation = beside_the_baseline(asked("ab" * 10))
     assert (evaluation.to_dict()["baseline"], evaluation.scores.tuned.accuracy) == ({}, 0)
     assert "The baseline failed: MemoryError" in repr(evaluation)
 
 
 def test_many_labels_are_fitted_one_by_one(monkeypatch):
-    monkeypatch.setattr(baselines, "_MOST_JOINT_WEIGHTS", 100)
-    monkeypatch.delattr(baselines, "LogisticRegression")
+    monkeypatch.setattr(heads, "_MOST_JOINT_WEIGHTS", 100)
+    monkeypatch.delattr(heads, "LogisticRegression")
     rows = [Example(f"about w{n % 30}x number {n}", f"label {n % 30}") for n in range(300)]
     assert beside_the_baseline(rows).scores.baseline.accuracy == 1
+
+
+def test_tags_fitted_at_once_are_scikit_learns():
+    draw = np.random.RandomState(0)
+    features = draw.randn(300, 8).astype(np.float32)
+    truths, weights = features[:, :3] + draw.randn(300, 3) > 1, draw.uniform(1, 4, 300)
+    slopes, bias = heads._each_against_the_rest(features, truths, weights)
+    for column, truth in enumerate(truths.T):
+        theirs = heads.LogisticRegression(tol=1e-8).fit(features, truth, weights)
+        assert slopes[:, column] == pytest.approx(theirs.coef_[0], abs=0.01)
+        assert bias[column] == pytest.approx(theirs.intercept_[0], abs=0.01)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import ftmagic
-from ftmagic.runs.worker.scorer import Scorer
+from ftmagic.runs.worker.scorer import DecoderScorer
 from ftmagic.ui.cli import main
 from tests.support.reports import finding
 from tests.support.runs import state_of
@@ -209,7 +209,7 @@ def test_scores_that_were_cut_off_are_taken_later(recipe, monkeypatch, again):
 
     asked = recipe(data=things(60, 0), eval_data=24, max_steps=2, metrics=["accuracy", brevity])
     whole = ftmagic.train(asked, "whole").scores
-    monkeypatch.setattr(Scorer, "close", lambda _: None)
+    monkeypatch.setattr(DecoderScorer, "_of_the_answers", lambda _: None)
     assert "not taken yet" in repr(run := ftmagic.train(asked))
     if again == "cell":
         assert "brevity" in repr(ftmagic.train(asked))

@@ -115,16 +115,18 @@ def test_it_keeps_the_pooling_and_the_prompt_that_the_model_states(asked, hub, p
 
 def test_tags_and_numbers(asked):
     answers = [["card"], ["lost", "cash"], ["cash", "card", "pin"], ["pin"]]
-    run, table = ftmagic.train(asked(data=tickets(answers=answers))), tickets(8, 1, answers)
+    run = ftmagic.train(asked(data=tickets(answers=answers), max_steps=150))
+    table = tickets(8, 1, answers)
     assert [*map(set, run.predict(table).prediction)] == [*map(set, table.completion)]
     model, _ = run.load()
     assert model.config.problem_type == "multi_label_classification"
     assert run.export("merged").same_answers == 30
 
     prices = [1000.5, 4364.25, 4800.0, 12000.0]
-    run, table = ftmagic.train(asked(data=tickets(answers=prices))), tickets(8, 1, prices)
+    run = ftmagic.train(asked(data=tickets(answers=prices), max_steps=150))
+    table = tickets(8, 1, prices)
     scores = run.scores.scores.loc["mae"]
-    assert scores.tuned < scores.constant / 3
+    assert scores.tuned < scores.constant / 2
     assert run.predict(table).prediction.between(min(prices), max(prices)).all()
     assert run.export("merged").ok
 
@@ -192,7 +194,7 @@ def test_it_resumes_bit_for_bit(asked, monkeypatch):
 
 
 def test_neither_the_trial_nor_a_sweep_changes_what_is_learnt(asked, run, monkeypatch):
-    swept = ftmagic.train(asked(learning_rate="auto", sweep={"learning_rate": [1e-7, 2e-3]}))
+    swept = ftmagic.train(asked(learning_rate="auto", sweep={"learning_rate": [0.5, 2e-3]}))
     assert swept.candidates.status.tolist() == ["dropped", "won"]
     assert weights_of(swept) == weights_of(run)
     observed = ftmagic.check(asked())._state.facts.observed

@@ -117,7 +117,7 @@ def test_the_cheapest_of_equals_wins_and_each_is_shown(auto, published):
 def test_a_tuned_winner_is_the_run_that_it_would_be_alone_also_after_a_stop(
     auto, encoder, monkeypatch
 ):
-    keys = {"data": unordered(), **TUNES, "max_steps": 150}
+    keys = {"data": unordered(), **TUNES, "max_steps": 300}
     listed = auto(model=[encoder, "tfidf", f"frozen:{encoder}"], **keys)
     with monkeypatch.context() as patch:
         patch.setattr(Job, "should_stop", property(lambda it: len(it.state.steps) >= 40))
@@ -137,7 +137,7 @@ def test_a_tuned_winner_is_the_run_that_it_would_be_alone_also_after_a_stop(
     assert "TF-IDF with logistic regression is worse" in run.scores.to_dict()["summary"]
     chose = {keys["data"][n]["prompt"] for n in run._watch.facts.data.validation_numbers}
     assert chose
-    assert not chose & set(run.scores.rows.prompt)
+    assert not chose & set(run.scores.rows.input)
 
 
 def test_a_kill_costs_only_the_candidate_in_training(auto, encoder, forked):

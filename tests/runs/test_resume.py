@@ -279,7 +279,7 @@ class TestWhichRunARecipeHas:
         Path("rows.jsonl").write_text("\n".join(map(json.dumps, colour_rows())))
         capsys.readouterr()
         how = {"checkpointing": "on", "save_every": 9, "trainer": {"logging_steps": 5}}
-        again = ftmagic.train(recipe(data="rows.jsonl", batch_size=8, **how))
+        again = ftmagic.train(recipe(data="rows.jsonl", batch_size="auto", **how))
         assert (again.path, files()) == (first.path, before)
         assert "had this run already" in capsys.readouterr().out
 

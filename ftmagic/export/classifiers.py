@@ -183,7 +183,11 @@ class Onnx(ClassifierFormat):
         probes = [Example("a b c d e f g h"), Example("a"), Example("a b")]
         inputs = encoder.collated([row[0] for row in encoder.tokens(probes)])
         shape = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(StringIO()),
+            silenced("torch.onnx._internal.exporter._registration"),  # which misses torchvision
+        ):
             torch.onnx.export(
                 _Network(classifier, encoder).eval(),
                 (),

@@ -65,6 +65,13 @@ def fetch_description(
     return files
 
 
+class _Unseen(hub.utils.tqdm):
+    """A few small files need no progress bar in the user's cell."""
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 def fetch_small_files(
     name: str, revision: str | None, endpoint: str | None, is_trusted: bool
 ) -> ModelFiles:
@@ -78,6 +85,7 @@ def fetch_small_files(
             token=_token_for(endpoint),
             allow_patterns=_SMALL_FILES,
             ignore_patterns=["[!1]*/*", "1[!_]*/*"],  # every folder but that of the pooling
+            tqdm_class=_Unseen,
         )
     return ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint, is_trusted)
 

@@ -1,5 +1,6 @@
 """A classifier: features of the prompt, and a linear head for labels, tags or a number."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,7 +34,8 @@ class Head:
 
     def predictions(self, task: Task, logits: Any, every_label: bool = False) -> list[Prediction]:
         if task.kind == "number":
-            found = [Prediction(f"{n:.8g}") for n in logits[:, 0].clip(*self.bounds)]
+            digits = 4 - math.floor(math.log10(self.bounds[1] - self.bounds[0] or 1))
+            found = [Prediction(f"{n:.15g}") for n in logits[:, 0].round(digits).clip(*self.bounds)]
         elif task.kind == "tags":
             labels = list(task.label_counts)
             found = [_tags(task, labels, row, every_label) for row in expit(logits)]

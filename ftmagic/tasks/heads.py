@@ -109,7 +109,10 @@ class HeadFitter:
         enough = -(-_ENOUGH_ROWS // len(folds[0][1]))
         # Sparse features are slow to fit, and their score hardly moves with the strength.
         strengths = _STRENGTHS[:1] if sparse.issparse(self._features) else _STRENGTHS
-        best = max(strengths, key=lambda it: merit(*tried(it, max(enough // 2, 1))))
+        merits = {each: merit(*tried(each, max(enough // 2, 1))) for each in strengths}
+        # Another strength must gain more than chance gives, since it also moves the confidences.
+        merits[USUAL_STRENGTH] += abs(merits[USUAL_STRENGTH]) / 100
+        best = max(merits, key=merits.__getitem__)
         return best, *tried(best, enough)
 
     def _folds(self) -> list[tuple[Indices, Indices]]:

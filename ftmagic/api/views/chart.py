@@ -80,6 +80,14 @@ class Scatter:
             placed.append((dot, max([own, *(top + _LABEL_HEIGHT for top in near)])))
         return [(dot, round(top - self.top(dot.score) * _HEIGHT / 100)) for dot, top in placed]
 
+    def is_named_before(self, dot: Dot) -> bool:
+        """Whether its label would pass the chart's edge, or cover a dot, on the right."""
+        left, top = self.left(dot.speed), self.top(dot.score)
+        level = (it for it in self.dots if abs(self.top(it.score) - top) < _LABEL_HEIGHT)
+        gaps = [self.left(each.speed) - left for each in level]
+        is_crowded = any(0 < gap < _LABEL_WIDTH for gap in gaps) and min(gaps) == 0
+        return left > 70 or (is_crowded and left > _LABEL_WIDTH)
+
     def left(self, speed: float) -> float:
         first, *_, last = self.across
         return round(100 * math.log(max(speed, 1) / first) / math.log(last / first), 2)

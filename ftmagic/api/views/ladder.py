@@ -1,6 +1,6 @@
 """The candidates of `model: auto` or of a list: as a plan, as they are tried, and the choice."""
 
-from ftmagic.api.views.blocks import Table, Tradeoff, Verdict
+from ftmagic.api.views.blocks import Part, Table, Tradeoff, Verdict
 from ftmagic.api.views.chart import Dot, Scatter
 from ftmagic.api.views.scores import figure
 from ftmagic.messages import counted, duration, roughly, size
@@ -33,8 +33,8 @@ def _score(rung: Rung) -> str:
 def _reason(rung: Rung, state: RunState) -> str:
     reason = rung.reason
     for each in state.rungs.values():
-        reason = reason.replace(f"`{each.model}`", short_name(each.model))
-    return reason.replace("`", "")
+        reason = reason.replace(f"`{each.model}`", f"`{short_name(each.model)}`")
+    return reason
 
 
 def had_a_contest(state: RunState) -> bool:
@@ -61,16 +61,16 @@ def planned_ladder(state: RunState) -> Table | None:
     )
 
 
-def reasons_table(state: RunState) -> Table | None:
+def left_out(state: RunState) -> list[tuple[str, list[Part]]]:
     """Why candidates were left out, and in a plan what one that may be tried waits for."""
-    rows = []
+    lines: list[Part] = []
     for each in state.rungs.values() if had_a_contest(state) else ():
         if each.reason:
-            rows.append([short_name(each.model), _reason(each, state)])
+            lines.append(f"`{short_name(each.model)}`: {_reason(each, state)}")
         elif each.needs_lead and state.goal != "train":
-            words = "unless {} beats {}".format(*map(short_name, each.needs_lead))
-            rows.append([short_name(each.model), words])
-    return Table(["Left out", "Why"], rows) if rows else None
+            names = map(short_name, (each.model, *each.needs_lead))
+            lines.append("`{}`, unless `{}` beats `{}`".format(*names))
+    return [("Left out", lines)] if lines else []
 
 
 def ladder_table(state: RunState) -> Table | None:

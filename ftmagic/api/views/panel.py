@@ -20,7 +20,7 @@ from ftmagic.api.views.blocks import (
     Verdict,
     shares,
 )
-from ftmagic.api.views.ladder import planned_ladder, reasons_table
+from ftmagic.api.views.ladder import left_out, planned_ladder
 from ftmagic.api.views.rendering import View
 from ftmagic.messages import (
     Finding,
@@ -193,7 +193,7 @@ def panel_view(state: RunState) -> View:
         *at("warning", "fixed"),
         Rows(list(data_rows(facts))),
         planned_ladder(state),
-        None if state.goal == "train" else reasons_table(state),
+        Rows([] if state.goal == "train" else left_out(state)),
         _settings(state, is_busy),
         Checks("ok", at("ok")),
         Checks("not_checked", [] if is_busy or state.is_choosing else at("not_checked")),

@@ -34,7 +34,7 @@ from ftmagic.api.views.ladder import (
     had_a_contest,
     ladder_chart,
     ladder_table,
-    reasons_table,
+    left_out,
 )
 from ftmagic.api.views.rendering import View, verdict_text
 from ftmagic.api.views.scores import figure, scores_table, scores_verdict
@@ -168,6 +168,7 @@ def progress_view(state: RunState, folder: Path, control: Control = "none") -> V
     sketch = "".join(Bar(share).glyph for share in sketched)
     chart = build_chart([training, evaluation_curve(state.held_out, score)], total)
     rows: list[tuple[str, Part | list[Part]]] = [*_remarks(state, folder, is_live)]
+    rows += left_out(state)
     if adapter:
         rows.append(
             ("Folder" if state.facts.is_classifier else "Adapter", Code(str(folder / adapter)))
@@ -180,7 +181,6 @@ def progress_view(state: RunState, folder: Path, control: Control = "none") -> V
         *((scores_verdict(summary), scores_table(summary)) if summary else ()),
         ladder_table(state),
         ladder_chart(state),
-        reasons_table(state),
         sweep_table(state),
         Figures(_figures(state)),
         Plot(f"{score.capitalize()} by step", chart, sketch) if chart else None,

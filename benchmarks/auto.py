@@ -143,8 +143,9 @@ def speed(options: argparse.Namespace) -> None:
 
 def _exactly(run: ftmagic.Run, table: Table) -> None:
     """The same model in fp32, as `encode` computes."""
-    found = Classifier.load(run.adapter, is_exact=True).predict([*map(Example, table.test.text)])
-    print_row(["in fp32", f"{table.score(table.targets([it.text for it in found])):.1f}", ""])
+    exact, rows = Classifier.load(run.adapter, is_exact=True), [*map(Example, table.test.text)]
+    score = table.score(table.targets([each.text for each in exact.predict(rows)]))
+    print_row(["in fp32", f"{score:.1f}", f"{timed(partial(exact.predict, rows)):.2f}"])
 
 
 def _scaling(run: ftmagic.Run, table: Table, folder: Path) -> None:

@@ -149,10 +149,11 @@ def test_a_kill_costs_only_the_candidate_in_training(auto, encoder, forked):
     assert run.status == "finished"
 
 
-def test_a_decoder_is_a_candidate_like_any_other(auto, tiny_model):
+def test_a_decoder_is_a_candidate_like_any_other(auto, published, tiny_model):
     keys = {"data": unordered(), **TUNES, "max_steps": 250, "quantization": "none"}
-    run = ftmagic.train(auto(model=["tfidf", tiny_model], **keys))
-    assert statuses(run) == {"tfidf": "tried", str(tiny_model): "won"}
+    names = [f"frozen:{published('us/embedder')}", published("us/decoder", tiny_model)]
+    run = ftmagic.train(auto(model=names, **keys))
+    assert run.candidates.status.tolist() == ["tried", "won"]
     assert run.generate("sky 1 2 3 grass") == "yes"
     assert run.scores.to_dict()["summary"].startswith("Tuning helped")
     assert run.export("merged").ok
@@ -162,6 +163,13 @@ def test_one_that_is_clearly_behind_stops_early(auto, encoder):
     run = ftmagic.train(auto(model=["tfidf", encoder], **TUNES | {"learning_rate": 0.5}))
     assert statuses(run) == {"tfidf": "won", str(encoder): "dropped"}
     assert "clearly behind `tfidf` after 50%" in run.candidates.reason[1]
+
+
+def test_a_decoder_that_is_clearly_behind_stops_early(auto, tiny_model, encoder):
+    keys = TUNES | {"learning_rate": 1e-7, "max_steps": 10, "quantization": "none"}
+    run = ftmagic.train(auto(model=["tfidf", tiny_model, encoder], **keys))
+    assert "clearly behind `tfidf` after 40%" in run.candidates.reason[1]
+    assert run.candidates.seconds[2] > 0
 
 
 def test_one_that_cannot_fit_the_budget_is_skipped(auto, encoder):

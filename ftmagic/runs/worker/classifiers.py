@@ -37,9 +37,9 @@ from ftmagic.records.files import copy_once
 from ftmagic.records.ladder import LINEAR_MODELS, ModelName
 from ftmagic.records.model import Model
 from ftmagic.runs.worker.attempts import newest_complete
-from ftmagic.runs.worker.encoder_steps import EncoderSteps, IsBehind
+from ftmagic.runs.worker.encoder_steps import EncoderSteps
 from ftmagic.runs.worker.job import Job
-from ftmagic.runs.worker.scorer import Scorer
+from ftmagic.runs.worker.scorer import IsBehind, Scorer
 from ftmagic.runs.worker.sweep import ShortRun, Sweep, averaged
 from ftmagic.serving.classifier import Classifier, Head
 from ftmagic.serving.encoder import Encoder

@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,11 +17,9 @@ from ftmagic.preflight.planning.scoring import steps_between_evaluations
 from ftmagic.recipe.derived import save_interval
 from ftmagic.records.events import Evaluated, Kept, Saved, Step, ranked
 from ftmagic.runs.worker.job import Job, StopRequested
+from ftmagic.runs.worker.scorer import IsBehind
 from ftmagic.serving.predictor import Prediction
 from ftmagic.tasks.heads import targets_of
-
-IsBehind = Callable[[float, list[Prediction]], None]
-"""Is told the share of the steps that are done, and the answers. It raises to end the training."""
 
 _BEST = "best-weights"
 

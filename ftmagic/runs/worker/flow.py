@@ -40,7 +40,7 @@ from ftmagic.runs.worker.classifiers import train_classifier
 from ftmagic.runs.worker.job import Job, Refused, StopRequested, Superseded
 from ftmagic.runs.worker.ladder import choose_model
 from ftmagic.runs.worker.planner import Planner, try_triton_head
-from ftmagic.runs.worker.scorer import DecoderScorer
+from ftmagic.runs.worker.scorer import DecoderScorer, IsBehind
 from ftmagic.runs.worker.sweep import Sweep, decoder_rate, decoder_short_run
 from ftmagic.runs.worker.training import train
 from ftmagic.runs.worker.verify import Fp16Overflow, verify_plan
@@ -101,18 +101,20 @@ def _names_a_classifier(job: Job) -> bool:
     return not job.manifest.start and hub.is_encoder(hub.fetch_description(*about))
 
 
-def _as_a_candidate(job: Job, device: Device) -> Path:
-    trained = _tune_decoder(job, device, SINGLE_PROCESS)
-    assert trained
-    folder, trainer, scorer = trained
-    scorer.let_go()
-    trainer.dismantle()
-    forget_mixed_precision()
-    return folder
+def _as_a_candidate(job: Job, device: Device, is_behind: IsBehind) -> Path:
+    try:
+        trained = _tune_decoder(job, device, SINGLE_PROCESS, is_behind)
+        assert trained
+        folder, trainer, scorer = trained
+        scorer.let_go()
+        trainer.dismantle()
+        return folder
+    finally:
+        forget_mixed_precision()
 
 
 def _tune_decoder(
-    job: Job, device: Device, group: ProcessGroup
+    job: Job, device: Device, group: ProcessGroup, is_behind: IsBehind | None = None
 ) -> tuple[Path, BaseTrainer, DecoderScorer] | None:
     """None where the goal is not to train."""
     # A branch may have moved on since the run began.
@@ -163,6 +165,7 @@ def _tune_decoder(
         assert trainer
     if group.rank == 0:
         job.storage.save_decisions(scorer.task, rows.decided())
+    scorer.is_behind = is_behind
     return train(job, trainer, checkpoint, scorer), trainer, scorer
 
 

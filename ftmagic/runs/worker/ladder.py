@@ -37,10 +37,11 @@ from ftmagic.runs.history import HISTORY_FILE, SavedHistory
 from ftmagic.runs.worker.attempts import newest_complete
 from ftmagic.runs.worker.classifiers import Classifiers, Fitted
 from ftmagic.runs.worker.job import Job, Refused, StopRequested, Superseded
+from ftmagic.runs.worker.scorer import IsBehind
 from ftmagic.serving.predictor import Prediction
 from ftmagic.tasks.language import languages_of
 
-TuneDecoder = Callable[[], Path]
+TuneDecoder = Callable[[IsBehind], Path]
 """Trains the job's model as a decoder, and gives the folder on local disk that holds it."""
 
 _ROWS_TIMED, _EARLIEST_DROP, _OVERRUN = 256, 0.35, 1.25
@@ -260,15 +261,16 @@ class _Ladder:
         leader = self._leader
 
         def drop_if_behind(done: float, answers: list[Prediction]) -> None:
-            if not (leader and self._validation) or done == 1:
+            if not (leader and self._validation and _EARLIEST_DROP <= done < 1):
                 return
-            if done >= _EARLIEST_DROP and self._validation.is_clearly_behind(answers, leader):
+            is_comparable = len(answers) == len(leader.answers)  # a decoder may answer fewer
+            if is_comparable and self._validation.is_clearly_behind(answers, leader):
                 raise _Dropped(f"clearly behind `{leader.model}` after {done:.0%} of its steps")
-            if done >= _EARLIEST_DROP and time.monotonic() - began > _OVERRUN * self._left:
+            if time.monotonic() - began > _OVERRUN * self._left:
                 raise _Dropped(f"`budget` ran out after {done:.0%} of its steps")
 
         self._forget_the_model()
-        fitted = Fitted(self._tune_decoder()) if rung.is_decoder else None
+        fitted = Fitted(self._tune_decoder(drop_if_behind)) if rung.is_decoder else None
         fitted = fitted or self._classifiers.fit(drop_if_behind)
         assert fitted
         return fitted

@@ -20,7 +20,7 @@ from ftmagic.engine.restoring import rng_state_kept
 from ftmagic.engine.trainer import BaseTrainer
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.host.scratch import receive_code
-from ftmagic.inference.evaluator import Evaluator
+from ftmagic.inference.evaluator import Evaluator, answers_of
 from ftmagic.inference.tuned_model import TunedModel, load_saved, model_to_answer, prompt_format
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.models.description import widest_padding
@@ -35,9 +35,12 @@ from ftmagic.runs.worker.job import Job, StopRequested
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.decoding import BatchLimits
 from ftmagic.serving.outputs import output_of
-from ftmagic.serving.predictor import Prediction, Predictor
+from ftmagic.serving.predictor import Prediction, Predictor, Recorded
 from ftmagic.tasks.kinds import KINDS, is_imbalanced
 from ftmagic.tasks.metrics import METRICS, Counts, Metric, metric_of, why_unfit
+
+IsBehind = Callable[[float, list[Prediction]], None]
+"""Is told the share of the steps that are done, and the answers. It raises to end the training."""
 
 _ROWS_TRIED, _POLL_SECONDS = 2, 0.2
 
@@ -168,6 +171,7 @@ class DecoderScorer(Scorer):
     """Asks the model inside its trainer."""
 
     _answered_at: int | None = None
+    is_behind: IsBehind | None = None
 
     def prepare(self, trainer: BaseTrainer) -> None:
         """A metric that fails does so here, before any step."""
@@ -213,6 +217,7 @@ class DecoderScorer(Scorer):
     def watched(self) -> dict[str, float]:
         """The main metric, where this evaluation is one that has it."""
         trainer, every, scores = self._trainer, self._scoring.every, {}
+        answers: list[Prediction] = []
         step, is_by_steps = trainer.state.global_step, trainer.args.eval_strategy == "steps"
         is_last = step == trainer.state.max_steps or trainer.control.should_training_stop
         is_due = step and every and (is_last or not is_by_steps or self.is_due(step, every))
@@ -222,7 +227,10 @@ class DecoderScorer(Scorer):
                 needs_chances = self._scoring.metric == "average_precision"
                 self._predictor.remember({} if needs_chances else trainer.greedy_answers)
                 self._answered_at = step
-                scores = {self._scoring.metric: self._evaluator.main_score(self._predictor)}
+                answers = answers_of(self._predictor, self._evaluator.examples)
+                scores = {self._scoring.metric: self._evaluator.main_score(Recorded(answers))}
+        if self.is_behind:
+            self.is_behind(step / trainer.plan.updates, answers)
         return trainer.setup.group.broadcast(scores)
 
     def close(self) -> Ended:

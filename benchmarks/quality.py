@@ -17,7 +17,7 @@ from tables import print_table
 from tasks import task_named
 
 import ftmagic
-from ftmagic.runs.worker.scorer import Scorer
+from ftmagic.runs.worker.scorer import DecoderScorer
 
 
 def timed(output: str, **keys: Any) -> tuple[ftmagic.Run, float]:
@@ -30,14 +30,14 @@ def timed(output: str, **keys: Any) -> tuple[ftmagic.Run, float]:
 @contextlib.contextmanager
 def scoring_timed() -> Iterator[list[float]]:
     """The seconds of each time that the main metric is taken while training."""
-    seconds, watched = [], Scorer.watched
+    seconds, watched = [], DecoderScorer.watched
 
-    def timing(scorer: Scorer) -> dict[str, float]:
+    def timing(scorer: DecoderScorer) -> dict[str, float]:
         began, scores = time.monotonic(), watched(scorer)
         seconds.append(time.monotonic() - began)
         return scores
 
-    with mock.patch.object(Scorer, "watched", timing):
+    with mock.patch.object(DecoderScorer, "watched", timing):
         yield seconds
 
 

@@ -208,6 +208,7 @@ def predict(
     if facts.data.images and engine == "vllm":
         raise FtmagicError("Images are predicted without vLLM.", "Leave `engine` out.")
     unfit = {"schema": schema, "max_new_tokens": max_new_tokens, 'engine="vllm"': engine == "vllm"}
+    unfit["constrain=False"] = constrain is False
     for name in (name for name, given in unfit.items() if given):
         refuse_a_classifier(run, f"`{name}`")
     engine = "transformers" if facts.data.images or facts.is_classifier else engine

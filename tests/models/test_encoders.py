@@ -234,6 +234,7 @@ def test_what_only_a_decoder_can_do_is_refused_by_name(run, recipe):
         "`generate` is for a model that writes": lambda: run.generate("sky"),
         "`compare` is for": run.compare,
         "`schema` is for": lambda: run.predict(["sky"], schema={"type": "string"}),
+        "`constrain=False` is for": lambda: run.predict(["sky"], constrain=False),
         "`gguf` is a format for a decoder": lambda: run.export("gguf"),
         "Only a decoder's run can be continued": lambda: ftmagic.train(recipe(model=run)),
     }.items():

@@ -344,3 +344,8 @@ def test_a_head_also_fits_the_validation_rows_unless_the_user_set_them_aside(
     assert run.scores.scores.tuned.accuracy < 0.7
     answers = [text for text, _ in run._state.chosen.answers]
     assert (chose.completion == answers).mean() < 0.7
+
+
+def test_without_evaluation_rows_the_plan_skips_what_cannot_be_compared(auto, encoder):
+    planned = ftmagic.plan(auto(model=["tfidf", encoder], eval_data="none")).to_dict()
+    assert [each["status"] for each in planned["candidates"]] == ["waiting", "skipped"]

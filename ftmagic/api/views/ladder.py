@@ -88,10 +88,12 @@ def ladder_table(state: RunState) -> Table | None:
         for each in state.rungs.values()
         if each.status != "skipped"
     ]
-    footer = (
-        "These scores chose the model. They are cross-validated on the training rows, and a tuned "
-        "model's adds its gain on the validation rows."
-    )
+    footer = "These scores chose the model. They are of the validation rows."
+    if any(each.is_cross_validated for each in state.rungs.values()):
+        footer = (
+            "These scores chose the model. They are cross-validated, and a tuned model's adds its "
+            "gain on the validation rows."
+        )
     headings = ["Model", metric, "Rows a second", "Time", "Outcome"]
     return Table(headings, rows, footer, title="The candidates")
 
@@ -139,7 +141,9 @@ def choice_words(state: RunState) -> str | None:
     if won.reason:
         return f"`{won.model}`, since {won.reason}"
     scored = [each for each in state.rungs.values() if each.score is not None]
+    if len(scored) < 2:
+        return f"`{won.model}`, the only candidate that was scored"
     sign = scale_of(won.metric).sign
     is_best = all(sign * ((won.score or 0) - (each.score or 0)) >= 0 for each in scored)
     why = "the best" if is_best else "the cheapest that is about as good as the best"
-    return f"`{won.model}`, {why} of {counted(len(scored), 'candidate')}" if scored else None
+    return f"`{won.model}`, {why} of {counted(len(scored), 'candidate')}"

@@ -160,7 +160,7 @@ def _row(run: History, label: str) -> list[str]:
         label,
         state.status,
         state.chosen.model if state.chosen else state.model,
-        f"{state.last_step:,} of {plan.updates:,}" if plan else "",
+        f"{state.last_step:,} of {plan.updates:,}" if plan and plan.updates else "",
         f"{score_of(state.steps[-1], method_of_run(state).score):.3f}{unit}" if state.steps else "",
         held_out_score(state),
         _main_score(state.scored.summary) if state.scored else "",

@@ -148,6 +148,7 @@ class _Ladder:
             try:
                 rung = self._described(rung)
                 reason = self._too_dear(rung, self._budget - spent) if spent else None
+                reason = self._needless(rung) or reason
             except FtmagicError as error:
                 reason = error.findings[0].message
             spent += 0 if reason else rung.expected_seconds

@@ -20,7 +20,7 @@ from tables import attempted, print_row, start_table
 
 import ftmagic
 from ftmagic.records.ladder import ENGLISH_EMBEDDER
-from ftmagic.serving.classifier import Classifier
+from ftmagic.serving.loading import load_classifier
 from ftmagic.serving.predictor import Example
 
 _INTENTS = "banking77/test.csv", ["text"], "category", "accuracy"
@@ -143,7 +143,7 @@ def speed(options: argparse.Namespace) -> None:
 
 def _exactly(run: ftmagic.Run, table: Table) -> None:
     """The same model in fp32, as `encode` computes."""
-    exact, rows = Classifier.load(run.adapter, is_exact=True), [*map(Example, table.test.text)]
+    exact, rows = load_classifier(run.adapter, is_exact=True), [*map(Example, table.test.text)]
     score = table.score(table.targets([each.text for each in exact.predict(rows)]))
     print_row(["in fp32", f"{score:.1f}", f"{timed(partial(exact.predict, rows)):.2f}"])
 

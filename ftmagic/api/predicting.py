@@ -200,6 +200,7 @@ def predict(
     to: str | os.PathLike[str] | None,
     engine: str,
     probabilities: bool,
+    offsets: bool,
 ) -> Any:
     if engine not in ENGINES:
         raise FtmagicError(f"`{engine}` is no engine.", f"Choose {code(ENGINES, 'or')}.")
@@ -213,7 +214,7 @@ def predict(
         refuse_a_classifier(run, f"`{name}`")
     engine = "transformers" if facts.data.images or facts.is_classifier else engine
     task = run.task
-    output = _output(task, constrain, schema, probabilities)
+    output = _output(task, constrain, schema, probabilities, offsets)
     index = data.index if isinstance(data, pd.Series) else None
     if facts.data.images and (images := as_images(data)) is not None:
         data = pd.DataFrame({"image": images}, index)
@@ -238,12 +239,12 @@ def predict(
         return _to_file(job, Path(to).expanduser().absolute(), source, prompt_columns)
 
 
-def _output(task: Task, constrain: Any, schema: Any, probabilities: bool) -> Output:
+def _output(task: Task, constrain: Any, schema: Any, probabilities: bool, offsets: bool) -> Output:
     if constrain not in ("auto", True, False):
         fix = 'Pass `"auto"`, `True` or `False`. A schema of your own goes in `schema`.'
         raise FtmagicError(f"`constrain` cannot be a {type(constrain).__name__} like this.", fix)
     if schema is None:
-        output = output_of(task, None if constrain == "auto" else constrain, probabilities)
+        output = output_of(task, None if constrain == "auto" else constrain, probabilities, offsets)
     elif not constrain:
         raise FtmagicError("`constrain=False` turns the `schema` off.", "Pass one of the two.")
     elif isinstance(schema, type) and issubclass(schema, BaseModel):
@@ -261,6 +262,11 @@ def _output(task: Task, constrain: Any, schema: Any, probabilities: bool) -> Out
             f"Only labels and tags have probabilities, and these answers are {output.description}."
         )
         raise FtmagicError(message, "Leave `probabilities` out.")
+    if offsets and not (
+        output.with_offsets and any(f.kind == "copied" for f in task.fields.values())
+    ):
+        message = "Only copied fields have offsets, and these answers are held to none."
+        raise FtmagicError(message, "Leave `offsets` out.")
     return output
 
 

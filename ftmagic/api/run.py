@@ -207,6 +207,7 @@ class Run(Displayed):
         to: str | os.PathLike[str] | None = None,
         engine: Literal["auto", "transformers", "vllm"] = "auto",
         probabilities: bool = False,
+        offsets: bool = False,
     ) -> Any:
         """The rows in their order, with `prediction`, and a `reason` where that is null.
 
@@ -215,7 +216,7 @@ class Run(Displayed):
         of the training answers, or of `schema`. With `to`, the rows are streamed to that file,
         whose path is returned, and a call that was cut off goes on where it stopped. `engine`
         is vLLM for a large table, where that is installed and there is a GPU. `probabilities` adds
-        a column for each label.
+        a column for each label, and `offsets` where each copied value starts and ends.
         """
         from ftmagic.api.predicting import predict  # which imports pandas
 
@@ -230,6 +231,7 @@ class Run(Displayed):
             to=to,
             engine=engine,
             probabilities=probabilities,
+            offsets=offsets,
         )
 
     def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 from transformers import get_scheduler
 
+from ftmagic.engine.objectives import objective_of
 from ftmagic.engine.probes import PeakMemory, stored_bytes, watching
 from ftmagic.engine.switches import enable_checkpointing
 from ftmagic.messages import occurrences
@@ -20,7 +20,7 @@ from ftmagic.models.encoders import frozen_parameters
 from ftmagic.records.facts import Observed, Plan
 from ftmagic.serving.classifier import Classifier
 from ftmagic.serving.encoder import Encoder, like_lengths
-from ftmagic.serving.reading import Tokens
+from ftmagic.serving.predictor import Example
 
 _USUAL_FIELDS: dict[str, Any] = {
     "lr_scheduler_type": "linear",
@@ -28,7 +28,6 @@ _USUAL_FIELDS: dict[str, Any] = {
     "max_grad_norm": 1.0,
 }
 _STATE_FILE = "optimizer.pt"
-_HEAD_RATE = 10
 # Rows are sorted by length among this many steps, which leaves little padding and enough chance.
 _STEPS_SORTED = 20
 _TRIAL_STEPS, _MOST_SKIPPED = 2, 24
@@ -53,17 +52,16 @@ class EncoderTrainer:
     def __init__(
         self,
         classifier: Classifier,
-        rows: list[list[Tokens]],
-        targets: Any,
-        row_weights: Any,
+        examples: Sequence[Example],
         plan: Plan,
         seed: int,
         fields: dict[str, Any],
     ) -> None:
         assert isinstance(classifier.features, Encoder)
         self._classifier, self._encoder, self.plan = classifier, classifier.features, plan
-        self._rows, self._seed, self._fields = rows, seed, _USUAL_FIELDS | fields
-        self._lengths = [sum(len(each.ids) for each in row) for row in rows]
+        self.objective = objective_of(classifier, examples)
+        self._lengths, self._seed = self.objective.lengths, seed
+        self._fields = _USUAL_FIELDS | fields
         self.device, body = torch.device(plan.device), self._encoder.body
         body.to(self.device).requires_grad_(True)
         for each in frozen_parameters(body):
@@ -75,10 +73,6 @@ class EncoderTrainer:
             # In 16 bits, the fused kernel's backward pass would take a quarter of a step.
             if plan.precision != "fp32" and max(self._lengths) <= _LONGEST_UNFUSED:
                 body.set_attn_implementation("eager")
-        self._targets = torch.as_tensor(targets)
-        self._weights = torch.as_tensor(row_weights / row_weights.mean(), dtype=torch.float32)
-        is_number = classifier.task.kind == "number"
-        self._unit = float(targets.std()) or 1.0 if is_number else 1.0
         self._head = torch.nn.ParameterDict(
             {
                 name: torch.tensor(getattr(classifier.head, name), dtype=torch.float32)
@@ -106,18 +100,6 @@ class EncoderTrainer:
         for rows in islice(every, self.step, self.plan.updates):
             yield self._step(rows)
 
-    def loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """Each row's loss. A number's is in units of the answers' spread."""
-        kind, targets = self._classifier.task.kind, targets.to(logits.device)
-        if kind == "label":
-            known = torch.where(targets < 0, -100, targets)  # a label that training lacks
-            return functional.cross_entropy(logits, known, reduction="none")
-        if kind == "tags":
-            each = functional.binary_cross_entropy_with_logits
-            return each(logits, targets.to(logits.dtype), reduction="none").sum(1)
-        errors = (logits[:, 0] - targets.to(logits.dtype)) / self._unit
-        return functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
-
     def save(self, folder: Path) -> None:
         self.classifier.save(folder)
         parts = {"optimizer": self._optimizer, "schedule": self._schedule, "scaler": self._scaler}
@@ -143,7 +125,7 @@ class EncoderTrainer:
 
     def trial(self) -> Observed:
         """Two steps on the longest rows, watched and then undone. It comes before `resume`."""
-        longest = sorted(range(len(self._rows)), key=self._lengths.__getitem__)
+        longest = sorted(range(len(self._lengths)), key=self._lengths.__getitem__)
         rows, before, body = longest[-self.plan.batch_size :], self.weights(), self._encoder.body
         began, applied, skipped = time.monotonic(), list[dict[str, float]](), 0
         self._start_optimizer(is_constant=True)
@@ -199,7 +181,7 @@ class EncoderTrainer:
                 "weight_decay": fields["weight_decay"],
             },
             {"params": [p for p in self._body if p.dim() <= 1]},
-            {"params": [*self._head.values()], "lr": _HEAD_RATE * self._unit * plan.learning_rate},
+            {"params": [*self._head.values()], "lr": self.objective.head_rate * plan.learning_rate},
         ]
         self._optimizer = torch.optim.AdamW(groups, plan.learning_rate, weight_decay=0, fused=True)
         self._optimizer.zero_grad()
@@ -209,18 +191,20 @@ class EncoderTrainer:
             self.device.type, scale, enabled=plan.precision == "fp16"
         )
 
+    def _logits(self, features: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = features @ self._head["weights"] + self._head["bias"]
+        return logits
+
     def _step(self, rows: list[int]) -> dict[str, float]:
         # Dropout then needs no stored state to go on alike after a stop.
-        torch.manual_seed(self._seed << 32 | self.step)
+        torch.manual_seed(seed := self._seed << 32 | self.step)
         self._encoder.body.train()
         self._optimizer.zero_grad()
         total, lengths = 0.0, [self._lengths[row] for row in rows]
         for positions in like_lengths(lengths, self.plan.micro_batch_tokens):
             own = [rows[position] for position in positions]
-            pooled = self._encoder.pooled([each for row in own for each in self._rows[row]])
-            logits = self._encoder.of_pooled(pooled) @ self._head["weights"] + self._head["bias"]
-            losses = self.loss(logits, self._targets[own]) * self._weights[own].to(self.device)
-            self._scaler.scale(loss := losses.sum() / len(rows)).backward()
+            loss = self.objective.loss(own, self._logits, seed) / len(rows)
+            self._scaler.scale(loss).backward()
             total += loss.item()
         self._scaler.unscale_(self._optimizer)
         norm = torch.nn.utils.clip_grad_norm_(self._body, self._fields["max_grad_norm"] or np.inf)

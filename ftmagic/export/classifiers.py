@@ -51,6 +51,9 @@ class ClassifierFormat(ModelFormat):
     def __init__(self, run: Watch, arguments: Arguments) -> None:
         super().__init__(run, arguments)
         name = ModelName.of(model_of(run.recipe))
+        if run.task.fields and not self.has_columns:
+            message = "This format holds a model with one answer a row, and this run fills records."
+            raise FtmagicError(message, "Export `mlflow`.")
         if not self.has_columns and (name.is_linear or name.is_apart):
             raise FtmagicError(
                 f"This format holds an encoder that reads a row at once, and `{name}` is none.",

@@ -82,13 +82,15 @@ class _Completions:
             return
         order: dict[str, object] = {"stop_token_ids": list(sampler.stop_ids)}
         if isinstance(sampler, ByGrammar):
-            order["structured_outputs"] = {"grammar": sampler.grammar}
             for generation in generations:
                 generation.max_new_tokens = min(generation.max_new_tokens, sampler.most)
-        for max_new_tokens, alike in _grouped(
-            generations, lambda generation: generation.max_new_tokens
-        ):
-            for generation, reply in self._ask(alike, order | {"max_tokens": max_new_tokens}):
+                generation.grammar = generation.grammar or sampler.grammar
+        groups = _grouped(generations, lambda each: (each.max_new_tokens, each.grammar))
+        for (max_new_tokens, grammar), alike in groups:
+            held = {"structured_outputs": {"grammar": grammar}} if grammar else {}
+            for generation, reply in self._ask(
+                alike, order | held | {"max_tokens": max_new_tokens}
+            ):
                 generation.tokens, generation.is_complete = (
                     reply["token_ids"],
                     reply["finish_reason"] == "stop",

@@ -40,6 +40,7 @@ from ftmagic.serving.decoding import (
 )
 from ftmagic.serving.encoder import Encoder
 from ftmagic.serving.language_model import LanguageModel, PromptFormat
+from ftmagic.serving.loading import load_classifier
 from ftmagic.serving.outputs import Output, output_of
 from ftmagic.serving.task import Task
 from ftmagic.serving.vision import Vision
@@ -123,12 +124,12 @@ def load_saved(
     if not facts.is_classifier:
         return load_tuned(folder, recipe, facts, created)
     with without_progress_bars(), without_hub_kernels(recipe.trust_remote_code):
-        return TunedClassifier(Classifier.load(folder, is_trusted=recipe.trust_remote_code))
+        return TunedClassifier(load_classifier(folder, is_trusted=recipe.trust_remote_code))
 
 
 def in_full_precision(folder: Path, recipe: Recipe) -> Classifier:
     with without_progress_bars(), without_hub_kernels(trusts := recipe.trust_remote_code):
-        return Classifier.load(folder, is_trusted=trusts, is_exact=True)
+        return load_classifier(folder, is_trusted=trusts, is_exact=True)
 
 
 def stock_classifier(

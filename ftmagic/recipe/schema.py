@@ -274,6 +274,14 @@ class RecipeKeys(Section):
             *("auto", "label", "tags", "number", "json", "text"),
         ),
     ] = "auto"
+    fields: Annotated[
+        dict[str, Literal["copied", "choice", "number", "free"]],
+        Key(
+            "experiment",
+            "a map from keys to `copied`, `choice`, `number` or `free`",
+            "What a field of the answers is, where the training rows tell it wrongly.",
+        ),
+    ] = {}
     positive: Annotated[
         Text,
         BeforeValidator(_label_as_text),

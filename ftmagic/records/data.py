@@ -111,6 +111,8 @@ class Data(Record):
     kind: RowKind = "answers"
     for_a_classifier: bool = False
     """Then no token carries loss. Until an encoder reads the rows, the tokens are estimates."""
+    for_extraction: bool = False
+    """Whether the classifier fills records, which takes more steps."""
     reading: str = ""
     """How an encoder reads a row."""
     examined: int | None = None

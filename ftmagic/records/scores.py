@@ -52,6 +52,9 @@ class Answers(Record):
     conflicting: Occurrences = Occurrences()
     near_duplicates: Occurrences = Occurrences()
     rare: Occurrences = Occurrences()
+    fields: dict[str, str] = {}
+    """What each key of the records is, in words."""
+    strays: Occurrences = Occurrences()
     commonest_share: float = 0
     """Where the labels are imbalanced, the share of the rows that the commonest has."""
     rare_weight: float = 1

@@ -11,13 +11,13 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import expit, softmax
 
 from ftmagic.messages import Record
-from ftmagic.serving.features import Features, Matrix, Similarity, Tfidf
+from ftmagic.serving.features import Features, Matrix
 from ftmagic.serving.predictor import Example, Prediction, Predictor
 from ftmagic.serving.task import Task
 
 SETTINGS_FILE, _HEAD_FILE = "classifier.json", "head.safetensors"
 _CHUNK_ROWS = 2048
-_NOT_FINITE = "The model's scores are not finite. Train it with `precision: fp32`."
+NOT_FINITE = "The model's scores are not finite. Train it with `precision: fp32`."
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Head:
             labels = list(task.label_counts)
             found = [_label(labels, row, every_label) for row in softmax(logits, axis=1)]
         pairs = zip(found, np.isfinite(logits).all(1), strict=True)
-        return [each if is_finite else Prediction(reason=_NOT_FINITE) for each, is_finite in pairs]
+        return [each if is_finite else Prediction(reason=NOT_FINITE) for each, is_finite in pairs]
 
 
 def _label(labels: list[str], chances: Any, every_label: bool) -> Prediction:
@@ -58,13 +58,13 @@ def _tags(task: Task, tags: list[str], chances: Any, every_label: bool) -> Predi
     return Prediction(task.tag_style.write(tags[n] for n in chosen), probabilities=shown)
 
 
-class _Settings(Record):
+class Settings(Record):
     task: Task
     features: str
     bounds: tuple[float, float]
 
     @classmethod
-    def of(cls, folder: Path) -> "_Settings":
+    def of(cls, folder: Path) -> "Settings":
         return cls.model_validate_json((folder / SETTINGS_FILE).read_bytes())
 
 
@@ -76,29 +76,16 @@ class Classifier(Predictor):
     with_probabilities: bool = False
     progress: Callable[[int, int], None] = lambda done, total: None
 
-    @classmethod
-    def load(
-        cls, folder: Path, *, is_trusted: bool = False, is_exact: bool = False
-    ) -> "Classifier":
-        """With `is_exact`, an encoder stays in fp32 on the CPU."""
-        settings, head = _Settings.of(folder), cls.load_head(folder)
-        task = settings.task
-        if simple := {each.kind: each for each in (Tfidf, Similarity)}.get(settings.features):
-            return cls(task, simple.load(folder, task.joined_columns), head)
-        from ftmagic.serving.encoder import Encoder  # which imports torch
-
-        return cls(task, Encoder.load(folder, is_trusted=is_trusted, is_exact=is_exact), head)
-
     @staticmethod
     def load_head(folder: Path) -> Head:
-        return Head(**load_file(folder / _HEAD_FILE), bounds=_Settings.of(folder).bounds)
+        return Head(**load_file(folder / _HEAD_FILE), bounds=Settings.of(folder).bounds)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.features.save(folder)
         arrays = {"weights": np.ascontiguousarray(self.head.weights), "bias": self.head.bias}
         save_file(arrays, folder / _HEAD_FILE)
-        settings = _Settings(task=self.task, features=self.features.kind, bounds=self.head.bounds)
+        settings = Settings(task=self.task, features=self.features.kind, bounds=self.head.bounds)
         (folder / SETTINGS_FILE).write_text(settings.model_dump_json(), "utf-8")
 
     @property
@@ -108,16 +95,18 @@ class Classifier(Predictor):
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         asked, found = [each for each in examples if not each.problem], list[Prediction]()
         for start in range(0, len(asked), _CHUNK_ROWS):
-            features, cuts = self.features.of(asked[start : start + _CHUNK_ROWS])
-            logits = self.head.logits(features)
-            own = self.head.predictions(self.task, logits, self.with_probabilities)
-            found += (
-                replace(each, reason=each.reason or cut) if cut else each
-                for each, cut in zip(own, cuts, strict=True)
-            )
+            found += self._answers(asked[start : start + _CHUNK_ROWS])
             self.progress(len(found), len(asked))
         left = iter(found)
         return [Prediction(reason=it.problem) if it.problem else next(left) for it in examples]
+
+    def _answers(self, examples: Sequence[Example]) -> list[Prediction]:
+        features, cuts = self.features.of(examples)
+        own = self.head.predictions(self.task, self.head.logits(features), self.with_probabilities)
+        return [
+            replace(each, reason=each.reason or cut) if cut else each
+            for each, cut in zip(own, cuts, strict=True)
+        ]
 
     def final_answer(self, text: str) -> str:
         return text

@@ -1,5 +1,6 @@
 """A language model as a `Predictor`: its answers are held to the labels or the schema."""
 
+import json
 import operator
 from bisect import bisect_left
 from collections import defaultdict
@@ -12,7 +13,7 @@ from ftmagic.messages import DataError, counted
 from ftmagic.serving.chat import MARK, ChatFormat, Encoded
 from ftmagic.serving.choices import Answer, Choices, Growth, Tokens
 from ftmagic.serving.language_model import LanguageModel
-from ftmagic.serving.outputs import ClosedOutput, LabelOutput, Output
+from ftmagic.serving.outputs import ClosedOutput, LabelOutput, Output, RecordOutput
 from ftmagic.serving.predictor import (
     END_OF_REASONING,
     Example,
@@ -20,6 +21,7 @@ from ftmagic.serving.predictor import (
     Predictor,
     without_reasoning,
 )
+from ftmagic.serving.records import RecordGrammar, confidences, with_offsets
 from ftmagic.serving.samplers import (
     NOT_FINITE,
     AmongLabels,
@@ -28,6 +30,8 @@ from ftmagic.serving.samplers import (
     Greedy,
     LogitsNotFinite,
 )
+from ftmagic.serving.spans import Source
+from ftmagic.serving.task import Task
 from ftmagic.serving.turns import message
 
 _TOKENS_TO_CLOSE = 1000
@@ -51,8 +55,12 @@ class DecoderPredictor(Predictor):
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         encoded, found = list(map(self._encoded, examples)), self.known or {}
         new = [e for e in dict.fromkeys(encoded) if isinstance(e, Encoded) and e not in found]
-        answer = self._constrained if self.output.is_constrained else self._freely
-        found |= zip(new, answer(new), strict=True)
+        if isinstance(self.output, RecordOutput):
+            asked = dict(zip(encoded, examples, strict=True))
+            answers = self._records(self.output.task, {each: asked[each] for each in new})
+        else:
+            answers = (self._constrained if self.output.is_constrained else self._freely)(new)
+        found |= zip(new, answers, strict=True)
         if self.known is not None:
             self.known = found
         return [Prediction(reason=e) if isinstance(e, str) else found[e] for e in encoded]
@@ -71,6 +79,8 @@ class DecoderPredictor(Predictor):
         Greedy decoding can give no other, and a label above one half is the likeliest.
         """
         self.known, output = {}, self.output
+        if isinstance(output, RecordOutput):  # whose grammar needs the row's text
+            return
         is_label = isinstance(output, LabelOutput)
         labels = {ids: each[0] for each, ids in self._choices.answers.items()} if is_label else {}
         for prompt, (tokens, probability) in answers.items():
@@ -112,7 +122,14 @@ class DecoderPredictor(Predictor):
             )
         return predictions
 
-    def _constrained(self, prompts: list[Encoded]) -> list[Prediction]:
+    def _records(self, task: Task, asked: Mapping[Encoded, Example]) -> list[Prediction]:
+        grammar, sources = RecordGrammar(task), [Source.of(it, task) for it in asked.values()]
+        answers = self._constrained(list(asked), list(map(grammar.of, sources)))
+        return [with_offsets(it, task, source) for it, source in zip(answers, sources, strict=True)]
+
+    def _constrained(
+        self, prompts: list[Encoded], grammars: Sequence[str] = ()
+    ) -> list[Prediction]:
         most = self._most + _TOKENS_TO_CLOSE + 1
         if self.output.labels:
             most = self._closed.most * (max(map(len, self._choices.answers.values())) + 2)
@@ -123,6 +140,9 @@ class DecoderPredictor(Predictor):
             opening if isinstance(opening, str) else self.model.start(prompt, most, opening)
             for prompt, opening in zip(prompts, openings, strict=True)
         ]
+        for row, grammar in zip(rows, grammars, strict=False):
+            if isinstance(row, Generation):
+                row.grammar = grammar
         due = [each for each in rows if isinstance(each, Generation) and each.max_new_tokens > 0]
         self.model.finish(due, self._sampler)
         found = self._explore([each for each in due if each.is_complete and self.output.labels])
@@ -173,7 +193,13 @@ class DecoderPredictor(Predictor):
             reason = (
                 f"The answer was closed after {self._most:,} tokens." if first.was_closed else None
             )
-            return Prediction(self.model.decode(first.tokens), reason=reason)
+            text, chances = self.model.decode(first.tokens), None
+            if isinstance(self.output, RecordOutput) and first.chances:  # vLLM gives none
+                assert isinstance(self._sampler, ByGrammar)
+                chances = confidences(
+                    json.loads(text), self._sampler.spelt(first.tokens), first.chances
+                )
+            return Prediction(text, reason=reason, probabilities=chances)
         best = max(
             (each for each in explored if each.is_complete), key=lambda each: each.confidence
         )

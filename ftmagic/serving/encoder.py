@@ -75,9 +75,8 @@ class Encoder(Features):
     def of(self, examples: Sequence[Example]) -> tuple[Matrix, Cuts]:
         rows = self.tokens(examples)
         sequences = [each for row in rows for each in row]
-        most = _TOKENS_ON_CPU if self.body.device.type == "cpu" else _TOKENS_ON_GPU
         pooled = torch.empty(len(sequences), self.body.config.hidden_size)
-        for batch in like_lengths([len(each.ids) for each in sequences], most):
+        for batch in like_lengths([len(each.ids) for each in sequences], self.batch_tokens):
             pooled[batch] = self.pooled([sequences[n] for n in batch]).cpu()
         cut = f"The prompt was cut at {self.reading.max_length:,} tokens."
         cuts = [cut if any(each.is_cut for each in row) else None for row in rows]
@@ -86,6 +85,15 @@ class Encoder(Features):
     def pooled(self, sequences: Sequence[Tokens]) -> torch.Tensor:
         with self._autocast():
             return pooled_states(self.body, self.reading.pooling, **self.collated(sequences))
+
+    def states(self, sequences: Sequence[Tokens]) -> torch.Tensor:
+        with self._autocast():
+            states: torch.Tensor = self.body(**self.collated(sequences))[0]
+        return states.float()
+
+    @property
+    def batch_tokens(self) -> int:
+        return _TOKENS_ON_CPU if self.body.device.type == "cpu" else _TOKENS_ON_GPU
 
     def of_pooled(self, pooled: torch.Tensor) -> torch.Tensor:
         """The features of rows, from the pooled states of their sequences in order."""

@@ -44,10 +44,10 @@ class TablePyfunc(mlflow.pyfunc.PythonModel):
 
 class ClassifierModel(TablePyfunc):
     def load_context(self, context: Any) -> None:
-        from ftmagic.serving.classifier import Classifier  # a decoder's host has no scikit-learn
+        from ftmagic.serving.loading import load_classifier  # a decoder's host has no scikit-learn
 
         folder = Path(context.artifacts["model"])
-        self.model = Classifier.load(folder, is_trusted=context.model_config["trust_remote_code"])
+        self.model = load_classifier(folder, is_trusted=context.model_config["trust_remote_code"])
         self.task, self.output = self.model.task, output_of(self.model.task)
 
     def predictor(self, params: dict[str, Any]) -> Predictor:

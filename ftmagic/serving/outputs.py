@@ -11,7 +11,7 @@ import pyarrow as pa
 from ftmagic.serving.choices import Answer
 from ftmagic.serving.predictor import Prediction
 from ftmagic.serving.schemas import choices_of, grammar_of, in_trained_order, number_grammar
-from ftmagic.serving.task import Schema, Task, number_in, tags_in
+from ftmagic.serving.task import Field, Schema, Task, items_of, number_in, tags_in
 
 _ARROW_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 # A branch of the tree with less probability is not followed. Each that is takes a pass.
@@ -23,7 +23,7 @@ class Output:
 
     labels: Sequence[str] = ()
     grammar = ""
-    with_probabilities = False
+    with_probabilities = with_offsets = False
 
     @property
     def description(self) -> str:
@@ -210,7 +210,60 @@ class JsonOutput(Output):
         return [prediction.text, *(_cell(record.get(k), kind) for k, kind in self._fields.items())]
 
 
-def output_of(task: Task, constrain: bool | None = None, probabilities: bool = False) -> Output:
+class RecordOutput(JsonOutput):
+    """Records whose fields the task knows. Each has its type and a confidence."""
+
+    def __init__(self, task: Task, with_offsets: bool = False) -> None:
+        super().__init__(task)
+        self.task, self.with_offsets = task, with_offsets
+        for name, field in task.fields.items():
+            if field.type:
+                self._fields[name] = _listed(field, _ARROW_TYPES.get(field.type, pa.string()))
+        self._placed = [n for n, it in task.fields.items() if with_offsets and it.kind == "copied"]
+        self._places = {"column": pa.string()} if task.joined_columns else {}
+        self._places |= {"start": pa.int64(), "end": pa.int64()}
+
+    @property
+    def description(self) -> str:
+        is_copied = any(each.kind == "copied" for each in self.task.fields.values())
+        return super().description + ", with copied values from the row's own text" * is_copied
+
+    def _columns(self) -> list[tuple[str, pa.DataType]]:
+        chances = [(f"confidence_{name}", pa.float64()) for name in self._fields]
+        places = [
+            (f"{part}_{name}", _listed(self.task.fields[name], kind))
+            for name in self._placed
+            for part, kind in self._places.items()
+        ]
+        return [*super()._columns(), *chances, *places]
+
+    def _cells(self, prediction: Prediction) -> list[object]:
+        record, cells = json.loads(prediction.text or "{}"), list[object]([prediction.text])
+        for name, kind in self._fields.items():
+            field, value = self.task.fields[name], record.get(name)
+            if field.is_quoted and value is not None:
+                numbers = [
+                    (int if field.type == "integer" else float)(it) for it in items_of(value)
+                ]
+                value = numbers if field.is_list else next(iter(numbers), None)
+            cells.append(_cell(None if field.is_list and value == "" else value, kind))
+        cells += map((prediction.probabilities or {}).get, self._fields)
+        for name in self._placed:
+            found = (prediction.offsets or {}).get(name, ())
+            for part in range(-len(self._places), 0):
+                own = [each[part] for each in found]
+                is_list = self.task.fields[name].is_list and prediction.text
+                cells.append(own if is_list else next(iter(own), None))
+        return cells
+
+
+def _listed(field: Field, kind: pa.DataType) -> pa.DataType:
+    return pa.list_(kind) if field.is_list else kind
+
+
+def output_of(
+    task: Task, constrain: bool | None = None, probabilities: bool = False, offsets: bool = False
+) -> Output:
     """Unless `constrain` says otherwise, the output that the run is scored and served with."""
     if not (task.is_constrained if constrain is None else constrain and task.columns.is_chat):
         return Output()
@@ -218,6 +271,8 @@ def output_of(task: Task, constrain: bool | None = None, probabilities: bool = F
         return ScaleOutput(task) if task.label_counts else NumberOutput()
     if task.label_counts:
         return (TagsOutput if task.kind == "tags" else LabelOutput)(task, probabilities)
+    if task.fields:
+        return RecordOutput(task, offsets)
     return JsonOutput(task) if task.schema else Output()
 
 

@@ -63,7 +63,9 @@ class Prediction:
     reason: str | None = None
     """Why there is no text, or why it is incomplete."""
     probabilities: Mapping[str, float] | None = None
-    """The probability of every label, where that was asked for."""
+    """The probability of every label, where that was asked for. Of a record, each field's."""
+    offsets: Mapping[str, Sequence[tuple[str, int, int]]] | None = None
+    """The column, the start and the end of each value that a field has from the text."""
 
 
 class Predictor(ABC):

@@ -235,9 +235,19 @@ class PromptBuilder:
 
 def split_prompt(text: str, names: Sequence[str]) -> dict[str, object] | None:
     """The reverse of `_as_prompt`."""
-    lines = "".join(f"(?:(?:^|\n){re.escape(name)}: (.*?))?" for name in names)
-    found = re.fullmatch(lines, text, re.DOTALL)
+    found = _as_columns(text, names)
     return dict(zip(names, found.groups(), strict=True)) if found else None
+
+
+def places_of_cells(text: str, names: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """Where each column's text stands in a prompt that was made of them."""
+    found = _as_columns(text, names)
+    return {name: found.span(n) for n, name in enumerate(names, 1) if found and found[n]}
+
+
+def _as_columns(text: str, names: Sequence[str]) -> re.Match[str] | None:
+    lines = "".join(f"(?:(?:^|\n){re.escape(name)}: (.*?))?" for name in names)
+    return re.fullmatch(lines, text, re.DOTALL)
 
 
 def text_of(example: Example) -> str:

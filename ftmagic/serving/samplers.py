@@ -37,6 +37,10 @@ class Generation:
     branches: list[tuple[list[int], float]] = field(default_factory=list)
     """Among labels: each start of a label that was passed by, with its probability."""
     images: Sequence[Any] = ()
+    grammar: str | None = None
+    """Its own, in place of its sampler's."""
+    chances: list[float] = field(default_factory=list)
+    """Under a grammar, the probability of each token. One that was forced has 1."""
 
     @property
     def ids(self) -> list[int]:
@@ -172,26 +176,37 @@ class ByGrammar(Greedy):
         except ValueError as error:
             message = f"JSON cannot be enforced with this model's tokenizer: {error}"
             raise FtmagicError(message, "Pass `constrain=False`.") from None
-        self.grammar, self.most = grammar, most
+        self.grammar, self.most, self._vocabulary = grammar, most, vocabulary
         self._start = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
         self._size = vocabulary.vocab_size  # a model may have rows past its tokenizer's
         self._closing = [vocabulary.tokenize_str(sign)[0] for sign in _CLOSING]
 
     def begin(self, generation: Generation) -> None:
-        generation.state = self._start.deep_copy()
+        if generation.grammar:
+            generation.state = llguidance.LLMatcher(
+                self._vocabulary, generation.grammar, log_level=0
+            )
+        else:
+            generation.state = self._start.deep_copy()
+
+    def spelt(self, tokens: Sequence[int]) -> list[bytes]:
+        return [self._vocabulary.decode_bytes([each]) for each in tokens]
 
     def allows(self, tokens: list[int]) -> bool:
         matcher = self._start.deep_copy()
         return bool(matcher.consume_tokens(tokens) and matcher.is_accepting())
 
     def extend(self, generations: Sequence[Generation], logits: torch.Tensor) -> None:
-        for generation, token in zip(
-            generations, self.choose(generations, logits).tolist(), strict=True
+        chosen = self.choose(generations, logits)
+        chances = logits.float().softmax(-1).gather(1, chosen[:, None].to(logits.device))[:, 0]
+        for generation, token, chance in zip(
+            generations, chosen.tolist(), chances.tolist(), strict=True
         ):
             matcher: Any = generation.state
             matcher.consume_token(token)
             matcher.consume_tokens(forced := matcher.compute_ff_tokens())
             generation.tokens += [token, *forced]
+            generation.chances += [chance, *[1.0] * len(forced)]
             generation.is_complete = matcher.is_stopped() and not matcher.is_error()
             generation.max_new_tokens = 0 if matcher.is_error() else generation.max_new_tokens
 

@@ -15,6 +15,7 @@ from ftmagic.serving.task import NUMBER, JsonStyle, Schema
 
 Structure = dict[str, JsonValue] | list[JsonValue]
 
+WHITESPACE = r"[\x20\n\t]{1,40}"
 _ESCAPES = "json_allow_general_unicode_escapes"
 
 
@@ -30,8 +31,8 @@ def refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON.")
 
 
-def grammar_of(schema: Schema, style: JsonStyle) -> str:
-    """Some templates put a space before an answer, in its first token."""
+def with_style(schema: Schema, style: JsonStyle) -> str:
+    """The schema as llguidance takes it."""
     options: dict[str, object] = {"coerce_one_of": True}
     if style.escapes_unicode:
         options[_ESCAPES] = True
@@ -39,9 +40,14 @@ def grammar_of(schema: Schema, style: JsonStyle) -> str:
         options |= {"item_separator": separators[0], "key_separator": separators[1]}
         options["whitespace_flexible"] = False
     else:
-        options["whitespace_pattern"] = r"[\x20\n\t]{1,40}"
+        options["whitespace_pattern"] = WHITESPACE
+    return json.dumps({**schema, "x-guidance": options})
+
+
+def grammar_of(schema: Schema, style: JsonStyle) -> str:
+    """Some templates put a space before an answer, in its first token."""
     try:
-        stated = json.dumps({**schema, "x-guidance": options})
+        stated = with_style(schema, style)
     except (TypeError, ValueError, RecursionError) as error:
         problem = str(error)
     else:

@@ -15,6 +15,7 @@ from ftmagic.serving.cells import ColumnType
 from ftmagic.serving.prompts import PromptColumns, column_names
 
 Kind = Literal["label", "tags", "number", "json", "tool calls", "text"]
+FieldKind = Literal["copied", "choice", "number", "free"]
 Label = str | int | float | bool
 Schema = Mapping[str, Any]
 
@@ -52,6 +53,37 @@ class Numbers:
 
     mean: float = 0
     median: float = 0
+
+
+@dataclass(frozen=True)
+class Field:
+    """What the values of one key of the records are, or for a list its items."""
+
+    kind: FieldKind
+    type: Literal["string", "integer", "number", "boolean", None] = None
+    """None where the values are nested, or of several types."""
+    is_list: bool = False
+    is_quoted: bool = False
+    """Whether its numbers are written as text, as those of a CSV are."""
+    empties: tuple[str, ...] = ()
+    """The ways in which it is empty, as JSON, the commonest first."""
+    choices: tuple[str, ...] = ()
+    """Its values as JSON, where they are few."""
+    is_in_text: bool = False
+    splits_words: bool = False
+    """Whether a value may start or end within a word."""
+    has_repeats: bool = False
+    layer: int = 0
+    """An encoder gives a token to one field of each layer at most."""
+
+    @property
+    def suits_an_encoder(self) -> bool:
+        return self.is_in_text or self.kind == "choice" or bool(self.choices)
+
+
+def items_of(value: Any) -> list[Any]:
+    """A list's items, or the one value of a field that is not empty."""
+    return [] if value is None or value == "" else value if isinstance(value, list) else [value]
 
 
 @dataclass(frozen=True)
@@ -100,6 +132,8 @@ class Task:
     schema: Schema | None = None
     """The JSON schema of the answers, for the kind `json`."""
     json_style: JsonStyle = JsonStyle()
+    fields: dict[str, Field] = field(default_factory=dict)
+    """What each key of the records is: `copied`, a `choice`, a `number` or `free`."""
     metrics: dict[str, Scale] = field(default_factory=dict)
     """The metrics that `evaluate` takes by default, the main one first."""
     baselines: tuple[str, ...] = ("nearest",)

@@ -13,7 +13,8 @@ from ftmagic.records.scores import METRIC_SCALES
 from ftmagic.serving.cells import ColumnType, folded
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.prompts import PROMPT_ROLES, PromptColumns, Roles, column_names
-from ftmagic.serving.task import Task, typed_label
+from ftmagic.serving.task import Field, Task, typed_label
+from ftmagic.tasks.fields import FieldTally, continued
 from ftmagic.tasks.kinds import KINDS, TextKind, is_imbalanced
 from ftmagic.tasks.tally import Tally
 
@@ -34,16 +35,18 @@ def infer_task(
 ) -> Task:
     """`examples` are read once. `earlier` is the task of the run that this one continues.
 
-    `kinds` allows only some kinds, and gives each its metrics.
+    `kinds` allows only some kinds, and gives each its metrics. Records then have no fields.
     """
     is_asked, is_supervised = recipe.answers != "auto", method_of(recipe).is_supervised
-    tally = Tally.of(examples if is_chat or is_asked else (), recipe.answers)
+    task = _with_columns(recipe, sources, is_chat)
+    fields = None if kinds else FieldTally(task)
+    tally = Tally.of(examples if is_chat or is_asked else (), recipe.answers, fields)
     kind = _kind_of(recipe, tally, earlier if is_chat else None, kinds or KINDS)
     earlier = earlier if earlier and earlier.kind == kind.name else None
-    task = _with_columns(recipe, sources, is_chat)
     task = replace(task, kind=kind.name, allows_blank=bool(tally.blanks) and kind.name != "number")
     task = kind.completed(task, tally, earlier)
     task = replace(task, positive=_positive(recipe, task, earlier))
+    task = replace(task, fields=_fields(recipe, task, tally, earlier))
     listed = [each.label for each in recipe.metrics] if isinstance(recipe.metrics, tuple) else []
     usual = kind.metrics_for(task, has_positive=recipe.positive != "auto")
     metrics = [it for it in listed if it in METRIC_SCALES] or (kinds or {}).get(kind.name, usual)
@@ -71,6 +74,28 @@ def _kind_of(recipe: Recipe, tally: Tally, earlier: Task | None, names: Iterable
     if not tally.rows:
         return KINDS[earlier.kind if earlier else "text"]
     return next(kind for name, kind in KINDS.items() if name in names and kind.fits(tally, earlier))
+
+
+def _fields(recipe: Recipe, task: Task, tally: Tally, earlier: Task | None) -> dict[str, Field]:
+    names, asked = list((task.schema or {}).get("properties", ())), recipe.fields
+    if unknown := next((name for name in asked if name not in names), None):
+        fix = did_you_mean(unknown, names) or (
+            f"They have {code(names)}." if names else "Remove it."
+        )
+        message = f"`fields` names `{shortened(unknown)}`, which the answers do not have as a key."
+        raise recipe_error([mistake("fields", message, fix)])
+    if not tally.fields or (earlier and not earlier.fields):
+        return {}
+    fields, before = tally.fields.fields(names, asked), earlier.fields if earlier else {}
+    for name, kind in asked.items():
+        types = {"copied": ["string"], "number": ["integer", "number"]}.get(kind)
+        if fields[name].kind != kind or (types and fields[name].type not in types):
+            message = f"`{name}` cannot be `{kind}`, since its values are of another type."
+            raise recipe_error([mistake("fields", message, "Remove it from `fields`.")])
+    return {
+        name: field if name in asked else continued(field, before.get(name))
+        for name, field in fields.items()
+    }
 
 
 def _positive(recipe: Recipe, task: Task, earlier: Task | None) -> str | None:

@@ -12,8 +12,9 @@ from ftmagic.messages import code, counted, occurrences, shortened
 from ftmagic.records.scores import Answers
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.schemas import choices_of, parsed
-from ftmagic.serving.task import JsonStyle, Kind, Numbers, Task, number_in, tags_in
+from ftmagic.serving.task import Field, JsonStyle, Kind, Numbers, Task, number_in, tags_in
 from ftmagic.serving.turns import message
+from ftmagic.tasks.fields import strays
 from ftmagic.tasks.parts import EMPTY_VALUES
 from ftmagic.tasks.schemas import SEPARATORS, union
 from ftmagic.tasks.tally import LISTS, TagTally, Tally, could_be_labels
@@ -136,6 +137,11 @@ class JsonKind(TextKind):
     def description(self, task: Task) -> str:
         return f"records with {counted(len(keys), 'key')}" if (keys := _keys(task)) else "JSON"
 
+    def faults(self, task: Task, sample: Sequence[Example], metrics: list[str]) -> Answers:
+        kinds = {name: _field_words(field) for name, field in task.fields.items()}
+        more = {"fields": kinds, "strays": occurrences(list(strays(task, sample)))}
+        return super().faults(task, sample, metrics).model_copy(update=more)
+
     def canonical(self, task: Task, answer: str) -> str:
         found = parsed(answer)
         return answer if found is None else json.dumps(found, sort_keys=True, ensure_ascii=False)
@@ -156,6 +162,18 @@ class JsonKind(TextKind):
             return "Answer with JSON, and nothing else."
         listed = json.dumps(keys, ensure_ascii=False)
         return f"Answer with one JSON object, and nothing else. Its keys are {listed}."
+
+
+def _field_words(field: Field) -> str:
+    one, many = {
+        "copied": ("copied", "copied values"),
+        "choice": (f"one of {counted(len(field.choices), 'choice')}", "choices"),
+        "number": ("a number", "numbers"),
+        "free": ("free", "free values"),
+    }[field.kind]
+    if field.kind == "choice" and not field.choices:
+        return "always empty"
+    return f"a list of {many}" if field.is_list else one
 
 
 def _keys(task: Task) -> list[str]:

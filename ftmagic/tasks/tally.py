@@ -10,6 +10,7 @@ from itertools import islice
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.schemas import parsed
 from ftmagic.serving.task import Schema, TagStyle, listed_tags, number_in, tags_in
+from ftmagic.tasks.fields import FieldTally
 from ftmagic.tasks.schemas import schema_of, separators_of, union
 
 MOST_LABELS = 500
@@ -79,11 +80,17 @@ class Tally:
     spellings: Counter[tuple[str, str]] = field(default_factory=Counter)
     """The JSON answers that each pair of separators writes."""
     escapes_unicode: bool = False
+    fields: FieldTally | None = None
 
     @classmethod
-    def of(cls, examples: Iterable[Example], asked: str) -> "Tally":
+    def of(
+        cls, examples: Iterable[Example], asked: str, fields: FieldTally | None = None
+    ) -> "Tally":
         """Labels or tags that were `asked` for are counted, however many they are."""
-        tally, answered = cls(), (each for each in examples if each.reference is not None)
+        tally, answered = (
+            cls(fields=fields),
+            (each for each in examples if each.reference is not None),
+        )
         while chunk := list(islice(answered, _CHUNK_ROWS)):
             tally._add(chunk, asked)
             if tally.labels and asked != "label" and not could_be_labels(tally.labels):
@@ -99,6 +106,10 @@ class Tally:
             self.labels.update(texts)
         values = [(text, value) for text in texts if (value := parsed(text)) is not None]
         self.json_rows += len(values)
+        records = dict(values)
+        for example, text in zip(examples, texts, strict=True):
+            if self.fields and isinstance(record := records.get(text), dict):
+                self.fields.add(example, record)
         self.schema = union(self.schema, schema_of([value for _, value in values]))
         self.spellings.update(each for pair in values for each in separators_of(*pair))
         self.escapes_unicode |= any("\\u" in text for text, _ in values)

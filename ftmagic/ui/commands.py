@@ -151,6 +151,7 @@ COMMANDS = {
             Argument("--schema", "a JSON schema for the answers", type=Path, metavar="FILE"),
             _switch("--unconstrained", "take the answers as they come"),
             _switch("--probabilities", "add a column for each label"),
+            _switch("--offsets", "add where each copied value starts and ends"),
             Argument("--engine", "auto, transformers or vllm", default="auto", metavar="NAME"),
             Argument("--max-new-tokens", "of one answer", type=int, metavar="N"),
         ),
@@ -234,7 +235,7 @@ def predict_options(arguments: argparse.Namespace) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         message = f"`{arguments.schema}` cannot be read: {error}."
         raise FtmagicError(message, "Give `--schema` a JSON file.") from None
-    names = ("max_new_tokens", "to", "engine", "probabilities")
+    names = ("max_new_tokens", "to", "engine", "probabilities", "offsets")
     options = {name: getattr(arguments, name) for name in names}
     constrain = False if arguments.unconstrained else "auto"
     return options | {"constrain": constrain, "schema": schema, "columns": columns_in(arguments)}

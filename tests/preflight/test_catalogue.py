@@ -106,6 +106,7 @@ CASES = [
         {"sources": [source(likely_groups={"shop": 40})], "data": {"eval_rows": 9}},
     ),
     ("labels-rare", "warning", {}, answers(rare=some())),
+    ("field-values-stray", "warning", {}, answers(strays=some())),
     ("evaluation-set-needed", "error", {"patience": 2}, {"data": {"eval_rows": 0}}),
     ("stray-quotes", "warning", {}, {"sources": [source(stray_quotes=some())]}),
     ("turn-keys-not-read", "warning", {}, faults(unread_key=2)),

@@ -1,5 +1,6 @@
 """The preflight panel: what it says of the host, the data, the settings and the findings."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ftmagic.api.views.blocks import (
@@ -135,6 +136,14 @@ def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
         pairs = code(f"{name}: {value}" for name, value in options.items())
         notes.append(f"The template gets {pairs}, in training and in `generate`.")
     yield "Data", [headline, *map(Small, notes)]
+    if facts.answers and facts.answers.fields:
+        by_kind = defaultdict[str, list[str]](list)
+        for name, words in facts.answers.fields.items():
+            by_kind[words].append(name)
+        yield (
+            "Fields",
+            [f"{words.capitalize()}: {code(it, most=20)}" for words, it in by_kind.items()],
+        )
     if images := data.images:
         fewest, most = images.fewest_tokens, images.most_tokens
         each = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"

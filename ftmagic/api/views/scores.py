@@ -13,7 +13,9 @@ from ftmagic.api.views.rendering import Note
 from ftmagic.messages import counted, listing, shortened
 from ftmagic.records.scores import Score, ScoredRow, Scores, Summary, scale_of
 from ftmagic.serving.schemas import parsed
+from ftmagic.serving.spans import Source, Span
 from ftmagic.serving.task import number_in
+from ftmagic.tasks.fields import find_values
 from ftmagic.tasks.parts import PartScore, filled_fields, scores_by_part
 
 _BASELINE_STANDS = {
@@ -290,7 +292,27 @@ def _worst(scores: Scores) -> Table | None:
     shown = sorted(poor, key=lambda row: sign * row.score)[:_WORST_ROWS]
     rows = [[row.input, *_answers(scores, row, "tuned")] for row in shown]
     title = "The worst rows" if poor[0].right is None else "Wrong answers"
-    return Table(["Input", "Reference", "Tuned"], rows, _more(len(poor) - len(shown)), title=title)
+    footer = _more(len(poor) - len(shown))
+    if summary.answers == "json":
+        rows = [[_marked(row), *cells[1:]] for row, cells in zip(shown, rows, strict=True)]
+        if any(cells[0] != row.input for row, cells in zip(shown, rows, strict=True)):
+            footer = f"⟦ ⟧ marks a span that was due, and ⟪ ⟫ one that was found; {footer}"
+    return Table(["Input", "Reference", "Tuned"], rows, footer.rstrip("; "), title=title)
+
+
+def _marked(row: ScoredRow) -> str:
+    """The input with the spans of the values in which the two records differ."""
+    source = Source(row.input, {"": Span(0, len(row.input))})
+    due, found = (filled_fields(each or "") for each in (row.reference, row.answers["tuned"]))
+    marks = []
+    for depth, (own, other, signs) in enumerate([(due, found, "⟦⟧"), (found, due, "⟪⟫")]):
+        record = {key: json.loads(value) for key, value in own.items() if other.get(key) != value}
+        for start, end in (each.spans[0] for each in find_values(source, record, ())):
+            marks += [(start, 1, depth, signs[0]), (end, 0, -depth, signs[1])]
+    text = row.input
+    for place, *_, sign in sorted(marks, reverse=True):
+        text = text[:place] + sign + text[place:]
+    return text
 
 
 def _answers(scores: Scores, row: ScoredRow, *sides: str) -> list[str]:

@@ -54,6 +54,20 @@ def labels_are_frequent_enough(answers: Answers | None = None) -> Findings:
         )
 
 
+@check("field-values-stray", "recipe")
+def values_fit_their_fields(answers: Answers | None = None) -> Findings:
+    """Whether each copied value stands in its row's text, and each choice is spelt as usual."""
+    if answers and (values := answers.strays):
+        yield found(
+            "warning",
+            f"The model cannot give {counted(values.count, 'training value')}, since a copied "
+            "value is a span of the text, and a choice has its usual spelling.",
+            "Correct them, or set `fields: {NAME: free}`.",
+            evidence=values,
+            key="data",
+        )
+
+
 @check(IMBALANCED, "recipe")
 def labels_are_balanced(answers: Answers | None = None) -> Findings:
     """Whether one label has so many of the rows that a model could give it everywhere."""

@@ -18,16 +18,18 @@ from ftmagic.records.scores import Answers, Scoring, scale_of
 
 _SMALL_BATCH, _LARGE_BATCH, _MANY_ROWS = 16, 32, 1500
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS, _ENOUGH_STEPS = 3, 6, 200, 4000
+_FOR_EXTRACTION = 400, 40
 _NARROW_WIDTH, _NARROW_RATE, _FALL_WITH_WIDTH = 384, 1.5e-4, 1.3
 _TOKENS_ON_CPU, _TOKENS_ON_GPU = 2048, 16_384
 
 
-def steps_of(recipe: Recipe, rows: int) -> tuple[int, int, int]:
+def steps_of(recipe: Recipe, data: Data) -> tuple[int, int, int]:
     """The rows of a step, the steps of an epoch, and those of the run."""
-    usual = _LARGE_BATCH if rows >= _MANY_ROWS else _SMALL_BATCH
+    usual = _LARGE_BATCH if data.rows >= _MANY_ROWS else _SMALL_BATCH
     batch_size = usual if recipe.batch_size == "auto" else recipe.batch_size
-    per_epoch = max(math.ceil(rows / batch_size), 1)
-    epochs = min(max(math.ceil(_FEWEST_STEPS / per_epoch), _USUAL_EPOCHS), _MOST_EPOCHS)
+    per_epoch = max(math.ceil(data.rows / batch_size), 1)
+    fewest, most = _FOR_EXTRACTION if data.for_extraction else (_FEWEST_STEPS, _MOST_EPOCHS)
+    epochs = min(max(math.ceil(fewest / per_epoch), _USUAL_EPOCHS), most)
     epochs = min(epochs, math.ceil(_ENOUGH_STEPS / per_epoch))
     asked = epochs if recipe.epochs == "auto" else recipe.epochs
     return batch_size, per_epoch, recipe.max_steps or math.ceil(round(asked * per_epoch, 6))
@@ -46,7 +48,7 @@ def plan_classifier(
     """A frozen or linear model takes no steps. `most_tokens` is what running out has taught."""
     precision, why = decide_precision(recipe, device, model)
     is_tuned, limit = model.kind == "encoder", memory_limit(recipe, device)
-    batch_size, per_epoch, steps = steps_of(recipe, data.rows)
+    batch_size, per_epoch, steps = steps_of(recipe, data)
     trained = model.trained_parameters * is_tuned
     held = {"weights": 4 * model.parameters, "gradients": 4 * trained, "optimizer": 8 * trained}
     # A token keeps each linear map's input and output, and its attention to the others.

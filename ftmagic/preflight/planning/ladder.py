@@ -50,6 +50,15 @@ def usual_rungs(
     return [Rung(number=n, model=name, needs_lead=it) for n, (name, it) in enumerate(named, 1)]
 
 
+def extracting_rungs(recipe: Recipe, device: Device, languages: tuple[bool, bool]) -> list[Rung]:
+    """For records. Only a tuned model tags tokens."""
+    is_english, is_other = languages
+    names = [ENGLISH_EMBEDDER] * is_english + [MULTILINGUAL_EMBEDDER] * is_other
+    names.append(_FOR_ENGLISH if is_english else _FOR_ANY_LANGUAGE)
+    names.append(decoders_for(recipe, device, has_images=False)[0])
+    return [Rung(number=number, model=name) for number, name in enumerate(names, 1)]
+
+
 def _classifiers(
     is_english: bool, is_other: bool, columns: int
 ) -> Iterator[tuple[str, tuple[str, str] | None]]:
@@ -98,7 +107,7 @@ def expected_seconds(rung: Rung, recipe: Recipe, device: Device, data: Data, cor
     frozen = _LOADING_SECONDS + fitting + 1.2 * a_token * data.tokens
     if name.is_frozen:
         return frozen
-    rows, _, steps = steps_of(recipe, data.rows)
+    rows, _, steps = steps_of(recipe, data)
     length = data.tokens / max(data.rows, 1)
     if rung.is_decoder:
         rows, steps = method_of(recipe).rows_per_step, total_steps(recipe, data.rows)

@@ -14,6 +14,7 @@ from scipy import sparse
 from ftmagic.data.examples import evaluation_examples, some_of, validation_examples
 from ftmagic.data.labelled import Labelled, as_encoded, epoch_of, prepare_labelled
 from ftmagic.engine.encoder_training import EncoderTrainer
+from ftmagic.engine.objectives import untrained_head
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.inference.evaluator import Evaluator
 from ftmagic.messages import code, mistake, recipe_error
@@ -43,10 +44,12 @@ from ftmagic.runs.worker.scorer import IsBehind, Scorer
 from ftmagic.runs.worker.sweep import ShortRun, Sweep, averaged
 from ftmagic.serving.classifier import Classifier, Head
 from ftmagic.serving.encoder import Encoder
+from ftmagic.serving.extractor import Extractor, Reader
 from ftmagic.serving.features import Features, Matrix, Similarity, Tfidf
 from ftmagic.serving.predictor import Example, Prediction, Recorded
-from ftmagic.serving.reading import Reading, Tokens, limited, tokenize
-from ftmagic.tasks.heads import HeadFitter, name_examples, targets_of
+from ftmagic.serving.reading import Reading, limited, tokenize
+from ftmagic.serving.spans import Source
+from ftmagic.tasks.heads import HeadFitter, name_examples
 from ftmagic.tasks.kinds import KINDS
 
 CLASSIFIED = ("label", "tags", "number")
@@ -79,7 +82,9 @@ class Classifiers:
         rows = prepare_labelled(job.recipe, job.storage.attempt.run, job.history.split())
         if not rows.facts.rows:
             job.add_facts(data=rows.facts)  # which a check refuses
-        return cls(job, device, rows, Scorer(job, rows.facts))
+        scorer = Scorer(job, rows.facts)
+        facts = rows.facts.model_copy(update={"for_extraction": bool(scorer.task.fields)})
+        return cls(job, device, replace(rows, facts=facts), scorer)
 
     @property
     def misfit(self) -> str | None:
@@ -87,6 +92,9 @@ class Classifiers:
         task = self.scorer.task
         if self.job.storage.attempt.run.images.exists():
             return "these rows hold images"
+        if task.fields and task.is_constrained:
+            free = [name for name, field in task.fields.items() if not field.suits_an_encoder]
+            return f"the values of {code(free)} are neither in the text nor few" if free else None
         if task.kind not in CLASSIFIED or not task.is_constrained:
             return f"these answers are {KINDS[task.kind].description(task)}"
         return None
@@ -112,6 +120,10 @@ class Classifiers:
         if (name.is_apart and columns != 2) or (name.base == "similarity" and columns < 2):
             message = f"`{name}` compares two prompt columns, and the prompt has {columns or 1}."
             fix = "Name them, as in `columns: {prompt: [first, second], ...}`."
+            raise recipe_error(locate([mistake("model", message, fix)], self.job.request.lines))
+        if self.scorer.task.fields and (name.is_cheap or name.is_apart):
+            message = f"`{name}` gives one answer a row, and these answers are records."
+            fix = "Remove `model`, or name an encoder to tune."
             raise recipe_error(locate([mistake("model", message, fix)], self.job.request.lines))
         if name.is_linear:
             sizes = (
@@ -146,8 +158,11 @@ class Classifiers:
             features, known = kind.fitted(self._sample, self.scorer.task.joined_columns)
             return self._with_a_head(features, known, folder)
         reading, tokenizer = self._reading(files, model, name), hub.load_tokenizer(files)
-        read = partial(tokenize, limited(tokenizer, reading.max_length), reading)
-        rows = read(self.training)
+        if (task := self.scorer.task).fields:
+            reader = Reader(tokenizer, reading.max_length, reading.prompt)
+            rows = [reader.read(Source.of(each, task)).windows for each in self.training]
+        else:
+            rows = tokenize(limited(tokenizer, reading.max_length), reading, self.training)
         data = as_encoded(self.rows.facts, self.training, rows, tokenizer, reading)
         if not self._plan(model, data):
             return None
@@ -156,7 +171,7 @@ class Classifiers:
         hold_to(job.facts.plan.memory.limit_bytes, self.device)
         reading = reading.model_copy(update={"precision": job.facts.plan.precision})
         if not name.is_frozen:
-            return self._tune(files, reading, rows, is_behind, folder)
+            return self._tune(files, reading, is_behind, folder)
         encoder = load_encoder(files, reading)
         if not self._begin(None):
             return None
@@ -171,7 +186,7 @@ class Classifiers:
         asked, columns = self.job.recipe.max_length, self.scorer.task.joined_columns
         reading = hub.own_reading(files, model.context or 512 if asked == "auto" else max(asked, 8))
         pair = {"pair": columns, "is_apart": name.is_apart} if len(columns) == 2 else {}
-        return reading.model_copy(update=pair)
+        return reading if self.scorer.task.fields else reading.model_copy(update=pair)
 
     def _plan(self, model: Model, data: Data) -> bool:
         """Whether there is more to do than to plan."""
@@ -244,13 +259,10 @@ class Classifiers:
         self,
         files: hub.ModelFiles,
         reading: Reading,
-        rows: list[list[Tokens]],
         is_behind: IsBehind,
         folder: Path,
     ) -> Fitted | None:
         job, task, (checkpoint, _) = self.job, self.scorer.task, newest_complete(self.job)
-        targets = targets_of(task, self.training)
-        weights = np.array([task.label_weights.get(it.reference or "", 1) for it in self.training])
 
         @cache
         def frozen_head() -> Head:
@@ -259,10 +271,15 @@ class Classifiers:
             return fitter.fit(fitter.cross_validate(self._merit)[0])
 
         def trainer_for(plan: Plan, saved: Path | None = None) -> EncoderTrainer:
-            head = Classifier.load_head(saved) if saved else frozen_head()
             encoder = load_encoder(replace(files, folder=saved or files.folder), reading)
-            about = rows, targets, weights, plan, job.recipe.seed, job.recipe.trainer
-            return EncoderTrainer(Classifier(task, encoder, head), *about)
+            if saved:
+                head = Classifier.load_head(saved)
+            else:
+                head = (
+                    untrained_head(task, encoder, job.recipe.seed) if task.fields else frozen_head()
+                )
+            model = (Extractor if task.fields else Classifier)(task, encoder, head)
+            return EncoderTrainer(model, self.training, plan, job.recipe.seed, job.recipe.trainer)
 
         resumed = None
         if checkpoint:  # safetensors maps its files into memory, which a mount may refuse
@@ -338,7 +355,7 @@ def _refuse_what_does_not_apply(recipe: Recipe, misfit: str | None, lines: dict[
     ]
     if misfit and not mistakes:
         kinds: Sequence[str] = [f"answers: {each}" for each in CLASSIFIED]
-        message = f"`{name}` predicts labels, tags or a number from text, and {misfit}."
+        message = f"`{name}` predicts labels, tags, a number or fields from text, and {misfit}."
         mistakes = [mistake("model", message, f"Remove `model`, or set {code(kinds, 'or')}.")]
     if mistakes:
         raise recipe_error(locate(mistakes, lines))

@@ -19,7 +19,6 @@ from ftmagic.records.events import Evaluated, Kept, Saved, Step, ranked
 from ftmagic.runs.worker.job import Job, StopRequested
 from ftmagic.runs.worker.scorer import IsBehind
 from ftmagic.serving.predictor import Prediction
-from ftmagic.tasks.heads import targets_of
 
 _BEST = "best-weights"
 
@@ -70,16 +69,12 @@ class EncoderSteps:
         evaluator, classifier = self._evaluator, self._trainer.classifier
         assert evaluator
         task, rows = evaluator.task, evaluator.examples
-        logits = classifier.head.logits(classifier.features.of(rows)[0])
-        losses = self._trainer.loss(
-            torch.as_tensor(logits), torch.as_tensor(targets_of(task, rows))
-        )
-        answers, metrics = classifier.head.predictions(task, logits), {}
+        (loss, answers), metrics = self._trainer.objective.evaluate(classifier, rows), {}
         if self._scoring.metric != "loss":
             metrics[self._scoring.metric] = evaluator.main.of(
                 evaluator.main.count(task, answers, rows)
             )
-        about = {"step": self._trainer.step, "loss": float(losses.mean()), "at": time.time()}
+        about = {"step": self._trainer.step, "loss": loss, "at": time.time()}
         return Evaluated(**about, metrics=metrics), answers
 
     def _recorded(self, figures: dict[str, float], seconds: float) -> Step:

@@ -23,6 +23,7 @@ from ftmagic.preflight.planning.ladder import (
     budget_seconds,
     decoders_for,
     expected_seconds,
+    extracting_rungs,
     seconds_a_token,
     usual_rungs,
 )
@@ -45,6 +46,7 @@ TuneDecoder = Callable[[IsBehind], Path]
 """Trains the job's model as a decoder, and gives the folder on local disk that holds it."""
 
 _ROWS_TIMED, _EARLIEST_DROP, _OVERRUN = 256, 0.35, 1.25
+_IN_THE_RACE = ("waiting", "tried")
 _OF_ONE_MODEL = ("model", "plan", "scoring", "observed", "resume", "comparison", "embeddings")
 
 
@@ -66,7 +68,7 @@ def choose_model(job: Job, device: Device, tune_decoder: TuneDecoder) -> Ended |
         _take_a_decoder(job, device, misfit)
         return None
     if misfit or recipe.sweep:
-        message = f"Models are compared on labels, tags or numbers, and {misfit}."
+        message = f"Models are compared on labels, tags, numbers or fields, and {misfit}."
         message = message if misfit else "`sweep` varies one model, and none is named."
         raise recipe_error([mistake("model", message, "Name one `model`.")])
     classifiers.scorer.leave_out_embeddings()
@@ -139,6 +141,8 @@ class _Ladder:
             ordered = sorted(named, key=lambda each: not ModelName.of(each).is_cheap)
             return [Rung(number=number, model=name) for number, name in enumerate(ordered, 1)]
         languages, task = languages_of(classifiers.training), classifiers.scorer.task
+        if task.fields:
+            return extracting_rungs(self._asked, classifiers.device, languages)
         return usual_rungs(self._asked, classifiers.device, languages, len(task.joined_columns))
 
     def _plan(self) -> Ended:
@@ -216,7 +220,8 @@ class _Ladder:
     def _needless(self, rung: Rung) -> str | None:
         name, leader, scale = ModelName.of(rung.model), self._leader, self._scale
         scores = {each.model: each.score for each in self._tried if each.score is not None}
-        if not (name.is_cheap or self._validation):
+        earlier = [each for each in self._rungs[: rung.number - 1] if each.status in _IN_THE_RACE]
+        if earlier and not (name.is_cheap or self._validation):
             return "there are too few evaluation rows to compare it on"
         if leader and scale.is_bounded and (leader.score or 0) >= 1 - margin(scale, 1):
             return f"`{leader.model}` leaves nothing to gain"

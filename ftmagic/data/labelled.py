@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from ftmagic.serving.reading import Reading, Tokens
 
 _BYTES_A_TOKEN, _LONGEST_COUNTED = 4, 10**6
+_TAGGING = "The head tags each token, and a long row is read in windows."
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def as_encoded(
             "histogram": histogram(lengths),
             "faults": facts.faults | faults,
             "previews": [encoder_preview(examples[n], rows[n], tokenizer) for n in shown],
-            "reading": _reading_words(reading),
+            "reading": _TAGGING if facts.for_extraction else _reading_words(reading),
         }
     )
 

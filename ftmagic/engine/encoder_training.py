@@ -1,7 +1,8 @@
 """Tuning an encoder with its head: the steps, their state, and the trial that observes them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
@@ -11,7 +12,6 @@ import numpy as np
 import torch
 from transformers import get_scheduler
 
-from ftmagic.engine.objectives import objective_of
 from ftmagic.engine.probes import PeakMemory, stored_bytes, watching
 from ftmagic.engine.switches import enable_checkpointing
 from ftmagic.messages import occurrences
@@ -20,7 +20,7 @@ from ftmagic.models.encoders import frozen_parameters
 from ftmagic.records.facts import Observed, Plan
 from ftmagic.serving.classifier import Classifier
 from ftmagic.serving.encoder import Encoder, like_lengths
-from ftmagic.serving.predictor import Example
+from ftmagic.serving.predictor import Example, Prediction
 
 _USUAL_FIELDS: dict[str, Any] = {
     "lr_scheduler_type": "linear",
@@ -32,6 +32,26 @@ _STATE_FILE = "optimizer.pt"
 _STEPS_SORTED = 20
 _TRIAL_STEPS, _MOST_SKIPPED = 2, 24
 _LONGEST_UNFUSED = 512
+
+
+Linear = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Objective(ABC):
+    lengths: list[int]
+    """The tokens of each training row."""
+    head_rate: float = 10
+    """The head's learning rate, as a multiple of the encoder's."""
+
+    @abstractmethod
+    def loss(self, rows: list[int], head: Linear, seed: int) -> torch.Tensor:
+        """The sum over these training rows. `seed` is the step's."""
+
+    @abstractmethod
+    def evaluate(
+        self, model: Classifier, rows: Sequence[Example]
+    ) -> tuple[float, list[Prediction]]:
+        """The mean loss of other rows, and the answers."""
 
 
 def batches(lengths: Sequence[int], batch_size: int, seed: int) -> Iterator[list[int]]:
@@ -52,14 +72,14 @@ class EncoderTrainer:
     def __init__(
         self,
         classifier: Classifier,
-        examples: Sequence[Example],
+        objective: Objective,
         plan: Plan,
         seed: int,
         fields: dict[str, Any],
     ) -> None:
         assert isinstance(classifier.features, Encoder)
         self._classifier, self._encoder, self.plan = classifier, classifier.features, plan
-        self.objective = objective_of(classifier, examples)
+        self.objective = objective
         self._lengths, self._seed = self.objective.lengths, seed
         self._fields = _USUAL_FIELDS | fields
         self.device, body = torch.device(plan.device), self._encoder.body

@@ -124,12 +124,13 @@ class DecoderPredictor(Predictor):
 
     def _records(self, task: Task, asked: Mapping[Encoded, Example]) -> list[Prediction]:
         grammar, sources = RecordGrammar(task), [Source.of(it, task) for it in asked.values()]
-        answers = self._constrained(list(asked), list(map(grammar.of, sources)))
+        answers = self._constrained(list(asked), [(grammar.of(it), it.text) for it in sources])
         return [with_offsets(it, task, source) for it, source in zip(answers, sources, strict=True)]
 
     def _constrained(
-        self, prompts: list[Encoded], grammars: Sequence[str] = ()
+        self, prompts: list[Encoded], grammars: Sequence[tuple[str, str]] = ()
     ) -> list[Prediction]:
+        """`grammars` has each row's own, with the text that it copies from."""
         most = self._most + _TOKENS_TO_CLOSE + 1
         if self.output.labels:
             most = self._closed.most * (max(map(len, self._choices.answers.values())) + 2)
@@ -142,7 +143,7 @@ class DecoderPredictor(Predictor):
         ]
         for row, grammar in zip(rows, grammars, strict=False):
             if isinstance(row, Generation):
-                row.grammar = grammar
+                row.grammar, row.source = grammar
         due = [each for each in rows if isinstance(each, Generation) and each.max_new_tokens > 0]
         self.model.finish(due, self._sampler)
         found = self._explore([each for each in due if each.is_complete and self.output.labels])

@@ -1,12 +1,13 @@
 """Decoding: batches of sequences through the model, until each is complete or at its limit."""
 
 import copy
+import operator
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any, Self
 
 import torch
@@ -21,7 +22,7 @@ Caches = dict[str, Cache]
 """A model's cache under the name that it has there, which differs between versions."""
 
 _SHORTEST_PREFIX = 8
-_IMAGES_AT_ONCE = 4
+_IMAGES_AT_ONCE, _READ_AHEAD = 4, 16
 _LEAST_FILLED, _FEWEST_ROWS = 0.8, 16
 _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|STATUS_ALLOC_FAILED")
 
@@ -75,6 +76,8 @@ class Decoder:
     after_step: Callable[[], None] = lambda: None
     images: ImageInputs | None = None
     reuses_features: bool = False
+    _wanted: torch.Tensor | None = None
+    """Of the last positions, those whose logits are needed, unless that is each row's last."""
 
     @torch.no_grad()
     def finish(
@@ -85,13 +88,16 @@ class Decoder:
         left = sorted(
             (each for each in generations if each.is_open), key=lambda each: -len(each.ids)
         )
-        # The head gets a slice of the last positions, which torch would multiply row by row.
         head = self.model.get_output_embeddings()
         with (
             attention_chosen_for(self.model),
-            head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous()),
+            head.register_forward_pre_hook(lambda _, inputs: self._for_the_head(inputs[0])),
         ):
             self._in_batches(left, len(generations), progress)
+
+    def _for_the_head(self, states: torch.Tensor) -> torch.Tensor:
+        """They are a slice of the last positions, which torch would multiply row by row."""
+        return states.contiguous() if self._wanted is None else states[self._wanted][:, None]
 
     def _in_batches(
         self, left: list[Generation], total: int, progress: Callable[[int, int], None]
@@ -150,23 +156,66 @@ class Decoder:
         mask = self._tensor([[1] * shared] * len(gained))
         for cache in caches.values():
             cache.batch_repeat_interleave(len(gained))
+        drafts: list[list[int]] = [[] for _ in gained]
         while True:
-            ids, own = self._padded(gained)
+            ids, own = self._padded([*map(operator.add, gained, drafts)])
             if (mask := torch.cat([mask, own], 1)).shape[1] > self.limits.widest:
                 return
             with self._shown(ids, images, self.reuses_features) as shown:
-                logits, caches = self._forward(ids, mask, caches | shown)
-            images = []
-            read = {each: len(each.tokens) for each in generations}
-            self._extend(generations, logits if len(logits) == len(generations) else logits[rows])
-            rows = [row for row, each in zip(rows, generations, strict=True) if each.is_open]
-            if not (generations := [each for each in generations if each.is_open]):
+                logits, caches = self._forward(ids, mask, caches | shown, [*map(len, drafts)])
+            images, places = [], [*accumulate((1 + len(each) for each in drafts), initial=0)]
+            read = self._verify(generations, logits, [(places[n], drafts[n]) for n in rows])
+            if any(drafts):  # what was not chosen stays in the cache, and is hidden
+                wrong = [len(drafts[n]) - each for n, (_, each) in zip(rows, read, strict=True)]
+                ages = torch.arange(mask.shape[1], 0, -1, device=mask.device)
+                mask = mask * (ages > self._tensor(wrong)[:, None])
+            left = [n for n, each in enumerate(generations) if each.is_open]
+            if not left:
                 return
+            gained = [generations[n].tokens[sum(read[n]) :] for n in left]
+            generations, rows = [generations[n] for n in left], [rows[n] for n in left]
             if rows != [*range(len(mask))]:
                 for cache in caches.values():
                     cache.batch_select_indices(self._tensor(rows))
                 mask, rows = mask[rows], [*range(len(rows))]
-            gained = [each.tokens[read[each] :] for each in generations]
+            drafts = self._drafts(generations, gained)
+
+    def _drafts(self, generations: list[Generation], gained: list[list[int]]) -> list[list[int]]:
+        """On a CPU they only take the place of padding. A GPU reads more in the same time."""
+        width = max(map(len, gained)) + _READ_AHEAD * (self.model.device.type != "cpu")
+        rooms = (
+            min(width - len(own), each.max_new_tokens - len(each.tokens) - 1)
+            for each, own in zip(generations, gained, strict=True)
+        )
+        pairs = zip(generations, rooms, strict=True)
+        return [self.sampler.draft(each, room) if room > 0 else [] for each, room in pairs]
+
+    def _verify(
+        self,
+        generations: list[Generation],
+        logits: torch.Tensor,
+        drafts: list[tuple[int, list[int]]],
+    ) -> list[tuple[int, int]]:
+        """Extend each generation for as long as it follows its draft, whose logits start there.
+
+        Returns for each the tokens that it had, and how many of the draft's it has taken.
+        """
+        had, due = [len(each.tokens) for each in generations], [*range(len(generations))]
+
+        def new(n: int) -> list[int]:
+            return generations[n].tokens[had[n] :]
+
+        while due:
+            places = [drafts[n][0] + len(new(n)) for n in due]
+            is_all = places == [*range(len(logits))]
+            self._extend([generations[n] for n in due], logits if is_all else logits[places])
+            due = [
+                n for n in due if generations[n].is_open and new(n) == drafts[n][1][: len(new(n))]
+            ]
+        return [
+            (had[n], sum(takewhile(bool, map(operator.eq, new(n), draft))))
+            for n, (_, draft) in enumerate(drafts)
+        ]
 
     def _shown(
         self, ids: torch.Tensor, images: list[Any], once: bool
@@ -174,16 +223,24 @@ class Decoder:
         return self.images.shown(self.model, ids, images, once) if self.images else nullcontext({})
 
     def _forward(
-        self, ids: torch.Tensor, mask: torch.Tensor, caches: Caches
+        self, ids: torch.Tensor, mask: torch.Tensor, caches: Caches, drafted: Sequence[int] = ()
     ) -> tuple[torch.Tensor, Caches]:
-        output = self.model(
-            input_ids=ids,
-            attention_mask=mask,
-            position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            use_cache=True,
-            logits_to_keep=1,
-            **caches,
-        )
+        """The logits after each row's own tokens, and then after each of those `drafted`."""
+        if most := max(drafted, default=0):
+            self._wanted = (
+                self._tensor([[n <= it for n in range(most, -1, -1)] for it in drafted]) > 0
+            )
+        try:
+            output = self.model(
+                input_ids=ids,
+                attention_mask=mask,
+                position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+                use_cache=True,
+                logits_to_keep=1 + most,
+                **caches,
+            )
+        finally:
+            self._wanted = None
         return output.logits[:, -1], {k: v for k, v in output.items() if isinstance(v, Cache)}
 
     def _by_generate(self, generations: list[Generation]) -> None:

@@ -1,6 +1,7 @@
 """How a sequence's next tokens are chosen from the logits: freely, among labels or by a grammar."""
 
 import random
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ NOT_FINITE = "The model's logits hold NaN or infinity."
 
 # Within a string all of these are text, and only the first ends it.
 _CLOSING = ('"', "}", "]", ",", ":", "0")
+_OPEN_VALUE, _LONGEST_TAIL = re.compile(r'[:\[,]\s*"([^"]+)\Z'), 40
 
 
 @dataclass(eq=False)
@@ -39,6 +41,8 @@ class Generation:
     images: Sequence[Any] = ()
     grammar: str | None = None
     """Its own, in place of its sampler's."""
+    source: str = ""
+    """The text that it copies from."""
     chances: list[float] = field(default_factory=list)
     """Under a grammar, the probability of each token. One that was forced has 1."""
 
@@ -78,6 +82,10 @@ class Greedy:
 
     def begin(self, generation: Generation) -> None:
         """Start a generation, with any tokens that need no choice."""
+
+    def draft(self, generation: Generation, most: int) -> list[int]:
+        """Tokens that may come next. They are read ahead, and count only if they are chosen."""
+        return []
 
     def extend(self, generations: Sequence[Generation], logits: torch.Tensor) -> None:
         """Extend each generation by the token that is chosen, and by any that must follow it."""
@@ -180,6 +188,7 @@ class ByGrammar(Greedy):
         self._start = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
         self._size = vocabulary.vocab_size  # a model may have rows past its tokenizer's
         self._closing = [vocabulary.tokenize_str(sign)[0] for sign in _CLOSING]
+        self._nulls = [vocabulary.tokenize_str(each)[:1] for each in (" null", "null")]
 
     def begin(self, generation: Generation) -> None:
         if generation.grammar:
@@ -188,6 +197,22 @@ class ByGrammar(Greedy):
             )
         else:
             generation.state = self._start.deep_copy()
+
+    def draft(self, generation: Generation, most: int) -> list[int]:
+        """Within a copied value, how its text goes on. Before a value, that it is null."""
+        if not generation.source:
+            return []
+        tail = b"".join(self.spelt(generation.tokens[-_LONGEST_TAIL:])).decode(errors="ignore")
+        if begun := _OPEN_VALUE.search(tail):
+            rest = generation.source.partition(begun[1])[2][: 8 * most]
+            return list(self._vocabulary.tokenize_str(rest)[:most])
+        matcher, tokens = generation.state.deep_copy(), list[int]()
+        while len(tokens) < most and (
+            null := next(filter(matcher.try_consume_tokens, self._nulls), None)
+        ):
+            matcher.consume_tokens(forced := matcher.compute_ff_tokens())
+            tokens += [*null, *forced]
+        return tokens[:most]
 
     def spelt(self, tokens: Sequence[int]) -> list[bytes]:
         return [self._vocabulary.decode_bytes([each]) for each in tokens]

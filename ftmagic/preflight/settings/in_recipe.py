@@ -65,7 +65,7 @@ def of_a_classifier(recipe: Recipe, facts: Facts, usual: dict[str, Setting]) -> 
     weights = Setting(
         asked="auto",
         planned=f"{magnitude(model.trained_parameters)} in fp32",
-        reason="all but the embedding table, with a head that starts from the frozen model's fit",
+        reason="all but the embedding table, with a linear head",
     )
     unfit = ("quantization", "fast_path")
     return {

@@ -14,7 +14,6 @@ from scipy import sparse
 from ftmagic.data.examples import evaluation_examples, some_of, validation_examples
 from ftmagic.data.labelled import Labelled, as_encoded, epoch_of, prepare_labelled
 from ftmagic.engine.encoder_training import EncoderTrainer
-from ftmagic.engine.objectives import untrained_head
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.inference.evaluator import Evaluator
 from ftmagic.messages import code, mistake, recipe_error
@@ -40,6 +39,7 @@ from ftmagic.records.model import Model
 from ftmagic.runs.worker.attempts import newest_complete
 from ftmagic.runs.worker.encoder_steps import EncoderSteps
 from ftmagic.runs.worker.job import Job
+from ftmagic.runs.worker.objectives import objective_of, untrained_head
 from ftmagic.runs.worker.scorer import IsBehind, Scorer
 from ftmagic.runs.worker.sweep import ShortRun, Sweep, averaged
 from ftmagic.serving.classifier import Classifier, Head
@@ -279,7 +279,8 @@ class Classifiers:
                     untrained_head(task, encoder, job.recipe.seed) if task.fields else frozen_head()
                 )
             model = (Extractor if task.fields else Classifier)(task, encoder, head)
-            return EncoderTrainer(model, self.training, plan, job.recipe.seed, job.recipe.trainer)
+            objective = objective_of(model, self.training)
+            return EncoderTrainer(model, objective, plan, job.recipe.seed, job.recipe.trainer)
 
         resumed = None
         if checkpoint:  # safetensors maps its files into memory, which a mount may refuse

@@ -33,6 +33,7 @@ _ABOUT_ROWS = (
     "data",
     "eval_data",
     "columns",
+    "fields",
     "chat_template",
     "template_options",
     "special_tokens",

@@ -2,9 +2,8 @@
 
 import json
 import random
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from ftmagic.engine.encoder_training import Linear, Objective
 from ftmagic.serving.classifier import Classifier, Head
 from ftmagic.serving.encoder import Encoder
 from ftmagic.serving.extractor import Extractor, Layout, Read, options_of, token_states
@@ -23,26 +23,7 @@ from ftmagic.serving.task import Task, items_of
 from ftmagic.tasks.fields import find_values, nearest_choice
 from ftmagic.tasks.heads import targets_of
 
-Linear = Callable[[torch.Tensor], torch.Tensor]
-
 _SWAPPED = 0.5
-
-
-class Objective(ABC):
-    lengths: list[int]
-    """The tokens of each training row."""
-    head_rate: float = 10
-    """The head's learning rate, as a multiple of the encoder's."""
-
-    @abstractmethod
-    def loss(self, rows: list[int], head: Linear, seed: int) -> torch.Tensor:
-        """The sum over these training rows. `seed` is the step's."""
-
-    @abstractmethod
-    def evaluate(
-        self, model: Classifier, rows: Sequence[Example]
-    ) -> tuple[float, list[Prediction]]:
-        """The mean loss of other rows, and the answers."""
 
 
 class OneAnswer(Objective):

@@ -40,13 +40,13 @@ TABLES = {
         *(["abt", "buy"], "same", "f1"),
     ),
 }
-# The `Trainer`'s rate and epochs.
+# The `Trainer`'s rate, its head's, and its epochs.
 TRAINER = {
-    "ten-shot": (3e-4, 20),
-    "full": (3e-4, 5),
-    "emotions": (3e-4, 8),
-    "similarity": (1e-4, 4),
-    "products": (1e-4, 4),
+    "ten-shot": (3e-4, 3e-4, 20),
+    "full": (2e-4, 3e-3, 4),
+    "emotions": (2e-4, 5e-3, 5),
+    "similarity": (1e-4, 1e-4, 4),
+    "products": (1e-4, 1e-4, 4),
 }
 SETFIT_STEPS = 300
 

@@ -66,9 +66,9 @@ def timed(answer: Callable[[], list[str]]) -> tuple[float, list[str]]:
     return time.monotonic() - began, answers
 
 
-def batched(run: ftmagic.Run, prompts: list[str]) -> tuple[float, list[str]]:
+def batched(run: ftmagic.Run, prompts: list[str], most: int = 64) -> tuple[float, list[str]]:
     """In the run's precision, 32 rows of like length at a time."""
-    merged, dtype = run.export("merged").path, held_model(run._watch).model.dtype
+    merged, dtype = run.export("merged", overwrite=True).path, held_model(run._watch).model.dtype
     model = AutoModelForCausalLM.from_pretrained(merged, dtype=dtype, use_kernels=False)
     tokenizer, answers = AutoTokenizer.from_pretrained(merged, padding_side="left"), {}
 
@@ -83,7 +83,7 @@ def batched(run: ftmagic.Run, prompts: list[str]) -> tuple[float, list[str]]:
                 return_tensors="pt",
                 return_dict=True,
             )
-            ids = model.generate(**inputs, max_new_tokens=64)[:, inputs["input_ids"].shape[1] :]
+            ids = model.generate(**inputs, max_new_tokens=most)[:, inputs["input_ids"].shape[1] :]
             answers.update(
                 zip(batch, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
             )

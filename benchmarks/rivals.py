@@ -61,7 +61,9 @@ class Table:
         return 100 * float(f1_score(due, predicted, average=average))
 
 
-def by_a_trainer(table: Table, seed: int, rate: float, epochs: int) -> tuple[float, float]:
+def by_a_trainer(
+    table: Table, seed: int, rate: float, head_rate: float, epochs: int
+) -> tuple[float, float]:
     """The score, and the seconds of `train()`."""
     transformers.set_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(ENGLISH_EMBEDDER)
@@ -83,7 +85,6 @@ def by_a_trainer(table: Table, seed: int, rate: float, epochs: int) -> tuple[flo
             per_device_eval_batch_size=64,
             warmup_steps=math.ceil(epochs * len(table.train) / 320),
             train_sampling_strategy="group_by_length",
-            optim="adamw_torch_fused",
             bf16=HAS_BF16,
             use_cpu=True,
             seed=seed,
@@ -95,6 +96,9 @@ def by_a_trainer(table: Table, seed: int, rate: float, epochs: int) -> tuple[flo
         trainer = transformers.Trainer(
             model, arguments, train_dataset=tokenized(table.train), processing_class=tokenizer
         )
+        groups = [{"params": model.bert.parameters()}]
+        groups.append({"params": model.classifier.parameters(), "lr": head_rate})
+        trainer.optimizer = torch.optim.AdamW(groups, rate, weight_decay=0, fused=True)
         seconds = trainer.train().metrics["train_runtime"]
         arguments.train_sampling_strategy = "random"  # which keeps the test rows in order
         logits = trainer.predict(tokenized(table.test)).predictions

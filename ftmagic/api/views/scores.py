@@ -305,10 +305,13 @@ def _marked(row: ScoredRow) -> str:
     source = Source(row.input, {"": Span(0, len(row.input))})
     due, found = (filled_fields(each or "") for each in (row.reference, row.answers["tuned"]))
     marks = []
-    for depth, (own, other, signs) in enumerate([(due, found, "⟦⟧"), (found, due, "⟪⟫")]):
+    for own, other, signs in ((due, found, "⟦⟧"), (found, due, "⟪⟫")):
         record = {key: json.loads(value) for key, value in own.items() if other.get(key) != value}
         for start, end in (each.spans[0] for each in find_values(source, record, ())):
-            marks += [(start, 1, depth, signs[0]), (end, 0, -depth, signs[1])]
+            marks += [
+                (start, 1, -end, own is found, signs[0]),
+                (end, 0, -start, own is due, signs[1]),
+            ]
     text = row.input
     for place, *_, sign in sorted(marks, reverse=True):
         text = text[:place] + sign + text[place:]

@@ -4,7 +4,6 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -127,7 +126,9 @@ class EachField(Objective):
             name: Span(*(at + next(by for it, by in shifts[::-1] if it <= at) for at in cell))
             for name, cell in row.source.cells.items()
         }
-        return Marked(replace(row.source, text=text + old[place:], cells=cells), spans, {})
+        source = Source(text + old[place:], cells)
+        joins_words = not all(source.is_whole(span) for _, span in spans)
+        return row if joins_words else Marked(source, spans, {})
 
     def _loss(self, row: Marked, read: Read, logits: torch.Tensor) -> torch.Tensor:
         task, layout, total = self._model.task, self._model.layout, logits.sum() * 0

@@ -73,7 +73,7 @@ def decoder(options: argparse.Namespace, test: pd.DataFrame) -> None:
         return timed(lambda: run.predict(prompts, **how).prediction.tolist())
 
     def without_drafts() -> tuple[float, list[str]]:
-        with mock.patch.object(ByGrammar, "draft", lambda *_: []):
+        with mock.patch.object(ByGrammar, "draft", return_value=[]):
             return predicted()
 
     ways: dict[str, Callable[[], tuple[float, list[str]]]] = {

@@ -112,7 +112,7 @@ class Data(Record):
     for_a_classifier: bool = False
     """Then no token carries loss. Until an encoder reads the rows, the tokens are estimates."""
     for_extraction: bool = False
-    """Whether the classifier fills records, which takes more steps."""
+    """Whether the model learns to find fields in the text, which takes more steps."""
     reading: str = ""
     """How an encoder reads a row."""
     examined: int | None = None

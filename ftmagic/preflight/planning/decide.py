@@ -31,24 +31,26 @@ from ftmagic.records.facts import Device, Memory, Plan
 from ftmagic.records.model import Model, Precision
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS, _ENOUGH_STEPS = 3, 6, 60, 2000
+_FEWEST_FOR_RECORDS = 240
 _STEPS_PER_WARMUP_STEP = 10
 
 USABLE_SHARE = 0.9
 """The rest is for what no shape tells: fragments, and kernels' workspaces."""
 
 
-def total_steps(recipe: Recipe, rows: int) -> int:
-    per_epoch = Schedule(rows, method_of(recipe).rows_per_step, recipe.seed).updates_per_epoch
-    epochs = _usual_epochs(recipe, per_epoch) if recipe.epochs == "auto" else recipe.epochs
+def total_steps(recipe: Recipe, data: Data) -> int:
+    fewest = _FEWEST_FOR_RECORDS if data.for_extraction else _FEWEST_STEPS
+    per_epoch = Schedule(data.rows, method_of(recipe).rows_per_step, recipe.seed).updates_per_epoch
+    epochs = _usual_epochs(recipe, per_epoch, fewest) if recipe.epochs == "auto" else recipe.epochs
     # Rounded first, or 1.1 epochs of 10 steps would be 12.
     return recipe.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6)))
 
 
-def _usual_epochs(recipe: Recipe, per_epoch: int) -> int:
+def _usual_epochs(recipe: Recipe, per_epoch: int, fewest: int) -> int:
     if not per_epoch:
         return _USUAL_EPOCHS
-    if per_epoch * _USUAL_EPOCHS < _FEWEST_STEPS and method_of(recipe).is_supervised:
-        return min(math.ceil(_FEWEST_STEPS / per_epoch), _MOST_EPOCHS)
+    if per_epoch * _USUAL_EPOCHS < fewest and method_of(recipe).is_supervised:
+        return min(math.ceil(fewest / per_epoch), _MOST_EPOCHS)
     return min(math.ceil(_ENOUGH_STEPS / per_epoch), _USUAL_EPOCHS)
 
 
@@ -117,7 +119,7 @@ def decide(
     room = min(USABLE_SHARE * limit, ceiling)
     fit = fastest_fit(recipe, footprint, data, room)
     per_epoch = Schedule(data.rows, method.rows_per_step, recipe.seed).updates_per_epoch
-    updates = total_steps(recipe, data.rows)
+    updates = total_steps(recipe, data)
     share = computed_share(fit, step_shapes(recipe, data, techniques))
     is_tight = fit.bytes > USABLE_SHARE * limit
     # Each of a rank's prompts has its group of completions.

@@ -110,7 +110,7 @@ def expected_seconds(rung: Rung, recipe: Recipe, device: Device, data: Data, cor
     rows, _, steps = steps_of(recipe, data)
     length = data.tokens / max(data.rows, 1)
     if rung.is_decoder:
-        rows, steps = method_of(recipe).rows_per_step, total_steps(recipe, data.rows)
+        rows, steps = method_of(recipe).rows_per_step, total_steps(recipe, data)
         length += _OF_A_TEMPLATE
     a_step = 3.5 * a_token * (rows * length + _TOKENS_A_STEP)
     return frozen + steps * (a_step if is_cpu else max(a_step, _LEAST_STEP_ON_GPU))

@@ -99,7 +99,7 @@ class Builder:
 
     def heavy_steps(self) -> tuple[list[list[int]], Data]:
         """The heaviest steps' rows, and the data's facts with their shapes."""
-        rows, total = self.rows, total_steps(self.job.recipe, len(self.rows.train))
+        rows, total = self.rows, total_steps(self.job.recipe, self.rows.facts)
         updates = heavy_updates(self._schedule, total, rows.lengths[rows.train])
         stored = Dataset.from_file(str(rows.path))
         shapes = [shape_of([stored[int(row)] for row in rows.train[update]]) for update in updates]

@@ -149,9 +149,13 @@ def _tune_decoder(
     )
     scorer = DecoderScorer(job, rows.facts)
     rows = rows.oversampled(scorer.task.label_weights, recipe.seed)
+    if any(each.kind == "copied" for each in scorer.task.fields.values()):
+        rows = dataclasses.replace(
+            rows, facts=rows.facts.model_copy(update={"for_extraction": True})
+        )
     builder = Builder(job, files, tokenizer, rows, group, image_features)
     is_undecided = recipe.sweep and not job.state.winner
-    rate_of = partial(decoder_rate, model=model, rows=len(rows.train))
+    rate_of = partial(decoder_rate, model=model, data=rows.facts)
     if sweep := Sweep(job, rate_of) if is_undecided else None:
         job.recipe = sweep.largest()
     trainer, checkpoint = _make_ready(builder, scorer, device, model, empty, is_final=not sweep)

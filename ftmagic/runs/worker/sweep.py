@@ -19,7 +19,7 @@ from ftmagic.preflight.planning.decide import decide, learning_rate, total_steps
 from ftmagic.recipe.derived import lora_of, method_of
 from ftmagic.recipe.recipe import Recipe, varied
 from ftmagic.recipe.values import combinations
-from ftmagic.records.data import NO_LOSS, TokenRow
+from ftmagic.records.data import NO_LOSS, Data, TokenRow
 from ftmagic.records.events import Began, Candidate, Evaluated, sort_key
 from ftmagic.records.facts import Plan
 from ftmagic.records.model import Model
@@ -109,8 +109,8 @@ class Sweep:
         return changed
 
 
-def decoder_rate(recipe: Recipe, model: Model, rows: int) -> float:
-    return learning_rate(recipe, model, total_steps(recipe, rows))
+def decoder_rate(recipe: Recipe, model: Model, data: Data) -> float:
+    return learning_rate(recipe, model, total_steps(recipe, data))
 
 
 def decoder_short_run(builder: Builder, share: float) -> ShortRun:

@@ -15,7 +15,7 @@ import ftmagic
 from ftmagic.records.ladder import ENGLISH_EMBEDDER
 from tests.support.encoders import make_encoder
 from tests.support.importing import Import
-from tests.support.tiny import colour_feedback, colour_pairs, colour_rows, make_model
+from tests.support.tiny import COLOURS, colour_feedback, colour_pairs, colour_rows, make_model
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,6 +66,10 @@ def notebook(shell, hub, half_trained, in_process, monkeypatch):
         {
             "ftmagic": ftmagic,
             "tickets": rows.set_axis(["text", "category"], axis=1),
+            "requests": pd.DataFrame(
+                [[f"{n} of us, to {city}", city, n] for n, city in enumerate(COLOURS, 2)],
+                columns=["text", "city", "guests"],
+            ),
             "pairs": colour_pairs()[:8],
             "feedback": colour_feedback()[:8],
             "questions": [{"question": "sky?", "answer": "blue"}] * 4,

@@ -120,7 +120,10 @@ def test_json_comes_as_columns_in_the_answers_schema_or_in_ones_own(recipe):
     unseen = table[:4].drop(columns=["n", "ok"]).rename(columns=str.upper)
     unseen.iloc[3] = ["", "red", None]
     result = run.predict(unseen, max_new_tokens=25)
-    assert [*result.columns[3:]] == ["prediction", "prediction_team", "n", "ok", "reason"]
+    assert [*result.columns[3:]] == [
+        *("prediction", "prediction_team", "n", "ok"),
+        *("confidence_team", "confidence_n", "confidence_ok", "reason"),
+    ]
     assert (str(result.n.dtype), str(result.ok.dtype)) == ("Int64", "boolean")
     assert result.prediction.isna().tolist() == [False, False, False, True]
     for row in result[:3].itertuples():

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from ftmagic.serving.spans import WITHOUT_SPACES, Source, Span, is_between_words
 from ftmagic.serving.task import Field, Task, number_in
 
 MOST_TOKENS = 16_384
-_LONGEST_TEXT, _NEVER = 30 * MOST_TOKENS, -1e9
+_LONGEST_TEXT, _CHUNK_ROWS, _NEVER = 30 * MOST_TOKENS, 256, -1e9
 
 
 class Layout:
@@ -105,14 +105,20 @@ class Reader:
         return ids, spans
 
 
-def token_states(encoder: Encoder, rows: Sequence[Read], most_tokens: int) -> list[torch.Tensor]:
-    """For each row, the state of each of its tokens."""
+def token_logits(
+    encoder: Encoder,
+    head: Callable[[torch.Tensor], torch.Tensor],
+    rows: Sequence[Read],
+    most_tokens: int,
+) -> list[torch.Tensor]:
+    """For each row, the logits of each of its tokens."""
     windows = [pair for row in rows for pair in zip(row.windows, row.kept, strict=True)]
-    states: dict[int, torch.Tensor] = {}
+    logits: dict[int, torch.Tensor] = {}
     for batch in like_lengths([len(window.ids) for window, _ in windows], most_tokens):
-        for n, own in zip(batch, encoder.states([windows[n][0] for n in batch]), strict=True):
-            states[n] = own[windows[n][1]]
-    in_order = (states[n] for n in range(len(windows)))
+        states = encoder.states([windows[n][0] for n in batch])
+        for n, own in zip(batch, head(states), strict=True):
+            logits[n] = own[windows[n][1]]
+    in_order = (logits[n] for n in range(len(windows)))
     return [torch.cat([next(in_order) for _ in row.windows]) for row in rows]
 
 
@@ -131,13 +137,18 @@ class Extractor(Classifier):
 
     @torch.no_grad()
     def logits(self, rows: Sequence[Read]) -> list[Any]:
-        states = token_states(self.features, rows, self.features.batch_tokens)
-        return [self.head.logits(each.cpu().numpy()) for each in states]
+        def head(states: torch.Tensor) -> torch.Tensor:
+            return torch.as_tensor(self.head.logits(states.cpu().numpy()))
+
+        return [
+            it.numpy() for it in token_logits(self.features, head, rows, self.features.batch_tokens)
+        ]
 
     def _answers(self, examples: Sequence[Example]) -> list[Prediction]:
         answers: list[Prediction] = []
-        for start in range(0, len(examples), 256):  # since each token's state is held
-            rows = [self.reader.read(Source.of(it, self.task)) for it in examples[start:][:256]]
+        for start in range(0, len(examples), _CHUNK_ROWS):
+            chunk = examples[start : start + _CHUNK_ROWS]
+            rows = [self.reader.read(Source.of(each, self.task)) for each in chunk]
             answers += map(self.record, rows, self.logits(rows))
         return answers
 

@@ -240,13 +240,7 @@ class RecordOutput(JsonOutput):
     def _cells(self, prediction: Prediction) -> list[object]:
         record, cells = json.loads(prediction.text or "{}"), list[object]([prediction.text])
         for name, kind in self._fields.items():
-            field, value = self.task.fields[name], record.get(name)
-            if field.is_quoted and value is not None:
-                numbers = [
-                    (int if field.type == "integer" else float)(it) for it in items_of(value)
-                ]
-                value = numbers if field.is_list else next(iter(numbers), None)
-            cells.append(_cell(None if field.is_list and value == "" else value, kind))
+            cells.append(_cell(_typed(self.task.fields[name], record.get(name)), kind))
         cells += map((prediction.probabilities or {}).get, self._fields)
         for name in self._placed:
             found = (prediction.offsets or {}).get(name, ())
@@ -255,6 +249,16 @@ class RecordOutput(JsonOutput):
                 is_list = self.task.fields[name].is_list and prediction.text
                 cells.append(own if is_list else next(iter(own), None))
         return cells
+
+
+def _typed(field: Field, value: Any) -> object:
+    """A number that was written as text is one again, and an empty value fits its column."""
+    if not field.type or value is None or (field.type == "string" and not field.is_list):
+        return value
+    items = items_of(value)
+    if field.is_quoted:
+        items = list(map(int if field.type == "integer" else float, items))
+    return items if field.is_list else next(iter(items), None)
 
 
 def _listed(field: Field, kind: pa.DataType) -> pa.DataType:

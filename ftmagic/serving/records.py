@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import llguidance
@@ -93,12 +94,11 @@ def with_offsets(prediction: Prediction, task: Task, source: Source) -> Predicti
     """A decoder says what it copied and not where, so that is the first place still free."""
     record, taken, offsets = json.loads(prediction.text or "{}"), list[Span](), {}
     copied = [name for name in record if task.fields[name].kind == "copied"]
-    values = [(name, n, it) for name in copied for n, it in enumerate(items_of(record[name]))]
-    for name, n, value in sorted(values, key=lambda each: -len(each[2])):
-        found = source.occurrences(value)
-        taken.append(
-            min(found, key=lambda it: (not source.is_whole(it), any(map(it.overlaps, taken))))
-        )
-        offsets[name, n] = source.offsets(taken[-1])
-    places = {name: [offsets[it, n] for it, n, _ in values if it == name] for name in copied}
-    return Prediction(prediction.text, None, prediction.reason, prediction.probabilities, places)
+    values = [(it, name, n) for name in copied for n, it in enumerate(items_of(record[name]))]
+    for value, name, n in sorted(values, key=lambda each: -len(each[0])):
+        found = sorted(source.occurrences(value), key=lambda it: any(map(it.overlaps, taken)))
+        for span in sorted(found, key=source.is_whole, reverse=True)[:1]:
+            taken.append(span)
+            offsets[name, n] = source.offsets(span)
+    places = {name: [offsets[key] for key in sorted(offsets) if key[0] == name] for name in copied}
+    return replace(prediction, offsets=places)

@@ -185,18 +185,19 @@ class ByGrammar(Greedy):
             message = f"JSON cannot be enforced with this model's tokenizer: {error}"
             raise FtmagicError(message, "Pass `constrain=False`.") from None
         self.grammar, self.most, self._vocabulary = grammar, most, vocabulary
-        self._start = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+        self._start = self._matcher(grammar)
         self._size = vocabulary.vocab_size  # a model may have rows past its tokenizer's
         self._closing = [vocabulary.tokenize_str(sign)[0] for sign in _CLOSING]
         self._nulls = [vocabulary.tokenize_str(each)[:1] for each in (" null", "null")]
 
     def begin(self, generation: Generation) -> None:
-        if generation.grammar:
-            generation.state = llguidance.LLMatcher(
-                self._vocabulary, generation.grammar, log_level=0
-            )
-        else:
-            generation.state = self._start.deep_copy()
+        own = generation.grammar
+        generation.state = self._matcher(own) if own else self._start.deep_copy()
+
+    def _matcher(self, grammar: str) -> llguidance.LLMatcher:
+        # A row's grammar holds its text, and the usual limit refuses a long one.
+        limits = llguidance.LLParserLimits(initial_lexer_fuel=1_000_000 + 50 * len(grammar))
+        return llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
 
     def draft(self, generation: Generation, most: int) -> list[int]:
         """Within a copied value, how its text goes on. Before a value, that it is null."""

@@ -50,7 +50,7 @@ def find_values(source: Source, record: Mapping[str, Any], loosely: Collection[s
 
 
 def _is_sought(value: object) -> bool:
-    return isinstance(value, str | int | float) and not isinstance(value, bool)
+    return type(value) in (int, float) or (isinstance(value, str) and bool(value.strip()))
 
 
 def _occurrences(source: Source, value: Any, loosely: bool) -> tuple[list[Span], Match] | None:

@@ -22,9 +22,10 @@ from ftmagic.runs.worker.job import Job
 from ftmagic.runs.worker.objectives import EachField, untrained_head
 from ftmagic.serving.encoder import Encoder
 from ftmagic.serving.extractor import Extractor, Reader
-from ftmagic.serving.predictor import Example
+from ftmagic.serving.outputs import RecordOutput
+from ftmagic.serving.predictor import Example, Prediction
 from ftmagic.serving.reading import Reading
-from ftmagic.serving.records import RecordGrammar, confidences
+from ftmagic.serving.records import RecordGrammar, confidences, with_offsets
 from ftmagic.serving.samplers import ByGrammar, Generation
 from ftmagic.serving.spans import Source, Span
 from ftmagic.serving.task import items_of
@@ -169,6 +170,28 @@ def test_whatever_the_logits_each_copied_value_is_a_span_of_its_row(kind, seed):
         assert record.get("mood", "ok") == "ok"
         copied += len(values)
     assert copied > 25
+
+
+def test_a_decoders_values_are_typed_and_placed_in_their_order():
+    rows = [
+        (f"a{n} bb{n} {n}", {"all": [f"a{n}", f"bb{n}"], "n": f"{n}", "m": n or ""})
+        for n in range(30)
+    ]
+    task, text = task_of(examples(rows)), "xa1 a1 bb22 7"
+    said = Prediction(json.dumps({"all": ["a1", "bb22"], "n": "7", "m": ""}))
+    placed, output = (
+        with_offsets(said, task, Source.of(Example(text), task)),
+        RecordOutput(task, True),
+    )
+    (row,) = output.table([placed], output.columns([])).to_pylist()
+    assert (row["start_all"], row["n"], row["m"]) == ([4, 7], 7, None)
+
+
+def test_a_long_text_has_a_grammar_too():
+    task = task_of(examples([(f"x{n}0", {"name": f"x{n}"}) for n in range(10, 60)]))
+    text, tokenizer = " ".join(f"w{n}é" for n in range(15_000)), tokenizer_of("bytes")
+    grammar = RecordGrammar(task).of(Source.of(Example(text), task))
+    assert ByGrammar(tokenizer, [0], grammar, 60).allows(tokenizer.encode('{"name": "w14998é w1"}'))
 
 
 def test_a_fields_confidence_is_that_of_its_own_tokens():

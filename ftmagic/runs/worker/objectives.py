@@ -14,7 +14,7 @@ from torch.nn import functional
 from ftmagic.engine.encoder_training import Linear, Objective
 from ftmagic.serving.classifier import Classifier, Head
 from ftmagic.serving.encoder import Encoder
-from ftmagic.serving.extractor import Extractor, Layout, Read, options_of, token_states
+from ftmagic.serving.extractor import Extractor, Layout, Read, options_of, token_logits
 from ftmagic.serving.predictor import Example, Prediction
 from ftmagic.serving.schemas import parsed
 from ftmagic.serving.spans import Source, Span
@@ -87,8 +87,9 @@ class EachField(Objective):
     def loss(self, rows: list[int], head: Linear, seed: int) -> torch.Tensor:
         marked = [self._swapped(self._rows[row], random.Random(f"{seed} {row}")) for row in rows]
         reads = [self._model.reader.read(each.source) for each in marked]
-        states = token_states(self._model.features, reads, 2 * sum(self.lengths[n] for n in rows))
-        return torch.stack([*map(self._loss, marked, reads, map(head, states))]).sum()
+        most = 2 * sum(self.lengths[row] for row in rows)
+        logits = token_logits(self._model.features, head, reads, most)
+        return torch.stack([*map(self._loss, marked, reads, logits)]).sum()
 
     def evaluate(
         self, model: Classifier, rows: Sequence[Example]

@@ -94,7 +94,7 @@ class MlflowTable(ModelFormat):
             auto_class=facts.model.auto_class,
             loading=loading,
             dtype=saved_precision(facts),
-            widest=tuned.limits.widest,
+            longest_packed=tuned.limits.longest_packed,
             has_images=bool(tuned.images),
             image_size=tuned.data.images.size if tuned.data.images else None,
         )

@@ -18,7 +18,7 @@ from ftmagic.host.internals import without_progress_bars
 from ftmagic.messages import FtmagicError
 from ftmagic.models import hub
 from ftmagic.models.architecture import architecture_of
-from ftmagic.models.description import values_per_token, widest_padding
+from ftmagic.models.description import longest_packed_row, values_per_token
 from ftmagic.models.device import find_device
 from ftmagic.models.embeddings import avoid_table_copies, start_embeddings
 from ftmagic.models.experts import unpack_by_layer
@@ -35,9 +35,7 @@ from ftmagic.records.data import Data
 from ftmagic.records.facts import Planned
 from ftmagic.serving.classifier import Classifier
 from ftmagic.serving.decoder_predictor import DecoderPredictor
-from ftmagic.serving.decoding import (
-    BatchLimits,
-)
+from ftmagic.serving.decoding import BatchLimits
 from ftmagic.serving.encoder import Encoder
 from ftmagic.serving.language_model import LanguageModel, PromptFormat
 from ftmagic.serving.loading import load_classifier
@@ -167,8 +165,10 @@ def load_tuned(adapter: Path, recipe: Recipe, facts: Planned, created: datetime)
         unpack_by_layer(architecture_of(model).layers)
     else:
         model = load(hub.ModelFiles(model_of(recipe), adapter, is_trusted=is_trusted))
-    widest = widest_padding(model, context, bool(data.images))
-    limits = BatchLimits.within(find_device().free_bytes, model, values_per_token(model), widest)
+    longest_packed = longest_packed_row(model, context, bool(data.images))
+    limits = BatchLimits.within(
+        find_device().free_bytes, model, values_per_token(model), longest_packed
+    )
     about = model.eval(), tokenizer, prompt_format(data, context), limits
     tuned = TunedModel(*about, data=data, load_base=load)
     if data.images:

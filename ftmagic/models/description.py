@@ -226,10 +226,12 @@ def _with_adapters(empty: Architecture, lora: LoraSpec) -> PreTrainedModel | Non
     return None if isinstance(empty.model.get_output_embeddings(), BaseTunerLayer) else adapted
 
 
-def widest_padding(model: PreTrainedModel, context: int | None, has_images: bool = False) -> int:
-    """Up to this many places, padding between a row's tokens changes nothing.
+def longest_packed_row(
+    model: PreTrainedModel, context: int | None, has_images: bool = False
+) -> int:
+    """Up to this many tokens, a row can be decoded on a `PackedCache`.
 
-    A window or a recurrent layer would count it, and so may a model that takes no positions.
+    That cache knows no window and no recurrent layer, and tells the model each token's position.
     """
     parts = architecture_of(model)
     traits, takes = traits_of(parts), inspect.signature(parts.base.forward).parameters

@@ -23,7 +23,7 @@ from ftmagic.host import internals
 from ftmagic.models.architecture import values_in
 from ftmagic.models.device import find_device
 from ftmagic.models.experts import bare_experts, packed_experts, unpacked_weights
-from ftmagic.models.libraries import import_bitsandbytes, linear
+from ftmagic.models.libraries import import_bitsandbytes, laid_out_for_products, linear
 
 
 @torch.no_grad()
@@ -59,7 +59,8 @@ def unpacked(model: PreTrainedModel) -> Iterator[None]:
         try:
             for module in modules if 2 * needed < find_device().free_bytes else ():
                 bias = _bare(module).bias
-                parts = merged_weight(module).to(dtype), None if bias is None else bias.to(dtype)
+                weight = laid_out_for_products(merged_weight(module).to(dtype))
+                parts = weight, None if bias is None else bias.to(dtype)
                 stack.enter_context(mock.patch.object(module, "forward", partial(_linear, *parts)))
         except torch.OutOfMemoryError:  # another process has taken the room meanwhile
             stack.close()

@@ -1,6 +1,5 @@
 """Decoding: batches of sequences through the model, until each is complete or at its limit."""
 
-import copy
 import operator
 import os
 import re
@@ -12,18 +11,21 @@ from typing import Any, Self
 
 import torch
 import transformers
-from transformers import Cache, LogitsProcessorList, PreTrainedModel
+from transformers import LogitsProcessorList, PreTrainedModel
 from transformers.integrations import sdpa_attention
 
+from ftmagic.serving.packed_cache import PackedCache, takes_packed_cache
 from ftmagic.serving.samplers import Generation, Greedy, are_finite
 from ftmagic.serving.vision import ImageInputs
 
-Caches = dict[str, Cache]
-"""A model's cache under the name that it has there, which differs between versions."""
-
 _SHORTEST_PREFIX = 8
 _IMAGES_AT_ONCE, _READ_AHEAD = 4, 16
-_LEAST_FILLED, _FEWEST_ROWS = 0.8, 16
+_FEWEST_ROWS = 16
+# On a CPU, a pass of fewer tokens than the first waits for the weights, and one of more than the
+# second for its own outputs.
+_FREE_TOKENS, _CPU_TOKENS = 128, 1024
+# Some models scale attention by a token's place in its pass, from this one on.
+_GPU_TOKENS = 8000
 _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|STATUS_ALLOC_FAILED")
 
 
@@ -52,18 +54,20 @@ def attention_chosen_for(model: transformers.PreTrainedModel) -> Iterator[None]:
 
 @dataclass
 class BatchLimits:
-    widest: int
-    """Up to this many places, padding between a row's tokens changes nothing for the model."""
+    longest_packed: int
+    """Up to this many tokens a row, every layer attends to all of them and to nothing else."""
     rows: int
     """The rows of a batch. This shrinks when the memory runs out, and stays so."""
     tokens: int = 32_768
 
     @classmethod
-    def within(cls, free_bytes: int, model: PreTrainedModel, values: int, widest: int) -> Self:
+    def within(
+        cls, free_bytes: int, model: PreTrainedModel, values: int, longest_packed: int
+    ) -> Self:
         """`values` are those that decoding holds for each token."""
         tokens = free_bytes // 2 // (values * model.get_input_embeddings().weight.element_size())
         # A CPU gains nothing from more rows, and their cache no longer fits its own.
-        return cls(widest, 64 if model.device.type == "cpu" else 256, min(tokens, 2**17))
+        return cls(longest_packed, 128 if model.device.type == "cpu" else 256, min(tokens, 2**17))
 
 
 @dataclass
@@ -76,8 +80,6 @@ class Decoder:
     after_step: Callable[[], None] = lambda: None
     images: ImageInputs | None = None
     reuses_features: bool = False
-    _wanted: torch.Tensor | None = None
-    """Of the last positions, those whose logits are needed, unless that is each row's last."""
 
     @torch.no_grad()
     def finish(
@@ -88,30 +90,30 @@ class Decoder:
         left = sorted(
             (each for each in generations if each.is_open), key=lambda each: -len(each.ids)
         )
-        head = self.model.get_output_embeddings()
-        with (
-            attention_chosen_for(self.model),
-            head.register_forward_pre_hook(lambda _, inputs: self._for_the_head(inputs[0])),
-        ):
+        with attention_chosen_for(self.model):
             self._in_batches(left, len(generations), progress)
 
-    def _for_the_head(self, states: torch.Tensor) -> torch.Tensor:
-        """They are a slice of the last positions, which torch would multiply row by row."""
-        return states.contiguous() if self._wanted is None else states[self._wanted][:, None]
+    @property
+    def _is_on_cpu(self) -> bool:
+        return bool(self.model.device.type == "cpu")
 
     def _in_batches(
         self, left: list[Generation], total: int, progress: Callable[[int, int], None]
     ) -> None:
-        prefix = self._shared_by(left)
-        caches = self._pass(prefix) if prefix else {}
+        device = device_for_inputs(self.model)
+        packs = bool(left and self.limits.longest_packed) and takes_packed_cache(self.model, device)
+        prefix, of_the_prefix = self._shared_by(left) if packs else [], PackedCache([0])
+        if prefix:
+            self._forward(of_the_prefix, [prefix], [1], [()])
         while left:
             progress(total - len(left), total)
             fitting = self.limits.tokens // (len(left[0].prompt) + left[0].max_new_tokens)
-            if left[0].images and not (self.reuses_features and self.limits.widest):
+            if left[0].images and not (self.reuses_features and packs):
                 fitting = min(fitting, _IMAGES_AT_ONCE)
-            batch = self._of_like_length(left[: min(self.limits.rows, fitting) or 1], len(prefix))
+            batch = self._of_like_length(left[: min(self.limits.rows, fitting) or 1], packs)
             try:
-                self._on_one_cache(batch, len(prefix), caches)
+                if packs:
+                    self._on_one_cache(batch, of_the_prefix)
                 self._by_generate([each for each in batch if each.is_open])
             except Exception as error:
                 if len(batch) == 1 or not _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
@@ -119,11 +121,14 @@ class Decoder:
                 self.limits.rows = len(batch) // 2
             left = [each for each in batch if each.is_open] + left[len(batch) :]
 
-    def _of_like_length(self, batch: list[Generation], shared: int) -> list[Generation]:
-        """A CPU takes as long for padding as for tokens, so much shorter rows wait."""
-        if self.model.device.type != "cpu":
+    def _of_like_length(self, batch: list[Generation], packs: bool) -> list[Generation]:
+        """A CPU takes as long for padding as for tokens, so much shorter rows wait.
+
+        Packed rows are padded only in attention.
+        """
+        if not self._is_on_cpu:
             return batch
-        least = shared + _LEAST_FILLED * (len(batch[0].ids) - shared)
+        least = (0.4 if packs else 0.8) * len(batch[0].ids)
         return batch[: max(sum(len(each.ids) >= least for each in batch), _FEWEST_ROWS)]
 
     def _shared_by(self, generations: list[Generation]) -> list[int]:
@@ -138,55 +143,38 @@ class Decoder:
             assert self.images
             own = set(self.images.vision.expansion(image).ids)
             shared = list(takewhile(lambda token: token not in own, shared))  # noqa: B023
-        return list(shared) if _SHORTEST_PREFIX <= len(shared) < self.limits.widest else []
+        return list(shared) if _SHORTEST_PREFIX <= len(shared) < self.limits.longest_packed else []
 
-    def _pass(self, prefix: list[int]) -> Caches:
-        return self._forward(self._tensor([prefix]), self._tensor([[1] * len(prefix)]), {})[1]
-
-    def _on_one_cache(
-        self, generations: list[Generation], shared: int, of_the_prefix: Caches
-    ) -> None:
+    def _on_one_cache(self, generations: list[Generation], of_the_prefix: PackedCache) -> None:
         """Each pass reads all that a row has gained, and a finished row leaves the batch."""
         # Generations that begin alike are one row in the first pass.
         firsts: dict[tuple[tuple[Any, ...], ...], int] = {}
+        shared = of_the_prefix.lengths[0]
         starts = ((tuple(each.ids[shared:]), tuple(each.images)) for each in generations)
         rows = [firsts.setdefault(each, len(firsts)) for each in starts]
-        caches, gained = copy.deepcopy(of_the_prefix), [list(ids) for ids, _ in firsts]
-        images = [each for _, own in firsts for each in own]
-        mask = self._tensor([[1] * shared] * len(gained))
-        for cache in caches.values():
-            cache.batch_repeat_interleave(len(gained))
-        drafts: list[list[int]] = [[] for _ in gained]
+        gained, images = [list(ids) for ids, _ in firsts], [own for _, own in firsts]
+        cache, drafts = of_the_prefix.copy_of([0] * len(gained)), [list[int]() for _ in gained]
         while True:
-            ids, own = self._padded([*map(operator.add, gained, drafts)])
-            if (mask := torch.cat([mask, own], 1)).shape[1] > self.limits.widest:
+            tokens, wanted = [*map(operator.add, gained, drafts)], [1 + len(it) for it in drafts]
+            if max(map(operator.add, cache.lengths, map(len, tokens))) > self.limits.longest_packed:
                 return
-            with self._shown(ids, images, self.reuses_features) as shown:
-                logits, caches = self._forward(ids, mask, caches | shown, [*map(len, drafts)])
-            images, places = [], [*accumulate((1 + len(each) for each in drafts), initial=0)]
+            logits, places = self._forward(cache, tokens, wanted, images), [0, *accumulate(wanted)]
             read = self._verify(generations, logits, [(places[n], drafts[n]) for n in rows])
-            if any(drafts):  # what was not chosen stays in the cache, and is hidden
-                wrong = [len(drafts[n]) - each for n, (_, each) in zip(rows, read, strict=True)]
-                ages = torch.arange(mask.shape[1], 0, -1, device=mask.device)
-                mask = mask * (ages > self._tensor(wrong)[:, None])
             left = [n for n, each in enumerate(generations) if each.is_open]
             if not left:
                 return
+            cache.keep([rows[n] for n in left])
+            for row, n in enumerate(left):
+                cache.lengths[row] -= len(drafts[rows[n]]) - read[n][1]
             gained = [generations[n].tokens[sum(read[n]) :] for n in left]
-            generations, rows = [generations[n] for n in left], [rows[n] for n in left]
-            if rows != [*range(len(mask))]:
-                for cache in caches.values():
-                    cache.batch_select_indices(self._tensor(rows))
-                mask, rows = mask[rows], [*range(len(rows))]
-            drafts = self._drafts(generations, gained)
+            generations, rows = [generations[n] for n in left], [*range(len(left))]
+            drafts, images = self._drafts(generations, gained), [()] * len(left)
 
     def _drafts(self, generations: list[Generation], gained: list[list[int]]) -> list[list[int]]:
-        """On a CPU they only take the place of padding. A GPU reads more in the same time."""
-        width = max(map(len, gained)) + _READ_AHEAD * (self.model.device.type != "cpu")
-        rooms = (
-            min(width - len(own), each.max_new_tokens - len(each.tokens) - 1)
-            for each, own in zip(generations, gained, strict=True)
-        )
+        """As many tokens as the device reads in about the same time."""
+        free = (_FREE_TOKENS - sum(map(len, gained))) // len(gained)
+        most = min(free, _READ_AHEAD) if self._is_on_cpu else _READ_AHEAD
+        rooms = (min(most, each.max_new_tokens - len(each.tokens) - 1) for each in generations)
         pairs = zip(generations, rooms, strict=True)
         return [self.sampler.draft(each, room) if room > 0 else [] for each, room in pairs]
 
@@ -223,25 +211,26 @@ class Decoder:
         return self.images.shown(self.model, ids, images, once) if self.images else nullcontext({})
 
     def _forward(
-        self, ids: torch.Tensor, mask: torch.Tensor, caches: Caches, drafted: Sequence[int] = ()
-    ) -> tuple[torch.Tensor, Caches]:
-        """The logits after each row's own tokens, and then after each of those `drafted`."""
-        if most := max(drafted, default=0):
-            self._wanted = (
-                self._tensor([[n <= it for n in range(most, -1, -1)] for it in drafted]) > 0
-            )
-        try:
-            output = self.model(
-                input_ids=ids,
-                attention_mask=mask,
-                position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-                use_cache=True,
-                logits_to_keep=1 + most,
-                **caches,
-            )
-        finally:
-            self._wanted = None
-        return output.logits[:, -1], {k: v for k, v in output.items() if isinstance(v, Cache)}
+        self,
+        cache: PackedCache,
+        tokens: list[list[int]],
+        wanted: list[int],
+        images: Sequence[Sequence[Any]],
+    ) -> torch.Tensor:
+        """The logits of as many of each row's last tokens as are `wanted`."""
+        passes, most = [dict[int, int]()], _CPU_TOKENS if self._is_on_cpu else _GPU_TOKENS
+        for row, own in enumerate(tokens):
+            if passes[-1] and sum(passes[-1].values()) + len(own) > most:
+                passes.append({})
+            passes[-1][row] = len(own)
+        logits = []
+        for counts in passes:
+            ids = self._tensor([[token for row in counts for token in tokens[row]]])
+            own_images = [each for row in counts for each in images[row]]
+            with self._shown(ids, own_images, self.reuses_features) as shown:
+                lasts = [wanted[row] for row in counts]
+                logits.append(cache.read(self.model, ids, counts, lasts, **shown))
+        return logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def _by_generate(self, generations: list[Generation]) -> None:
         """transformers' own loop, which knows every kind of cache, and takes a token at a time."""

@@ -16,7 +16,7 @@ from ftmagic.messages import Record
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.decoding import BatchLimits
 from ftmagic.serving.language_model import LanguageModel, PromptFormat
-from ftmagic.serving.mlflow_tables import TablePyfunc
+from ftmagic.serving.mlflow_tables import ONE_AT_A_TIME, TablePyfunc
 from ftmagic.serving.outputs import output_of
 from ftmagic.serving.samplers import Greedy, Sampling, refuse_broken
 from ftmagic.serving.task import Task
@@ -39,7 +39,7 @@ class Settings(Record):
     loading: dict[str, Any]
     dtype: str
     values_per_token: int
-    widest: int
+    longest_packed: int
     has_images: bool
     image_size: int | None
 
@@ -63,7 +63,7 @@ class TableModel(TablePyfunc):
         # Widened only on its device, since a GPU's host may have less memory than the GPU.
         model = model.to(device) if dtype == "auto" else model.to(device).to(dtype)
         free = torch.cuda.mem_get_info()[0] if device == "cuda" else free_memory()
-        limits = BatchLimits.within(free, model, settings.values_per_token, settings.widest)
+        limits = BatchLimits.within(free, model, settings.values_per_token, settings.longest_packed)
         self.model = LanguageModel(model, tokenizer, settings.format, limits)
         if settings.has_images:
             self.model.images = ImageInputs(Vision(folder, settings.name, is_trusted))
@@ -82,7 +82,8 @@ class ChatModel(TableModel):
         requests = (
             [model_input] if isinstance(model_input, dict) else model_input.to_dict("records")
         )
-        replies = [self._reply(without_gaps(each)) for each in requests]
+        with ONE_AT_A_TIME:
+            replies = [self._reply(without_gaps(each)) for each in requests]
         return replies[0] if len(replies) == 1 else replies
 
     def _reply(self, request: dict[str, Any]) -> dict[str, Any]:

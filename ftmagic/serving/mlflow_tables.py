@@ -1,6 +1,7 @@
 """An exported MLflow model that takes a table: reading its rows, and a classifier's answers."""
 
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from ftmagic.serving.cells import is_blank, pandas_records
 from ftmagic.serving.outputs import Output, in_pandas, output_of
 from ftmagic.serving.predictor import Example, Predictor
 from ftmagic.serving.task import Task
+
+ONE_AT_A_TIME = threading.Lock()
+"""MLflow answers each request in a thread, and a pass changes the model and the tokenizer."""
 
 
 class TablePyfunc(mlflow.pyfunc.PythonModel):
@@ -26,7 +30,8 @@ class TablePyfunc(mlflow.pyfunc.PythonModel):
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
         table = _one_row_each(pd.DataFrame(model_input))
-        predictions = self.predictor(params or {}).predict(self.examples_in(table))
+        with ONE_AT_A_TIME:
+            predictions = self.predictor(params or {}).predict(self.examples_in(table))
         result = self.output.table(predictions, self.output.columns(self.task.prompt_columns))
         if (spark := sys.modules.get("pyspark")) and spark.TaskContext.get():
             return pd.DataFrame({name: _Nullable(result[name]) for name in result.column_names})

@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import llguidance
@@ -172,6 +173,14 @@ class AmongLabels(Greedy):
         generation.state, generation.is_complete = node, not node.children
 
 
+@lru_cache(maxsize=1)
+def _vocabulary_of(
+    tokenizer: PreTrainedTokenizerBase, size: int, stop_ids: tuple[int, ...]
+) -> llguidance.LLTokenizer:
+    """It takes half a second to make. `size` tells a tokenizer from itself with more tokens."""
+    return llguidance.hf.from_tokenizer(tokenizer, eos_token=list(stop_ids))
+
+
 class ByGrammar(Greedy):
     """Past `most` tokens, it closes whatever is open."""
 
@@ -180,7 +189,7 @@ class ByGrammar(Greedy):
     ) -> None:
         super().__init__(stop_ids)
         try:
-            vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=stop_ids)
+            vocabulary = _vocabulary_of(tokenizer, len(tokenizer), tuple(stop_ids))
         except ValueError as error:
             message = f"JSON cannot be enforced with this model's tokenizer: {error}"
             raise FtmagicError(message, "Pass `constrain=False`.") from None
@@ -223,8 +232,8 @@ class ByGrammar(Greedy):
         return bool(matcher.consume_tokens(tokens) and matcher.is_accepting())
 
     def extend(self, generations: Sequence[Generation], logits: torch.Tensor) -> None:
-        chosen = self.choose(generations, logits)
-        chances = logits.float().softmax(-1).gather(1, chosen[:, None].to(logits.device))[:, 0]
+        chosen = self.choose(generations, logits := logits.float())
+        chances = logits.softmax(-1).gather(1, chosen[:, None].to(logits.device))[:, 0]
         for generation, token, chance in zip(
             generations, chosen.tolist(), chances.tolist(), strict=True
         ):
@@ -238,7 +247,7 @@ class ByGrammar(Greedy):
 
     def choose(self, generations: Sequence[Generation], logits: torch.Tensor) -> torch.Tensor:
         # A mask costs more than a question, and a tuned model mostly keeps to its form unaided.
-        chosen = logits[:, : self._size].argmax(-1).cpu()
+        chosen = logits[:, : self._size].max(-1).indices.cpu()
         for row, generation in enumerate(generations):
             is_late = len(generation.tokens) >= self.most
             generation.was_closed |= is_late

@@ -13,9 +13,10 @@ from packaging.version import Version
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ftmagic import FtmagicError
-from ftmagic.models.description import widest_padding
+from ftmagic.models.description import longest_packed_row
 from ftmagic.serving.choices import Choices
 from ftmagic.serving.decoding import BatchLimits, Decoder
+from ftmagic.serving.packed_cache import takes_packed_cache
 from ftmagic.serving.samplers import AmongLabels, ByGrammar, Generation, Greedy, Sampling
 from ftmagic.serving.schemas import grammar_of
 from ftmagic.tasks.schemas import schema_of
@@ -49,10 +50,18 @@ def finished(model, sampler, asked, max_new_tokens=8, rows=4, context=None):
     generations = [
         Generation(each, min(max_new_tokens, (context or 999) - len(each))) for each in asked
     ]
-    Decoder(model, 0, context, BatchLimits(widest_padding(model, context), rows), sampler).finish(
-        generations, lambda *_: None
-    )
+    Decoder(
+        model, 0, context, BatchLimits(longest_packed_row(model, context), rows), sampler
+    ).finish(generations, lambda *_: None)
     return generations
+
+
+def passes_of(model):
+    """The tokens of each pass from now on."""
+    assert takes_packed_cache(model, "cpu")
+    passes, embeddings = [], model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].numel()))
+    return passes
 
 
 def alone(model, prompt, max_new_tokens=8):
@@ -90,16 +99,48 @@ def test_every_family_answers_in_a_batch_as_it_does_alone(kind, tmp_path):
 def test_the_prefix_is_read_once_and_neither_finished_rows_nor_forced_tokens_take_a_pass(
     tiny_model,
 ):
-    model, shapes = loaded(tiny_model), []
-    embeddings = model.get_input_embeddings()
-    embeddings.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    model = loaded(tiny_model)
+    passes = passes_of(model)
     finished(model, among([[5, 6, 7, 8, 0], [9, 10, 11, 0]]), prompts(8, 40, 1))
-    assert shapes == [(1, 40), (4, 1), (4, 1)]
-    shapes.clear()
+    assert passes == [40, 4, 4]
+    passes.clear()
     generations = finished(model, Greedy(STOPS), prompts(8, 40), max_new_tokens=30, rows=8)
     lengths = [len(each.tokens) for each in generations]
     assert len(set(lengths)) > 1
-    assert sum(rows for rows, _ in shapes[1:]) == sum(lengths)
+    assert sum(passes[1:]) == sum(len(each.ids) - 41 for each in generations)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_family_that_attends_plainly_is_read_without_padding(kind, tmp_path):
+    model = loaded(make_family(kind, tmp_path), kind)
+    assert not longest_packed_row(model, None) or takes_packed_cache(model, "cpu")
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_not_packed(tiny_model):
+    model, asked = loaded(tiny_model), prompts(4, longest=1)
+    model.model.norm.register_forward_hook(lambda _, __, states: states + states.roll(1, 1))
+    generations = finished(model, Greedy(STOPS), asked)
+    assert [each.ids for each in generations] == [alone(model, each) for each in asked]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_drafts_and_the_size_of_a_pass_change_no_answer(tiny_model, monkeypatch, seed):
+    rng, model, asked = random.Random(seed), loaded(tiny_model), prompts(9, longest=30)
+    due = {tuple(each): alone(model, each, 40) for each in asked}
+
+    class Guessing(Greedy):
+        def draft(self, generation, most):
+            rest = due[tuple(generation.prompt)][len(generation.ids) :][: rng.randint(0, most)]
+            return [each if rng.random() < 0.8 else 7 for each in rest]
+
+    monkeypatch.setattr("ftmagic.serving.decoding._CPU_TOKENS", rng.choice([5, 40]))
+    generations = finished(model, Guessing(STOPS), asked, max_new_tokens=40, rows=9)
+    assert [each.ids for each in generations] == [*due.values()]
+
+
+def test_in_bf16_a_cpu_attends_by_products_to_the_same_effect(tiny_model, monkeypatch):
+    monkeypatch.setattr("ftmagic.serving.packed_cache._SCORES_BY_PRODUCTS", range(2**24))
+    assert takes_packed_cache(loaded(tiny_model).bfloat16(), "cpu")
 
 
 def test_a_prompt_near_the_last_position_cuts_no_other_short(tmp_path):
@@ -112,16 +153,17 @@ def test_a_prompt_near_the_last_position_cuts_no_other_short(tmp_path):
 
 
 def test_a_batch_that_runs_out_of_memory_goes_on_in_halves(tiny_model):
-    model, asked, passes = loaded(tiny_model), prompts(8), Counter()
-    expected = [alone(model, each) for each in asked]
+    model, asked, failures = loaded(tiny_model), prompts(8), []
+    expected, passes = [alone(model, each) for each in asked], passes_of(model)
 
     def run_out(_, inputs):
-        passes["all"] += 1
-        if len(inputs[0]) > 2 and passes["all"] > 2:
+        if inputs[0].shape[1] > 2 and len(passes) > 2:
+            failures.append(len(passes))
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    model.get_input_embeddings().register_forward_pre_hook(run_out)
+    model.lm_head.register_forward_pre_hook(run_out)
     assert [each.ids for each in finished(model, Greedy(STOPS), asked, rows=8)] == expected
+    assert len(failures) == 2
 
 
 def test_samples_follow_the_tempered_shares_within_top_p_whatever_the_batch(tiny_model):

@@ -241,7 +241,7 @@ def not_a_number_after(predictor, word):
 @pytest.mark.parametrize("loop", ["ftmagic's", "transformers'"])
 def test_logits_that_are_not_finite_give_no_answer(router, monkeypatch, loop):
     if loop == "transformers'":
-        monkeypatch.setattr(model_of(router).limits, "widest", 0)
+        monkeypatch.setattr(model_of(router).limits, "longest_packed", 0)
     prompts, schema = ["1 2 snow?", "1 2 snow!", "3 4 grass?"], {"type": "boolean"}
     with not_a_number_after(model_of(router), "!"):
         for options in ({}, {"constrain": False}, {"schema": schema}):

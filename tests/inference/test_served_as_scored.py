@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlflow
@@ -33,10 +34,10 @@ def cells(table):
 
 def assert_alike(served, predicted):
     """The export's weights are rounded to 16 bits."""
-    exact = [name for name in served if name != "confidence"]
+    exact = [name for name in served if not name.startswith("confidence")]
     assert cells(served[exact]) == cells(predicted[exact])
-    if "confidence" in served:
-        ours, theirs = (each.confidence.fillna(0).tolist() for each in (served, predicted))
+    for name in served.columns.difference(exact):
+        ours, theirs = (each[name].fillna(0).tolist() for each in (served, predicted))
         assert ours == pytest.approx(theirs, abs=0.02)
 
 
@@ -254,3 +255,11 @@ def test_mlflow_models_serve_gives_predicts_answers(router, exported):
         records = json.loads(table.to_json(orient="records"))
         reply = server.ask("/invocations", {"dataframe_records": records})
     assert_alike(pd.DataFrame(reply["predictions"]), router.predict(table))
+
+
+def test_the_exported_model_answers_requests_that_come_at_once(router, exported):
+    model = mlflow.pyfunc.load_model(str(exported.path))
+    tables = [tickets(3 + n, n)[["subject", "body"]] for n in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(model.predict, tables))
+    assert [*map(cells, together)] == [cells(model.predict(each)) for each in tables]

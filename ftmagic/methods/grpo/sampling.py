@@ -21,7 +21,7 @@ from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.host import internals
 from ftmagic.host.secrets import scrubbed
 from ftmagic.messages import shortened
-from ftmagic.models.description import widest_padding
+from ftmagic.models.description import longest_packed_row
 from ftmagic.models.device import DTYPES
 from ftmagic.records.facts import Completion, HiddenToken, RewardSpread, Sampled
 from ftmagic.serving.decoding import BatchLimits, Decoder
@@ -64,7 +64,7 @@ def decode(trainer: GRPOTrainer, prompt_ids: list[list[int]]) -> list[list[int]]
     seed = int(torch.randint(sys.maxsize, ()))
     sampler = Sampling(trainer.eos_token_ids, trainer.temperature, trainer.args.top_p, seed)
     size, has_room = (
-        BatchLimits(widest_padding(trainer.model, context), plan.sampled_at_once, sys.maxsize),
+        BatchLimits(longest_packed_row(trainer.model, context), plan.sampled_at_once, sys.maxsize),
         plan.dequantizes_to_sample,
     )
     readied = readied_for_decoding(trainer.model, DTYPES[plan.precision])

@@ -23,7 +23,7 @@ from ftmagic.host.scratch import receive_code
 from ftmagic.inference.evaluator import Evaluator, answers_of
 from ftmagic.inference.tuned_model import TunedModel, load_saved, model_to_answer, prompt_format
 from ftmagic.messages import Finding, FtmagicError
-from ftmagic.models.description import widest_padding
+from ftmagic.models.description import longest_packed_row
 from ftmagic.models.merging import unpacked
 from ftmagic.recipe.derived import method_of
 from ftmagic.records.data import Data
@@ -183,7 +183,9 @@ class DecoderScorer(Scorer):
         model, tokenizer, context = trainer.model, trainer.processing_class, facts.model.context
         self._tuned = TunedModel(
             *(model, tokenizer, prompt_format(facts.data, context)),
-            BatchLimits(widest_padding(model, context, bool(facts.data.images)), ANSWERED_AT_ONCE),
+            BatchLimits(
+                longest_packed_row(model, context, bool(facts.data.images)), ANSWERED_AT_ONCE
+            ),
             images=trainer.setup.image_features,
             data=facts.data,
             load_base=partial(model_to_answer, job.recipe, facts, tokenizer),

@@ -24,7 +24,7 @@ HEIGHT = 3600
 DATA = """\
 %load_ext ftmagic
 import pandas as pd
-from ftmagic.ui.demo.orders import training_rows
+from ftmagic.ui.demo import training_rows
 orders = pd.DataFrame(training_rows(120)).set_axis(["said", "ticket"], axis=1)"""
 SIZES = '\norders["size"] = orders.ticket.str.extract(" ([SML]) ")'
 SWEEP = """\

@@ -250,7 +250,7 @@ class _Ladder:
         if rung.expected_seconds <= left:
             return None
         needed, left_over = roughly(rung.expected_seconds), duration(max(left, 0))
-        return f"it needs {needed}, and `budget` has {left_over} left"
+        return f"it needs {needed}, more than the {left_over} that `budget` has left"
 
     @property
     def _left(self) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 import mlflow
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ftmagic.serving.cells import is_blank, pandas_records
 from ftmagic.serving.outputs import Output, in_pandas, output_of
@@ -34,7 +35,10 @@ class TablePyfunc(mlflow.pyfunc.PythonModel):
             predictions = self.predictor(params or {}).predict(self.examples_in(table))
         result = self.output.table(predictions, self.output.columns(self.task.prompt_columns))
         if (spark := sys.modules.get("pyspark")) and spark.TaskContext.get():
-            return pd.DataFrame({name: _Nullable(result[name]) for name in result.column_names})
+            # MLflow goes through a column of lists cell by cell, and there only None is a null.
+            plain = (each.name for each in result.schema if not pa.types.is_list(each.type))
+            nullable = {name: _Nullable(result[name]) for name in plain}
+            return pd.DataFrame(dict(in_pandas(result)) | nullable)
         return in_pandas(result).set_axis(table.index)
 
     def examples_in(self, table: pd.DataFrame) -> list[Example]:

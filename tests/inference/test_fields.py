@@ -7,7 +7,6 @@ from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pandas as pd
 import pytest
@@ -41,6 +40,12 @@ ODD = ["a", "Zoë", " ", " ", '"', "\\", "\n", "\t", "🙂", "漢", "字", "12",
 ANSWERS = ["thing", "others", "count", "size"]
 COLUMNS = {"prompt": "text", "completion": ANSWERS}
 TUNES = {"learning_rate": 3e-3, "max_steps": 150, "eval_data": 40, "columns": COLUMNS}
+
+
+def validate(record, schema):
+    import jsonschema  # which an offline GPU host lacks
+
+    jsonschema.validate(record, schema)
 
 
 def examples(rows, **style):
@@ -164,7 +169,7 @@ def test_whatever_the_logits_each_copied_value_is_a_span_of_its_row(kind, seed):
         while generation.is_open:
             sampler.extend([generation], torch.randn(1, len(tokenizer), generator=draw))
         record = json.loads(tokenizer.decode(generation.tokens, clean_up_tokenization_spaces=False))
-        jsonschema.validate(record, task.schema)
+        validate(record, task.schema)
         values = [*items_of(record["name"]), *record["all"]]
         assert all(each and each in text for each in values), (text, record)
         assert record.get("mood", "ok") == "ok"
@@ -331,7 +336,7 @@ def test_whatever_the_logits_an_encoder_gives_spans_and_cuts_no_word(encoder):
         source = Source.of(Example("a" + "".join(rng.choices(ODD, k=rng.randint(0, 30)))), task)
         read = model.reader.read(source)
         found = model.record(read, 3 * draw.randn(len(read.spans), model.layout.width))
-        jsonschema.validate(record := json.loads(found.text), task.schema)
+        validate(record := json.loads(found.text), task.schema)
         for name, places in found.offsets.items():
             assert [source.text[start:end] for _, start, end in places] == items_of(record[name])
             assert all(source.is_whole(Span(start, end)) for _, start, end in places)

@@ -205,6 +205,7 @@ def test_scores_are_logged_and_a_sweeps_candidates_are_child_runs(recipe, store)
     assert child.data.metrics["eval_loss"] == run.candidates.eval_loss[1]
 
 
+@pytest.mark.full_stack
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("method", ["sft", "grpo", "images"])
 def test_no_row_prompt_or_answer_reaches_the_record(recipe, store, tmp_path, method):

@@ -48,7 +48,7 @@ class Memory:
         self.used = self.peak = 0
 
     def take(self, tensor):
-        storage = tensor.untyped_storage()
+        storage = _storage_of(tensor)
         if self.used + storage.nbytes() > self.limit:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
         storage.is_on_the_gpu = True
@@ -60,10 +60,16 @@ class Memory:
         self.peak = max(self.peak, self.used)
 
 
+def _storage_of(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # transformers 4 makes masks by `vmap`
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
+
+
 def _tensors_in(tree):
     """Those that have values."""
     if isinstance(tree, torch.Tensor):
-        return [tree] if tree.untyped_storage().device.type == "cpu" else []
+        return [tree] if _storage_of(tree).device.type == "cpu" else []
     if isinstance(tree, (tuple, list, dict)):
         parts = tree.values() if isinstance(tree, dict) else tree
         return [tensor for part in parts for tensor in _tensors_in(part)]
@@ -71,7 +77,7 @@ def _tensors_in(tree):
 
 
 def _is_on_the_gpu(tensor):
-    return hasattr(tensor.untyped_storage(), "is_on_the_gpu")
+    return hasattr(_storage_of(tensor), "is_on_the_gpu")
 
 
 def _is_cuda(device):
@@ -118,8 +124,8 @@ class SimulatedGpu(TorchFunctionMode):
         if name == "as_tensor" and inputs and on_the_gpu[0] != goes_there:
             result = result.clone()
         if goes_there:
-            given = {each.untyped_storage() for each in inputs}
-            self.place(each for each in _tensors_in(result) if each.untyped_storage() not in given)
+            given = {_storage_of(each) for each in inputs}
+            self.place(each for each in _tensors_in(result) if _storage_of(each) not in given)
         return result
 
     def place(self, tensors):

@@ -18,6 +18,7 @@ import ftmagic
 from ftmagic.data.shapes import PROMPTS, SHAPES
 from ftmagic.preflight.checks import CHECKS
 from ftmagic.preflight.planning.cards import CARDS
+from ftmagic.recipe.labelling import Teacher
 from ftmagic.recipe.mistakes import key_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.schema import Lora
@@ -150,6 +151,7 @@ def regenerated(text, with_families=False):
         "recipe": partial(keys, Recipe, with_kind=True),
         "lora": partial(keys, Lora),
         "source": partial(keys, Source),
+        "teacher": partial(keys, Teacher),
     }
     makers |= {
         each.__name__: each for each in (checks, magics, python, commands, shapes, cards, study)

@@ -1,7 +1,7 @@
 """Take the README's images in real JupyterLab, of a real run. Run it as `make screenshots`.
 
 With a folder as its argument it writes there instead, in both themes and at two widths.
-The variable `TICKETS` names a CSV with `text` and `category`, for the image of a choice of models.
+The variable `TICKETS` names a CSV with `text` and `category`, for a choice and a review.
 """
 
 import os
@@ -89,10 +89,18 @@ def take(folder, looks):
         image("evaluation", lab.output(2).locator("div.ftm"))
 
         if tickets := os.environ.get("TICKETS"):
-            lab.open([f"{DATA}\ntickets = pd.read_csv({tickets!r})", CHOICE], "choice.ipynb")
+            lab.open(
+                [f"{DATA}\ntickets = pd.read_csv({tickets!r})", CHOICE, "router.review()"],
+                "choice.ipynb",
+            )
             for index in range(2):
                 lab.run(index)
             image("choice", lab.output(1).locator("div.ftm").last)
+            lab.run(2)
+            review = lab.output(2).locator(".ftm-review")
+            lab.tab_to(review.locator("textarea")).type("kk1k")
+            expect(review).to_contain_text("4 of")
+            image("review", review)
 
 
 if __name__ == "__main__":

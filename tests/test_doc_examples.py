@@ -15,6 +15,7 @@ import ftmagic
 from ftmagic.records.ladder import ENGLISH_EMBEDDER
 from tests.support.encoders import make_encoder
 from tests.support.importing import Import
+from tests.support.mock_teacher import MockTeacher
 from tests.support.tiny import COLOURS, colour_feedback, colour_pairs, colour_rows, make_model
 
 ROOT = Path(__file__).parents[1]
@@ -100,8 +101,18 @@ def names_in(pairs):
     return {pair.partition("=")[0] for pair in pairs.split(",")}
 
 
+@pytest.fixture
+def workspace():
+    with MockTeacher(lambda text: "billing" if len(text) % 2 else "delivery") as mock:
+        os.environ.update(DATABRICKS_HOST=mock.host, DATABRICKS_TOKEN="token")
+        os.environ["DATABRICKS_CONFIG_FILE"] = os.devnull
+        yield
+
+
 @pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, ())) for p in EXAMPLES])
-def test_it_runs(page, notebook):
+def test_it_runs(page, notebook, request):
+    if page == "labelling":
+        request.getfixturevalue("workspace")
     if page == "results":
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{Path('mlflow.db').absolute()}"
     if page in ("methods", "results", "importing", "predicting", "scores"):

@@ -56,7 +56,7 @@ def of_a_section(prefix, section):
     for name, field in section.model_fields.items():
         yield f"recipe {prefix}{name}"
         yield from (f"recipe {prefix}{name}: {choice}" for choice in key_of(field).choices)
-        if (inner := section_in(field.annotation)) and name != "eval_data":
+        if (inner := section_in(field.annotation)) and name not in ("eval_data", "corrections"):
             yield from of_a_section(f"{prefix}{name}.", inner)
 
 

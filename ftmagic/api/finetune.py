@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from ftmagic.api.own_code import check_host, check_trainer, is_trainer
@@ -21,8 +22,10 @@ from ftmagic.preflight.planning.cards import card_named
 from ftmagic.recipe.derived import model_of
 from ftmagic.recipe.mistakes import locate
 from ftmagic.recipe.recipe import Recipe, all_mistakes, lines_of
-from ftmagic.records.events import Goal, RunState
+from ftmagic.records.events import Ended, Goal, RunState, Stage
 from ftmagic.records.facts import Facts
+from ftmagic.records.folder import RunFolder
+from ftmagic.records.labelling import Teaching
 from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.index import remember_output
 from ftmagic.runs.launch import distributor_for, with_its_devices
@@ -119,16 +122,27 @@ def carry_out(
     facts = Facts(host=host, storage=survey_storage(output, host.runtime.name))
     waiting = RunState(name, goal, model_of(recipe), preflight_of(recipe, facts))
     waiting.notes = first_notes(recipe, facts, background=background)
+    has_answers_to_give = recipe.teacher or recipe.corrections
+    answer_rows = partial(_answer_rows, recipe, output, view) if has_answers_to_give else None
     with ExitStack() as stack:
         if goal != "train":
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ftmagic-")))
-        order = Submission(recipe, parent, goal, output, fresh, background, gpu, code, distributor)
+        order = Submission(
+            recipe, parent, goal, output, fresh, background, gpu, code, distributor, answer_rows
+        )
         try:
             with explained_by_notes(waiting.notes):
                 watch = start_run(order, waiting, view.show)
         except BaseException:
             view.close(waiting)
             raise
+        if not watch:
+            waiting.apply(Ended(status="failed" if waiting.errors else "finished"))
+            view.close(waiting)
+            variables[name] = report = Report(waiting)
+            if waiting.errors:
+                raise RunError(report)
+            return report
         if goal == "train":
             remember_output(output)
         tracked = Tracked(watch, recipe.tracking if goal == "train" else "none")
@@ -151,6 +165,26 @@ def carry_out(
     if state.errors:
         raise RunError(result)
     return result
+
+
+def _answer_rows(
+    recipe: Recipe, output: Path, view: LiveView, staged: RunFolder, state: RunState
+) -> bool:
+    from ftmagic.labelling.answering import answer_rows  # which imports scikit-learn
+
+    def know(**facts: object) -> None:
+        state.apply(preflight_of(recipe, state.facts.model_copy(update=facts)))
+
+    def tell(teaching: Teaching, done: int, total: int) -> None:
+        if not done:
+            know(teaching=teaching)
+        state.apply(Stage(name="teaching", done=done, total=total))
+        view.show(state)
+
+    goal = "plan" if state.errors else state.goal  # no teacher is paid for a run that is refused
+    teaching, correcting = answer_rows(recipe, goal, output, staged, state.facts.sources, tell)
+    know(teaching=teaching, correcting=correcting)
+    return not (teaching and teaching.to_ask)
 
 
 def _take_lost_scores(watch: Watch, code: PackedCode) -> None:

@@ -157,6 +157,8 @@ class PredictionJob:
         calibration = self._calibration() if is_label and self.done else None
         seconds = time.monotonic() - self.began
         more = [*self.notes, *rows]
+        if calibration and self.run.state.scored and self.run.state.scored.summary.model_labelled:
+            more.append(("Agreement", "the evaluation rows have a teacher's answers, right or not"))
         announce(
             predictions_note(self.done, seconds, self.output, self.troubles, calibration, more)
         )

@@ -24,7 +24,8 @@ def resumed(watch: Watch, *, background: bool) -> Watch:
     """The run, resumed. One that is running or has finished stays as it is."""
     if watch.state.status in ("running", "finished"):
         return watch
-    folder, host, sources = watch.folder, survey_host(), watch.request.preflight.facts.sources
+    begun = watch.request.preflight.facts
+    folder, host, sources = watch.folder, survey_host(), begun.sources
     output, model = folder.path.parent.parent, model_as_asked(watch)
     recipe = join_keys(watch.manifest.experiment | {"model": model}, watch.request.execution)
     refuse_missing_rows(folder, sources)
@@ -33,7 +34,8 @@ def resumed(watch: Watch, *, background: bool) -> Watch:
     own_code = _its_code(watch, recipe)
     recipe = with_its_devices(recipe.model_copy(update={"output": str(output)}), host, "train")
     distributor = distributor_for(recipe, host) if recipe.launcher != "local" else None
-    facts = Facts(host=host, storage=survey_storage(output, host.runtime.name), sources=sources)
+    here = {"host": host, "storage": survey_storage(output, host.runtime.name)}
+    facts = Facts(**here, sources=sources, teaching=begun.teaching, correcting=begun.correcting)
     state = RunState(watch.manifest.name, "train", model_of(recipe), preflight_of(recipe, facts))
     state.notes = first_notes(recipe, facts, background=background)
     release_held_model()

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+    from ftmagic.api.views.review import ReviewWidget
     from ftmagic.serving.language_model import Prompt
     from ftmagic.serving.task import Task
 
@@ -268,6 +269,24 @@ class Run(Displayed):
             raise FtmagicError(message, "Give a run, or the name of a column of `data`.")
         other = against._watch if isinstance(against, Run) else against
         return evaluate(self._watch, data, metrics, columns, other)
+
+    def suspects(self, limit: int | None = 100) -> "pd.DataFrame":
+        """Training rows, the likeliest to have a wrong answer first, as judged by models that did
+        not see them. Each has its prompt's and its answer's columns, a `suggestion` and a `doubt`
+        from 0 to 1. Rows that `corrections` has decided are left out."""
+        from ftmagic.api.reviewing import suspects  # which imports scikit-learn
+
+        return suspects(self._watch, limit)
+
+    def review(self, to: str | os.PathLike[str] | None = None) -> "ReviewWidget":
+        """A widget that walks through the suspects, and through a random sample to score on.
+
+        Each decision is saved at once to the CSV file `to`, which a cell names as `corrections`.
+        The default is the recipe's own, or else `NAME-corrections.csv`.
+        """
+        from ftmagic.api.reviewing import review  # which imports scikit-learn
+
+        return review(self._watch, to)
 
     def load(self) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""

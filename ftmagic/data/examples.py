@@ -30,7 +30,7 @@ def examples_of_run(folder: RunFolder, facts: Planned, limit: int) -> tuple[list
         rows = islice(enumerate(all_rows(folder)), max(wanted) + 1)
         chosen = [row for number, row in rows if number in wanted]
     else:
-        spread = islice(_used_rows(folder, data), 0, count, max(count // limit, 1))
+        spread = islice(used_rows(folder, data), 0, count, max(count // limit, 1))
         chosen = [row for _, row in islice(spread, limit)]
     return examples_in(chosen, METHODS[facts.plan.method].rows), bool(data.held_out_numbers)
 
@@ -104,10 +104,10 @@ def _rows_where(
 ) -> Iterator[Row]:
     assert facts.data
     refuse_missing_rows(folder, facts.sources)
-    return (row for number, row in _used_rows(folder, facts.data) if holds(number, row))
+    return (row for number, row in used_rows(folder, facts.data) if holds(number, row))
 
 
-def _used_rows(folder: RunFolder, data: Data) -> Iterator[tuple[int, Row]]:
+def used_rows(folder: RunFolder, data: Data) -> Iterator[tuple[int, Row]]:
     left_out = set(data.left_out_numbers)
     return (each for each in enumerate(all_rows(folder)) if each[0] not in left_out)
 
@@ -119,6 +119,8 @@ def examples_in(rows: Iterable[Row], of_method: Rows = DEFAULT_METHOD.rows) -> l
             reference=example.reference if of_method.has_good_answer(row) else None,
             id=row.get("at", ""),
             group=row.get("group", ""),
+            is_model_labelled=row.get("by") == "teacher",
+            teachers_answer=row.get("teacher"),
         )
         for row in rows
         if (example := example_of(row))

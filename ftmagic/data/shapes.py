@@ -17,7 +17,7 @@ _OF_TURNS = {**_AROUND, "images": ("images", "image")}
 _BEFORE = {**_AROUND, "input": ("input", "context"), "history": ("history",)}
 # No name plays `reasoning` unasked: most templates cannot carry it, and would refuse the rows.
 _BESIDE_ANSWER = {**_BEFORE, "reasoning": ()}
-_CONVERSATIONS = ("messages", "conversations", "conversation")
+CONVERSATIONS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response", "answer")
 
 
@@ -109,7 +109,7 @@ def _from_text(cells: Cells) -> Row:
 PREFERENCE = Shape(
     "preference pairs",
     {"chosen": ("chosen",), "rejected": ("rejected",)},
-    {"messages": _CONVERSATIONS, "prompt": ("prompt", "instruction", "question"), **_BEFORE},
+    {"messages": CONVERSATIONS, "prompt": ("prompt", "instruction", "question"), **_BEFORE},
     _from_preference,
 )
 MESSAGES = Shape("messages", {"messages": ("messages",)}, _OF_TURNS, _from_messages)
@@ -133,14 +133,14 @@ PROMPTS = (
         _BEFORE,
         _from_prompt,
     ),
-    Shape("prompts", {"messages": _CONVERSATIONS}, _AROUND, _from_prompt),
+    Shape("prompts", {"messages": CONVERSATIONS}, _AROUND, _from_prompt),
 )
 
 # The first that fits is taken.
 SHAPES = (
     PREFERENCE,
     MESSAGES,
-    Shape("ShareGPT", {"messages": _CONVERSATIONS}, _OF_TURNS, _from_messages),
+    Shape("ShareGPT", {"messages": CONVERSATIONS}, _OF_TURNS, _from_messages),
     Shape(
         "Alpaca", {"prompt": ("instruction",), "completion": _ANSWERS}, _BESIDE_ANSWER, _from_pair
     ),

@@ -1,5 +1,6 @@
-"""Columns that are no part of a prompt or an answer: a row's group, its date, another's answer."""
+"""Columns beside a row's shape: its group, its date, another's answer, or what a teacher fills."""
 
+import difflib
 import re
 import warnings
 from collections import Counter, defaultdict
@@ -7,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from ftmagic.data.shapes import CONVERSATIONS, PAIR
 from ftmagic.data.table import Table
 from ftmagic.messages import DataError, code, did_you_mean, shortened
 from ftmagic.serving.cells import BadRow, Shown, column_named, folded, is_blank
-from ftmagic.serving.prompts import Cells
+from ftmagic.serving.prompts import Cells, column_names
 from ftmagic.serving.task import number_in
 from ftmagic.serving.turns import Row
 
@@ -20,6 +22,7 @@ _GROUP_NAME = re.compile(
 _MOST_ROWS, _MOST_COLUMNS, _LONGEST_VALUE = 20_000, 30, 200
 # A column with fewer values, or one that has much of the table, is a category.
 _FEWEST_GROUPS, _LARGEST_SHARE = 15, 0.25
+_A_TYPO = 0.85
 
 
 class SideColumns:
@@ -47,6 +50,42 @@ class SideColumns:
                 row["against"] = cells.turns(key, "assistant")[-1]["content"].strip()
             elif group := cells.text(key).strip():
                 row["group"] = group.removesuffix(".0")  # as pandas holds ids beside a gap
+
+
+class TaughtColumns:
+    """The answer's columns, which a table may lack where a teacher fills them."""
+
+    def __init__(self, asked: Mapping[str, str | Sequence[str]]) -> None:
+        self._named = column_names([asked["completion"]]) if "completion" in asked else []
+        self._is_record = not isinstance(asked.get("completion", ""), str)
+        self._is_needed = not asked.keys() & {"messages", "text"}
+        self._others = column_names(asked[role] for role in asked if role != "completion")
+
+    def absent(self, names: Sequence[str]) -> list[str]:
+        if self._named:
+            return [name for name in self._named if not column_named(names, name)]
+        spellings = (*PAIR.required["completion"], *CONVERSATIONS)
+        has_one = any(column_named(names, name) for name in spellings)
+        return ["completion"] if self._is_needed and not has_one else []
+
+    def completed(
+        self, record: Mapping[str, object], table: Table, *, is_first: bool
+    ) -> Mapping[str, object]:
+        absent = self.absent(list(record))
+        others = [it for it in (*record, *table.unread_columns) if it not in self._others]
+        for name in absent if is_first else ():
+            if near := difflib.get_close_matches(name, others, n=1, cutoff=_A_TYPO):
+                raise DataError(
+                    f"{table.name} has no column `{name}`, so the teacher would answer every row.",
+                    f"Did you mean `{near[0]}`? If not, give the new column another name.",
+                    id="columns",
+                )
+        return {**record, **dict.fromkeys(absent)}
+
+    def are_blank(self, record: Mapping[str, object]) -> bool:
+        """Whether every field of a record is empty, which would otherwise read as an answer."""
+        cells = (record.get(column_named(list(record), name) or name) for name in self._named)
+        return self._is_record and all(map(is_blank, cells))
 
 
 def _moment(cells: Cells, name: str) -> float:

@@ -3,15 +3,16 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
+from typing import cast
 
 from ftmagic.data.guessing import RECORDS_SEEN, unclear
 from ftmagic.data.shapes import Layout, find_layout
-from ftmagic.data.side_columns import GroupFinder, SideColumns, named_like_groups
+from ftmagic.data.side_columns import GroupFinder, SideColumns, TaughtColumns, named_like_groups
 from ftmagic.data.sources import Line, Lines, sampled
 from ftmagic.data.table import DOCUMENT, MAX_ROW_CHARACTERS, NAME_THE_ENCODING, TOO_LONG, Table
 from ftmagic.messages import DataError, FtmagicError, code, columns_line, occurrences
@@ -29,6 +30,7 @@ from ftmagic.serving.prompts import Joining
 from ftmagic.serving.turns import Row, Tool, images_in
 
 _LAYOUTS_KEPT = 256
+_ASIDE = ("at", "unread_keys")
 
 _PROGRESS_EVERY = 2000
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -47,6 +49,7 @@ class SourceRows:
         asked = source.columns or recipe.columns
         self._joining = Joining(asked.by_role() if asked else {})
         self._asked = self._joining.asked
+        self._taught = TaughtColumns(asked.by_role() if asked else {}) if recipe.teacher else None
         # The rewards may ask for any column.
         self._lines = Lines(
             source, self._used_columns, recipe, keeps_all=self._rows.kind == "prompts"
@@ -101,7 +104,8 @@ class SourceRows:
         )
 
     def _used_columns(self, names: Sequence[str]) -> list[str]:
-        if not (layout := find_layout(self._joining.names(names), self._asked, self._rows)):
+        every = [*names, *(self._taught.absent(names) if self._taught else ())]
+        if not (layout := find_layout(self._joining.names(every), self._asked, self._rows)):
             return []
         used = [*layout.columns.values(), *self._joining.sources(names)]
         used += [*self._beside.among(names), *named_like_groups(names)]
@@ -119,6 +123,8 @@ class SourceRows:
                 table.skipped["empty row"] += 1
                 continue
             record = self._rows.as_record(cells)
+            if self._taught:
+                record = self._taught.completed(record, table, is_first=not first)
             try:
                 if self._joining.lists:
                     if not first and (missing := self._joining.missing(list(map(str, record)))):
@@ -135,6 +141,8 @@ class SourceRows:
                         used = (*layout.columns.values(), *joined)
                         self._types = dict.fromkeys(used) | self._types
                 row = layout.convert(record, table.folder)
+                if self._taught and self._taught.are_blank(record):
+                    row["messages"][-1]["content"] = ""
                 self._beside.add_to(row, record, table, is_first=not self._read)
                 self._groups.add(record, layout.columns)
                 for name, kind in self._types.items():
@@ -223,6 +231,15 @@ def write_snapshot(
                         progress(written)
                 summaries.append(rows.summary(held_out))
     return summaries, digest.hexdigest()
+
+
+def rewrite_snapshot(path: Path, rows: Iterable[Row]) -> None:
+    """Replace staged rows that were read from `path`. A row's place stays last in its line."""
+    with path.open("wb") as file:
+        for row in rows:
+            own = {key: each for key, each in row.items() if key not in _ASIDE}
+            aside = {key: dict(row)[key] for key in _ASIDE if key in row}
+            file.write(encoded(cast(Row, own | aside), row["at"]))
 
 
 def _keep_images(row: Row, place: str, method: Method, folder: RunFolder) -> None:

@@ -121,6 +121,16 @@ def split_rows(
         evaluates = evaluates & ~is_seen
     if rows and chooses_by_evaluation(recipe, int(evaluates.sum())):
         validates = validation_among(rows, evaluates, recipe.seed)
+    if (sample := np.frombuffer(statistics.sampled, np.bool_)).any():
+        is_seen, reason = sample & is_spent, "the review's random sample gives the score"
+        sample = sample & ~is_seen if "seen_before" in left_out else sample
+        trains, validates = _around(
+            sample, validates, rows or _deciding(recipe, folder, statistics)
+        )
+        trains, evaluates = (
+            trains & ~np.frombuffer(statistics.from_eval, np.bool_),
+            validates | sample,
+        )
     pairs = prompts * np.uint64(3) + answers  # a digest of both, since it wraps around
     is_leaked = trains & np.isin(pairs, pairs[evaluates])
     if "leaked" in left_out:
@@ -134,6 +144,16 @@ def split_rows(
         all_rows(folder),
     )
     return Split(trains, evaluates, validates & evaluates, reason)
+
+
+def _around(sample: Mask, validates: Mask, rows: Rows) -> tuple[Mask, Mask]:
+    """The rows that train and that validate. None is like a row of the sample, or of its group."""
+    is_tied = np.isin(rows.units, rows.units[sample])
+    validates = validates & ~is_tied
+    trains = ~(is_tied | validates)
+    if rows.moments is not None:
+        trains &= rows.moments < rows.moments[sample | validates].min(initial=np.inf)
+    return trains, validates
 
 
 def _set_aside(
@@ -150,7 +170,8 @@ def _set_aside(
     if not count:
         return np.zeros(len(prompts), np.bool_), reason, None
     rows = _deciding(recipe, folder, statistics)
-    is_free = ~np.isin(rows.units, rows.units[is_spent])
+    is_shown = np.frombuffer(statistics.shown, np.bool_)
+    is_free = ~np.isin(rows.units, rows.units[is_spent | is_shown])
     if is_spent.any() and len(np.unique(prompts[is_free])) <= count:
         return is_free, "the prompts that no earlier stage trained on", rows
     if isinstance(asked, ByColumn):

@@ -48,6 +48,8 @@ class RowStatistics:
         self.digests = array("Q")
         self.prompts_and_answers = array("Q")
         self.from_eval = array("B")
+        self.sampled = array("B")
+        self.shown = array("B")
         self.row_numbers = array("i")
         # One entry for every sequence of those.
         self.owners = array("i")
@@ -62,6 +64,10 @@ class RowStatistics:
 
     def add(self, row: Row, example: Tokenized) -> bool:
         """Count the row, and say whether it can be trained on."""
+        if row.get("left_out"):  # which the teacher's or the corrections' facts tell of
+            self.full_lengths.append(example.full_length)
+            self.conversations += example.is_chat
+            return False
         is_silent = "columns" not in row and not all(side.trained for side in example.sides)
         if is_silent and not example.faults.keys() & _UNUSABLE:
             example.faults["no_answer"] = ""
@@ -94,6 +100,8 @@ class RowStatistics:
         self.digests.append(row_digest(row))
         self.prompts_and_answers.extend(prompt_and_answer(row))
         self.from_eval.append("eval" in row)
+        self.sampled.append("sample" in row)
+        self.shown.append("shown" in row)
         self.longest_answer = max(self.longest_answer, example.longest_answer)
         origin = row["at"] + (", an answer to avoid" if not self._rows.has_good_answer(row) else "")
         if len(self._shown) < _FIRST_PREVIEWS:

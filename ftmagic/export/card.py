@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ftmagic.data.examples import training_rows
 from ftmagic.export.format import ModelFormat
 from ftmagic.messages import code, counted, numbered
 from ftmagic.methods import METHODS, evaluation_change, method_of_run
@@ -16,7 +18,7 @@ from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.values import CODE_KEYS
 from ftmagic.records.ladder import ModelName
 from ftmagic.records.scores import Summary
-from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.base import folder_of, recipe_on_its_base
 from ftmagic.runs.stages import stage_recipes
 
 _SOURCE_OPTIONS = ("limit", "sample", "weight", "documents", "columns")
@@ -29,7 +31,7 @@ def without_places(keys: dict[str, Any]) -> dict[str, Any]:
     """The keys that decide what is learnt, with a `$name` for whatever lies with the user."""
     fields = Recipe.model_fields
     kept = {name: each for name, each in keys.items() if key_of(fields[name]).kind == "experiment"}
-    for key in kept.keys() & {"data", "eval_data"}:
+    for key in kept.keys() & {"data", "eval_data", "corrections"}:
         if isinstance(sources := kept[key], list):
             names = (name.replace("-", "_") for name in numbered(key))
             kept[key] = [
@@ -44,6 +46,8 @@ def without_places(keys: dict[str, Any]) -> dict[str, Any]:
         kept["model"] = list(map(_without_folder, named))
     elif named:
         kept["model"] = _without_folder(named)
+    if "teacher" in kept:
+        kept["teacher"] = "$teacher"
     if kept.get("chat_template", "chatml") != "chatml":
         kept["chat_template"] = "$chat_template"
     if "trainer" in kept:
@@ -89,6 +93,7 @@ def model_card(format: ModelFormat) -> str:
         f"{counted(facts.plan.updates, 'step')}. The base's licence applies.",
         f"It continues the run `{manifest.start.run}`." if manifest.start else "",
         f"The evaluation {score} went from {losses[0]:.3f} to {losses[-1]:.3f}." if losses else "",
+        *_origin_of_the_answers(format),
         *_scores(state.scored.summary if state.scored else None),
         "## Use",
         loading.format(
@@ -140,6 +145,7 @@ def classifier_card(format: ModelFormat) -> str:
         f"---\n{yaml.safe_dump(header | ({'base_model': model.name} if model.commit else {}))}---",
         f"# {state.name}",
         f"{how[model.kind]} on {counted(facts.data.rows, 'row')}. The base's licence applies.",
+        *_origin_of_the_answers(format),
         *_scores(state.scored.summary if state.scored else None),
         "## Use",
         f"{format.usage.rstrip('.')}.",
@@ -149,6 +155,20 @@ def classifier_card(format: ModelFormat) -> str:
         *_recipe_blocks(stage_recipes(run, without_places)),
     ]
     return "\n\n".join(filter(None, lines)) + "\n"
+
+
+def _origin_of_the_answers(format: ModelFormat) -> list[str]:
+    run, teacher = format.run, format.run.recipe.teacher
+    if not (teacher or run.recipe.corrections):
+        return []
+    by = Counter(row.get("by") for row in training_rows(run.folder, run.facts))
+    parts = [f"{by[None]:,} are the table's own"] if by[None] else []
+    if teacher and by["teacher"]:
+        is_private = teacher.kind == "function" or folder_of(name := teacher.model.label)
+        who = "a model or function of the user's" if is_private else f"`{name}`"
+        parts.insert(0, f"{by['teacher']:,} are model-labelled, by {who}")
+    parts += [f"{by['person']:,} come from corrections"] if by["person"] else []
+    return [f"Of the {counted(by.total(), 'training answer')}, {'; '.join(parts)}."]
 
 
 def _scores(summary: Summary | None) -> list[str]:

@@ -5,6 +5,7 @@ It serves training, the closing score, `evaluate`, `compare` and the trial of an
 
 import math
 import random
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from ftmagic.inference.intervals import by_group, difference, outcome_of, score_of
 from ftmagic.messages import Finding, FtmagicError, counted, shortened
-from ftmagic.records.scores import ScoredRow, Scores, Summary
+from ftmagic.records.scores import ScoredRow, Scores, Summary, metric_name
 from ftmagic.serving.predictor import Example, Prediction, Predictor, without_reasoning
 from ftmagic.serving.task import Task
 from ftmagic.tasks.baselines import BASELINES, Baseline
@@ -22,7 +23,7 @@ from ftmagic.tasks.metrics import METRICS, Counts, Metric
 Remarks = list[tuple[str, str]]
 Answers = Sequence[Prediction]
 
-_MODELS = ("tuned", "against", "base", "baseline")
+_MODELS = ("tuned", "against", "teacher", "base", "baseline")
 _FEWEST_TO_CHOOSE, _MOST_TO_CHOOSE = 40, 4000
 
 
@@ -89,12 +90,15 @@ class Evaluator:
         """The models are opened in turn, since two may not fit. `training` fits the baseline."""
         task, kind, title = self.task, KINDS[self.task.kind], ""
         with tuned as predictor:
-            answers = {"tuned": answers_of(predictor, self.examples)}
+            began, answers = time.monotonic(), {"tuned": answers_of(predictor, self.examples)}
+            speed = len(self.examples) / max(time.monotonic() - began, 1e-6)
             names = [name for name in task.baselines if name != predictor.baseline_name]
         if failed := [each.reason for each in answers["tuned"] if each.text is None]:
             self._remark("Unanswered", f"{counted(len(failed), 'row')}, as wrong. {failed[0]}")
         if against is not None:
             answers["against"] = list(against)
+        if all(each.teachers_answer is not None for each in self.examples):
+            answers["teacher"] = [Prediction(it.teachers_answer or None) for it in self.examples]
         if base:
             with self._optional("The base"), base as predictor:
                 told = ((kind.for_the_base(task, each), each) for each in self.examples)
@@ -113,7 +117,11 @@ class Evaluator:
             flatters = "which flatters the tuned model and the baseline"
             self._remark("Seen before", f"training had {repeats:,} of the prompts, {flatters}")
         scores = self.scores_of(answers, title)
-        summary = scores.summary.model_copy(update={"has_a_base": bool(base)})
+        about = {
+            "has_a_base": bool(base),
+            "rows_per_second": speed if "teacher" in answers else None,
+        }
+        summary = scores.summary.model_copy(update=about)
         return scores.model_copy(update={"summary": summary})
 
     def scores_of(self, given: Mapping[str, Answers], baseline: str = "") -> Scores:
@@ -124,7 +132,12 @@ class Evaluator:
         for side, texts in kind.other_trivial_answers(task, examples).items():
             if set(texts) != {constant}:
                 answers[side] = list(map(Prediction, texts))
-        counts = self._counts(answers, self.metrics) or self._counts(answers, self.fallback)
+        taught = sum(each.is_model_labelled for each in examples)
+        own, fallback = (
+            {metric_name(name, bool(taught)): each for name, each in metrics.items()}
+            for metrics in (self.metrics, self.fallback)
+        )
+        counts = self._counts(answers, own) or self._counts(answers, fallback)
         if not counts:
             cause = self.failures[-1]
             raise FtmagicError(cause.message, cause.fix, id=cause.id)
@@ -133,7 +146,7 @@ class Evaluator:
             name: {side: by_group(each, groups) for side, each in sides.items()}
             for name, sides in counts.items()
         }
-        main, metrics = next(iter(counts)), {**METRICS, **self.metrics}
+        main, metrics = next(iter(counts)), {**METRICS, **own}
         summary, tuned = summary_of(kind.name, metrics, grouped), answers["tuned"]
         outcomes = dict(summary.outcomes)
         if main == "macro_f1":  # by which guessing at random beats any one answer
@@ -142,11 +155,19 @@ class Evaluator:
             outcomes["chance"] = outcome_of(metrics[main], ours, theirs)
         if any(groups) and (units := grouped[main]["tuned"].shape[0]) < len(examples):
             self._remark("Groups", f"the intervals count {counted(units, 'group')}, and not rows")
+        if taught:
+            whose = f"{taught:,} of the {counted(len(examples), 'reference')} are a teacher's"
+            self._remark("Agreement", f"{whose}, so its mistakes count as right")
         self._remark("Constant", kind.about_the_constant(task, constant))
         rows = (
             len(examples) if metrics[main].needs_references else counts[main]["tuned"][:, 1].sum()
         )
-        about = {"rows": int(rows), "outcomes": outcomes, "guess": constant}
+        about = {
+            "rows": int(rows),
+            "outcomes": outcomes,
+            "guess": constant,
+            "model_labelled": taught,
+        }
         about |= {"baseline": baseline, "remarks": self.remarks, "positive": task.positive}
         summary = summary.model_copy(update=about | {"separator": task.tag_style.separator})
         return Scores(summary=summary, rows=self._rows(answers, metrics[main], counts[main]))

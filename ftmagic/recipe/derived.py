@@ -124,6 +124,7 @@ def contradictions(recipe: RecipeKeys) -> list[Finding]:
         *method.mistakes(),
         *_of_the_choice(recipe),
         *_of_other_methods(recipe),
+        *_of_the_answers(recipe),
         *_of_the_weights(recipe),
         *_of_the_devices(recipe),
         *_of_the_scores(recipe),
@@ -166,6 +167,18 @@ def _of_other_methods(recipe: RecipeKeys) -> Iterator[Finding]:
         if names and recipe.method not in names:
             methods = code((f"method: {name}" for name in names), "or")
             yield mistake(key, f"`{key}` is for {methods} alone.", f"Remove it, or set {methods}.")
+
+
+def _of_the_answers(recipe: RecipeKeys) -> Iterator[Finding]:
+    if recipe.labels != "auto" and recipe.answers not in ("auto", "label", "tags"):
+        message = f"`labels` lists labels or tags, and `answers` is `{recipe.answers}`."
+        yield mistake("labels", message, "Remove one of the two.")
+    if not method_of(recipe).is_supervised:
+        for key in _stated(recipe, ["labels", "teacher", "corrections"]):
+            message = (
+                f"`{key}` is for rows with one answer, unlike those of `method: {recipe.method}`."
+            )
+            yield mistake(key, message, "Remove one of the two.")
 
 
 def _of_the_weights(recipe: RecipeKeys) -> Iterator[Finding]:

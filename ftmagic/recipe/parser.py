@@ -78,7 +78,7 @@ def lost_to_commas(text: str, node: yaml.MappingNode, path: KeyPath) -> list[Fin
 def _is_prose(path: KeyPath) -> bool:
     is_a_row = path[0] in ("data", "eval_data") and not path[-1].isdigit() and len(path) > 2
     is_a_row = is_a_row and path[-1] not in Source.model_fields and "columns" not in path
-    return is_a_row or path[0] in ("system", "template_options")
+    return is_a_row or path[0] in ("system", "template_options", "labels")
 
 
 def _loss(node: yaml.ScalarNode, path: KeyPath, what: str, whole: str) -> Finding:

@@ -60,10 +60,12 @@ class Recipe(RecipeKeys):
             lines = {each.line for each in mistakes}
             raise recipe_error([*mistakes, *(cut for cut in parsed.cuts if cut.line in lines)])
         recipe._lines, recipe._notes = parsed.lines, parsed.cuts
-        for source in (*recipe.data, *eval_sources(recipe)):
+        for source in (*recipe.data, *eval_sources(recipe), *recipe.corrections):
             source.name_after(parsed.variable_names.get(id(source.source)))
-        for reward in (each for key in CODE_KEYS for each in code_under(recipe, key)):
-            reward.label = parsed.variable_names.get(id(reward.function), reward.label)
+        functions = [each for key in CODE_KEYS for each in code_under(recipe, key)]
+        for named in functions + ([recipe.teacher.model] if recipe.teacher else []):
+            if named.function:
+                named.label = parsed.variable_names.get(id(named.function), named.label)
         return recipe
 
 

@@ -1,6 +1,5 @@
 """Every recipe key: its type, its default, its help, and whether it is experiment or execution."""
 
-import json
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import (
@@ -12,6 +11,7 @@ from pydantic import (
 
 from ftmagic.messages import code, listing
 from ftmagic.methods import DEFAULT_METHOD, METHODS
+from ftmagic.recipe.labelling import Corrections, Labels, MaybeTeacher, label_as_text
 from ftmagic.recipe.sources import Columns, EvalData, Section, Sources
 from ftmagic.recipe.trainer_keys import without_secrets
 from ftmagic.recipe.values import (
@@ -67,11 +67,6 @@ def _names_a_template(name: str) -> str:
     if "{{" in name or "{%" in name:
         raise ValueError("must name a template, and not hold one. Save it as a `.jinja` file.")
     return word if (word := name.strip().lower()) in ("auto", "chatml") else name
-
-
-def _label_as_text(label: object) -> object:
-    label = label.item() if hasattr(label, "item") else label  # one of numpy's, as from a column
-    return json.dumps(label) if isinstance(label, int | float) else label
 
 
 def _each_once(tokens: tuple[str, ...]) -> tuple[str, ...]:
@@ -187,9 +182,38 @@ class RecipeKeys(Section):
             "`completion` also take a list.",
         ),
     ] = None
+    labels: Annotated[
+        Labels,
+        Key(
+            "experiment",
+            "`auto`, a list, or a map such as `{billing: Charges, delivery: Lost parcels}`",
+            "The labels or tags that an answer may have. A teacher is told their descriptions.",
+        ),
+    ] = "auto"
+    teacher: Annotated[
+        MaybeTeacher,
+        Key(
+            "experiment",
+            "`{model: NAME, endpoint: URL}`, `databricks:ENDPOINT`, a Hub id, a folder, a `$run` "
+            "or a `$function`",
+            "What answers the rows that have no answer.",
+        ),
+    ] = None
+    corrections: Annotated[
+        Corrections,
+        Key(
+            "experiment",
+            "a source as in `data`, such as the file that `review` writes",
+            "Its answers replace those of the rows with the same prompt.",
+        ),
+    ] = ()
     system: Annotated[
         Text | None,
-        Key("experiment", "text", "A system prompt for rows that have none, and for `generate`."),
+        Key(
+            "experiment",
+            "text",
+            "A system prompt for rows that have none, for `generate`, and for a teacher.",
+        ),
     ] = None
     chat_template: Annotated[
         Place,
@@ -284,7 +308,7 @@ class RecipeKeys(Section):
     ] = {}
     positive: Annotated[
         Text,
-        BeforeValidator(_label_as_text),
+        BeforeValidator(label_as_text),
         Key(
             "experiment",
             "`auto` or a label",

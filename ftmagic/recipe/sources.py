@@ -297,7 +297,12 @@ def missing_paths(values: Mapping[str, object], quoted_variables: Collection[str
             fix = "Remove the quotes to use the variable."
             mistakes.append(mistake(key, f"In quotes, `{name}` is a file's name.", fix))
         elif source_kind(name) == "files" and not matching_paths(name):
-            mistakes.append(mistake(key, *why_absent(name)))
+            cause, fix = why_absent(name)
+            if key.startswith("corrections"):
+                fix += (
+                    " If no row is reviewed yet, remove the key until `review` has made the file."
+                )
+            mistakes.append(mistake(key, cause, fix))
     return mistakes
 
 
@@ -320,7 +325,8 @@ def _why_no_template(name: str) -> Iterator[tuple[str, str]]:
 def _named_sources(values: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     held_out = as_held_out(values.get("eval_data"))
     is_word = isinstance(held_out, str) and held_out in ("auto", "none")
-    for key, value in (("data", values.get("data")), ("eval_data", None if is_word else held_out)):
+    named = {key: values.get(key) for key in ("data", "corrections")}
+    for key, value in (named | {"eval_data": None if is_word else held_out}).items():
         for index, options in enumerate(as_sources(value)):
             name = options.get("source") if isinstance(options, dict) else None
             if isinstance(name, str) and name:

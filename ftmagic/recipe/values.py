@@ -86,16 +86,19 @@ def _one_or_many(value: object) -> object:
     return value
 
 
-def _public_address(address: str) -> str:
+def without_credentials(address: str, cure: str) -> str:
     parts = urlsplit(address)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("must be an address that starts with `https://` or `http://`.")
     if parts.username or parts.query:
         raise ValueError(
-            "must hold no credentials, because a recipe is stored with its run. "
-            "Put the token in the `HF_TOKEN` environment variable."
+            f"must hold no credentials, because a recipe is stored with its run. {cure}"
         )
     return address.rstrip("/")
+
+
+def _public_address(address: str) -> str:
+    return without_credentials(address, "Put the token in the `HF_TOKEN` environment variable.")
 
 
 def seconds_in(duration: str) -> float | None:
@@ -191,7 +194,11 @@ def rewards_among(variables: Mapping[str, object]) -> list[str]:
     return [n for n, each in functions if "completions" in inspect.signature(each).parameters]
 
 
-def _as_reward(value: object) -> Reward:
+def names_a_function(label: str) -> bool:
+    return bool(_PLACE.fullmatch(label))
+
+
+def as_function(value: object) -> Reward:
     if isinstance(value, Reward):
         return value
     if isinstance(value, str) and _PLACE.fullmatch(value):
@@ -206,7 +213,7 @@ def _as_reward(value: object) -> Reward:
 
 def _as_metric(value: object) -> Reward:
     if not isinstance(value, str) or _PLACE.fullmatch(value):
-        return _as_reward(value)
+        return as_function(value)
     if (name := value.strip().lower()) not in METRIC_SCALES:
         known = f"Write a `$function`, or {code(METRIC_SCALES, 'or')}."
         raise ValueError(f"has no metric `{value}`. {did_you_mean(name, METRIC_SCALES) or known}")
@@ -215,7 +222,7 @@ def _as_metric(value: object) -> Reward:
 
 def _as_callback(value: object) -> Reward:
     if isinstance(value, str | Reward):
-        return _as_reward(value)
+        return as_function(value)
     if not hasattr(value, "on_step_end"):
         raise ValueError("must be a `TrainerCallback`, or a class of them.")
     return Reward(f"${(value if isinstance(value, type) else type(value)).__name__}", value)
@@ -235,7 +242,8 @@ def _as_list(value: object) -> object:
 
 Rewards = Annotated[
     tuple[
-        Annotated[Reward, PlainValidator(_as_reward), PlainSerializer(lambda each: each.label)], ...
+        Annotated[Reward, PlainValidator(as_function), PlainSerializer(lambda each: each.label)],
+        ...,
     ],
     BeforeValidator(_as_list),
 ]

@@ -21,7 +21,7 @@ Status = Literal["running", "finished", "stopped", "failed"]
 StageName = Literal[
     "reading", "starting", "inspecting", "tokenizing", "downloading", "loading", "trial",
     "training", "evaluating", "checkpointing", "saving", "examining", "collating", "trying",
-    "sampling", "scoring", "answering", "sweeping", "timing", "embedding", "fitting",
+    "sampling", "scoring", "answering", "sweeping", "timing", "embedding", "fitting", "teaching",
 ]  # fmt: skip
 
 
@@ -366,6 +366,8 @@ def report_dict(state: RunState) -> dict[str, Any]:
         "sampled": _plain(facts.sampled),
         "expected_seconds": expected_seconds(facts),
         "data": _data(state),
+        "teacher": _plain(facts.teaching),
+        "corrections": _plain(facts.correcting),
         "findings": [_plain(finding) for finding in state.findings],
     }
 

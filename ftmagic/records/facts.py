@@ -7,6 +7,7 @@ from ftmagic.messages import Occurrences, Record
 from ftmagic.records.costs import Comparison, Technique, Timing
 from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.host import Host, Installation, Storage
+from ftmagic.records.labelling import Correcting, Teaching
 from ftmagic.records.model import Embeddings, Model, Precision, Quantization
 from ftmagic.records.scores import Answers, Scoring
 from ftmagic.records.trainer import NoTrial, ObservedLoss, OwnTrainer
@@ -225,6 +226,8 @@ class Facts(Record):
     installation: Installation | None = None
     trainer: OwnTrainer | None = None
     sources: list[SourceSummary] = []
+    teaching: Teaching | None = None
+    correcting: Correcting | None = None
     device: Device | None = None
     options: TrainerOptions | None = None
     model: Model | None = None

@@ -15,7 +15,7 @@ FEWEST_ROWS = 10
 """Fewer tell nothing, so they give no verdict and choose no weights unasked."""
 ANSWERED_AT_ONCE = 32
 METRIC_SCALES = {
-    **dict.fromkeys(("accuracy", "macro_f1", "micro_f1"), Scale()),
+    **dict.fromkeys(("accuracy", "agreement", "macro_f1", "micro_f1"), Scale()),
     **dict.fromkeys(("f1", "precision", "recall", "average_precision"), Scale()),
     **dict.fromkeys(("mae", "rmse"), Scale(is_share=False, higher_is_better=False)),
     "pearson": Scale(is_share=False, is_correlation=True),
@@ -29,6 +29,13 @@ _BINS = 10
 # Writing a token takes a pass, in which many could be read.
 _TOKEN_BUDGET, _COST_OF_WRITING = 300_000, 16
 _FEWEST_AFFORDED, _MOST_AFFORDED = 200, 2000
+
+
+def metric_name(name: str, is_model_labelled: bool) -> str:
+    """Against a teacher's answers, accuracy is only agreement."""
+    if name in ("accuracy", "agreement"):
+        return "agreement" if is_model_labelled else "accuracy"
+    return name
 
 
 def scale_of(metric: str) -> Scale:
@@ -113,6 +120,10 @@ class Summary(Record):
     positive: str | None = None
     separator: str = ", "
     """What parts the tags of an answer that is no list."""
+    model_labelled: int = 0
+    """The rows whose reference is a teacher's answer."""
+    rows_per_second: float | None = None
+    """The model's speed, where the scores have the side `teacher`."""
     remarks: list[tuple[str, str]] = []
 
     @property

@@ -11,6 +11,7 @@ from ftmagic.messages import counted
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.events import RunState
+from ftmagic.records.labelling import Teaching
 from ftmagic.records.scores import Scores, scale_of
 from ftmagic.runs.held_model import held_model
 from ftmagic.runs.user_code import PackedCode
@@ -36,8 +37,10 @@ def scores_of_the_method(state: RunState, recipe: Recipe) -> Scores | None:
 
 
 def as_closing(scores: Scores, state: RunState) -> Scores:
-    """The scores with a remark on which rows they are of."""
+    """The scores with remarks on which rows they are of, and on what the teacher cost."""
     facts = state.trained or state.facts
+    if (speed := scores.summary.rows_per_second) and facts.teaching:
+        scores = _with_remark(scores, "Speed", _speeds(speed, facts.teaching))
     had_rivals = state.candidates or sum(it.score is not None for it in state.rungs.values()) > 1
     if not (facts.data and facts.scoring and (had_rivals or facts.scoring.keeps_best)):
         return scores
@@ -48,7 +51,21 @@ def as_closing(scores: Scores, state: RunState) -> Scores:
         remark = f"these chose nothing; {counted(others, 'other')} chose {chosen}"
     else:
         remark = f"these also chose {chosen}, so unseen ones may score lower"
-    remarks = [("Rows", remark), *scores.summary.remarks]
+    return _with_remark(scores, "Rows", remark)
+
+
+def _speeds(rows_per_second: float, teaching: Teaching) -> str:
+    rows = max(teaching.answered, 1)
+    own, its = (
+        f"{1000 * n:,.3g}" if n < 0.1 else f"{1000 * n:,.0f}"
+        for n in (1 / rows_per_second, teaching.seconds / rows)
+    )
+    tokens = f" and {teaching.tokens / rows:,.0f} tokens" if teaching.tokens else ""
+    return f"a row takes this model {own} ms, and took the teacher {its} ms{tokens}"
+
+
+def _with_remark(scores: Scores, label: str, remark: str) -> Scores:
+    remarks = [(label, remark), *scores.summary.remarks]
     return scores.model_copy(
         update={"summary": scores.summary.model_copy(update={"remarks": remarks})}
     )

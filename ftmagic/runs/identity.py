@@ -89,7 +89,8 @@ def _fingerprint(
     experiment = split_keys(recipe)[0]
     stated = recipe.model_dump(mode="json", exclude_defaults=True)
     # These say where the rows came from. The rows themselves stand in for them.
-    about_sources = {"data", "columns", *(["eval_data"] if eval_sources(recipe) else [])}
+    about_sources = {"data", "columns", "teacher", "corrections"}
+    about_sources |= {"eval_data"} if eval_sources(recipe) else set()
     about_sources |= {"chat_template"} if template_on_disk(recipe) else set()
     keys = {name: stated[name] for name in (stated.keys() & experiment.keys()) - about_sources}
     keys |= {"model": model, "trainer": experiment["trainer"]}

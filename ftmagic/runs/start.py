@@ -17,7 +17,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ftmagic.data.snapshot import read_snapshot, write_snapshot
+from ftmagic.data.snapshot import digest_of_rows, read_snapshot, write_snapshot
 from ftmagic.data.splitting import Keys
 from ftmagic.host.helper import child_environment
 from ftmagic.host.scratch import code_in, identify, make_scratch
@@ -163,10 +163,15 @@ class Submission:
     code: PackedCode
     distributor: Any
     """Spark's, where that is the launcher."""
+    answer_rows: Callable[[RunFolder, RunState], bool] | None = None
+    """Gives the staged rows their taught and corrected answers, and says whether all have one."""
 
 
-def start_run(order: Submission, state: RunState, show: Show) -> Watch:
-    """`state` is only for showing, until there is a run. Bad data leaves no folder."""
+def start_run(order: Submission, state: RunState, show: Show) -> Watch | None:
+    """`state` is only for showing, until there is a run. Bad data leaves no folder.
+
+    None where the rows still wait for their teacher, so that there is nothing to plan yet.
+    """
     recipe = order.recipe
     with (
         writing("A run", Path(tempfile.gettempdir()), IN_ANOTHER_TEMPORARY),
@@ -174,7 +179,14 @@ def start_run(order: Submission, state: RunState, show: Show) -> Watch:
     ):
         staged = RunFolder(Path(local))
         template = copy_template(recipe, staged)
-        contents = Contents(_read_rows(recipe, staged, state, show), order.code, template)
+        digest = _read_rows(recipe, staged, state, show)
+        if order.answer_rows:
+            _refuse_lost_text(state)  # before a teacher is paid
+            if not order.answer_rows(staged, state):
+                return None
+            digest = digest_of_rows(staged)
+        state.apply(Stage(name="starting"))
+        contents = Contents(digest, order.code, template)
         if order.code.values:
             staged.write_reward_values(order.code.values)
         if order.parent:
@@ -235,7 +247,6 @@ def _read_rows(recipe: Recipe, staged: RunFolder, state: RunState, show: Show) -
     reading(0)
     sources, digest = write_snapshot(recipe, staged, reading)
     state.apply(preflight_of(recipe, state.facts.model_copy(update={"sources": sources})))
-    state.apply(Stage(name="starting"))
     return digest
 
 

@@ -95,7 +95,13 @@ def _facts(facts: Facts) -> Facts:
         counts = {n: Occurrences(count=v.count) for n, v in answers if isinstance(v, Occurrences)}
         answers = answers.model_copy(update=counts)
     sampled = sampled and sampled.model_copy(update={"examples": []})
-    return facts.model_copy(update={"data": data, "answers": answers, "sampled": sampled})
+    if teaching := facts.teaching:  # an endpoint's reason may quote a row
+        places = [place for each in teaching.unanswered.values() for place in each]
+        teaching = teaching.model_copy(
+            update={"unanswered": {_IN_THE_RUN: places} if places else {}}
+        )
+    bare = {"data": data, "answers": answers, "sampled": sampled, "teaching": teaching}
+    return facts.model_copy(update=bare)
 
 
 class Unreachable(Exception):

@@ -47,7 +47,7 @@ def pack_code(recipe: Recipe) -> PackedCode:
     functions: list[tuple[str, str, object]] = []
     for key, named in ((k, each) for k in CODE_KEYS for each in code_under(recipe, k)):
         try:
-            function = named.function or _find(named, key)
+            function = named.function or find_function(named, key)
             name = next(each for each in numbered(named.name) if each not in packed[key])
             packed[key][name] = _pickled(named.name, function, key)
         except RecipeError as error:
@@ -75,7 +75,7 @@ def _refusal(key: str, message: str, fix: str) -> RecipeError:
     return recipe_error([mistake(key, message, fix)])
 
 
-def _find(reward: Reward, key: str) -> object:
+def find_function(reward: Reward, key: str) -> object:
     place, _, name = reward.label.rpartition(":")
     if not place:
         raise _refusal(
@@ -97,7 +97,7 @@ def _find(reward: Reward, key: str) -> object:
 
 
 def _pickled(name: str, function: object, key: str) -> bytes:
-    if not (reason := _why_stuck(function)):
+    if not (reason := why_stuck(function)):
         return bytes(cloudpickle.dumps(function))
     path, part = _culprit(function)
     through = "".join(f", through `{each}`" for each in path[-2::-1])
@@ -110,7 +110,7 @@ def _pickled(name: str, function: object, key: str) -> bytes:
     )
 
 
-def _why_stuck(part: object) -> str:
+def why_stuck(part: object) -> str:
     try:
         cloudpickle.dumps(part)
     except Exception as error:  # each object refuses in a way of its own
@@ -123,7 +123,7 @@ def _culprit(function: object) -> tuple[list[str], object]:
     path, part, seen = list[str](), function, {id(function)}
     while callable(part) or type(part).__module__ == "__main__" or "<" in type(part).__qualname__:
         inner = ((name, each) for name, each in parts_of(part).items() if id(each) not in seen)
-        if not (found := next(((name, each) for name, each in inner if _why_stuck(each)), None)):
+        if not (found := next(((name, each) for name, each in inner if why_stuck(each)), None)):
             break
         path.append(found[0])
         seen.add(id(part := found[1]))

@@ -77,7 +77,7 @@ class ClosedOutput(Output):
 
     def prior(self, answer: Answer) -> int:
         """The weight with which an answer shares in a branch that was not followed."""
-        return self._task.label_counts[answer[-1]] if answer else 1
+        return max(self._task.label_counts[answer[-1]], 1) if answer else 1
 
     def least_explored(self, best: float) -> float:
         """The probability above which a branch is followed, given that of the best answer.

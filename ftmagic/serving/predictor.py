@@ -28,6 +28,10 @@ class Example:
     """Why its row makes no prompt."""
     group: str = ""
     """Examples of one group are not independent of each other."""
+    is_model_labelled: bool = False
+    """Whether the reference is a teacher's."""
+    teachers_answer: str | None = None
+    """What a teacher answered, where the reference is a person's."""
 
     @property
     def key(self) -> str:

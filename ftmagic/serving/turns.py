@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from pydantic import JsonValue
 
@@ -255,6 +255,16 @@ class Row(TypedDict, total=False):
     group: str
     latest: float
     """The value of the column that decides the evaluation set. A date is in seconds."""
+    by: Literal["teacher", "person"]
+    """Who gave the answer, where the table did not."""
+    sample: bool
+    """Whether the row is of a review's random sample, which gives the closing score."""
+    teacher: str
+    """The teacher's answer to such a row."""
+    shown: bool
+    """Whether the teacher saw the row with its answer, so that it may not evaluate."""
+    left_out: bool
+    """Whether a person has dropped the row, or the teacher has not answered it."""
     against: str
     """Another system's answer, in a table that is being scored."""
     at: str

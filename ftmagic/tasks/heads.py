@@ -115,6 +115,14 @@ class HeadFitter:
         best = max(merits, key=merits.__getitem__)
         return best, *tried(best, enough)
 
+    def out_of_fold(self) -> list[Prediction]:
+        """Every row's probabilities from a head that did not see it. Labels' names get none."""
+        found: dict[int, Prediction] = {}
+        for seen, unseen in self._folds():
+            logits = (head := self.fit(USUAL_STRENGTH, seen)).logits(self._features[unseen])
+            found |= zip(unseen.tolist(), head.predictions(self._task, logits, True), strict=True)
+        return [found[row] for row in sorted(found)]
+
     def _folds(self) -> list[tuple[Indices, Indices]]:
         """Rows of one group, or with one prompt, share a fold. A label's name is always seen."""
         is_row = np.array([each.id != _A_NAME for each in self._examples])

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from ftmagic.messages import code, did_you_mean, mistake, recipe_error, shortened
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.recipe import Recipe
+from ftmagic.recipe.mistakes import locate
+from ftmagic.recipe.recipe import Recipe, lines_of
 from ftmagic.records.data import IMBALANCED, SourceSummary
-from ftmagic.records.scores import METRIC_SCALES
+from ftmagic.records.scores import METRIC_SCALES, metric_name
 from ftmagic.serving.cells import ColumnType, folded
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.prompts import PROMPT_ROLES, PromptColumns, Roles, column_names
@@ -38,18 +39,20 @@ def infer_task(
     `kinds` allows only some kinds, and gives each its metrics. Records then have no fields.
     """
     is_asked, is_supervised = recipe.answers != "auto", method_of(recipe).is_supervised
-    task = _with_columns(recipe, sources, is_chat)
+    task = with_columns(recipe, sources, is_chat)
     fields = None if kinds else FieldTally(task)
-    tally = Tally.of(examples if is_chat or is_asked else (), recipe.answers, fields)
+    asked = "label" if recipe.labels != "auto" and not is_asked else recipe.answers
+    tally = Tally.of(examples if is_chat or is_asked else (), asked, fields)
     kind = _kind_of(recipe, tally, earlier if is_chat else None, kinds or KINDS)
     earlier = earlier if earlier and earlier.kind == kind.name else None
     task = replace(task, kind=kind.name, allows_blank=bool(tally.blanks) and kind.name != "number")
-    task = kind.completed(task, tally, earlier)
+    task = _with_listed_labels(recipe, kind.completed(task, tally, earlier), earlier)
     task = replace(task, positive=_positive(recipe, task, earlier))
     task = replace(task, fields=_fields(recipe, task, tally, earlier))
     listed = [each.label for each in recipe.metrics] if isinstance(recipe.metrics, tuple) else []
     usual = kind.metrics_for(task, has_positive=recipe.positive != "auto")
     metrics = [it for it in listed if it in METRIC_SCALES] or (kinds or {}).get(kind.name, usual)
+    metrics = [metric_name(name, tally.is_model_labelled) for name in metrics]
     # What DPO's better answers happen to look like is nothing that the model was taught to keep to.
     is_taught = is_supervised or is_asked or (tally.rows and earlier and earlier.is_constrained)
     has_a_form = task.label_counts or task.schema or kind.name == "number"
@@ -71,9 +74,26 @@ def _kind_of(recipe: Recipe, tally: Tally, earlier: Task | None, names: Iterable
         raise recipe_error([mistake("answers", message, fix)])
     if recipe.answers != "auto":
         return KINDS[recipe.answers]
+    if recipe.labels != "auto":
+        are_tags = tally.labels and tally.labels.keys() - recipe.labels
+        return KINDS["tags" if are_tags and KINDS["tags"].fits(tally, earlier) else "label"]
     if not tally.rows:
         return KINDS[earlier.kind if earlier else "text"]
     return next(kind for name, kind in KINDS.items() if name in names and kind.fits(tally, earlier))
+
+
+def _with_listed_labels(recipe: Recipe, task: Task, earlier: Task | None) -> Task:
+    """A listed label counts even without a row, and one that is not listed is a mistake."""
+    if recipe.labels == "auto":
+        return task
+    listed = [replace(task, kind="label").as_trained(it) or it for it in recipe.labels]
+    known = {*listed, *(earlier.label_counts if earlier else ())}
+    if others := [label for label in task.label_counts if label not in known]:
+        message = f"The rows have {code(others, most=5)}, which `labels` does not list."
+        fix = did_you_mean(others[0], listed) or "List it, or mend those rows."
+        raise recipe_error(locate([mistake("labels", message, fix)], lines_of(recipe)))
+    counts = dict.fromkeys(listed, 0) | task.label_counts
+    return replace(task, label_counts=dict(sorted(counts.items())))
 
 
 def _fields(recipe: Recipe, task: Task, tally: Tally, earlier: Task | None) -> dict[str, Field]:
@@ -137,7 +157,7 @@ def _baselines(task: Task, kind: TextKind) -> tuple[str, ...]:
     return ("tfidf", *(["similarity"] if task.joined_columns else []), "embeddings")
 
 
-def _with_columns(recipe: Recipe, sources: Sequence[SourceSummary], is_chat: bool) -> Task:
+def with_columns(recipe: Recipe, sources: Sequence[SourceSummary], is_chat: bool) -> Task:
     choices: list[Roles] = []
     others: list[str] = []
     answers: list[str] = []

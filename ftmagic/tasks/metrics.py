@@ -195,7 +195,7 @@ def _has_json(task: Task, examples: Sequence[Example]) -> bool:
 
 
 _METRICS = {
-    "accuracy": by_row(is_same_answer),
+    **dict.fromkeys(("accuracy", "agreement"), by_row(is_same_answer)),
     "macro_f1": Metric(
         _count_by_label,
         _macro_f1,

@@ -67,6 +67,8 @@ class Tally:
     calls: int = 0
     blanks: int = 0
     json_rows: int = 0
+    is_model_labelled: bool = False
+    """Whether a teacher gave any of the answers."""
     labels: Counter[str] | None = field(default_factory=Counter)
     """None once the answers are too many or too long to be labels."""
     tags: dict[str, TagTally] = field(
@@ -101,6 +103,7 @@ class Tally:
         texts = [each.reference or "" for each in examples]
         self.rows += len(texts)
         self.calls += sum(bool(each.calls) for each in examples)
+        self.is_model_labelled |= any(each.is_model_labelled for each in examples)
         self.blanks += texts.count("")
         if self.labels is not None:
             self.labels.update(texts)

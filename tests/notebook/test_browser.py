@@ -4,12 +4,14 @@ import os
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from playwright.sync_api import expect
 
 import ftmagic
 from ftmagic.api.views.blocks import Table, Verdict
 from ftmagic.api.views.rendering import Note
+from tests.support.encoders import tickets
 from tests.support.lab import CHROMIUM, jupyter_lab
 from tests.support.tiny import colour_rows
 
@@ -145,3 +147,42 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     )
     tiles = lab.page.locator(".ftm-figures div")
     assert tiles.evaluate_all("all => all.map(it => it.scrollWidth - it.clientWidth)") == [0] * 12
+
+
+REVIEWED = """%load_ext ftmagic
+import ftmagic
+recipe = ftmagic.Recipe(model="tfidf", data="rows.csv", eval_data="none", tracking="none")
+router = ftmagic.train(recipe, "router")"""
+
+
+@pytest.mark.slow
+def test_a_review_by_keyboard_outlasts_its_kernel(lab):
+    tickets(80).drop_duplicates("prompt").to_csv("rows.csv", index=False)
+    lab.open([REVIEWED, "router.review()"])
+
+    def review():
+        lab.run(0)
+        lab.run(1)
+        return lab.output(1).locator(".ftm-review")
+
+    widget = review()
+    keys, text = lab.tab_to(widget.locator("textarea")), widget.locator(".ftm-text")
+    shown = []
+    for number, key in enumerate("k1d", 1):
+        shown.append(text.inner_text().strip())
+        keys.press(key)
+        expect(widget).to_contain_text(f"{number} of")
+    keys.type("/whi\nsu" + "kk1u1d" * 6 + "kk")  # without waiting for a row to be drawn
+    expect(widget).to_contain_text("30 of")
+    following, decided = text.inner_text(), pd.read_csv("router-corrections.csv")
+    assert (decided.prompt[:3].tolist(), decided.completion[3]) == (shown, "white")
+    assert decided.decision[4:].tolist() == ["keep", "keep", "change", "drop"] * 6 + ["keep"] * 2
+    assert lab.source(1) == "router.review()"  # D twice would have deleted the cell
+
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    widget = review()
+    expect(widget).to_contain_text("30 of")
+    expect(text).to_have_text(following)
+    lab.tab_to(widget.locator("textarea")).press("k")
+    expect(widget).to_contain_text("31 of")
+    assert pd.read_csv("router-corrections.csv")[:30].equals(decided)

@@ -10,6 +10,8 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from ftmagic.records.ladder import ENGLISH_EMBEDDER
+from tests.support.encoders import make_encoder
 from tests.support.kernels import execute, shown
 from tests.support.seeing import make_seeing
 from tests.support.tiny import make_model
@@ -23,6 +25,7 @@ EXPECTED = {
     "5_background_and_mlflow": ["In the background", "differ in 1 setting", "bold FINISHED"],
     "6_sft_then_dpo": ["first loss 0.693 = ln 2", "the start", "Margin"],
     "7_grpo": ["is_brief", "FINISHED", "Worst"],
+    "no_labels": ["What the teacher answered", "agreement with the teacher", "took the teacher"],
     "read_images": ["88 images", "FINISHED", "field_accuracy"],
     "call_tools": ["right_arguments", "FINISHED"],
     "extract_json": ["field_accuracy", "JSON that fits the schema"],
@@ -49,6 +52,11 @@ def notebook(name, warm, hub, tiny_model, monkeypatch):
     if name == "call_tools":  # the list of tools is longer than the usual tiny model reads
         tiny_model = make_model(Path("longer").absolute(), max_position_embeddings=1024)
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
+    if name == "no_labels":
+        monkeypatch.setattr(hub, "repositories", dict(hub.repositories))
+        teacher = make_model(Path("teacher").absolute(), max_position_embeddings=512)
+        hub.add("HuggingFaceTB/SmolLM2-360M-Instruct", teacher)
+        hub.add(ENGLISH_EMBEDDER, make_encoder(Path("encoder").absolute()))
     if "images" in name:
         hub.add(
             "HuggingFaceTB/SmolVLM-256M-Instruct", make_seeing("idefics3", Path("smol").absolute())

@@ -10,6 +10,7 @@ from ftmagic.preflight.checks import CHECKS, run_checks
 from ftmagic.records.data import SourceSummary
 from ftmagic.records.facts import Facts, Memory, Resume, Sampled
 from ftmagic.records.host import Runtime
+from ftmagic.records.labelling import Correcting, Teaching
 from ftmagic.records.model import TokenizerChanges, Tower, TrainedToken
 from ftmagic.records.scores import Answers
 from ftmagic.records.trainer import (
@@ -53,6 +54,11 @@ def answers(**faults):
     return {"answers": Answers(kind="label", reason="", metrics=[], **faults)}
 
 
+def taught(**faults):
+    about = {"teacher": "big", "destination": "", "form": "", "rows": 9, "max_calls": 9}
+    return {"teaching": Teaching(**about, **faults)}
+
+
 def source(**faults):
     return SourceSummary(name="rows", shape="messages", rows=9, **faults)
 
@@ -90,6 +96,9 @@ CASES = [
         {},
         {"model": {"tower": TOWER}, "sources": [source(unused_columns=["image"])]},
     ),
+    ("teacher-unanswered", "warning", {}, taught(unanswered={"it refused": ["line 7"]})),
+    ("teacher-unanswered", "warning", {}, taught(over_the_limit=2)),
+    ("corrections-unmatched", "warning", {}, {"correcting": Correcting(unmatched=some())}),
     ("images-unusable", "error", {"lora": {"vision": True}}, {}),
     ("image-ignored", "error", {}, {"observed": {"losses_by_image": (2.5, 2.5)}}),
     ("answers-conflict", "warning", {}, answers(conflicting=some())),

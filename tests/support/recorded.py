@@ -112,7 +112,8 @@ def healthy_facts(asked=None, on=T4, **changes):
         "observed": observed,
     }
     changed = {name: part.model_copy(update=changes.get(name)) for name, part in parts.items()}
-    changed |= {name: changes.get(name) for name in ("resume", "sampled", "answers")}
+    optional = ("resume", "sampled", "answers", "teaching", "correcting")
+    changed |= {name: changes.get(name) for name in optional}
     changed["failed_speedups"] = changes.get("failed_speedups", {})
     source = SourceSummary(name="rows.jsonl", shape="messages", rows=1000)
     return Facts(sources=changes.get("sources", [source]), **changed)

@@ -23,6 +23,7 @@ from ftmagic.api.views.blocks import (
 )
 from ftmagic.api.views.ladder import left_out, planned_ladder
 from ftmagic.api.views.rendering import View
+from ftmagic.api.views.teaching import teaching_rows, tried_rows
 from ftmagic.messages import (
     Finding,
     Level,
@@ -43,6 +44,7 @@ from ftmagic.records.host import Host, Runtime
 _BEYOND_A_TRIAL = "batch_size max_length image_size learning_rate epochs answers keep".split()  # noqa: SIM905
 _STAGE_WORDS = {
     "reading": "Reading the data",
+    "teaching": "Asking the teacher",
     "starting": "Starting a fresh worker",
     "inspecting": "Reading the model's config",
     "tokenizing": "Tokenizing",
@@ -200,7 +202,8 @@ def panel_view(state: RunState) -> View:
         *at("error"),
         Rows(doctor_rows(facts) if facts.route == "host" else []),
         *at("warning", "fixed"),
-        Rows(list(data_rows(facts))),
+        Rows([*data_rows(facts), *teaching_rows(facts)]),
+        tried_rows(facts),
         planned_ladder(state),
         Rows([] if state.goal == "train" else left_out(state)),
         _settings(state, is_busy),
@@ -209,10 +212,15 @@ def panel_view(state: RunState) -> View:
     )
 
 
+def _awaits_the_teacher(facts: Facts) -> bool:
+    return bool(facts.teaching and facts.teaching.to_ask)
+
+
 def _settings(state: RunState, is_busy: bool) -> Fold | None:
     """Folded away where they are what a run asked for, behind a digest of what was observed."""
     facts = state.facts
-    if not (rows := [_row(*each, is_busy) for each in state.preflight.settings.items()]):
+    rows = [_row(*each, is_busy) for each in state.preflight.settings.items()]
+    if not rows or _awaits_the_teacher(facts):
         return None
     same = (row for row in rows if row.label in _IN_THE_DIGEST and row.match == "same")
     seen = " · ".join(f"{row.label.lower()} {row.observed}" for row in same)
@@ -244,7 +252,8 @@ def _busy(stage: Stage) -> Verdict:
     elif stage.done:
         extent = counted(stage.done, "row")
     share = min(stage.done / stage.total, 1) if stage.total else None
-    return Verdict("busy", "Checking", _joined(stage_words(stage), extent, by=": ") + "…", share)
+    word = "Labelling" if stage.name == "teaching" else "Checking"
+    return Verdict("busy", word, _joined(stage_words(stage), extent, by=": ") + "…", share)
 
 
 def _verdict(state: RunState) -> Verdict:
@@ -286,6 +295,13 @@ def _verdict(state: RunState) -> Verdict:
         sentence += (
             "" if state.is_choosing else " Only a head is fitted, so there is no trial step."
         )
+    elif facts.teaching and _awaits_the_teacher(facts):
+        sent = counted(len(facts.teaching.tried), "row")
+        word = "Partly checked" if facts.teaching.tried else "Planned"
+        sentence = (
+            f"The teacher was tried on {sent}." if facts.teaching.tried else "Nothing was sent."
+        )
+        sentence += " The training is planned once the rows have their answers."
     elif facts.installation:
         word, sentence = "Ready", "The libraries import, and a 4-bit product runs."
     elif facts.no_trial:

@@ -98,7 +98,7 @@ def sweep_table(state: RunState) -> Table | None:
     return Table(headings, list(map(row, candidates)), title=title)
 
 
-_SCORE_REMARKS = ("Rows", "Constant", "Passed over")
+_SCORE_REMARKS = ("Rows", "Agreement", "Speed", "Constant", "Passed over")
 
 
 def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
@@ -123,7 +123,9 @@ def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
     scores = (
         [(f"{run}.scores", "where it goes wrong")] if state.scored or state.lacks_scores else []
     )
-    if (facts := state.trained) and facts.is_classifier:
+    if (facts := state.trained) and facts.teaching:
+        scores.append((f"{run}.review()", "put doubtful answers right, and label a random sample"))
+    if facts and facts.is_classifier:
         return [
             *scores,
             (f'{run}.evaluate("unseen.csv")', "scores on other rows"),

@@ -24,7 +24,7 @@ _BASELINE_STANDS = {
     "alike": "is as good",
     "unclear": "may be as good",
 }
-_MODELS = ("tuned", "against", "base", "baseline")
+_MODELS = ("tuned", "against", "teacher", "base", "baseline")
 _TRIVIAL = {
     "copy": "repeating the prompt",
     "mean": "predicting the mean",
@@ -48,9 +48,10 @@ def _main_figures(summary: Summary) -> dict[str, str]:
 
 def _main_name(summary: Summary) -> str:
     is_of_one = summary.metric in ("f1", "precision", "recall", "average_precision")
-    return f"`{summary.metric}`" + (
-        f" of `{shortened(summary.positive or '')}`" if is_of_one else ""
-    )
+    name = f"`{summary.metric}`" + f" of `{shortened(summary.positive or '')}`" * is_of_one
+    if not summary.model_labelled:
+        return name
+    return "agreement with the teacher" + f", by {name}," * (summary.metric != "agreement")
 
 
 def scores_verdict(summary: Summary) -> Verdict:
@@ -90,10 +91,13 @@ def _trivial_words(summary: Summary, side: str) -> str:
 
 
 def _baseline_words(summary: Summary) -> str:
-    if not (stands := summary.outcomes.get("baseline")):
-        return ""
-    shown = _main_figures(summary)["baseline"]
-    return f"; {summary.baseline} {_BASELINE_STANDS[stands]}, at {shown}"
+    """How the teacher and the baseline stand to the model."""
+    shown, names = _main_figures(summary), {"teacher": "the teacher", "baseline": summary.baseline}
+    return "".join(
+        f"; {name} {_BASELINE_STANDS[stands]}, at {shown[side]}"
+        for side, name in names.items()
+        if (stands := summary.outcomes.get(side))
+    )
 
 
 def _verdict_of_a_classifier(summary: Summary, figures: str) -> Verdict:
@@ -225,7 +229,11 @@ def _parts(scores: Scores) -> Table | None:
     if not (ours := by_part(scores, "tuned")):
         return None
     noun = PART_NOUNS[scores.summary.answers]
-    others = {it: by_part(scores, it) for it in ("base", "baseline") if it in scores.summary.scores}
+    others = {
+        it: by_part(scores, it)
+        for it in ("teacher", "base", "baseline")
+        if it in scores.summary.scores
+    }
     rows = []
     for name in sorted(ours, key=lambda name: -ours[name].due)[:_MOST_LISTED]:
         own, theirs = ours[name], [it[name].f1 if name in it else 0 for it in others.values()]

@@ -27,7 +27,7 @@ _FOR_CLASSIFIERS = frozenset((
     "mlflow-autologging", "no-rows-left", "oom-stale-notebook", "output-unwritable",
     "pickle-weights", "plan-does-not-fit", "precision-differs", "stray-distributed-env",
     "stray-quotes", "trainer-field", "truncation-removes-answer", "turn-keys-not-read",
-    "version-mismatch",
+    "version-mismatch", "teacher-unanswered", "corrections-unmatched",
 ))  # fmt: skip
 
 

@@ -349,7 +349,8 @@ def train_classifier(job: Job, device: Device) -> Ended:
 
 
 def _refuse_what_does_not_apply(recipe: Recipe, misfit: str | None, lines: dict[str, int]) -> None:
-    name, keys = model_of(recipe), keys_for_decoders(recipe) + ["system"] * bool(recipe.system)
+    name, keys = model_of(recipe), keys_for_decoders(recipe)
+    keys += ["system"] if recipe.system and not recipe.teacher else []
     mistakes = [
         mistake(key, f"`{key}` is for a decoder, and `{name}` is a classifier.", "Remove it.")
         for key in keys

@@ -28,7 +28,7 @@ from ftmagic.models.merging import unpacked
 from ftmagic.recipe.derived import method_of
 from ftmagic.records.data import Data
 from ftmagic.records.events import Ended, Scored
-from ftmagic.records.scores import ANSWERED_AT_ONCE, Answers, Scores
+from ftmagic.records.scores import ANSWERED_AT_ONCE, Answers, Scores, metric_name
 from ftmagic.runs.closing import as_closing, scores_of_the_method
 from ftmagic.runs.stages import task_of
 from ftmagic.runs.worker.job import Job, StopRequested
@@ -61,6 +61,7 @@ class Scorer:
             own = iter(receive_code(job.scratch, "metrics").items())
             for label in (each.label for each in recipe.metrics):
                 name, function = (label, None) if label in METRICS else next(own)
+                name = name if function else metric_name(name, "agreement" in self.task.metrics)
                 self.metrics[name] = self._own(function, name) if function else METRICS[name]
         elif recipe.metrics == "auto":
             self.metrics = {name: METRICS[name] for name in self.task.metrics}

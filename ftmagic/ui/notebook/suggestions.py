@@ -134,7 +134,7 @@ def _place(above: list[str], line: str) -> tuple[list[str], bool]:
 
 
 def _is_source(path: list[str]) -> bool:
-    return path[-1] in ("data", "eval_data", "source")
+    return path[-1] in ("data", "eval_data", "corrections", "source")
 
 
 def _variables_for(path: list[str], variables: dict[str, object]) -> list[str]:

@@ -54,8 +54,8 @@ def notebook(name, warm, hub, tiny_model, monkeypatch):
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
     if name == "no_labels":
         monkeypatch.setattr(hub, "repositories", dict(hub.repositories))
-        teacher = make_model(Path("teacher").absolute(), max_position_embeddings=512)
-        hub.add("HuggingFaceTB/SmolLM2-360M-Instruct", teacher)
+        teacher = make_model(Path("teacher").absolute(), max_position_embeddings=1024)
+        hub.add("HuggingFaceTB/SmolLM2-1.7B-Instruct", teacher)
         hub.add(ENGLISH_EMBEDDER, make_encoder(Path("encoder").absolute()))
     if "images" in name:
         hub.add(

@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
@@ -98,6 +99,24 @@ def imports_frozen():
 @pytest.fixture
 def hub():
     return HUB
+
+
+@pytest.fixture
+def lent(hub):
+    """Publishes a model for one test. The cache would serve it to those that need it missing."""
+
+    def uncache(name):
+        cached = HOME / "huggingface" / "hub" / f"models--{name.replace('/', '--')}"
+        shutil.rmtree(cached, ignore_errors=True)
+
+    with ExitStack() as stack:
+
+        def lend(name, folder):
+            stack.callback(uncache, hub.add(name, folder))
+            stack.callback(hub.repositories.pop, name, None)
+            return name
+
+        yield lend
 
 
 @pytest.fixture

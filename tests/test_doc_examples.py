@@ -49,11 +49,11 @@ def half_trained(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
-def notebook(shell, hub, half_trained, in_process, monkeypatch):
+def notebook(shell, hub, lent, half_trained, in_process, monkeypatch):
     """With the variables and files that the examples take for granted."""
     hub.add(MODEL, half_trained)
     monkeypatch.setattr(hub, "repositories", dict(hub.repositories))
-    hub.add(ENGLISH_EMBEDDER, make_encoder(Path("encoder").absolute()))
+    lent(ENGLISH_EMBEDDER, make_encoder(Path("encoder").absolute()))
     rows = pd.DataFrame(colour_rows()[:8])
     for name in ("rows.jsonl", "tickets/a.jsonl", "set/en/train.jsonl"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)

@@ -278,9 +278,8 @@ def test_an_extractor_resumes_bit_for_bit(recipe, encoder, monkeypatch):
 
 
 @pytest.mark.parametrize("eval_data", [40, "none"])
-def test_auto_tries_an_encoder_unless_a_field_is_free(recipe, hub, encoder, monkeypatch, eval_data):
-    monkeypatch.setattr(hub, "repositories", dict(hub.repositories))
-    hub.add(ENGLISH_EMBEDDER, encoder)
+def test_auto_tries_an_encoder_unless_a_field_is_free(recipe, lent, encoder, eval_data):
+    lent(ENGLISH_EMBEDDER, encoder)
     keys = {"model": "auto", "data": orders(), **TUNES, "max_steps": 3, "eval_data": eval_data}
     assert ftmagic.train(recipe(**keys)).recipe.model == ENGLISH_EMBEDDER
     assert "SmolLM2-360M" in repr(ftmagic.plan(recipe(**keys, fields={"thing": "free"})))

@@ -48,15 +48,14 @@ class drive:
 
 
 @pytest.fixture
-def notebook(name, warm, hub, tiny_model, monkeypatch):
+def notebook(name, warm, hub, lent, tiny_model, monkeypatch):
     if name == "call_tools":  # the list of tools is longer than the usual tiny model reads
         tiny_model = make_model(Path("longer").absolute(), max_position_embeddings=1024)
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
     if name == "no_labels":
-        monkeypatch.setattr(hub, "repositories", dict(hub.repositories))
         teacher = make_model(Path("teacher").absolute(), max_position_embeddings=1024)
-        hub.add("HuggingFaceTB/SmolLM2-1.7B-Instruct", teacher)
-        hub.add(ENGLISH_EMBEDDER, make_encoder(Path("encoder").absolute()))
+        lent("HuggingFaceTB/SmolLM2-1.7B-Instruct", teacher)
+        lent(ENGLISH_EMBEDDER, make_encoder(Path("encoder").absolute()))
     if "images" in name:
         hub.add(
             "HuggingFaceTB/SmolVLM-256M-Instruct", make_seeing("idefics3", Path("smol").absolute())

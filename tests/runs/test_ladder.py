@@ -39,9 +39,8 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture
-def published(hub, encoder, monkeypatch):
-    monkeypatch.setattr(hub, "repositories", dict(hub.repositories))
-    return lambda name, folder=encoder: hub.add(name, folder)
+def published(lent, encoder):
+    return lambda name, folder=encoder: lent(name, folder)
 
 
 @pytest.fixture

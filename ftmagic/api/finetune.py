@@ -16,12 +16,11 @@ from ftmagic.api.views.live import LiveView
 from ftmagic.data.snapshot import OfAnotherMethod
 from ftmagic.host.storage import default_output, survey_storage
 from ftmagic.host.survey import survey_host
-from ftmagic.messages import DataError, FtmagicError, recipe_error
+from ftmagic.messages import DataError, FtmagicError
 from ftmagic.preflight.panel import explained_by_notes, first_notes, preflight_of
 from ftmagic.preflight.planning.cards import card_named
 from ftmagic.recipe.derived import model_of
-from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, all_mistakes, lines_of
+from ftmagic.recipe.recipe import Recipe, all_mistakes, error_in
 from ftmagic.records.events import Ended, Goal, RunState, Stage
 from ftmagic.records.facts import Facts
 from ftmagic.records.folder import RunFolder
@@ -115,7 +114,7 @@ def carry_out(
     host = survey_host()
     recipe = with_its_devices(recipe, host, goal)
     if mistakes := all_mistakes(recipe):
-        raise recipe_error(locate(mistakes, lines_of(recipe)))
+        raise error_in(recipe, *mistakes)
     code, uses_spark = pack_code(recipe), recipe.launcher != "local" and goal != "plan"
     distributor = distributor_for(recipe, host) if uses_spark else None
     output = Path(recipe.output or default_output(host.runtime.name)).expanduser().absolute()

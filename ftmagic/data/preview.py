@@ -1,9 +1,7 @@
 """What the panel shows of the rows: lengths, images, and a few as the model sees them."""
 
-import base64
 import re
 from collections.abc import Mapping
-from io import BytesIO
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -132,7 +130,5 @@ def boxes_on_shrunk_images(folder: RunFolder, vision: "Vision") -> Occurrences:
 
 
 def _thumbnail(image: RowImage, origin: str, vision: "Vision") -> Thumbnail:
-    (small := image.open()).thumbnail(_THUMBNAIL)
-    small.save(saved := BytesIO(), "JPEG", quality=70)
-    jpeg, tokens = base64.b64encode(saved.getvalue()).decode(), len(vision.expansion(image).ids)
+    jpeg, tokens = image.thumbnail(_THUMBNAIL, quality=70), len(vision.expansion(image).ids)
     return Thumbnail(origin=origin, jpeg=jpeg, size=image.size, tokens=tokens)

@@ -13,7 +13,7 @@ from typing import ClassVar
 from ftmagic.export import ollama
 from ftmagic.export.format import ModelFormat, Publish
 from ftmagic.export.servers import Server, run_to_its_end, started
-from ftmagic.export.trial import Backend, Served, as_openai_has_it, turns_of
+from ftmagic.export.trial import Backend, Served, as_openai_has_it
 from ftmagic.export.weights import write_weights
 from ftmagic.inference.tuned_model import TunedModel
 from ftmagic.messages import FtmagicError, code
@@ -193,7 +193,7 @@ class _InLlamaServer(Served):
         if not self.tuned.data.conversations:
             return example.shown
         order = {
-            "messages": list(map(as_openai_has_it, turns_of(example))),
+            "messages": list(map(as_openai_has_it, example.turns)),
             "tools": example.tools or [],
         }
         return str(self._server.ask("/apply-template", order)["prompt"])

@@ -20,7 +20,7 @@ import torch
 
 from ftmagic.export.format import Arguments, ModelFormat, Publish
 from ftmagic.export.servers import Server, started
-from ftmagic.export.trial import Backend, Served, as_openai_has_it, turns_of
+from ftmagic.export.trial import Backend, Served, as_openai_has_it
 from ftmagic.export.weights import saved_precision, write_weights
 from ftmagic.host.secrets import scrubbed
 from ftmagic.host.variables import restored_environment
@@ -362,7 +362,7 @@ class _Chatting(Served):
         return is_as_long and super().reads_as(example, trained)
 
     def _chat(self, example: Example, most: int) -> Any:
-        order = {"messages": list(map(as_openai_has_it, turns_of(example))), "max_tokens": most}
+        order = {"messages": list(map(as_openai_has_it, example.turns)), "max_tokens": most}
         return self._server.ask(
             "/invocations", order | ({"tools": example.tools} if example.tools else {})
         )

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from ftmagic.export.servers import Refused, Server, started
 from ftmagic.export.templates import for_ollama, with_its_defaults
-from ftmagic.export.trial import Served, turns_of
+from ftmagic.export.trial import Served
 from ftmagic.inference.tuned_model import TunedModel
 from ftmagic.messages import FtmagicError
 from ftmagic.records.files import digest_of
@@ -161,6 +161,6 @@ class InOllama(Served):
         return bool(self._chat(example, options=short)["prompt_eval_count"] == len(trained.ids))
 
     def _chat(self, example: Example, **more: object) -> Any:
-        turns = [{"role": each["role"], "content": each["content"]} for each in turns_of(example)]
+        turns = [{"role": each["role"], "content": each["content"]} for each in example.turns]
         order = {"model": self._model, "messages": turns, "stream": False}
         return self._server.ask("/api/chat", order | more)

@@ -14,7 +14,7 @@ from ftmagic.inference.tuned_model import TunedModel
 from ftmagic.serving.chat import ChatFormat, Encoded
 from ftmagic.serving.predictor import Example, Prediction, Predictor, without_reasoning
 from ftmagic.serving.task import Task, number_in
-from ftmagic.serving.turns import Message, message
+from ftmagic.serving.turns import Message
 
 _NEW_TOKENS, _ROUNDING = 32, 0.02
 _OF_OPENAI = ("role", "content", "name", "tool_call_id")
@@ -46,7 +46,7 @@ class Backend(Predictor):
         template = tuned.format.template.model_copy(update={"options": {}})
         vision = tuned.images.vision if tuned.images else None
         text = ChatFormat(tuned.tokenizer, template, None, vision).prompt(
-            turns_of(example), example.tools
+            example.turns, example.tools
         )
         ids = tuned.tokenizer(text, add_special_tokens=False)["input_ids"]
         return Encoded.of(ids, example.images) == trained
@@ -135,11 +135,6 @@ class Trial:
 
     def _score(self, predictor: Predictor) -> float | None:
         return self._evaluator.main_score(predictor) if self._evaluator else None
-
-
-def turns_of(example: Example) -> list[Message]:
-    prompt = example.prompt
-    return [message("user", prompt)] if isinstance(prompt, str) else prompt
 
 
 def as_openai_has_it(turn: Message) -> dict[str, object]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from ftmagic.inference.intervals import by_group, difference, outcome_of, score_of
 from ftmagic.messages import Finding, FtmagicError, counted, shortened
-from ftmagic.records.scores import ScoredRow, Scores, Summary, metric_name
+from ftmagic.records.scores import MODEL_SIDES, ScoredRow, Scores, Summary, metric_name
 from ftmagic.serving.predictor import Example, Prediction, Predictor, without_reasoning
 from ftmagic.serving.task import Task
 from ftmagic.tasks.baselines import BASELINES, Baseline
@@ -23,7 +23,6 @@ from ftmagic.tasks.metrics import METRICS, Counts, Metric
 Remarks = list[tuple[str, str]]
 Answers = Sequence[Prediction]
 
-_MODELS = ("tuned", "against", "teacher", "base", "baseline")
 _FEWEST_TO_CHOOSE, _MOST_TO_CHOOSE = 40, 4000
 
 
@@ -260,7 +259,7 @@ class Evaluator:
                 id=example.id,
                 input=example.shown,
                 reference=example.reference,
-                answers={it: answers[it][index].text or "" for it in _MODELS if it in answers},
+                answers={it: answers[it][index].text or "" for it in MODEL_SIDES if it in answers},
                 score=by_row["tuned"][index],
                 right=are_right[index],
                 confidence=answers["tuned"][index].confidence,

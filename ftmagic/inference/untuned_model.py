@@ -1,6 +1,6 @@
 """A published language model as a predictor, which is how a local teacher answers."""
 
-from ftmagic.data.chat import study_template
+from ftmagic.data.chat import study_template, template_source
 from ftmagic.messages import FtmagicError
 from ftmagic.models import hub
 from ftmagic.models.description import describe_model, longest_packed_row, values_per_token
@@ -20,14 +20,14 @@ _MAX_NEW_TOKENS = 1024
 def untuned_predictor(
     name: str, task: Task, hub_endpoint: str | None, is_trusted: bool
 ) -> DecoderPredictor:
-    """In 4 bits on a GPU, where memory is short, and unquantized elsewhere, which is faster."""
+    """Load the model in 4 bits on a GPU, to save memory, and elsewhere unquantized, for speed."""
     files, device = hub.fetch_description(name, None, hub_endpoint, is_trusted), find_device()
     if hub.is_encoder(files):
         fix = "Name an instruction-tuned language model, or a run that was trained on answers."
         raise FtmagicError(f"`{name}` is an encoder, and cannot teach.", fix, id="teacher-failed")
     facts = describe_model(files, None)[0]
     tokenizer = hub.load_tokenizer(files, facts.vocabulary)
-    thinks = "enable_thinking" in str(tokenizer.chat_template)
+    thinks = "enable_thinking" in template_source(tokenizer)
     options = {"enable_thinking": False} if thinks else {}
     template = study_template(tokenizer, options, hub.model_stop_ids(files))
     hub.fetch_weights(files)

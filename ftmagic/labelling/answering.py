@@ -15,7 +15,7 @@ from ftmagic.labelling.endpoint import DatabricksTeacher, EndpointTeacher
 from ftmagic.labelling.forms import AnswerForm, Misfit, calls_in
 from ftmagic.labelling.local import FunctionTeacher, ModelTeacher, RunTeacher
 from ftmagic.labelling.store import digest
-from ftmagic.labelling.teacher import OVER_THE_LIMIT, Lesson, Teacher, key_of, turns_of
+from ftmagic.labelling.teacher import OVER_THE_LIMIT, Lesson, Teacher, key_of
 from ftmagic.messages import (
     DataError,
     FtmagicError,
@@ -23,13 +23,11 @@ from ftmagic.messages import (
     did_you_mean,
     mistake,
     occurrences,
-    recipe_error,
     shortened,
 )
 from ftmagic.recipe.derived import eval_sources
 from ftmagic.recipe.labelling import AUTO_CALLS
-from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, lines_of
+from ftmagic.recipe.recipe import Recipe, error_in
 from ftmagic.recipe.sources import source_kind
 from ftmagic.records.data import SourceSummary
 from ftmagic.records.events import Goal
@@ -63,7 +61,7 @@ class _Item:
         if calls := calls_in(text, self.example):
             turn["content"] = ""
             turn["tool_calls"] = [{"type": "function", "function": each} for each in calls]
-        self.row["messages"] = [*turns_of(self.example), turn]
+        self.row["messages"] = [*self.example.turns, turn]
         self.example = replace(self.example, reference=text)
 
     def leave_out(self) -> None:
@@ -179,17 +177,17 @@ def _teach(
     if asked and teacher.sees_examples:
         if form.lacks_labels:
             message = "The teacher must be told the labels, and no row has one."
-            raise _mistake(recipe, "answers", message, "List them, as in `labels: [spam, ham]`.")
+            fix = "List them, as in `labels: [spam, ham]`."
+            raise error_in(recipe, mistake("answers", message, fix))
         teacher.lesson = replace(teacher.lesson, examples=_show_some(items, form))
     limit = AUTO_CALLS if recipe.teacher.max_calls == "auto" else recipe.teacher.max_calls
     before = _facts(teacher, examples, limit, is_done=False)
     if recipe.teacher.max_calls == "auto" and before.to_ask < len(teacher.pending(examples)):
-        raise _mistake(
-            recipe,
-            "teacher",
-            f"{counted(before.rows, 'row')} need an answer, and `max_calls: auto` is {limit:,}.",
-            "Write `teacher: {model: ..., max_calls: N}`. Rows are then asked in a random order.",
+        message = (
+            f"{counted(before.rows, 'row')} need an answer, and `max_calls: auto` is {limit:,}."
         )
+        fix = "Write `teacher: {model: ..., max_calls: N}`. Rows are then asked in a random order."
+        raise error_in(recipe, mistake("teacher", message, fix))
     if goal == "plan" and before.to_ask:
         return before
     teacher.calls_left = limit - before.calls
@@ -237,7 +235,7 @@ def _teacher_of(recipe: Recipe, lesson: Lesson, output: Path) -> Teacher:
             f"The teacher `{shortened(name)}` is no Hub id, and no folder of a model or a run."
         )
         fix = "For a served model, write `{model: NAME, endpoint: URL}` or `databricks:ENDPOINT`."
-        raise _mistake(recipe, "teacher", message, fix)
+        raise error_in(recipe, mistake("teacher", message, fix))
     trusts = recipe.trust_remote_code
     return ModelTeacher(**about, hub_endpoint=recipe.hub_endpoint, is_trusted=trusts)
 
@@ -249,7 +247,7 @@ def _show_some(items: list[_Item], form: AnswerForm) -> list[Example]:
         each
         for each in items
         if not (each.is_open or each.row.keys() & {"by", "left_out", "tools"})
-        and len([turn for turn in turns_of(each.example) if turn["role"] != "system"]) == 1
+        and len([turn for turn in each.example.turns if turn["role"] != "system"]) == 1
         and not (each.example.images or each.example.problem or each.example.key in given)
     ]
     if any(each.row.keys() & {"latest", "group"} for each in fit):
@@ -303,7 +301,3 @@ def _as_tried(teacher: Teacher, example: Example) -> tuple[str, str]:
     answer, reply = teacher.stored(example), teacher.store.get(key_of(example)).text
     failure = f"None, because {answer.reason}" + f": {shortened(reply, 200)}" * bool(reply)
     return example.shown, failure if answer.text is None else answer.text
-
-
-def _mistake(recipe: Recipe, key: str, message: str, fix: str) -> FtmagicError:
-    return recipe_error(locate([mistake(key, message, fix)], lines_of(recipe)))

@@ -15,7 +15,6 @@ from ftmagic.data.sources import Lines
 from ftmagic.data.writers import as_written, could_run
 from ftmagic.host.storage import writing
 from ftmagic.labelling.store import digest
-from ftmagic.labelling.teacher import turns_of
 from ftmagic.messages import DataError, code, shortened
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.sources import Source
@@ -44,7 +43,7 @@ class Correction:
 
 def content_key(example: Example) -> str:
     """The same for prompts that differ only in what a spreadsheet or an editor may change."""
-    said = (unicodedata.normalize("NFC", turn["content"]).split() for turn in turns_of(example))
+    said = (unicodedata.normalize("NFC", turn["content"]).split() for turn in example.turns)
     return digest(list(said), example.images)
 
 

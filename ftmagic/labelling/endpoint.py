@@ -283,7 +283,10 @@ class EndpointTeacher(Teacher):
 
 @dataclass(kw_only=True)
 class DatabricksTeacher(EndpointTeacher):
-    """The SDK finds the workspace and renews its token. Its own OpenAI client is deprecated."""
+    """A Databricks serving endpoint as a teacher.
+
+    The SDK finds the workspace and renews its token. Its own OpenAI client is deprecated.
+    """
 
     address: str = ""
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from ftmagic.host.secrets import scrubbed
 from ftmagic.labelling.store import STORES, Reply, ReplyStore, digest
-from ftmagic.labelling.teacher import Teacher, turns_of
+from ftmagic.labelling.teacher import Teacher
 from ftmagic.messages import FtmagicError, counted, shortened
 from ftmagic.records.files import write_once
 from ftmagic.runs.base import model_digest
@@ -29,7 +29,7 @@ Answering = Callable[[list[Example]], list[Prediction]]
 
 
 class _InChunks(Teacher):
-    """A row counts as one call."""
+    """A teacher that answers many rows at once. Each row counts as one call."""
 
     @abstractmethod
     def _opened(self) -> AbstractContextManager[Answering]: ...
@@ -60,7 +60,7 @@ def _reply_of(given: Prediction, seconds: float) -> Reply:
 
 @dataclass(kw_only=True)
 class FunctionTeacher(_InChunks):
-    """Its replies serve again while its code is the same, and so are the values that it reads.
+    """A function as a teacher. Its replies serve while its code and the values it reads stay.
 
     A value that a call changes is a log or a counter, and one that cannot be pickled is a client.
     """
@@ -97,7 +97,7 @@ class FunctionTeacher(_InChunks):
         yield self._answer
 
     def _answer(self, examples: list[Example]) -> list[Prediction]:
-        prompts = [it.shown if len(turns_of(it)) == 1 else turns_of(it) for it in examples]
+        prompts = [it.shown if len(it.turns) == 1 else it.turns for it in examples]
         try:
             given = self.function(prompts)
             answers = [] if isinstance(given, str | dict) else [plain(each) for each in given]
@@ -153,7 +153,7 @@ class RunTeacher(_InChunks):
 
 @dataclass(kw_only=True)
 class ModelTeacher(_InChunks):
-    """It decodes greedily within the form, so a second attempt would give the same."""
+    """A language model as a teacher. It decodes greedily, so a second attempt gains nothing."""
 
     hub_endpoint: str | None
     is_trusted: bool

@@ -88,6 +88,11 @@ class Review:
         """Whether the draft is another answer than the row has."""
         return bool(self.row) and self.draft != self._present(self.row)
 
+    @property
+    def is_searched(self) -> bool:
+        """Whether typing searches the labels, tags or fields. Otherwise it gives a new answer."""
+        return bool(self.form.keys) or self._kind in ("label", "tags")
+
     def tally(self) -> tuple[int, int]:
         """How many of the queue's rows are decided, and how many of those had a wrong answer."""
         known, done, wrong = self.file.known, 0, 0
@@ -175,7 +180,7 @@ class Review:
 
     def _type(self, key: str) -> None:
         typed = self.typed or ""
-        is_a_search = self.field is None and (self.form.keys or self._kind in ("label", "tags"))
+        is_a_search = self.field is None and self.is_searched
         if key == BACKSPACE:
             self.typed, self.field = (typed[:-1], self.field) if typed else (None, None)
         elif key != ENTER:

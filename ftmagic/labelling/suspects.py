@@ -53,7 +53,7 @@ def _unseen(task: Task, examples: Sequence[Example], hub_endpoint: str | None) -
 
 
 def _features(task: Task, examples: Sequence[Example], hub_endpoint: str | None) -> Matrix:
-    """An embedder's, unless it cannot be fetched or there are images, which it cannot see."""
+    """The rows' embeddings, or their TF-IDF where there are images or no embedder is at hand."""
     if not any(each.images for each in examples):
         try:
             known = BASELINES["embeddings"](task, examples, hub_endpoint).features()[0]
@@ -72,7 +72,7 @@ def _likeliest(chances: Mapping[str, float]) -> dict[str, float]:
 
 
 def _of_a_label(task: Task, examples: Sequence[Example], unseen: list[Prediction]) -> list[Suspect]:
-    """Self-confidence, which finds more mistakes than the margin where there are many labels."""
+    """A row is doubted by how unlikely its own label is, which finds more than the margin does."""
     found = []
     for example, guess in zip(examples, unseen, strict=True):
         chances = guess.probabilities or {}

@@ -29,13 +29,13 @@ class Lesson:
 
     def conversation(self, example: Example, *, in_json: bool = False) -> list[Message]:
         """The row stands alone in the last turn, so that it can affect no other row's answer."""
-        turns, system = turns_of(example), self.system
+        turns, system = example.turns, self.system
         if turns[0]["role"] == "system":
             system, turns = turns[0]["content"], turns[1:]
         shown = []
         for each in self.examples:
             answer = self.form.as_reply(each.reference or "") if in_json else each.reference or ""
-            shown += [turns_of(each)[-1], message("assistant", answer)]
+            shown += [each.turns[-1], message("assistant", answer)]
         opening = "\n\n".join(filter(None, (system, self.form.instruction)))
         return [*([message("system", opening)] if opening else []), *shown, *turns]
 
@@ -48,11 +48,6 @@ class Lesson:
     def identity(self) -> list[object]:
         """What the recipe states. The examples are left out, since more rows would change them."""
         return [self.system, self.form.task.kind, self.form.keys, dict(self.form.descriptions)]
-
-
-def turns_of(example: Example) -> list[Message]:
-    prompt = example.prompt
-    return [message("user", prompt)] if isinstance(prompt, str) else prompt
 
 
 def key_of(example: Example) -> str:

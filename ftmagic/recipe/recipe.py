@@ -84,6 +84,11 @@ def lines_of(recipe: Recipe) -> dict[str, int]:
     return recipe._lines
 
 
+def error_in(recipe: Recipe, *mistakes: Finding) -> RecipeError:
+    """The error that names each mistake with its line in the recipe."""
+    return recipe_error(locate([*mistakes], lines_of(recipe)))
+
+
 def split_keys(recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
     """The recipe as plain data, in two parts: its experiment keys and its execution keys."""
     experiment: dict[str, Any] = {}

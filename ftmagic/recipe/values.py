@@ -201,7 +201,7 @@ def names_a_function(label: str) -> bool:
 def as_function(value: object) -> Reward:
     if isinstance(value, Reward):
         return value
-    if isinstance(value, str) and _PLACE.fullmatch(value):
+    if isinstance(value, str) and names_a_function(value):
         return Reward(value)
     if callable(value) and not isinstance(value, type):
         name = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
@@ -212,7 +212,7 @@ def as_function(value: object) -> Reward:
 
 
 def _as_metric(value: object) -> Reward:
-    if not isinstance(value, str) or _PLACE.fullmatch(value):
+    if not isinstance(value, str) or names_a_function(value):
         return as_function(value)
     if (name := value.strip().lower()) not in METRIC_SCALES:
         known = f"Write a `$function`, or {code(METRIC_SCALES, 'or')}."

@@ -40,7 +40,3 @@ class Correcting(Record):
     """The rows of the random sample, where that is the evaluation set."""
     unmatched: Occurrences = Occurrences()
     """Corrections whose prompt no row has."""
-
-    @property
-    def checked(self) -> int:
-        return self.kept + self.changed + self.sampled

@@ -11,6 +11,8 @@ from ftmagic.serving.task import Scale
 
 Outcome = Literal["better", "worse", "alike", "unclear"]
 
+MODEL_SIDES = ("tuned", "against", "teacher", "base", "baseline")
+"""The sides of a score that are models. The others are trivial answers, such as the constant."""
 FEWEST_ROWS = 10
 """Fewer tell nothing, so they give no verdict and choose no weights unasked."""
 ANSWERED_AT_ONCE = 32

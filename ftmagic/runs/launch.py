@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING
 from ftmagic.data.readers.objects import active_session, how_to_start_a_session
 from ftmagic.host.scratch import identify, log_in
 from ftmagic.host.secrets import scrubbed
-from ftmagic.messages import FtmagicError, counted, mistake, recipe_error
-from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, lines_of
+from ftmagic.messages import FtmagicError, counted, mistake
+from ftmagic.recipe.recipe import Recipe, error_in
 from ftmagic.records.event_files import launcher_note
 from ftmagic.records.events import Goal
 from ftmagic.records.files import write_once
@@ -36,14 +35,14 @@ def with_its_devices(recipe: Recipe, host: Host, goal: Goal) -> Recipe:
     if sys.platform == "win32" and goal != "plan" and (here if asked == "all" else asked) > 1:
         cause = "Several devices need NCCL, which Windows lacks."
         problem = mistake("devices", cause, "Remove `devices`, or train under WSL.")
-        raise recipe_error(locate([problem], lines_of(recipe)))
+        raise error_in(recipe, problem)
     if asked == "all":
         is_elsewhere = recipe.launcher == "spark-executors"
         return recipe if is_elsewhere else recipe.model_copy(update={"devices": here or 1})
     if 0 < here < asked and goal != "plan" and recipe.launcher in ("local", "spark-driver"):
         cause = f"`devices` is {asked}, and this machine shows {counted(here, 'GPU')}."
         problem = mistake("devices", cause, "Set `devices: all`.")
-        raise recipe_error(locate([problem], lines_of(recipe)))
+        raise error_in(recipe, problem)
     return recipe
 
 

@@ -26,8 +26,7 @@ from ftmagic.host.variables import KEEPING_FREED_MEMORY
 from ftmagic.messages import Finding, mistake, numbered, recipe_error
 from ftmagic.preflight.panel import preflight_of
 from ftmagic.recipe.derived import model_of
-from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, lines_of
+from ftmagic.recipe.recipe import Recipe, error_in, lines_of
 from ftmagic.recipe.writing import write_value
 from ftmagic.records.checkpoints import Checkpoint, model_folder
 from ftmagic.records.events import Goal, RunState, Stage
@@ -87,7 +86,7 @@ def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
     if is_listed or watch.state.is_choosing or (facts and facts.is_classifier):
         message = "Only a decoder's run can be continued, and only as the one `model`."
         fix = "Give `data` the earlier rows and the new ones, and train anew."
-        raise recipe_error(locate([mistake("model", message, fix)], lines_of(recipe)))
+        raise error_in(recipe, mistake("model", message, fix))
     earlier = recipe_on_its_base(watch)
     if mistakes := [
         mistake(key, f"`{key}` differs from that of the run in `model`.", _TO_CHANGE_IT)
@@ -95,7 +94,7 @@ def resolve_parent(recipe: Recipe) -> tuple[Recipe, Watch | None]:
         if (key in recipe.model_fields_set and getattr(recipe, key) != getattr(earlier, key))
         or any(swept.startswith(f"{key}.") for swept in recipe.sweep or ())
     ]:
-        raise recipe_error(locate(mistakes, lines_of(recipe)))
+        raise error_in(recipe, *mistakes)
     base = watch.state.trained and watch.state.trained.model
     keys = {key: getattr(earlier, key) for key in _INHERITED if key not in recipe.model_fields_set}
     keys |= {"model": earlier.model, "revision": base.commit if base else earlier.revision}
@@ -145,7 +144,7 @@ def starting_point(
     if not saved or not (weights := weights_in(parent.folder.path / saved)):
         cause = f"The run in `model` has no adapter to continue from: its status is {state.status}."
         problem = mistake("model", cause, "Wait for it, or run the cell that made it again.")
-        raise recipe_error(locate([problem], lines_of(recipe)))
+        raise error_in(recipe, problem)
     Checkpoint(weights.parent).refuse_damage()
     start = Start(run=parent.folder.label, digest=digest_of(weights))
     return StartingPoint(weights.parent, start, *stages_through(parent))

@@ -12,8 +12,7 @@ import cloudpickle
 
 from ftmagic.messages import RecipeError, mistake, numbered, recipe_error, shortened
 from ftmagic.recipe.derived import code_under
-from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, lines_of
+from ftmagic.recipe.recipe import Recipe, error_in
 from ftmagic.recipe.sources import why_absent
 from ftmagic.recipe.values import CODE_KEYS, Reward
 from ftmagic.records.checkpoints import model_folder
@@ -51,7 +50,7 @@ def pack_code(recipe: Recipe) -> PackedCode:
             name = next(each for each in numbered(named.name) if each not in packed[key])
             packed[key][name] = _pickled(named.name, function, key)
         except RecipeError as error:
-            raise recipe_error(locate(error.findings, lines_of(recipe))) from None
+            raise error_in(recipe, *error.findings) from None
         functions.append((key, name, function))
     if not functions:
         return PackedCode()
@@ -180,4 +179,4 @@ def _text(path: Path, recipe: Recipe) -> str:
         if len(text) <= _MOST_CHARACTERS:
             return text
         problem = f"`{name}` has over {_MOST_CHARACTERS:,} characters.", "Give only the template."
-    raise recipe_error(locate([mistake("chat_template", *problem)], lines_of(recipe)))
+    raise error_in(recipe, mistake("chat_template", *problem))

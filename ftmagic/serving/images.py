@@ -70,6 +70,12 @@ class RowImage(str):
         except OSError:
             raise self._lost() from None
 
+    def thumbnail(self, size: tuple[int, int], quality: int = 75) -> str:
+        """A JPEG of at most `size`, in base64."""
+        (small := self.open()).thumbnail(size)
+        small.save(saved := BytesIO(), "JPEG", quality=quality)
+        return base64.b64encode(saved.getvalue()).decode()
+
     def _lost(self) -> FtmagicError:
         return FtmagicError(
             f"The image `{self._source!s:.200}` is missing or damaged.",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ftmagic.messages import FtmagicError
 from ftmagic.serving.images import RowImage
-from ftmagic.serving.turns import PLACE, Function, Message, Tool, images_in
+from ftmagic.serving.turns import PLACE, Function, Message, Tool, images_in, message
 
 END_OF_REASONING = "</think>"
 EMPTY_PROMPT = "The prompt is empty."
@@ -39,6 +39,11 @@ class Example:
         turns = [] if isinstance(self.prompt, str) else self.prompt
         texts = [turn["content"] for turn in turns] or [self.shown]
         return " ".join(" ".join([*texts, *self.images]).casefold().split())
+
+    @property
+    def turns(self) -> list[Message]:
+        """The prompt as a conversation, in which a text is the user's one turn."""
+        return [message("user", self.prompt)] if isinstance(self.prompt, str) else self.prompt
 
     @property
     def images(self) -> list[RowImage]:

@@ -193,9 +193,7 @@ class PromptBuilder:
     def row_of(self, example: Example) -> dict[str, object] | None:
         """The cells from which `build` makes this example. None where its text fits no columns."""
         roles, row = self.roles, dict[str, object]()
-        turns = (
-            [message("user", example.prompt)] if isinstance(example.prompt, str) else example.prompt
-        )
+        turns = example.turns
         if "tools" in roles:
             row[str(roles["tools"])] = json.dumps(example.tools) if example.tools else None
         if "messages" in roles:

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from ftmagic.messages import code, did_you_mean, mistake, recipe_error, shortened
 from ftmagic.recipe.derived import method_of
-from ftmagic.recipe.mistakes import locate
-from ftmagic.recipe.recipe import Recipe, lines_of
+from ftmagic.recipe.recipe import Recipe, error_in
 from ftmagic.records.data import IMBALANCED, SourceSummary
 from ftmagic.records.scores import METRIC_SCALES, metric_name
 from ftmagic.serving.cells import ColumnType, folded
@@ -91,7 +90,7 @@ def _with_listed_labels(recipe: Recipe, task: Task, earlier: Task | None) -> Tas
     if others := [label for label in task.label_counts if label not in known]:
         message = f"The rows have {code(others, most=5)}, which `labels` does not list."
         fix = did_you_mean(others[0], listed) or "List it, or mend those rows."
-        raise recipe_error(locate([mistake("labels", message, fix)], lines_of(recipe)))
+        raise error_in(recipe, mistake("labels", message, fix))
     counts = dict.fromkeys(listed, 0) | task.label_counts
     return replace(task, label_counts=dict(sorted(counts.items())))
 

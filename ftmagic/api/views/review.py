@@ -5,10 +5,8 @@ The kernel never writes to it, since that would undo what is typed meanwhile. It
 of its text, and so arrives in order with the other keys.
 """
 
-import base64
+import os
 from functools import partial
-from io import BytesIO
-from itertools import takewhile
 from typing import Any
 
 import ipywidgets as widgets
@@ -17,9 +15,7 @@ from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.rendering import Note, render
 from ftmagic.api.views.widgets import Stage, class_if, show_if
 from ftmagic.labelling.review import BACKSPACE, MOST_OPTIONS, Review
-from ftmagic.labelling.teacher import turns_of
 from ftmagic.messages import shortened
-from ftmagic.serving.images import RowImage
 from ftmagic.serving.turns import PLACE
 
 _LONGEST_TEXT, _IMAGE_SIZE = 5000, (480, 320)
@@ -75,8 +71,7 @@ class ReviewWidget:
     def _draw(self) -> None:
         review, row = self._review, self._review.row
         done, wrong = review.tally()
-        turns = turns_of(row.example) if row else []
-        is_searched = review.form.keys or review.form.task.kind in ("label", "tags")
+        turns = row.example.turns if row else []
         self.card.value = render(
             "review.html",
             review=review,
@@ -86,8 +81,7 @@ class ReviewWidget:
                 (each["role"], shortened(each["content"].replace(PLACE, ""), _LONGEST_TEXT))
                 for each in turns
             ],
-            images=list(map(_thumbnail, row.example.images)) if row else [],
-            is_searched=is_searched,
+            images=[each.thumbnail(_IMAGE_SIZE) for each in row.example.images] if row else [],
         )
         self.footer.value = render("review_footer.html", review=review)
         options = review.options()
@@ -102,7 +96,7 @@ class ReviewWidget:
             show_if(button, option)
         words = _ACTIONS | {
             "k": "Save" if review.is_changed or review.queue.is_blind else "Keep",
-            "/": "Search" if is_searched else "Type",
+            "/": "Search" if review.is_searched else "Type",
             "r": "Suspects" if review.queue.is_blind else "Random sample",
         }
         for key, button in self.actions.items():
@@ -119,10 +113,4 @@ def keys_between(old: str, new: str) -> str:
 
 def _shared(one: str, other: str) -> int:
     """The length of the texts' common beginning."""
-    return len([*takewhile(bool, map(str.__eq__, one, other))])
-
-
-def _thumbnail(image: RowImage) -> str:
-    (small := image.open()).thumbnail(_IMAGE_SIZE)
-    small.save(buffer := BytesIO(), "JPEG")
-    return base64.b64encode(buffer.getvalue()).decode()
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 - not paths

@@ -11,7 +11,7 @@ from statistics import fmean
 from ftmagic.api.views.blocks import Table, Verdict
 from ftmagic.api.views.rendering import Note
 from ftmagic.messages import counted, listing, shortened
-from ftmagic.records.scores import Score, ScoredRow, Scores, Summary, scale_of
+from ftmagic.records.scores import MODEL_SIDES, Score, ScoredRow, Scores, Summary, scale_of
 from ftmagic.serving.schemas import parsed
 from ftmagic.serving.spans import Source, Span
 from ftmagic.serving.task import number_in
@@ -24,7 +24,6 @@ _BASELINE_STANDS = {
     "alike": "is as good",
     "unclear": "may be as good",
 }
-_MODELS = ("tuned", "against", "teacher", "base", "baseline")
 _TRIVIAL = {
     "copy": "repeating the prompt",
     "mean": "predicting the mean",
@@ -65,7 +64,7 @@ def scores_verdict(summary: Summary) -> Verdict:
     if "base" not in outcomes:
         return Verdict("warning", "Unclear", f"The base was not scored. {figures}.")
     figures, outcome = f"{figures}, and the base's {shown['base']}", outcomes["base"]
-    unbeaten = [side for side, it in outcomes.items() if side not in _MODELS and it != "better"]
+    unbeaten = [side for side, it in outcomes.items() if side not in MODEL_SIDES and it != "better"]
     if unbeaten and outcome in ("better", "unclear"):
         side = min(unbeaten, key=lambda side: outcomes[side] == "unclear")
         if outcome == "better" or outcomes[side] != "unclear":
@@ -103,7 +102,7 @@ def _baseline_words(summary: Summary) -> str:
 def _verdict_of_a_classifier(summary: Summary, figures: str) -> Verdict:
     """It has learnt where it beats every answer that needs no model."""
     outcomes, baseline = summary.outcomes, _baseline_words(summary)
-    unbeaten = [side for side, it in outcomes.items() if side not in _MODELS and it != "better"]
+    unbeaten = [side for side, it in outcomes.items() if side not in MODEL_SIDES and it != "better"]
     if not unbeaten:
         wins = outcomes.get("baseline", "better") == "better"
         return Verdict("ok" if wins else "warning", "Learnt", f"The model's {figures}{baseline}.")
@@ -145,7 +144,9 @@ def scores_table(summary: Summary) -> Table:
         score = summary.scores[side][name]
         value, low, high = (figure(each, name in summary.shares) for _, each in score)
         return (
-            value if side not in _MODELS or math.isnan(score.low) else f"{value} ({low} to {high})"
+            value
+            if side not in MODEL_SIDES or math.isnan(score.low)
+            else f"{value} ({low} to {high})"
         )
 
     sides, names = summary.scores, summary.scores["tuned"]

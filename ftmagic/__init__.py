@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ftmagic.api.finetune import check, plan, train
     from ftmagic.api.guarding import guard
     from ftmagic.api.own_code import load_model
-    from ftmagic.api.reports import Environment, Evaluation, Report, environment
+    from ftmagic.api.reports import Environment, Evaluation, Report, Threshold, environment
     from ftmagic.api.run import Run, RunError, open_run
     from ftmagic.messages import DataError, FtmagicError, RecipeError
     from ftmagic.recipe.recipe import Recipe
@@ -28,6 +28,7 @@ __all__ = [
     "Report",
     "Run",
     "RunError",
+    "Threshold",
     "check",
     "environment",
     "guard",
@@ -41,7 +42,7 @@ _NAMES_BY_MODULE = {
     "api.finetune": ("check", "plan", "train"),
     "api.guarding": ("guard",),
     "api.own_code": ("load_model",),
-    "api.reports": ("Environment", "Evaluation", "Report", "environment"),
+    "api.reports": ("Environment", "Evaluation", "Report", "Threshold", "environment"),
     "api.run": ("Run", "RunError", "open_run"),
     "messages": ("DataError", "FtmagicError", "RecipeError"),
     "recipe.recipe": ("Recipe",),

@@ -8,7 +8,7 @@ from ftmagic.api.views.rendering import Note
 from ftmagic.messages import FtmagicError, code, size
 from ftmagic.records.checkpoints import Checkpoint
 from ftmagic.records.files import remove_empty_folders, remove_file
-from ftmagic.records.folder import ADAPTER_WEIGHTS, WHOLE_WEIGHTS
+from ftmagic.records.folder import ADAPTER_WEIGHTS, THRESHOLD_FILES, WHOLE_WEIGHTS
 from ftmagic.runs.held_model import release_held_model
 from ftmagic.runs.watch import Watch
 
@@ -20,7 +20,8 @@ _OWN_FILES = (
     f"bases/{_HEX * 16}", f"mlflow/{_HEX * 12}-*", "tensorboard/**/events.out.tfevents.*",
     "chat_template.jinja", "earlier-runs.json", "reward-values.json", "history.json", "scores.json",
     "task.json", "data/eval-rows.json", "attempts/[0-9][0-9][0-9]*/**/*",
-    "rungs/[0-9][0-9]/*", "run.json",
+    "rungs/[0-9][0-9]/*", "calibrations/adapter.json", "calibrations/attempts-*.json",
+    THRESHOLD_FILES, "run.json",
 )  # fmt: skip
 
 

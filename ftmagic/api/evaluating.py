@@ -55,7 +55,7 @@ def evaluate(
     stored = closing_scores(run) if data is None and metrics is None else None
     if stored and stored.is_as_served and stored.summary.rows == run.facts.data.test_rows:
         return Evaluation(stored)
-    examples = _examples(run, data, columns)
+    examples = examples_to_score(run, data, columns)
     with working("Evaluating", f"Asking the models {counted(len(examples), 'question')}…"):
         evaluator, tuned = _evaluator(run, examples, asked), held_model(run)
         chose = {each.key for each in validation_examples(run.folder, run.facts, _rows_of(run))}
@@ -74,13 +74,13 @@ def _training(run: Watch) -> list[Example]:
     return training_sample(run.folder, run.facts, _rows_of(run))
 
 
-def _examples(run: Watch, data: object, columns: Columns) -> list[Example]:
+def examples_to_score(run: Watch, data: object, columns: Columns) -> list[Example]:
     if data is not None:
         return examples_for(run, data, columns=columns)
     if not (examples := evaluation_examples(run.folder, run.facts, _rows_of(run))):
         raise FtmagicError(
             "This run has no evaluation set, and training rows would flatter it.",
-            'Give rows that it has not seen, as in `evaluate("test.csv")`.',
+            'Give rows that it has not seen, as in `data="test.csv"`.',
         )
     return examples
 
@@ -105,11 +105,11 @@ def _against(
         ours, texts = [each for each, _ in found], [text for _, text in found]
     else:
         other.adapter()
-        ours = _examples(run, data, columns)
+        ours = examples_to_score(run, data, columns)
         theirs = _as_the_other_reads_them(run, other, data, columns) or ours
-    is_spent, remarks = _spent(run, ours)
+    is_spent, remarks = spent_rows(run, ours)
     if not isinstance(other, str):
-        also, more = _spent(other, theirs)
+        also, more = spent_rows(other, theirs)
         is_spent, remarks = list(map(operator.or_, is_spent, also)), remarks + more
     unseen = [replace(each, id=str(n)) for n, each in enumerate(ours) if not is_spent[n]]
     if not unseen:
@@ -159,7 +159,7 @@ def _as_the_other_reads_them(
     return examples_for(other, data)
 
 
-def _spent(run: Watch, examples: list[Example]) -> tuple[list[bool], Remarks]:
+def spent_rows(run: Watch, examples: list[Example]) -> tuple[list[bool], Remarks]:
     """For each example, whether the run or an earlier stage has learnt anything from its prompt."""
     asked, (stages, earlier) = {each.key for each in examples}, stages_before(run)
     trained = (each for row in training_rows(run.folder, run.facts) for each in examples_in([row]))

@@ -30,6 +30,7 @@ from ftmagic.recipe.derived import method_of
 from ftmagic.records.files import bytes_under
 from ftmagic.runs.held_model import release_held_model, take_model
 from ftmagic.runs.watch import Watch
+from ftmagic.serving.gate import Gate
 
 _PROMPTS_TRIED, _ROWS_SCORED = 8, 100
 
@@ -93,6 +94,9 @@ class ModelExport(Export, Outcome):
             form = ".0%" if self._scale.is_share else ".3g"
             scores = f"{self.score:{form}} there and {self.trained_score:{form}} as trained"
             yield "Score", f"`{self.metric}` is {scores}, on {counted(self.rows, 'evaluation row')}"
+        if self.other_decisions is not None:
+            alike = f"{self.rows - self.other_decisions:,} of {counted(self.rows, 'row')}"
+            yield "Threshold", f"{alike} are answered or held back as by `predict`"
         if self._free_score is not None:
             yield (
                 "Form",
@@ -153,6 +157,11 @@ def _export_model(name: str, format: ModelFormat) -> ModelExport:
     run.adapter()  # which says why, if there is none
     place = destination_of(run, given.to, name, format.file_ending, given.overwrite)
     refuse_unfit_place(format.needed_bytes(), place.folder)
+    if format.has_a_gate:
+        from ftmagic.runs.calibration import calibration_of  # which imports scikit-learn
+
+        proof = given.proof
+        format.gate = proof.gate if proof else Gate(calibration=calibration_of(run, working))
     with ExitStack() as stack:
         publish, staged = format.open(place, stack), stack.enter_context(staging_folder())
         outcome, path = _write_and_try(format, staged), format.path_in(place.folder)
@@ -195,7 +204,7 @@ def _write_and_try(format: ModelFormat, staged: Path) -> Outcome:
         scored = some_of(known, _ROWS_SCORED)
     tried, scored = (list(filter(format.can_be_asked, each)) for each in (tried, scored))
     tuned = take_model(run)  # since two models may not fit
-    trial = Trial(tuned, run.task, tried, scored, constrains=format.constrains)
+    trial = Trial(tuned, run.task, tried, scored, format.gate, constrains=format.constrains)
     with quietly():
         outcome = trial.of(format.write(tuned, staged))
     release_held_model()

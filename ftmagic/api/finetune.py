@@ -181,9 +181,8 @@ def _answer_rows(
         view.show(state)
 
     goal = "plan" if state.errors else state.goal  # no teacher is paid for a run that is refused
-    teaching, correcting = answer_rows(recipe, goal, output, staged, state.facts.sources, tell)
-    know(teaching=teaching, correcting=correcting)
-    return not (teaching and teaching.to_ask)
+    know(**answer_rows(recipe, goal, output, staged, state.facts.sources, tell))
+    return not ((teaching := state.facts.teaching) and teaching.to_ask)
 
 
 def _take_lost_scores(watch: Watch, code: PackedCode) -> None:

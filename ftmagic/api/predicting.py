@@ -1,13 +1,11 @@
 """`run.predict()`: a table's rows, each with its prediction, and the call's closing note."""
 
 import os
-import re
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -17,10 +15,9 @@ import pandas as pd
 from pydantic import BaseModel
 
 from ftmagic.api.asking import as_images, as_prompts
-from ftmagic.api.views.blocks import Verdict
+from ftmagic.api.thresholds import proof_for
 from ftmagic.api.views.front_end import announce, working
-from ftmagic.api.views.rendering import Note
-from ftmagic.data.examples import evaluation_examples, some_of
+from ftmagic.api.views.predictions import Tally, predictions_note
 from ftmagic.data.originals import (
     Columns,
     InputRow,
@@ -36,14 +33,25 @@ from ftmagic.host.storage import IN_ANOTHER_TEMPORARY, writing
 from ftmagic.host.survey import survey_host
 from ftmagic.inference.on_spark import SparkJob
 from ftmagic.inference.parts import Parts
-from ftmagic.messages import FtmagicError, code, counted, duration
-from ftmagic.recipe.derived import method_of
+from ftmagic.labelling.fallback import Fallback
+from ftmagic.messages import FtmagicError, code, counted
 from ftmagic.recipe.recipe import PartialRecipe
-from ftmagic.records.scores import Calibration
+from ftmagic.records.thresholds import Proof
 from ftmagic.runs.base import recipe_on_its_base
+from ftmagic.runs.calibration import calibration_of
 from ftmagic.runs.held_model import held_model, refuse_a_classifier, take_model
 from ftmagic.runs.watch import Watch
-from ftmagic.serving.outputs import JsonOutput, LabelOutput, Output, in_pandas, output_of
+from ftmagic.serving.calibration import Calibration
+from ftmagic.serving.gate import Gate
+from ftmagic.serving.outputs import (
+    JsonOutput,
+    LabelOutput,
+    Output,
+    RecordOutput,
+    TagsOutput,
+    in_pandas,
+    output_of,
+)
 from ftmagic.serving.predictor import Example, Prediction, Predictor
 from ftmagic.serving.prompts import PromptBuilder, PromptColumns
 from ftmagic.serving.task import Task
@@ -52,43 +60,10 @@ if TYPE_CHECKING:
     from ftmagic.inference.tuned_model import TunedModel
 
 
-_MOST_REASONS = 4
-
-_CALIBRATION_ROWS = 200
-_calibrations: dict[object, Calibration | None] = {}
-
 CHUNK_ROWS = 1024
 ENGINES = ("auto", "transformers", "vllm")
 
-
-def predictions_note(
-    count: int,
-    seconds: float,
-    output: Output,
-    troubles: Mapping[tuple[bool, str], int],
-    calibration: Calibration | None,
-    more: Sequence[tuple[str, str]],
-) -> Note:
-    """`troubles` counts the rows by whether they are null, and why."""
-    rows = [("Answers", output.description)]
-    if isinstance(output, LabelOutput):
-        unknown = "not checked, since the run has no evaluation set"
-        rows.append(("Confidence", str(calibration or unknown)))
-    alike, first = Counter[tuple[bool, str]](), dict[tuple[bool, str], str]()
-    for (is_null, reason), times in troubles.items():
-        alike[key := (is_null, re.sub(r"\d[\d,]*", "", reason))] += times
-        first.setdefault(key, reason)
-    for key, times in alike.most_common(_MOST_REASONS):
-        label = "Null" if key[0] else "Cut short"
-        rows.append(
-            (label, f"{counted(times, 'row')}{', such as' if times > 1 else ''}: {first[key]}")
-        )
-    nulls = sum(times for (is_null, _), times in troubles.items() if is_null)
-    share = (f"{count - nulls:,} of " if nulls else "") + counted(count, "row")
-    verdict = Verdict(
-        "warning" if troubles else "ok", "Predicted", f"{share} in {duration(seconds)}."
-    )
-    return Note(verdict, rows=[*rows, *more])
+_CALIBRATION_FIGURES = {"rows", "confidence", "accuracy", "error"}
 
 
 @dataclass
@@ -100,12 +75,25 @@ class PredictionJob:
     max_new_tokens: int | None
     engine: str
     stack: ExitStack
+    proof: Proof | None
+    fallback: Fallback | None
+    tally: Tally
     total: int = 0
     notes: list[tuple[str, str]] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
-    done: int = 0
-    troubles: Counter[tuple[bool, str]] = field(default_factory=Counter)
     _within_chunk: Callable[[int, int], None] = lambda done, total: None
+
+    @cached_property
+    def gate(self) -> Gate:
+        if self.proof:
+            return self.proof.gate
+        return Gate(
+            calibration=calibration_of(self.run, working) if self._has_confidences else None
+        )
+
+    @property
+    def _has_confidences(self) -> bool:
+        return isinstance(self.output, LabelOutput | TagsOutput | RecordOutput)
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -118,9 +106,8 @@ class PredictionJob:
         """The model in vLLM, if that is due. Unless it was asked for, a failure costs only time."""
         from ftmagic.export.vllm import in_vllm, is_worth_it
 
-        if not (
-            is_worth_it(self.total - self.done) if self.engine == "auto" else self.engine == "vllm"
-        ):
+        left = self.total - self.tally.rows
+        if not (is_worth_it(left) if self.engine == "auto" else self.engine == "vllm"):
             return None
         run = self.run
         try:
@@ -141,54 +128,40 @@ class PredictionJob:
         def afresh(chunk: Sequence[Example]) -> list[Prediction]:
             return self._predictor.predict(chunk)
 
-        self.total = total
+        self.total, tally = total, self.tally
+        gate = self.gate if total else Gate()
         with working("Predicting", f"Loading the model for {counted(total, 'row')}…") as count:
-            self._within_chunk = lambda done, _: count(self.done + done, total, "rows")
+            self._within_chunk = lambda done, _: count(tally.rows + done, total, "rows")
             for chunk in chunks:
                 answers = parts.answers(chunk, afresh) if parts else afresh(chunk)
-                self.done += len(answers)
-                self.troubles.update((a.text is None, a.reason) for a in answers if a.reason)
-                count(self.done, total, "rows")
-                yield answers
+                tally.add(answers := gate.applied(chunk, answers))
+                count(tally.rows, total, "rows")
+                yield self.fallback.complete(chunk, answers) if self.fallback else answers
         self._within_chunk = lambda done, total: None
 
     def close(self, *rows: tuple[str, str]) -> Calibration | None:
-        is_label = isinstance(self.output, LabelOutput)
-        calibration = self._calibration() if is_label and self.done else None
-        seconds = time.monotonic() - self.began
-        more = [*self.notes, *rows]
-        if calibration and self.run.state.scored and self.run.state.scored.summary.model_labelled:
-            more.append(("Agreement", "the evaluation rows have a teacher's answers, right or not"))
-        announce(
-            predictions_note(self.done, seconds, self.output, self.troubles, calibration, more)
+        calibration = self.gate.calibration if self.tally.rows else None
+        scored, first = self.run.state.scored, [("Answers", self.output.description)]
+        if self._has_confidences:
+            unknown = "not calibrated, since the run has no evaluation set"
+            first.append(("Confidence", str(calibration or unknown)))
+        if calibration and scored and scored.summary.model_labelled:
+            first.append(
+                ("Agreement", "the evaluation rows have a teacher's answers, right or not")
+            )
+        if self.proof:
+            first.append(("Promise", self.proof.promise))
+        if fallback := self.fallback:
+            of = f"{fallback.answered:,} of {counted(fallback.asked, 'row')}"
+            self.notes.append(("Fallback", f"`{fallback.teacher.name}` answered {of}, unproven"))
+        usual, seconds = self.proof or calibration, time.monotonic() - self.began
+        about = (
+            fallback.answered if fallback else 0,
+            self.proof,
+            usual.label_counts if usual else {},
         )
+        announce(predictions_note(self.tally, seconds, *about, (first, [*self.notes, *rows])))
         return calibration
-
-    def _calibration(self) -> Calibration | None:
-        """The calibration from the closing scores, or where they have no confidences, from a pass
-        of its own."""
-        run = self.run
-        if (key := (run.manifest.uid, run.adapter(), self.max_new_tokens)) not in _calibrations:
-            stored = run.folder.scores() if run.latest().status == "finished" else None
-            rows = stored.rows if stored and self.max_new_tokens is None else []
-            pairs = [(row.confidence, bool(row.right)) for row in rows if row.confidence]
-            pairs = pairs or self._confidences()
-            _calibrations[key] = Calibration.of(*zip(*pairs, strict=True)) if pairs else None
-        return _calibrations[key]
-
-    def _confidences(self) -> list[tuple[float, bool]]:
-        run = self.run
-        every = evaluation_examples(run.folder, run.facts, method_of(run.recipe).rows)
-        known = [each for each in every if run.task.as_trained(each.reference) is not None]
-        if not (asked := some_of(known, _CALIBRATION_ROWS)):
-            return []
-        with working("Predicting", "Checking the confidence on the evaluation rows…"):
-            pairs = zip(self._predictor.predict(asked), asked, strict=True)
-        return [
-            (each.confidence, each.text == run.task.as_trained(example.reference))
-            for each, example in pairs
-            if each.confidence
-        ]
 
 
 def predict(
@@ -203,6 +176,8 @@ def predict(
     engine: str,
     probabilities: bool,
     offsets: bool,
+    threshold: object,
+    fallback: object,
 ) -> Any:
     if engine not in ENGINES:
         raise FtmagicError(f"`{engine}` is no engine.", f"Choose {code(ENGINES, 'or')}.")
@@ -217,6 +192,20 @@ def predict(
     engine = "transformers" if facts.data.images or facts.is_classifier else engine
     task = run.task
     output = _output(task, constrain, schema, probabilities, offsets)
+    proof = None if threshold is None else proof_for(run, threshold)
+    if proof:
+        if task.kind != "json":  # vLLM gives a label its confidence, and a record none
+            del unfit['engine="vllm"']
+        elif engine == "auto":
+            engine = "transformers"
+        for name in (name for name, given in unfit.items() if given):
+            message = f"The threshold was proven without `{name}`, which changes the answers."
+            raise FtmagicError(message, "Leave one of the two out.")
+        output = output.under_a_threshold(fallback is not None)
+    elif fallback is not None:
+        message = "A `fallback` answers the rows that a threshold holds back, and there is none."
+        raise FtmagicError(message, "Pass `threshold` too.")
+    other = None if fallback is None else Fallback.of(run, fallback)
     index = data.index if isinstance(data, pd.Series) else None
     if facts.data.images and (images := as_images(data)) is not None:
         data = pd.DataFrame({"image": images}, index)
@@ -228,7 +217,7 @@ def predict(
         prompt_columns = PromptColumns([named.by_role()], task.columns.is_chat, are_named=True)
     first, *others = asked.data
     with ExitStack() as stack:
-        job = PredictionJob(run, output, max_new_tokens, engine, stack)
+        job = PredictionJob(run, output, max_new_tokens, engine, stack, proof, other, Tally(task))
         if not (others or first.sample) and (frame := as_spark_frame(first.source)) is not None:
             if to is not None:
                 message = "Spark writes a Spark DataFrame's predictions."
@@ -275,9 +264,11 @@ def _output(task: Task, constrain: Any, schema: Any, probabilities: bool, offset
 def _on_spark(job: PredictionJob, frame: Any, builder: PromptBuilder) -> Any:
     run, session = job.run, frame.sparkSession
     about = run.adapter(), run.manifest.created, recipe_on_its_base(run), run.facts, run.task
-    task = SparkJob(*about, builder, job.output, job.max_new_tokens)
+    task = SparkJob(*about, builder, job.output, job.max_new_tokens, job.gate)
     if job.engine == "vllm":
         obstacle: str | None = "vLLM runs on the driver"
+    elif job.fallback:
+        obstacle = "a fallback is asked from the driver"
     elif frame.isStreaming and is_one_machine(session):
         return task.on_executors(frame.coalesce(1))  # so that one worker loads the model
     else:
@@ -304,7 +295,7 @@ def _as_frame(job: PredictionJob, source: InputRows, columns: PromptColumns) -> 
     for name, column in in_pandas(job.output.table(answers, job.output.columns(taken))).items():
         result[name] = column.array
     if calibration := job.close():
-        result.attrs["calibration"] = asdict(calibration)
+        result.attrs["calibration"] = calibration.model_dump(include=_CALIBRATION_FIGURES)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The results that the API returns for reading: `Report`, `Evaluation` and `Environment`."""
+"""The results that the API returns for reading: `Report`, `Evaluation`, `Threshold` and so on."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -9,12 +9,14 @@ from ftmagic.api.views.blocks import (
 from ftmagic.api.views.panel import host_rows, panel_view
 from ftmagic.api.views.rendering import Displayed, View
 from ftmagic.api.views.scores import by_part, evaluation_note
+from ftmagic.api.views.thresholds import threshold_view
 from ftmagic.host.survey import survey_host
 from ftmagic.messages import Finding, FtmagicError
 from ftmagic.records.events import Ended, Preflight, RunState, Setting, passed, report_dict
 from ftmagic.records.facts import Facts
 from ftmagic.records.host import Host, RuntimeName
 from ftmagic.records.scores import Score, Scores
+from ftmagic.records.thresholds import Proof
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -136,6 +138,45 @@ class Evaluation(Displayed):
 
     def _view(self) -> View:
         return self._note
+
+
+class Threshold(Displayed):
+    """A confidence from which a run's answers keep a promise. Displayed, it states the promise."""
+
+    def __init__(self, proof: Proof, kind: str) -> None:
+        self._proof, self._kind = proof, kind
+
+    @property
+    def name(self) -> str:
+        """Such as `accuracy=0.98`. The run stores it, and `threshold=` takes this name too."""
+        return self._proof.name
+
+    @property
+    def value(self) -> float:
+        """The least confidence at which a row is answered."""
+        return self._proof.gate.least_confidence or 0.0
+
+    @property
+    def coverage(self) -> float:
+        """The share of the labelled rows that were answered."""
+        return self._proof.coverage
+
+    @property
+    def curve(self) -> "pd.DataFrame":
+        """For about 100 values of `threshold`, the `coverage`, the promised metric, and as `low`
+        its lower bound for that threshold alone."""
+        import pandas as pd
+
+        table = pd.DataFrame([each.model_dump() for each in self._proof.curve])
+        return table.rename(columns={"score": self._proof.metric})
+
+    def to_dict(self) -> dict[str, Any]:
+        """`name`, `value`, `coverage`, the labelled `rows`, and the promise as `summary`."""
+        about = {"name": self.name, "value": self.value, "coverage": self.coverage}
+        return about | {"rows": self._proof.rows, "summary": self._proof.promise}
+
+    def _view(self) -> View:
+        return threshold_view(self._proof, self._kind)
 
 
 class Environment(Displayed):

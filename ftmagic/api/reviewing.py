@@ -1,6 +1,9 @@
 """`run.suspects()` and `run.review()`: which of a run's rows a person should look at."""
 
 import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -8,19 +11,29 @@ import pandas as pd
 from ftmagic.api.views.front_end import working
 from ftmagic.api.views.review import ReviewWidget
 from ftmagic.data.examples import evaluation_examples, examples_in, used_rows
+from ftmagic.data.originals import InputRows
 from ftmagic.data.snapshot import refuse_missing_rows
 from ftmagic.inference.evaluator import as_scored
 from ftmagic.labelling.corrections import CorrectionsFile, CorrectionsFormat, content_key
 from ftmagic.labelling.forms import AnswerForm, descriptions_of
-from ftmagic.labelling.review import Review
-from ftmagic.labelling.suspects import Suspect, ranked_suspects
+from ftmagic.labelling.review import SUSPECTS_AT_A_TIME, Review, Title
+from ftmagic.labelling.suspects import Suspect, likeliest, ranked_suspects
 from ftmagic.messages import FtmagicError, counted
 from ftmagic.recipe.derived import eval_sources, method_of
+from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.recipe.sources import ByColumn, matching_paths
+from ftmagic.runs.calibration import calibration_of
+from ftmagic.runs.held_model import held_model
 from ftmagic.runs.watch import Watch
+from ftmagic.serving.cells import is_blank
+from ftmagic.serving.gate import Gate
+from ftmagic.serving.outputs import output_of
 from ftmagic.serving.predictor import Example
 from ftmagic.serving.task import Task, number_in, tags_in, typed_label
 from ftmagic.serving.turns import Row
+
+_PREDICTION = re.compile("(prediction_)*prediction")
+"""`predict` puts `prediction_` before a name that the table has already."""
 
 
 def suspects(run: Watch, limit: int | None) -> pd.DataFrame:
@@ -40,13 +53,53 @@ def suspects(run: Watch, limit: int | None) -> pd.DataFrame:
     return pd.DataFrame(rows, places, None if rows else names)
 
 
-def review(run: Watch, to: str | os.PathLike[str] | None) -> ReviewWidget:
+def review(run: Watch, to: object, data: object) -> ReviewWidget:
     _refuse_other_runs(run)
+    if not isinstance(to, str | os.PathLike | None):
+        if data is not None:
+            raise FtmagicError("`to` is a table, and so is `data`.", "Give `to` a file's name.")
+        to, data = None, to
     file = _file_for(run, to)
-    ranked, sample = _suspects(run), list(map(Suspect, _in_random_order(run)))
+    rows = _suspects(run) if data is None else _held_back(run, data, file)
+    sample = list(map(Suspect, _in_random_order(run)))
     file.create()
     form = AnswerForm(run.task, descriptions_of(run.recipe))
-    return ReviewWidget(Review(form, file, ranked, sample))
+    title: Title = "Suspects" if data is None else "Held back"
+    return ReviewWidget(Review(form, file, rows, sample, title))
+
+
+def _held_back(run: Watch, data: object, file: CorrectionsFile) -> list[Suspect]:
+    """The next rows without a prediction or a decision, each with the model's likeliest answers."""
+    task, seen, examples = run.task, set(file.corrections()), list[Example]()
+
+    def used(names: Sequence[str]) -> list[str]:
+        return [*task.columns.used(names), *filter(_PREDICTION.fullmatch, names)]
+
+    source = InputRows(PartialRecipe(data=data, hub_endpoint=run.recipe.hub_endpoint), used)
+    for row in source:
+        if not (answers := list(filter(_PREDICTION.fullmatch, names := list(row.record)))):
+            message = f"{source.label} has no column `prediction`."
+            raise FtmagicError(message, "Give what `predict(..., threshold=...)` returned.")
+        if is_blank(row.record[max(answers, key=len)]):
+            example = task.columns.builder(names, source.label).build(row.record, row.table.folder)
+            if not (example.problem or (key := content_key(example)) in seen):
+                seen.add(key)
+                examples.append(example)
+        if len(examples) == SUSPECTS_AT_A_TIME:
+            break
+    calibration = calibration_of(run, working)
+    with (
+        working("Guessing", f"Asking the model about {counted(len(examples), 'row')}…"),
+        held_model(run).predictor(task, output_of(task, probabilities=True)) as predictor,
+    ):
+        guesses = Gate(calibration=calibration).applied(examples, predictor.predict(examples))
+    return [
+        Suspect(
+            replace(example, reference=guess.text),
+            chances=likeliest(guess.probabilities or {}) if task.label_counts else {},
+        )
+        for example, guess in zip(examples, guesses, strict=True)
+    ]
 
 
 def _refuse_other_runs(run: Watch) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 from ftmagic.api.deleting import delete
 from ftmagic.api.exporting import Export, ModelExport, ScriptExport, export
 from ftmagic.api.generating import Generating, generate, refuse_no_tokens
-from ftmagic.api.reports import Evaluation, Report
+from ftmagic.api.reports import Evaluation, Report, Threshold
 from ftmagic.api.resuming import resumed
 from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.blocks import (
@@ -209,6 +209,8 @@ class Run(Displayed):
         engine: Literal["auto", "transformers", "vllm"] = "auto",
         probabilities: bool = False,
         offsets: bool = False,
+        threshold: Threshold | str | None = None,
+        fallback: object = None,
     ) -> Any:
         """The rows in their order, with `prediction`, and a `reason` where that is null.
 
@@ -218,6 +220,9 @@ class Run(Displayed):
         whose path is returned, and a call that was cut off goes on where it stopped. `engine`
         is vLLM for a large table, where that is installed and there is a GPU. `probabilities` adds
         a column for each label, and `offsets` where each copied value starts and ends.
+
+        Under a `threshold`, a row that is held back gets a null, a `reason` and a `best_guess`.
+        `fallback` is a teacher or another run, which answers those rows, as `answered_by` tells.
         """
         from ftmagic.api.predicting import predict  # which imports pandas
 
@@ -233,7 +238,29 @@ class Run(Displayed):
             engine=engine,
             probabilities=probabilities,
             offsets=offsets,
+            threshold=threshold,
+            fallback=fallback,
         )
+
+    def threshold(
+        self,
+        accuracy: float | None = None,
+        *,
+        precision: float | None = None,
+        recall: float | None = None,
+        data: object = None,
+        columns: Mapping[str, object] | None = None,
+    ) -> Threshold:
+        """The threshold that answers the most rows while one promise holds, with 95% confidence.
+
+        `precision` and `recall` are those of the positive one of two labels. `data` holds labelled
+        rows, and is by default the evaluation rows that chose nothing. Where these cannot prove
+        the promise, the error says how many rows would, and what they do prove.
+        """
+        from ftmagic.api.thresholds import prove  # which imports scikit-learn
+
+        targets = {"accuracy": accuracy, "precision": precision, "recall": recall}
+        return prove(self._watch, targets, data, columns)
 
     def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":
         """`prompt`, `base`, `tuned` and `reference` side by side. `tuned` is as it is scored.
@@ -278,15 +305,18 @@ class Run(Displayed):
 
         return suspects(self._watch, limit)
 
-    def review(self, to: str | os.PathLike[str] | None = None) -> "ReviewWidget":
+    def review(self, to: object = None, *, data: object = None) -> "ReviewWidget":
         """A widget that walks through the suspects, and through a random sample to score on.
+
+        Given a table of `predict`'s, first or as `data`, it walks through the rows that a
+        threshold held back, which then become rows of the next run.
 
         Each decision is saved at once to the CSV file `to`, which a cell names as `corrections`.
         The default is the recipe's own, or else `NAME-corrections.csv`.
         """
         from ftmagic.api.reviewing import review  # which imports scikit-learn
 
-        return review(self._watch, to)
+        return review(self._watch, to, data)
 
     def load(self) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
         """The tuned model, in eval mode, and its tokenizer. They are yours to change and free."""
@@ -317,6 +347,7 @@ class Run(Displayed):
         private: bool = True,
         overwrite: bool = False,
         force: bool = False,
+        threshold: Threshold | str | None = None,
     ) -> ModelExport: ...
 
     def export(
@@ -329,6 +360,7 @@ class Run(Displayed):
         private: bool = True,
         overwrite: bool = False,
         force: bool = False,
+        threshold: Threshold | str | None = None,
     ) -> Export:
         """Write the model as `adapter`, `merged`, `gguf`, `mlflow` or `mlflow-chat`, or put it into
         `ollama` or on the `hub`, and try the result. `script` repeats the run in plain TRL.
@@ -338,9 +370,14 @@ class Run(Displayed):
         Ollama or on the Hub may stand in its place. A GGUF's `quantization` is `q8_0` by default,
         and `onnx` takes `int8`.
         `overwrite` replaces a model that is there. An export that fails its trial raises, and is
-        not pushed, registered or left in Ollama, unless `force` is set.
+        not pushed, registered or left in Ollama, unless `force` is set. With a `threshold`, an
+        `mlflow` model holds rows back as `predict` does.
         """
-        given = Arguments(to, name, quantization, private, overwrite, force, self._tracked.tracker)
+        from ftmagic.api.thresholds import proof_for  # which imports scikit-learn
+
+        proof = None if threshold is None else proof_for(self._watch, threshold)
+        tracker = self._tracked.tracker
+        given = Arguments(to, name, quantization, private, overwrite, force, tracker, proof)
         return export(self._watch, format, given)
 
     @property

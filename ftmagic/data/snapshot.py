@@ -220,7 +220,7 @@ def write_snapshot(
                 for place, row in rows:
                     if ("chosen" in row) != (method.rows.kind == "pairs"):
                         raise _of_another_method(place, method, rows.summary())
-                    _keep_images(row, place, method, folder)
+                    _keep_images_of(row, place, method, folder)
                     keys = row.pop("unread_keys", None)
                     aside: Row = {"at": place, "unread_keys": keys} if keys else {"at": place}
                     line = encoded(row | aside, place)
@@ -242,12 +242,16 @@ def rewrite_snapshot(path: Path, rows: Iterable[Row]) -> None:
             file.write(encoded(cast(Row, own | aside), row["at"]))
 
 
-def _keep_images(row: Row, place: str, method: Method, folder: RunFolder) -> None:
+def _keep_images_of(row: Row, place: str, method: Method, folder: RunFolder) -> None:
     turns = [*row.get("messages", ()), *row.get("chosen", ()), *row.get("rejected", ())]
-    for image in images_in(turns):
-        if "image" not in method.rows.roles:
-            cause = f"{place} holds an image, and `method: {method.name}` does not take images."
-            raise OfAnotherMethod(cause, f"Set `method: {DEFAULT_METHOD.name}`, which does.")
+    if (images := images_in(turns)) and "image" not in method.rows.roles:
+        cause = f"{place} holds an image, and `method: {method.name}` does not take images."
+        raise OfAnotherMethod(cause, f"Set `method: {DEFAULT_METHOD.name}`, which does.")
+    keep_images(images, folder)
+
+
+def keep_images(images: Iterable[RowImage], folder: RunFolder) -> None:
+    for image in images:
         if not (path := folder.images.parent / image).exists():
             write_once(path, image.content)
 

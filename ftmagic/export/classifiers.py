@@ -20,7 +20,13 @@ from ftmagic.data.examples import evaluation_examples, examples_of_run, some_of
 from ftmagic.export.card import classifier_card
 from ftmagic.export.folders import Hub
 from ftmagic.export.format import Arguments, ModelFormat
-from ftmagic.export.mlflow_model import MlflowTable, quiet_mlflow, row_of, save_pyfunc
+from ftmagic.export.mlflow_model import (
+    MlflowTable,
+    predictions_in,
+    quiet_mlflow,
+    row_of,
+    save_pyfunc,
+)
 from ftmagic.export.outcome import Outcome
 from ftmagic.host.internals import without_progress_bars
 from ftmagic.inference.evaluator import Evaluator
@@ -90,6 +96,7 @@ class ClassifierFormat(ModelFormat):
         evaluator = Evaluator.of(task, rows, Recorded([]))
         trained, there = (evaluator.main_score(Recorded(each)) for each in (ours, theirs))
         scores = {"score": there, "trained_score": trained, "rows": len(rows)}
+        outcome = replace(outcome, other_decisions=self.gate.disagreements(rows, ours, theirs))
         return replace(outcome, metric=next(iter(evaluator.metrics)), **scores)  # type: ignore[arg-type]
 
     def _are_alike(self, first: Prediction, second: Prediction) -> bool:
@@ -249,6 +256,7 @@ class ClassifierMlflow(ClassifierFormat, MlflowTable):
             folder,
             "mlflow_tables:ClassifierModel",
             {"model": model},
+            self.gate,
             ["scikit-learn", "llguidance", *([] if is_linear else ["torch", "transformers"])],
             ["safetensors"],
             signature=self.signature(),
@@ -259,9 +267,8 @@ class ClassifierMlflow(ClassifierFormat, MlflowTable):
 
         def ask(rows: Sequence[Example]) -> list[Prediction]:
             table = pd.DataFrame([row_of(run.task, row) for row in rows], dtype=object)
-            values, inner = loaded.predict(table).iloc[:, 0], loaded.unwrap_python_model()
+            answers, inner = loaded.predict(table), loaded.unwrap_python_model()
             inner.model = None  # MLflow keeps it in a global
-            text_of = inner.output.text_of
-            return [Prediction(None if pd.isna(it) is True else text_of(it)) for it in values]
+            return predictions_in(answers, inner)
 
         return ask

@@ -15,9 +15,11 @@ from ftmagic.messages import FtmagicError, numbered, size
 from ftmagic.recipe.derived import model_of
 from ftmagic.records.checkpoints import REPLACED_FILES, checkpoints_of
 from ftmagic.records.files import Delivery
+from ftmagic.records.thresholds import Proof
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.tracking import Tracker
 from ftmagic.runs.watch import Watch
+from ftmagic.serving.gate import Gate
 
 if TYPE_CHECKING:
     from ftmagic.export.trial import Backend
@@ -43,6 +45,7 @@ class Arguments:
     force: bool
     tracker: Callable[[], Tracker]
     """Starts the run's record in MLflow, if there is none yet."""
+    proof: Proof | None = None
 
 
 class Format:
@@ -51,6 +54,8 @@ class Format:
     is_quantized: ClassVar[bool] = False
     can_be_public: ClassVar[bool] = False
     reads_images: ClassVar[bool] = True
+    has_a_gate: ClassVar[bool] = False
+    """Whether it calibrates and holds rows back, as `predict` does."""
     file_ending: ClassVar[str | None] = None
 
     def __init__(self, run: Watch, arguments: Arguments) -> None:
@@ -68,6 +73,9 @@ class Format:
             )
         if not (arguments.private or self.can_be_public):
             raise FtmagicError("Only a model on the Hub can be public.", "Leave that out.")
+        if arguments.proof and not self.has_a_gate:
+            message = "Only the format `mlflow` can hold rows back."
+            raise FtmagicError(message, "Export that, or leave `threshold` out.")
         trained = run.latest().trained
         if trained and trained.data and trained.data.images and not self.reads_images:
             raise FtmagicError(
@@ -94,6 +102,7 @@ class ModelFormat(Format):
     tokens_hint: ClassVar[str] = ""
     """What may help where its prompts are tokenized differently."""
     published_as: ClassVar[str] = ""
+    gate = Gate()
 
     def needed_bytes(self) -> int:
         return 2 * self.run.facts.model.parameters

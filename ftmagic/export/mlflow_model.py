@@ -36,7 +36,7 @@ from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.cells import folded
 from ftmagic.serving.chat import Encoded
-from ftmagic.serving.outputs import output_of
+from ftmagic.serving.gate import Gate
 from ftmagic.serving.predictor import Example, Prediction
 from ftmagic.serving.prompts import PromptBuilder, column_names
 from ftmagic.serving.task import Task
@@ -57,7 +57,7 @@ class MlflowTable(ModelFormat):
         "`mlflow.pyfunc.load_model(PATH).predict(table)` takes the columns that the run was "
         "trained on, and gives those that `run.predict` adds."
     )
-    has_columns, _model_class = True, "TableModel"
+    has_columns, has_a_gate, _model_class = True, True, "TableModel"
 
     def __init__(self, run: Watch, arguments: Arguments) -> None:
         super().__init__(run, arguments)
@@ -105,6 +105,7 @@ class MlflowTable(ModelFormat):
             folder,
             f"mlflow_model:{self._model_class}",
             {"model": merged, "settings": stored},
+            self.gate,
             ["torch", "transformers", "llguidance"],
             ["jinja2", "psutil", *(["torchvision"] if has_torchvision else [])],
             **self._interface(tuned),
@@ -112,7 +113,8 @@ class MlflowTable(ModelFormat):
         return self._opened(tuned, folder)
 
     def places(self, path: Path, total: int, uri: str | None) -> list[tuple[str, str]]:
-        return [*super().places(path, total, uri), ("Endpoint", endpoint_for(total))]
+        promise = [("Promise", proof.promise)] if (proof := self.arguments.proof) else []
+        return [*super().places(path, total, uri), ("Endpoint", endpoint_for(total)), *promise]
 
     def loading(self, uri: str | None) -> str:
         return f"mlflow.pyfunc.load_model({repr(uri) if uri else 'PATH'})"
@@ -122,7 +124,7 @@ class MlflowTable(ModelFormat):
         from mlflow.types import ColSpec, Schema
 
         task = self.run.task
-        added = output_of(task).columns(task.prompt_columns)
+        added = self.gate.output_for(task).columns(task.prompt_columns)
         outputs = Schema([ColSpec(_mlflow_type(each.type), each.name) for each in added])
         return ModelSignature(_input_schema(task), outputs, params)
 
@@ -160,7 +162,7 @@ class MlflowTable(ModelFormat):
 
 
 class MlflowChat(MlflowTable):
-    constrains, reads_images, _model_class = False, False, "ChatModel"
+    constrains, reads_images, has_a_gate, _model_class = False, False, False, "ChatModel"
     usage = "`mlflow models serve -m PATH` answers OpenAI's chat format at `/invocations`."
 
     def open(self, place: Delivery, stack: ExitStack) -> Publish | None:
@@ -209,6 +211,7 @@ def save_pyfunc(
     folder: Path,
     model_class: str,
     artifacts: dict[str, Path],
+    gate: Gate,
     pinned: list[str],
     unpinned: list[str],
     **interface: object,
@@ -221,6 +224,8 @@ def save_pyfunc(
         f"import mlflow\n\nfrom {package.name}.serving.{module} import {name}"
         f"\n\nmlflow.models.set_model({name}())\n"
     )
+    artifacts = artifacts | {"gate": folder.with_name("gate.json")}
+    artifacts["gate"].write_text(gate.model_dump_json(), "utf-8")
     # Without a build's tag, such as `+cpu`, which no index has.
     versions = [f"{each}=={version(each).partition('+')[0]}" for each in pinned]
     with quiet_mlflow():
@@ -307,6 +312,18 @@ def row_of(task: Task, example: Example) -> dict[str, object] | None:
     return None
 
 
+def predictions_in(table: pd.DataFrame, model: Any) -> list[Prediction]:
+    """What an export has answered. A row that it held back has its best guess as the text."""
+    *others, reasons = (table[name] for name in table.columns)
+    return [
+        Prediction(
+            None if pd.isna(value) is True else model.output.text_of(value),
+            reason=None if pd.isna(reason) else reason,
+        )
+        for value, reason in zip(others[-1 if model.gate.abstains else 0], reasons, strict=True)
+    ]
+
+
 class _Loaded(Backend):
     """The model as MLflow loads it, asked with a table."""
 
@@ -318,9 +335,7 @@ class _Loaded(Backend):
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         params = {"max_new_tokens": self.max_new_tokens} if self.max_new_tokens else None
-        values = self._loaded.predict(self._table(examples), params=params).iloc[:, 0]
-        text_of = self._inner.output.text_of
-        return [Prediction(None if pd.isna(it) is True else text_of(it)) for it in values]
+        return predictions_in(self._loaded.predict(self._table(examples), params), self._inner)
 
     def reads_as(self, example: Example, trained: Encoded) -> bool:
         (own,) = self._inner.examples_in(self._table([example]))

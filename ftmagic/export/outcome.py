@@ -7,6 +7,8 @@ from ftmagic.records.scores import scale_of
 from ftmagic.serving.task import Scale
 
 _ALLOWED_LOSS, _ERROR_TO_SHARE = 0.02, 2.5
+_NEAR_THE_THRESHOLD = 0.05
+"""The share of rows that rounded weights may tip over a threshold."""
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -27,6 +29,8 @@ class Outcome:
     score: float | None = None
     trained_score: float | None = None
     """The score of `predict`, on the same rows."""
+    other_decisions: int | None = None
+    """Under a threshold, those of the rows that only one of the two holds back."""
     _free_score: float | None = None
     """The trained model's without the labels or the schema, where the export lacks them too."""
 
@@ -40,7 +44,8 @@ class Outcome:
         fewest_alike = 1 if has_room else self.prompts // 2 + 1
         is_alike = self.same_answers >= fewest_alike and self.same_tokens == self.prompts
         is_far = self.logit_difference > self.adapter_effect / 2
-        return is_alike and not (is_far or self._falls_short_of(due))
+        has_moved = (self.other_decisions or 0) > max(_NEAR_THE_THRESHOLD * self.rows, 1)
+        return is_alike and not (is_far or has_moved or self._falls_short_of(due))
 
     def _falls_short_of(self, due: float | None) -> bool:
         if due is None or self.score is None:

@@ -12,6 +12,7 @@ from ftmagic.export.servers import Refused
 from ftmagic.inference.evaluator import Evaluator, answers_of
 from ftmagic.inference.tuned_model import TunedModel
 from ftmagic.serving.chat import ChatFormat, Encoded
+from ftmagic.serving.gate import Gate
 from ftmagic.serving.predictor import Example, Prediction, Predictor, without_reasoning
 from ftmagic.serving.task import Task, number_in
 from ftmagic.serving.turns import Message
@@ -78,6 +79,7 @@ class Trial:
         task: Task,
         tried: list[Example],
         scored: list[Example],
+        gate: Gate,
         *,
         constrains: bool,
     ) -> None:
@@ -92,8 +94,9 @@ class Trial:
         self._is_free = task.is_constrained and not constrains
         self._most = None if task.is_constrained and constrains else _NEW_TOKENS
         with tuned.predictor(task) as served:
-            self._trained_score = self._score(served)
-            self._free_score = self._score(free) if self._is_free else None
+            self._gate, self._served = gate, self._scored_answers(served)
+            self._trained_score = self._score(self._served)
+            self._free_score = self._score(self._scored_answers(free)) if self._is_free else None
             alike = tuned.plain_predictor(self._most) if self._most else served
             self._answers = [each.text for each in answers_of(alike, self._tried)]
         self._logits = Backend(tuned).logits(self._tried)
@@ -109,7 +112,7 @@ class Trial:
             return Outcome(adapter_effect=self._effect, _why_untried=refusal.findings[0].message)
 
     def _outcome(self, program: Backend) -> Outcome:
-        evaluator, score = self._evaluator, self._score(program)
+        evaluator, answers = self._evaluator, self._scored_answers(program)
         program.max_new_tokens = self._most
         pairs = zip(self._answers, answers_of(program, self._tried), strict=True)
         return Outcome(
@@ -121,7 +124,10 @@ class Trial:
             logit_difference=_distance(self._logits, program.logits(self._tried)),
             metric=next(iter(evaluator.metrics)) if evaluator else None,
             rows=len(evaluator.examples) if evaluator else 0,
-            score=score,
+            score=self._score(answers),
+            other_decisions=self._gate.disagreements(evaluator.examples, self._served, answers)
+            if evaluator
+            else None,
             trained_score=self._trained_score,
             _free_score=self._free_score,
         )
@@ -133,8 +139,11 @@ class Trial:
             return abs(ours - theirs) <= _ROUNDING * self._spread
         return first == second
 
-    def _score(self, predictor: Predictor) -> float | None:
-        return self._evaluator.main_score(predictor) if self._evaluator else None
+    def _scored_answers(self, predictor: Predictor) -> list[Prediction]:
+        return answers_of(predictor, self._evaluator.examples) if self._evaluator else []
+
+    def _score(self, answers: list[Prediction]) -> float | None:
+        return self._evaluator.score(answers) if self._evaluator else None
 
 
 def as_openai_has_it(turn: Message) -> dict[str, object]:

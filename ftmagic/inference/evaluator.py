@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
+from ftmagic.inference.calibrating import calibrate
 from ftmagic.inference.intervals import by_group, difference, outcome_of, score_of
 from ftmagic.messages import Finding, FtmagicError, counted, shortened
 from ftmagic.records.scores import MODEL_SIDES, ScoredRow, Scores, Summary, metric_name
@@ -72,7 +73,10 @@ class Evaluator:
         return next(iter(self.metrics.values()))
 
     def main_score(self, predictor: Predictor) -> float:
-        return self.main.of(self._count(self.main, answers_of(predictor, self.examples)))
+        return self.score(answers_of(predictor, self.examples))
+
+    def score(self, answers: Answers) -> float:
+        return self.main.of(self._count(self.main, answers))
 
     def merit(self, metric: Metric, answers: Answers, rows: Sequence[Example]) -> float:
         """A score of other rows that is higher where it is better."""
@@ -121,7 +125,8 @@ class Evaluator:
             "rows_per_second": speed if "teacher" in answers else None,
         }
         summary = scores.summary.model_copy(update=about)
-        return scores.model_copy(update={"summary": summary})
+        calibration = calibrate(task, answers["tuned"], self.examples)
+        return scores.model_copy(update={"summary": summary, "calibration": calibration})
 
     def scores_of(self, given: Mapping[str, Answers], baseline: str = "") -> Scores:
         """The answers are under `tuned`, and perhaps `against`, `base` and `baseline`."""
@@ -262,7 +267,6 @@ class Evaluator:
                 answers={it: answers[it][index].text or "" for it in MODEL_SIDES if it in answers},
                 score=by_row["tuned"][index],
                 right=are_right[index],
-                confidence=answers["tuned"][index].confidence,
                 gain=main.scale.sign * (by_row["tuned"][index] - by_row[sides[-1]][index]),
             )
             for index, example in enumerate(examples)

@@ -18,6 +18,7 @@ from ftmagic.host.survey import detect_runtime, read_signals
 from ftmagic.messages import FtmagicError, counted, shortened
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.facts import Planned
+from ftmagic.serving.gate import Gate
 from ftmagic.serving.outputs import Output
 from ftmagic.serving.predictor import Example, Prediction
 from ftmagic.serving.prompts import PromptBuilder
@@ -49,6 +50,7 @@ class SparkJob:
     builder: PromptBuilder
     output: Output
     max_new_tokens: int | None
+    gate: Gate
     environ: dict[str, str] = field(default_factory=hub_variables, repr=False)
 
     def obstacle(self, session: "SparkSession", driver_has_a_gpu: bool) -> str | None:
@@ -110,7 +112,8 @@ class SparkJob:
             os.environ.update(self.environ)
             with self._model().predictor(self.task, self.output, self.max_new_tokens) as predictor:
                 for batch in batches:
-                    answers = predictor.predict(self._examples(batch.rename_columns(names)))
+                    examples = self._examples(batch.rename_columns(names))
+                    answers = self.gate.applied(examples, predictor.predict(examples))
                     columns = [*batch.columns, *self.output.table(answers, numbered).columns]
                     yield from pa.table(columns, batch.schema.names + numbered.names).to_batches()
 

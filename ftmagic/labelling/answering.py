@@ -1,14 +1,14 @@
 """Giving a new run's rows their answers: first the corrections, and then the teacher's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
 from ftmagic.data.examples import example_of
-from ftmagic.data.snapshot import read_snapshot, rewrite_snapshot
+from ftmagic.data.snapshot import keep_images, read_snapshot, rewrite_snapshot
 from ftmagic.host.storage import IN_ANOTHER_OUTPUT, writing
 from ftmagic.labelling.corrections import Correction, CorrectionsFormat, content_key
 from ftmagic.labelling.endpoint import DatabricksTeacher, EndpointTeacher
@@ -76,8 +76,11 @@ def answer_rows(
     staged: RunFolder,
     sources: Sequence[SourceSummary],
     tell: Callable[[Teaching, int, int], None],
-) -> tuple[Teaching | None, Correcting | None]:
-    """Rewrite the staged rows. A plan asks the teacher nothing, and a check only a few rows."""
+) -> dict[str, object]:
+    """Rewrite the staged rows, and return the facts that change.
+
+    A plan asks the teacher nothing, and a check only a few rows.
+    """
     parts = [part for part in _PARTS if staged.rows(part).exists()]
     items = [
         _item(row, part == "eval", recipe)
@@ -93,12 +96,32 @@ def answer_rows(
         if not (each.is_open or each.is_given or content_key(each.example) in corrections)
     ]
     form = AnswerForm.of(recipe, sources, answered)
+    items += (added := _new_rows(items, corrections, staged))
     correcting = _correct(recipe, items, corrections, form) if recipe.corrections else None
     teaching = _teach(recipe, goal, output, items, form, tell) if recipe.teacher else None
     for part in parts:
         rows = (each.row for each in items if each.is_given == (part == "eval"))
         rewrite_snapshot(staged.rows(part), rows)
-    return teaching, correcting
+    if added:
+        about = sources[0].model_dump(include={"shape", "columns", "column_types"})
+        own = SourceSummary(name="corrections", rows=len(added), **about)
+        sources = sorted([*sources, own], key=lambda each: each.held_out)
+    return {"teaching": teaching, "correcting": correcting, "sources": list(sources)}
+
+
+def _new_rows(
+    items: list[_Item], corrections: dict[str, Correction], staged: RunFolder
+) -> list[_Item]:
+    """The rows that a threshold held back are the hard ones, so none of them may evaluate."""
+    known, added = {content_key(each.example) for each in items}, []
+    for each in (it for key, it in corrections.items() if key not in known):
+        if each.decision == "add" and (example := each.example):
+            row: Row = {"messages": example.turns, "at": each.place, "shown": True}
+            if example.tools:
+                row["tools"] = example.tools
+            keep_images(example.images, staged)
+            added.append(_Item(row, replace(example, id=each.place), is_given=False))
+    return added
 
 
 def _item(row: Row, is_given: bool, recipe: Recipe) -> _Item:
@@ -134,15 +157,19 @@ def _correct(
             continue
         answer = _fitted(correction, form)
         is_kept = answer == without_reasoning(item.example.reference or "")
-        if not is_kept:
+        is_new = item.example.reference is None
+        if is_new or not is_kept:
             item.answer(answer)
         item.row["by"] = "person"
         if recipe.teacher and not (item.is_given or "sample" in item.row):
             item.row["weight"] = item.row.get("weight", 1.0) * CORRECTED_WEIGHT
         is_kept = is_kept or correction.decision == "keep"
-        counts["sampled" if "sample" in item.row else "kept" if is_kept else "changed"] += 1
+        outcome = "added" if is_new else "kept" if is_kept else "changed"
+        counts["sampled" if "sample" in item.row else outcome] += 1
     matched = {correction.key for _, correction in pairs}
-    unmatched = [each.place for key, each in corrections.items() if key not in matched]
+    # A row that was held back and then dropped has no answer, and was never in the data.
+    strays = (each for key, each in corrections.items() if key not in matched)
+    unmatched = [each.place for each in strays if each.answer or each.decision != "drop"]
     return Correcting(**counts, unmatched=occurrences(unmatched))
 
 
@@ -167,7 +194,7 @@ def _teach(
     tell: Callable[[Teaching, int, int], None],
 ) -> Teaching:
     assert recipe.teacher
-    teacher = _teacher_of(recipe, Lesson(form, recipe.system), output)
+    teacher = teacher_of(recipe, Lesson(form, recipe.system), output)
     # The sample first, and then at random, since `max_calls` may end it and tables are sorted.
     asked = sorted(
         (it for it in items if "sample" in it.row or (it.is_open and "by" not in it.row)),
@@ -179,7 +206,7 @@ def _teach(
             message = "The teacher must be told the labels, and no row has one."
             fix = "List them, as in `labels: [spam, ham]`."
             raise error_in(recipe, mistake("answers", message, fix))
-        teacher.lesson = replace(teacher.lesson, examples=_show_some(items, form))
+        teacher.lesson = replace(teacher.lesson, examples=_show_some(items))
     limit = AUTO_CALLS if recipe.teacher.max_calls == "auto" else recipe.teacher.max_calls
     before = _facts(teacher, examples, limit, is_done=False)
     if recipe.teacher.max_calls == "auto" and before.to_ask < len(teacher.pending(examples)):
@@ -217,7 +244,7 @@ def _teach(
     return facts
 
 
-def _teacher_of(recipe: Recipe, lesson: Lesson, output: Path) -> Teacher:
+def teacher_of(recipe: Recipe, lesson: Lesson, output: Path) -> Teacher:
     assert recipe.teacher
     named, name = recipe.teacher, recipe.teacher.model.label
     about: dict[str, Any] = {"name": name, "lesson": lesson, "output": output}
@@ -240,7 +267,13 @@ def _teacher_of(recipe: Recipe, lesson: Lesson, output: Path) -> Teacher:
     return ModelTeacher(**about, hub_endpoint=recipe.hub_endpoint, is_trusted=trusts)
 
 
-def _show_some(items: list[_Item], form: AnswerForm) -> list[Example]:
+def examples_to_show(rows: Iterable[Row], recipe: Recipe) -> list[Example]:
+    """Of a run's training rows, those that its teacher saw, or else those that one would."""
+    items = [_item(row, False, recipe) for row in rows]
+    return [each.example for each in items if "shown" in each.row] or _show_some(items)
+
+
+def _show_some(items: list[_Item]) -> list[Example]:
     """Rows of the table with answers that differ. They are marked, so that none evaluates."""
     given = {each.example.key for each in items if each.is_given or "sample" in each.row}
     fit = [

@@ -7,7 +7,7 @@ import os
 import shutil
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, cast, get_args
 
@@ -25,7 +25,7 @@ from ftmagic.serving.prompts import Cells, Joining, PromptBuilder
 from ftmagic.serving.schemas import parsed
 from ftmagic.serving.task import Task
 
-Decision = Literal["keep", "change", "drop", "sample"]
+Decision = Literal["keep", "change", "drop", "sample", "add"]
 Record = dict[str, object]
 
 _MESSAGES = "messages"
@@ -39,6 +39,7 @@ class Correction:
     decision: Decision
     place: str
     record: Record
+    example: Example | None = field(default=None, compare=False)
 
 
 def content_key(example: Example) -> str:
@@ -124,7 +125,7 @@ class CorrectionsFormat:
         turns = Cells(joining.record(record), joining.asked).turns("completion", "assistant")
         decision = cast(Decision, word.lower() or "change")
         key = "" if is_open else content_key(example)
-        return Correction(key, turns[-1]["content"].strip(), decision, place, record)
+        return Correction(key, turns[-1]["content"].strip(), decision, place, record, example)
 
 
 class CorrectionsFile:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ftmagic.labelling.corrections import Correction, CorrectionsFile, Decision, content_key
 from ftmagic.labelling.forms import AnswerForm, Misfit
@@ -20,6 +20,8 @@ MOST_OPTIONS = 9
 
 _LIKELY_OPTIONS = 5
 
+Title = Literal["Suspects", "Held back", "Random sample"]
+
 
 @dataclass(frozen=True)
 class Option:
@@ -33,10 +35,19 @@ class Option:
 @dataclass
 class Queue:
     rows: list[Suspect]
-    is_blind: bool
-    """Whether these are the random sample's, which show no answer that could sway the reader."""
+    title: Title
     keys: list[str] = field(default_factory=list)
     position: int = 0
+
+    @property
+    def is_blind(self) -> bool:
+        """The random sample shows no answer that could sway the reader."""
+        return self.title == "Random sample"
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the rows are not the run's own, and have the model's best guess as the answer."""
+        return self.title == "Held back"
 
     def is_decided(self, correction: Correction | None) -> bool:
         """A row that was reviewed with a suggestion beside it is asked again for the sample."""
@@ -58,18 +69,19 @@ class Review:
         file: CorrectionsFile,
         suspects: Sequence[Suspect],
         sample: Sequence[Suspect],
+        title: Title = "Suspects",
     ) -> None:
         self.form, self.file, self._kind = form, file, form.task.kind
-        self._suspects = self._queue(suspects, SUSPECTS_AT_A_TIME, is_blind=False)
-        self._sample = self._queue(sample, SAMPLE_AT_A_TIME, is_blind=True)
+        self._suspects = self._queue(suspects, SUSPECTS_AT_A_TIME, title)
+        self._sample = self._queue(sample, SAMPLE_AT_A_TIME, "Random sample")
         self._steps: list[tuple[Queue, int, Correction | None]] = []
         """For each decision or skip: where it was, and what the file held before."""
         self.queue, self.notice, self.is_error = self._suspects, "", False
         self._arrive()
 
-    def _queue(self, rows: Sequence[Suspect], at_a_time: int, *, is_blind: bool) -> Queue:
+    def _queue(self, rows: Sequence[Suspect], at_a_time: int, title: Title) -> Queue:
         """The first batch that has an open row, with the batches before it."""
-        queue, known = Queue([], is_blind), self.file.corrections()
+        queue, known = Queue([], title), self.file.corrections()
         for row in rows:
             if queue.rows and not len(queue.rows) % at_a_time and queue.position < len(queue.rows):
                 break
@@ -82,6 +94,10 @@ class Review:
     @property
     def row(self) -> Suspect | None:
         return next(iter(self.queue.rows[self.queue.position :]), None)
+
+    @property
+    def other_queue(self) -> Queue:
+        return self._suspects if self.queue.is_blind else self._sample
 
     @property
     def is_changed(self) -> bool:
@@ -99,8 +115,10 @@ class Review:
         for row, key in zip(self.queue.rows, self.queue.keys, strict=True):
             if self.queue.is_decided(own := known.get(key)) and own:
                 done += 1
-                is_other = own.decision == "sample" and not self._is_its_answer(row, own.answer)
-                wrong += own.decision == "change" or is_other
+                is_other = not self._is_its_answer(row, own.answer)
+                wrong += own.decision == "change" or (
+                    own.decision in ("sample", "add") and is_other
+                )
         return done, wrong
 
     def options(self) -> list[Option]:
@@ -162,7 +180,7 @@ class Review:
         if key == "u":
             self._undo()
         elif key == "r":
-            self.queue = self._suspects if self.queue.is_blind else self._sample
+            self.queue = self.other_queue
             self._say("")
             self._advance()
         elif not self.row:
@@ -170,7 +188,7 @@ class Review:
         elif key in ("k", ENTER):
             self._decide(self.draft)
         elif key == "d":
-            self._decide(self._present(self.row), "drop")
+            self._decide("" if self.queue.is_new else self._present(self.row), "drop")
         elif key == "s":
             self._pass(self.file.corrections().get(self._key), "Skipped.")
         elif key == "/":
@@ -228,11 +246,12 @@ class Review:
             is_kept = self._is_its_answer(row, answer)
             answer = (row.example.reference or "") if is_kept else self.form.from_a_person(answer)
             decision = "sample" if self.queue.is_blind else "keep" if is_kept else "change"
+            decision = "add" if self.queue.is_new else decision
         before = self.file.corrections().get(self._key)
         self.file.decide(row.example, answer, decision)
-        words = {"keep": "Kept", "change": "Changed to", "sample": "Saved as", "drop": "Dropped"}
+        words = {"keep": "Kept", "change": "Changed to", "drop": "Dropped"}
         what = "" if decision == "drop" else f" `{shortened(answer, 80)}`"
-        self._pass(before, f"{words[decision]}{what}.")
+        self._pass(before, f"{words.get(decision, 'Saved as')}{what}.")
 
     def _pass(self, before: Correction | None, notice: str) -> None:
         self._steps.append((self.queue, self.queue.position, before))

@@ -67,7 +67,7 @@ def _features(task: Task, examples: Sequence[Example], hub_endpoint: str | None)
     return BASELINES["tfidf"](task, examples).features()[0]
 
 
-def _likeliest(chances: Mapping[str, float]) -> dict[str, float]:
+def likeliest(chances: Mapping[str, float]) -> dict[str, float]:
     return dict(sorted(chances.items(), key=lambda each: -each[1])[:_CHANCES_KEPT])
 
 
@@ -77,7 +77,7 @@ def _of_a_label(task: Task, examples: Sequence[Example], unseen: list[Prediction
     for example, guess in zip(examples, unseen, strict=True):
         chances = guess.probabilities or {}
         doubt = 1 - chances.get(example.reference or "", 0)
-        found.append(Suspect(example, guess.text or "", doubt, _likeliest(chances)))
+        found.append(Suspect(example, guess.text or "", doubt, likeliest(chances)))
     return found
 
 
@@ -93,7 +93,7 @@ def _of_tags(task: Task, examples: Sequence[Example], unseen: list[Prediction]) 
             example,
             guess.text or "",
             max(_tag_doubts(task, example, guess).values(), default=0),
-            _likeliest(guess.probabilities or {}),
+            likeliest(guess.probabilities or {}),
         )
         for example, guess in zip(examples, unseen, strict=True)
     ]

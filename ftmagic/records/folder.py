@@ -19,10 +19,13 @@ from ftmagic.records.events import Goal, Preflight
 from ftmagic.records.files import digest_of, write_once
 from ftmagic.records.model import USUAL_LAYOUT, Layout, TokenizerChanges
 from ftmagic.records.scores import Scores
+from ftmagic.records.thresholds import Proof
+from ftmagic.serving.calibration import Calibration
 from ftmagic.serving.task import Task
 
 FORMAT_VERSION = 2
 ADAPTER_WEIGHTS, WHOLE_WEIGHTS = "adapter_model.safetensors", "model.safetensors"
+THRESHOLD_FILES = "thresholds/[0-9][0-9][0-9][0-9].json"
 
 
 T = TypeVar("T")
@@ -120,7 +123,11 @@ class Request(Record):
 
 _REQUEST, _SCORES, _TASK = TypeAdapter(Request), TypeAdapter(Scores), TypeAdapter(Task)
 _EARLIER_RUNS, _REWARD_VALUES = TypeAdapter(list[EarlierRun]), TypeAdapter(dict[str, str])
-_EVAL_ROWS = TypeAdapter(EvalRows)
+_EVAL_ROWS, _CALIBRATION, _PROOF = (
+    TypeAdapter(EvalRows),
+    TypeAdapter(Calibration),
+    TypeAdapter(Proof),
+)
 
 
 def _read(kind: TypeAdapter[T], path: Path) -> T | None:
@@ -216,6 +223,24 @@ class RunFolder:
     def write_scores(self, scores: Scores) -> None:
         (self.path / "scores.json").unlink(missing_ok=True)  # which was cut off
         write_once(self.path / "scores.json", scores.model_dump_json().encode())
+
+    def calibration(self, weights: str) -> Calibration | None:
+        return _read(_CALIBRATION, self.path / "calibrations" / f"{weights}.json")
+
+    def write_calibration(self, weights: str, calibration: Calibration) -> None:
+        (path := self.path / "calibrations" / f"{weights}.json").unlink(missing_ok=True)  # as above
+        write_once(path, calibration.model_dump_json().encode())
+
+    def thresholds(self) -> list[Proof]:
+        """In the order in which they were proven."""
+        return list(filter(None, (_read(_PROOF, path) for path in self._threshold_files())))
+
+    def write_threshold(self, proof: Proof) -> None:
+        number = 1 + max((int(path.stem) for path in self._threshold_files()), default=0)
+        write_once(self.path / f"thresholds/{number:04d}.json", proof.model_dump_json().encode())
+
+    def _threshold_files(self) -> list[Path]:
+        return sorted(self.path.glob(THRESHOLD_FILES))
 
     @property
     def label(self) -> str:

@@ -36,6 +36,7 @@ class Correcting(Record):
     kept: int = 0
     changed: int = 0
     dropped: int = 0
+    added: int = 0
     sampled: int = 0
     """The rows of the random sample, where that is the evaluation set."""
     unmatched: Occurrences = Occurrences()

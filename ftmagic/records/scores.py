@@ -1,12 +1,9 @@
 """How a run is scored, and what came of it."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
 from typing import Literal
 
 from ftmagic.messages import Occurrences, Record
+from ftmagic.serving.calibration import Calibration
 from ftmagic.serving.task import Scale
 
 Outcome = Literal["better", "worse", "alike", "unclear"]
@@ -27,7 +24,6 @@ METRIC_SCALES = {
 }
 """ftmagic's own metrics. `tasks/metrics.py` computes them."""
 
-_BINS = 10
 # Writing a token takes a pass, in which many could be read.
 _TOKEN_BUDGET, _COST_OF_WRITING = 300_000, 16
 _FEWEST_AFFORDED, _MOST_AFFORDED = 200, 2000
@@ -141,7 +137,6 @@ class ScoredRow(Record):
     answers: dict[str, str]
     score: float
     right: bool | None
-    confidence: float | None = None
     gain: float = 0
     """How much better the row scores than under `against`."""
 
@@ -149,31 +144,9 @@ class ScoredRow(Record):
 class Scores(Record):
     summary: Summary
     rows: list[ScoredRow] = []
+    calibration: Calibration | None = None
 
     @property
     def is_as_served(self) -> bool:
         """Whether its answers are `predict`'s. Rows without an id were answered freely."""
         return all(row.id for row in self.rows)
-
-
-@dataclass(frozen=True)
-class Calibration:
-    rows: int
-    confidence: float
-    accuracy: float
-    error: float
-    """The expected calibration error, over ten bins of equal width."""
-
-    @classmethod
-    def of(cls, confidences: Sequence[float], are_right: Sequence[bool]) -> "Calibration":
-        gaps = defaultdict[int, float](float)
-        for confidence, is_right in zip(confidences, are_right, strict=True):
-            gaps[min(int(confidence * _BINS), _BINS - 1)] += confidence - is_right
-        error = sum(map(abs, gaps.values())) / len(confidences)
-        return cls(len(confidences), fmean(confidences), fmean(are_right), error)
-
-    def __str__(self) -> str:
-        return (
-            f"{self.confidence:.0%} on average on {self.rows:,} evaluation rows, of which "
-            f"{self.accuracy:.0%} were right. Its calibration error is {self.error:.1%}"
-        )

@@ -128,6 +128,11 @@ class Watch(History):
             self._verified_files = stamps
         return folder
 
+    @property
+    def weights_name(self) -> str:
+        """What tells the weights of a run that has gone on from those it had before."""
+        return self.adapter().relative_to(self.folder.path).as_posix().replace("/", "-")
+
     def worker(self) -> psutil.Process | None:
         known = self.attempt.worker()
         return living(known) if known and self.is_its_own_attempt else None

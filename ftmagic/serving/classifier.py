@@ -55,7 +55,8 @@ def _tags(task: Task, tags: list[str], chances: Any, every_label: bool) -> Predi
     fewest, most = task.tags_a_row
     chosen = np.argsort(-chances)[: np.clip((chances > 0.5).sum(), min(fewest, 1), most)]
     shown = {tags[n]: float(chances[n]) for n in (range(len(tags)) if every_label else chosen)}
-    return Prediction(task.tag_style.write(tags[n] for n in chosen), probabilities=shown)
+    whole = float(chances[chosen].prod() * (1 - np.delete(chances, chosen)).prod())
+    return Prediction(task.tag_style.write(tags[n] for n in chosen), whole, probabilities=shown)
 
 
 class Settings(Record):

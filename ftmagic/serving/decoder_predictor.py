@@ -1,6 +1,7 @@
 """A language model as a `Predictor`: its answers are held to the labels or the schema."""
 
 import json
+import math
 import operator
 from bisect import bisect_left
 from collections import defaultdict
@@ -200,7 +201,8 @@ class DecoderPredictor(Predictor):
                 chances = confidences(
                     json.loads(text), self._sampler.spelt(first.tokens), first.chances
                 )
-            return Prediction(text, reason=reason, probabilities=chances)
+            whole = math.prod(first.chances) if first.chances else None
+            return Prediction(text, whole, reason, chances)
         best = max(
             (each for each in explored if each.is_complete), key=lambda each: each.confidence
         )

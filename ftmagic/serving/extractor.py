@@ -1,6 +1,7 @@
 """An encoder that fills a record: it tags the tokens of copied values, and picks each choice."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -175,7 +176,7 @@ class Extractor(Classifier):
         style = task.json_style
         text = json.dumps(record, separators=style.separators, ensure_ascii=style.escapes_unicode)
         cut = f"The prompt was cut at {MOST_TOKENS:,} tokens." if row.windows[0].is_cut else None
-        return Prediction(text, reason=cut, probabilities=chances, offsets=offsets)
+        return Prediction(text, math.prod(chances.values()), cut, chances, offsets)
 
     def _chosen(self, name: str, logits: Any) -> tuple[list[Any], float]:
         options = options_of(self.task, name)

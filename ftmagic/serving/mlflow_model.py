@@ -17,7 +17,6 @@ from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.decoding import BatchLimits
 from ftmagic.serving.language_model import LanguageModel, PromptFormat
 from ftmagic.serving.mlflow_tables import ONE_AT_A_TIME, TablePyfunc
-from ftmagic.serving.outputs import output_of
 from ftmagic.serving.samplers import Greedy, Sampling, refuse_broken
 from ftmagic.serving.task import Task
 from ftmagic.serving.turns import read_tools
@@ -68,7 +67,7 @@ class TableModel(TablePyfunc):
         if settings.has_images:
             self.model.images = ImageInputs(Vision(folder, settings.name, is_trusted))
             self.model.images.vision.limit_to(settings.image_size)
-        self.task, self.output = settings.task, output_of(settings.task)
+        self.load_task(settings.task, context)
 
     def predictor(self, params: dict[str, Any]) -> DecoderPredictor:
         most = int(params.get("max_new_tokens") or 0) or None

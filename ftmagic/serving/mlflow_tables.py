@@ -11,7 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from ftmagic.serving.cells import is_blank, pandas_records
-from ftmagic.serving.outputs import Output, in_pandas, output_of
+from ftmagic.serving.gate import Gate
+from ftmagic.serving.outputs import Output, in_pandas
 from ftmagic.serving.predictor import Example, Predictor
 from ftmagic.serving.task import Task
 
@@ -25,6 +26,11 @@ class TablePyfunc(mlflow.pyfunc.PythonModel):
     _skip_type_hint_validation = True  # the model is saved with a signature of its own
     task: Task
     output: Output
+    gate: Gate
+
+    def load_task(self, task: Task, context: Any) -> None:
+        self.gate = Gate.model_validate_json(Path(context.artifacts["gate"]).read_bytes())
+        self.task, self.output = task, self.gate.output_for(task)
 
     def predictor(self, params: dict[str, Any]) -> Predictor:
         raise NotImplementedError
@@ -32,7 +38,10 @@ class TablePyfunc(mlflow.pyfunc.PythonModel):
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
         table = _one_row_each(pd.DataFrame(model_input))
         with ONE_AT_A_TIME:
-            predictions = self.predictor(params or {}).predict(self.examples_in(table))
+            examples = self.examples_in(table)
+            predictions = self.gate.applied(
+                examples, self.predictor(params or {}).predict(examples)
+            )
         result = self.output.table(predictions, self.output.columns(self.task.prompt_columns))
         if (spark := sys.modules.get("pyspark")) and spark.TaskContext.get():
             # MLflow goes through a column of lists cell by cell, and there only None is a null.
@@ -57,7 +66,7 @@ class ClassifierModel(TablePyfunc):
 
         folder = Path(context.artifacts["model"])
         self.model = load_classifier(folder, is_trusted=context.model_config["trust_remote_code"])
-        self.task, self.output = self.model.task, output_of(self.model.task)
+        self.load_task(self.model.task, context)
 
     def predictor(self, params: dict[str, Any]) -> Predictor:
         return self.model

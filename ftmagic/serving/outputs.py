@@ -1,9 +1,10 @@
 """What an answer is held to, and the columns that a prediction becomes."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 import pyarrow as pa
@@ -24,6 +25,7 @@ class Output:
     labels: Sequence[str] = ()
     grammar = ""
     with_probabilities = with_offsets = False
+    abstains = has_a_fallback = False
 
     @property
     def description(self) -> str:
@@ -33,10 +35,16 @@ class Output:
     def is_constrained(self) -> bool:
         return bool(self.labels or self.grammar)
 
+    def under_a_threshold(self, has_a_fallback: bool = False) -> Self:
+        """The same output, with the columns that tell of the rows that are held back."""
+        own = copy.copy(self)
+        own.abstains, own.has_a_fallback = True, has_a_fallback
+        return own
+
     def columns(self, taken: Sequence[str]) -> pa.Schema:
         """No name is one of the table's own, in any case."""
         names, fields = {name.casefold() for name in taken}, []
-        for name, kind in (*self._columns(), ("reason", pa.string())):
+        for name, kind in (*self._columns(), *self._threshold_columns(), ("reason", pa.string())):
             while name.casefold() in names:
                 name = f"prediction_{name}"
             names.add(name.casefold())
@@ -44,7 +52,11 @@ class Output:
         return pa.schema(fields)
 
     def table(self, predictions: Sequence[Prediction], columns: pa.Schema) -> pa.Table:
-        rows = [[*self._cells(each), each.reason] for each in predictions]
+        more = [name for name, _ in self._threshold_columns()]
+        rows = [
+            [*self._cells(each), *(self._threshold_cell(each, it) for it in more), each.reason]
+            for each in predictions
+        ]
         return pa.table([[row[n] for row in rows] for n in range(len(columns))], columns)
 
     def text_of(self, cell: Any) -> str:
@@ -56,6 +68,19 @@ class Output:
 
     def _cells(self, prediction: Prediction) -> list[object]:
         return [prediction.text]
+
+    def _threshold_columns(self) -> list[tuple[str, pa.DataType]]:
+        if not self.abstains:
+            return []
+        # A label's `confidence` is already that of the whole answer.
+        whole = [] if isinstance(self, LabelOutput) else [("overall_confidence", pa.float64())]
+        who = [("answered_by", pa.string())] if self.has_a_fallback else []
+        return [*whole, ("best_guess", self._columns()[0][1]), *who]
+
+    def _threshold_cell(self, prediction: Prediction, column: str) -> object:
+        if column == "best_guess":
+            return self._cells(Prediction(prediction.best_guess))[0]
+        return prediction.answered_by if column == "answered_by" else prediction.confidence
 
 
 class ClosedOutput(Output):
@@ -143,7 +168,7 @@ class TagsOutput(ClosedOutput):
     def prediction(self, best: Answer, chance: float, shares: Mapping[str, float]) -> Prediction:
         wanted = self.labels if self.with_probabilities else best
         every = {tag: min(shares.get(tag, 0), 1) for tag in wanted}
-        return Prediction(self.write(best), probabilities=every)
+        return Prediction(self.write(best), chance, probabilities=every)
 
     def text_of(self, cell: Any) -> str:
         return self.write(tuple(map(str, cell)))
@@ -156,7 +181,7 @@ class TagsOutput(ClosedOutput):
         if prediction.text is None:
             return [None, None, *self._probabilities(prediction)]
         tags = tags_in(prediction.text, self._task.tag_style.separator)
-        chances = [(prediction.probabilities or {})[tag] for tag in tags]
+        chances = [(prediction.probabilities or {}).get(tag) for tag in tags]
         return [[self._values[tag] for tag in tags], chances, *self._probabilities(prediction)]
 
 
@@ -257,7 +282,10 @@ def _typed(field: Field, value: Any) -> object:
         return value
     items = items_of(value)
     if field.is_quoted:
-        items = list(map(int if field.type == "integer" else float, items))
+        try:
+            items = list(map(int if field.type == "integer" else float, items))
+        except ValueError:  # a fallback is not held to the grammar
+            return None
     return items if field.is_list else next(iter(items), None)
 
 

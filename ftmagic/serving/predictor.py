@@ -69,12 +69,17 @@ def without_reasoning(answer: str, opening: str = "") -> str:
 class Prediction:
     text: str | None = None
     confidence: float | None = None
+    """The probability that the whole answer is right."""
     reason: str | None = None
     """Why there is no text, or why it is incomplete."""
     probabilities: Mapping[str, float] | None = None
     """The probability of every label, where that was asked for. Of a record, each field's."""
     offsets: Mapping[str, Sequence[tuple[str, int, int]]] | None = None
     """The column, the start and the end of each value that a field has from the text."""
+    best_guess: str | None = None
+    """Under a threshold, the model's answer, whether or not it was held back."""
+    answered_by: str | None = None
+    """With a fallback, whose answer `text` is."""
 
 
 class Predictor(ABC):

@@ -262,7 +262,7 @@ class Row(TypedDict, total=False):
     teacher: str
     """The teacher's answer to such a row."""
     shown: bool
-    """Whether the teacher saw the row with its answer, so that it may not evaluate."""
+    """Whether the row may not evaluate: the teacher saw its answer, or a review has added it."""
     left_out: bool
     """Whether a person has dropped the row, or the teacher has not answered it."""
     against: str

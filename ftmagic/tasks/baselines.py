@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL import Image
 from scipy import sparse
 from sklearn.metrics import pairwise_distances_argmin
 
 from ftmagic.messages import counted
 from ftmagic.records.ladder import ENGLISH_EMBEDDER, MULTILINGUAL_EMBEDDER
 from ftmagic.serving import features
+from ftmagic.serving.familiarity import thumbnail
 from ftmagic.serving.features import Matrix
 from ftmagic.serving.predictor import Example, Prediction, Predictor
 from ftmagic.serving.task import Task
@@ -50,14 +50,14 @@ class Baseline(Predictor):
         texts, known = features.Tfidf.fitted(self.training, ())
         if not any(each.images for each in self.training):
             return known, lambda examples: texts.of(examples)[0]
-        mean = (pixels := np.stack(list(map(_pixels, self.training)))).mean(0)
+        mean = (pixels := _pixels(self.training)).mean(0)
         scale = np.linalg.norm(pixels - mean, axis=1).mean() or 1
 
         def with_pixels(of_texts: Matrix, own: Matrix) -> Matrix:
             return sparse.hstack([of_texts, (own - mean) / scale], "csr")
 
         return with_pixels(known, pixels), lambda examples: with_pixels(
-            texts.of(examples)[0], np.stack(list(map(_pixels, examples)))
+            texts.of(examples)[0], _pixels(examples)
         )
 
     def head(self, known: Matrix) -> Callable[[Matrix], list[Prediction]]:
@@ -126,7 +126,5 @@ BASELINES: dict[str, type[Baseline]] = {
 }
 
 
-def _pixels(example: Example) -> Any:
-    """A thumbnail of the example's first image, as one vector."""
-    image = example.images[0].open() if example.images else Image.new("RGB", _THUMBNAIL)
-    return np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX), np.float32).ravel()
+def _pixels(examples: Sequence[Example]) -> Any:
+    return np.stack([thumbnail(each, _THUMBNAIL) for each in examples])

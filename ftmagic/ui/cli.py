@@ -33,6 +33,7 @@ from ftmagic.ui.commands import (
     evaluate_options,
     export_options,
     predict_options,
+    threshold_options,
 )
 
 _FAILED, _INTERRUPTED = 1, 130
@@ -102,9 +103,16 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     print(json.dumps(evaluation.to_dict(), indent=2) if arguments.json else evaluation)
 
 
+def _threshold(arguments: argparse.Namespace) -> None:
+    data = arguments.data and {"source": arguments.data}
+    threshold = open_run(arguments.run).threshold(data=data, **threshold_options(arguments))
+    use = f"\nTo use it, give `predict` or `export` the flag `--threshold {threshold.name}`."
+    print(json.dumps(threshold.to_dict(), indent=2) if arguments.json else f"{threshold!r}\n{use}")
+
+
 def _predict(arguments: argparse.Namespace) -> None:
     open_run(arguments.run, model=arguments.model).predict(
-        _source(arguments), **predict_options(arguments)
+        _source(arguments), **predict_options(arguments, open_run)
     )
 
 
@@ -197,6 +205,7 @@ _ACTIONS: dict[str, Callable[[argparse.Namespace], object]] = {
     "resume": _resume,
     "delete": lambda arguments: delete_run([arguments.run]),
     "evaluate": _evaluate,
+    "threshold": _threshold,
     "predict": _predict,
     "export": _export,
     "data": _print_rows,

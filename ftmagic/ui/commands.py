@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,6 +89,10 @@ _SOURCE = (
     _COLUMN,
     *(Argument(f"--{it}", "as in a recipe's `data`", only="shell") for it in SOURCE_OPTIONS),
 )  # fmt: skip
+_SHARE: dict[str, Any] = {"type": float, "metavar": "SHARE"}
+_THRESHOLD = Argument(
+    "--threshold", "hold back rows by a proven one, such as accuracy=0.98", metavar="NAME"
+)
 _TO = "a new .csv, .tsv, .jsonl, .parquet or .xlsx"
 
 COMMANDS = {
@@ -142,6 +147,18 @@ COMMANDS = {
             _JSON,
         ),
     ),
+    "threshold": Command(
+        "find the confidence from which a run's answers keep a promise, and store it",
+        (
+            _RUN,
+            Argument("data", "default: its evaluation rows", nargs="?", suggests="table_variables"),
+            _COLUMN,
+            Argument("--accuracy", "of the answered rows, such as 0.98", **_SHARE),
+            Argument("--precision", "of the positive one of two labels", **_SHARE),
+            Argument("--recall", "of the positive one of two labels", **_SHARE),
+            _JSON,
+        ),
+    ),
     "predict": Command(
         "add predictions to a table's rows",
         (
@@ -154,6 +171,8 @@ COMMANDS = {
             _switch("--offsets", "add where each copied value starts and ends"),
             Argument("--engine", "auto, transformers or vllm", default="auto", metavar="NAME"),
             Argument("--max-new-tokens", "of one answer", type=int, metavar="N"),
+            _THRESHOLD,
+            Argument("--fallback", "a run or a teacher that answers those", metavar="NAME"),
         ),
     ),
     "chat": Command(
@@ -176,6 +195,7 @@ COMMANDS = {
             _switch("--public", "let anyone see it on the Hub"),
             _switch("--overwrite", "replace a model that is there"),
             _switch("--force", "accept one that fails its trial"),
+            _THRESHOLD,
             _MODEL,
         ),
     ),
@@ -223,11 +243,17 @@ def help_in_a_notebook() -> str:
 
 
 def export_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("format", "to", "name", "quantization", "overwrite", "force")
+    names = ("format", "to", "name", "quantization", "overwrite", "force", "threshold")
     return {name: getattr(arguments, name) for name in names} | {"private": not arguments.public}
 
 
-def predict_options(arguments: argparse.Namespace) -> dict[str, Any]:
+def threshold_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    targets = {name: getattr(arguments, name) for name in ("accuracy", "precision", "recall")}
+    return targets | {"columns": columns_in(arguments)}
+
+
+def predict_options(arguments: argparse.Namespace, named: Callable[[str], Any]) -> dict[str, Any]:
+    """`named` finds a run."""
     from ftmagic.messages import FtmagicError
 
     try:
@@ -235,10 +261,22 @@ def predict_options(arguments: argparse.Namespace) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         message = f"`{arguments.schema}` cannot be read: {error}."
         raise FtmagicError(message, "Give `--schema` a JSON file.") from None
-    names = ("max_new_tokens", "to", "engine", "probabilities", "offsets")
+    names = ("max_new_tokens", "to", "engine", "probabilities", "offsets", "threshold")
     options = {name: getattr(arguments, name) for name in names}
+    options["fallback"] = _fallback(arguments.fallback, named)
     constrain = False if arguments.unconstrained else "auto"
     return options | {"constrain": constrain, "schema": schema, "columns": columns_in(arguments)}
+
+
+def _fallback(given: object, named: Callable[[str], Any]) -> object:
+    """A plain word is a run's name. Any other text is written as a recipe's `teacher` is."""
+    from ftmagic.recipe.recipe import PartialRecipe
+
+    if not isinstance(given, str):
+        return given
+    if given.startswith("{"):
+        return PartialRecipe.from_yaml(f"teacher: {given}\n").teacher
+    return named(given) if re.fullmatch(r"\w[\w.-]*", given) else given
 
 
 def evaluate_options(arguments: argparse.Namespace, named: Callable[[str], Any]) -> dict[str, Any]:

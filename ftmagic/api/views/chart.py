@@ -35,6 +35,8 @@ class Chart:
     up: Sequence[float]
     """The ticks. The first and the last are the edges."""
     last_step: float
+    in_percent: bool = False
+    """Whether both axes are percentages, and not steps and losses."""
 
     def left(self, update: float) -> float:
         return round(100 * update / self.last_step, 2)
@@ -135,6 +137,12 @@ def build_chart(
     gap = max(_round_gap(last / (_TICKS + 2)), 1)
     across = [gap * index for index in range(int(last // gap) + 1)]
     return Chart(drawn, across, _ticks(min(losses), max(losses)), last)
+
+
+def percent_chart(curves: Sequence[Curve]) -> Chart:
+    heights = [height for curve in curves for _, height in curve.line]
+    up = _ticks(min(heights), max(heights))
+    return Chart(curves, range(0, 101, 20), up, 100, in_percent=True)
 
 
 def means(points: Sequence[Point], most: int) -> list[Point]:

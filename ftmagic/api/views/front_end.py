@@ -13,7 +13,7 @@ from ftmagic.api.views.blocks import Verdict
 from ftmagic.api.views.live import NOTHING, Bundle, LiveView, Messenger
 from ftmagic.api.views.panel import panel_view
 from ftmagic.api.views.progress import progress_line, progress_view
-from ftmagic.api.views.rendering import Note, verdict_text
+from ftmagic.api.views.rendering import Note, View, verdict_text
 from ftmagic.host.survey import current_shell, detect_runtime, read_signals
 from ftmagic.messages import roughly
 from ftmagic.recipe.values import OFF_WORDS
@@ -148,7 +148,7 @@ def view_for_here(keeps_panel: bool) -> LiveView:
     return JobView(keeps_panel, sys.stdout, sys.stdout)
 
 
-def announce(note: Note) -> None:
+def announce(note: View) -> None:
     """Show a note beside a result, and not in its place."""
     if has_front_end():
         from IPython.display import display

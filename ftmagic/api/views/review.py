@@ -97,7 +97,7 @@ class ReviewWidget:
         words = _ACTIONS | {
             "k": "Save" if review.is_changed or review.queue.is_blind else "Keep",
             "/": "Search" if review.is_searched else "Type",
-            "r": "Suspects" if review.queue.is_blind else "Random sample",
+            "r": review.other_queue.title,
         }
         for key, button in self.actions.items():
             button.description = f"{words[key]} ({key.upper()})"

@@ -12,12 +12,12 @@ def teaching_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
     if teaching := facts.teaching:
         yield "Teacher", [_headline(teaching), *map(Small, _details(teaching))]
     if done := facts.correcting:
-        counts = {"changed": done.changed, "kept": done.kept, "dropped": done.dropped}
-        counts["in the random sample"] = done.sampled
-        said = listing(f"{count:,} {what}" for what, count in counts.items() if count)
-        weight = f"An epoch takes a changed or kept row {CORRECTED_WEIGHT} times."
-        is_weighed = teaching and done.changed + done.kept
-        headline = f"Of the rows, {said}." if said else "None applies to a row yet."
+        counts = {"change": done.changed, "keep": done.kept, "drop": done.dropped}
+        counts |= {"add": done.added, "score on": done.sampled}
+        said = listing(f"{verb} {counted(n, 'row')}" for verb, n in counts.items() if n)
+        weight = f"An epoch takes a row that a person has answered {CORRECTED_WEIGHT} times."
+        is_weighed = teaching and done.changed + done.kept + done.added
+        headline = f"They {said}." if said else "None applies to a row yet."
         yield "Corrections", [headline, *([Small(weight)] if is_weighed else [])]
 
 

@@ -18,6 +18,7 @@ from ftmagic.ui.commands import (
     export_options,
     help_in_a_notebook,
     predict_options,
+    threshold_options,
 )
 from ftmagic.ui.notebook.lines import is_python, read_cell_line, read_chat_flags, read_command
 
@@ -244,7 +245,18 @@ class FinetuneMagics(Magics):
 
     def _predict(self, arguments: argparse.Namespace) -> object:
         run = self._named(arguments.run, arguments.model)
-        return run.predict(self._data(arguments.source), **predict_options(arguments))
+        options = predict_options(self._with_variables(arguments), self._named)
+        return run.predict(self._data(arguments.source), **options)
+
+    def _threshold(self, arguments: argparse.Namespace) -> object:
+        data = arguments.data and self._data(arguments.data)
+        return self._named(arguments.run).threshold(data=data, **threshold_options(arguments))
+
+    def _with_variables(self, arguments: argparse.Namespace) -> argparse.Namespace:
+        for name in ("threshold", "fallback"):
+            if (given := getattr(arguments, name, None) or "").startswith("$"):
+                setattr(arguments, name, self._data(given))
+        return arguments
 
     def _data(self, name: str) -> object:
         if not name.startswith("$"):
@@ -273,7 +285,8 @@ class FinetuneMagics(Magics):
             line = f"%finetune export {arguments.run} merged {shlex.quote(format)}"
             cure = did_you_mean(format, ALL_FORMATS) or f"For a folder, write `{line}`."
             raise UsageError(f"`{format}` is not one of the formats, {code(ALL_FORMATS)}. {cure}")
-        return self._named(arguments.run, arguments.model).export(**export_options(arguments))
+        options = export_options(self._with_variables(arguments))
+        return self._named(arguments.run, arguments.model).export(**options)
 
     def _named(self, name: str, model: str | None = None) -> Any:
         from ftmagic.ui.run_arguments import one_run

@@ -31,6 +31,8 @@ resources:
         - {name: answer_column, default: team}
         - {name: model, default: Qwen/Qwen3-1.7B}
         - {name: epochs, default: auto}
+        # Of the rows that are answered. With `none`, every row is, and nothing is promised.
+        - {name: accuracy, default: "0.95"}
         - {name: output, default: "/Volumes/${var.catalog}/${var.schema}/${var.volume}/runs"}
         - {name: registered_name, default: "${var.catalog}.${var.schema}.ticket_router"}
         - {name: predictions, default: "${var.catalog}.${var.schema}.ftmagic_predictions"}

@@ -1,7 +1,8 @@
 """Take the README's images in real JupyterLab, of a real run. Run it as `make screenshots`.
 
 With a folder as its argument it writes there instead, in both themes and at two widths.
-The variable `TICKETS` names a CSV with `text` and `category`, for a choice and a review.
+The variable `TICKETS` names a CSV with `text` and `category`, for a choice, a review and a
+threshold.
 """
 
 import os
@@ -37,6 +38,7 @@ CHOICE = """\
 %%finetune router
 data: $tickets
 columns: {prompt: text, completion: category}"""
+PROOF = "router.threshold(accuracy=0.95)"
 
 
 def take(folder, looks):
@@ -90,7 +92,7 @@ def take(folder, looks):
 
         if tickets := os.environ.get("TICKETS"):
             lab.open(
-                [f"{DATA}\ntickets = pd.read_csv({tickets!r})", CHOICE, "router.review()"],
+                [f"{DATA}\ntickets = pd.read_csv({tickets!r})", CHOICE, "router.review()", PROOF],
                 "choice.ipynb",
             )
             for index in range(2):
@@ -101,6 +103,8 @@ def take(folder, looks):
             lab.tab_to(review.locator("textarea")).type("kk1k")
             expect(review).to_contain_text("4 of")
             image("review", review)
+            lab.run(3)
+            image("threshold", lab.output(3).locator("div.ftm").last)
 
 
 if __name__ == "__main__":

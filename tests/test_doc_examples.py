@@ -13,7 +13,8 @@ import yaml
 
 import ftmagic
 from ftmagic.records.ladder import ENGLISH_EMBEDDER
-from tests.support.encoders import make_encoder
+from ftmagic.ui.cli import main
+from tests.support.encoders import make_encoder, tickets
 from tests.support.importing import Import
 from tests.support.mock_teacher import MockTeacher
 from tests.support.tiny import COLOURS, colour_feedback, colour_pairs, colour_rows, make_model
@@ -25,7 +26,7 @@ EXAMPLES = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if (blocks := re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
 }
-MARKS = {"results": pytest.mark.full_stack}  # it registers a model
+MARKS = dict.fromkeys(("results", "thresholds"), pytest.mark.full_stack)  # they export to MLflow
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +90,8 @@ def in_a_shell(line):
         case ["databricks", "bundle", "run", job, "--params", given]:
             parameters = bundle()["resources"]["jobs"][job]["parameters"]
             assert names_in(given) <= {each["name"] for each in parameters}
+        case ["ftmagic", *words]:
+            assert main(words) == 0
         case _:
             pytest.fail(f"nothing runs `{line}`")
 
@@ -118,6 +121,9 @@ def test_it_runs(page, notebook, request):
     if page in ("methods", "results", "importing", "predicting", "scores"):
         run = ftmagic.train(ftmagic.Recipe(model=MODEL, data="rows.jsonl", max_steps=2))
         notebook.push({"run": run, "helper": run, "adapter": run.adapter})
+    if page == "thresholds":
+        router = ftmagic.train(ftmagic.Recipe(model="tfidf", data=tickets(700)), "router")
+        notebook.push({"router": router, "tickets": tickets(9, 1)})
     if page == "scores":
         unseen = pd.DataFrame(colour_rows()[8:]).set_axis(["text", "category"], axis=1)
         notebook.push({"tickets": unseen.assign(old_system="red")})

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 import ftmagic
 from ftmagic.inference import on_spark
 from tests.inference.test_predict import router, tickets  # noqa: F401
+from tests.inference.test_served_as_scored import cells
 from tests.support.tiny import things
 
 pytestmark = [pytest.mark.slow, pytest.mark.full_stack, pytest.mark.usefixtures("in_process")]
@@ -125,3 +126,19 @@ def test_what_no_way_can_take_is_refused_before_any_action(router, spark, frame,
     monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "client.4.9")
     with pytest.raises(ftmagic.FtmagicError, match="foreachBatch"):
         router.predict(stream)
+
+
+@pytest.mark.parametrize("who", ["the executors", "the driver", "a fallback"])
+def test_a_threshold_holds_back_the_rows_that_it_does_in_pandas(router, spark, request, who):
+    rows = pd.DataFrame({"text": [*tickets(5, 4).text, "Will it rain in Lisbon?", ""]})
+    options = {"threshold": router.threshold(0.8)}
+    if who != "the driver":
+        request.getfixturevalue("cluster")
+    if who == "a fallback":
+        options["fallback"] = lambda prompts: ["red"] * len(prompts)
+    frame = spark.createDataFrame(rows.to_numpy().tolist(), "text string")
+    actual = pd.DataFrame(each.asDict() for each in router.predict(frame, **options).collect())
+    expected = router.predict(rows, **options)
+    assert expected.reason[5] == "The row is unlike the training rows."
+    assert [*actual] == [*expected]
+    assert cells(actual.drop(columns="confidence")) == cells(expected.drop(columns="confidence"))

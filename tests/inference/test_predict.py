@@ -12,7 +12,6 @@ import torch
 
 import ftmagic
 from ftmagic.data.writers import writer_for
-from ftmagic.records.scores import Calibration
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.predictor import Example
 from ftmagic.ui.cli import main
@@ -65,7 +64,7 @@ def test_rows_keep_their_order_and_index_and_a_bad_one_stops_no_other(router, ca
     assert (calibration["rows"], calibration["accuracy"]) == (20, 1)
     said = " ".join(capsys.readouterr().err.split())
     assert "7 of 12 rows" in said
-    assert "on 20 evaluation rows, of which 100% were right" in said
+    assert "calibrated on 20 evaluation rows, of which 100% were right" in said
 
 
 def test_unconstrained_it_answers_as_generate_and_leaves_the_model_as_it_was(router):
@@ -196,12 +195,6 @@ def test_a_file_goes_on_where_it_was_cut_off(router, monkeypatch, shell):
 def test_a_sheet_has_a_limit_of_rows():
     with pytest.raises(ftmagic.FtmagicError, match="A sheet holds"):
         writer_for(Path("out.xlsx"), SimpleNamespace(rows=2**20))
-
-
-def test_the_calibration_error_is_the_gap_within_each_bin():
-    calibration = Calibration.of([0.95, 0.95, 0.55, 0.55], [True, False, True, True])
-    assert (calibration.confidence, calibration.accuracy) == (0.75, 0.75)
-    assert calibration.error == pytest.approx(0.45)
 
 
 def test_generate_samples_streams_and_offers_tools(router, shell, monkeypatch):

@@ -28,7 +28,7 @@ from tests.support.encoders import (
 )
 from tests.support.mock_hub import MAY_WRITE
 from tests.support.reports import complaints, finding
-from tests.support.runs import failing, model_of
+from tests.support.runs import calibrated, failing, model_of
 from tests.support.seeing import painted
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -96,7 +96,7 @@ def test_merged_answers_alike_in_a_plain_pipeline(asked, kind, tmp_path):
     theirs = pd.DataFrame(pipeline("text-classification", str(export))(texts, batch_size=4))
     ours = run.predict(texts)
     assert theirs.label.tolist() == ours.prediction.tolist()
-    assert theirs.score.tolist() == pytest.approx(ours.confidence.tolist(), abs=0.01)
+    assert calibrated(run, [*theirs.score]) == pytest.approx([*ours.confidence], abs=0.01)
     assert "auto_map" not in json.loads((export.path / "config.json").read_text())
 
 
@@ -138,7 +138,7 @@ def test_two_columns_are_a_pair(asked):
     theirs = pd.DataFrame(read([{"text": first, "text_pair": second} for first, second in rows]))
     ours = run.predict(table)
     assert ours.prediction.dtype == "boolean"
-    assert theirs.score.tolist() == pytest.approx(ours.confidence.tolist(), abs=0.01)
+    assert calibrated(run, [*theirs.score]) == pytest.approx([*ours.confidence], abs=0.01)
 
 
 @needs_onnx

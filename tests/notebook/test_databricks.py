@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import yaml
 
@@ -40,9 +41,12 @@ dbutils = types.SimpleNamespace(
 )
 """
 AFTER = """
-version = mlflow.MlflowClient().get_model_version(given["registered_name"], "1")
-print(mlflow.get_run(version.run_id).info.status, declared == given.keys(), len(router.history))
-print(spark.table(given["predictions"]).where("confidence > 0.2").count())
+client, name = mlflow.MlflowClient(), given["registered_name"]
+version = client.get_model_version_by_alias(name, "champion")
+status, count = mlflow.get_run(version.run_id).info.status, len(client.search_model_versions())
+print(status, declared == given.keys(), version.version, count)
+written = spark.table(given["predictions"]).toPandas().sort_values("text")
+written.to_csv(f"predictions-{given['epochs']}.csv", index=False)
 """
 
 
@@ -101,7 +105,7 @@ def test_the_job_makes_no_table_to_train_on_and_overwrites_only_its_own(given, w
 @pytest.mark.full_stack
 @pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java")
 @pytest.mark.slow
-def test_the_job_goes_from_a_table_to_a_volume_and_a_registered_model(
+def test_the_job_registers_a_proven_champion_and_keeps_it_when_the_next_run_is_worse(
     warm, tiny_model, monkeypatch, tmp_path
 ):
     warm.for_kernels()
@@ -117,17 +121,30 @@ def test_the_job_goes_from_a_table_to_a_volume_and_a_registered_model(
         "table": "spark_catalog.default.tickets",
         "predictions": "spark_catalog.default.predictions",
         "model": str(tiny_model),
-        "epochs": "0.2",
+        "epochs": "3",
+        "accuracy": "0.8",
         "output": str(volume / "runs"),
     }
-    paths = [FOLDER / name for name in ("example_table.py", "finetune.py")]
-    cells = [cell for path in paths for cell in cells_of(path)]
-    ran = execute([HOST.format(volume=str(volume), parameters=parameters), *cells, AFTER]).cells
+    example, job = (list(cells_of(FOLDER / f"{name}.py")) for name in ("example_table", "finetune"))
+    host, worse = HOST.format(volume=str(volume), parameters=parameters), 'given["epochs"] = "0.02"'
+    ran = execute([host, *example, *job, AFTER, worse, *job, AFTER]).cells
     training = next(cell for cell in ran if cell.source.startswith("%%finetune"))
     for kind in ("text/plain", "text/html"):
-        for words in ("Databricks 17.3", "MLflow autologging away", "LOCAL_RANK", "96 rows"):
+        for words in ("Databricks 17.3", "MLflow autologging away", "LOCAL_RANK"):
             assert words in shown(training, kind)
     assert "CHECKING" in "".join(each.get("text", "") for each in training.outputs)
-    assert shown(ran[-2]) == "models:/main.default.ticket_router/1\n"
-    assert shown(ran[-1]) == "FINISHED True 3\n120\n"
-    assert list(volume.glob("runs/router/*/adapter/adapter_model.safetensors"))
+    for end in (n for n, cell in enumerate(ran) if cell.source == AFTER):
+        assert shown(ran[end - 1]) == "models:/main.default.ticket_router/1\n"
+        assert shown(ran[end]).startswith("FINISHED True 1 1\n")
+    said = "".join(map(shown, ran))
+    assert said.count("at least 80% of those answers are right") >= 2
+    assert "version 1 stays the champion" in said
+    first, second = (pd.read_csv(f"predictions-{epochs}.csv") for epochs in ("3", "0.02"))
+    assert (
+        [*first]
+        == [*second]
+        == ["text", "team", "prediction", "confidence", "best_guess", "reason"]
+    )
+    assert (len(first), first.prediction.eq(first.team).mean() > 0.6) == (600, True)
+    assert first.prediction.fillna("").eq(second.prediction.fillna("")).mean() > 0.95
+    assert len(list(volume.glob("runs/router/*/adapter/adapter_model.safetensors"))) == 2

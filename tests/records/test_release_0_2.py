@@ -13,7 +13,7 @@ from ftmagic.records.files import files_under
 from ftmagic.records.folder import RunFolder
 from ftmagic.runs.history import History
 from tests.records import test_format_1
-from tests.support.runs import state_of
+from tests.support.runs import calibrated, state_of
 
 STORED = Path(__file__).with_name("release_0_2")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -36,7 +36,8 @@ def test_a_finished_sweep_opens_whole_and_its_recipe_finds_it():
     assert run.history.loss.tolist() == then["losses"]
     assert (run.candidates.status.tolist(), run.recipe.learning_rate) == (["dropped", "won"], 0.1)
     assert run.scores.to_dict() | {"summary": ""} == then["scores"] | {"summary": ""}
-    assert run.predict(["1 2 sky?"]).confidence[0] == pytest.approx(then["confidence"], abs=1e-3)
+    confidence = run.predict(["1 2 sky?"]).confidence[0]
+    assert confidence == pytest.approx(calibrated(run, then["confidence"]), abs=1e-3)
 
 
 @pytest.mark.full_stack  # an older transformers need not read what a newer one saved

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 import ftmagic
+from ftmagic.api.views.front_end import working
 from ftmagic.records.checkpoints import checkpoints_of
 from ftmagic.records.folder import RunFolder
+from ftmagic.runs.calibration import calibration_of
 from ftmagic.runs.held_model import held_model
 from ftmagic.runs.watch import Watch
 from tests.support import forks
@@ -47,3 +49,9 @@ def paused(forked, asked, step=5, until="go"):
     run = ftmagic.train(asked, background=True)
     wait_until(Path(f"{until}.reached").exists)
     return run
+
+
+def calibrated(run, confidences):
+    """What `predict` makes of a model's own confidences."""
+    calibration = calibration_of(run._watch, working)
+    return calibration.answer(confidences).tolist() if calibration else confidences

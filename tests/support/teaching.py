@@ -41,4 +41,6 @@ def answered(goal="train", **keys):
     recipe, staged = Recipe(**keys), RunFolder(Path(tempfile.mkdtemp(dir=".")))
     sources, _ = write_snapshot(recipe, staged, lambda _: None)
     facts = answer_rows(recipe, goal, Path("runs").absolute(), staged, sources, lambda *_: None)
-    return Answered(list(read_snapshot(staged.rows("train"))), *facts)
+    return Answered(
+        list(read_snapshot(staged.rows("train"))), facts["teaching"], facts["correcting"]
+    )

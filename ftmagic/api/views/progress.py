@@ -125,6 +125,10 @@ def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
     )
     if (facts := state.trained) and facts.teaching:
         scores.append((f"{run}.review()", "put doubtful answers right, and label a random sample"))
+    if state.scored and state.scored.summary.answers in ("label", "tags", "json"):
+        scores.append(
+            (f"{run}.threshold(accuracy=0.95)", "answer only the rows that it is sure of")
+        )
     if facts and facts.is_classifier:
         return [
             *scores,

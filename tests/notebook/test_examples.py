@@ -18,23 +18,23 @@ from tests.support.tiny import make_model
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 EXPECTED = {
-    "1_quickstart": ["PLANNED", "FINISHED", "TF-IDF", "3 of 4 rows", "a bare question gets"],
-    "2_form": ["data: $tickets", "FINISHED", "learning_rate: 0.001"],
-    "3_your_data": ["columns: {prompt: Customer wrote", "⟦billing", "['eval-rows-in-training']"],
-    "4_own_code": ["ready only once", "[gc-reentrant-ddp]", "TrainOutput(global_step=4"],
-    "5_background_and_mlflow": ["In the background", "differ in 1 setting", "bold FINISHED"],
-    "6_sft_then_dpo": ["first loss 0.693 = ln 2", "the start", "Margin"],
-    "7_grpo": ["is_brief", "FINISHED", "Worst"],
-    "no_labels": ["What the teacher answered", "agreement with the teacher", "took the teacher"],
+    "quickstart": ["PLANNED", "FINISHED", "TF-IDF", "3 of 4 rows", "a bare question gets"],
+    "use_the_form": ["data: $tickets", "FINISHED", "learning_rate: 0.001"],
+    "use_your_data": ["columns: {prompt: Customer wrote", "⟦billing", "['eval-rows-in-training']"],
+    "guard_own_code": ["ready only once", "[gc-reentrant-ddp]", "TrainOutput(global_step=4"],
+    "train_in_background": ["In the background", "differ in 1 setting", "bold FINISHED"],
+    "learn_from_pairs": ["first loss 0.693 = ln 2", "the start", "Margin"],
+    "learn_from_rewards": ["is_brief", "FINISHED", "Worst"],
+    "start_without_labels": ["What the teacher answered", "agreement with the teacher", "took the teacher"],
     "read_images": ["88 images", "FINISHED", "field_accuracy"],
     "call_tools": ["right_arguments", "FINISHED"],
     "extract_json": ["field_accuracy", "JSON that fits the schema"],
     "table_to_endpoint": ["FINISHED", "models:/ticket_router/1"],
     "teach_documents": ["3 files", "FINISHED", "Tell me about returns."],
-    "colab": ["Colab", "FINISHED", "drive/MyDrive/ftmagic-runs/router", "flushed"],
+    "run_on_colab": ["Colab", "FINISHED", "drive/MyDrive/ftmagic-runs/router", "flushed"],
 }
 GUIDES = re.findall(r"notebooks/(\w+)\.ipynb", (NOTEBOOKS.parent / "README.md").read_text("utf-8"))
-WITH_MLFLOW = ("5_background_and_mlflow", "table_to_endpoint")
+WITH_MLFLOW = ("train_in_background", "table_to_endpoint")
 NAMES = [
     pytest.param(path.stem, marks=[pytest.mark.full_stack] * (path.stem in WITH_MLFLOW))
     for path in sorted(NOTEBOOKS.glob("*.ipynb"))
@@ -52,7 +52,7 @@ def notebook(name, warm, hub, lent, tiny_model, monkeypatch):
     if name == "call_tools":  # the list of tools is longer than the usual tiny model reads
         tiny_model = make_model(Path("longer").absolute(), max_position_embeddings=1024)
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
-    if name == "no_labels":
+    if name == "start_without_labels":
         teacher = make_model(Path("teacher").absolute(), max_position_embeddings=1024)
         lent("HuggingFaceTB/SmolLM2-1.7B-Instruct", teacher)
         lent(ENGLISH_EMBEDDER, make_encoder(Path("encoder").absolute()))
@@ -61,7 +61,7 @@ def notebook(name, warm, hub, lent, tiny_model, monkeypatch):
             "HuggingFaceTB/SmolVLM-256M-Instruct", make_seeing("idefics3", Path("smol").absolute())
         )
     warm.for_kernels()
-    if name == "colab":
+    if name == "run_on_colab":
         monkeypatch.setenv("COLAB_RELEASE_TAG", "simulated")
         Path("google").mkdir()
         Path("google/colab.py").write_text(COLAB)

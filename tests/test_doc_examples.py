@@ -121,6 +121,12 @@ def test_it_runs(page, notebook, request):
     if page in ("methods", "results", "importing", "predicting", "scores"):
         run = ftmagic.train(ftmagic.Recipe(model=MODEL, data="rows.jsonl", max_steps=2))
         notebook.push({"run": run, "helper": run, "adapter": run.adapter})
+    if page == "README":
+        notebook.user_ns.pop("tickets").to_csv("tickets.csv", index=False)
+    if page == "results":
+        columns = {"prompt": "text", "completion": "category"}
+        recipe = ftmagic.Recipe(model="tfidf", data=notebook.user_ns["tickets"], columns=columns)
+        notebook.push({"router": ftmagic.train(recipe, "router")})
     if page == "thresholds":
         router = ftmagic.train(ftmagic.Recipe(model="tfidf", data=tickets(700)), "router")
         notebook.push({"router": router, "tickets": tickets(9, 1)})

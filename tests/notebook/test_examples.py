@@ -25,7 +25,11 @@ EXPECTED = {
     "train_in_background": ["In the background", "differ in 1 setting", "bold FINISHED"],
     "learn_from_pairs": ["first loss 0.693 = ln 2", "the start", "Margin"],
     "learn_from_rewards": ["is_brief", "FINISHED", "Worst"],
-    "start_without_labels": ["What the teacher answered", "agreement with the teacher", "took the teacher"],
+    "start_without_labels": [
+        "What the teacher answered",
+        "agreement with the teacher",
+        "took the teacher",
+    ],
     "read_images": ["88 images", "FINISHED", "field_accuracy"],
     "call_tools": ["right_arguments", "FINISHED"],
     "extract_json": ["field_accuracy", "JSON that fits the schema"],

@@ -4,6 +4,7 @@ Public names are imported on first use, so that `%load_ext ftmagic` costs next t
 """
 
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -78,5 +79,8 @@ def load_ipython_extension(shell: "InteractiveShell") -> None:
 def unload_ipython_extension(shell: "InteractiveShell") -> None:
     from ftmagic.ui.notebook import completion, lines
 
+    with suppress(KeyError, ValueError):  # no form was opened
+        magics: Any = shell.magics_manager.registry["FinetuneMagics"]
+        shell.events.unregister("post_run_cell", magics.after_cell)
     completion.unregister(shell)
     lines.unregister(shell)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypedDict
 
 from ftmagic.messages import FtmagicError
@@ -53,7 +53,9 @@ def generate(
 
 
 def refuse_no_tokens(max_new_tokens: int | None) -> None:
-    if max_new_tokens is not None and max_new_tokens < 1:
+    if max_new_tokens is not None and not (
+        isinstance(max_new_tokens, Integral) and max_new_tokens > 0
+    ):
         raise FtmagicError("`max_new_tokens` must be 1 or more.", "Leave it out for the default.")
 
 
@@ -65,6 +67,9 @@ def _tools(tools: object) -> list[Tool]:
 
 
 def _prompt_list(prompts: Any) -> list[Any]:
+    if not isinstance(prompts, Iterable):
+        message = f"`generate` was given {prompts!r:.40}, and no prompt."
+        raise FtmagicError(message, "Give it a text, or a list of texts or conversations.")
     is_one_record = isinstance(prompts, Mapping) or hasattr(prompts, "columns")
     listed = [] if is_one_record else list(prompts)
     if is_one_record or any(isinstance(prompt, Mapping) for prompt in listed):

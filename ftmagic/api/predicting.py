@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -39,7 +39,7 @@ from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.records.thresholds import Proof
 from ftmagic.runs.base import recipe_on_its_base
 from ftmagic.runs.calibration import calibration_of
-from ftmagic.runs.held_model import held_model, refuse_a_classifier, take_model
+from ftmagic.runs.held_model import held_model, is_held, refuse_a_classifier, take_model
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.calibration import Calibration
 from ftmagic.serving.gate import Gate
@@ -97,7 +97,8 @@ class PredictionJob:
 
     @cached_property
     def _predictor(self) -> Predictor:
-        tuned = self._in_vllm() or held_model(self.run)
+        with nullcontext() if is_held(self.run) else working("Loading", "Loading the model…"):
+            tuned = self._in_vllm() or held_model(self.run)
         tuned = replace(tuned, progress=lambda *told: self._within_chunk(*told))
         opening = tuned.predictor(self.run.task, self.output, self.max_new_tokens)
         return self.stack.enter_context(opening)
@@ -130,7 +131,7 @@ class PredictionJob:
 
         self.total, tally = total, self.tally
         gate = self.gate if total else Gate()
-        with working("Predicting", f"Loading the model for {counted(total, 'row')}…") as count:
+        with working("Predicting", f"Answering {counted(total, 'row')}…") as count:
             self._within_chunk = lambda done, _: count(tally.rows + done, total, "rows")
             for chunk in chunks:
                 answers = parts.answers(chunk, afresh) if parts else afresh(chunk)

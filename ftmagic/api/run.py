@@ -14,7 +14,7 @@ from ftmagic.api.tracked import Tracked
 from ftmagic.api.views.blocks import (
     Verdict,
 )
-from ftmagic.api.views.front_end import announce, view_for_here
+from ftmagic.api.views.front_end import announce, interruptible, view_for_here
 from ftmagic.api.views.progress import progress_view
 from ftmagic.api.views.rendering import Displayed, View
 from ftmagic.api.views.runs import several_runs
@@ -176,6 +176,7 @@ class Run(Displayed):
     @overload
     def generate(self, prompts: "Iterable[Prompt]", **options: Unpack[Generating]) -> list[str]: ...
 
+    @interruptible()
     def generate(
         self,
         prompts: "str | Iterable[Prompt]",
@@ -197,6 +198,7 @@ class Run(Displayed):
         sampling = temperature, top_p, seed
         return generate(self._watch, prompts, max_new_tokens, sampling, tools, stream)
 
+    @interruptible("With `to`, the same call goes on where it stopped.")
     def predict(
         self,
         data: object,
@@ -242,6 +244,7 @@ class Run(Displayed):
             fallback=fallback,
         )
 
+    @interruptible()
     def threshold(
         self,
         accuracy: float | None = None,
@@ -262,6 +265,7 @@ class Run(Displayed):
         targets = {"accuracy": accuracy, "precision": precision, "recall": recall}
         return prove(self._watch, targets, data, columns)
 
+    @interruptible()
     def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":
         """`prompt`, `base`, `tuned` and `reference` side by side. `tuned` is as it is scored.
 
@@ -274,6 +278,7 @@ class Run(Displayed):
 
         return compare(self._watch, data, limit)
 
+    @interruptible()
     def evaluate(
         self,
         data: object = None,
@@ -297,6 +302,7 @@ class Run(Displayed):
         other = against._watch if isinstance(against, Run) else against
         return evaluate(self._watch, data, metrics, columns, other)
 
+    @interruptible()
     def suspects(self, limit: int | None = 100) -> "pd.DataFrame":
         """Training rows, the likeliest to have a wrong answer first, as judged by models that did
         not see them. Each has its prompt's and its answer's columns, a `suggestion` and a `doubt`
@@ -305,6 +311,7 @@ class Run(Displayed):
 
         return suspects(self._watch, limit)
 
+    @interruptible()
     def review(self, to: object = None, *, data: object = None) -> "ReviewWidget":
         """A widget that walks through the suspects, and through a random sample to score on.
 
@@ -350,6 +357,7 @@ class Run(Displayed):
         threshold: Threshold | str | None = None,
     ) -> ModelExport: ...
 
+    @interruptible()
     def export(
         self,
         format: str,

@@ -171,6 +171,10 @@ def peek(source: Source, asked: Mapping[str, str], rows: Rows) -> Peek:
     return Peek(names, records, dict(layout.columns) if layout else None, guess)
 
 
+def dated_columns(seen: Peek) -> list[str]:
+    return [name for name in seen.names if _DATE.fullmatch(str(seen.records[0].get(name)))]
+
+
 def sheets_of(name: str) -> list[str]:
     """The sheets of the first workbook that a path or a pattern stands for."""
     if list_images(name)[0]:

@@ -14,7 +14,7 @@ from ftmagic.messages import DataError, Occurrences, occurrences
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.data import NO_LOSS, Histogram, Images, Piece, Preview, Thumbnail
 from ftmagic.records.folder import RunFolder
-from ftmagic.serving.images import RowImage
+from ftmagic.serving.images import RowImage, small_jpeg
 from ftmagic.serving.turns import images_in
 
 if TYPE_CHECKING:
@@ -130,5 +130,12 @@ def boxes_on_shrunk_images(folder: RunFolder, vision: "Vision") -> Occurrences:
 
 
 def _thumbnail(image: RowImage, origin: str, vision: "Vision") -> Thumbnail:
-    jpeg, tokens = image.thumbnail(_THUMBNAIL, quality=70), len(vision.expansion(image).ids)
-    return Thumbnail(origin=origin, jpeg=jpeg, size=image.size, tokens=tokens)
+    seen, tiles = vision.as_seen(image)
+    return Thumbnail(
+        origin=origin,
+        jpeg=small_jpeg(seen, _THUMBNAIL),
+        size=image.size,
+        seen_size=seen.size,
+        tiles=tiles,
+        tokens=len(vision.expansion(image).ids),
+    )

@@ -100,7 +100,12 @@ def _chosen(recipe: Recipe, run: RunFolder) -> tuple[ChatTemplate, dict[str, boo
         if not run.chat_template.exists():
             raise run.damaged("its copy of the chat template is missing")
         return run.chat_template.read_text(encoding="utf-8"), {}
-    other = load_tokenizer(fetch_small_files(name, None, recipe.hub_endpoint, is_trusted=False))
+    try:
+        other = load_tokenizer(fetch_small_files(name, None, recipe.hub_endpoint, is_trusted=False))
+    except FtmagicError as error:
+        cause = error.findings[0]
+        message = f"`chat_template` names a model that cannot be read. {cause.message}"
+        raise FtmagicError(message, cause.fix, id=cause.id, evidence=cause.evidence) from None
     if not other.chat_template:
         raise _unusable(recipe, "is a model that has none")
     return other.chat_template, _controls(other)

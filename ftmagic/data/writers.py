@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from ftmagic.data.originals import ABSENT, Cells, Columns, stored_value
-from ftmagic.messages import FtmagicError, code
+from ftmagic.messages import FtmagicError, code, shortened
 from ftmagic.serving.cells import BadRow, Shown, TypedNumber, is_blank, plain, shortest
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 _NO_SUCH_ARRAY = pa.ArrowException, OverflowError, TypeError, ValueError
 
 _SHEET_ROWS, _SHEET_CELL, _SHEET_DIGITS = 2**20 - 1, 32_767, 15
+_ANOTHER_FORMAT = "Write `.csv` or `.parquet`."
 _FIRST_SHEET_DAY = "1900-03-01"
 _NOT_IN_XML = re.compile("[\0-\b\v-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -37,18 +39,20 @@ class Survey:
     """`read` gives the rows anew. In a typed file, a column that no one type can hold is text."""
 
     def __init__(self, read: Callable[[], Iterable[Columns]]) -> None:
-        self._read, self.rows, self.longest = read, 0, 0
+        self._read, self.rows = read, 0
+        self.longest = 0, 0, ""
+        """The length of the longest text, its row from 1, and its column."""
         self.types: dict[str, pa.DataType] = {}
         self._headings: dict[str, str] = {}
         self._metadata: Mapping[bytes, bytes] = {}
         self._index: list[str] = []
         for piece in read():
-            self.rows += len(piece)
             self._headings |= piece.headings
             if not self.types:
                 self._metadata, self._index = piece.metadata, piece.index
             for name, cells in piece.cells.items():
                 self._add(name, cells)
+            self.rows += len(piece)
 
     def add_columns(self, added: pa.Schema) -> None:
         self.types |= zip(added.names, added.types, strict=True)
@@ -91,7 +95,9 @@ class Survey:
 
     def _add(self, name: str, cells: Cells) -> None:
         values = list(map(stored_value, python_cells(cells)))
-        self.longest = max([self.longest, *(len(each) for each in values if isinstance(each, str))])
+        rows = enumerate(values, self.rows + 1)
+        lengths = ((len(it), row, name) for row, it in rows if isinstance(it, str))
+        self.longest = max([self.longest, *lengths])
         try:
             own = _type_of(values) if isinstance(cells, list) else cells.type
             kinds = self.types.get(name, pa.null()), own
@@ -164,8 +170,10 @@ def writer_for(path: Path, survey: Survey | None = None) -> Writer:
         cure = f"End its name in {code(_WRITERS, 'or')}."
         raise FtmagicError(f"`{path.name}` is no kind of file that ftmagic writes.", cure)
     if writer is _write_workbook and survey:
-        _refuse_past(_SHEET_ROWS, survey.rows, "rows")
-        _refuse_past(_SHEET_CELL, survey.longest, "characters in a cell")
+        if survey.rows > _SHEET_ROWS:
+            message = f"A sheet holds {_SHEET_ROWS:,} rows, and this table has {survey.rows:,}."
+            raise FtmagicError(message, _ANOTHER_FORMAT)
+        _refuse_a_long_cell(*survey.longest)
     if writer is _write_parquet and survey:
         survey.settle_types()
     return writer
@@ -180,10 +188,10 @@ def could_run(text: str) -> bool:
     return bool(is_a_sum or _CALL_OR_LINK.search(text))
 
 
-def _refuse_past(limit: int, count: int, things: str) -> None:
-    if count > limit:
-        message = f"A sheet holds {limit:,} {things}, and this table needs {count:,}."
-        raise FtmagicError(message, "Write `.csv` or `.parquet`.")
+def _refuse_a_long_cell(length: int, row: int, column: str) -> None:
+    if length > _SHEET_CELL:
+        message = f"Row {row:,} has {length:,} characters in `{shortened(column)}`"
+        raise FtmagicError(f"{message}, and a sheet's cell holds {_SHEET_CELL:,}.", _ANOTHER_FORMAT)
 
 
 def _rows(survey: Survey, pieces: Iterable[Columns]) -> Iterator[tuple[object, ...]]:
@@ -229,7 +237,7 @@ def _write_workbook(path: Path, survey: Survey, pieces: Iterable[Columns]) -> No
     book = Workbook(write_only=True)
     sheet = book.create_sheet("Predictions")
 
-    def cell(given: object) -> object:
+    def cell(row: int, column: str, given: object) -> object:
         value: Any = stored_value(given)
         if value is None or (is_blank(value) and not isinstance(value, str)):
             return None
@@ -241,7 +249,7 @@ def _write_workbook(path: Path, survey: Survey, pieces: Iterable[Columns]) -> No
         else:
             text = as_written(value).encode(errors="replace").decode()
             text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
-            _refuse_past(_SHEET_CELL, len(text), "characters in a cell")
+            _refuse_a_long_cell(len(text), row, column)
             stored = WriteOnlyCell(sheet, text)
             stored.data_type = "s"
         if isinstance(given, Shown):
@@ -249,9 +257,9 @@ def _write_workbook(path: Path, survey: Survey, pieces: Iterable[Columns]) -> No
         return stored
 
     try:
-        sheet.append(list(map(cell, survey.headings)))
-        for row in _rows(survey, pieces):
-            sheet.append(list(map(cell, row)))
+        headings = survey.headings
+        for number, row in enumerate(chain([headings], _rows(survey, pieces))):
+            sheet.append([cell(number, *each) for each in zip(headings, row, strict=True)])
     finally:
         book.save(path)  # which also removes openpyxl's temporary file
 

@@ -14,7 +14,7 @@ from ftmagic.host.scratch import trainer_output_in
 from ftmagic.messages import FtmagicError, did_you_mean
 from ftmagic.models import libraries
 from ftmagic.preflight.planning.scoring import steps_between_evaluations
-from ftmagic.recipe.derived import method_of, trackers_of
+from ftmagic.recipe.derived import method_of, trackers_of, trainer_values
 from ftmagic.recipe.mistakes import our_line
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, MICRO_BATCH_FIELD, OWNED_FIELDS
@@ -25,7 +25,7 @@ from ftmagic.records.facts import Device, Plan, TrainerOptions
 def review_options(recipe: Recipe, device: Device, scratch: Path) -> TrainerOptions:
     unknown, invalid, valid = {}, {}, {}
     fields = _field_types(recipe)
-    for name, value in recipe.trainer.items():
+    for _, name, value in trainer_values(recipe):
         if name in OWNED_FIELDS or (name in INERT_FIELDS and name in fields):
             continue
         if name not in fields:

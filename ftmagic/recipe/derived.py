@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from pydantic import JsonValue
+
 from ftmagic.messages import Finding, code, counted, mistake
 from ftmagic.methods import METHODS
 from ftmagic.methods.method import Method
@@ -45,6 +47,17 @@ def keys_for_decoders(recipe: RecipeKeys) -> list[str]:
 
 def _stated(recipe: RecipeKeys, keys: Sequence[str]) -> list[str]:
     return [key for key in keys if getattr(recipe, key) != RecipeKeys.model_fields[key].default]
+
+
+def trainer_values(recipe: RecipeKeys) -> list[tuple[str, str, JsonValue]]:
+    """Each field of `trainer` with each value that it gets, and the key that sets it."""
+    swept = recipe.sweep if isinstance(recipe.sweep, dict) else {}
+    return [(f"trainer.{name}", name, value) for name, value in recipe.trainer.items()] + [
+        ("sweep", path.removeprefix("trainer."), value)
+        for path, values in swept.items()
+        if path.startswith("trainer.")
+        for value in values
+    ]
 
 
 def lora_of(recipe: RecipeKeys) -> LoraSpec | None:

@@ -1,5 +1,6 @@
 """What is wrong with a recipe, in the user's terms and with the line to mend."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from typing import Any, get_args
@@ -224,6 +225,8 @@ def _explain_one(
         kind = "map" if isinstance(given, dict) else type(given).__name__
         return mistake(dotted, f"`{shown}` must be {key.expects}, not this {kind}.", fix)
     message = f"`{shown}` must be {key.expects}, not `{shortened(str(given))}`."
+    if section and re.match(r"\w+:\S", str(given)):
+        return mistake(dotted, message, "Write `key: value`, with a space after the colon.")
     return mistake(dotted, message, did_you_mean(str(given), key.choices))
 
 

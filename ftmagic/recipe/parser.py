@@ -34,6 +34,7 @@ FILL_IN = "FILL_IN"
 """What an import writes for a value that it cannot know."""
 NO_VALUE = ("", "~", "null")
 _FIRST_ROWS = re.compile(r"(\$\w+)(?:(?:\.iloc)?\[0?:(\d+)\]|\.(?:head|limit)\((\d+)\))")
+_WITHOUT_A_SPACE = re.compile(r"( *)([a-z_]+):(?!//)(\S.*)")
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,30})")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
@@ -131,15 +132,26 @@ def parse(text: str, variables: Mapping[str, object]) -> Parsed:
         _refuse_deep_nesting(text)
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.YAMLError as error:
-        raise recipe_error([_syntax_mistake(error, text)]) from None
+        cause = _syntax_mistake(error, text)
+        raise recipe_error([_missing_space(text, cause.line or 0) or cause]) from None
     builder = _Builder(text, variables)
     if isinstance(root, yaml.MappingNode):
         builder.parsed.values = builder.build(root, ())
     elif root is not None:
         fix = "Start with `model: NAME`. For Python code, write `%%finetune --python`."
         problem = mistake(None, "A recipe is lines of `key: value`.", fix, 1)
-        raise recipe_error([problem])
+        raise recipe_error([_missing_space(text, root.end_mark.line + 1) or problem])
     return builder.parsed
+
+
+def _missing_space(text: str, fault: int) -> Finding | None:
+    """YAML reads `model:name` as one word, and stumbles over the line after it."""
+    for number, line in enumerate(text.splitlines()[:fault], 1):
+        # An indented line further up may be a part of a long text.
+        if (found := _WITHOUT_A_SPACE.match(line)) and (not found[1] or number >= fault - 1):
+            fix = f"Write `{found[2]}: {shortened(found[3].strip())}`."
+            return mistake(None, f"A space is missing after `{found[2]}:`.", fix, number)
+    return None
 
 
 def _refusal(message: str) -> RecipeError:

@@ -280,11 +280,17 @@ def _as_sweep(value: object) -> object:
                 )
             values = values.tolist() if hasattr(values, "tolist") else values
             if not isinstance(values, list | tuple) or not values:
-                raise ValueError(f"must give `{path}` a list of values, such as `[8, 32]`.")
+                raise ValueError(f"must give `{path}` a list of values, {_list_around(values)}.")
             lists[path] = list(values)
     if (count := prod(map(len, lists.values()))) > MOST_CANDIDATES:
         raise ValueError(f"makes {count:,} candidates, and takes at most {MOST_CANDIDATES}.")
     return lists or None
+
+
+def _list_around(value: object) -> str:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return f"such as `[{value:g}, {2 * value or 1:g}]`"
+    return f"such as `[{value}, ...]`" if isinstance(value, str) else "in square brackets"
 
 
 Sweep = Annotated[Literal["auto"] | dict[str, list[JsonValue]] | None, BeforeValidator(_as_sweep)]

@@ -85,9 +85,19 @@ class Histogram(Record):
 class Thumbnail(Record):
     origin: str
     jpeg: str
-    """The image, in base64."""
+    """The image as the model gets it, in base64."""
     size: tuple[int, int]
+    seen_size: tuple[int, int] | None = None
+    tiles: int = 0
+    """The size at which the model gets the whole image, and the tiles that it gets beside that."""
     tokens: int
+
+
+class FirstRows(Record):
+    """What the form previews."""
+
+    previews: list[Preview] = []
+    thumbnails: list[Thumbnail] = []
 
 
 class Images(Record):

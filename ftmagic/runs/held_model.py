@@ -24,6 +24,10 @@ def held_model(run: Watch) -> "TunedModel | TunedClassifier":
     return _held[adapter]
 
 
+def is_held(run: Watch) -> bool:
+    return run.adapter() in _held
+
+
 def refuse_a_classifier(run: Watch, what: str) -> None:
     """`what` names a thing that only a decoder can do."""
     run.adapter()  # which says why, if nothing was trained

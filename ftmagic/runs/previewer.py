@@ -14,7 +14,7 @@ from ftmagic.data.prepare import prepare
 from ftmagic.data.snapshot import all_rows, write_snapshot
 from ftmagic.recipe.derived import model_of
 from ftmagic.recipe.recipe import Recipe
-from ftmagic.records.data import Preview
+from ftmagic.records.data import FirstRows, Preview
 from ftmagic.records.folder import EarlierRun, RunFolder
 from ftmagic.runs.user_code import copy_template
 from ftmagic.serving.prompts import column_names
@@ -30,28 +30,30 @@ _LONGEST = 512
 
 @lru_cache(maxsize=1)
 def _tokenizer_of(model: str, revision: str | None) -> "tuple[PreTrainedTokenizerBase, ModelFiles]":
-    # Without torch transformers imports in a third of the time, and no GPU is touched.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     from ftmagic.models.hub import fetch_description, load_tokenizer
 
     files = fetch_description(model, revision, None, is_trusted=False)
     return load_tokenizer(files), files
 
 
-def replies(earlier: dict[str, object], **keys: object) -> Iterator[object]:
+def replies(earlier: dict[str, object], has_images: bool, **keys: object) -> Iterator[object]:
+    if not has_images:  # without torch, transformers imports in a third of the time
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     recipe = Recipe(**keys, eval_data="none")
     published, files = _tokenizer_of(model_of(recipe), recipe.revision)
     from ftmagic.data.tokenizer_changes import change_tokenizer  # only now, since torch is hidden
     from ftmagic.models import hub
+    from ftmagic.serving.vision import Vision
 
     tokenizer = copy.deepcopy(published)
     with tempfile.TemporaryDirectory() as local:
         folder = RunFolder(Path(local))
         write_snapshot(recipe, folder, lambda rows: None)
         if hub.is_encoder(files):
-            return (
-                each.model_dump() for each in _as_an_encoder_reads(recipe, folder, files, tokenizer)
-            )
+            previews = _as_an_encoder_reads(recipe, folder, files, tokenizer)
+            return iter([FirstRows(previews=previews).model_dump()])
+        if vision := Vision(files.folder, files.name, is_trusted=False) if has_images else None:
+            tokenizer.chat_template = vision.processor.chat_template or tokenizer.chat_template
         copy_template(recipe, folder)
         folder.write_earlier_runs([EarlierRun(run="", tokenizer_changes=earlier)])
         change_tokenizer(tokenizer, recipe, folder)
@@ -63,8 +65,10 @@ def replies(earlier: dict[str, object], **keys: object) -> Iterator[object]:
             model_stop_ids=hub.model_stop_ids(files),
             path=folder.path / "rows.arrow",
             progress=lambda done: None,
+            vision=vision,
         )
-    return (each.model_dump() for each in rows.facts.previews)
+    thumbnails = rows.facts.images.thumbnails if rows.facts.images else []
+    return iter([FirstRows(previews=rows.facts.previews, thumbnails=thumbnails).model_dump()])
 
 
 def _as_an_encoder_reads(

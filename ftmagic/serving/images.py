@@ -70,11 +70,8 @@ class RowImage(str):
         except OSError:
             raise self._lost() from None
 
-    def thumbnail(self, size: tuple[int, int], quality: int = 75) -> str:
-        """A JPEG of at most `size`, in base64."""
-        (small := self.open()).thumbnail(size)
-        small.save(saved := BytesIO(), "JPEG", quality=quality)
-        return base64.b64encode(saved.getvalue()).decode()
+    def thumbnail(self, size: tuple[int, int]) -> str:
+        return small_jpeg(self.open(), size)
 
     def _lost(self) -> FtmagicError:
         return FtmagicError(
@@ -213,3 +210,10 @@ def _refuse_too_many(pixels: int) -> None:
 
 def _too_many() -> BadRow:
     return BadRow(f"the image has more than the limit of {MOST_PIXELS:,} pixels.", "Scale it down.")
+
+
+def small_jpeg(image: Image.Image, size: tuple[int, int]) -> str:
+    """A JPEG of at most `size`, in base64."""
+    (small := image.copy()).thumbnail(size)
+    small.save(saved := BytesIO(), "JPEG")
+    return base64.b64encode(saved.getvalue()).decode()

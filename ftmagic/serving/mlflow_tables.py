@@ -48,7 +48,7 @@ class TablePyfunc(mlflow.pyfunc.PythonModel):
             plain = (each.name for each in result.schema if not pa.types.is_list(each.type))
             nullable = {name: _Nullable(result[name]) for name in plain}
             return pd.DataFrame(dict(in_pandas(result)) | nullable)
-        return in_pandas(result).set_axis(table.index)
+        return _with_true_nulls(in_pandas(result)).set_axis(table.index)
 
     def examples_in(self, table: pd.DataFrame) -> list[Example]:
         """MLflow fills in the optional columns that a request leaves out, with nulls."""
@@ -77,6 +77,16 @@ class _Nullable(pd.arrays.ArrowExtensionArray):
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return self
+
+
+def _with_true_nulls(table: pd.DataFrame) -> pd.DataFrame:
+    """MLflow's server writes pandas' NaN as `NaN`, which is no JSON."""
+    for name, column in table.items():
+        if pd.api.types.is_float_dtype(column):
+            table[name] = column.astype("Float64")
+        elif isinstance(column.dtype, pd.StringDtype):
+            table[name] = column.astype(object).where(column.notna(), None)
+    return table
 
 
 def _one_row_each(table: pd.DataFrame) -> pd.DataFrame:

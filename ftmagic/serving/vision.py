@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from PIL import Image
 from transformers import AutoProcessor
 
@@ -48,8 +49,8 @@ class Vision:
         except (OSError, ValueError, AttributeError, TypeError) as error:
             raise FtmagicError(
                 f"The rows hold images, and `{name}` has no processor that takes them.",
-                "Choose a model that sees, such as `HuggingFaceTB/SmolVLM-256M-Instruct`, or put "
-                "its `preprocessor_config.json` beside it.",
+                "Choose a vision-language model, such as `HuggingFaceTB/SmolVLM-256M-Instruct`, "
+                "or put its `preprocessor_config.json` beside it.",
                 id="model-unusable",
                 evidence=str(error)[:400],
             ) from None
@@ -113,6 +114,24 @@ class Vision:
         """
         found = self._process([each.open() for each in images])
         return {k: found[k] for k in found.keys() - {"input_ids", "attention_mask", *TOKEN_TYPES}}
+
+    def as_seen(self, image: RowImage) -> tuple[Image.Image, int]:
+        """The whole image as the vision encoder gets it, and the number of further tiles."""
+        found = self._process([original := image.open()])
+        values = found["pixel_values"].float().numpy()
+        if "image_grid_thw" in found:  # a row of patches, in the image's own proportions
+            height, width = (found["image_grid_thw"][0, 1:] * self._images.patch_size).tolist()
+            return original.resize((width, height)), 0
+        if values.ndim < 4 or values.shape[-3] != 3:
+            return original, 0
+        tiles = values.reshape(-1, *values.shape[-3:]).transpose(0, 2, 3, 1)
+        if getattr(self._images, "do_normalize", False):
+            tiles = tiles * self._images.image_std + self._images.image_mean
+        tiles = (255 * tiles).clip(0, 255).round()
+        # Processors differ in which of their tiles shows the whole.
+        whole = np.asarray(original.resize((tiles.shape[2], tiles.shape[1])))
+        overview = tiles[np.abs(tiles - whole).mean((1, 2, 3)).argmin()]
+        return Image.fromarray(overview.astype(np.uint8)), len(tiles) - 1
 
     def token_types(self, ids: "torch.Tensor", images: Sequence[RowImage]) -> dict[str, Any]:
         """The tokens' types, for a model that lets an image's tokens see each other, or counts them

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftmagic
-from ftmagic.ui.form.token_preview import Previewer
+from ftmagic.ui.form.row_preview import Previewer
 from tests.models.test_added_tokens import answer, findings
 from tests.support.labels import TEMPLATES, changed, label, tokenizer_for, trained
 from tests.support.rows import WITH_TOOLS, chat
@@ -64,7 +64,7 @@ def test_a_base_learns_chatml_after_plain_text_and_stops_by_itself(recipe, base)
     assert later.generate("grass?") == "green"
     previewer = Previewer()
     try:
-        pieces = previewer.previews(recipe(model=run, data=colour_rows()[:1]))[0].pieces
+        pieces = previewer.previews(recipe(model=run, data=colour_rows()[:1])).previews[0].pieces
     finally:
         previewer.close()
     assert [each.text for each in pieces if each.trained][-1] == "<|im_end|>"

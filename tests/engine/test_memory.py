@@ -1,6 +1,7 @@
 """Plans against what torch's profiler sees, and running out of memory."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import ftmagic
 from ftmagic.host.diagnosis.explain import is_out_of_memory
 from ftmagic.methods.sft.trainer import MethodTrainer
+from ftmagic.preflight.planning.cards import CARDS, estimated_seconds
 from tests.support import recorded
 from tests.support.reports import errors, finding
 from tests.support.tiny import COLOURS, make_model
@@ -105,6 +107,20 @@ def test_a_plan_for_another_gpu_needs_no_weights(recipe, hub, tiny_model):
     assert "tiny/for-a-card/model.safetensors" not in hub.downloads
     with pytest.raises(ftmagic.FtmagicError, match="Choose `T4`"):
         ftmagic.plan(recipe(), gpu="T5")
+
+
+def test_a_plan_for_a_card_gives_a_range_of_time_that_follows_the_card(recipe):
+    report = ftmagic.plan(recipe(max_steps=100_000), gpu="T4")
+    assert re.search(
+        r"rough estimate, the steps take about \d+ min to \d+ min on the T4", repr(report)
+    )
+    facts = report._state.facts
+    large = facts.model.model_copy(update={"parameters": 8 * 10**9})
+    slow, fast = (
+        estimated_seconds(facts.model_copy(update={"model": large, "device": CARDS[card]}))
+        for card in ("T4", "H100")
+    )
+    assert fast[0] < fast[1] < slow[0] < slow[1]
 
 
 @pytest.mark.parametrize(

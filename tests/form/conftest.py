@@ -1,7 +1,8 @@
 import pandas as pd
 import pytest
 
-from ftmagic.ui.form.token_preview import PREVIEWER
+from ftmagic.records.data import FirstRows
+from ftmagic.ui.form.row_preview import PREVIEWER
 from tests.support.tiny import colour_rows
 
 
@@ -14,4 +15,4 @@ def variables(monkeypatch):
 
 @pytest.fixture
 def no_tokens(monkeypatch):
-    monkeypatch.setattr(PREVIEWER, "previews", lambda recipe: [])
+    monkeypatch.setattr(PREVIEWER, "previews", lambda recipe: FirstRows())

@@ -10,7 +10,7 @@ import ftmagic
 from ftmagic import Recipe
 from ftmagic.preflight.planning.cards import suggest_models
 from ftmagic.ui.form.fields import schema_fields
-from ftmagic.ui.form.token_preview import PREVIEWER
+from ftmagic.ui.form.row_preview import PREVIEWER
 from tests.support.forks import pause_before_step
 from tests.support.forms import User, descendants, words_in
 from tests.support.kernels import wait_until
@@ -29,9 +29,8 @@ def small(hub, tiny_model):
 def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, forked, tmp_path):
     forked.faults = [(pause_before_step, 2, tmp_path / "go")]
     user = User(variables)
-    assert user.cell == (
-        f"%%finetune\nmodel: {SMALL}\ndata: $table\ncolumns: {{prompt: asked, completion: said}}\n"
-    )
+    assert user.cell == "%%finetune\ndata: $table\ncolumns: {prompt: asked, completion: said}\n"
+    user.set("Model", SMALL)
     user.press("Train")
     user.sees("Step 1 of 12")
     assert variables["run"].status == "running"
@@ -63,10 +62,12 @@ def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, fo
 @pytest.mark.usefixtures("no_tokens", "small", "forked")
 def test_what_a_plan_finds_stands_beside_its_field_until_it_is_changed(variables):
     user = User(variables)
+    user.set("Model", SMALL)
     user.set("Checkpointing", "[7]")
     user.press("Plan")
     wait_until(lambda: "no layer 7" in user.beside("Checkpointing"))
     wait_until(lambda: not user.control("Plan").disabled)
+    assert user.control("Train").disabled
     user.control("Plan for").value = "T4"
     assert "of earlier settings" in words_in(user.box)
     user.control("Plan for").value = ""
@@ -112,6 +113,11 @@ def test_tabs_say_which_of_them_hold_mistakes(variables):
     for label in ("Seed", "LoRA r", "Devices"):
         user.set(label, "some")
     assert user.tabs() == ["Learning · 2 mistakes", "Rows", "Running · 1 mistake"]
+    user.set("Strategy", "fsdp")
+    user.form.draft.set("max_length", "long")  # a mistake in another tab than the one in use
+    user.set("Strategy", "ddp")
+    assert (user.tabs()[1], bool(user.shows("Devices"))) == ("Rows · 1 mistake", True)
+    user.set("Max length", "")
     user.set("Devices", "")
     assert user.tabs() == ["Learning · 2 mistakes", "Rows", "Running"]
     user.press("More settings (2 set) · 2 mistakes")
@@ -173,8 +179,13 @@ def test_the_cell_says_what_was_typed(variables):
 def test_what_is_left_of_a_form_has_its_last_cell_and_says_which_one_was_run(variables):
     user, kept = User(variables), []
     user.form.stage.keep = lambda copy: kept.append(copy["text/html"])
+    user.set("Model", SMALL)
     user.press("Plan")
     wait_until(lambda: not user.control("Plan").disabled)
+    variables["table"].loc[3, "said"] = "edited in place"
+    assert "has changed" not in words_in(user.box)
+    user.form.look_again()
+    user.sees("The table has changed")
     user.set("Epochs", "7")
     assert re.search("epochs: 7.*of this earlier cell.*Planned", kept[-1], re.DOTALL)
 
@@ -263,10 +274,10 @@ def test_the_cell_survives_ipython_and_an_odd_file_name(variables):
 
 def test_an_opened_recipe_reaches_no_mirror_until_a_button_is_pressed(variables, monkeypatch):
     started = []
-    monkeypatch.setattr(PREVIEWER, "previews", lambda recipe: started.append(recipe) or [])
+    monkeypatch.setattr(PREVIEWER, "previews", lambda recipe: started.append(recipe))
     Path("a.yaml").write_text("model: a/b\ndata: $known\nhub_endpoint: http://127.0.0.1:9\n")
     user = User(variables, "a.yaml")
-    assert "Tokenizing" not in words_in(user.box)
+    assert "Preparing" not in words_in(user.box)
     assert started == []
     user.set("Hub endpoint", "")
     wait_until(lambda: started)
@@ -276,11 +287,21 @@ def test_an_opened_recipe_reaches_no_mirror_until_a_button_is_pressed(variables,
 def test_the_tokens_come_from_a_process_without_torch(variables):
     try:
         user = User(variables)
+        user.set("Model", SMALL)
         user.sees("<|im_start|>assistant blue as can be<|im_end|>")
         maps = Path(f"/proc/{PREVIEWER._helper.process.pid}/maps")
         assert not maps.exists() or "libtorch" not in maps.read_text()
         user.set("System prompt", "Be brief.")
         user.sees("<|im_start|>system Be brief.")
+        Path("bad.jinja").write_text("Hello")
+        for template, words in (("bad.jinja", "does not write"), ("no/template", "cannot be read")):
+            user.set("Chat template", template)
+            wait_until(lambda: words in user.beside("Chat template"))  # noqa: B023
+            assert (user.control("Train").disabled, "Error" in user.beside("Model")) == (
+                True,
+                False,
+            )
+        user.set("Chat template", "")
         user.set("Model", "")
         user.set("Id or folder", "no/such-model")
         wait_until(lambda: "no/such-model" in user.beside("Id or folder"))
@@ -307,7 +328,8 @@ def test_it_offers_each_method_and_full_tuning(variables):
     variables |= {"vowels": share_of_vowels, "pairs": pd.DataFrame(colour_pairs())}
     user = User(variables)
     wait_until(lambda: user.control("Better").value == "chosen")
-    assert user.cell == f"%%finetune\nmethod: dpo\nmodel: {SMALL}\ndata: $pairs\n"
+    assert user.cell == "%%finetune\nmethod: dpo\ndata: $pairs\n"
+    user.set("Model", SMALL)
     user.set("Learn from", "grpo")
     user.set("Tune", True)
     assert user.cell.endswith("data: $pairs\nrewards: [$vowels]\nlora: none\n")
@@ -321,6 +343,7 @@ def test_it_offers_kto_with_a_picker_for_the_label_and_previews_its_tokens(varia
     variables["votes"] = pd.DataFrame(colour_feedback()).rename(columns={"label": "vote"})
     try:
         user = User(variables)
+        user.set("Model", SMALL)
         user.set("Learn from", "kto")
         wait_until(lambda: user.shows("Thumbs up") and user.control("Thumbs up").value == "vote")
         assert "method: kto\n" in user.cell

@@ -9,12 +9,15 @@ import pandas as pd
 import pydantic
 import pytest
 import torch
+from IPython.core.error import UsageError
 
 import ftmagic
 from ftmagic.data.writers import writer_for
+from ftmagic.runs.held_model import release_held_model
 from ftmagic.serving.decoder_predictor import DecoderPredictor
 from ftmagic.serving.predictor import Example
 from ftmagic.ui.cli import main
+from ftmagic.ui.notebook.lines import read_chat_flags
 from tests.support.runs import model_of
 from tests.support.tiny import CHATML, COLOURS, make_model, make_tokenizer, things
 
@@ -152,7 +155,7 @@ def test_mistakes_name_their_cure(router):
         (table, {"constrain": {"type": "object"}}, "goes in `schema`"),
         (table, {"schema": {"type": "nothing"}}, "cannot be enforced"),
         (table, {"to": "out.txt"}, "End its name in"),
-        (table.assign(long="x" * 40_000), {"to": "out.xlsx"}, "32,767 characters"),
+        (table.assign(long="x" * 40_000), {"to": "out.xlsx"}, "Row 2 has 40,000 characters in `long`"),
         (table, {"to": "taken.csv"}, "overwrites nothing"),
         (table, {"to": "taken.csv/below.csv"}, "cannot be written"),
     ]:
@@ -195,6 +198,44 @@ def test_a_file_goes_on_where_it_was_cut_off(router, monkeypatch, shell):
 def test_a_sheet_has_a_limit_of_rows():
     with pytest.raises(ftmagic.FtmagicError, match="A sheet holds"):
         writer_for(Path("out.xlsx"), SimpleNamespace(rows=2**20))
+
+
+def test_an_interrupt_or_no_prompt_gives_a_line_and_no_traceback(router, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(ftmagic.FtmagicError, match="was given None"):
+        router.generate(None)
+    monkeypatch.setattr(DecoderPredictor, "predict", interrupt)
+    for call in (router.predict, router.evaluate):
+        with pytest.raises(KeyboardInterrupt) as caught:
+            call(tickets(3, 1))
+        (line,) = caught.value._render_traceback_()
+        assert "was interrupted" in line
+
+
+def test_loading_is_told_only_while_the_model_loads(router, capsys):
+    release_held_model()
+    for loads in (True, False):
+        router.predict(["1 2 sky?"])
+        said = capsys.readouterr().err
+        assert ("Answering 1 row" in said, "Loading the model" in said) == (True, loads)
+
+
+@pytest.mark.parametrize(
+    ("line", "read"),
+    [
+        ("--temp 0.5 Hello there", ({"temperature": 0.5}, "Hello there")),
+        ('"Is it red?" --top 0.9 --seed=1', ({"top_p": 0.9, "seed": 1}, '"Is it red?"')),
+        ("It's red --seed 1", ({"seed": 1}, "It's red")),
+        ('"--force is what?"', ({}, '"--force is what?"')),
+        ("explain git push --force", ({}, "explain git push --force")),
+    ],
+)
+def test_no_flag_of_chat_goes_to_the_model(line, read):
+    assert read_chat_flags(line) == read
+    with pytest.raises(UsageError, match="--heat"):
+        read_chat_flags(f"--heat 2 {line}")
 
 
 def test_generate_samples_streams_and_offers_tools(router, shell, monkeypatch):

@@ -268,6 +268,7 @@ def test_the_served_model_gives_the_table_of_predict(run, sure, table):
     rows = pd.concat([table, noisy(50, 4)[["text"]]])
     with mlflow_server(export.path) as server:
         reply = server.ask("/invocations", {"dataframe_records": rows.to_dict("records")})
+    json.dumps(reply, allow_nan=False)  # which a client in another language would refuse
     served, ours = pd.DataFrame(reply["predictions"]), run.predict(rows, threshold=sure)
     assert [*served] == [*ours][1:]
     assert cells(served.round(9)) == cells(ours[[*served]].round(9))

@@ -1,5 +1,6 @@
 """Supervised tuning on images, on tiny random models with their families' own processors."""
 
+import base64
 import shutil
 from io import BytesIO
 
@@ -7,13 +8,16 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 import ftmagic
+from ftmagic.runs import previewer
 from ftmagic.runs.worker import flow
 from ftmagic.runs.worker.job import Job
 from ftmagic.serving.vision import Vision
+from ftmagic.ui.form.row_preview import TOKEN_KEYS
 from tests.support.reports import complaints, errors, finding
 from tests.support.seeing import SEEING, make_seeing, painted
 
@@ -199,3 +203,24 @@ def test_what_takes_no_images_is_refused_by_name(seeing, tiny_model):
         ftmagic.plan(seeing(method="dpo", data=[pair]))
     rows = [{"question": "Which?", "answer": row["label"], "image": "a.png"} for row in painted(3)]
     assert "images-unused" in complaints(ftmagic.plan(seeing(data=rows)))
+
+
+@pytest.mark.parametrize("kind", SEEING)
+def test_the_panel_and_the_form_show_an_image_as_the_model_gets_it(
+    seeing, kind, tmp_path, monkeypatch
+):
+    wide = Image.new("RGB", (96, 32), "red")
+    wide.paste("blue", (48, 0, 96, 32))
+    folder, rows = make_seeing(kind, tmp_path / kind, monkeypatch), [{"image": wide, "label": "a"}]
+    asked = seeing(model=folder, data=rows * 2)
+    (shown,) = ftmagic.plan(asked)._state.facts.data.images.thumbnails
+    seen = Image.open(BytesIO(base64.b64decode(shown.jpeg)))
+    assert (seen.width == seen.height) == (not kind.startswith("qwen"))
+    left, right = (seen.getpixel((x, seen.height // 2)) for x in (1, seen.width - 2))
+    assert (left[0] > 200 > 60 > left[2], right[2] > 200 > 60 > right[0]) == (True, True)
+    if kind == "idefics3":
+        keys = asked.model_dump(mode="json", include=TOKEN_KEYS)
+        turns = [{"role": "user", "content": [{"type": "image", "image": wide}]}]
+        rows = [{"messages": [*turns, {"role": "assistant", "content": "a"}]}]
+        (reply,) = previewer.replies({}, True, **keys, data=rows)
+        assert reply["thumbnails"][0]["jpeg"] == shown.jpeg

@@ -226,3 +226,20 @@ def test_any_garbled_recipe_is_read_or_refused_with_a_line_inside_it():
         refused += bool(found)
         assert all(1 <= (m.line or 1) <= text.count("\n") + 2 for m in found)
     assert refused > 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("model:my-model", "line 1: A space is missing after `model:`. Write `model: my-model`."),
+        ("model:my-model\ndata: a/b", "line 1: A space is missing"),
+        ("data: a/b\nmodel:my-model\nepochs: 2", "line 2: A space is missing"),
+        ("data: a/b\nlora:\n  r:8\n  alpha: 8", "line 3: A space is missing after `r:`"),
+        ("data: a/b\nlora:\n  r:8", "with a space after the colon"),
+        ("data: a/b\nsweep: {learning_rate: 1e-3}", "such as `[0.001, 0.002]`"),
+    ],
+)
+def test_a_near_miss_is_shown_as_it_should_be_written(text, words):
+    with pytest.raises(RecipeError) as caught:
+        Recipe.from_yaml(f"{text}\n")
+    assert words in str(caught.value)

@@ -8,7 +8,7 @@ import pytest
 import ftmagic
 from ftmagic.models import loading
 from tests.support import forks
-from tests.support.reports import both_forms
+from tests.support.reports import both_forms, finding
 from tests.support.runs import failing, outcome
 from tests.support.tiny import OF_METHOD, things
 
@@ -80,3 +80,17 @@ def test_no_candidate_leaves_a_trace_in_the_next(recipe, keys):
     rate = run.candidates.query("status == 'won'").learning_rate.item()
     alone = ftmagic.train(recipe(**keys, learning_rate=rate), "alone")
     assert run.history.loss.tolist() == alone.history.loss.tolist()
+
+
+def test_a_plan_shows_every_swept_value_and_refuses_a_mistyped_trainer_key(recipe):
+    settings = ftmagic.plan(recipe(sweep={"lora.r": [4, 8], "batch_size": [2, 4]})).settings
+    assert [settings[it].asked for it in ("lora", "batch_size")] == [
+        "sweep: r 4 or 8",
+        "sweep: 2 or 4",
+    ]
+    for swept, words in [
+        ({"trainer.warmup_stpes": [0, 1]}, "Did you mean `warmup_steps`"),
+        ({"trainer.weight_decay": [0.1, "much"]}, "`trainer.weight_decay` is refused"),
+    ]:
+        found = finding(ftmagic.plan(recipe(sweep=swept)), "trainer-field")
+        assert (found.level, found.key, words in str(found)) == ("error", "sweep", True)

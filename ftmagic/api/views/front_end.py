@@ -159,6 +159,18 @@ def announce(note: View) -> None:
 
 
 @contextmanager
+def interruptible(consequence: str = "") -> Iterator[None]:
+    """An interrupt stays one, and shows as a line in place of a traceback."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        line = f"KeyboardInterrupt: The call was interrupted. {consequence}".strip()
+        if not hasattr(interrupt, "_render_traceback_"):
+            vars(interrupt)["_render_traceback_"] = lambda: [line]
+        raise
+
+
+@contextmanager
 def working(word: str, sentence: str) -> Iterator[Callable[[int, int, str], None]]:
     """Show a slow task of this process. The task may tell how many of how many things are done."""
     note, handle, told_at = Note(Verdict("busy", word, sentence)), None, time.monotonic()

@@ -35,6 +35,7 @@ from ftmagic.messages import (
     shortened,
     size,
 )
+from ftmagic.preflight.planning.cards import estimated_seconds
 from ftmagic.preflight.planning.precision import best_precision
 from ftmagic.records.data import Data, SourceSummary
 from ftmagic.records.events import RunState, Setting, Stage, expected_seconds, passed
@@ -149,7 +150,8 @@ def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
     if images := data.images:
         fewest, most = images.fewest_tokens, images.most_tokens
         each = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
-        caption = f"{counted(images.count, 'image')} of {each} tokens each, which carry no loss."
+        caption = f"{counted(images.count, 'image')} of {each} tokens each, which carry no loss. "
+        caption += "The model gets them like this."
         yield "Images", [caption, images]
     if data.previews:
         yield "Rows", Previews(data.previews)
@@ -308,6 +310,9 @@ def _verdict(state: RunState) -> Verdict:
         word, sentence = "Partly checked", facts.no_trial.reason
     else:
         word, sentence = "Planned", "No weights were loaded, so nothing is observed yet."
+        if (span := estimated_seconds(facts)) and facts.device:
+            times = listing(dict.fromkeys(map(roughly, span)), "to").replace("to about", "to")
+            sentence += f" As a rough estimate, the steps take {times} on the {facts.device.name}."
     if (resume := facts.resume) and resume.step:
         plan = f"a new plan: {why}" if (why := resume.replanned_because) else "the stored plan"
         sentence += f" Resuming after step {resume.step:,}, with {plan}."

@@ -235,11 +235,14 @@ def rows_have_labels(data: Data) -> Findings:
 
 
 @check("empty-answers", "recipe")
-def answers_have_text(data: Data) -> Findings:
+def answers_have_text(recipe: Recipe, data: Data) -> Findings:
     """Whether any answer is empty."""
     if data.kind == "prompts":
         return
-    if data.having("empty_answer"):
+    if data.having("empty_answer") and recipe.answers == "tags":
+        which = "with a blank answer, which may mean no tags or not labelled"
+        yield harmful_rows(data, "empty_answer", which, "Write `[]` for no tags.")
+    elif data.having("empty_answer"):
         which = "with an empty answer, which teaches the model to say nothing"
         yield harmful_rows(data, "empty_answer", which, "Fill the answers in.")
     else:

@@ -3,7 +3,7 @@
 import math
 
 from ftmagic.messages import code, counted
-from ftmagic.recipe.derived import method_of
+from ftmagic.recipe.derived import method_of, trainer_values
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.recipe.trainer_keys import INERT_FIELDS, OWNED_FIELDS
 from ftmagic.records.checks import Findings, check, found
@@ -146,15 +146,16 @@ def _miscount(scale: LossScale, size: float) -> str | None:
 def fields_are_valid(recipe: Recipe, options: TrainerOptions) -> Findings:
     """Whether each field under `trainer` exists in the installed TRL, and is the user's to set."""
     config = f"`{method_of(recipe).trl_name('Config')}` in TRL {options.trl_version}"
-    for name in recipe.trainer:
-        key = f"trainer.{name}"
+    for name, key in {name: key for key, name, _ in trainer_values(recipe)}.items():
         if name in OWNED_FIELDS:
-            yield found("error", f"`{key}` is set by ftmagic.", OWNED_FIELDS[name], key=key)
+            yield found(
+                "error", f"`trainer.{name}` is set by ftmagic.", OWNED_FIELDS[name], key=key
+            )
         elif name in options.unknown:
             fix = options.unknown[name] or "Remove it, or look up its present name."
             yield found("error", f"`{name}` is not a field of {config}.", fix, key=key)
         elif name in options.invalid:
-            message = f"`{key}` is refused: {options.invalid[name]}"
+            message = f"`trainer.{name}` is refused: {options.invalid[name]}"
             yield found("error", message, "Correct it, or remove it.", key=key)
     if reason := options.invalid.get(""):
         message = f"{config} refuses the fields under `trainer`: {reason}"

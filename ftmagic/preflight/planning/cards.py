@@ -1,10 +1,11 @@
 """GPUs that can be planned for without having one, and models that suit a device's memory."""
 
+import math
 import re
 from dataclasses import dataclass
 
 from ftmagic.messages import FtmagicError, code, shortened
-from ftmagic.records.facts import Device
+from ftmagic.records.facts import Device, Facts
 from ftmagic.records.host import Host
 
 # What a process takes for CUDA itself, before any tensor.
@@ -58,6 +59,38 @@ CARDS = {
     "A100-80GB": _card("A100 80 GB", (8, 0), 79.1),
     "H100": _card("H100 80 GB", (9, 0), 79.1),
 }
+
+
+# Dense 16-bit TFLOPS, from NVIDIA's data sheets.
+_TERAFLOPS = {"T4": 65, "V100": 112, "V100-32GB": 112, "L4": 121, "A10G": 70, "RTX4090": 165}
+_TERAFLOPS |= {"L40": 181, "A100": 312, "A100-80GB": 312, "H100": 756}
+# Guesses at the best and the worst: the share of that peak that training reaches, and the seconds
+# that Python takes to start one layer's kernels, which is what limits small batches.
+_UTILIZATION, _LAYER_SECONDS = (0.4, 0.1), (0.001, 0.004)
+_FP32_SLOWDOWN, _EXPERTS_IN_USE = 8, 1 / 8
+
+
+def estimated_seconds(facts: Facts) -> tuple[float, float] | None:
+    """The least and the most time of the steps on a card that is not here. No card was measured."""
+    plan, model, device = facts.plan, facts.model, facts.device
+    if not (plan and model and device and device.is_imagined and plan.updates):
+        return None
+    peak = next(1e12 * _TERAFLOPS[key] for key, card in CARDS.items() if card.name == device.name)
+    peak /= _FP32_SLOWDOWN if plan.precision == "fp32" else 1
+    active = model.parameters - model.idle_parameters
+    active -= int((1 - _EXPERTS_IN_USE) * model.expert_parameters)
+    # Forward and backward, the weights' own gradients, and a checkpointed layer's second forward.
+    passes = 2 + (not model.adapter_parameters) + len(plan.checkpointed) / max(model.layers, 1)
+    length = facts.data.max_length if facts.data else 0
+    tokens = (plan.tokens_per_update or plan.batch_size * length) / plan.processes
+    calls = passes * math.ceil(tokens / plan.micro_batch_tokens)
+    calls += tokens / plan.sampled_at_once if plan.sampled_at_once else 0  # one a sampled token
+    least, most = (
+        plan.updates
+        * max(2 * active * passes * tokens / (share * peak), calls * model.layers * wait)
+        for share, wait in zip(_UTILIZATION, _LAYER_SECONDS, strict=True)
+    )
+    return least, most
 
 
 def card_named(name: str) -> Device:

@@ -28,7 +28,7 @@ def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
     if facts.model and facts.model.stored_in:
         quantized = f"the weights stay as they are published, in {facts.model.stored_as}"
     quantized = quantized if lora_of(recipe) else "no weight is frozen"
-    return {
+    settings = {
         "precision": Setting(
             asked=recipe.precision,
             planned=None if facts.plan else precision,
@@ -53,6 +53,21 @@ def as_asked(recipe: Recipe, facts: Facts) -> dict[str, Setting]:
         "learning_rate": _learning_rate(recipe, facts),
         "epochs": _epochs(recipe, facts),
     } | _of_the_scores(recipe, facts)
+    return settings | _as_swept(recipe, settings)
+
+
+def _as_swept(recipe: Recipe, settings: dict[str, Setting]) -> dict[str, Setting]:
+    """The recipe holds one candidate's values, and what was asked for is all of them."""
+    asked: dict[str, list[str]] = {}
+    for path, values in recipe.sweep.items() if isinstance(recipe.sweep, dict) else ():
+        name, _, inner = path.partition(".")
+        words = f"{inner or ('steps' if name == 'max_steps' else '')} {listing(values, 'or')}"
+        asked.setdefault("epochs" if name == "max_steps" else name, []).append(words.strip())
+    return {
+        name: settings[name].model_copy(update={"asked": f"sweep: {'; '.join(words)}"})
+        for name, words in asked.items()
+        if name in settings
+    }
 
 
 def of_a_classifier(recipe: Recipe, facts: Facts, usual: dict[str, Setting]) -> dict[str, Setting]:

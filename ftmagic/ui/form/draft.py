@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from ftmagic.api.reports import Report
 from ftmagic.api.run import Run, variable_for
-from ftmagic.data.files import file_kind, looks_held_out
+from ftmagic.data.files import file_kind, list_files, looks_held_out
 from ftmagic.data.readers.objects import is_table, tables_in
 from ftmagic.data.snapshot import read_snapshot, write_snapshot
 from ftmagic.messages import Finding, FtmagicError, RecipeError, listing, mistake, numbered
@@ -24,7 +26,7 @@ from ftmagic.recipe.derived import code_under, eval_sources
 from ftmagic.recipe.parser import FREE_FORM, VARIABLE, read_recipe_file
 from ftmagic.recipe.recipe import Recipe, join_keys
 from ftmagic.recipe.schema import Lora
-from ftmagic.recipe.sources import Section, Source, source_kind
+from ftmagic.recipe.sources import Section, Source, matching_paths, source_kind
 from ftmagic.recipe.values import CODE_KEYS, OFF_WORDS
 from ftmagic.recipe.writing import Variable, read_values, write_value, write_values
 from ftmagic.records.folder import RunFolder
@@ -39,6 +41,7 @@ NAME = "name"
 
 # A run's own copy of its rows has a column `at`, beside which `text` would be unclear.
 _SNAPSHOT_OF_TEXT = {"text": "text"}
+_ROWS_STAMPED = 2000
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Draft:
         self._values = {**values, NAME: name}
         self._overrides: dict[str, Any] = {}
         self.is_method_chosen = self.get("method") is not None
+        self._stamps: dict[object, object] = {}
         self._remark: tuple[Any, Finding] | None = None
         data = self._values.get("data")
         if isinstance(data, list) and len(data) == 1 and not _is_row(data[0]):
@@ -117,7 +121,8 @@ class Draft:
     def type_in(self, path: str, text: str, *, is_prose: bool = False) -> None:
         """Take what was typed as the cell would, except that prose needs no quotes."""
         bare = text.strip()
-        if path in CODE_KEYS and bare not in ("", "auto", "none") and not bare.startswith("["):
+        is_a_list = path in CODE_KEYS or (path == "labels" and not bare.startswith(("{", "$")))
+        if is_a_list and bare not in ("", "auto", "none") and not bare.startswith("["):
             bare = f"[{bare}]"
         if variable := VARIABLE.fullmatch(bare):
             self.set(path, Variable(variable[1]))
@@ -145,6 +150,21 @@ class Draft:
 
     def read(self, *keys: str, **others: str) -> Recipe:
         return Recipe.from_yaml(f"{write_values(others)}{self.body(*keys)}\n", self.variables)
+
+    def data_stamp(self, *keys: str) -> tuple[object, ...]:
+        """What changes with the rows of the sources. `look_again` notices an edit in place."""
+        stamps = []
+        for value in map(self._in_use().get, keys or ("data", "eval_data", "corrections")):
+            for each in value if isinstance(value, list) else [value]:
+                source = self.resolved(each.get("source") if isinstance(each, dict) else each)
+                name = source if isinstance(source, str) else id(source)
+                if name not in self._stamps:
+                    self._stamps[name] = _stamp_of(source)
+                stamps.append((name, self._stamps[name]))
+        return tuple(stamps)
+
+    def look_again(self) -> None:
+        self._stamps.clear()
 
     def mistakes(self) -> list[Finding]:
         found = [*self._unreadable(), *self._name_mistakes()]
@@ -206,6 +226,19 @@ class Draft:
         if name in self.variables and not isinstance(self.variables[name], Run | Report):
             return [mistake(NAME, f"The run would replace your `{name}`.", "Give it another name.")]
         return []
+
+
+def _stamp_of(source: Any) -> object:
+    """The sizes and times of files, or a hash of evenly spread rows of a table in memory."""
+    if isinstance(source, str):
+        with suppress(OSError, FtmagicError):
+            files = list_files(source)[0] if matching_paths(source) else []
+            return hash(tuple((it.stat().st_size, it.stat().st_mtime_ns) for it in files))
+    if isinstance(source, pd.DataFrame | list):
+        rows = source[:: len(source) // _ROWS_STAMPED + 1]
+        cells = rows if isinstance(rows, list) else [[*rows.columns], *rows.to_numpy().tolist()]
+        return len(source), hash(str(cells))
+    return None
 
 
 def _is_row(value: object) -> bool:

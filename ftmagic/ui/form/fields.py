@@ -4,7 +4,7 @@ It is made of buttons, because no key opens an `Accordion`.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal, get_origin
 
@@ -23,18 +23,23 @@ from ftmagic.recipe.writing import write_value
 from ftmagic.ui.form.draft import Draft
 from ftmagic.ui.form.editor import Editor
 
-FIRST = ("system", "rewards", "epochs", "learning_rate")
+FIRST = ("answers", "teacher", "labels", "rewards", "system")
 """What matters most. Every other key is folded away."""
 
 _SECTIONS: dict[str, type[BaseModel]] = {"data": Source, "lora": Lora}
 _SPELLINGS = {"Lora": "LoRA", "Eval data": "Evaluation set", "System": "System prompt"}
+_SPELLINGS["Answers"] = "Answers are"
+_HINTS = {
+    "answers": "Several labels a row are `tags`, and a value to estimate is a `number`.",
+    "teacher": "Answers the rows that have no answer. Write `databricks:ENDPOINT`, a `$function`, "
+    "a Hub id, or `{model: NAME, endpoint: URL}`.",
+    "labels": "The labels that an answer may have, with commas between them.",
+}
 
 _ABOUT_ROWS = (
     "data",
     "eval_data",
     "columns",
-    "labels",
-    "teacher",
     "corrections",
     "fields",
     "chat_template",
@@ -59,6 +64,12 @@ class Row:
     def say(self, findings: Sequence[Finding]) -> None:
         self._note.value = snippet("beside", self.help, findings)
         class_if(self.box, "ftm-wrong", any(finding.level == "error" for finding in findings))
+
+
+def set_options(picker: widgets.Dropdown, options: Mapping[str, object]) -> None:
+    """New options reset the choice, so they are set only when they have changed."""
+    if tuple(options.items()) != picker.options:
+        picker.options = tuple(options.items())
 
 
 class Field(Row):
@@ -90,7 +101,8 @@ class Field(Row):
         has_example = path not in FIRST and not self._is_list and "such as" in self.key.expects
         super().__init__(
             self.control,
-            help=self.key.help + (f" Takes {self.key.expects}." if has_example else ""),
+            help=_HINTS.get(path, self.key.help)
+            + (f" Takes {self.key.expects}." if has_example else ""),
         )
 
     def refresh(self) -> None:
@@ -146,9 +158,10 @@ class Folded:
         self.box = widgets.VBox([self._header, self._body]).add_class("ftm-more")
 
     def refresh(self, wrong: Collection[object]) -> None:
-        """Unfold to show a new mistake, and say where each one is."""
+        """Unfold to show a new mistake. An open tab stays, since the user may be typing in it."""
         now = [field for field in self._fields if field in wrong]
-        if new := next((field for field in now if field not in self._wrong), None):
+        new = next((field for field in now if field not in self._wrong), None)
+        if new and not self._is_open:
             self._show(_tab_of(new))
         self._wrong = set(now)
         paths = (field.path for field in self._fields if field.path != "columns")

@@ -1,4 +1,4 @@
-"""Choosing the rows' source, what the model learns from, and the model."""
+"""Choosing the rows' source, what the model learns from, the evaluation rows, and the model."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,8 +11,10 @@ import ipywidgets as widgets
 
 from ftmagic.api.views.widgets import show_if
 from ftmagic.data.files import file_kind, is_markdown
-from ftmagic.data.guessing import sheets_of
+from ftmagic.data.guessing import Peek, dated_columns, sheets_of
 from ftmagic.data.readers.objects import describe_table, tables_in
+from ftmagic.data.side_columns import named_like_groups
+from ftmagic.messages import shortened
 from ftmagic.methods import DEFAULT_METHOD, METHODS
 from ftmagic.preflight.planning.cards import suggest_models
 from ftmagic.recipe.sources import TABLE_PREFIX, matching_paths, source_kind
@@ -22,7 +24,7 @@ from ftmagic.records.host import Host
 from ftmagic.records.ladder import AUTO
 from ftmagic.ui.form.draft import Draft, likeliest_table
 from ftmagic.ui.form.editor import BackgroundTask, Editor
-from ftmagic.ui.form.fields import Row
+from ftmagic.ui.form.fields import Row, set_options
 
 SOURCE, SHEET = "data.source", "data.sheet"
 _OPTIONS = ("data.config", "data.split", SHEET, "data.encoding")
@@ -36,6 +38,8 @@ _MOST_FILES, _MOST_LOOKED_AT = 50, 2000
 
 _METHODS = {f"{each.learns_from} ({name.upper()})": name for name, each in METHODS.items()}
 _EXTENTS = {"adapters (LoRA)": False, "every weight": True}
+
+_SPLITS = {"random rows": "", "new groups, such as customers": "group", "the latest rows": "latest"}
 
 _OTHER = ""
 _TRIED = {
@@ -71,6 +75,7 @@ class SourcePicker:
             if draft.get(SOURCE) is None:
                 self._switch(self._kind.value)
             self._sheets.forget()
+            draft.look_again()
             reread()
 
         again.on_click(lambda _: editor.apply(look_again))
@@ -96,8 +101,7 @@ class SourcePicker:
         options = {f"{n} · {describe_table(variables[n])}": n for n in tables_in(variables)}
         if isinstance(source, Variable) and source.name not in options.values():
             options[source.name] = source.name
-        if tuple(options.items()) != self._variable.options:
-            self._variable.options = tuple(options.items())
+        set_options(self._variable, options)
         self._variable.value = source.name if isinstance(source, Variable) else None
         self.row.help = "" if options else "No DataFrame yet. Make one in a cell, then refresh."
 
@@ -166,7 +170,7 @@ class MethodPicker:
         self._extent = widgets.Dropdown(description="Tune", options=_EXTENTS)
         self.row = Row(self._method)
         self.extent_row = Row(
-            self._extent, help="Tuning all weights takes about 16 bytes for each."
+            self._extent, help="Full fine-tuning takes about 16 bytes of memory a parameter."
         )
         editor.on_choice(self._method, self._choose)
         editor.on_choice(self._extent, self._tune)
@@ -187,31 +191,69 @@ class MethodPicker:
         self._draft.override("lora", "none", is_all)
 
 
+class SplitPicker:
+    """A choice here takes the place of the field `eval_data`, which keeps its own value."""
+
+    def __init__(self, draft: Draft, editor: Editor) -> None:
+        self._draft, self._picked = draft, list[tuple[str, str]]()
+        self._kind = widgets.Dropdown(description="Score on", options=_SPLITS)
+        self._column = widgets.Dropdown(description="By column")
+        self.row = Row(widgets.VBox([self._kind, self._column]))
+        editor.on_choice(self._kind, lambda _: None)
+        editor.on_choice(self._column, lambda it: self._picked.insert(0, (self._kind.value, it)))
+
+    def refresh(self, seen: Peek | None, unused: list[str]) -> None:
+        kind, typed = self._kind.value, self._draft.text("eval_data")
+        self.row.help = {
+            "": f"More settings has the evaluation set as `{shortened(typed)}`." if typed else "",
+            "group": "Rows with the same value are kept together, in training or in scoring.",
+            "latest": "The rows with the latest dates or numbers give the score.",
+        }[kind]
+        show_if(self.row.box, seen or kind)
+        show_if(self._column, kind)
+        if seen:
+            picked = [name for its, name in self._picked if its == kind]
+            likely = named_like_groups(unused) if kind == "group" else dated_columns(seen)
+            names = (it for it in (*picked, *likely, *unused, *seen.names) if it in seen.names)
+            set_options(self._column, {name: name for name in seen.names})
+            self._column.value = next(names)
+        self._draft.override("eval_data", {kind: self._column.value}, bool(kind))
+
+
 class ModelPicker:
     def __init__(self, draft: Draft, editor: Editor, host: Host) -> None:
-        self._host, self._has_images = host, False
-        options = self._options()
-        chosen = draft.text("model") or next(iter(options.values()))
-        if chosen in options.values():
+        self._draft, self._host, self._has_images = draft, host, False
+        named = draft.text("model") or AUTO
+        is_listed = named in self._options().values()
+        if is_listed:
             draft.set("model", None)
-        else:
-            chosen = _OTHER
-
-        def choose(model: str) -> None:
-            draft.override("model", model, model != _OTHER)
-
-        choose(chosen)
-        self._choose = choose
-        self._list = widgets.Dropdown(
-            description="Model", options=list(options.items()), value=chosen
-        )
+        first = named if is_listed else _OTHER
+        self._chosen = {False: first, True: first if first in (AUTO, _OTHER) else AUTO}
+        """For a table without images, and for one with."""
+        self._list = widgets.Dropdown(description="Model")
         self._text = widgets.Text(
             description="Id or folder", placeholder="owner/name, a folder, or $run"
         )
-
         self.row = Row(widgets.VBox([self._list, self._text]))
-        editor.on_choice(self._list, choose)
+        self._choose(first)
+        editor.on_choice(self._list, self._choose)
         editor.on_text(self._text, partial(draft.text, "model"), partial(draft.type_in, "model"))
+
+    @property
+    def is_auto(self) -> bool:
+        return self._chosen[self._has_images] == AUTO
+
+    def refresh(self, has_images: bool) -> None:
+        self._has_images = has_images
+        self._choose(chosen := self._chosen[has_images])
+        set_options(self._list, self._options())
+        self._list.value = chosen
+        show_if(self._text, chosen == _OTHER)
+        self.row.help = self._help.get(chosen, "Any causal language model, or an encoder.")
+
+    def _choose(self, model: str) -> None:
+        self._chosen[self._has_images] = model
+        self._draft.override("model", None if model == AUTO else model, model != _OTHER)
 
     def _options(self) -> dict[str, str]:
         host, suggested = self._host, suggest_models(self._host, sees=self._has_images)
@@ -219,23 +261,12 @@ class ModelPicker:
         self._help = {
             each.model: f"Suggested for {where}. {_TRIED[each.was_run]}" for each in suggested
         }
+        self._help[AUTO] = (
+            "Takes a vision-language model that fits this machine."
+            if self._has_images
+            else "Tries the models that suit these rows, from TF-IDF up, and keeps the best."
+        )
         named = {
             f"{each.model.partition('/')[2]} · {each.remark}": each.model for each in suggested
         }
-        self._help[AUTO] = "Tries TF-IDF, embedders and more in turn, and keeps the best."
-        return named | {
-            "Find the best for the table": AUTO,
-            "Another Hub id, folder or run…": _OTHER,
-        }
-
-    def refresh(self, has_images: bool) -> None:
-        is_other = self._list.value == _OTHER
-        if has_images != self._has_images:
-            self._has_images = has_images
-            self._list.options = list((options := self._options()).items())
-            self._list.value = _OTHER if is_other else next(iter(options.values()))
-            self._choose(self._list.value)
-        show_if(self._text, is_other)
-        self.row.help = self._help.get(
-            self._list.value, "Any causal language model, or an encoder."
-        )
+        return {"Find the best for the table": AUTO} | named | {"Another model or run…": _OTHER}

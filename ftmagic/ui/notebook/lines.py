@@ -65,16 +65,22 @@ def read_cell_line(line: str) -> argparse.Namespace:
 
 
 def read_chat_flags(text: str) -> tuple[dict[str, Any], str]:
-    """The flags at the text's start, and the message, which need not pair its quotes."""
+    """The flags before and after the message, and the message, which need not pair its quotes."""
     kinds = {"temperature": float, "top-p": float, "seed": int, "tools": str}
     parser = _Parser(f"%finetune chat NAME {' '.join(f'[--{each} VALUE]' for each in kinds)} TEXT")
     for name, kind in kinds.items():
         parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS)
-    flags = re.match(rf"(\s*--({'|'.join(kinds)})[ =]+\S+)*", text)
-    assert flags
-    options = vars(parser.read(flags[0]))
+    before = re.match(r"(\s*--[a-z][\w-]*([ =]+\S+)?)*", text)
+    assert before
+    message = text[before.end() :].strip()
+    # Other words with dashes may be the message's own, unless its quotes have closed.
+    known = rf"(.*?)((\s+--({'|'.join(kinds)})[ =]+\S+)*)"
+    quoted = re.fullmatch(r"(\".*\"|'.*')(\s+--[a-z][^\"']*)", message, re.DOTALL)
+    parts = quoted or re.fullmatch(known, message, re.DOTALL)
+    assert parts
+    options = vars(parser.read(f"{before[0]} {parts[2]}"))
     del options["help"]
-    return options, text[flags.end() :]
+    return options, parts[1]
 
 
 def command_parser(name: str) -> _Parser:

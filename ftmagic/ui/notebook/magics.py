@@ -28,7 +28,7 @@ class FinetuneMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._latest_form: Any = None
-        self._drafts: dict[object, Any] = {}
+        self._forms: dict[object, Any] = {}
         """Those of this kernel's forms, by their cells."""
 
     @no_var_expand
@@ -132,13 +132,17 @@ class FinetuneMagics(Magics):
 
         # A cell that is run again replaces its form, and the new one takes over the name.
         cell = self.shell.kernel.get_parent().get("metadata", {}).get("cellId") or object()
-        replaced = self._drafts.pop(cell, None)
-        taken = {each.name for each in self._drafts.values()}
-        self._drafts[cell] = draft = open_draft(
-            arguments.subject, self.shell.user_ns, taken, replaced and replaced.name
-        )
-        self._latest_form = Form(draft)
+        replaced = self._forms.pop(cell, None)
+        taken = {each.draft.name for each in self._forms.values()}
+        usual_name = replaced and replaced.draft.name
+        draft = open_draft(arguments.subject, self.shell.user_ns, taken, usual_name)
+        self._forms[cell] = self._latest_form = Form(draft)
+        self.shell.events.register("post_run_cell", self.after_cell)
         return self._latest_form.display()
+
+    def after_cell(self, result: object = None) -> None:
+        for form in self._forms.values():
+            form.look_again()
 
     def _cell(self, arguments: argparse.Namespace) -> None:
         if not self._latest_form:

@@ -68,12 +68,14 @@ def take(folder, looks):
         image("import", lab.output(2).locator("div.ftm"))
         lab.run(1)
         form = lab.output(1).locator(".ftm-form")
+        expect(form.locator(".ftm-indented pre")).to_be_visible()
+        image("form", form)
+        form.locator(".widget-dropdown:has(label:text-is('Model')) select").select_option(index=1)
         for label, text in (("System prompt", "Write the ticket."), ("Name", "barista")):
             form.get_by_label(label).fill(text)
             form.get_by_label(label).blur()
         expect(form.locator(".ftm-indented pre")).to_contain_text("Write the ticket.")
         expect(form.locator(".ftm-cell")).to_contain_text("barista")
-        image("form", form)
 
         form.get_by_role("button", name="Train").click()
         results = lab.output(1).locator(".ftm-results")

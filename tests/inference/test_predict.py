@@ -155,7 +155,11 @@ def test_mistakes_name_their_cure(router):
         (table, {"constrain": {"type": "object"}}, "goes in `schema`"),
         (table, {"schema": {"type": "nothing"}}, "cannot be enforced"),
         (table, {"to": "out.txt"}, "End its name in"),
-        (table.assign(long="x" * 40_000), {"to": "out.xlsx"}, "Row 2 has 40,000 characters in `long`"),
+        (
+            table.assign(long="x" * 40_000),
+            {"to": "out.xlsx"},
+            "Row 2 has 40,000 characters in `long`",
+        ),
         (table, {"to": "taken.csv"}, "overwrites nothing"),
         (table, {"to": "taken.csv/below.csv"}, "cannot be written"),
     ]:

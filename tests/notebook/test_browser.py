@@ -70,8 +70,10 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     expect(form.locator(".ftm-indented pre mark").first).to_contain_text("blue")
     lab.tab_to(form.get_by_role("button", name="Refresh")).type("text")  # X would cut the cell
     assert (lab.source(1), lab.source(5)) == ("%finetune", None)
-    fill("Epochs", "75")
+    pick("Model").press("ArrowDown")
+    expect(form.locator(".ftm-indented pre")).to_contain_text("<|im_start|>")
     press("More settings")
+    fill("Epochs", "75")
     press("Running")
     fill("Save every", "often")
     expect(form.locator(".ftm-row.ftm-wrong")).to_contain_text("must be a time")

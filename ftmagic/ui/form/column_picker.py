@@ -1,5 +1,6 @@
 """The first rows of the table, and the pickers of its columns."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from ftmagic.data.guessing import Peek, peek
 from ftmagic.messages import Finding, FtmagicError, RecipeError, mistake, shortened, size
 from ftmagic.methods import METHODS, method_for
 from ftmagic.recipe.sources import Source, source_kind
-from ftmagic.serving.cells import BadRow, column_named
+from ftmagic.serving.cells import BadRow, column_named, is_blank
 from ftmagic.serving.images import is_an_image, read_image
 from ftmagic.ui.form.column_choices import NO_COLUMN, TAKE_SEVERAL, ColumnChoices, Roles, Setup
 from ftmagic.ui.form.draft import Draft
@@ -46,13 +47,20 @@ class _RolePicker:
             picker.value = next(iter(own), NO_COLUMN if options else None)
         show_if(self._lines[0][1], self._role in TAKE_SEVERAL and chosen and free)
 
+    def _press(self, change: Callable[[], None], button: widgets.Button) -> None:
+        """A button that has gone hands the keyboard to the role's first picker."""
+        self._editor.apply(change)
+        line = next(each for each in self.box.children if button in each.children)
+        if "none" in (button.layout.display, line.layout.display):
+            getattr(self._lines[0][0], "focus", lambda: None)()  # which ipywidgets 7 lacks
+
     def _add_line(self, place: int) -> None:
         label = _LABELS[self._role] + (f" {place + 1}" if place else "")
         words = f"Remove {label.lower()}" if place else f"Add to the {label.lower()}"
         picker, button = widgets.Dropdown(description=label), widgets.Button(description=words)
         change = partial(self._owner.remove, place=place) if place else self._owner.add
         self._editor.on_choice(picker, partial(self._owner.choose, (self._role, place)))
-        button.on_click(lambda _: self._editor.apply(partial(change, self._role)))
+        button.on_click(lambda _: self._press(partial(change, self._role), button))
         self._lines.append((picker, button.add_class("ftm-quiet")))
         self.box.children += (widgets.HBox([picker, button]).add_class("ftm-row"),)
 
@@ -210,6 +218,8 @@ def _sample(seen: Peek, names: list[str]) -> str:
 
 def _cell(cell: object) -> tuple[str, str]:
     """The cell's text, and for an image a JPEG in base64."""
+    if is_blank(cell):
+        return "", ""
     if is_an_image(cell):
         with suppress(BadRow, FtmagicError):
             image = read_image(cell, Path())

@@ -153,7 +153,7 @@ class Form:
             "teacher": takes_answers,
             "labels": draft.body("teacher") or draft.text("answers") in ("label", "tags"),
             "rewards": draft.takes("rewards"),
-            "lora": not self._model.is_auto,
+            "lora": self._model.names_one_to_tune,
         }
         for key, is_due in applies.items():
             show_if(self._rows[key].box, is_due or draft.body(key))

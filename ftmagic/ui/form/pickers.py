@@ -21,7 +21,7 @@ from ftmagic.recipe.sources import TABLE_PREFIX, matching_paths, source_kind
 from ftmagic.recipe.values import rewards_among
 from ftmagic.recipe.writing import Variable
 from ftmagic.records.host import Host
-from ftmagic.records.ladder import AUTO
+from ftmagic.records.ladder import AUTO, ModelName
 from ftmagic.ui.form.draft import Draft, likeliest_table
 from ftmagic.ui.form.editor import BackgroundTask, Editor
 from ftmagic.ui.form.fields import Row, set_options
@@ -240,8 +240,9 @@ class ModelPicker:
         editor.on_text(self._text, partial(draft.text, "model"), partial(draft.type_in, "model"))
 
     @property
-    def is_auto(self) -> bool:
-        return self._chosen[self._has_images] == AUTO
+    def names_one_to_tune(self) -> bool:
+        chosen = self._chosen[self._has_images] or self._draft.text("model")
+        return chosen != AUTO and not ModelName.of(chosen).is_cheap
 
     def refresh(self, has_images: bool) -> None:
         self._has_images = has_images

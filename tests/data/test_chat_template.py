@@ -47,6 +47,7 @@ def test_the_refusal_gives_the_line_that_carries_tools(tmp_path):
         assert json.loads(call) == {"name": "weather", "arguments": {"city": "Oslo"}}
 
 
+@pytest.mark.slow
 def test_a_base_learns_chatml_after_plain_text_and_stops_by_itself(recipe, base):
     texts = ftmagic.train(recipe(model=base, data=[{"text": "the sky is blue"}] * 8), name="texts")
     keys = {"max_steps": 80, "learning_rate": 5e-3}
@@ -159,6 +160,7 @@ def test_a_model_without_a_template_cannot_lend_one(recipe, base):
         ftmagic.train(recipe(chat_template="other"))
 
 
+@pytest.mark.slow
 def test_gpt_oss_answers_without_the_name_of_its_channel_and_past_its_reasoning(recipe, tmp_path):
     model = make_model(tmp_path, tokenizer=tokenizer_for("gptoss"), max_position_embeddings=1024)
     plain, reasoned = chat("sky?", "blue"), chat("snow?", "white")

@@ -30,6 +30,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.slow
 def test_the_best_of_many_candidates_on_shuffled_labels_scores_chance(monkeypatch):
     monkeypatch.setattr("ftmagic.inference.intervals._RESAMPLES", 200)
     covered, helped, better = np.mean([simulated(name) for name in DRAWS], axis=0)

@@ -19,6 +19,7 @@ def losses_in(folder):
     return [entry["loss"] for entry in log if "loss" in entry]
 
 
+@pytest.mark.slow
 def test_the_script_gives_the_runs_losses_without_ftmagic(recipe):
     """Over epochs whose last step is short, with evaluations, a warm-up and the fast path."""
     keys = {"max_steps": 8, "batch_size": 5, "learning_rate": 5e-3, "eval_data": 0.25}

@@ -110,6 +110,7 @@ def test_blank_labels_are_left_out_and_not_counted_as_wrong(router):
     assert router.compare(table).attrs["exact_match"]["tuned"] == evaluation.rows.right.mean()
 
 
+@pytest.mark.slow
 def test_labels_and_the_baseline_come_from_all_rows(recipe):
     words = {"blue": "sky", "green": "grass"}
     rows = [

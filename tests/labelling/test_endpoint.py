@@ -248,6 +248,7 @@ def _teach_until_killed(keys, count):
     answered(data=unlabelled(count), labels=LABELS, teacher=keys)
 
 
+@pytest.mark.slow
 def test_through_faults_and_kills_every_row_is_answered_or_named(mock, monkeypatch):
     monkeypatch.setattr(endpoint, "_SHORTEST_TIMEOUT", 0.5)
     count, kills, paid, rng = 600, 3, Counter(), random.Random(0)

@@ -162,7 +162,7 @@ def test_fields_are_edited_and_train_again(trained, tmp_path, in_process):
     press(run.review("fields.csv"), "2mended\nk")
     assert saved("fields.csv").to_numpy().tolist() == [[*table.iloc[7, :2], "mended", "change"]]
     report = ftmagic.plan(Recipe(data=table, corrections="fields.csv", **keys))
-    assert "1 changed" in repr(report)
+    assert "They change 1 row" in repr(report)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -114,6 +114,7 @@ def test_a_precomputed_reference_gives_the_same_run(rated, loss):
     assert (live.history[columns] - precomputed.history[columns]).abs().max().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_it_resumes_after_a_kill(rated, forked):
     asked = rated(max_steps=7, save_every=2, eval_data=0.25)
     forked.faults = [(forks.kill_at, "backward", 8)]

@@ -88,6 +88,10 @@ def test_long_training_rows_are_named(asked):
     assert (cut.level, "3 rows" in cut.message, "row 0" in cut.evidence) == ("warning", True, True)
 
 
+def uncalibrated(run, texts):
+    return [each.confidence for each in model_of(run).classifier.predict([*map(Example, texts)])]
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_merged_answers_alike_in_a_plain_pipeline(asked, kind, tmp_path):
     run = ftmagic.train(asked(model=make_encoder(tmp_path / kind, kind), max_steps=3))
@@ -96,7 +100,7 @@ def test_merged_answers_alike_in_a_plain_pipeline(asked, kind, tmp_path):
     theirs = pd.DataFrame(pipeline("text-classification", str(export))(texts, batch_size=4))
     ours = run.predict(texts)
     assert theirs.label.tolist() == ours.prediction.tolist()
-    assert calibrated(run, [*theirs.score]) == pytest.approx([*ours.confidence], abs=0.01)
+    assert [*theirs.score] == pytest.approx(uncalibrated(run, texts), abs=0.01)
     assert "auto_map" not in json.loads((export.path / "config.json").read_text())
 
 

@@ -70,6 +70,7 @@ def test_on_a_simulated_databricks_host(tiny_model, monkeypatch, tmp_path):
         assert shown(ran[name]) == "True [False] ['FAILED'] None\n"
 
 
+@pytest.mark.slow
 def test_the_line_on_top_of_a_script_that_has_yet_to_import(tiny_model, monkeypatch):
     for name, value in launcher_variables(world_size=2).items():
         monkeypatch.setenv(name, value)

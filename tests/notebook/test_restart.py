@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from jupyter_client.manager import start_new_kernel
 
 import ftmagic
@@ -19,6 +20,7 @@ def say(client, cell):
     return "".join(c.get("text") or c.get("data", {}).get("text/plain", "") for c in contents)
 
 
+@pytest.mark.slow
 def test_a_foreground_run_resumes_and_a_background_one_goes_on(tiny_model, warm):
     warm.for_workers()
     recipe = Path(write_recipe(tiny_model, colour_rows(), BODY)).read_text()

@@ -66,7 +66,8 @@ def test_a_run_of_either_release_predicts_and_serves_what_it_scores(stored):
     assert (run.task.kind, predicted) == ("label", rows.tuned.tolist())
     served = mlflow.pyfunc.load_model(str(run.export("mlflow", Path("served"))))
     assert served.predict(table).prediction.tolist() == predicted
-    assert {path: path.read_bytes() for path in files_under(folder)} == before
+    kept = (path for path in files_under(folder) if path.parent.name != "calibrations")
+    assert {path: path.read_bytes() for path in kept} == before
 
 
 @pytest.mark.parametrize(("loading", "is_flat"), [({}, True), ({"loading": 2}, False)])

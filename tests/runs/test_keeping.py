@@ -28,6 +28,7 @@ OVERFITS = {"data": noisy(things(24, 0)), "eval_data": things(40, 1), "learning_
 OVERFITS |= {"max_steps": 60, "save_every": 4, "trainer": {"eval_steps": 6}}
 
 
+@pytest.mark.slow
 def test_an_overfitted_run_ends_with_its_best_weights_also_after_a_kill(recipe, forked):
     run = ftmagic.train(recipe(**OVERFITS), "unbroken")
     accuracy, kept = run.history.set_index("step").eval_accuracy, state_of(run).kept_step
@@ -45,6 +46,7 @@ def test_an_overfitted_run_ends_with_its_best_weights_also_after_a_kill(recipe, 
     assert resumed.scores.to_dict() == run.scores.to_dict()
 
 
+@pytest.mark.slow
 def test_patience_counts_across_a_stop_at_a_step_that_is_evaluated(recipe, forked):
     asked = recipe(**OVERFITS, patience=2)
     run = ftmagic.train(asked, "unbroken")

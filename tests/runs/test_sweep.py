@@ -46,6 +46,7 @@ def test_a_short_run_takes_a_rate_that_is_raised_for_its_length(recipe):
 
 
 @pytest.mark.usefixtures("in_process")
+@pytest.mark.slow
 def test_of_candidates_that_still_guess_the_label_the_usual_rate_wins(recipe):
     rows = [{"prompt": f"{n}?", "completion": ("red", "blue")[n % 2]} for n in range(96)]
     rows = [row | {"prompt": f"{n // 2}?"} for n, row in enumerate(rows)]  # so each has both

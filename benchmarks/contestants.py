@@ -208,6 +208,8 @@ def measure_apart(spec: dict[str, Any], environ: dict[str, str]) -> Result | Non
 
 
 def _most_resident() -> int:
+    # A worker counts among the children only once it has been waited for.
+    psutil.wait_procs(psutil.Process().children(), timeout=30)
     whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     unit = 1 if sys.platform == "darwin" else 1024
     return max(resource.getrusage(each).ru_maxrss for each in whose) * unit

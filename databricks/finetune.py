@@ -84,6 +84,7 @@ router.scores
 
 # DBTITLE 1,Compare with the champion
 import mlflow
+from IPython import display as ipython  # the notebook's own `display` is for tables
 
 if registered_name.count(".") == 2 and mlflow.get_registry_uri() == "databricks":
     mlflow.set_registry_uri("databricks-uc")  # which is the default only from MLflow 3
@@ -100,7 +101,7 @@ if version:
     theirs = mlflow.pyfunc.load_model(champion).predict(unseen[[prompt_column]])
     guesses = theirs.get("best_guess", theirs.prediction)
     comparison = router.evaluate(unseen.assign(champion=guesses), against="champion")
-    display(comparison)
+    ipython.display(comparison)
     figures = comparison.to_dict()
     sign = -1 if figures["metric"] in ("mae", "rmse") else 1
     is_worse = sign * figures["against"]["difference"] < 0
@@ -124,7 +125,7 @@ if is_worse:
 else:
     # A model that does not answer as it was trained raises here, and is not registered.
     registered = router.export("mlflow", name=registered_name, threshold=sure)
-    display(registered)
+    ipython.display(registered)
     version = registered.uri.rpartition("/")[2]
     registry.set_model_version_tag(registered_name, version, "promise", str(accuracy))
     registry.set_registered_model_alias(registered_name, "champion", version)

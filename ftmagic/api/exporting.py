@@ -157,7 +157,7 @@ def _export_model(name: str, format: ModelFormat) -> ModelExport:
     run.adapter()  # which says why, if there is none
     place = destination_of(run, given.to, name, format.file_ending, given.overwrite)
     refuse_unfit_place(format.needed_bytes(), place.folder)
-    if format.has_a_gate:
+    if format.has_a_gate and run.task.is_constrained:
         from ftmagic.runs.calibration import calibration_of  # which imports scikit-learn
 
         proof = given.proof

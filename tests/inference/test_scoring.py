@@ -46,7 +46,7 @@ def test_the_base_is_told_the_form():
     ("rows", "shares", "words"),
     [
         (200, (0.95, 0.3, 0.6), ["Tuning helped", "regression is worse"]),
-        (200, (0.95, 0.3, 0.95), ["Tuning helped", "is as good"]),
+        (200, (0.95, 0.3, 0.95), ["Tuning helped", "does about as well"]),
         (200, (0.7, 0.3, 0.95), ["Tuning helped", "regression is better"]),
         (200, (0.25, 0.25, 0.25), ["Tuning did not help"]),
         (200, (0.27, 0, 0.25), ["Tuning did not help", "always answering `a`"]),

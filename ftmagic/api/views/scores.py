@@ -21,8 +21,8 @@ from ftmagic.tasks.parts import PartScore, filled_fields, scores_by_part
 _BASELINE_STANDS = {
     "better": "is worse",
     "worse": "is better",
-    "alike": "is as good",
-    "unclear": "may be as good",
+    "alike": "does about as well",
+    "unclear": "may do as well",
 }
 _TRIVIAL = {
     "copy": "repeating the prompt",

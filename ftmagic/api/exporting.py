@@ -93,7 +93,9 @@ class ModelExport(Export, Outcome):
         if self.metric:
             form = ".0%" if self._scale.is_share else ".3g"
             scores = f"{self.score:{form}} there and {self.trained_score:{form}} as trained"
-            yield "Score", f"`{self.metric}` is {scores}, on {counted(self.rows, 'evaluation row')}"
+            rows = counted(self.rows, "evaluation row")
+            rows += "" if self.other_decisions is None else ", with none held back"
+            yield "Score", f"`{self.metric}` is {scores}, on {rows}"
         if self.other_decisions is not None:
             alike = f"{self.rows - self.other_decisions:,} of {counted(self.rows, 'row')}"
             yield "Threshold", f"{alike} are answered or held back as by `predict`"

@@ -62,7 +62,9 @@ class MlflowTable(ModelFormat):
     def __init__(self, run: Watch, arguments: Arguments) -> None:
         super().__init__(run, arguments)
         if not find_spec("mlflow"):
-            raise FtmagicError("MLflow is not installed.", "Run `%pip install mlflow`.")
+            raise FtmagicError(
+                "MLflow is not installed.", "Install ftmagic with its extra `mlflow`."
+            )
 
     def is_a_name(self, to: str) -> bool:
         return not any(sign in to for sign in "/\\") and not to.startswith((".", "~"))

@@ -56,6 +56,7 @@ from ftmagic.runs.index import address_of
 STYLES = 6
 """The styles of curves, as many as there are dashes to tell curves apart by."""
 
+_ROWS_TO_PROVE = 100
 _EXPORT = "a model that needs no ftmagic"
 
 _SKETCH_BARS = 40
@@ -125,7 +126,8 @@ def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
     )
     if (facts := state.trained) and facts.teaching:
         scores.append((f"{run}.review()", "put doubtful answers right, and label a random sample"))
-    if state.scored and state.scored.summary.answers in ("label", "tags", "json"):
+    summary = state.scored and state.scored.summary
+    if summary and summary.answers in ("label", "tags", "json") and summary.rows >= _ROWS_TO_PROVE:
         scores.append(
             (f"{run}.threshold(accuracy=0.95)", "answer only the rows that it is sure of")
         )
@@ -323,7 +325,7 @@ def _figures(state: RunState) -> list[Figure]:
     if scoring and scoring.metric != score and (points := ranked(kept, scoring.metric)):
         latest, best = max(points, key=lambda each: each.step), points[0]
         shown = [figure(each.metrics[scoring.metric], scoring.is_share) for each in (latest, best)]
-        detail = f"{shown[1]} at step {best.step:,}" if best is not latest else ""
+        detail = f"best {shown[1]}, at step {best.step:,}" if best is not latest else ""
         figures.append(Figure(f"Evaluation {scoring.metric}", shown[0], detail))
     for number, source in enumerate(state.facts.sources if kept else (), 1):
         first, now = (score_of(kept[at], loss_of_source(number)) for at in (0, -1))

@@ -15,7 +15,7 @@ def teaching_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
         counts = {"change": done.changed, "keep": done.kept, "drop": done.dropped}
         counts |= {"add": done.added, "score on": done.sampled}
         said = listing(f"{verb} {counted(n, 'row')}" for verb, n in counts.items() if n)
-        weight = f"An epoch takes a row that a person has answered {CORRECTED_WEIGHT} times."
+        weight = f"In training, a person's answer counts as {CORRECTED_WEIGHT} of the teacher's."
         is_weighed = teaching and done.changed + done.kept + done.added
         headline = f"They {said}." if said else "None applies to a row yet."
         yield "Corrections", [headline, *([Small(weight)] if is_weighed else [])]

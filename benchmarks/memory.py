@@ -50,6 +50,7 @@ MIXES: list[tuple[str, str, dict[str, Any]]] = [
     ("phi3", "long", {"lora": {"r": 64}}),
 ]
 LIMITS = ("2GiB", "900MiB", "500MiB")
+IGNORED = ["untrained-special-tokens", "stop-token-not-trained"]  # rows are cut on purpose
 
 
 def with_random_weights(kind: str, folder: Path) -> str:
@@ -88,7 +89,7 @@ def compare_mixes(samples: Path, scratch: Path) -> None:
     for model, workload, changes in MIXES:
         name = with_random_weights(model, scratch) if model in SHAPES else model
         keys = recipe_keys(conversations(workload, samples, 16), name) | changes
-        run, peak = observe(keys | {"output": scratch, "ignore": ["untrained-special-tokens"]})
+        run, peak = observe(keys | {"output": scratch, "ignore": IGNORED})
         predicted = run.report.to_dict()["memory"]["predicted_bytes"]
         errors.append(predicted / peak - 1)
         settings = run.report.settings
@@ -104,7 +105,7 @@ def compare_mixes(samples: Path, scratch: Path) -> None:
 
 def lower_the_limit(samples: Path, scratch: Path) -> None:
     keys = recipe_keys(conversations("long", samples, 24), MODEL)
-    keys |= {"precision": "fp32", "max_length": 256, "output": scratch}
+    keys |= {"precision": "fp32", "max_length": 256, "output": scratch, "ignore": IGNORED}
     runs = {limit: observe(keys | {"memory_limit": limit}) for limit in LIMITS}
     first, rows = runs[LIMITS[0]][0].history.loss, []
     for limit, (run, peak) in runs.items():

@@ -48,7 +48,7 @@ class TablePyfunc(mlflow.pyfunc.PythonModel):
             plain = (each.name for each in result.schema if not pa.types.is_list(each.type))
             nullable = {name: _Nullable(result[name]) for name in plain}
             return pd.DataFrame(dict(in_pandas(result)) | nullable)
-        return _with_true_nulls(in_pandas(result)).set_axis(table.index)
+        return _Answers(in_pandas(result).set_axis(table.index))
 
     def examples_in(self, table: pd.DataFrame) -> list[Example]:
         """MLflow fills in the optional columns that a request leaves out, with nulls."""
@@ -79,14 +79,15 @@ class _Nullable(pd.arrays.ArrowExtensionArray):
         return self
 
 
-def _with_true_nulls(table: pd.DataFrame) -> pd.DataFrame:
-    """MLflow's server writes pandas' NaN as `NaN`, which is no JSON."""
-    for name, column in table.items():
-        if pd.api.types.is_float_dtype(column):
-            table[name] = column.astype("Float64")
-        elif isinstance(column.dtype, pd.StringDtype):
-            table[name] = column.astype(object).where(column.notna(), None)
-    return table
+class _Answers(pd.DataFrame):
+    """MLflow's server takes `to_dict`, and would write pandas' null as `NaN`, which is no JSON."""
+
+    def to_dict(self, *arguments: Any, **options: Any) -> Any:
+        return self.astype(object).where(self.notna(), None).to_dict(*arguments, **options)
+
+    def __reduce__(self) -> Any:
+        """Whoever unpickles it may not have this module."""
+        return pd.DataFrame, (pd.DataFrame(self),)
 
 
 def _one_row_each(table: pd.DataFrame) -> pd.DataFrame:

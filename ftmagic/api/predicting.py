@@ -33,7 +33,6 @@ from ftmagic.host.storage import IN_ANOTHER_TEMPORARY, writing
 from ftmagic.host.survey import survey_host
 from ftmagic.inference.on_spark import SparkJob
 from ftmagic.inference.parts import Parts
-from ftmagic.labelling.fallback import Fallback
 from ftmagic.messages import FtmagicError, code, counted
 from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.records.thresholds import Proof
@@ -58,6 +57,7 @@ from ftmagic.serving.task import Task
 
 if TYPE_CHECKING:
     from ftmagic.inference.tuned_model import TunedModel
+    from ftmagic.labelling.fallback import Fallback
 
 
 CHUNK_ROWS = 1024
@@ -76,7 +76,7 @@ class PredictionJob:
     engine: str
     stack: ExitStack
     proof: Proof | None
-    fallback: Fallback | None
+    fallback: "Fallback | None"
     tally: Tally
     total: int = 0
     notes: list[tuple[str, str]] = field(default_factory=list)
@@ -206,7 +206,7 @@ def predict(
     elif fallback is not None:
         message = "A `fallback` answers the rows that a threshold holds back, and there is none."
         raise FtmagicError(message, "Pass `threshold` too.")
-    other = None if fallback is None else Fallback.of(run, fallback)
+    other = None if fallback is None else _fallback_of(run, fallback)
     index = data.index if isinstance(data, pd.Series) else None
     if facts.data.images and (images := as_images(data)) is not None:
         data = pd.DataFrame({"image": images}, index)
@@ -229,6 +229,12 @@ def predict(
         if to is None:
             return _as_frame(job, source, prompt_columns)
         return _to_file(job, Path(to).expanduser().absolute(), source, prompt_columns)
+
+
+def _fallback_of(run: Watch, named: object) -> "Fallback":
+    from ftmagic.labelling.fallback import Fallback  # whose libraries plain predictions do not need
+
+    return Fallback.of(run, named)
 
 
 def _output(task: Task, constrain: Any, schema: Any, probabilities: bool, offsets: bool) -> Output:

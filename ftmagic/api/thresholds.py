@@ -17,6 +17,7 @@ from ftmagic.inference.evaluator import Remarks, answers_of, as_scored
 from ftmagic.inference.proving import Evidence
 from ftmagic.messages import FtmagicError, code, counted
 from ftmagic.recipe.derived import method_of, split_columns
+from ftmagic.records.scores import metric_name
 from ftmagic.records.thresholds import Promised, Proof, percent
 from ftmagic.runs.calibration import calibration_of
 from ftmagic.runs.held_model import held_model
@@ -58,7 +59,6 @@ def prove(
 
 def proof_for(run: Watch, given: object) -> Proof:
     """`given` is a `Threshold`, or the name of one that the run has stored."""
-    stored = _stored(run)
     if isinstance(given, Threshold):
         proof = given._proof  # noqa: SLF001
         if (proof.run, proof.weights) == (run.manifest.uid, run.weights_name):
@@ -67,12 +67,12 @@ def proof_for(run: Watch, given: object) -> Proof:
     elif isinstance(given, str):
         metric, _, target = given.partition("=")
         with suppress(KeyError, ValueError):
-            return stored[f"{metric.strip()}={float(target):g}"]
+            return _stored(run)[f"{metric.strip()}={float(target):g}"]
         message = f"This run has no threshold `{given}`."
     else:
         message = f"`threshold` is {given!r:.40}, and only one that was proven promises anything."
     prove_one = "what `run.threshold(accuracy=0.98)` returns, or `ftmagic threshold` names"
-    known = f" This run has {code(stored)}." if stored else ""
+    known = f" This run has {code(stored)}." if (stored := _stored(run)) else ""
     raise FtmagicError(message, f"Give {prove_one}.{known}")
 
 
@@ -132,14 +132,14 @@ def _independent_rows(
 
 
 def _examples(run: Watch, data: object, columns: Mapping[str, object] | None) -> list[Example]:
-    """Where the run's rows come in groups, so do these."""
+    """The rows to prove on. If the run was split by a group column, `data` must have it too."""
     if data is None or not (group := split_columns(run.recipe).get("group")):
         return examples_to_score(run, data, columns)
     return examples_in(rows_for(run, data, columns, {"group": group}))
 
 
 def _promised(proof: Proof) -> str:
-    name = "agreement" if proof.model_labelled and proof.metric == "accuracy" else proof.metric
+    name = metric_name(proof.metric, bool(proof.model_labelled))
     return f"{'An' if name[0] == 'a' else 'A'} {name} of {percent(proof.target)}"
 
 

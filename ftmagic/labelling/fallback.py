@@ -66,7 +66,7 @@ class Fallback:
             if reply.text is None:
                 reason = f"{own.reason} The fallback gave no answer, because {reply.reason}."
                 completed[n] = replace(own, reason=reason)
-            else:  # whose answer the model's confidences are not about
+            else:  # the model's confidences say nothing about the fallback's answer
                 kept = Prediction(reason=own.reason, best_guess=own.best_guess)
                 completed[n] = replace(kept, text=reply.text, answered_by=self.teacher.name)
         return completed

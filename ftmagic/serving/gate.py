@@ -44,9 +44,10 @@ class Gate(Record):
         self, examples: Sequence[Example], own: Sequence[Prediction], gated: Sequence[Prediction]
     ) -> int | None:
         """How many rows this gate and another decide differently. None without a threshold."""
+        if not self.abstains:
+            return None
         pairs = zip(self.applied(examples, own), gated, strict=True)
-        differ = (is_held_back(ours) != is_held_back(theirs) for ours, theirs in pairs)
-        return sum(differ) if self.abstains else None
+        return sum(is_held_back(ours) != is_held_back(theirs) for ours, theirs in pairs)
 
     def sureness(self, prediction: Prediction) -> float:
         """What is held against the threshold."""

@@ -77,17 +77,35 @@ def fetch_small_files(
 ) -> ModelFiles:
     if folder := model_folder(name):
         return ModelFiles(name, Path(folder), is_trusted=is_trusted)
-    with _explained(name, revision, endpoint):
-        snapshot = hub.snapshot_download(
-            name,
-            revision=revision,
-            endpoint=endpoint,
-            token=_token_for(endpoint),
-            allow_patterns=_SMALL_FILES,
-            ignore_patterns=["[!1]*/*", "1[!_]*/*"],  # every folder but that of the pooling
-            tqdm_class=_Unseen,
-        )
+
+    def snapshot_from(*, local_files_only: bool) -> str:
+        with _explained(name, revision, endpoint):
+            return str(
+                hub.snapshot_download(
+                    name,
+                    revision=revision,
+                    endpoint=endpoint,
+                    token=_token_for(endpoint),
+                    allow_patterns=_SMALL_FILES,
+                    ignore_patterns=["[!1]*/*", "1[!_]*/*"],  # every folder but the pooling's
+                    tqdm_class=_Unseen,
+                    local_files_only=local_files_only,
+                )
+            )
+
+    try:
+        snapshot = snapshot_from(local_files_only=False)
+    except FtmagicError:
+        # Without a network, huggingface_hub 1.33 turns to the cache for a branch, not for a commit.
+        if not (cached := _cached_folder(name, revision)) or cached.name != revision:
+            raise
+        snapshot = snapshot_from(local_files_only=True)
     return ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint, is_trusted)
+
+
+def _cached_folder(name: str, revision: str | None) -> Path | None:
+    config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def stored_as(files: ModelFiles) -> str | None:
@@ -150,9 +168,8 @@ def describe_again(
     name: str, commit: str | None, endpoint: str | None, is_trusted: bool
 ) -> ModelFiles:
     """The files that a run was trained on. Where they are cached, the Hub is not asked."""
-    cached = hub.try_to_load_from_cache(name, "config.json", revision=commit) if commit else None
-    if isinstance(cached, str):
-        return ModelFiles(name, Path(cached).parent, commit, endpoint, is_trusted)
+    if commit and (folder := _cached_folder(name, commit)):
+        return ModelFiles(name, folder, commit, endpoint, is_trusted)
     return fetch_description(name, commit, endpoint, is_trusted)
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import OfflineModeIsEnabled
 
 import ftmagic
 from ftmagic.models.hub import ModelFiles, fetch_description, fetch_weights
@@ -47,6 +48,21 @@ def test_shards_are_downloaded_with_progress(hub, tiny_model, tmp_path):
     fetch_weights(files, lambda done, total: reports.append(total))
     assert len(list(files.folder.glob("*.safetensors"))) == len(shards) > 1
     assert reports[0] == sum(shard.stat().st_size for shard in shards)
+
+
+def test_a_commit_that_transformers_cached_needs_no_network(tiny_model, lent, monkeypatch):
+    def as_in_version_1_33(*arguments, local_files_only=False, **options):
+        if not local_files_only:
+            raise OfflineModeIsEnabled("Cannot reach huggingface.co: offline mode is enabled.")
+        return snapshot_download(*arguments, local_files_only=True, **options)
+
+    name = lent("tests/cached", tiny_model)
+    for each in Path(tiny_model).iterdir():  # one by one, which stores no listing
+        cached = Path(hf_hub_download(name, each.name)).parent
+    monkeypatch.setattr("huggingface_hub.snapshot_download", as_in_version_1_33)
+    assert fetch_description(name, cached.name, None, False).folder == cached
+    with pytest.raises(ftmagic.FtmagicError, match="not whole in the cache"):
+        fetch_description(name, "0" * 40, None, False)
 
 
 def test_a_revision_and_a_mirror_hold_in_training_and_in_use(recipe, hub, tiny_model, tmp_path):

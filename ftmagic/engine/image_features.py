@@ -70,18 +70,27 @@ def _joined(parts: Sequence[Any]) -> Any:
     if isinstance(first, torch.Tensor):
         return torch.cat(list(parts))
     if isinstance(first, dict):
-        return type(first)(**{name: _joined([each[name] for each in parts]) for name in first})
+        return _like(first, {name: _joined([each[name] for each in parts]) for name in first})
     return type(first)(map(_joined, zip(*parts, strict=True)))
 
 
 def _moved(tree: Any, device: torch.device | str) -> Any:
     """The tensors on that device, without what a tower gives and no language model reads."""
+    if isinstance(tree, ModelOutput):  # a model may have set an attribute that is not a field
+        read = {k: v for k, v in vars(tree).items() if v is not None and k not in _UNREAD}
+        return _like(tree, _moved(read, device))
     if isinstance(tree, dict):
-        unread = _UNREAD if isinstance(tree, ModelOutput) else ()
-        return type(tree)(**{k: _moved(v, device) for k, v in tree.items() if k not in unread})
+        return {name: _moved(each, device) for name, each in tree.items()}
     if isinstance(tree, list | tuple):
         return type(tree)(_moved(each, device) for each in tree)
     return tree.to(device)
+
+
+def _like(pattern: dict[str, Any], items: dict[str, Any]) -> dict[str, Any]:
+    made = type(pattern)()
+    for name, each in items.items():
+        made[name] = each
+    return made
 
 
 def _tensors(tree: Any) -> Iterator[torch.Tensor]:

@@ -124,12 +124,14 @@ def traits_of(parts: Architecture) -> dict[str, Any]:
         if re.search("(?<!summary_first_)(?<!classifier_)(dropout|pdrop)", name)
     )
     delta_chunk = 64 * ("linear_attention" in kinds)  # which the gated delta rule has built in
+    # No kernel caps scores, although older releases of transformers name one for Gemma 2.
+    attention = None if fields.get("attn_logit_softcapping") else internals.attention_of(text)
     return {
         "query_width": heads * head_width,
         "key_width": key_heads * head_width,
         "heads": heads,
         "layer_input_width": fields.get("hidden_size_per_layer_input") or 0,
-        "attention": internals.attention_of(text) or "eager",
+        "attention": attention or "eager",
         "takes_other_attention": getattr(parts.base, "is_backend_compatible", bool)(),
         "window": None
         if kinds == {"full_attention"}

@@ -10,9 +10,11 @@ import torch
 import transformers
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.modeling_outputs import BaseModelOutput
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 import ftmagic
+from ftmagic.engine import image_features
 from ftmagic.runs import previewer
 from ftmagic.runs.worker import flow
 from ftmagic.runs.worker.job import Job
@@ -138,6 +140,16 @@ def test_each_images_features_are_computed_once_and_a_resumed_run_is_the_same(se
             ftmagic.train(recipe)
     next(ftmagic.open_run("run").path.glob("data/images/*")).write_bytes(b"cut short")
     assert ftmagic.train(recipe).history.loss.equals(whole.history.loss)
+
+
+def test_features_that_are_no_field_of_the_towers_output_are_kept():
+    def output():  # as Idefics3 gives it under transformers 5.17
+        made = BaseModelOutput(last_hidden_state=torch.ones(1, 9))
+        made.pooler_output = torch.ones(1, 2)
+        return made
+
+    kept = image_features._joined([image_features._moved(output(), "cpu") for _ in range(3)])
+    assert (kept.pooler_output.shape, kept.last_hidden_state) == ((3, 2), None)
 
 
 def test_the_exports_take_images_or_say_that_they_do_not(seeing, tmp_path):

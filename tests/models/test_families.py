@@ -10,9 +10,12 @@ import pytest
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
+from transformers import Gemma2Config, Gemma2ForCausalLM
 
 import ftmagic
 from ftmagic.models import hub
+from ftmagic.models.architecture import architecture_of
+from ftmagic.models.description import traits_of
 from ftmagic.records.model import Layout
 from ftmagic.runs.worker.job import Job
 from tests.inference.test_script import losses_in
@@ -243,3 +246,11 @@ def test_a_run_of_0_2_keeps_its_adapters_on_granites_mamba(recipe, tmp_path, mon
         3,
         True,
     )
+
+
+@pytest.mark.parametrize(("cap", "planned"), [(None, "sdpa"), (50.0, "eager")])
+def test_no_kernel_is_planned_for_capped_scores(cap, planned):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
+    model = Gemma2ForCausalLM(Gemma2Config(**sizes, attn_logit_softcapping=cap))
+    model.config._attn_implementation_internal = "sdpa"  # as transformers 5.17 loads it
+    assert traits_of(architecture_of(model))["attention"] == planned

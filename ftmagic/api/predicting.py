@@ -153,15 +153,12 @@ class PredictionJob:
         if self.proof:
             first.append(("Promise", self.proof.promise))
         if fallback := self.fallback:
+            self.tally.by_a_fallback = fallback.answered
             of = f"{fallback.answered:,} of {counted(fallback.asked, 'row')}"
             self.notes.append(("Fallback", f"`{fallback.teacher.name}` answered {of}, unproven"))
         usual, seconds = self.proof or calibration, time.monotonic() - self.began
-        about = (
-            fallback.answered if fallback else 0,
-            self.proof,
-            usual.label_counts if usual else {},
-        )
-        announce(predictions_note(self.tally, seconds, *about, (first, [*self.notes, *rows])))
+        last = [*self.notes, *rows]
+        announce(predictions_note(self.tally, seconds, usual, opening=first, closing=last))
         return calibration
 
 

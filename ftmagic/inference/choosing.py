@@ -61,6 +61,13 @@ class Validation:
         estimate = score + math.copysign(counted, gain.value)
         return min(estimate, 1) if metric.scale.is_bounded else estimate
 
+    def is_flawless(self, rung: Rung) -> bool:
+        """Then these rows cannot show that another model is better."""
+        metric = self.evaluator.main
+        if not (metric.scale.is_bounded and rung.answers):
+            return False
+        return metric.of(self._counts(_answers_of(rung))) >= 1
+
     def is_clearly_behind(self, answers: Sequence[Prediction], leader: Rung) -> bool:
         ours, theirs = self._counts(answers), self._counts(_answers_of(leader))
         return outcome_of(self.evaluator.main, ours, theirs) == "worse"

@@ -113,6 +113,15 @@ def test_the_cheapest_of_equals_wins_and_each_is_shown(auto, published):
     assert not (run.path / "rungs").exists()
 
 
+def test_nothing_is_tuned_where_the_leader_gets_every_validation_row_right(auto, encoder):
+    clean = tickets(40, 1)
+    clean["prompt"] += " again"
+    run = ftmagic.train(auto(model=["tfidf", encoder], eval_data=clean))
+    linear, tuned = run.candidates.itertuples()
+    assert (linear.score < 0.99, tuned.status) == (True, "skipped")
+    assert "gets all 20 validation rows right" in tuned.reason
+
+
 def test_a_tuned_winner_is_the_run_that_it_would_be_alone_also_after_a_stop(
     auto, encoder, monkeypatch
 ):

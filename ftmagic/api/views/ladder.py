@@ -90,10 +90,9 @@ def ladder_table(state: RunState) -> Table | None:
     ]
     footer = "These scores chose the model. They are of the validation rows."
     if any(each.is_cross_validated for each in state.rungs.values()):
-        footer = (
-            "These scores chose the model. They are cross-validated, and a tuned model's adds its "
-            "gain on the validation rows."
-        )
+        footer = "These scores chose the model. A linear model is scored by cross-validation."
+        if any(it.score is not None and not it.is_cross_validated for it in state.rungs.values()):
+            footer += " A tuned model's score is estimated by how it compares with a linear one."
     headings = ["Model", metric, "Rows a second", "Time", "Outcome"]
     return Table(headings, rows, footer, title="The candidates")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ftmagic.api.views.blocks import Verdict
@@ -11,6 +11,7 @@ from ftmagic.inference.calibrating import labels_given
 from ftmagic.inference.drift import are_far_fewer, moved_shares
 from ftmagic.messages import counted, duration, listing, shortened
 from ftmagic.records.thresholds import Proof
+from ftmagic.serving.calibration import Calibration
 from ftmagic.serving.gate import is_held_back
 from ftmagic.serving.predictor import Prediction
 from ftmagic.serving.task import Task
@@ -27,6 +28,7 @@ class Tally:
     task: Task
     rows: int = 0
     answered: int = 0
+    by_a_fallback: int = 0
     labels: Counter[str] = field(default_factory=Counter)
     held_back: Counter[str] = field(default_factory=Counter)
     troubles: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -46,19 +48,20 @@ class Tally:
 def predictions_note(
     tally: Tally,
     seconds: float,
-    by_a_fallback: int,
-    proof: Proof | None,
-    usual_labels: Mapping[str, int],
-    rows: tuple[Sequence[Row], Sequence[Row]],
+    usual: Proof | Calibration | None,
+    *,
+    opening: Sequence[Row],
+    closing: Sequence[Row],
 ) -> Note:
-    """`rows` stand before and after those that are made here."""
-    given, changes = tally.answered + by_a_fallback, list(_changes(tally, proof, usual_labels))
+    """`usual` says how the model answered on labelled rows."""
+    given = tally.answered + tally.by_a_fallback
+    changes = list(_changes(tally, usual)) if usual else []
     share = (f"{given:,} of " if given < tally.rows else "") + counted(tally.rows, "row")
     sentence = f"{share} in {duration(seconds)}." + " The data may have changed." * bool(changes)
     verdict = Verdict("warning" if tally.troubles or changes else "ok", "Predicted", sentence)
     held_back = [("Held back", f"{counted(n, 'row')}: {why}") for why, n in tally.held_back.items()]
     own = [*sorted(held_back), *_troubles(tally), *changes]
-    return Note(verdict, rows=[*rows[0], *own, *rows[1]])
+    return Note(verdict, rows=[*opening, *own, *closing])
 
 
 def _troubles(tally: Tally) -> Iterator[Row]:
@@ -71,13 +74,14 @@ def _troubles(tally: Tally) -> Iterator[Row]:
         yield key[0], f"{counted(times, 'row')}{', such as' if times > 1 else ''}: {first[key]}"
 
 
-def _changes(tally: Tally, proof: Proof | None, usual_labels: Mapping[str, int]) -> Iterator[Row]:
+def _changes(tally: Tally, usual: Proof | Calibration) -> Iterator[Row]:
     asked = tally.answered + tally.held_back.total()
+    proof = usual if isinstance(usual, Proof) else None
     if proof and asked and are_far_fewer(tally.answered, asked, proof.answered, proof.rows):
         shares = f"{tally.answered / asked:.0%} of these rows, and {proof.coverage:.0%} of those"
         cure = "Label a random sample of such rows, and prove the threshold on it"
         yield "Far fewer", f"the model answers {shares} that proved the threshold. {cure}"
-    if moved := moved_shares(tally.labels, usual_labels):
+    if moved := moved_shares(tally.labels, usual.label_counts):
         told = (
             f"`{shortened(it)}` {now:.0%} (was {then:.0%})" for it, (now, then) in moved.items()
         )

@@ -16,7 +16,7 @@ from ftmagic.data.examples import some_of
 from ftmagic.host.diagnosis.explain import explain_failure
 from ftmagic.inference.choosing import Validation, margin, takes_the_lead
 from ftmagic.inference.tuned_model import load_saved, return_freed_memory
-from ftmagic.messages import FtmagicError, code, duration, mistake, recipe_error, roughly
+from ftmagic.messages import FtmagicError, code, counted, duration, mistake, recipe_error, roughly
 from ftmagic.models import hub
 from ftmagic.models.description import describe_model
 from ftmagic.preflight.planning.ladder import (
@@ -225,6 +225,10 @@ class _Ladder:
             return "there are too few evaluation rows to compare it on"
         if leader and scale.is_bounded and (leader.score or 0) >= 1 - margin(scale, 1):
             return f"`{leader.model}` leaves nothing to gain"
+        validation = None if name.is_cheap else self._validation
+        if leader and validation and validation.is_flawless(leader):
+            rows = counted(len(leader.answers), "validation row")
+            return f"`{leader.model}` gets all {rows} right, so they cannot show a better model"
         first, second = rung.needs_lead or ("", "")
         if {first, second} <= scores.keys() and scale.sign * (scores[first] - scores[second]) <= 0:
             return f"`{first}` did no better than `{second}`"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -77,29 +78,24 @@ def fetch_small_files(
 ) -> ModelFiles:
     if folder := model_folder(name):
         return ModelFiles(name, Path(folder), is_trusted=is_trusted)
-
-    def snapshot_from(*, local_files_only: bool) -> str:
-        with _explained(name, revision, endpoint):
-            return str(
-                hub.snapshot_download(
-                    name,
-                    revision=revision,
-                    endpoint=endpoint,
-                    token=_token_for(endpoint),
-                    allow_patterns=_SMALL_FILES,
-                    ignore_patterns=["[!1]*/*", "1[!_]*/*"],  # every folder but the pooling's
-                    tqdm_class=_Unseen,
-                    local_files_only=local_files_only,
-                )
-            )
-
-    try:
-        snapshot = snapshot_from(local_files_only=False)
-    except FtmagicError:
-        # Without a network, huggingface_hub 1.33 turns to the cache for a branch, not for a commit.
-        if not (cached := _cached_folder(name, revision)) or cached.name != revision:
-            raise
-        snapshot = snapshot_from(local_files_only=True)
+    fetch = partial(
+        hub.snapshot_download,
+        name,
+        revision=revision,
+        endpoint=endpoint,
+        token=_token_for(endpoint),
+        allow_patterns=_SMALL_FILES,
+        ignore_patterns=["[!1]*/*", "1[!_]*/*"],  # every folder but that of the pooling
+        tqdm_class=_Unseen,
+    )
+    with _explained(name, revision, endpoint):
+        try:
+            snapshot = fetch()
+        except Exception:
+            # Offline, huggingface_hub 1.33 turns to the cache for a branch, but not for a commit.
+            if not (cached := _cached_folder(name, revision)) or cached.name != revision:
+                raise
+            snapshot = fetch(local_files_only=True)
     return ModelFiles(name, Path(snapshot), Path(snapshot).name, endpoint, is_trusted)
 
 

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.skipif(
 DATA = f"""%load_ext ftmagic
 import pandas as pd
 colours = pd.DataFrame({colour_rows()}).set_axis(["asked", "said"], axis=1).assign(note="none")
-other = pd.DataFrame({{"question": ["why"], "answer": ["because"]}})"""
+other = pd.DataFrame({{"question": ["why"], "answer": ["because"]}})
+other[[f"{{'a_long_name_' * 4}}{{n}}" for n in range(3)]] = 1"""
 ENDLESS = "%%finetune endless --background\nmodel: {}\ndata: $other\nmax_steps: 2000\nsystem: Hi."
 
 
@@ -51,6 +52,10 @@ def test_from_the_form_to_its_cell_to_a_reopened_notebook(lab, tiny_model):
     lab.run(0)
     lab.run(1)
     form, results = (lab.output(1).locator(name) for name in (".ftm-form", ".ftm-results"))
+
+    # Long names of columns wrap, so that the table stays inside the form.
+    sample, whole = form.locator(".ftm-sample table").bounding_box(), form.bounding_box()
+    assert sample["x"] + sample["width"] < whole["x"] + whole["width"]
 
     # From here on, the form is worked by keyboard alone.
     def press(name, within=form):

@@ -28,7 +28,7 @@ FIRST = ("answers", "teacher", "labels", "rewards", "system")
 
 _SECTIONS: dict[str, type[BaseModel]] = {"data": Source, "lora": Lora}
 _SPELLINGS = {"Lora": "LoRA", "Eval data": "Evaluation set", "System": "System prompt"}
-_SPELLINGS["Answers"] = "Answers are"
+_SPELLINGS |= {"Answers": "Answers are", "rslora": "rsLoRA", "dora": "DoRA"}
 _HINTS = {
     "answers": "Several labels a row are `tags`, and a value to estimate is a `number`.",
     "teacher": "Answers the rows that have no answer. Write `databricks:ENDPOINT`, a `$function`, "

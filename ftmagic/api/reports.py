@@ -68,8 +68,11 @@ class Evaluation(Displayed):
 
     @property
     def rows(self) -> "pd.DataFrame":
-        """Each row's `input` and `reference`, each model's answer, and `right`, or for text and
-        numbers `score`. With `against`, `gain` says by how much the row got better."""
+        """A DataFrame with each row's `input`, its `reference` and each model's answer.
+
+        `right` says whether the tuned model is right. Text and numbers have a `score` instead. With
+        `against`, `gain` says by how much the row got better.
+        """
         import pandas as pd
 
         return pd.DataFrame(
@@ -81,13 +84,16 @@ class Evaluation(Displayed):
 
     @property
     def by_label(self) -> "pd.DataFrame":
-        """For each label or tag, its `rows`, the tuned model's `precision`, `recall` and `f1`, and
-        the others' as `base_f1` and so on."""
+        """A DataFrame with the number of `rows`, `precision`, `recall` and `f1` of each label or
+        tag.
+
+        The other models' scores are in columns such as `base_f1`.
+        """
         return self._by_part("label", ("label", "tags"))
 
     @property
     def by_field(self) -> "pd.DataFrame":
-        """The same for each field of JSON answers, over the rows in which it is filled."""
+        """The scores of `by_label` for each field of JSON answers, over the rows that fill it."""
         return self._by_part("field", ("json",))
 
     def _by_part(self, noun: str, kinds: tuple[str, ...]) -> "pd.DataFrame":
@@ -107,7 +113,10 @@ class Evaluation(Displayed):
 
     @property
     def scores(self) -> "pd.DataFrame":
-        """A row for each metric. `tuned_low` and `tuned_high` bound `tuned`, and so on."""
+        """A DataFrame with a row for each metric, and a column for each model.
+
+        Columns such as `tuned_low` and `tuned_high` hold the intervals.
+        """
         import pandas as pd
 
         columns = {
@@ -118,9 +127,11 @@ class Evaluation(Displayed):
         return pd.DataFrame(columns).rename_axis("metric")
 
     def to_dict(self) -> dict[str, Any]:
-        """`answers`, `rows`, `metric`, `summary`, and under `tuned`, `base`, `baseline` and
-        `constant` each metric's `value`, `low` and `high`. So has `against`, beside its `name` and
-        the main metric's `difference`, `low` and `high`."""
+        """The scores as a dict with `answers`, `rows`, `metric` and `summary`.
+
+        `tuned`, `base`, `baseline`, `constant` and `against` hold each metric's `value`, `low` and
+        `high`. `against` also has its `name`, and the main metric's `difference`, `low` and `high`.
+        """
 
         def plain(score: Score) -> dict[str, float | None]:
             return {key: None if math.isnan(n) else n for key, n in score}
@@ -148,7 +159,10 @@ class Threshold(Displayed):
 
     @property
     def name(self) -> str:
-        """Such as `accuracy=0.98`. The run stores it, and `threshold=` takes this name too."""
+        """A name such as `accuracy=0.98`, under which the run stores the threshold.
+
+        The argument `threshold` takes this name too.
+        """
         return self._proof.name
 
     @property
@@ -163,8 +177,11 @@ class Threshold(Displayed):
 
     @property
     def curve(self) -> "pd.DataFrame":
-        """For about 100 values of `threshold`, the `coverage`, the promised metric, and as `low`
-        its lower bound for that threshold alone."""
+        """A DataFrame with the `coverage` and the promised metric at about 100 values of
+        `threshold`.
+
+        `low` is the metric's lower bound, for that threshold alone.
+        """
         import pandas as pd
 
         table = pd.DataFrame([each.model_dump() for each in self._proof.curve])
@@ -180,7 +197,7 @@ class Threshold(Displayed):
 
 
 class Environment(Displayed):
-    """Displayed, it is what `%finetune env` shows."""
+    """The host and its machine. Displayed, it shows what `%finetune env` does."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -192,7 +209,7 @@ class Environment(Displayed):
 
     @property
     def evidence(self) -> list[str]:
-        """What `runtime` was told from."""
+        """The signals from which `runtime` was detected."""
         return list(self._host.runtime.evidence)
 
     def to_dict(self) -> dict[str, Any]:

@@ -38,19 +38,20 @@ if TYPE_CHECKING:
 
 
 class Run(Displayed):
-    """A run. It reads its folder anew at each use, so it keeps up with one in the background."""
+    """A training run. It reads its folder at each use, so it keeps up with background training."""
 
     def __init__(self, tracked: Tracked) -> None:
         self._tracked, self._watch = tracked, tracked.watch
 
     @property
     def name(self) -> str:
-        """The one that its cell or `train` gave it."""
+        """The name that the run's cell or `train` gave it."""
         return self._watch.manifest.name
 
     @property
     def status(self) -> Status | Literal["deleted"]:
-        """`running`, `finished`, `stopped` or `failed`; and `deleted` once its folder is gone."""
+        """`running`, `finished`, `stopped` or `failed`, or `deleted` once the run's folder is
+        gone."""
         return "deleted" if self._is_deleted else self._state.status
 
     @property
@@ -65,8 +66,10 @@ class Run(Displayed):
 
     @property
     def recipe(self) -> Recipe:
-        """The one that made it, with the chosen model and a sweep's winner in place. Variables
-        stand by their names."""
+        """The run's recipe, with the chosen model and a sweep's best settings filled in.
+
+        A notebook variable appears by its name, and not by its value.
+        """
         return self._watch.recipe
 
     @property
@@ -77,15 +80,21 @@ class Run(Displayed):
 
     @property
     def adapter(self) -> Path:
-        """A folder that PEFT loads, or after full fine-tuning transformers. For a run that did not
-        finish, its last checkpoint."""
+        """The folder with the trained weights.
+
+        PEFT loads it, or after full fine-tuning transformers does. For a run that did not finish,
+        it is the last checkpoint.
+        """
         return self._watch.adapter()
 
     @property
     def history(self) -> "pd.DataFrame":
-        """A row for each optimizer step: `step`, `loss`, `seconds`, `epoch`, `learning_rate`,
-        `grad_norm`, `tokens`, `memory_bytes`, the method's own, and under fp16 `skipped` and
-        `loss_scale`. `eval_loss` and `eval_METRIC` are filled where it was evaluated."""
+        """A DataFrame with a row for each optimizer step.
+
+        The columns are `step`, `loss`, `seconds`, `epoch`, `learning_rate`, `grad_norm`, `tokens`,
+        `memory_bytes` and the method's own figures. fp16 adds `skipped` and `loss_scale`.
+        `eval_loss` and `eval_METRIC` are filled at the steps that were evaluated.
+        """
         import pandas as pd
 
         state = self._state
@@ -102,10 +111,10 @@ class Run(Displayed):
 
     @property
     def scores(self) -> Evaluation | None:
-        """The scores that the run ended with.
+        """The run's final scores.
 
-        None where it has no evaluation set, or has not ended. If a stop or a kill cut them off,
-        they are taken now.
+        This is None if the run has no evaluation set, or has not ended. If a stop or a kill
+        interrupted the scoring, the scores are computed now.
         """
         if self._watch.latest().lacks_scores:
             from ftmagic.api.evaluating import closing_scores  # which imports scikit-learn
@@ -117,10 +126,11 @@ class Run(Displayed):
 
     @property
     def candidates(self) -> "pd.DataFrame":
-        """A row for each of a sweep's: its keys, and how its longest short run ended.
+        """A DataFrame with a row for each candidate that was compared.
 
-        After `model: auto` or a list, a row for each `model`, with its `status`, its `score` by the
-        main `metric`, its `seconds` and `rows_per_second`, and the `reason` if it was left out.
+        After a sweep, a row has the candidate's settings and the result of its longest short run.
+        After `model: auto` or a list, a row has the `model`, its `status`, its `score` by the main
+        `metric`, its `seconds` and `rows_per_second`, and the `reason` if it was left out.
         """
         import pandas as pd
 
@@ -142,7 +152,10 @@ class Run(Displayed):
         return self
 
     def stop(self) -> Self:
-        """Finish the present step, save a checkpoint and stop. An interrupt ends it at once."""
+        """Finish the present step, save a checkpoint and stop.
+
+        If you interrupt this call, the run ends at once.
+        """
         if self.status == "running":
             ask_to_stop(self._watch)
             view = view_for_here(keeps_panel=False)
@@ -152,9 +165,9 @@ class Run(Displayed):
     def resume(
         self, model: str | os.PathLike[str] | None = None, *, background: bool = False
     ) -> Self:
-        """Go on from the last checkpoint, with the rows and the recipe in the run's folder.
+        """Continue from the last checkpoint, with the rows and the recipe in the run's folder.
 
-        `model` is the folder to which its base has moved.
+        If the base model has moved, give its new folder as `model`.
         """
         self._watch.refuse_deleted()
         if model is not None:
@@ -188,12 +201,13 @@ class Run(Displayed):
         tools: object = None,
         stream: bool | Callable[[str], object] = False,
     ) -> str | list[str]:
-        """Answers to a list of strings or conversations, behind the run's system prompt.
+        """Answer a list of strings or conversations, with the run's system prompt.
 
-        They are greedy unless `temperature` is above 0. `max_new_tokens` defaults to twice the
-        longest answer that was trained on and 64 at least, or 256 after plain text. `tools` are
-        offered through the template, by default those that every training row had. With `stream`,
-        one prompt's answer is printed as it comes, or given to that function piece by piece.
+        Decoding is greedy unless `temperature` is above 0. `max_new_tokens` defaults to twice the
+        longest training answer, and at least 64. After training on plain text it defaults to 256.
+        `tools` are offered through the chat template, and default to those that every training row
+        had. With `stream=True`, a single prompt's answer is printed as it comes. `stream` can also
+        be a function, which gets the answer piece by piece.
         """
         sampling = temperature, top_p, seed
         return generate(self._watch, prompts, max_new_tokens, sampling, tools, stream)
@@ -214,17 +228,21 @@ class Run(Displayed):
         threshold: Threshold | str | None = None,
         fallback: object = None,
     ) -> Any:
-        """The rows in their order, with `prediction`, and a `reason` where that is null.
+        """Return the rows of `data` in their order, each with its `prediction`.
 
-        `data` is a source as in a recipe, or prompts. A Spark DataFrame gives one, and all else a
-        pandas DataFrame. A label comes with its `confidence`, and JSON with a column for each field
-        of the training answers, or of `schema`. With `to`, the rows are streamed to that file,
-        whose path is returned, and a call that was cut off goes on where it stopped. `engine`
-        is vLLM for a large table, where that is installed and there is a GPU. `probabilities` adds
-        a column for each label, and `offsets` where each copied value starts and ends.
+        `data` is a source as in a recipe, or a list of prompts. A Spark DataFrame gives a Spark
+        DataFrame, and anything else a pandas DataFrame. A null prediction has a `reason`. A label
+        comes with its `confidence`, and JSON with a column for each field of the training answers
+        or of `schema`. `probabilities` adds a column for each label, and `offsets` adds where each
+        copied value starts and ends.
 
-        Under a `threshold`, a row that is held back gets a null, a `reason` and a `best_guess`.
-        `fallback` is a teacher or another run, which answers those rows, as `answered_by` tells.
+        With `to`, the rows are streamed to that file, and its path is returned. If the call is
+        interrupted, the same call continues where it stopped. `engine="auto"` uses vLLM for a large
+        table, if vLLM is installed and there is a GPU.
+
+        With a `threshold`, a row that is held back gets a null, a `reason` and a `best_guess`.
+        `fallback` is a teacher or another run that answers those rows. The column `answered_by`
+        then says which of the two answered.
         """
         from ftmagic.api.predicting import predict  # which imports pandas
 
@@ -254,11 +272,11 @@ class Run(Displayed):
         data: object = None,
         columns: Mapping[str, object] | None = None,
     ) -> Threshold:
-        """The threshold that answers the most rows while one promise holds, with 95% confidence.
+        """Find the threshold that answers the most rows and keeps one promise, with 95% confidence.
 
-        `precision` and `recall` are those of the positive one of two labels. `data` holds labelled
-        rows, and is by default the evaluation rows that chose nothing. Where these cannot prove
-        the promise, the error says how many rows would, and what they do prove.
+        `precision` and `recall` are for binary classification, and refer to the positive label.
+        `data` holds labelled rows, and defaults to the run's test rows. If the rows cannot prove
+        the promise, the error says how many rows would, and what these rows do prove.
         """
         from ftmagic.api.thresholds import prove  # which imports scikit-learn
 
@@ -267,12 +285,13 @@ class Run(Displayed):
 
     @interruptible()
     def compare(self, data: object = None, *, limit: int | None = 20) -> "pd.DataFrame":
-        """`prompt`, `base`, `tuned` and `reference` side by side. `tuned` is as it is scored.
+        """Show each `prompt` with its `base`, `tuned` and `reference` answers side by side.
 
-        `data` is a source as in a recipe, or a list of prompts. The default is the evaluation rows,
-        or else training rows. A conversation is asked up to its last answer, and a plain text is
-        continued from its middle. Short answers also get `base_exact` and `tuned_exact`. `attrs`
-        holds `exact_match` and `held_out_loss`.
+        `data` is a source as in a recipe, or a list of prompts. It defaults to the evaluation rows,
+        or to training rows if there are none. The tuned model answers as it does when it is scored.
+        A conversation is asked up to its last answer, and a plain text is continued from its
+        middle. Short answers also get the columns `base_exact` and `tuned_exact`. The result's
+        `attrs` holds `exact_match` and `held_out_loss`.
         """
         from ftmagic.api.comparing import compare  # which imports pandas
 
@@ -287,12 +306,12 @@ class Run(Displayed):
         columns: Mapping[str, object] | None = None,
         against: "Run | str | None" = None,
     ) -> Evaluation:
-        """Scores with their intervals, beside the base's, a baseline's and a constant answer's.
+        """Score the tuned model beside the base model, a baseline and a constant answer.
 
-        `data` is a source as in a recipe, and by default the evaluation rows that chose nothing.
-        `columns` names those of its columns that differ from the run's. `metrics` lists names and
-        functions, the main one first. Left out, they follow from the kind of answers. `against` is
-        another run, or a column with another system's answers, which takes the base's place.
+        `data` is a source as in a recipe, and defaults to the run's test rows. If its columns have
+        other names than in training, give them in `columns`. `metrics` lists names and functions,
+        with the main metric first, and defaults to those that suit the kind of answer. `against` is
+        another run, or a column with another system's answers, and takes the base model's place.
         """
         from ftmagic.api.evaluating import evaluate  # which imports scikit-learn
 
@@ -304,22 +323,25 @@ class Run(Displayed):
 
     @interruptible()
     def suspects(self, limit: int | None = 100) -> "pd.DataFrame":
-        """Training rows, the likeliest to have a wrong answer first, as judged by models that did
-        not see them. Each has its prompt's and its answer's columns, a `suggestion` and a `doubt`
-        from 0 to 1. Rows that `corrections` has decided are left out."""
+        """The training rows whose answers are most likely to be wrong, with the likeliest first.
+
+        Each row is judged by models that were not fitted on it. A row has its prompt and answer
+        columns, a `suggestion`, and a `doubt` from 0 to 1. Rows that are already in `corrections`
+        are left out.
+        """
         from ftmagic.api.reviewing import suspects  # which imports scikit-learn
 
         return suspects(self._watch, limit)
 
     @interruptible()
     def review(self, to: object = None, *, data: object = None) -> "ReviewWidget":
-        """A widget that walks through the suspects, and through a random sample to score on.
+        """Open a widget that walks you through the suspects, and a random sample to score on.
 
-        Given a table of `predict`'s, first or as `data`, it walks through the rows that a
-        threshold held back, which then become rows of the next run.
+        Given a table from `predict`, as the first argument or as `data`, the widget shows the rows
+        that a threshold held back. Your answers to them become rows of the next run.
 
-        Each decision is saved at once to the CSV file `to`, which a cell names as `corrections`.
-        The default is the recipe's own, or else `NAME-corrections.csv`.
+        Each decision is saved at once to the CSV file `to`, which a cell can name as `corrections`.
+        `to` defaults to the recipe's own file, or else to `NAME-corrections.csv`.
         """
         from ftmagic.api.reviewing import review  # which imports scikit-learn
 
@@ -370,16 +392,19 @@ class Run(Displayed):
         force: bool = False,
         threshold: Threshold | str | None = None,
     ) -> Export:
-        """Write the model as `adapter`, `merged`, `gguf`, `mlflow` or `mlflow-chat`, or put it into
-        `ollama` or on the `hub`, and try the result. `script` repeats the run in plain TRL.
-        An encoder exports `merged`, `mlflow`, `hub` and `onnx`, and TF-IDF `mlflow`.
+        """Export the model, and test that the export answers as the run does.
 
-        `to` is a new or empty folder, by default in the run's. The `name` in MLflow's registry, in
-        Ollama or on the Hub may stand in its place. A GGUF's `quantization` is `q8_0` by default,
-        and `onnx` takes `int8`.
-        `overwrite` replaces a model that is there. An export that fails its trial raises, and is
-        not pushed, registered or left in Ollama, unless `force` is set. With a `threshold`, an
-        `mlflow` model holds rows back as `predict` does.
+        A decoder's `format` is `adapter`, `merged`, `gguf`, `mlflow`, `mlflow-chat`, `ollama` or
+        `hub`. `script` writes a script that repeats the run in plain TRL. An encoder exports
+        `merged`, `mlflow`, `hub` and `onnx`, and TF-IDF only `mlflow`.
+
+        `to` is a new or empty folder, and defaults to one inside the run's folder. `name` is the
+        model's name in MLflow's registry, in Ollama or on the Hub, and may also be given as `to`.
+        `quantization` defaults to `q8_0` for GGUF, and can be `int8` for ONNX. `overwrite` replaces
+        an existing model. With a `threshold`, an `mlflow` model holds rows back as `predict` does.
+
+        An export that fails its test raises an error, and is not pushed, registered or left in
+        Ollama, unless `force` is set.
         """
         from ftmagic.api.thresholds import proof_for  # which imports scikit-learn
 
@@ -410,10 +435,10 @@ class Run(Displayed):
 def open_run(
     name_or_path: str | os.PathLike[str], *, model: str | os.PathLike[str] | None = None
 ) -> Run:
-    """The run in that folder, or of that name. Opening starts nothing.
+    """Open the run in that folder, or with that name. Opening a run does not start it.
 
-    Of several with the name, it takes one that is running or else the latest, and lists them.
-    `model` is the folder to which its base has moved.
+    If several runs have the name, they are listed, and the running one or else the latest is
+    returned. If the base model has moved, give its new folder as `model`.
     """
     unreadable: list[Finding] = []
     watches = find_runs(name_or_path, unreadable)

@@ -90,7 +90,7 @@ class Teacher(Section):
         Key(
             "experiment",
             "a model's name at `endpoint`, or what `teacher` takes",
-            "The teacher.",
+            "The model that answers.",
         ),
     ]
     endpoint: Annotated[
@@ -103,7 +103,11 @@ class Teacher(Section):
     ] = None
     api_key_env: Annotated[
         Annotated[Text, AfterValidator(_variable_name)] | None,
-        Key("experiment", "an environment variable's name", "It holds the endpoint's key."),
+        Key(
+            "experiment",
+            "an environment variable's name",
+            "The environment variable that holds the endpoint's API key.",
+        ),
     ] = None
     max_calls: Annotated[
         Literal["auto"] | Count,

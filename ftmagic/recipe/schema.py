@@ -91,16 +91,32 @@ class Lora(Section):
         Key("experiment", "`all-linear` or a list of layer names", "Which layers get an adapter."),
     ] = ("all-linear",)
     experts: Annotated[
-        bool, Key("experiment", _SWITCH, "Also adapt the routed experts of a mixture.")
+        bool,
+        Key(
+            "experiment",
+            _SWITCH,
+            "Whether the experts of a mixture-of-experts model get adapters too.",
+        ),
     ] = False
     vision: Annotated[
-        bool, Key("experiment", _SWITCH, "Also adapt the vision tower, where rows hold images.")
+        bool,
+        Key(
+            "experiment",
+            _SWITCH,
+            "Whether the vision encoder gets adapters too. This needs rows with images.",
+        ),
     ] = False
     use_rslora: Annotated[
-        bool, Key("experiment", _SWITCH, "Scale adapters by alpha over the square root of r.")
+        bool,
+        Key(
+            "experiment",
+            _SWITCH,
+            "Whether adapters are scaled by alpha over the square root of r (rsLoRA).",
+        ),
     ] = False
     use_dora: Annotated[
-        bool, Key("experiment", _SWITCH, "DoRA: also train the length of each row of a weight.")
+        bool,
+        Key("experiment", _SWITCH, "Whether the magnitude of each weight is trained too (DoRA)."),
     ] = False
     modules_to_save: Annotated[
         Names,
@@ -116,10 +132,17 @@ class CheckpointedLayers(Section):
     layers: Annotated[
         Literal["all"] | tuple[Index, ...],
         spelling(all=ON_WORDS),
-        Key("execution", "`all` or a list of layers", "Those that are checkpointed."),
+        Key(
+            "execution", "`all` or a list of layers", "The layers that use gradient checkpointing."
+        ),
     ] = "all"
     offload: Annotated[
-        bool, Key("execution", "`true` or `false`", "Keep their inputs in host memory.")
+        bool,
+        Key(
+            "execution",
+            "`true` or `false`",
+            "Whether the inputs of those layers are kept in CPU memory.",
+        ),
     ] = False
 
 
@@ -138,8 +161,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto`, a Hub id, a folder, a `$run`, or a list of models",
-            "The language model or the encoder to tune, or a run whose adapter is tuned further. "
-            "`auto` finds the best model for the table, and a list the best of those.",
+            "The language model or encoder to tune, or a run to tune further. `auto` finds the "
+            "best model for the table. With a list, the best of those models is kept.",
         ),
     ] = AUTO
     budget: Annotated[
@@ -147,8 +170,9 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a time such as `10min`",
-            "What `model: auto` or a list may spend. `auto` is 4 to 30 minutes by the rows on a "
-            "CPU, 30 on a GPU, and no limit for a list.",
+            "The time that comparing models may take. `auto` is 4 to 30 minutes on a CPU, "
+            "depending on the table's size, and 30 minutes on a GPU. Your own list of models has "
+            "no limit.",
         ),
     ] = "auto"
     revision: Annotated[
@@ -169,8 +193,8 @@ class RecipeKeys(Section):
             "experiment",
             "`auto`, `none`, a share between 0 and 1, a number of rows, `{group: COLUMN}`, "
             "`{latest: COLUMN}`, or a source as in `data`",
-            "The evaluation set. `auto` is a tenth to a fifth of `data`, by its labels and the "
-            "cost of predicting, and none below 100 prompts.",
+            "The rows that the model is scored on. `auto` holds out a tenth to a fifth of `data`, "
+            "and nothing if `data` has fewer than 100 different prompts.",
         ),
     ] = "auto"
     columns: Annotated[
@@ -178,8 +202,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a map such as `{prompt: text, completion: category}`",
-            "Which column plays which role, where the shape is not recognised. `prompt` and "
-            "`completion` also take a list.",
+            "The role of each column. You need this key if ftmagic does not recognise the "
+            "columns' names. `prompt` and `completion` can each be a list of columns.",
         ),
     ] = None
     labels: Annotated[
@@ -196,7 +220,7 @@ class RecipeKeys(Section):
             "experiment",
             "`{model: NAME, endpoint: URL}`, `databricks:ENDPOINT`, a Hub id, a folder, a `$run` "
             "or a `$function`",
-            "What answers the rows that have no answer.",
+            "The model or function that labels the rows that have no answer.",
         ),
     ] = None
     corrections: Annotated[
@@ -204,7 +228,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a source as in `data`, such as the file that `review` writes",
-            "Its answers replace those of the rows with the same prompt.",
+            "A table whose answers replace those of the rows with the same prompt.",
         ),
     ] = ()
     system: Annotated[
@@ -212,7 +236,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "text",
-            "A system prompt for rows that have none, for `generate`, and for a teacher.",
+            "The system prompt for rows that have none. `generate` and a teacher use it too.",
         ),
     ] = None
     chat_template: Annotated[
@@ -221,8 +245,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto`, `chatml`, a model's Hub id or folder, or a `.jinja` file",
-            "How conversations are written. `auto` is the model's own. `chatml` carries tools "
-            "and reasoning.",
+            "The template that turns a conversation into text. `auto` is the model's own. "
+            "`chatml` is a built-in template that supports tools and reasoning.",
         ),
     ] = "auto"
     special_tokens: Annotated[
@@ -231,7 +255,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             'a list of tokens, such as `["<answer>", "</answer>"]`',
-            "Tokens to add. Their embeddings are trained, also under LoRA.",
+            "Tokens to add to the vocabulary. Their embeddings are trained, even with LoRA.",
         ),
     ] = ()
     template_options: Annotated[
@@ -248,7 +272,8 @@ class RecipeKeys(Section):
         spelling(),
         _choice(
             "experiment",
-            "Which tokens carry loss. `auto` is the answers, and all of a plain text.",
+            "The tokens that the model learns from. `auto` is the answers, or for plain text "
+            "every token.",
             *("auto", "answers", "last_answer", "everything"),
         ),
     ] = "auto"
@@ -258,7 +283,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a number of tokens above 1",
-            "The longest sequence. `auto` is the longest row, within the model's limit.",
+            "The most tokens that a row may have. `auto` fits the longest row, up to the model's "
+            "limit.",
         ),
     ] = "auto"
     long_rows: Annotated[
@@ -266,8 +292,8 @@ class RecipeKeys(Section):
         spelling(),
         _choice(
             "experiment",
-            "What happens to a plain text past `max_length`. `auto` splits documents, and cuts "
-            "the rest.",
+            "What happens to plain text that is longer than `max_length`. `auto` splits a "
+            "document into several rows, and truncates other text.",
             *("auto", "cut", "split"),
         ),
     ] = "auto"
@@ -277,8 +303,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a number of pixels from 32 to 8192",
-            "An image's longest side, or its square's area where the model counts pixels. `auto` "
-            "is 512 if all fit that, and else 1024.",
+            "The longest side of an image. A model that limits the area gets that of a square of "
+            "this size. `auto` is 512 if no image is larger, and otherwise 1024.",
         ),
     ] = "auto"
     rewards: Annotated[
@@ -286,7 +312,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a list of functions, such as `[$is_right, rewards.py:is_short]`",
-            "What scores GRPO's completions.",
+            "The reward functions that score GRPO's completions.",
         ),
     ] = ()
     answers: Annotated[
@@ -294,7 +320,7 @@ class RecipeKeys(Section):
         spelling(label=("labels",), number=("numbers",)),
         _choice(
             "experiment",
-            "What kind of thing the answers are, which chooses the metrics and the baseline.",
+            "The kind of answer, which decides the metrics and the baseline.",
             *("auto", "label", "tags", "number", "json", "text"),
         ),
     ] = "auto"
@@ -303,7 +329,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a map from keys to `copied`, `choice`, `number` or `free`",
-            "What a field of the answers is, where the training rows tell it wrongly.",
+            "The kind of each field to extract. You need this key only if a field's kind is "
+            "inferred wrongly.",
         ),
     ] = {}
     positive: Annotated[
@@ -312,8 +339,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a label",
-            "Of two labels, the one that matters, whose F1 is then the main metric. `auto` is "
-            "the rarer.",
+            "The positive label in binary classification, whose F1 is the main metric. `auto` is "
+            "the rarer label.",
         ),
     ] = "auto"
     metrics: Annotated[
@@ -321,7 +348,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto`, `none`, or a list of names and functions, such as `[macro_f1, $judge]`",
-            "What scores the answers, the main one first. With `none`, only the loss is taken.",
+            "The metrics that score the answers. The first is the main metric. With `none`, only "
+            "the loss is computed.",
         ),
     ] = "auto"
     keep: Annotated[
@@ -329,20 +357,26 @@ class RecipeKeys(Section):
         spelling(),
         _choice(
             "experiment",
-            "The weights that the run ends with. `auto` is the best, given 20 evaluation rows.",
+            "The weights that the run ends with. `auto` keeps the best ones if there are at least "
+            "20 evaluation rows, and otherwise the last.",
             *("auto", "best", "last"),
         ),
     ] = "auto"
     patience: Annotated[
         Count | None,
-        Key("experiment", _WHOLE, "Stop after this many evaluations without a new best."),
+        Key(
+            "experiment",
+            _WHOLE,
+            "Training stops early after this many evaluations without an improvement.",
+        ),
     ] = None
     sweep: Annotated[
         Sweep,
         Key(
             "experiment",
             "`auto`, or a map such as `{learning_rate: [2e-4, 1e-3], lora.r: [8, 32]}`",
-            "Try candidates briefly, and train the best. `auto` tries six learning rates.",
+            "Settings to compare in short runs. The best of them is then trained in full. `auto` "
+            "compares six learning rates.",
         ),
     ] = None
     callbacks: Annotated[
@@ -350,7 +384,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a list of `TrainerCallback`s, such as `[$logger, hooks.py:Logger]`",
-            "They are copied to the worker, and called there.",
+            "Callbacks for the trainer. They are pickled, and run in the training process.",
         ),
     ] = ()
     quantization: Annotated[
@@ -358,7 +392,8 @@ class RecipeKeys(Section):
         spelling(none=OFF_WORDS, **{"4bit": ("4-bit", "4", "nf4"), "8bit": ("8-bit", "8", "int8")}),
         _choice(
             "experiment",
-            "How frozen weights are stored. `auto` is NF4, and none in full fine-tuning.",
+            "How the frozen weights are stored. `auto` is 4-bit NF4 with LoRA, and `none` in full "
+            "fine-tuning.",
             *("auto", "4bit", "8bit", "none"),
         ),
     ] = "auto"
@@ -368,7 +403,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a map such as `{r: 16, alpha: 32}`, or `none`",
-            "The adapters. With `none`, every weight is trained.",
+            "The settings of the LoRA adapters. With `none`, every weight is trained.",
         ),
     ] = Lora()
     epochs: Annotated[
@@ -377,11 +412,17 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a number above 0",
-            "Passes over the data. `auto` is 3, more of very few rows, and fewer of very many.",
+            "The number of passes over the data. `auto` is usually 3. A very small table gets "
+            "more, and a very large table fewer.",
         ),
     ] = "auto"
     max_steps: Annotated[
-        Count | None, Key("experiment", _WHOLE, "A number of steps, in place of `epochs`.")
+        Count | None,
+        Key(
+            "experiment",
+            _WHOLE,
+            "The number of optimizer steps. This key takes the place of `epochs`.",
+        ),
     ] = None
     learning_rate: Annotated[
         Literal["auto"] | Positive,
@@ -389,8 +430,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a number above 0, such as `2e-4`",
-            "The peak rate, which then falls linearly to 0. `auto` goes by the method, the "
-            "model's width and the steps.",
+            "The peak learning rate, which then falls linearly to 0. `auto` depends on the "
+            "method, the model's hidden size and the number of steps.",
         ),
     ] = "auto"
     batch_size: Annotated[
@@ -399,8 +440,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "`auto` or a whole number above 0",
-            "Rows per optimizer step, over all devices and micro-batches. In GRPO, completions. "
-            "`auto` is 8, and for an encoder 16 or 32.",
+            "The rows in one optimizer step, summed over all devices and micro-batches. GRPO "
+            "counts completions. `auto` is 8 for a decoder, and 16 or 32 for an encoder.",
         ),
     ] = "auto"
     seed: Annotated[
@@ -408,7 +449,8 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a whole number from 0",
-            "Fixes the evaluation set, the order, the adapters' start and dropout.",
+            "The random seed for the evaluation split, the order of the rows, the adapters' "
+            "initial weights and dropout.",
         ),
     ] = 42
     precision: Annotated[
@@ -416,7 +458,8 @@ class RecipeKeys(Section):
         spelling(bf16=("bfloat16",), fp16=("float16",), fp32=("float32",)),
         _choice(
             "experiment",
-            "`auto` is bf16 where it is native, else fp16 on CUDA unless it overflows, else fp32.",
+            "The precision of training. `auto` is bf16 on a device that supports it, fp16 on an "
+            "older CUDA GPU unless the model overflows it, and otherwise fp32.",
             *("auto", "bf16", "fp16", "fp32"),
         ),
     ] = "auto"
@@ -427,8 +470,8 @@ class RecipeKeys(Section):
             "execution",
             "`auto`, `on`, `off`, `offload`, a list of layers such as `[0, 2]`, or "
             "`{layers: [0, 2], offload: true}`",
-            "Gradient checkpointing, by layer. `auto` takes the fewest that fit. `offload` also "
-            "keeps their inputs in host memory.",
+            "The layers that use gradient checkpointing. `auto` takes as few as memory allows. "
+            "`offload` also keeps their inputs in CPU memory.",
             ("auto", "on", "off", "offload"),
         ),
     ] = "auto"
@@ -437,7 +480,7 @@ class RecipeKeys(Section):
         Key(
             "execution",
             "`auto` or a size such as `14GiB`",
-            "The most that tensors may take on the device. `auto` is what is free.",
+            "The most memory that tensors may take on the device. `auto` is all that is free.",
         ),
     ] = "auto"
     fast_path: Annotated[
@@ -445,7 +488,8 @@ class RecipeKeys(Section):
         spelling(auto=ON_WORDS, off=(*OFF_WORDS, "none")),
         _choice(
             "execution",
-            "`auto` saves time and memory where the gradients stay the same. `off` is stock TRL.",
+            "`auto` uses the optimizations that leave the gradients unchanged. `off` trains with "
+            "stock TRL.",
             *("auto", "off"),
         ),
     ] = "auto"
@@ -455,7 +499,8 @@ class RecipeKeys(Section):
         Key(
             "execution",
             "`all` or a number",
-            "How many GPUs share each step. Without a GPU, how many processes.",
+            "The number of GPUs that share each step. Without a GPU, it is the number of CPU "
+            "processes.",
         ),
     ] = 1
     strategy: Annotated[
@@ -463,7 +508,8 @@ class RecipeKeys(Section):
         spelling(),
         _choice(
             "execution",
-            "With `ddp` each device holds the whole model. The others shard it.",
+            "With `ddp`, each device holds the whole model. The other strategies shard the model "
+            "across the devices.",
             *("ddp", "fsdp", "zero2", "zero3"),
         ),
     ] = "ddp"
@@ -472,14 +518,17 @@ class RecipeKeys(Section):
         spelling(),
         _choice(
             "execution",
-            "What starts the processes. `spark` takes the driver if it has the GPUs.",
+            "The program that starts the training processes. `spark` uses the driver if it has "
+            "enough GPUs, and otherwise the executors.",
             *("local", "spark", "spark-driver", "spark-executors"),
         ),
     ] = "local"
     output: Annotated[
         Place | None,
         Key(
-            "execution", "a folder", "Keeps runs, as `output/NAME/ID`. The default suits the host."
+            "execution",
+            "a folder",
+            "The folder that holds the runs, each in `NAME/ID`. The default depends on the host.",
         ),
     ] = None
     save_every: Annotated[
@@ -496,19 +545,34 @@ class RecipeKeys(Section):
         spelling(none=OFF_WORDS, mlflow=ON_WORDS),
         _choice(
             "execution",
-            "One, or a list. `auto` is MLflow on Databricks, or where a tracking URI is set.",
+            "The experiment tracker, or a list of trackers. `auto` is MLflow on Databricks or "
+            "where a tracking URI is set, and otherwise none.",
             *("auto", "mlflow", "tensorboard", "wandb", "none"),
         ),
     ] = "auto"
     hub_endpoint: Annotated[
         Address | None,
-        Key("execution", "an address", "A mirror to download from. It gets no token."),
+        Key(
+            "execution",
+            "an address",
+            "A mirror of the Hub to download from. Your token is never sent to it.",
+        ),
     ] = None
     trust_remote_code: Annotated[
-        bool, Key("execution", "`true` or `false`", "Run the Python code that comes with a model.")
+        bool,
+        Key(
+            "execution",
+            "`true` or `false`",
+            "Whether the Python code that comes with a model may run.",
+        ),
     ] = False
     ignore: Annotated[
-        Names, Key("execution", "a list of finding ids", "Findings to let pass.")
+        Names,
+        Key(
+            "execution",
+            "a list of finding ids",
+            "The ids of findings that should not stop the run.",
+        ),
     ] = ()
     trainer: Annotated[
         dict[str, JsonValue],
@@ -517,6 +581,7 @@ class RecipeKeys(Section):
         Key(
             "experiment",
             "a map of plain values, such as `{warmup_steps: 10}`",
-            "Other fields of TRL's config for the method, checked against the installed one.",
+            "Further fields of TRL's config for the method. They are checked against the "
+            "installed TRL.",
         ),
     ] = {}

@@ -76,41 +76,68 @@ class Source(Section):
         ),
     ]
     config: Annotated[
-        Text | None, Key("experiment", "a name", "A Hub data set's configuration.")
+        Text | None, Key("experiment", "a name", "The configuration of a Hub data set.")
     ] = None
     split: Annotated[
         Text | None,
-        Key("experiment", "a name", "Of a Hub data set or a `DatasetDict`; else `train`."),
+        Key(
+            "experiment",
+            "a name",
+            "The split of a Hub data set or a `DatasetDict`. The default is `train`.",
+        ),
     ] = None
     sheet: Annotated[
-        Text | None, Key("experiment", "a name", "Of a workbook in which several hold rows.")
+        Text | None,
+        Key(
+            "experiment", "a name", "The sheet to read, if several sheets of a workbook hold rows."
+        ),
     ] = None
     encoding: Annotated[
         Encoding | None,
-        Key("experiment", "an encoding such as `cp1252`", "A text file's encoding, if misjudged."),
+        Key(
+            "experiment",
+            "an encoding such as `cp1252`",
+            "The encoding of a text file, in case it is detected wrongly.",
+        ),
     ] = None
     limit: Annotated[
-        Count | None, Key("experiment", "a whole number above 0", "Take the first rows only.")
+        Count | None,
+        Key(
+            "experiment", "a whole number above 0", "Only this many rows are read, from the start."
+        ),
     ] = None
     sample: Annotated[
         Count | None,
-        Key("experiment", "a whole number above 0", "Take this many rows, chosen by `seed`."),
+        Key(
+            "experiment",
+            "a whole number above 0",
+            "A random sample of this many rows is taken, which `seed` fixes.",
+        ),
     ] = None
     weight: Annotated[
         Annotated[Positive, Field(le=100)] | None,
-        Key("experiment", "a number above 0, up to 100", "How often an epoch takes each row."),
+        Key(
+            "experiment",
+            "a number above 0, up to 100",
+            "How many times an epoch takes each row of this source.",
+        ),
     ] = None
     documents: Annotated[
         bool | None,
         Key(
             "experiment",
             "`true` or `false`",
-            "Whether a text file is one row. Unset, it is in a folder, and if it is Markdown.",
+            "Whether a whole text file is one row. By default that holds for Markdown files and "
+            "for the files in a folder.",
         ),
     ] = None
     columns: Annotated[
         Columns | None,
-        Key("experiment", "a map from roles to columns", "As `columns`, for this source alone."),
+        Key(
+            "experiment",
+            "a map from roles to columns",
+            "The role of each column, for this source alone.",
+        ),
     ] = None
 
     _variable: str | None = PrivateAttr(default=None)
@@ -155,18 +182,31 @@ class ByColumn(Section):
 
     group: Annotated[
         Text | None,
-        Key("experiment", "a column's name", "Rows with one value of it stay on one side."),
+        Key(
+            "experiment",
+            "a column's name",
+            "Rows with the same value in this column are never split between training and "
+            "evaluation.",
+        ),
     ] = None
     latest: Annotated[
         Text | None,
-        Key("experiment", "a column's name", "The rows with its latest dates are set aside."),
+        Key(
+            "experiment",
+            "a column's name",
+            "The rows with the latest dates in this column are held out.",
+        ),
     ] = None
     size: Annotated[
         Literal["auto"]
         | Annotated[int, Field(strict=True, gt=0)]
         | Annotated[float, Field(gt=0, lt=1)],
         BeforeValidator(_as_size),
-        Key("experiment", "`auto`, a share between 0 and 1, or a number of rows", "Its size."),
+        Key(
+            "experiment",
+            "`auto`, a share between 0 and 1, or a number of rows",
+            "The size of the evaluation set.",
+        ),
     ] = "auto"
 
     @model_validator(mode="after")

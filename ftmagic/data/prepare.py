@@ -124,7 +124,7 @@ def prepare(
     row_numbers, trained = np.array(statistics.row_numbers, np.intp), np.array(statistics.trained)
     times = times_in_an_epoch(np.frombuffer(statistics.weights) * sides.trains, recipe.seed)
     train, sizes = np.repeat(np.arange(len(owners)), times[owners]), np.bincount(owners)
-    digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)
+    digests = statistics.prompts_and_answers
     faults = statistics.faults()
     if vision and (boxes := boxes_on_shrunk_images(folder, vision)):
         faults["pixel_boxes"] = boxes
@@ -177,7 +177,7 @@ def split_facts(statistics: RowStatistics, sides: Split, left_out: set[Fault]) -
     noted = some_of(numbers[sides.evaluates & ~sides.validates].tolist(), _HELD_OUT_NOTED)
     used = numbers[sides.trains | sides.evaluates]
     dropped = np.setdiff1d(np.arange(len(statistics.full_lengths)), used)
-    digests = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2)
+    digests = statistics.prompts_and_answers
     return {
         "conversations": statistics.conversations,
         "eval_rows": int(sides.evaluates.sum()),

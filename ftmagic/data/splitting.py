@@ -102,7 +102,7 @@ def split_rows(
     Leaks and repeats are noted in `statistics`.
     """
     left_out, numbers = faults_left_out(recipe), np.array(statistics.row_numbers, np.intp)
-    prompts, answers = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2).T
+    prompts, answers = statistics.prompts_and_answers.T
     is_spent = validates = np.zeros(len(prompts), np.bool_)
     if folder.earlier_rows.exists():
         is_spent = seen_before(folder)[numbers]
@@ -160,7 +160,7 @@ def _set_aside(
     recipe: Recipe, folder: RunFolder, statistics: RowStatistics, is_spent: Mask
 ) -> tuple[Mask, str, Rows | None]:
     """A row that `is_spent` has been trained on by an earlier stage."""
-    prompts, answers = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2).T
+    prompts, answers = statistics.prompts_and_answers.T
     asked, total = recipe.eval_data, max(len(prompts), 1)
     assert not isinstance(asked, tuple)
     read, written = sum(statistics.lengths) / total, sum(statistics.trained) / total
@@ -195,7 +195,7 @@ def validation_among(rows: Rows, evaluates: Mask, seed: int) -> Mask:
 
 def _deciding(recipe: Recipe, folder: RunFolder, statistics: RowStatistics) -> Rows:
     """Reads the usable rows again, for their words, their groups and their dates."""
-    prompts, answers = np.frombuffer(statistics.prompts_and_answers, np.uint64).reshape(-1, 2).T
+    prompts, answers = statistics.prompts_and_answers.T
     places = np.full(len(statistics.full_lengths), -1)
     places[np.array(statistics.row_numbers, np.intp)] = np.arange(len(prompts))
     groups, moments = prompts.copy(), np.zeros(len(prompts))

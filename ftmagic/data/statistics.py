@@ -46,7 +46,7 @@ class RowStatistics:
         # One entry for every row that is kept.
         self.weights = array("d")
         self.digests = array("Q")
-        self.prompts_and_answers = array("Q")
+        self._prompts_and_answers = array("Q")
         self.from_eval = array("B")
         self.sampled = array("B")
         self.shown = array("B")
@@ -98,7 +98,7 @@ class RowStatistics:
                 self.extras[role].append(value)
         self.weights.append(row.get("weight", 1))
         self.digests.append(row_digest(row))
-        self.prompts_and_answers.extend(prompt_and_answer(row))
+        self._prompts_and_answers.extend(prompt_and_answer(row))
         self.from_eval.append("eval" in row)
         self.sampled.append("sample" in row)
         self.shown.append("shown" in row)
@@ -109,6 +109,11 @@ class RowStatistics:
         elif not self._longest or example.full_length > self._longest[0].full_length:
             self._longest = example, origin
         return True
+
+    @property
+    def prompts_and_answers(self) -> NDArray[np.uint64]:
+        """For each usable row, the digest of its prompt and that of its answer."""
+        return np.frombuffer(self._prompts_and_answers, np.uint64).reshape(-1, 2)
 
     def repeats(self, among: Indices) -> Indices:
         """The rows that equal an earlier one of them."""

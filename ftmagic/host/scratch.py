@@ -1,10 +1,13 @@
 """A worker on this machine: its process, its folder on local disk, and the code handed to it."""
 
+import asyncio
+import inspect
 import os
 import pickle
 import shutil
 import tempfile
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -118,6 +121,14 @@ def receive_code(scratch: Path, key: str) -> dict[str, Any]:
             what = f"The {noun} `{name}` cannot be rebuilt in the worker"
             raise code_failure(noun, what, error, fix) from None
     return received
+
+
+def awaited(result: Any) -> Any:
+    """The result of a user's function, which may be `async`."""
+    if not inspect.iscoroutine(result):
+        return result
+    with ThreadPoolExecutor(1) as thread:  # a kernel's own thread has a running loop
+        return thread.submit(asyncio.run, result).result()
 
 
 def code_failure(noun: str, what: str, error: Exception, fix: str) -> FtmagicError:

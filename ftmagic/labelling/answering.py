@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from ftmagic.data.examples import example_of
 from ftmagic.data.snapshot import keep_images, read_snapshot, rewrite_snapshot
@@ -26,7 +26,6 @@ from ftmagic.messages import (
     shortened,
 )
 from ftmagic.recipe.derived import eval_sources
-from ftmagic.recipe.labelling import AUTO_CALLS
 from ftmagic.recipe.recipe import Recipe, error_in
 from ftmagic.recipe.sources import source_kind
 from ftmagic.records.data import SourceSummary
@@ -43,6 +42,14 @@ from ftmagic.tasks.inferring import with_columns
 
 _MOST_EXAMPLES, _MOST_EXAMPLE_CHARACTERS, _ROWS_TRIED = 16, 6000, 5
 _PARTS: tuple[Literal["train", "eval"], ...] = ("train", "eval")
+
+
+class AnsweredRows(TypedDict):
+    """The facts that answering the rows changes."""
+
+    teaching: Teaching | None
+    correcting: Correcting | None
+    sources: list[SourceSummary]
 
 
 @dataclass
@@ -76,7 +83,7 @@ def answer_rows(
     staged: RunFolder,
     sources: Sequence[SourceSummary],
     tell: Callable[[Teaching, int, int], None],
-) -> dict[str, object]:
+) -> AnsweredRows:
     """Rewrite the staged rows, and return the facts that change.
 
     A plan asks the teacher nothing, and a check only a few rows.
@@ -106,7 +113,7 @@ def answer_rows(
         about = sources[0].model_dump(include={"shape", "columns", "column_types"})
         own = SourceSummary(name="corrections", rows=len(added), **about)
         sources = sorted([*sources, own], key=lambda each: each.held_out)
-    return {"teaching": teaching, "correcting": correcting, "sources": list(sources)}
+    return AnsweredRows(teaching=teaching, correcting=correcting, sources=list(sources))
 
 
 def _new_rows(
@@ -207,7 +214,7 @@ def _teach(
             fix = "List them, as in `labels: [spam, ham]`."
             raise error_in(recipe, mistake("answers", message, fix))
         teacher.lesson = replace(teacher.lesson, examples=_show_some(items))
-    limit = AUTO_CALLS if recipe.teacher.max_calls == "auto" else recipe.teacher.max_calls
+    limit = recipe.teacher.call_limit
     before = _facts(teacher, examples, limit, is_done=False)
     if recipe.teacher.max_calls == "auto" and before.to_ask < len(teacher.pending(examples)):
         message = (

@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 from PIL import Image
 
 from ftmagic.host.secrets import scrubbed
-from ftmagic.labelling.pacing import MOST_IN_FLIGHT, Gate
+from ftmagic.labelling.pacing import MOST_IN_FLIGHT, Limiter
 from ftmagic.labelling.store import Reply
 from ftmagic.labelling.teacher import Teacher, key_of
 from ftmagic.messages import FtmagicError, duration, shortened
@@ -114,7 +114,7 @@ class EndpointTeacher(Teacher):
         about = {"base_url": address, "api_key": "none", "max_retries": 0}
         self._client = self._openai.OpenAI(**about, http_client=http)
         waiting, events = deque(examples), queue.SimpleQueue[Example | Exception | None]()
-        self._gate, threads = Gate(self.calls_left), min(len(examples), MOST_IN_FLIGHT)
+        self._limiter, threads = Limiter(self.calls_left), min(len(examples), MOST_IN_FLIGHT)
         for _ in range(threads):
             threading.Thread(target=self._work, args=(waiting, events.put), daemon=True).start()
         try:
@@ -125,8 +125,8 @@ class EndpointTeacher(Teacher):
                 if event:
                     finished(event)
         finally:  # calls in flight are paid for, so their threads still store them
-            self._gate.close()
-            self.calls_left = self._gate.calls_left
+            self._limiter.close()
+            self.calls_left = self._limiter.calls_left
         self._client.close()
 
     def _sign(self, request: Any) -> None:
@@ -144,20 +144,20 @@ class EndpointTeacher(Teacher):
                 if self._settle(example):
                     tell(example)
         except Exception as error:
-            self._gate.close()
+            self._limiter.close()
             tell(error)
         tell(None)
 
     def _next(self, waiting: deque[Example]) -> Example | None:
         with suppress(IndexError):  # another thread has taken the last
-            return None if self._gate.is_closed else waiting.popleft()
+            return None if self._limiter.is_closed else waiting.popleft()
         return None
 
     def _settle(self, example: Example) -> bool:
         """False where the calls ran out first."""
         errors = Counter[str]()
         while not self.is_settled(example):
-            if (began := self._gate.enter()) is None:
+            if (began := self._limiter.enter()) is None:
                 return False
             failure = self._attempt(example, began, errors["time-out"])
             if not failure:
@@ -182,10 +182,10 @@ class EndpointTeacher(Teacher):
                 failure = no_reply
             self.store.put(reply)
         except Exception:
-            self._gate.close()  # before its place is free for the next call
+            self._limiter.close()  # before its place is free for the next call
             raise
         finally:
-            self._gate.leave()
+            self._limiter.leave()
         return failure
 
     def _call(self, example: Example, began: float, timeouts: int) -> Reply:
@@ -196,7 +196,7 @@ class EndpointTeacher(Teacher):
             create = self._client.chat.completions.with_raw_response.create
             body = create(**request, timeout=min(timeout * 2**timeouts, _PATIENCE_SECONDS)).text
         except openai.APITimeoutError:
-            self._gate.allow(-1)
+            self._limiter.allow(-1)
             raise self._unless_hopeless("time-out") from None
         except openai.APIConnectionError as error:
             if isinstance(error.__cause__, FtmagicError):
@@ -213,7 +213,7 @@ class EndpointTeacher(Teacher):
         # Calls side by side share their time, or a server's queue would make it look slow.
         seconds = max(now - max(began, self._heard_at), 0)
         self._heard_at, self._throttles = now, 0
-        self._gate.allow(1)
+        self._limiter.allow(1)
         return reply.model_copy(update={"seconds": seconds})
 
     def _request(self, example: Example) -> dict[str, Any]:
@@ -260,9 +260,9 @@ class EndpointTeacher(Teacher):
         return _NoReply(f"status {status}" + f": {said}" * (not self._latencies), is_final=True)
 
     def _throttle(self, asked: float | None, began: float) -> None:
-        self._throttles += time.monotonic() >= self._gate.paused_until
-        self._gate.pause(_backoff(self._throttles) if asked is None else asked, began)
-        if (silence := self._gate.paused_until - self._heard_at) > _PATIENCE_SECONDS:
+        self._throttles += time.monotonic() >= self._limiter.paused_until
+        self._limiter.pause(_backoff(self._throttles) if asked is None else asked, began)
+        if (silence := self._limiter.paused_until - self._heard_at) > _PATIENCE_SECONDS:
             raise self._failure(f"allows no call for {duration(silence)}", _KEPT)
 
     def _unless_hopeless(self, reason: str) -> Exception:

@@ -10,7 +10,6 @@ from ftmagic.labelling.forms import AnswerForm, descriptions_of
 from ftmagic.labelling.local import ModelTeacher, RunTeacher
 from ftmagic.labelling.teacher import Lesson, Teacher
 from ftmagic.messages import FtmagicError, RecipeError, code
-from ftmagic.recipe.labelling import AUTO_CALLS
 from ftmagic.recipe.recipe import PartialRecipe
 from ftmagic.runs.watch import Watch
 from ftmagic.serving.gate import is_held_back
@@ -46,8 +45,7 @@ class Fallback:
         if isinstance(teacher, ModelTeacher) or own.teacher == recipe.teacher:
             rows = islice(training_rows(run.folder, run.facts), _ROWS_TO_CHOOSE_FROM)
             teacher.lesson = replace(teacher.lesson, examples=examples_to_show(rows, recipe))
-        limit = own.teacher.max_calls
-        teacher.calls_left = AUTO_CALLS if limit == "auto" else limit
+        teacher.calls_left = own.teacher.call_limit
         return cls(teacher, name)
 
     def complete(

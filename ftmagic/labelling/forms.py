@@ -152,7 +152,8 @@ class AnswerForm:
             return text
         if (value := parsed(text)) is None or (self.keys and not isinstance(value, dict)):
             raise Misfit("the answer is not a JSON object")
-        return self._dumps(self._record(value) if isinstance(value, dict) and self.keys else value)
+        is_a_record = isinstance(value, dict) and self.keys
+        return task.json_style.write(self._record(value) if is_a_record else value)
 
     def _label(self, text: str, is_closed: bool) -> str:
         known = self.task.label_counts
@@ -207,7 +208,7 @@ class AnswerForm:
             elif field.kind == "copied" and items:
                 items = [_as_in(text, str(each), key) for each in items]
                 record[key] = items if field.is_list else items[0]
-        return self._dumps(record)
+        return self.task.json_style.write(record)
 
     @property
     def _properties(self) -> Mapping[str, Schema]:
@@ -223,10 +224,6 @@ class AnswerForm:
         }
         closed = {"required": self.keys, "additionalProperties": False}
         return {"type": "object", "properties": properties, **closed}
-
-    def _dumps(self, value: object) -> str:
-        style = self.task.json_style
-        return json.dumps(value, separators=style.separators, ensure_ascii=style.escapes_unicode)
 
 
 def descriptions_of(recipe: Recipe) -> dict[str, str]:

@@ -51,9 +51,12 @@ class Pace:
         self._since, self._was_throttled = now, False
 
 
-class Gate:
-    """The first call goes alone, so that a wrong key costs one. Each reply then lets one more
-    run side by side, and each call that is throttled or timed out one fewer."""
+class Limiter:
+    """Limits the calls in flight.
+
+    The first call goes alone, so that a wrong key costs one. Each reply then lets one more run side
+    by side, and each call that is throttled or timed out one fewer.
+    """
 
     def __init__(self, calls_left: int) -> None:
         self.calls_left, self.is_closed = calls_left, False

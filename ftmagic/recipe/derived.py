@@ -125,10 +125,10 @@ def checkpointing_of(recipe: RecipeKeys) -> tuple[str | tuple[int, ...], bool]:
     return "on" if asked.layers == "all" else asked.layers, asked.offload
 
 
-def save_interval(recipe: RecipeKeys) -> tuple[int | None, float | None]:
-    """The time between checkpoints, in steps, or else in seconds."""
-    every = recipe.save_every
-    return (every, None) if isinstance(every, int) else (None, seconds_in(every))
+def is_save_due(recipe: RecipeKeys, step: int, unsaved_seconds: float) -> bool:
+    if isinstance(every := recipe.save_every, int):
+        return step % every == 0
+    return bool((seconds := seconds_in(every)) and unsaved_seconds >= seconds)
 
 
 def contradictions(recipe: RecipeKeys) -> list[Finding]:

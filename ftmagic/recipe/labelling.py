@@ -120,6 +120,10 @@ class Teacher(Section):
     ] = "auto"
 
     @property
+    def call_limit(self) -> int:
+        return AUTO_CALLS if self.max_calls == "auto" else self.max_calls
+
+    @property
     def kind(self) -> Literal["endpoint", "databricks", "function", "local"]:
         if self.endpoint:
             return "endpoint"

@@ -116,6 +116,11 @@ def ranked(points: Sequence[Evaluated], metric: str) -> list[Evaluated]:
     return sorted(known, key=lambda each: sort_key(each, metric), reverse=True)
 
 
+def is_out_of_patience(ranking: Sequence[Evaluated], patience: int | None) -> bool:
+    """Whether that many evaluations have followed the best one, which leads `ranking`."""
+    return bool(patience and sum(each.step > ranking[0].step for each in ranking) >= patience)
+
+
 class Candidate(Record):
     """A candidate of a sweep. Each event replaces the one before with its number."""
 

@@ -1,6 +1,7 @@
 """The scores that a run closes with, also where its worker did not live to take them."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -11,11 +12,15 @@ from ftmagic.messages import counted
 from ftmagic.recipe.derived import method_of
 from ftmagic.recipe.recipe import Recipe
 from ftmagic.records.events import RunState
+from ftmagic.records.facts import Facts
+from ftmagic.records.folder import RunFolder
 from ftmagic.records.labelling import Teaching
 from ftmagic.records.scores import Scores, scale_of
 from ftmagic.runs.held_model import held_model
 from ftmagic.runs.user_code import PackedCode
 from ftmagic.runs.watch import Watch
+from ftmagic.serving.predictor import Example, Predictor
+from ftmagic.serving.task import Task
 from ftmagic.tasks.metrics import METRICS, Metric, metric_of
 
 
@@ -34,6 +39,21 @@ def scores_of_the_method(state: RunState, recipe: Recipe) -> Scores | None:
     metric = Metric(lambda *_: np.empty(0), scale=scale_of(method.judged_by))
     summary = summary_of(method.learns_from, {method.metric: metric}, {method.metric: counts})
     return Scores(summary=summary.model_copy(update={"remarks": [("Base", method.base_words)]}))
+
+
+def closing_examples(folder: RunFolder, facts: Facts, recipe: Recipe) -> list[Example]:
+    assert facts.scoring
+    every = evaluation_examples(folder, facts, method_of(recipe).rows)
+    return some_of(every, facts.scoring.test_rows or facts.scoring.rows)
+
+
+def closing_evaluator(
+    task: Task, examples: list[Example], judge: Predictor, metrics: dict[str, Metric]
+) -> Evaluator:
+    """Should each function of the user's fail, the task's own metrics still score the rows."""
+    has_references = any(each.reference is not None for each in examples)
+    usual = {name: METRICS[name] for name in task.metrics if has_references}
+    return replace(Evaluator.of(task, examples, judge, metrics), fallback=usual)
 
 
 def as_closing(scores: Scores, state: RunState) -> Scores:
@@ -74,7 +94,7 @@ def _with_remark(scores: Scores, label: str, remark: str) -> Scores:
 def complete_scores(run: Watch, code: PackedCode) -> Scores | None:
     """Take and store the scores of a finished run. Its folder keeps none of the user's `code`."""
     facts, scores = run.facts, scores_of_the_method(run.state, run.recipe)
-    if (scoring := facts.scoring) and scoring.rows:
+    if facts.scoring and facts.scoring.rows:
         own = iter([(name, it) for key, name, it in code.functions if key == "metrics"])
         metrics: dict[str, Metric] = {}
         for each in () if isinstance(run.recipe.metrics, str) else run.recipe.metrics:
@@ -82,18 +102,13 @@ def complete_scores(run: Watch, code: PackedCode) -> Scores | None:
                 metrics[each.label] = METRICS[each.label]
             elif named := next(own, None):
                 metrics[named[0]] = metric_of(cast(Any, named[1]), named[0])
-        about, task, tuned = (
-            (run.folder, facts, method_of(run.recipe).rows),
-            run.task,
-            held_model(run),
-        )
-        examples = some_of(evaluation_examples(*about), scoring.test_rows or scoring.rows)
+        task, tuned = run.task, held_model(run)
+        examples = closing_examples(run.folder, facts, run.recipe)
         if metrics or any(each.reference is not None for each in examples):
-            evaluator = Evaluator.of(task, examples, tuned.plain_predictor(), metrics)
+            evaluator = closing_evaluator(task, examples, tuned.plain_predictor(), metrics)
+            training = training_sample(run.folder, facts, method_of(run.recipe).rows)
             models = tuned.predictor(task), tuned.base_predictor(task)
-            scores = evaluator.scores(
-                *models, training_sample(*about), None, run.recipe.hub_endpoint
-            )
+            scores = evaluator.scores(*models, training, None, run.recipe.hub_endpoint)
     if scores:
         scores = as_closing(scores, run.state)
         with suppress(OSError):  # its folder may be read-only

@@ -173,8 +173,7 @@ class Extractor(Classifier):
                 record[name] = values[name] if field.is_list else values[name][0]
             elif field.empties or not may_be_empty(task, name):
                 record[name] = json.loads(next(iter(field.empties), "null"))
-        style = task.json_style
-        text = json.dumps(record, separators=style.separators, ensure_ascii=style.escapes_unicode)
+        text = task.json_style.write(record)
         cut = f"The prompt was cut at {MOST_TOKENS:,} tokens." if row.windows[0].is_cut else None
         return Prediction(text, math.prod(chances.values()), cut, chances, offsets)
 

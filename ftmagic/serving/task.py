@@ -30,6 +30,9 @@ class JsonStyle:
     """None where they differ, or are indented."""
     escapes_unicode: bool = False
 
+    def write(self, value: object) -> str:
+        return json.dumps(value, separators=self.separators, ensure_ascii=self.escapes_unicode)
+
 
 @dataclass(frozen=True)
 class TagStyle:

@@ -1,11 +1,9 @@
 """Each metric as counts for every row and a score from their sums, so rows can be resampled."""
 
-import asyncio
 import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +13,7 @@ from sacrebleu.metrics.chrf import CHRF
 from scipy.sparse import csr_array
 
 from ftmagic.host import internals
-from ftmagic.host.scratch import code_failure
+from ftmagic.host.scratch import awaited, code_failure
 from ftmagic.messages import FtmagicError, code, counted, did_you_mean, numbered
 from ftmagic.records.scores import METRIC_SCALES
 from ftmagic.serving.predictor import Example, Prediction
@@ -267,13 +265,9 @@ def metric_of(function: Callable[..., Sequence[float | None]], name: str) -> Met
     def count(task: Task, answers: Sequence[Prediction], rows: Sequence[Example]) -> Counts:
         texts = [each.text or "" for each in answers]
         lists = [each.shown for each in rows], texts, [each.reference for each in rows]
+        arguments = {k: v for k, v in zip(_ARGUMENTS, lists, strict=True) if k in taken}
         try:
-            result = function(
-                **{k: v for k, v in zip(_ARGUMENTS, lists, strict=True) if k in taken}
-            )
-            if inspect.iscoroutine(result):
-                with ThreadPoolExecutor(1) as thread:  # since a notebook's own loop is running
-                    result = thread.submit(asyncio.run, result).result()
+            result = awaited(function(**arguments))
         except Exception as error:
             fix = "Mend it. Each of `completions` is a text."
             raise code_failure("metric", f"The metric `{name}` failed", error, fix) from error

@@ -106,7 +106,7 @@ def test_max_calls_counts_failures_and_earlier_runs(mock):
 
 
 def test_more_rows_than_auto_allows_are_refused_before_any_call(mock, monkeypatch):
-    monkeypatch.setattr("ftmagic.labelling.answering.AUTO_CALLS", 39)
+    monkeypatch.setattr("ftmagic.recipe.labelling.AUTO_CALLS", 39)
     with pytest.raises(FtmagicError, match=r"40 rows need an answer, and `max_calls: auto` is 39"):
         taught(mock)
     assert mock.calls == []

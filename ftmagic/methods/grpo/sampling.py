@@ -1,13 +1,10 @@
 """GRPO's completions: sampling them, and what the groups and their rewards add up to."""
 
-import asyncio
-import inspect
 import math
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from statistics import fmean, pstdev
@@ -19,6 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 from ftmagic.engine.fastpath.lora import readied_for_decoding
 from ftmagic.engine.fastpath.packing import Inputs
 from ftmagic.host import internals
+from ftmagic.host.scratch import awaited
 from ftmagic.host.secrets import scrubbed
 from ftmagic.messages import shortened
 from ftmagic.models.description import longest_packed_row
@@ -108,7 +106,7 @@ def hidden_from(trainer: "Trainer", name: str, calls: list[Call]) -> HiddenToken
             texts = tokenizer.batch_decode(kept)
             if not isinstance(call["completions"][0], str):
                 texts = [[{"role": "assistant", "content": text}] for text in texts]
-            results += _called(reward, call | others | {"completions": texts})
+            results += list(awaited(reward(**call | others | {"completions": texts})))
         return [each or 0.0 for each in results]
 
     with suppress(Exception):  # it was never meant to be given these, or it is a model
@@ -119,14 +117,6 @@ def hidden_from(trainer: "Trainer", name: str, calls: list[Call]) -> HiddenToken
             text = tokenizer.convert_ids_to_tokens(token)
             return HiddenToken(text=text, id=token, completions=held[token])
     return None
-
-
-def _called(reward: Callable[..., Any], arguments: Call) -> list[float | None]:
-    result = reward(**arguments)
-    if inspect.iscoroutine(result):
-        with ThreadPoolExecutor(1) as thread:  # a kernel's own thread has a running loop
-            result = thread.submit(asyncio.run, result).result()
-    return list(result)
 
 
 def _ignore(*arguments: object, **options: object) -> None:

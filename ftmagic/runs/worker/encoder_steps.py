@@ -1,6 +1,5 @@
 """An encoder's steps in the worker: reporting, evaluating, saving and keeping the best."""
 
-import shutil
 import time
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from ftmagic.messages import FtmagicError
 from ftmagic.models.device import memory_in_use
 from ftmagic.preflight.checks.watchdog import Watchdog, too_few_applied
 from ftmagic.preflight.planning.scoring import steps_between_evaluations
-from ftmagic.recipe.derived import save_interval
-from ftmagic.records.events import Evaluated, Kept, Saved, Step, ranked
+from ftmagic.recipe.derived import is_save_due
+from ftmagic.records.events import Evaluated, Kept, Step, is_out_of_patience, ranked
 from ftmagic.runs.worker.job import Job, StopRequested
 from ftmagic.runs.worker.scorer import IsBehind
 from ftmagic.serving.predictor import Prediction
@@ -48,7 +47,7 @@ class EncoderSteps:
             job.events.record(self.evaluate()[0])
         job.begin("training")
         began = time.monotonic() - (job.state.steps[-1].seconds if job.state.steps else 0)
-        saved_at, (steps, seconds) = time.monotonic(), save_interval(job.recipe)
+        saved_at = time.monotonic()
         for figures in trainer.steps():
             step = self._recorded(figures, time.monotonic() - began)
             fault = watchdog.judge(step.step, step.loss, step.grad_norm or 0, "skipped" in figures)
@@ -57,8 +56,8 @@ class EncoderSteps:
             is_due = self._evaluator and (step.step == total or not step.step % every)
             if (is_due and self._has_lost_patience()) or step.step == total:
                 break
-            is_late = seconds and time.monotonic() - saved_at >= seconds
-            if (stops := job.should_stop) or is_late or (steps and not step.step % steps):
+            stops = job.should_stop
+            if stops or is_save_due(job.recipe, step.step, time.monotonic() - saved_at):
                 self._save()
                 saved_at = time.monotonic()
             if stops:
@@ -101,8 +100,7 @@ class EncoderSteps:
         points = ranked(job.state.held_out, self._scoring.metric)
         if points[0].step == trainer.step and self._scoring.keeps_best:
             self._best = trainer.weights()
-        patience = job.recipe.patience
-        return bool(patience and sum(each.step > points[0].step for each in points) >= patience)
+        return is_out_of_patience(points, job.recipe.patience)
 
     def _keep(self) -> int:
         """The step whose weights the model then has.
@@ -123,13 +121,8 @@ class EncoderSteps:
         return best.step
 
     def _save(self) -> None:
-        job, step = self._job, self._trainer.step
-        job.storage.assert_still_in_charge()
-        job.begin("checkpointing")
-        self._trainer.save(staged := job.scratch / f"checkpoint-{step}")
-        if self._best:
-            save_file(self._best, staged / _BEST)
-        job.storage.save_checkpoint(staged, step)
-        shutil.rmtree(staged)
-        job.events.record(Saved(step=step))
-        job.begin("training")
+        staged = self._job.scratch / f"checkpoint-{self._trainer.step}"
+        with self._job.checkpointing(staged, self._trainer.step):
+            self._trainer.save(staged)
+            if self._best:
+                save_file(self._best, staged / _BEST)

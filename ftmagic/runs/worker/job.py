@@ -3,10 +3,11 @@
 import errno
 import os
 import platform
+import shutil
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ftmagic.host.scratch import is_orphaned, living, rank_scratch, unsent_beside
@@ -21,6 +22,7 @@ from ftmagic.records.events import (
     Event,
     Heartbeat,
     RunState,
+    Saved,
     Stage,
     StageName,
 )
@@ -234,6 +236,18 @@ class Job:
         if not self.state.training_began and self.should_stop:
             raise StopRequested
         self.events.record(Stage(name=stage, total=total), at_once=True)
+
+    @contextmanager
+    def checkpointing(self, staged: Path, step: int) -> Iterator[None]:
+        """Publish the checkpoint that the block writes into the local folder `staged`."""
+        self.storage.assert_still_in_charge()
+        # Written at once, so that the history up to a checkpoint is never lost with a worker.
+        self.begin("checkpointing")
+        yield
+        self.storage.save_checkpoint(staged, step)
+        shutil.rmtree(staged)
+        self.events.record(Saved(step=step))
+        self.begin("training")
 
     def stoppable(self, stage: StageName) -> Callable[[int, int], None]:
         """Reports progress in work that a stop may simply drop."""

@@ -29,7 +29,12 @@ from ftmagic.recipe.derived import method_of
 from ftmagic.records.data import Data
 from ftmagic.records.events import Ended, Scored
 from ftmagic.records.scores import ANSWERED_AT_ONCE, Answers, Scores, metric_name
-from ftmagic.runs.closing import as_closing, scores_of_the_method
+from ftmagic.runs.closing import (
+    as_closing,
+    closing_evaluator,
+    closing_examples,
+    scores_of_the_method,
+)
 from ftmagic.runs.stages import task_of
 from ftmagic.runs.worker.job import Job, StopRequested
 from ftmagic.serving.decoder_predictor import DecoderPredictor
@@ -136,17 +141,11 @@ class Scorer:
         base: AbstractContextManager[Predictor] | None,
     ) -> Scores:
         """`judge` tells which rows the model can take."""
-        job, scoring = self._job, self._job.facts.scoring
-        assert scoring
-        about = job.history.folder, job.facts, method_of(job.recipe).rows
-        asked = some_of(evaluation_examples(*about), scoring.test_rows or scoring.rows)
-        # Should each function of the user's fail, the task's own metrics still score the rows.
-        has_references = any(each.reference is not None for each in asked)
-        usual = {name: METRICS[name] for name in self.task.metrics if has_references}
-        evaluator = replace(Evaluator.of(self.task, asked, judge, self.metrics), fallback=usual)
-        scores = evaluator.scores(
-            tuned, base, training_sample(*about), None, job.recipe.hub_endpoint
-        )
+        folder, facts, recipe = self._job.history.folder, self._job.facts, self._job.recipe
+        examples = closing_examples(folder, facts, recipe)
+        evaluator = closing_evaluator(self.task, examples, judge, self.metrics)
+        training = training_sample(folder, facts, method_of(recipe).rows)
+        scores = evaluator.scores(tuned, base, training, None, recipe.hub_endpoint)
         self._note(evaluator.failures)
         return scores
 

@@ -18,9 +18,9 @@ from ftmagic.models import loading
 from ftmagic.models.device import memory_in_use
 from ftmagic.models.libraries import reading_any_numpy
 from ftmagic.preflight.checks.watchdog import Watchdog, too_few_applied
-from ftmagic.recipe.derived import lora_of, method_of, save_interval
+from ftmagic.recipe.derived import is_save_due, lora_of, method_of
 from ftmagic.records.checkpoints import Checkpoint
-from ftmagic.records.events import Began, Evaluated, Kept, Samples, Saved, Step, ranked
+from ftmagic.records.events import Began, Evaluated, Kept, Samples, Step, is_out_of_patience, ranked
 from ftmagic.records.files import copy_once
 from ftmagic.runs.worker.job import Job, StopRequested
 from ftmagic.runs.worker.scorer import DecoderScorer
@@ -50,8 +50,7 @@ class BestCheckpoint:
             if step < trainer.state.max_steps:
                 weights = {name: each.detach() for name, each in self._trained().items()}
                 save_file(weights, self._path, {"step": str(step)})
-        patience = self._job.recipe.patience
-        return bool(patience and sum(each.step > best for each in points) >= patience)
+        return is_out_of_patience(points, self._job.recipe.patience)
 
     def add_to(self, checkpoint: Path) -> None:
         if self._path.exists():
@@ -114,9 +113,8 @@ class Progress(TrainerCallback):
         if state.global_step >= state.max_steps or control.should_training_stop:
             control.should_evaluate = args.eval_strategy != "no"
             return
-        steps, seconds = save_interval(self._job.recipe)
-        is_late = seconds and time.monotonic() - self._saved_at >= seconds
-        is_due = bool(is_late or (steps and state.global_step % steps == 0))
+        unsaved = time.monotonic() - self._saved_at
+        is_due = is_save_due(self._job.recipe, state.global_step, unsaved)
         self.is_stopped, is_due = self._group.broadcast((self._job.should_stop, is_due))
         has_a_part = self._group.rank == 0 or self._trainer.is_sharded
         control.should_save = has_a_part and (is_due or self.is_stopped)
@@ -202,15 +200,9 @@ class Progress(TrainerCallback):
             self._group.all_gather("written")
         if self._group.rank:
             return
-        job.storage.assert_still_in_charge()
-        # Written at once, so that the history up to a checkpoint is never lost with a worker.
-        job.begin("checkpointing")
-        self._best.add_to(staged)
-        job.storage.save_checkpoint(staged, state.global_step)
-        shutil.rmtree(staged)
+        with job.checkpointing(staged, state.global_step):
+            self._best.add_to(staged)
         self._saved_at = time.monotonic()
-        job.events.record(Saved(step=state.global_step))
-        job.begin("training")
 
 
 def train(

@@ -152,8 +152,9 @@ class AnswerForm:
             return text
         if (value := parsed(text)) is None or (self.keys and not isinstance(value, dict)):
             raise Misfit("the answer is not a JSON object")
-        is_a_record = isinstance(value, dict) and self.keys
-        return task.json_style.write(self._record(value) if is_a_record else value)
+        if isinstance(value, dict) and self.keys:
+            value = self._record(value)
+        return task.json_style.write(value)
 
     def _label(self, text: str, is_closed: bool) -> str:
         known = self.task.label_counts

@@ -1,13 +1,12 @@
 """The user's reward functions in the worker: called as TRL calls them, and held to their word."""
 
-import asyncio
 import inspect
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ftmagic.host.scratch import code_failure, receive_code
+from ftmagic.host.scratch import awaited, code_failure, receive_code
 from ftmagic.host.secrets import scrubbed
 from ftmagic.messages import FtmagicError, code, counted, did_you_mean, shortened
 from ftmagic.serving.turns import Row
@@ -30,8 +29,7 @@ class CheckedReward:
         offered = _as_trl_would(record, completions) | {k: others[k] for k in _FROM_TRL}
         arguments = self._wanted(offered)
         try:
-            result = self._function(**arguments)
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            result = awaited(self._function(**arguments))
         except Exception as error:
             example = shortened(repr(offered["completions"][0]), 120)
             fix = f"Mend it. Each of `completions` is like this: {example}"

@@ -49,7 +49,9 @@ def cure(trainer: "Trainer") -> Iterator[Finding]:
         yield fixed("gc-no-grads", "Made checkpointing non-reentrant, so that gradients pass it.")
     if unscalable(own, describe_device(trainer.args.device)):
         for parameter in trainer.model.parameters():
-            parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+            if parameter.requires_grad:
+                parameter.grad = None  # a failed attempt's, in the narrower type
+                parameter.data = parameter.data.float()
         kinds = listing(own.trainable_dtypes)
         yield fixed("fp16-scaler-dtype", f"Widened trained weights from {kinds} for the scaler.")
     if own.will_repack:

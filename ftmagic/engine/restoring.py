@@ -17,7 +17,7 @@ from transformers import DefaultFlowCallback, Trainer, TrainerControl
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
 
-from ftmagic.host import autologging
+from ftmagic.host import autologging, internals
 from ftmagic.host.autologging import bypassed
 from ftmagic.host.distributed_state import unhook
 from ftmagic.models.libraries import bare_optimizer, keep_4bit_layout
@@ -173,7 +173,11 @@ def _modules_kept(model: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _accelerator_kept(accelerator: Accelerator) -> Iterator[None]:
-    scaler, accelerator.scaler = accelerator.scaler, copy.deepcopy(accelerator.scaler)
+    # A step that failed or was interrupted leaves a scaler that can be neither copied nor used.
+    scaler = accelerator.scaler
+    if scaler and scaler.is_enabled() and internals.is_within_a_step(scaler):
+        scaler.update(scaler.get_scale())
+    accelerator.scaler = copy.deepcopy(scaler)
     try:
         yield
     finally:

@@ -37,6 +37,11 @@ ARRAY_MAKERS = ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._r
 # torch
 
 
+def is_within_a_step(scaler: Any) -> bool:
+    """Whether a loss scaler has begun to unscale gradients, and has not been updated since."""
+    return bool(scaler._per_optimizer_states)
+
+
 def fake_tensors() -> Any:
     """A context in which tensors have shapes and no values."""
     return import_module("torch._subclasses.fake_tensor").FakeTensorMode(allow_non_fake_inputs=True)

@@ -265,6 +265,27 @@ def test_load_model_gives_what_a_trainer_needs_whatever_rank_is_set(tiny_model, 
         ftmagic.load_model(tiny_model, lora={"targets": ["qproj"]})
 
 
+class Interrupting(TrainerCallback):
+    def on_pre_optimizer_step(self, *args, **kwargs):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cause", ["adapters in fp16", "an interrupt"])
+def test_on_a_gpu_a_trainer_that_stopped_within_a_scaled_step_trains(tiny_model, cause):
+    model, tokenizer = ftmagic.load_model(tiny_model, precision="fp16")
+    trainer = sft_trainer(tiny_model, model, tokenizer=tokenizer, use_cpu=False, fp16=True)
+    dtype = torch.float16 if cause == "adapters in fp16" else torch.float32
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype) if parameter.requires_grad else parameter.data
+    trainer.add_callback(Interrupting)
+    with pytest.raises(ValueError if dtype == torch.float16 else KeyboardInterrupt):
+        trainer.train()
+    trainer.remove_callback(Interrupting)
+    with ftmagic.guard():
+        assert trainer.train().global_step == 3
+
+
 @pytest.mark.gpu(real=True)
 def test_on_a_gpu_a_stray_rank_and_16_bit_adapters_are_cured(tiny_model, stray):
     stray()

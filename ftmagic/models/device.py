@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from ftmagic.host.survey import host_memory
-from ftmagic.messages import counted
+from ftmagic.messages import FtmagicError, counted
 from ftmagic.models.libraries import cpu_has_bf16
 from ftmagic.records.facts import Device
 
@@ -28,7 +28,7 @@ def find_device(index: int = 0) -> Device:
 
 def describe_device(device: torch.device) -> Device:
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
+        free, total = _cuda_memory(device)
         return Device(
             kind="cuda",
             index=device.index or 0,
@@ -57,6 +57,21 @@ def describe_device(device: torch.device) -> Device:
         free_bytes=free,
         bf16_instructions=cpu_has_bf16(),
     )
+
+
+def _cuda_memory(device: torch.device) -> tuple[int, int]:
+    """The free and the total bytes. Asking makes CUDA's context, which takes memory itself."""
+    try:
+        return torch.cuda.mem_get_info(device)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        raise FtmagicError(
+            "Other processes have filled the GPU, so that this one cannot start on it.",
+            "End the other notebooks or jobs on this GPU; `nvidia-smi` lists them. "
+            "`%finetune free` releases what your own kernel holds.",
+            id="out-of-memory",
+        ) from None
 
 
 def apple_gpu_has_bf16(chip: str, macos: str) -> bool:

@@ -249,6 +249,17 @@ def test_when_the_allocator_runs_out_a_leaner_plan_learns_the_same(recipe, tmp_p
     assert (run.history.loss - expected).abs().max() < 1e-3
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("in_process")
+def test_a_gpu_that_others_have_filled_is_not_blamed_on_the_recipe(recipe, monkeypatch):
+    def without_room_for_a_context(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr("torch.cuda.mem_get_info", without_room_for_a_context)
+    found = finding(ftmagic.plan(recipe()), "out-of-memory")
+    assert ("nvidia-smi" in found.fix, "memory_limit" in found.fix) == (True, False)
+
+
 @pytest.mark.gpu(real=True)
 @pytest.mark.usefixtures("in_process")
 def test_a_long_run_is_timed_and_is_no_slower_than_stock(recipe):

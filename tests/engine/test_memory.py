@@ -123,6 +123,15 @@ def test_a_plan_for_a_card_gives_a_range_of_time_that_follows_the_card(recipe):
     assert fast[0] < fast[1] < slow[0] < slow[1]
 
 
+@pytest.mark.parametrize(("tokens", "measured"), [(1900, 0.29), (8800, 0.68)])
+def test_the_range_holds_the_steps_of_llama_8b_that_an_h100_took(recipe, tokens, measured):
+    facts = ftmagic.plan(recipe(max_steps=1, precision="auto"), gpu="H100")._state.facts
+    model = facts.model.model_copy(update={"parameters": 8 * 10**9, "layers": 32})
+    plan = facts.plan.model_copy(update={"tokens_per_update": tokens, "micro_batch_tokens": 16_384})
+    least, most = estimated_seconds(facts.model_copy(update={"model": model, "plan": plan}))
+    assert least < measured < most
+
+
 @pytest.mark.parametrize(
     "optim",
     ["adamw_torch", "sgd", "adagrad", "rmsprop", "adafactor", "adamw_bnb_8bit", "lion_8bit"],

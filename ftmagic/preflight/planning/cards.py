@@ -64,14 +64,14 @@ CARDS = {
 # Dense 16-bit TFLOPS, from NVIDIA's data sheets.
 _TERAFLOPS = {"T4": 65, "V100": 112, "V100-32GB": 112, "L4": 121, "A10G": 70, "RTX4090": 165}
 _TERAFLOPS |= {"L40": 181, "A100": 312, "A100-80GB": 312, "H100": 756}
-# Guesses at the best and the worst: the share of that peak that training reaches, and the seconds
-# that Python takes to start one layer's kernels, which is what limits small batches.
-_UTILIZATION, _LAYER_SECONDS = (0.4, 0.1), (0.001, 0.004)
+# At best and at worst: the share of that peak that training reaches, and the seconds that Python
+# takes to launch one layer's kernels, which limits small batches. An H100 had 0.55 and 0.0045.
+_UTILIZATION, _LAYER_SECONDS = (0.6, 0.1), (0.002, 0.006)
 _FP32_SLOWDOWN, _EXPERTS_IN_USE = 8, 1 / 8
 
 
 def estimated_seconds(facts: Facts) -> tuple[float, float] | None:
-    """The least and the most time of the steps on a card that is not here. No card was measured."""
+    """The least and the most time of the steps on a card that is not here."""
     plan, model, device = facts.plan, facts.model, facts.device
     if not (plan and model and device and device.is_imagined and plan.updates):
         return None

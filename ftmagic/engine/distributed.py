@@ -65,7 +65,7 @@ class ProcessGroup:
     def sum_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         """Sum the ranks' gradients once for a step, so that each rank is free to split its share as
         its memory allows."""
-        for bucket in _buckets(parameters) if self.size > 1 else ():
+        for bucket in _buckets(parameters):
             flat = bucket[0] if len(bucket) == 1 else torch.cat([each.flatten() for each in bucket])
             with _exchange():
                 dist.all_reduce(flat)

@@ -240,12 +240,13 @@ class BaseTrainer(Trainer):
             torch.manual_seed(hash((self.args.seed, self.state.global_step, group.rank)) % 2**32)
         if scaler := self.accelerator.scaler:  # it starts at its first use, and a rank may be idle
             scaler.scale(torch.zeros((), device=self.args.device))
-        model.train()
+        if not model.training:  # a walk over all modules takes a twentieth of a step on a fast GPU
+            model.train()
         share = self.share(inputs, group)
         step = partial(Trainer.training_step, self, model)
         self.last_metrics, tokens = self._totals([self._sums_over(share, group, step)], group)
         self.tokens_seen += tokens
-        if not self.is_sharded:
+        if group.size > 1 and not self.is_sharded:
             group.sum_gradients([each for each in model.parameters() if each.requires_grad])
         return torch.tensor(self.last_metrics["loss"], device=self.args.device)
 

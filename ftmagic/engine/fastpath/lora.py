@@ -82,19 +82,22 @@ class _Adapted(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, base: object, scale: float
     ) -> torch.Tensor:
-        result = _frozen_product(base, x)
-        narrow = torch.mm(x, down.to(x.dtype).t()).mul_(scale)
+        """A fast GPU waits for each launch, so casts are kept and the products do the scaling."""
+        ctx.base, ctx.scale, ctx.dtype = base, scale, down.dtype
+        result, down, up = _frozen_product(base, x), down.to(x.dtype), up.to(x.dtype)
+        narrow = torch.mm(x, down.t())
         ctx.save_for_backward(x, narrow, down, up)
-        ctx.base, ctx.scale = base, scale
-        return result.addmm_(narrow, up.to(x.dtype).t())
+        return result.addmm_(narrow, up.t(), alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, narrow, down, up = ctx.saved_tensors
         upstream = upstream.contiguous()
-        of_narrow = torch.mm(upstream, up.to(x.dtype)).mul_(ctx.scale)
-        of_down, of_up, of_x = torch.mm(of_narrow.t(), x), torch.mm(upstream.t(), narrow), None
+        # With `beta=0`, the first argument gives only the result's shape.
+        of_narrow = torch.addmm(narrow, upstream, up, beta=0, alpha=ctx.scale)
+        of_up = torch.addmm(up, upstream.t(), narrow, beta=0, alpha=ctx.scale)
+        of_down, of_x = torch.mm(of_narrow.t(), x), None
         if ctx.needs_input_grad[0]:
             of_x = linear(upstream, _weight_of(ctx.base, x.dtype).t())
-            of_x.addmm_(of_narrow, down.to(x.dtype))
-        return of_x, of_down.to(down.dtype), of_up.to(up.dtype), None, None
+            of_x.addmm_(of_narrow, down)
+        return of_x, of_down.to(ctx.dtype), of_up.to(ctx.dtype), None, None

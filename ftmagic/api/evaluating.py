@@ -38,7 +38,7 @@ def closing_scores(run: Watch, code: PackedCode | None = None) -> Scores | None:
     """The stored scores. Where a stop or a kill cut them off, they are taken now."""
     if not run.latest().lacks_scores:
         return run.folder.scores()
-    with working("Evaluating", "Taking the scores that the run ended without…"):
+    with working("Evaluating", "Computing the scores that the run did not finish…"):
         return complete_scores(run, code or PackedCode())
 
 
@@ -133,7 +133,9 @@ def _against(
             with held_model(other).predictor(other.task) as predictor:
                 answers = answers_of(predictor, [theirs[number] for number in numbers])
         if blanks := sum(each.text is None for each in answers):
-            remarks.append(("Unanswered", f"{counted(blanks, 'row')} by the other, as wrong"))
+            remarks.append(
+                ("Unanswered", f"{counted(blanks, 'row')} by the other, counted as wrong")
+            )
         answers = [replace(it, text=it.text and run.task.as_trained(it.text)) for it in answers]
         evaluator.remarks.extend(remarks)
         scores = evaluator.scores(

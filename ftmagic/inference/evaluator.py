@@ -97,7 +97,9 @@ class Evaluator:
             speed = len(self.examples) / max(time.monotonic() - began, 1e-6)
             names = [name for name in task.baselines if name != predictor.baseline_name]
         if failed := [each.reason for each in answers["tuned"] if each.text is None]:
-            self._remark("Unanswered", f"{counted(len(failed), 'row')}, as wrong. {failed[0]}")
+            self._remark(
+                "Unanswered", f"{counted(len(failed), 'row')}, counted as wrong. {failed[0]}"
+            )
         if against is not None:
             answers["against"] = list(against)
         if all(each.teachers_answer is not None for each in self.examples):
@@ -108,8 +110,8 @@ class Evaluator:
                 asked = [each if predictor.accepts(each) else plain for each, plain in told]
                 answers["base"] = answers_of(predictor, asked)
         if "base" in answers and kind.instruction(task):
-            held = ", and held to it as the tuned model is" if task.is_constrained else ""
-            self._remark("Base", f"told the form of the answer{held}")
+            held = ", and constrained like the tuned model" if task.is_constrained else ""
+            self._remark("Base", f"the untuned model, told the answer's format{held}")
         if training and names:
             with self._optional("The baseline"):
                 baseline = self._best_baseline(names, training, hub_endpoint)

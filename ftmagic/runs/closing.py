@@ -68,9 +68,9 @@ def as_closing(scores: Scores, state: RunState) -> Scores:
     if facts.is_classifier and not facts.data.validation_numbers:  # cross-validation chose
         return scores
     if others := len(facts.data.validation_numbers):
-        remark = f"these chose nothing: {chosen} was chosen on {counted(others, 'other row')}"
+        remark = f"test rows; {chosen} was chosen on {counted(others, 'separate validation row')}"
     else:
-        remark = f"these also chose {chosen}, so unseen ones may score lower"
+        remark = f"{chosen} was chosen on these same rows, so unseen rows may score lower"
     return _with_remark(scores, "Rows", remark)
 
 

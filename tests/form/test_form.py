@@ -36,7 +36,7 @@ def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, fo
     assert variables["run"].status == "running"
     assert user.control("Train").disabled
     user.set("Epochs", "5")  # it answers while it trains
-    user.sees("of earlier settings")
+    user.sees("from earlier settings")
     user.set("Epochs", "")
     user.press("Stop")
     user.press("Stop without saving")  # a double click, which must not lose the steps
@@ -53,7 +53,7 @@ def test_one_press_trains_the_newest_table_and_stop_keeps_the_work(variables, fo
     reopened = User({}, "run")
     assert "data/train.jsonl" in reopened.cell
     reopened.press("Train")
-    reopened.sees("had this run already")
+    reopened.sees("run already existed")
     assert User(variables, "run").cell == user.cell
     variables["table"] = variables["table"].head(3)
     assert "own copy of its rows" in User(variables, "run").beside("File")
@@ -69,9 +69,9 @@ def test_what_a_plan_finds_stands_beside_its_field_until_it_is_changed(variables
     wait_until(lambda: not user.control("Plan").disabled)
     assert user.control("Train").disabled
     user.control("Plan for").value = "T4"
-    assert "of earlier settings" in words_in(user.box)
+    assert "from earlier settings" in words_in(user.box)
     user.control("Plan for").value = ""
-    assert "of earlier settings" not in words_in(user.box)
+    assert "from earlier settings" not in words_in(user.box)
     user.set("Checkpointing", "on")
     assert "no layer" not in user.beside("Checkpointing")
     variables["table"]["asked"] = [["a", "list"] if row == 9 else "a" for row in range(16)]

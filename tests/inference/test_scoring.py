@@ -109,7 +109,7 @@ class TestARun:
         # The worker's answers, most of which it never generated, are those of the saved adapter.
         assert run.evaluate(metrics=["accuracy", "macro_f1"]).rows.equals(run.scores.rows)
         assert run.history.eval_accuracy.count() == 6
-        assert "the step was chosen on 30 other rows" in repr(evaluation)
+        assert "the step was chosen on 30 separate validation rows" in repr(evaluation)
         for form in both_forms({"text/plain": repr(run), "text/html": run._repr_html_()}):
             assert "tuning helped" in form
             assert "the best by the evaluation accuracy" in form

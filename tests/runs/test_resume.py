@@ -281,7 +281,7 @@ class TestWhichRunARecipeHas:
         how = {"checkpointing": "on", "save_every": 9, "trainer": {"logging_steps": 5}}
         again = ftmagic.train(recipe(data="rows.jsonl", batch_size="auto", **how))
         assert (again.path, files()) == (first.path, before)
-        assert "had this run already" in capsys.readouterr().out
+        assert "run already existed" in capsys.readouterr().out
 
     def test_a_change_or_fresh_gives_a_new_one(self, recipe, tiny_model):
         model = shutil.copytree(tiny_model, Path("model"))

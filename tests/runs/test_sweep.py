@@ -29,7 +29,7 @@ def test_the_winner_is_bound_and_equals_a_run_of_its_own(recipe):
     assert outcome(run) == outcome(alone)
     for form in both_forms({"text/plain": repr(run), "text/html": run._repr_html_()}):
         assert form.count("dropped") == 5
-        assert "the candidate was chosen on 10 other rows" in form
+        assert "the candidate was chosen on 10 separate validation rows" in form
     config = json.loads((run.export("adapter").path / "adapter_config.json").read_text())
     assert config["r"] == winner["lora.r"]
     assert ftmagic.train(recipe(**KEYS, sweep=SWEEP)).path == run.path

@@ -113,10 +113,9 @@ def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
     counts += [f"{data.rows_dropped:,} left out"] if data.rows_dropped else []
     counts += [f"{data.eval_rows:,} to evaluate on" if data.eval_rows else "no evaluation set"]
     if chosen := len(data.validation_numbers):
-        use = "also fit the head" if data.fits_validation else "choose"
-        notes.append(
-            f"Of the evaluation rows, {chosen:,} {use} and {data.test_rows:,} give the score."
-        )
+        use = "also fit the head" if data.fits_validation else "are for validation"
+        tests = f"{data.test_rows:,} are the test rows that give the score"
+        notes.append(f"Of the evaluation rows, {chosen:,} {use}, and {tests}.")
     share = f" ({data.trained_tokens / data.tokens:.0%})" if data.tokens else ""
     learnt = f"{data.trained_tokens:,} of {counted(data.tokens, 'token')} carry loss{share}."
     if data.kind == "prompts":
@@ -132,9 +131,9 @@ def data_rows(facts: Facts) -> Iterator[tuple[str, Part | list[Part]]]:
     if data.examined:
         notes.append(f"Tokens, lengths and faults are those of {counted(data.examined, 'row')}.")
     if data.system and data.conversations:
-        notes.append(f"`{shortened(data.system)}` is the system prompt in use too.")
+        notes.append(f"`{shortened(data.system)}` is also the system prompt for predictions.")
     if data.tools:
-        notes.append(f"In use, a prompt is offered the rows' {counted(len(data.tools), 'tool')}.")
+        notes.append(f"Predictions are offered the rows' {counted(len(data.tools), 'tool')}.")
     if options := data.template.options:
         pairs = code(f"{name}: {value}" for name, value in options.items())
         notes.append(f"The template gets {pairs}, in training and in `generate`.")

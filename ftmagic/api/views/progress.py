@@ -135,14 +135,14 @@ def next_steps(state: RunState, folder: Path) -> list[tuple[str, str]]:
         return [
             *scores,
             (f'{run}.evaluate("unseen.csv")', "scores on other rows"),
-            (f"{run}.predict(table)", "its rows, each with a prediction"),
+            (f"{run}.predict(table)", "the table's rows, each with a prediction"),
             (f"%finetune export {word} mlflow ./my-model", _EXPORT),
         ]
     return [
         *scores,
         (f'{run}.evaluate("unseen.csv")', "scores on other rows, beside the base's"),
         (f"{run}.compare()", "answers before and after, side by side"),
-        (f"{run}.predict(table)", "its rows, each with a prediction"),
+        (f"{run}.predict(table)", "the table's rows, each with a prediction"),
         (f'{run}.generate(["your prompt"])', f"or %finetune chat {word}"),
         # By its id, since this output stays in the notebook when a later cell takes the variable.
         (f"%finetune export {word} merged my-model", _EXPORT),
@@ -365,7 +365,7 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, Pa
         remarks.append(("Model", choice))
     if winner := state.winner:
         is_tied = any(each.plateau is not None for each in winner.rounds[-1:])
-        why = ". Of those that still guessed the label, its rate is the nearest to the usual"
+        why = ". The leaders were still only guessing, so the one nearest the default rate won"
         remarks.append(("Winner", f"`{candidate_label(winner)}`{why if is_tied else ''}"))
     if (
         (scoring := (state.trained or state.facts).scoring)
@@ -391,7 +391,7 @@ def _remarks(state: RunState, folder: Path, is_live: bool) -> list[tuple[str, Pa
     if not state.ended and is_live:  # a kernel that dies leaves its last drawing behind
         remarks.append(("As of", _clock(state)))
     if state.was_found:
-        remarks.append(("Not new", "This recipe had this run already. `--fresh` starts another."))
+        remarks.append(("Not new", "This recipe's run already existed. `--fresh` starts another."))
     if state.began_after:
         remarks.append(("Resumed", f"after step {state.began_after:,}"))
     trackers = state.execution.get("tracking"), state.execution.get("trainer", {}).get("report_to")

@@ -76,7 +76,7 @@ class Actions:
         self._card = widgets.Dropdown(description="Plan for", options=cards)
         editor.on_choice(self._card, lambda _: None)
         self.card_row = Row(
-            self._card, help="Plan can also tell whether it fits a GPU that is not here."
+            self._card, help="Plan can also tell whether the run fits a GPU that is not here."
         )
         controls = [*self._buttons.values(), self._stop.widget, self._status]
         self.box = widgets.HBox(controls).add_class("ftm-row").add_class("ftm-actions")
@@ -88,9 +88,9 @@ class Actions:
         if not self.cell:
             return ""
         if self.cell != self._draft.cell() or self._planned_for not in (None, self._card.value):
-            return "What stands below is of earlier settings."
+            return "The result below is from earlier settings."
         is_same = self._stamp == self._draft.data_stamp()
-        return "" if is_same else "The table has changed since what stands below."
+        return "" if is_same else "The table has changed since the result below."
 
     @property
     def findings(self) -> list[Finding]:
@@ -156,5 +156,5 @@ def _outcome(state: RunState) -> str:
     if state.status == "finished":
         return f"The result is in `{state.name}`." if state.goal == "train" else ""
     if state.status == "failed":
-        return "It failed. The cause stands below."
+        return "It failed. The cause is shown below."
     return "Stopped. Train resumes it." if state.ended and state.ended.adapter else "Stopped."

@@ -30,7 +30,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {"data": Source, "lora": Lora}
 _SPELLINGS = {"Lora": "LoRA", "Eval data": "Evaluation set", "System": "System prompt"}
 _SPELLINGS |= {"Answers": "Answers are", "rslora": "rsLoRA", "dora": "DoRA"}
 _HINTS = {
-    "answers": "Several labels a row are `tags`, and a value to estimate is a `number`.",
+    "answers": "Choose `tags` for several labels a row, and `number` for regression.",
     "teacher": "Answers the rows that have no answer. Write `databricks:ENDPOINT`, a `$function`, "
     "a Hub id, or `{model: NAME, endpoint: URL}`.",
     "labels": "The labels that an answer may have, with commas between them.",

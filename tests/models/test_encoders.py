@@ -263,6 +263,11 @@ def test_batches_take_each_row_once_and_stay_within_their_tokens(seed):
     assert all(len(rows) * max(lengths[n] for n in rows) <= 256 for rows in split)
 
 
+def test_memory_is_planned_for_the_longest_row_and_not_for_the_models_limit(asked):
+    tight, roomy = (ftmagic.plan(asked(max_length=n)).to_dict()["memory"] for n in (32, "auto"))
+    assert tight["predicted_bytes"] == roomy["predicted_bytes"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["bert", "modernbert"])
 def test_on_a_gpu_it_trains_in_the_cards_precision(asked, kind, tmp_path):

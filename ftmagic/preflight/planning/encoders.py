@@ -51,11 +51,11 @@ def plan_classifier(
     batch_size, per_epoch, steps = steps_of(recipe, data)
     trained = model.trained_parameters * is_tuned
     held = {"weights": 4 * model.parameters, "gradients": 4 * trained, "optimizer": 8 * trained}
+    longest = min(data.longest, data.max_length)
     # A token keeps each linear map's input and output, and its attention to the others.
-    scores = 3 * model.heads * data.max_length
+    scores = 3 * model.heads * longest
     of_a_layer = bytes_per_value(precision) * (3 * model.layer_width + scores)
     room = USABLE_SHARE * limit - sum(held.values())
-    longest = min(data.longest, data.max_length)
     is_needed = of_a_layer * model.layers * longest > room and model.supports_checkpointing
     is_on = is_tuned and (
         is_needed if recipe.checkpointing == "auto" else recipe.checkpointing == "on"

@@ -122,6 +122,7 @@ def test_the_card_says_which_labels_are_a_models(student, tmp_path):
     assert "127.0.0.1" not in card
 
 
+@pytest.mark.slow
 def test_a_killed_student_resumes_without_its_teacher(student, mock, tiny_model, forked):
     forked.faults += [(forks.kill_at, "event", 2)]
     keys = {"model": tiny_model, "max_steps": 4, "precision": "fp32", "data": unlabelled(20)}

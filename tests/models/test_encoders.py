@@ -160,6 +160,7 @@ def test_onnx_runs_in_onnx_runtime(asked, kind, quantization, tmp_path):
 
 
 @pytest.mark.full_stack
+@pytest.mark.slow
 def test_the_mlflow_model_needs_no_ftmagic(run):
     code = """import sys; sys.modules["ftmagic"] = None
 import mlflow, pandas

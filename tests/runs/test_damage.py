@@ -44,6 +44,7 @@ def killed(recipe, forked, **keys):
     return run
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_whatever_a_copy_lost(recipe, forked, monkeypatch):
     unbroken, first = outcome(ftmagic.train(recipe(**KEYS), "whole")), killed(recipe, forked)
     shutil.copytree(first.path, "kept")

@@ -157,6 +157,7 @@ def test_a_kill_costs_only_the_candidate_in_training(auto, encoder, forked):
     assert run.status == "finished"
 
 
+@pytest.mark.slow
 def test_a_decoder_is_a_candidate_like_any_other(auto, published, tiny_model):
     keys = {"data": unordered(), **TUNES, "max_steps": 250, "quantization": "none"}
     names = [f"frozen:{published('us/embedder')}", published("us/decoder", tiny_model)]

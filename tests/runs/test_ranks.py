@@ -102,6 +102,7 @@ def test_a_rank_that_fails_ends_the_run_with_its_own_error(recipe):
 
 
 @pytest.mark.usefixtures("warm_ranks")
+@pytest.mark.slow
 def test_a_stop_saves_and_a_killed_supervisor_takes_its_ranks_along(recipe):
     asked = recipe(max_steps=10_000, devices=2)
     run = ftmagic.train(asked, background=True)

@@ -56,6 +56,7 @@ def test_of_candidates_that_still_guess_the_label_the_usual_rate_wins(recipe):
         assert (run.recipe.learning_rate, repr(run).count(", guessing")) == (own, 2)
 
 
+@pytest.mark.slow
 def test_it_resumes_at_the_candidate_that_was_cut_off(recipe, forked):
     asked = recipe(**KEYS, sweep="auto")
     unbroken = ftmagic.train(asked, "unbroken")
@@ -83,6 +84,7 @@ def test_no_candidate_leaves_a_trace_in_the_next(recipe, keys):
     assert run.history.loss.tolist() == alone.history.loss.tolist()
 
 
+@pytest.mark.slow
 def test_a_plan_shows_every_swept_value_and_refuses_a_mistyped_trainer_key(recipe):
     settings = ftmagic.plan(recipe(sweep={"lora.r": [4, 8], "batch_size": [2, 4]})).settings
     assert [settings[it].asked for it in ("lora", "batch_size")] == [

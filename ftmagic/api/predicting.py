@@ -153,12 +153,18 @@ class PredictionJob:
         if self.proof:
             first.append(("Promise", self.proof.promise))
         if fallback := self.fallback:
-            self.tally.by_a_fallback = fallback.answered
             of = f"{fallback.answered:,} of {counted(fallback.asked, 'row')}"
             self.notes.append(("Fallback", f"`{fallback.teacher.name}` answered {of}, unproven"))
         usual, seconds = self.proof or calibration, time.monotonic() - self.began
-        last = [*self.notes, *rows]
-        announce(predictions_note(self.tally, seconds, usual, opening=first, closing=last))
+        note = predictions_note(
+            self.tally,
+            seconds,
+            usual,
+            by_a_fallback=fallback.answered if fallback else 0,
+            opening=first,
+            closing=[*self.notes, *rows],
+        )
+        announce(note)
         return calibration
 
 

@@ -62,7 +62,7 @@ class Validation:
         return min(estimate, 1) if metric.scale.is_bounded else estimate
 
     def is_flawless(self, rung: Rung) -> bool:
-        """Then these rows cannot show that another model is better."""
+        """Whether the candidate has the best possible score on the validation rows."""
         metric = self.evaluator.main
         if not (metric.scale.is_bounded and rung.answers):
             return False

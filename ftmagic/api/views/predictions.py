@@ -28,7 +28,6 @@ class Tally:
     task: Task
     rows: int = 0
     answered: int = 0
-    by_a_fallback: int = 0
     labels: Counter[str] = field(default_factory=Counter)
     held_back: Counter[str] = field(default_factory=Counter)
     troubles: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -50,11 +49,12 @@ def predictions_note(
     seconds: float,
     usual: Proof | Calibration | None,
     *,
+    by_a_fallback: int,
     opening: Sequence[Row],
     closing: Sequence[Row],
 ) -> Note:
-    """`usual` says how the model answered on labelled rows."""
-    given = tally.answered + tally.by_a_fallback
+    """The closing note. `usual` says how the model answered on labelled rows."""
+    given = tally.answered + by_a_fallback
     changes = list(_changes(tally, usual)) if usual else []
     share = (f"{given:,} of " if given < tally.rows else "") + counted(tally.rows, "row")
     sentence = f"{share} in {duration(seconds)}." + " The data may have changed." * bool(changes)

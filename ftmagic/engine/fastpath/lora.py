@@ -82,7 +82,7 @@ class _Adapted(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, base: object, scale: float
     ) -> torch.Tensor:
-        """A fast GPU waits for each launch, so casts are kept and the products do the scaling."""
+        # A fast GPU waits for each launch, so casts are kept and the products do the scaling.
         ctx.base, ctx.scale, ctx.dtype = base, scale, down.dtype
         result, down, up = _frozen_product(base, x), down.to(x.dtype), up.to(x.dtype)
         narrow = torch.mm(x, down.t())

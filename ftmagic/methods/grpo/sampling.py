@@ -106,7 +106,7 @@ def hidden_from(trainer: "Trainer", name: str, calls: list[Call]) -> HiddenToken
             texts = tokenizer.batch_decode(kept)
             if not isinstance(call["completions"][0], str):
                 texts = [[{"role": "assistant", "content": text}] for text in texts]
-            results += list(awaited(reward(**call | others | {"completions": texts})))
+            results += awaited(reward(**call | others | {"completions": texts}))
         return [each or 0.0 for each in results]
 
     with suppress(Exception):  # it was never meant to be given these, or it is a model
